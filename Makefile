@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.ready
+
+.PHONY: run demo test test-all lint format lock screenshots bench
+
+run: $(VENV)
+	$(BIN)/gpudeck
+
+demo: $(VENV)
+	$(BIN)/gpudeck demo
+
+test: $(VENV)
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-all: $(VENV)
+	$(BIN)/pytest -q -n auto
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+screenshots: $(VENV)
+	$(BIN)/python screenshots/make.py
+
+bench: $(VENV)
+	$(BIN)/python perf/bench.py
+
+lock:
+	uv pip compile pyproject.toml --universal --all-extras --group dev --python-version 3.11 \
+		--no-header --no-annotate --quiet -o requirements.lock
+
+$(VENV): requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@

@@ -1,0 +1,1 @@
+"""The agent: it runs a host's attempts and reads its cards."""

@@ -1,0 +1,312 @@
+"""Every request that the clients offer."""
+
+import os
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from gpudeck import limits
+from gpudeck.client.call import Call, many, nothing, one
+from gpudeck.errors import BadValue
+from gpudeck.wire.access import Caller, Health, Role, Token
+from gpudeck.wire.history import Sample, Timeline, UsageKey, UsageRow
+from gpudeck.wire.job import (
+    ArrayStatus,
+    ArraySubmitted,
+    Attempt,
+    Event,
+    Job,
+    JobPage,
+    LogChunk,
+    Outcome,
+    Output,
+    Timing,
+)
+from gpudeck.wire.preflight import Choices, Preflight, Why
+from gpudeck.wire.request import Action, JobRequest
+from gpudeck.wire.staging import Digests
+from gpudeck.wire.state import State
+from gpudeck.wire.stream import Outlooks
+from gpudeck.wire.worker import Worker
+
+When = datetime | str | None
+
+
+def _once(key: str | None) -> dict[str, Any]:
+    return {"headers": {"Idempotency-Key": key or os.urandom(16).hex()}, "repeatable": True}
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E") or "%20"
+
+
+def submit(request: JobRequest, *, idempotency_key: str | None = None) -> Call[Job]:
+    """Queues one job."""
+    if request.array_count or request.dry_run:
+        raise BadValue("Use submit_array() for count or sweep, and preflight() for a dry run.")
+    return Call("POST", "/submit", one(Job), body=request, **_once(idempotency_key))
+
+
+def submit_array(
+    request: JobRequest, *, idempotency_key: str | None = None
+) -> Call[ArraySubmitted]:
+    """Queues a request that has `count` or `sweep`."""
+    if not request.array_count or request.dry_run:
+        raise BadValue("Use submit() for a single job, and preflight() for a dry run.")
+    return Call("POST", "/submit", one(ArraySubmitted), body=request, **_once(idempotency_key))
+
+
+def preflight(request: JobRequest) -> Call[Preflight]:
+    """What would happen if this were submitted now."""
+    dry = request.model_copy(update={"dry_run": True})
+    return Call("POST", "/submit", one(Preflight), body=dry, repeatable=True)
+
+
+def job(job_id: int, *, wait_s: float = 0) -> Call[Job]:
+    """With `wait_s` (at most 60), the answer comes when the job ends or that time is up."""
+    return Call("GET", f"/jobs/{job_id}", one(Job), {"wait_s": wait_s or None}, wait_s=wait_s)
+
+
+def jobs(
+    *,
+    states: Iterable[str] = (),
+    project: str | None = None,
+    owner: str | None = None,
+    worker: str | None = None,
+    array_id: int | None = None,
+    warnings_only: bool = False,
+    before_id: int | None = None,
+    limit: int = 100,
+    offset: int = 0,
+) -> Call[JobPage]:
+    """A page of jobs, newest first."""
+
+    def read(response: httpx.Response) -> JobPage:
+        total = int(response.headers["X-Total-Count"])
+        return JobPage.model_construct(jobs=many(Job)(response), total=total)
+
+    params = {
+        "state_filter": ",".join(states) or None,
+        "project": project,
+        "owner": owner,
+        "worker": worker,
+        "array_id": array_id,
+        "warnings_only": warnings_only or None,
+        "before_id": before_id,
+        "limit": limit,
+        "offset": offset or None,
+    }
+    return Call("GET", "/jobs", read, params)
+
+
+def array(array_id: int, *, wait_s: float = 0) -> Call[ArrayStatus]:
+    params = {"wait_s": wait_s or None}
+    return Call("GET", f"/arrays/{array_id}", one(ArrayStatus), params, wait_s=wait_s)
+
+
+def why(job_id: int) -> Call[Why]:
+    return Call("GET", f"/jobs/{job_id}/why", one(Why))
+
+
+def attempts(job_id: int) -> Call[list[Attempt]]:
+    return Call("GET", f"/jobs/{job_id}/attempts", many(Attempt))
+
+
+def timings(job_id: int) -> Call[list[Timing]]:
+    return Call("GET", f"/jobs/{job_id}/timings", many(Timing))
+
+
+def outlooks(job_ids: Iterable[int] = (), array_ids: Iterable[int] = ()) -> Call[Outlooks]:
+    """ETAs, progress and wait reasons of up to 1,000 live jobs."""
+    params = {"jobs": ",".join(map(str, job_ids)), "arrays": ",".join(map(str, array_ids))}
+    return Call("GET", "/outlooks", one(Outlooks), params)
+
+
+def output(job_id: int, *, lines: int = 20, attempt: int | None = None) -> Call[Output]:
+    """The last lines of a log as a terminal would have drawn them, without colours."""
+    return Call("GET", f"/jobs/{job_id}/output", one(Output), {"lines": lines, "attempt": attempt})
+
+
+def read_log(
+    job_id: int,
+    *,
+    attempt: int | None = None,
+    offset: int = 0,
+    limit: int = limits.LOG_CHUNK_BYTES,
+    wait_s: float = 0,
+) -> Call[LogChunk]:
+    """A negative `offset` counts from the end. With `wait_s`, waits for bytes or for the end."""
+
+    def read(response: httpx.Response) -> LogChunk:
+        headers = response.headers
+        return LogChunk.model_construct(
+            data=response.content,
+            offset=int(headers["X-Log-Offset"]),
+            attempt=int(headers["X-Log-Attempt"]),
+            size=int(headers["X-Log-Size"]),
+            complete=headers["X-Log-Complete"] == "true",
+            pruned=headers["X-Log-Pruned"] == "true",
+            latest_attempt=int(headers["X-Job-Attempt"]),
+            state=State(headers["X-Job-State"]),
+        )
+
+    params = {"attempt": attempt, "offset": offset, "limit": limit, "wait_s": wait_s or None}
+    return Call("GET", f"/jobs/{job_id}/log", read, params, wait_s=wait_s)
+
+
+def cancel(job_id: int, *, reason: str | None = None) -> Call[Job]:
+    return Call("POST", f"/jobs/{job_id}/cancel", one(Job), body={"reason": reason})
+
+
+def hold(job_id: int) -> Call[Job]:
+    return Call("POST", f"/jobs/{job_id}/hold", one(Job))
+
+
+def release(job_id: int) -> Call[Job]:
+    return Call("POST", f"/jobs/{job_id}/release", one(Job))
+
+
+def preempt(job_id: int) -> Call[Job]:
+    return Call("POST", f"/jobs/{job_id}/preempt", one(Job))
+
+
+def edit(job_id: int, /, **changes: Any) -> Call[Job]:
+    """Changes a queued job. None resets a field; `env` and `requires` are merged."""
+    return Call("PATCH", f"/jobs/{job_id}", one(Job), body=changes)
+
+
+def rerun(job_id: int, /, **changes: Any) -> Call[Job]:
+    """A new job like this one."""
+    return Call("POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_once(None))
+
+
+def preflight_edit(job_id: int, /, **changes: Any) -> Call[Preflight]:
+    return Call("PATCH", f"/jobs/{job_id}", one(Preflight), body=changes | {"dry_run": True})
+
+
+def preflight_rerun(job_id: int, /, **changes: Any) -> Call[Preflight]:
+    return Call("POST", f"/jobs/{job_id}/rerun", one(Preflight), body=changes | {"dry_run": True})
+
+
+def bulk(
+    action: Action,
+    jobs: Sequence[int | str] = (),
+    *,
+    reason: str | None = None,
+    changes: dict[str, Any] | None = None,
+    failed: bool = False,
+    failed_on: str | None = None,
+    chain: bool = False,
+) -> Call[Outcome]:
+    """One action on ids, ranges ("3-9") and arrays ("A42")."""
+    body = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
+    rerun_options = {"failed": failed, "failed_on": failed_on, "chain": chain}
+    return Call("POST", f"/bulk/{action}", one(Outcome), body=body | rerun_options, wait_s=30)
+
+
+def workers() -> Call[list[Worker]]:
+    return Call("GET", "/workers", many(Worker))
+
+
+def drain(host: str, *, gpu: int | None = None, reason: str | None = None) -> Call[Worker]:
+    """No new job starts on the host, or on that card."""
+    body = {"gpu": gpu, "reason": reason}
+    return Call("POST", f"/workers/{_segment(host)}/drain", one(Worker), body=body)
+
+
+def undrain(host: str, *, gpu: int | None = None) -> Call[Worker]:
+    return Call("POST", f"/workers/{_segment(host)}/undrain", one(Worker), body={"gpu": gpu})
+
+
+def delete_worker(host: str) -> Call[None]:
+    """Forgets a silent worker and gives up its jobs."""
+    return Call("DELETE", f"/workers/{_segment(host)}", nothing)
+
+
+def adopt(host: str, pid: int, *, name: str | None = None, project: str | None = None) -> Call[Job]:
+    """Counts a process that was started outside the queue as a job."""
+    body = {"host": host, "pid": pid, "name": name, "project": project}
+    return Call("POST", "/adopt", one(Job), body=body)
+
+
+def events(
+    *,
+    since: When = None,
+    after_id: int | None = None,
+    job_id: int | None = None,
+    project: str | None = None,
+    event: str | None = None,
+    source: str | None = None,
+    limit: int = 100,
+) -> Call[list[Event]]:
+    """The latest `limit` events, or with `after_id` the next ones; oldest first."""
+    params = {"since": since, "after_id": after_id, "job_id": job_id, "project": project}
+    params |= {"event": event, "source": source, "limit": limit}
+    return Call("GET", "/events", many(Event), params)
+
+
+def job_samples(job_id: int, *, attempt: int | None = None) -> Call[list[Sample]]:
+    return Call("GET", f"/jobs/{job_id}/samples", many(Sample), {"attempt": attempt})
+
+
+def worker_samples(host: str, *, since: When = None, until: When = None) -> Call[list[Sample]]:
+    params = {"since": since, "until": until}
+    return Call("GET", f"/workers/{_segment(host)}/samples", many(Sample), params)
+
+
+def timeline(
+    *,
+    since: When = None,
+    until: When = None,
+    project: str | None = None,
+    array_id: int | None = None,
+    limit: int = 5000,
+) -> Call[Timeline]:
+    """The attempts that ran in the period and, with no `until`, those that are forecast."""
+    params = {"since": since, "until": until, "project": project, "array_id": array_id}
+    return Call("GET", "/timeline", one(Timeline), params | {"limit": limit})
+
+
+def usage(
+    *, by: UsageKey = "owner", since: When = None, until: When = None
+) -> Call[list[UsageRow]]:
+    return Call("GET", "/usage", many(UsageRow), {"by": by, "since": since, "until": until})
+
+
+def missing_blobs(digests: Iterable[str]) -> Call[list[str]]:
+    def read(response: httpx.Response) -> list[str]:
+        return one(Digests)(response).digests
+
+    return Call("POST", "/blobs/missing", read, body={"digests": list(digests)}, repeatable=True)
+
+
+def put_blob(digest: str, content: bytes | Iterable[bytes]) -> Call[None]:
+    return Call("PUT", f"/blobs/{digest}", nothing, content=content, wait_s=60)
+
+
+def health() -> Call[Health]:
+    return Call("GET", "/health", one(Health))
+
+
+def whoami() -> Call[Caller]:
+    return Call("GET", "/whoami", one(Caller))
+
+
+def choices() -> Call[Choices]:
+    return Call("GET", "/choices", one(Choices))
+
+
+def tokens() -> Call[list[Token]]:
+    return Call("GET", "/tokens", many(Token))
+
+
+def create_token(name: str, role: Role = "user", *, replace: bool = False) -> Call[Token]:
+    body = {"name": name, "role": role, "replace": replace}
+    return Call("POST", "/tokens", one(Token), body=body)
+
+
+def revoke_token(name: str) -> Call[None]:
+    return Call("DELETE", f"/tokens/{_segment(name)}", nothing)

@@ -1,0 +1,159 @@
+"""What both clients do around a request: address it, judge the answer, decide on another try."""
+
+import getpass
+import ipaddress
+import os
+import ssl
+import time
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import httpx
+
+from gpudeck.client.call import Call
+from gpudeck.connection import Connection
+from gpudeck.errors import GpudeckError, Refused, Unreachable
+from gpudeck.wire.access import USER_HEADER, VERSION_HEADER
+from gpudeck.wire.preflight import Failure
+
+CONNECT_S = 3.0
+PROBE_S = 1.0
+RETRY_PAUSE_S = 0.2
+LOST_REPLY_PATIENCE_S = 30.0
+FAILOVER_PATIENCE_S = 8.0
+
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+
+
+class Link:
+    """The brokers of a connection, and which of them answered last."""
+
+    def __init__(self, connection: Connection, timeout_s: float) -> None:
+        self.connection = connection
+        self.url = connection.urls[0]
+        self.timeout_s = timeout_s
+        # With a standby, a quick look first keeps a request from hanging on a frozen broker.
+        self.needs_probe = len(connection.urls) > 1
+        self._headers = {USER_HEADER: quote(login_name()), "Content-Type": "application/json"}
+        if connection.token:
+            self._headers["Authorization"] = f"Bearer {connection.token}"
+
+    def http_options(self) -> dict[str, Any]:
+        hosts = [urlsplit(url).hostname or "" for url in self.connection.urls]
+        # A lab's HTTP proxy cannot reach this machine's loopback.
+        return {"verify": self._trust(), "trust_env": not all(map(is_loopback, hosts))}
+
+    def request(self, call: Call[Any]) -> httpx.Request:
+        params = {k: _text(v) for k, v in call.params.items() if v is not None}
+        timeout = httpx.Timeout(self.timeout_s + call.wait_s, connect=CONNECT_S)
+        try:
+            return httpx.Request(
+                call.method,
+                self.url + call.path,
+                params=params or None,
+                content=call.encoded(),
+                headers={**self._headers, **call.headers},
+                extensions={"timeout": timeout.as_dict()},
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise GpudeckError(f"The request cannot be sent: {error}.") from None
+
+    def probe(self) -> httpx.Request:
+        timeout = httpx.Timeout(PROBE_S).as_dict()
+        return httpx.Request("GET", f"{self.url}/readyz", extensions={"timeout": timeout})
+
+    def check(self, response: httpx.Response) -> None:
+        """The body of an error must have been read."""
+        status = response.status_code
+        if VERSION_HEADER not in response.headers:
+            raise Unreachable(
+                f"Another program, not a gpudeck broker, answers at {self.url} (HTTP {status}); "
+                "check the address and port."
+            )
+        if response.is_success:
+            self.needs_probe = False
+            return
+        failure = _failure(response)
+        if status == 503:
+            raise Unreachable(failure.detail)
+        raise Refused(failure.detail, status, failure.problems)
+
+    def explain(self, error: httpx.HTTPError) -> Unreachable:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return Unreachable(
+                f"The certificate of {self.url} is not trusted; set GPUDECK_CA_FILE to it."
+            )
+        if isinstance(error, httpx.RemoteProtocolError) and "disconnected" not in str(error):
+            return Unreachable(f"Another program, not a gpudeck broker, answers at {self.url}.")
+        cause = "it did not answer in time" if isinstance(error, httpx.TimeoutException) else ""
+        cause = cause or ("no connection" if isinstance(error, _NEVER_SENT) else "it hung up")
+        return Unreachable(
+            f"Cannot reach the broker at {self.url} ({cause}); check that it runs and that "
+            "GPUDECK_URL is right."
+        )
+
+    def move_on(self, failed: str) -> None:
+        urls = self.connection.urls
+        if self.url == failed:
+            self.url = urls[(urls.index(failed) + 1) % len(urls)]
+            self.needs_probe = len(urls) > 1
+
+    def _trust(self) -> ssl.SSLContext:
+        if not any(url.startswith("https") for url in self.connection.urls):
+            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the roots takes 20 ms
+        ca_file = self.connection.ca_file
+        try:
+            return ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
+        except OSError as error:
+            raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
+
+
+class Tries:
+    """One call's failures so far."""
+
+    def __init__(self, link: Link, call: Call[Any]) -> None:
+        self._link = link
+        self._call = call
+        self._patience_s = FAILOVER_PATIENCE_S if len(link.connection.urls) > 1 else 0.0
+        self._first_failure: float | None = None
+
+    def failed(self, url: str, error: httpx.HTTPError | Unreachable, *, sent: bool) -> None:
+        """Returns if the call should be tried again, and raises if not."""
+        link, call = self._link, self._call
+        problem = error if isinstance(error, Unreachable) else link.explain(error)
+        link.move_on(url)
+        if sent and not isinstance(error, (Unreachable, *_NEVER_SENT)):
+            if not (call.repeatable or call.method == "GET"):
+                raise problem from None
+            lost = LOST_REPLY_PATIENCE_S if "Idempotency-Key" in call.headers else RETRY_PAUSE_S / 2
+            self._patience_s = max(self._patience_s, lost)
+        self._first_failure = self._first_failure or time.monotonic()
+        spent = sent and not isinstance(call.content, bytes | None)
+        if spent or time.monotonic() - self._first_failure >= self._patience_s:
+            raise problem from None
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid{os.getuid()}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _text(value: Any) -> Any:
+    return value.astimezone().isoformat() if isinstance(value, datetime) else value
+
+
+def _failure(response: httpx.Response) -> Failure:
+    try:
+        return Failure.model_validate_json(response.content)
+    except ValueError:
+        return Failure(detail=f"The broker answered HTTP {response.status_code}; see its log.")

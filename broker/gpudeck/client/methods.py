@@ -1,0 +1,75 @@
+"""Turns each call into a typed method that blocks on one client and is awaited on the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from gpudeck.client import calls
+from gpudeck.client.call import Call
+
+if TYPE_CHECKING:
+    from gpudeck.client.asynchronous import AsyncClient
+    from gpudeck.client.blocking import Client
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Method(Generic[P, T]):
+    def __init__(self, describe: Callable[P, Call[T]]) -> None:
+        self._describe = describe
+
+    @overload
+    def __get__(self, client: Client, owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, client: AsyncClient, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, client: Client | AsyncClient, owner: type) -> Callable[P, Any]:
+        @wraps(self._describe)
+        def method(*args: P.args, **kwargs: P.kwargs) -> Any:
+            return client._send(self._describe(*args, **kwargs))
+
+        return method
+
+
+class Methods:
+    submit = _Method(calls.submit)
+    submit_array = _Method(calls.submit_array)
+    preflight = _Method(calls.preflight)
+    job = _Method(calls.job)
+    jobs = _Method(calls.jobs)
+    array = _Method(calls.array)
+    why = _Method(calls.why)
+    attempts = _Method(calls.attempts)
+    timings = _Method(calls.timings)
+    outlooks = _Method(calls.outlooks)
+    output = _Method(calls.output)
+    read_log = _Method(calls.read_log)
+    cancel = _Method(calls.cancel)
+    hold = _Method(calls.hold)
+    release = _Method(calls.release)
+    preempt = _Method(calls.preempt)
+    edit = _Method(calls.edit)
+    rerun = _Method(calls.rerun)
+    preflight_edit = _Method(calls.preflight_edit)
+    preflight_rerun = _Method(calls.preflight_rerun)
+    bulk = _Method(calls.bulk)
+    workers = _Method(calls.workers)
+    drain = _Method(calls.drain)
+    undrain = _Method(calls.undrain)
+    delete_worker = _Method(calls.delete_worker)
+    adopt = _Method(calls.adopt)
+    events = _Method(calls.events)
+    job_samples = _Method(calls.job_samples)
+    worker_samples = _Method(calls.worker_samples)
+    timeline = _Method(calls.timeline)
+    usage = _Method(calls.usage)
+    missing_blobs = _Method(calls.missing_blobs)
+    put_blob = _Method(calls.put_blob)
+    health = _Method(calls.health)
+    whoami = _Method(calls.whoami)
+    choices = _Method(calls.choices)
+    tokens = _Method(calls.tokens)
+    create_token = _Method(calls.create_token)
+    revoke_token = _Method(calls.revoke_token)

@@ -1,0 +1,111 @@
+"""Reads config.toml. Each part of gpudeck checks its own tables against its own model."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from gpudeck.errors import GpudeckError, did_you_mean
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+M = TypeVar("M", bound="BaseModel")
+
+_KEYS: dict[str, type] = {
+    "url": str,
+    "token": str,
+    "ca_file": str,
+    "never_send_env": list,
+    **dict.fromkeys(("broker", "scheduling", "projects", "profiles", "notify"), dict),
+    **dict.fromkeys(("agent", "cockpit"), dict),
+}
+_KINDS = {str: "text in quotes", list: 'a list like ["A", "B"]', dict: "a [table]"}
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    text: str
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """A missing file is an empty one."""
+        try:
+            text = _decode(path.read_bytes())
+            config = cls(path, text, tomllib.loads(text))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls(path, "", {})
+        except OSError as error:
+            raise GpudeckError(f"Cannot read {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise GpudeckError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise GpudeckError(f"{path} is not valid TOML: {error}{_hint(text, error)}.") from None
+        config._check_top_level()
+        return config
+
+    def table(self, model: type[M], *keys: str) -> M:
+        """The table at `keys` as a `model`, or an error that names the line and the key."""
+        from pydantic import ValidationError
+
+        from gpudeck.wire.problems import field_path, sentence
+
+        values = self.values
+        for key in keys:
+            values = values.get(key, {})
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            text = f"in [{'.'.join(keys)}]: {sentence(model, fault)}"
+            raise self.fault([*keys, *field_path(fault)], text) from None
+
+    def fault(self, keys: Sequence[str], text: str) -> GpudeckError:
+        return GpudeckError(f"{self.path}, line {self._line_of(keys)}, {text}")
+
+    def _check_top_level(self) -> None:
+        for key, value in self.values.items():
+            if key not in _KEYS:
+                raise self.fault([key], f"has no setting {key!r}{did_you_mean(key, _KEYS)}.")
+            texts = not isinstance(value, list) or all(isinstance(item, str) for item in value)
+            if not isinstance(value, _KEYS[key]) or not texts:
+                raise self.fault([key], f"{key} must be {_KINDS[_KEYS[key]]}.")
+
+    def _line_of(self, keys: Sequence[str]) -> int:
+        """The line that sets the most of `keys`; tomllib keeps no positions."""
+        table: list[str] = []
+        best = (0, 0, -1)
+        for number, line in enumerate(self.text.split("\n"), 1):
+            if header := re.match(r"\s*\[+([^\]]+)\]", line):
+                found = table = _split_key(header[1])
+            elif assignment := re.match(r"\s*([^#=]+)=", line):
+                found = table + _split_key(assignment[1])
+            else:
+                continue
+            shared = min(len(found), len(keys))
+            if found[:shared] == list(keys[:shared]):
+                best = max(best, (shared, -len(found), -number))
+        return -best[2]
+
+
+def _split_key(text: str) -> list[str]:
+    return [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.\s]+", text)]
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+
+
+def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if any(quote in line for quote in "“”‘’"):
+        return '; use straight quotes (")'
+    key = re.match(r"\s*([\w.-]+)\s*=", line)
+    return f"; check the value of {key[1]}, and put text, sizes and times in quotes" if key else ""

@@ -1,0 +1,86 @@
+"""Which broker to talk to, and as whom. An argument beats a variable, which beats the config."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from gpudeck.config import ConfigFile
+from gpudeck.errors import GpudeckError, Unreachable
+from gpudeck.home import Home
+
+DEFAULT_PORT = 8787
+
+
+@dataclass(frozen=True)
+class Connection:
+    urls: tuple[str, ...]
+    token: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
+
+    @classmethod
+    def find(
+        cls,
+        url: str | None = None,
+        token: str | None = None,
+        ca_file: str | None = None,
+        home: Home | None = None,
+    ) -> Self:
+        """With no URL given anywhere, this home's own broker."""
+        home = home or Home.find()
+        config = ConfigFile.read(home.config_file).values
+        url = url or configured_url(home)
+        token = token or os.environ.get("GPUDECK_TOKEN") or config.get("token")
+        ca_file = ca_file or os.environ.get("GPUDECK_CA_FILE") or config.get("ca_file")
+        local = local_url(home)
+        if not (url := url or local):
+            raise Unreachable("No broker is set up; run `gpudeck up`, or set GPUDECK_URL.")
+        urls = parse_urls(url)
+        # The admin token is only ever sent to the broker that it belongs to.
+        if not token and urls == (local,):
+            token = _read(home.admin_token_file)
+        return cls(urls, _checked_token(token), ca_file)
+
+
+def configured_url(home: Home) -> str | None:
+    return os.environ.get("GPUDECK_URL") or ConfigFile.read(home.config_file).values.get("url")
+
+
+def local_url(home: Home) -> str | None:
+    try:
+        return str(json.loads(_read(home.address_file) or "")["url"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def parse_urls(text: str) -> tuple[str, ...]:
+    parts = [part.strip() for part in text.split(",") if part.strip()]
+    return tuple(map(_parse_url, parts or [text]))
+
+
+def _parse_url(text: str) -> str:
+    url = text.rstrip("/") if "://" in text else f"http://{text.rstrip('/')}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in url or not url.isprintable():
+        raise GpudeckError(f"{text!r} is not a broker's URL; write it like http://host:8787.")
+    return url if "://" in text or parts.port else f"{url}:{DEFAULT_PORT}"
+
+
+def _checked_token(token: str | None) -> str | None:
+    token = token.strip() if token else None
+    if token and not (token.isascii() and token.isprintable()):
+        raise GpudeckError("The token has characters that no token has; paste it again.")
+    return token
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None

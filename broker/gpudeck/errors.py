@@ -1,0 +1,44 @@
+"""What can go wrong, each as one sentence that names the cause and the fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpudeck.wire.preflight import Problem
+
+
+class GpudeckError(Exception):
+    """The base of every expected failure. Its text is fit to show to a user."""
+
+
+class BadValue(GpudeckError, ValueError):
+    """Something typed could not be read. A ValueError, so that validators may raise it."""
+
+
+class Unreachable(GpudeckError):
+    """No broker answered, or it cannot serve just now. Trying again may work."""
+
+
+class Refused(GpudeckError):
+    """The broker, or a check before it, said no. `problems` has each fault with its field."""
+
+    def __init__(self, detail: str, status: int = 422, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.problems = list(problems)
+
+
+def near_miss(typed: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+
+    by_folded = {name.casefold(): name for name in known}
+    matches = get_close_matches(typed.casefold()[:100], by_folded, n=1, cutoff=0.6)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A clause to put before a sentence's full stop, or nothing."""
+    match = near_miss(typed, known)
+    return f" (did you mean {match!r}?)" if match else ""

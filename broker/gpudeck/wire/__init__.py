@@ -1,0 +1,1 @@
+"""The shapes that travel between broker, agents and clients."""

@@ -1,0 +1,41 @@
+"""The two kinds of message, and the field types that they share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from gpudeck import limits
+from gpudeck.units import parse_duration, parse_size
+
+
+class Message(BaseModel):
+    """Ignores fields that it does not know, so that a newer peer can add some."""
+
+    # Building every schema at import would slow each command's start.
+    model_config = ConfigDict(defer_build=True, allow_inf_nan=False)
+
+
+class Typed(Message):
+    """Written by a person, so an unknown field is a mistake to report."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+def _or_text(parse: Callable[[str], float]) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number, not true or false")
+        return parse(value) if isinstance(value, str) else value
+
+    return BeforeValidator(read)
+
+
+Gib = Annotated[float, Field(ge=0, le=limits.SIZE_GB), _or_text(parse_size)]
+Seconds = Annotated[float, Field(ge=0, le=limits.SECONDS), _or_text(parse_duration)]
+TimeLimit = Annotated[float, Field(gt=0, le=limits.SECONDS), _or_text(parse_duration)]
+Label = Annotated[str, Field(min_length=1, max_length=limits.LABEL_CHARS)]
+PathText = Annotated[str, Field(min_length=1, max_length=limits.PATH_CHARS)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+# Host and token names appear in URLs and in the names of folders.
+Name = Annotated[str, Field(pattern=r"^\w[\w.@+-]*$", max_length=128)]

@@ -1,0 +1,90 @@
+"""The answers to "what would happen if I submitted this?" and "why does it wait?"."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gpudeck.wire.base import Message
+from gpudeck.wire.job import Etas, Timing
+from gpudeck.wire.state import State
+
+
+class Offer(Message):
+    """A way out of a problem: request fields to set, where null unsets one."""
+
+    label: str
+    changes: dict[str, Any]
+
+
+class Problem(Message):
+    field: str | None = None
+    message: str
+    severity: Literal["error", "warning"] = "error"
+    offers: list[Offer] = []
+
+
+class Failure(Message):
+    """The body of every 4xx and 503."""
+
+    detail: str
+    problems: list[Problem] = []
+
+
+class Reason(Message):
+    code: str
+    text: str
+
+
+class CardVerdict(Message):
+    index: int
+    model: str
+    fits: bool
+    text: str = Field(description="What is free or missing, and who holds the rest.")
+
+
+class HostVerdict(Message):
+    host: str
+    verdict: Literal["now", "wait", "never"]
+    summary: str
+    gpu_indices: list[int] = []
+    reasons: list[Reason] = []
+    cards: list[CardVerdict] = []
+    files: Literal["ok", "missing", "not checked"] | None = None
+    simulated: bool = False
+
+
+class Validation(Message):
+    errors: list[str] = []
+    warnings: list[str] = []
+    problems: list[Problem] = Field([], description="Both of those, with fields and offers.")
+    effective: dict[str, Any] = Field({}, description="The settings that the job would have.")
+    sources: dict[str, str] = Field({}, description="Where each of them came from.")
+
+
+class Preflight(Etas):
+    state: Literal["dry-run"] = "dry-run"
+    ok: bool
+    would_route_to: list[str] = Field(description="The hosts that could ever run it.")
+    would_use_worker: str | None = Field(None, description="Where it would start right now.")
+    gpu_indices: list[int] = []
+    wait_reason: str | None = None
+    hosts: list[HostVerdict] = []
+    array_count: int = 1
+    validation: Validation
+    timings: list[Timing] = []
+
+
+class Why(Etas):
+    job_id: int
+    state: State
+    summary: str
+    hosts: list[HostVerdict] = []
+
+
+class Choices(Message):
+    """Names that a form can complete."""
+
+    hosts: list[str]
+    tags: list[str]
+    projects: list[str]
+    profiles: list[str]

@@ -1,0 +1,51 @@
+"""A job's states, and why an attempt ends."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    ASSIGNED = "assigned"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    ORPHANED = "orphaned"
+    SCHEDULING_TIMEOUT = "scheduling_timeout"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in LIVE_STATES
+
+
+LIVE_STATES = frozenset({State.QUEUED, State.ASSIGNED, State.RUNNING})
+
+
+class Ending(StrEnum):
+    """The values of `termination_reason`. It travels as plain text, so that more can be added."""
+
+    EXIT_CODE = "exit_code"
+    SIGNAL = "signal"
+    WALL_TIMEOUT = "wall_timeout"
+    IDLE_TIMEOUT = "idle_timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    CUDA_OUT_OF_MEMORY = "cuda_out_of_memory"
+    PROGRAM_MISSING = "program_missing"
+    FOLDER_MISSING = "folder_missing"
+    START_FAILED = "start_failed"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    SUPERSEDED = "superseded"
+    DEPENDENCY_FAILED = "dependency_failed"
+    SCHEDULING_TIMEOUT = "scheduling_timeout"
+    HOST_REBOOTED = "host_rebooted"
+    SUPERVISOR_KILLED = "supervisor_killed"
+    ATTEMPT_LOST = "attempt_lost"
+    WORKER_GIVEN_UP = "worker_given_up"
+    ADOPTED_ENDED = "adopted_process_ended"
+
+
+def wait_code(state: State, exit_code: int | None) -> int:
+    """What `gpudeck wait` exits with: 0 exactly when the job completed."""
+    return 0 if state is State.COMPLETED else exit_code or 1

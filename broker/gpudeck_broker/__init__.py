@@ -1,0 +1,1 @@
+"""The broker: it holds the queue and places jobs on cards."""

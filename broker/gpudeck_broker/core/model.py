@@ -1,0 +1,189 @@
+"""What the broker holds in memory. Times are seconds since 1970 on the broker's clock.
+
+Each class lists first the fields that are stored, then those that are rebuilt after a restart.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpudeck.wire.access import Role
+from gpudeck.wire.agent import Claim
+from gpudeck.wire.readings import AttemptUsage, HostFacts, HostReading
+from gpudeck.wire.request import JobRequest
+from gpudeck.wire.state import State
+from gpudeck.wire.worker import WorkerState
+
+StopReason = Literal["cancelled", "preempted", "superseded"]
+
+
+@dataclass(eq=False)
+class Spec:
+    """One accepted request, shared by the members of an array. An edit makes a new one."""
+
+    id: int
+    nonce: str
+    owner: str
+    request: JobRequest
+    """With its project's and profile's settings applied; `vram_gb` is a number or None."""
+    given: frozenset[str] = frozenset()
+    """The fields that the user set."""
+    priority: int = 0
+    manifest: str | None = None
+    lacking: frozenset[str] = frozenset()
+    """Hosts without its folder or program."""
+    expected_run_s: float | None = None
+    adopt_pid: int | None = None
+    env_erased: bool = False
+    """The values of `request.env` are gone; its names remain."""
+    timings: list[dict[str, Any]] = field(default_factory=list)
+
+    memo: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Values derived from the fields above, worked out once for all members."""
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """What a job's attempts have taught us about where it must run next."""
+
+    lacking: frozenset[str] = frozenset()
+    resume_on: str | None = None
+    vram_gb: float | None = None
+    spilled: bool = False
+
+
+NO_ADJUSTMENTS = Adjustments()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    id: int
+    spec: Spec
+    submitted_at: float
+    state: State = State.QUEUED
+    array_id: int | None = None
+    array_index: int | None = None
+    array_size: int | None = None
+    held: bool = False
+    cancel_wish: str | None = None
+    """The sentence to end it with, once its attempt has stopped."""
+    attempt: int = 0
+    """The number of the live or last attempt; for a queued job, of the next."""
+    retries: int = 0
+    preemptions: int = 0
+    retry_at: float | None = None
+    ready_at: float | None = None
+    """When it was last released or requeued, or its parents ended; None means `submitted_at`."""
+    adjustments: Adjustments = NO_ADJUSTMENTS
+    worker: str | None = None
+    gpu_indices: tuple[int, ...] = ()
+    started_at: float | None = None
+    finished_at: float | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    detail: str | None = None
+    cause_id: int | None = None
+    """The job whose bad end cancelled this one."""
+    warning: str | None = None
+
+    live: Attempt | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    key: str
+    job: Job
+    number: int
+    host: str
+    claim: Claim
+    assigned_at: float
+    waited_s: float = 0
+    card_model: str | None = None
+    gpu_share: float = 0
+    """How many cards it counts as; a share is its part of one."""
+    vram_reserved_gb: float = 0
+    """Over all its cards; a whole card counts with its size."""
+    accepted: bool = False
+    """Its agent has reported it."""
+    pid: int | None = None
+    started_at: float | None = None
+    stop: StopReason | None = None
+    given_up: bool = False
+    """Its job has moved on without it. It keeps its cards until its host reports the end."""
+    finished_at: float | None = None
+    state: State = State.ASSIGNED
+    """How it went, whether or not the job was then tried again."""
+    exit_code: int | None = None
+    reason: str | None = None
+    detail: str | None = None
+    peak_vram_gb: float | None = None
+    peak_ram_gb: float | None = None
+    mean_gpu_percent: float | None = None
+    log_size: int = 0
+    """Set at the end; until then the file's size tells."""
+    log_pruned: bool = False
+    timings_ms: dict[str, float] = field(default_factory=dict)
+
+    usage: AttemptUsage | None = None
+    usage_at: float = 0
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    host: str
+    agent_id: str
+    facts: HostFacts
+    reading: HostReading
+    """Stored only when the set of cards changes."""
+    last_heartbeat: float
+    drain_reason: str | None = None
+    """Set while the whole host is draining."""
+    drained_cards: frozenset[str] = frozenset()
+
+    state: WorkerState = "stale"
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    strangers: dict[str, Claim] = field(default_factory=dict)
+    """Attempts that its agent holds and this database never made."""
+    warnings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """Not stored: it is counted from its members."""
+
+    id: int
+    size: int
+    states: Counter[State] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class Event:
+    at: float
+    event: str
+    source: str = "broker"
+    job_id: int | None = None
+    project: str | None = None
+    payload: dict[str, Any] = field(default_factory=dict)
+    id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    name: str
+    role: Role
+    digest: str
+    created_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """What a submit with an Idempotency-Key made."""
+
+    owner: str
+    key: str
+    fingerprint: str
+    first_job_id: int
+    at: float
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""What the broker keeps on disk: the database, logs and staged files."""
