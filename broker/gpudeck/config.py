@@ -23,7 +23,7 @@ _KEYS: dict[str, type] = {
     **dict.fromkeys(("broker", "scheduling", "projects", "profiles", "notify"), dict),
     **dict.fromkeys(("agent", "cockpit"), dict),
 }
-_KINDS = {str: "text in quotes", list: 'a list like ["A", "B"]', dict: "a [table]"}
+_KINDS: dict[type, str] = {str: "text in quotes", list: 'a list like ["A"]', dict: "a [table]"}
 
 
 @dataclass(frozen=True)

@@ -152,11 +152,10 @@ class Report(Sender):
 
 
 class Stop(Message):
+    """An agent that does not hold the attempt reports it as stopped, and never starts it."""
+
     key: str
     reason: Literal["cancelled", "preempted", "superseded"]
-    assignment_unseen: bool = Field(
-        False, description="If the agent does not hold it: report it ended, and never start it."
-    )
 
 
 class Fetch(Message):

@@ -158,6 +158,16 @@ class Array:
     states: Counter[State] = field(default_factory=Counter)
 
 
+@dataclass(eq=False, slots=True)
+class Blocked:
+    """Not stored: what a queued job that is not held must still wait for."""
+
+    job: Job
+    parents: set[int]
+    arrays: set[int]
+    until: float | None
+
+
 @dataclass(slots=True)
 class Event:
     at: float
