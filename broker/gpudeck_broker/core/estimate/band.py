@@ -1,16 +1,17 @@
 """A run time as three quantiles, and what they say about a job that is under way."""
 
-from dataclasses import dataclass
-from math import exp, inf, log
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import inf
 from statistics import NormalDist
 
-_NORMAL = NormalDist()
-_Z90 = _NORMAL.inv_cdf(0.9)
-_LEAST_SPREAD = 0.02
-_SHORTEST_S = 1e-3
-# A job that has outlived its band is of another kind than the history. All that is known is its
-# age: half of such jobs end within a share of that age again.
-_OVERDUE_P50, _OVERDUE_P90 = 0.5, 4.0
+LEVELS = tuple((step + 0.5) / 40 for step in range(40))
+
+_REACHES = tuple(NormalDist().inv_cdf(level) / NormalDist().inv_cdf(0.9) for level in LEVELS)
+_SHORTEST_S = 0.001
+# A job that is this much later than a past run may still be a run of that sort.
+_LATENESS = 1.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,32 +21,37 @@ class Estimate:
     p90_s: float
     basis: str
     limit_s: float | None = None
+    curve: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    """The run time at each of `LEVELS`, where history gave more than three points."""
 
     def remaining(self, elapsed_s: float) -> tuple[float, float]:
         """The p50 and p90 of the time left, for a job that has already run `elapsed_s`."""
         elapsed_s = max(elapsed_s, 0.0)
+        p50_s, p90_s = self._totals(elapsed_s)
+        # Of a job that has outlived its history only its age is known, so its time left grows.
+        left_p50 = max(p50_s - elapsed_s, 0.02 * elapsed_s, 0.5 * (elapsed_s - p50_s))
+        left_p90 = max(p90_s - elapsed_s, 0.1 * elapsed_s, 4 * (elapsed_s - p50_s), left_p50)
         room = inf if self.limit_s is None else max(self.limit_s - elapsed_s, 0.0)
-        if elapsed_s == 0:
-            return min(self.p50_s, room), min(self.p90_s, room)
-        alive = 1 - self._share_ended(elapsed_s)
-        p50 = self._left(alive * 0.5, elapsed_s)
-        p90 = self._left(alive * 0.1, elapsed_s)
-        overdue_s = max(elapsed_s - self.p90_s, 0.0)
-        p50, p90 = max(p50, overdue_s * _OVERDUE_P50), max(p90, overdue_s * _OVERDUE_P90)
-        return min(p50, room), min(p90, room)
+        return min(left_p50, room), min(left_p90, room)
 
-    def _spread(self, edge_s: float) -> float:
-        """Each side of the median is half of a log-normal curve through that side's edge."""
-        ratio = max(edge_s, _SHORTEST_S) / max(self.p50_s, _SHORTEST_S)
-        return max(abs(log(ratio)) / _Z90, _LEAST_SPREAD)
+    def _totals(self, elapsed_s: float) -> tuple[float, float]:
+        """The whole run time, among the outcomes that are still possible."""
+        curve = self.curve or _log_normal(self.p10_s, self.p50_s, self.p90_s)
+        ended = min(bisect_left(curve, elapsed_s / _LATENESS), len(curve) - 1)
+        if ended == 0:
+            return self.p50_s, self.p90_s
+        # The best guess need not be the middle one; it gives way to the middle as time passes.
+        guess = max(bisect_left(curve, self.p50_s) + bisect_right(curve, self.p50_s), 1) / 2
+        level = 0.5 + (guess / len(curve) - 0.5) * max(1 - ended / guess, 0.0)
+        alive = len(curve) - ended
+        middle, high = (curve[ended + int(alive * share)] for share in (level, 0.9))
+        return max(middle, self.p50_s), max(high, self.p90_s)
 
-    def _share_ended(self, elapsed_s: float) -> float:
-        distance = log(elapsed_s) - log(max(self.p50_s, _SHORTEST_S))
-        return _NORMAL.cdf(distance / self._spread(self.p90_s if distance > 0 else self.p10_s))
 
-    def _left(self, still_running: float, elapsed_s: float) -> float:
-        if still_running < 1e-12:
-            return 0.0
-        z = -_NORMAL.inv_cdf(still_running)
-        total_s = self.p50_s * exp(z * self._spread(self.p90_s))
-        return max(total_s - elapsed_s, 0.0)
+@lru_cache(maxsize=1024)
+def _log_normal(p10_s: float, p50_s: float, p90_s: float) -> tuple[float, ...]:
+    """Each side of the median is half of a log-normal curve through that side's edge."""
+    low, middle, high = (max(time_s, _SHORTEST_S) for time_s in (p10_s, p50_s, p90_s))
+    return tuple(
+        middle * (high / middle if reach > 0 else middle / low) ** reach for reach in _REACHES
+    )

@@ -1,16 +1,29 @@
 """Learns from ended jobs and predicts new ones."""
 
-from collections import deque
+from math import inf, isfinite
 
-from gpudeck.commands import command_kind
-from gpudeck_broker.core.estimate.band import Estimate
+from gpudeck_broker.core.estimate.band import LEVELS, Estimate
+from gpudeck_broker.core.estimate.calibration import Tail
+from gpudeck_broker.core.estimate.history import History, Run
+from gpudeck_broker.core.estimate.profile import Profile, profile_of
+from gpudeck_broker.core.estimate.sample import Sample
 from gpudeck_broker.core.estimate.traits import Traits
+
+_SHORTEST_RUN_S = 0.001
+_CHECK_EVERY = 5
+_CLOCK_STEP_S = 60
+_MOST_CACHED = 4096
+_NOTABLE_WEIGHT = 0.05
+_VRAM_RUNS = 10
 
 
 class Estimator:
     def __init__(self) -> None:
         self.version = 0
-        self._runs: dict[str, deque[tuple[float, float | None]]] = {}
+        """Rises with each `learn`."""
+        self._history = History()
+        self._low, self._high = Tail(), Tail()
+        self._cache: dict[tuple[Traits, float, float | None], Estimate | None] = {}
 
     def learn(
         self,
@@ -22,19 +35,75 @@ class Estimator:
         peak_vram_gb: float | None = None,
     ) -> None:
         self.version += 1
-        runs = self._runs.setdefault(command_kind(traits.cmd), deque(maxlen=20))
-        runs.append((run_s, peak_vram_gb))
+        self._cache.clear()
+        if not isfinite(run_s):
+            return
+        job, run_s = profile_of(traits), max(run_s, _SHORTEST_RUN_S)
+        run = Run(job, run_s, completed, submitted_at, ended_at, peak_vram_gb, self.version)
+        if self.version % _CHECK_EVERY == 0:
+            self._calibrate(run)
+        self._history.add(run)
 
     def predict(self, traits: Traits, now: float, hint_s: float | None = None) -> Estimate | None:
-        kind, limit = command_kind(traits.cmd), traits.limit_s
-        times = sorted(min(run_s, limit or run_s) for run_s, _ in self._runs.get(kind, ()))
-        if times:
-            p10, p50, p90 = (times[int(len(times) * share)] for share in (0.1, 0.5, 0.9))
-            return Estimate(p10, p50, p90, f"{len(times)} runs of {kind}", limit)
-        if hint_s:
-            return Estimate(hint_s / 2, hint_s, hint_s * 2, "CTest's cost file", limit)
-        return Estimate(limit / 100, limit / 2, limit, "time limit", limit) if limit else None
+        """None where there is no basis. `hint_s` is CTest's own record of the command's cost."""
+        now -= now % _CLOCK_STEP_S
+        key = (traits, now, hint_s)
+        if key not in self._cache:
+            if len(self._cache) >= _MOST_CACHED:
+                self._cache.clear()
+            self._cache[key] = self._predict(profile_of(traits), now, hint_s)
+        return self._cache[key]
 
     def peak_vram_gb(self, traits: Traits) -> float | None:
-        runs = self._runs.get(command_kind(traits.cmd), ())
-        return max((peak for _, peak in runs if peak), default=None)
+        """The highest recent peak of the closest kin. Crashes alone say nothing of the need."""
+        job = profile_of(traits)
+        for runs in self._history.circles(job):
+            peaks = [(run.peak_vram_gb, run.completed) for run in runs if run.peak_vram_gb]
+            if any(completed for _, completed in peaks):
+                return max(peak for peak, _ in peaks[-_VRAM_RUNS:])
+        return None
+
+    def _predict(self, job: Profile, now: float, hint_s: float | None) -> Estimate | None:
+        runs, limit_s = self._history.kin(job), job.limit_s
+        if hint_s and 0 < hint_s < inf and not any(_is_same_work(job, run.job) for run in runs):
+            low, guess, high = (min(hint_s * scale, limit_s or inf) for scale in (0.5, 1, 2))
+            return Estimate(low, guess, high, "CTest's cost file", limit_s)
+        if runs:
+            sample = Sample(job, runs, now)
+            basis = _basis(job, runs, sample.weights)
+            return Estimate(*self._band(job, sample), basis, limit_s, sample.quantiles(LEVELS))
+        if limit_s:
+            return Estimate(limit_s / 100, limit_s / 2, limit_s, "time limit", limit_s)
+        return None
+
+    def _band(self, job: Profile, sample: Sample) -> tuple[float, float, float]:
+        low, guess, high = sample.band(self._low.share, self._high.share)
+        limit_s = job.limit_s or inf
+        return min(low, limit_s), min(guess, limit_s), min(high, max(limit_s, sample.longest_s))
+
+    def _calibrate(self, run: Run) -> None:
+        """Checks the band that the job would have been given when it was submitted."""
+        known = [past for past in self._history.kin(run.job) if past.ended_at < run.submitted_at]
+        if known:
+            low, _, high = self._band(run.job, Sample(run.job, known, run.submitted_at))
+            self._low.record(missed=run.run_s < low)
+            self._high.record(missed=run.run_s > high)
+
+
+def _is_same_work(job: Profile, past: Profile) -> bool:
+    return job.place == past.place and job.arguments == past.arguments
+
+
+def _basis(job: Profile, runs: list[Run], weights: list[float]) -> str:
+    if job.array_id is not None:
+        members = [run for run in runs if run.job.array_id == job.array_id]
+        if members:
+            return _counted(members, "array member")
+    least = max(weights) * _NOTABLE_WEIGHT
+    notable = [run for run, weight in zip(runs, weights, strict=True) if weight >= least]
+    return f"{_counted(notable, 'run')} of {job.kind}"
+
+
+def _counted(runs: list[Run], noun: str) -> str:
+    unfinished = "" if any(run.completed for run in runs) else "failed "
+    return f"{len(runs)} {unfinished}{noun}{'s' * (len(runs) > 1)}"
