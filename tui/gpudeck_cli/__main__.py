@@ -1,0 +1,3 @@
+from gpudeck_cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,87 @@
+"""The entry point: finds the command, runs it, and turns what goes wrong into a sentence."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from gpudeck.errors import GpudeckError, did_you_mean
+from gpudeck.version import __version__
+from gpudeck_cli import commands
+from gpudeck_cli.parser import Parser, UsageError
+from gpudeck_cli.terminal import say
+
+_ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
+_EXAMPLES = """
+gpudeck submit --vram 16G -- python train.py --lr 3e-4
+gpudeck logs -f 7
+gpudeck submit --help
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # httpx would load its own command line, and with it Click, Rich and Pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    try:
+        try:
+            return _run(sys.argv[1:] if argv is None else argv) or 0
+        finally:
+            sys.stdout.flush()
+    except GpudeckError as error:
+        say(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _drop_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        _drop_output()
+        say(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        return 1
+
+
+def _run(words: Sequence[str]) -> int | None:
+    if "_ARGCOMPLETE" in os.environ:
+        from gpudeck_cli.commands.completion import complete
+
+        complete()
+    at = _verb_position(words)
+    args = _top_parser().read(words[:at], argparse.Namespace(url=None))
+    if at == len(words):
+        from gpudeck_cli.cockpit import open_cockpit
+
+        return open_cockpit(args.url)
+    verb, rest = words[at], words[at + 1 :]
+    if verb == "help":
+        return _run([*rest, "--help"])
+    if verb not in commands.SUMMARIES:
+        guess = did_you_mean(verb, commands.SUMMARIES)
+        raise UsageError(f"There is no command {verb!r}{guess}; see `gpudeck --help`.")
+    parser = Parser(f"gpudeck {verb}")
+    return commands.declare(verb, parser).run(parser.read(rest, args))
+
+
+def _verb_position(words: Sequence[str]) -> int:
+    for at, word in enumerate(words):
+        if not word.startswith("-") and (at == 0 or words[at - 1] != "--url"):
+            return at
+    return len(words)
+
+
+def _top_parser() -> Parser:
+    parser = Parser("gpudeck", usage="gpudeck [--url URL] [COMMAND ...]")
+    groups = [
+        "\n".join([f"{title.lower()}:", *(f"  {verb:12}{text}" for verb, text in group.items())])
+        for title, group in commands.GROUPS.items()
+    ]
+    parser.describe("\n\n".join([_ABOUT, *groups]), _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"gpudeck {__version__}")
+    parser.add_url()
+    return parser
+
+
+def _drop_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,37 @@
+"""Writing to the terminal. Data goes to standard output, and all else to standard error."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+from gpudeck.drawn import one_line
+
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
+
+
+def say(text: str, style: str = "") -> None:
+    """One line on standard error. Losing it is no reason to fail."""
+    with suppress(OSError):
+        print(paint(one_line(text), style, sys.stderr), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}", "yellow")
+
+
+def paint(text: str, style: str, stream: TextIO | None = None) -> str:
+    if not style or not text or not has_colour(stream or sys.stdout):
+        return text
+    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+
+
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def columns() -> int | None:
+    """The terminal's width; None in a pipe, where nothing is cut."""
+    from shutil import get_terminal_size
+
+    return get_terminal_size().columns if sys.stdout.isatty() else None
