@@ -1,0 +1,63 @@
+"""Drives the real cockpit by keys, and reads its screen."""
+
+import asyncio
+import inspect
+import time
+from contextlib import asynccontextmanager
+
+from gpudeck import AsyncClient
+from gpudeck_tui.app import Cockpit
+from gpudeck_tui.feed import Feed
+
+PATIENCE_S = 30
+
+
+class Seat:
+    """What a user at the terminal can do and see."""
+
+    def __init__(self, pilot):
+        self.pilot = pilot
+        self.app = pilot.app
+        self.feed = pilot.app.feed
+
+    async def press(self, *keys):
+        await self.pilot.press(*keys)
+
+    async def type(self, text):
+        await self.pilot.press(*text)
+
+    def text(self):
+        """The whole screen as drawn, with dialogs and toasts."""
+        strips = self.app.screen._compositor.render_strips()
+        return "\n".join(strip.text.rstrip() for strip in strips)
+
+    def line_with(self, text):
+        return next((line for line in self.text().splitlines() if text in line), "")
+
+    async def until(self, condition, what="the condition"):
+        """`condition` may be async. Returns its first true value."""
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+            assert time.monotonic() < deadline, f"Waited in vain for {what}:\n{self.text()}"
+            await asyncio.sleep(0.02)
+
+    async def sees(self, *texts):
+        await self.until(lambda: all(text in self.text() for text in texts), repr(texts))
+
+    async def sees_no(self, text):
+        await self.until(lambda: text not in self.text(), f"{text!r} to go")
+
+
+@asynccontextmanager
+async def open_cockpit(broker, *, size=(120, 40), token=None, home=None):
+    """`broker` has .url, .token and .home. Yields a `Seat` once the snapshot has loaded."""
+    async with AsyncClient(broker.url, token or broker.token) as client:
+        app = Cockpit(Feed(client), home or broker.home)
+        async with app.run_test(size=size, notifications=True) as pilot:
+            seat = Seat(pilot)
+            await seat.until(lambda: not app.feed.loading or app.feed.problem, "the snapshot")
+            await pilot.pause()
+            yield seat

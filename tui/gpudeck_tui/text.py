@@ -1,0 +1,101 @@
+"""Text for the screen. Users' words are never read as markup, and carry no control codes."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+
+from gpudeck.drawn import one_line, strip_controls
+
+Line = list[Segment]
+"""One row of a pane."""
+
+_LONGEST_COMMAND = 400
+
+
+def plain(text: str, style: Style | str = "") -> Text:
+    """One line, for any widget, title or option that would read a `str` as markup."""
+    return Text(one_line(text), style)
+
+
+def paragraph(text: str, style: Style | str = "") -> Text:
+    """Like `plain`, with its line breaks kept."""
+    return Text(strip_controls(text), style)
+
+
+def command(cmd: Sequence[str]) -> str:
+    """The start of a command, on one line."""
+    words = [word[:_LONGEST_COMMAND] for word in cmd[:_LONGEST_COMMAND]]
+    return one_line(shlex.join(words)[:_LONGEST_COMMAND])
+
+
+def clip(text: str, width: int) -> str:
+    if cell_len(text) <= width:
+        return text
+    return set_cell_size(text, width - 1) + "…" if width > 0 else ""
+
+
+def fit(text: str, width: int, *, right: bool = False) -> str:
+    """Exactly `width` cells."""
+    text = clip(text, width)
+    room = " " * (width - cell_len(text))
+    return room + text if right else text + room
+
+
+def width_of(line: Iterable[Segment]) -> int:
+    return sum(cell_len(segment.text) for segment in line)
+
+
+def fit_line(line: Line, width: int, *, right: bool = False) -> Line:
+    room = width - width_of(line)
+    if room >= 0:
+        pad = [Segment(" " * room)] if room else []
+        return pad + line if right else line + pad
+    if width < 1:
+        return []
+    kept = Segment.adjust_line_length(line, width - 1)
+    return [*kept, Segment("…", (kept or line)[-1].style)]
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """One at each edge; the left gives way."""
+    return [*fit_line(left, width - width_of(right)), *right]
+
+
+def joined(parts: Iterable[Line], separator: Segment) -> Line:
+    line: Line = []
+    for part in filter(None, parts):
+        line += [separator, *part] if line else part
+    return line
+
+
+def as_text(line: Iterable[Segment]) -> Text:
+    return Text.assemble(*((segment.text, segment.style or "") for segment in line))
+
+
+def cards(indices: Sequence[int]) -> str:
+    """0,1,2,3,6 as 0-3,6."""
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return ",".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ",".join(map(str, r)) for r in runs)
+
+
+def place(host: str | None, indices: Sequence[int] | None) -> str:
+    """A host and its cards, as atlas:0-3."""
+    return one_line(host or "") + (f":{cards(indices)}" if host and indices else "")
+
+
+def clock_time(moment: float, now: float) -> str:
+    """Local time, as exact as is useful at that distance from now."""
+    then, today = (datetime.fromtimestamp(t).astimezone() for t in (moment, now))
+    if then.date() == today.date():
+        return f"{then:%H:%M}"
+    return f"{then:%a %H:%M}" if abs(moment - now) < 6 * 86400 else f"{then:%b} {then.day}"
