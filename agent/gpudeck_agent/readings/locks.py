@@ -1,0 +1,110 @@
+"""One lock per real card for the whole host, so that two agents never hand out the same one."""
+
+import fcntl
+import json
+import os
+import pwd
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpudeck.errors import GpudeckError
+from gpudeck.wire.readings import CardReading
+from gpudeck_agent.readings.inventory import UNNAMED
+from gpudeck_agent.readings.simulated import SIMULATED
+
+
+class CardLocks:
+    """The kernel drops the locks when the agent dies, however it dies."""
+
+    def __init__(self, broker_url: str, folder: Path) -> None:
+        self._broker_url = broker_url
+        self._folder = folder
+        self._held: dict[str, int] = {}
+
+    def hold(self, cards: Iterable[CardReading]) -> None:
+        """Locks those not held yet: cards can appear late, as when a driver is mended."""
+        for card in cards:
+            if card.uuid not in self._held and not card.uuid.startswith((SIMULATED, UNNAMED)):
+                self._held[card.uuid] = self._lock(card)
+
+    def close(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
+
+    def _lock(self, card: CardReading) -> int:
+        path = self._folder / f"gpudeck-{card.uuid.replace('/', '-')}.lock"
+        try:
+            file = _open_for_everyone(path)
+        except OSError as error:
+            raise GpudeckError(
+                f"Cannot lock GPU {card.index} at {path}: {error.strerror}; remove that file, or "
+                "set GPUDECK_LOCK_DIR to a folder that every user of this host can write to."
+            ) from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            refusal = _taken(card, os.pread(file, 4096, 0))
+            os.close(file)
+            raise refusal from None
+        with suppress(OSError):  # On a full disk the lock still works; only the advice is lost.
+            os.ftruncate(file, 0)
+            os.write(file, json.dumps({"user": _user(), "url": self._broker_url}).encode())
+        return file
+
+
+def lock_cards(
+    cards: Iterable[CardReading], broker_url: str, folder: Path | None = None
+) -> CardLocks:
+    """Locks all of `cards` or none."""
+    locks = CardLocks(broker_url, folder or _shared_folder())
+    try:
+        locks.hold(cards)
+    except GpudeckError:
+        locks.close()
+        raise
+    return locks
+
+
+def _shared_folder() -> Path:
+    """Chosen by its mode and not by this user's rights, so that root chooses the same one."""
+    if chosen := os.environ.get("GPUDECK_LOCK_DIR"):
+        return Path(chosen)
+    usual = Path("/run/lock")
+    return usual if usual.is_dir() and usual.stat().st_mode & stat.S_IWOTH else Path("/tmp")
+
+
+def _open_for_everyone(path: Path) -> int:
+    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        file = os.open(path, flags | os.O_CREAT | os.O_EXCL)
+        os.fchmod(file, 0o666)
+    except FileExistsError:
+        # In a sticky folder Linux refuses O_CREAT on another user's file.
+        file = os.open(path, flags)
+    found = os.fstat(file)
+    if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
+        os.close(file)
+        raise OSError(0, "it is not a plain file")
+    return file
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"user {os.getuid()}"
+
+
+def _taken(card: CardReading, note: bytes) -> GpudeckError:
+    try:
+        holder = json.loads(note)
+        user, url = ("".join(filter(str.isprintable, holder[key])) for key in ("user", "url"))
+        whose, join = f"the gpudeck agent of {user}", f"join that broker with `gpudeck login {url}`"
+    except (ValueError, LookupError, TypeError):
+        whose, join = "another gpudeck agent", "join that agent's broker"
+    return GpudeckError(
+        f"GPU {card.index} is already handed out by {whose}; {join}, "
+        "or give this agent other cards with CUDA_VISIBLE_DEVICES."
+    )
