@@ -1,0 +1,1 @@
+"""Where an attempt runs: a local process, a container, or Slurm."""

@@ -1,0 +1,92 @@
+"""An attempt's `status` file: lines of JSON, only ever added, each adding to those before it.
+
+Whoever locks the empty file and writes its first line owns the attempt, so it starts at most
+once. The lock tells that the owner lives. The later lines fit in the disk block that the first
+one took, so most file systems accept them even when full.
+"""
+
+import fcntl
+import json
+import os
+from typing import NamedTuple
+
+STATUS = "status"
+LOG = "log"
+STOP = "stop"
+ENV = "env.json"
+PLAN = "plan.json"
+
+
+class Status(NamedTuple):
+    """`*_at` are on the monotonic clock of `boot`; `clock` was its distance from the epoch."""
+
+    boot: str | None = None
+    clock: float = 0
+    supervisor: int | None = None
+    pid: int | None = None
+    pid_born: str | None = None
+    started_at: float | None = None
+    spawn_ms: float | None = None
+    output_at: float | None = None
+    ended_at: float | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    detail: str | None = None
+    stopped: bool = False
+    note: str | None = None
+    peak_ram_gb: float | None = None
+    tmp_dir: str | None = None
+    cgroup: str | None = None
+    cleanup_cmd: list[str] | None = None
+
+
+def read_status(folder: str) -> Status:
+    try:
+        with open(f"{folder}/{STATUS}", "rb", buffering=0) as file:
+            lines = file.readall().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return Status()
+    known = {}
+    for line in lines:
+        try:
+            known.update(json.loads(line))
+        except (ValueError, TypeError):
+            continue  # torn by a crash
+    return Status(**{name: value for name, value in known.items() if name in Status._fields})
+
+
+class Journal:
+    """The right to add to one status file."""
+
+    def __init__(self, folder: str) -> None:
+        """Raises BlockingIOError while another process has that right."""
+        self._fd = os.open(f"{folder}/{STATUS}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise
+        except OSError:
+            pass  # some cluster file systems have no locks; Slurm runs a job once anyway
+        size = os.fstat(self._fd).st_size
+        self.is_new = size == 0
+        self._unwritten = b"" if self.is_new or os.pread(self._fd, 1, size - 1) == b"\n" else b"\n"
+
+    def add(self, **facts: object) -> bool:
+        """False if the disk refused; the line is then kept for the next `add` or `flush`."""
+        self._unwritten += json.dumps(facts).encode() + b"\n"
+        return self.flush()
+
+    def flush(self) -> bool:
+        try:
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._fd, self._unwritten) :]
+        except OSError:
+            return False
+        return True
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
+
+    def close(self) -> None:
+        os.close(self._fd)
