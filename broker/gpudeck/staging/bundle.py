@@ -1,0 +1,111 @@
+"""The manifest of the files that a job takes with it."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from gpudeck import limits
+from gpudeck.errors import GpudeckError
+from gpudeck.staging import sources
+from gpudeck.staging.sources import Source
+from gpudeck.units import GIB, format_size
+from gpudeck.wire.problems import validated
+from gpudeck.wire.staging import Manifest, StagedFile
+
+_LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    origins: dict[str, Path]
+    """Where each path of the manifest is on this machine."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return self.manifest.model_dump_json(exclude_none=True).encode()
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.encoded).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files)
+
+
+def gather(files: Sequence[str], *, snapshot: bool, folder: Path) -> Bundle:
+    """`files` are `SRC[:DEST]`; one of them replaces a snapshot's file of the same path."""
+    with reading_files():
+        top, workdir = sources.work_tree(folder) if snapshot else (None, "")
+        named = (sources.named(argument, folder, workdir) for argument in files)
+        found = _by_path(chain(sources.in_work_tree(top) if top else (), *named))
+        _check_sizes(found.values())
+        entries = [_entry(found[path]) for path in sorted(found)]
+    manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
+    return Bundle(manifest, {path: source.local for path, source in found.items()})
+
+
+@contextmanager
+def reading_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = error.filename or "a file"
+        raise GpudeckError(f"Cannot read {name} to send it: {error.strerror}.") from None
+
+
+def _by_path(found: Iterable[Source]) -> dict[str, Source]:
+    by_path = {}
+    for source in found:
+        if source.path != source.path.encode(errors="replace").decode():
+            raise GpudeckError(f"The name {source.path!a} is not UTF-8; rename it or {_LEAVE_OUT}.")
+        by_path[source.path] = source
+        if len(by_path) > limits.SNAPSHOT_FILES:
+            raise GpudeckError(
+                f"There are over {limits.SNAPSHOT_FILES:,} files to send, the most for one job; "
+                f"if {source.path.split('/')[0]!r} is data or a venv, {_LEAVE_OUT}."
+            )
+    return by_path
+
+
+def _check_sizes(found: Iterable[Source]) -> None:
+    """Before any hashing, so that a forgotten data set is refused at once."""
+    sizes = {source.path: source.local.lstat().st_size for source in found}
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    if (size := sizes.get(largest, 0)) > limits.BLOB_BYTES:
+        raise GpudeckError(
+            f"{largest!r} is {format_size(size / GIB)}, and the most for one file is "
+            f"{format_size(limits.BLOB_BYTES / GIB)}; {_LEAVE_OUT}."
+        )
+    if (total := sum(sizes.values())) > limits.SNAPSHOT_BYTES:
+        raise GpudeckError(
+            f"The files come to {format_size(total / GIB)}, and the most for one job is "
+            f"{format_size(limits.SNAPSHOT_BYTES / GIB)}; the largest is {largest!r}: {_LEAVE_OUT}."
+        )
+
+
+def _entry(source: Source) -> StagedFile:
+    if source.local.is_symlink():
+        return validated(StagedFile, {"path": source.path, "link": _link(source)})
+    with source.local.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
+        fields = {"digest": digest, "size": file.tell(), "executable": executable}
+    return validated(StagedFile, {"path": source.path, **fields})
+
+
+def _link(source: Source) -> str:
+    """The straight way to its end, so that an absolute link or a detour still works there."""
+    end = Path(os.path.realpath(source.local))
+    if not end.is_relative_to(source.tree):
+        raise GpudeckError(
+            f"The link {source.path!r} leads to {end}, outside the files that are sent; "
+            f"{_LEAVE_OUT}, and have the job use the full path."
+        )
+    return os.path.relpath(end, source.local.parent)

@@ -1,0 +1,97 @@
+"""The part of the user's environment that a job should inherit."""
+
+import os
+import pwd
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from gpudeck import limits
+from gpudeck.config import ConfigFile
+from gpudeck.errors import BadValue
+from gpudeck.home import Home
+
+_TERMINAL = (
+    "TERM TERM_* TERMCAP TERMINFO* COLORTERM COLORFGBG COLUMNS LINES LS_COLORS GPG_TTY TMUX TMUX_*"
+    " STY WINDOW WINDOWID ZELLIJ* KITTY_* ITERM_* WEZTERM_* ALACRITTY_* GHOSTTY_* KONSOLE_* VTE_*"
+    " GNOME_TERMINAL_* WT_* VSCODE_* TEXTUAL*"
+)
+_SHELL = "_ PWD OLDPWD SHLVL PS[0-4] PROMPT_COMMAND MAKEFLAGS MAKELEVEL MFLAGS MAKE_TERM*"
+_LOGIN = (
+    "SSH_* SUDO_* DISPLAY WAYLAND_DISPLAY XAUTHORITY DBUS_SESSION_* XDG_RUNTIME_DIR XDG_SESSION_*"
+    " XDG_SEAT XDG_VTNR KRB5CCNAME INVOCATION_ID JOURNAL_STREAM NOTIFY_SOCKET WSL_INTEROP"
+)
+# The job runs as the agent's user, whose own values of these are the true ones.
+_ACCOUNT = "USER USERNAME LOGNAME MAIL SHELL"
+_HOST = "HOST HOSTNAME HOSTTYPE MACHTYPE OSTYPE TMPDIR TMP TEMP"
+_SCHEDULERS = (
+    "GPUDECK_* SLURM_* SLURMD_* CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER NVIDIA_VISIBLE_DEVICES"
+    " ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL"
+)
+_LEFT_BEHIND = " ".join((_TERMINAL, _SHELL, _LOGIN, _ACCOUNT, _HOST, _SCHEDULERS)).split()
+_SIGNS_OF_A_JOB = ("GPUDECK_JOB_ID", "SLURM_JOB_ID")
+_SHORTEST_TOKEN_SOUGHT = 12
+
+
+def capture_env(
+    home: Home, token: str | None, environ: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    patterns = [*_LEFT_BEHIND, *ConfigFile.read(home.config_file).values.get("never_send_env", [])]
+    if any(name in environ for name in _SIGNS_OF_A_JOB):
+        patterns.append("MASTER_PORT")
+    # A HOME that the user moved on purpose travels; the account's own may not be the agent's.
+    if environ.get("HOME") == _account_home():
+        patterns.append("HOME")
+    return _within_limits(
+        {
+            name: value
+            for name, value in environ.items()
+            if not any(fnmatchcase(name, pattern) for pattern in patterns)
+            and not _reveals(value, token)
+        }
+    )
+
+
+def read_assignments(
+    assignments: Iterable[str], environ: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """`K=V`, or a bare `K` for the value that it has here."""
+    env = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not name or not (equals or name in environ):
+            raise BadValue(f"{name or '='!r} is not a variable that is set here; write NAME=value.")
+        env[name] = value if equals else environ[name]
+    return env
+
+
+def _account_home() -> str | None:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return None
+
+
+def _reveals(value: str, token: str | None) -> bool:
+    if not token:
+        return False
+    return token in value if len(token) >= _SHORTEST_TOKEN_SOUGHT else token == value.strip()
+
+
+def _within_limits(env: dict[str, str]) -> dict[str, str]:
+    """Leaves out what is not text and, if all is too much, the largest variables."""
+    sizes = {name: _size(f"{name}={value}") for name, value in env.items() if name}
+    room = limits.ENV_BYTES - limits.ARGUMENT_BYTES  # the rest is for variables given by name
+    kept = {}
+    for name in sorted(sizes, key=sizes.__getitem__):
+        room -= sizes[name]
+        if room < 0 or sizes[name] > limits.ARGUMENT_BYTES:
+            break
+        kept[name] = env[name]
+    return dict(sorted(kept.items()))
+
+
+def _size(entry: str) -> int:
+    try:
+        return len(entry.encode()) + 1
+    except UnicodeEncodeError:
+        return limits.ENV_BYTES

@@ -1,0 +1,82 @@
+"""A command as one line of text, and as an argument list."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from gpudeck.errors import BadValue
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+# {i} and {key} are an array's placeholders; only {a,b} and {1..9} are the shell's.
+_SYNTAX = re.compile(r"[|&;<>()$`*?\[\n]|(?:^|[\s=])~|(?:^|\s)#|\{[^{}\s]*(?:,|\.\.)[^{}\s]*\}")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
+_SHELL_WORDS = re.compile(
+    r"[.:!{]|alias|case|cd|command|coproc|do|done|elif|else|esac|eval|exec|exit|export|fi|for"
+    r"|function|if|in|select|set|source|then|time|trap|type|ulimit|umask|unset|until|while"
+)
+_PLAIN = re.compile(r"(?:[\w@%+:,./-]|(?<=.)=|\{\w+\})+")
+_ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "\\": "\\\\", "'": r"\'"}
+
+
+def needs_shell(line: str) -> bool:
+    """Whether it has pipes, redirects, variables, globs or other syntax of a shell's."""
+    line = line.strip()
+    bare = _QUOTED.sub(lambda quoted: "$" if _expands(quoted[0]) else "\0", line)
+    first = bare.split(maxsplit=1)[0] if bare else ""
+    return bool(_SYNTAX.search(bare) or _means_more_first(first))
+
+
+def shell_command(line: str, in_container: bool = False) -> list[str]:
+    """People type bash (`source`, `{1..9}`), but an image may have only sh."""
+    return ["sh" if in_container else "bash", "-c", line]
+
+
+def parse_command(line: str, in_container: bool = False) -> list[str]:
+    return shell_command(line.strip(), in_container) if needs_shell(line) else split_words(line)
+
+
+def split_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise BadValue("a quote is not closed, or a backslash ends the line") from None
+
+
+def show_command(cmd: Sequence[str]) -> str:
+    """One printable line that a shell reads back as the same arguments."""
+    words = [quote(word) for word in cmd]
+    if words and words[0] == cmd[0] and _means_more_first(cmd[0]):
+        words[0] = f"'{cmd[0]}'"
+    return " ".join(words)
+
+
+def typed_command(cmd: Sequence[str]) -> str:
+    """The line that a user would type into the form to get this command."""
+    line = cmd[-1]
+    if list(cmd) == shell_command(line) and line.isprintable() and needs_shell(line):
+        return line
+    return show_command(cmd)
+
+
+def quote(word: str) -> str:
+    if not word.isprintable():
+        return "$'" + "".join(map(_escape, word)) + "'"
+    if _PLAIN.fullmatch(word):
+        return word
+    if "'" in word and not re.search(r'["$`\\!]', word):
+        return f'"{word}"'
+    return "'" + word.replace("'", r"'\''") + "'"
+
+
+def _expands(quoted: str) -> bool:
+    return quoted == "\\\n" or (quoted[0] == '"' and any(sign in quoted for sign in "$`\n"))
+
+
+def _means_more_first(word: str) -> bool:
+    return bool(_ASSIGNMENT.match(word) or _SHELL_WORDS.fullmatch(word))
+
+
+def _escape(character: str) -> str:
+    if character in _ESCAPES or character.isprintable():
+        return _ESCAPES.get(character, character)
+    return "".join(f"\\{byte:03o}" for byte in character.encode(errors="surrogatepass"))
