@@ -48,7 +48,7 @@ _CHORE = re.compile(
     r"|^(?:map|filter)\b",
     re.IGNORECASE,
 )
-_BYTE_RATE = re.compile(r"\d[kMG]?i?B/s")
+_BYTE_RATE = re.compile(r"[\d?][kMG]?i?B/s")
 _RESULT = re.compile(r"loss|acc|done|complete|finish|took|\d\.\d", re.IGNORECASE)
 _SETTING = re.compile(r"\b(?:lr|learning.rate)\W+[\d.e-]+", re.IGNORECASE)
 _INSIDE_ROUND = re.compile(r"step|batch|iter|\d%\|", re.IGNORECASE)

@@ -46,8 +46,7 @@ class Loop:
         if done > self.done:
             kept = marks if len(marks) < _MOST_MARKS else _thinned(marks)
             marks = (*kept, Mark(done, moment, count.elapsed_s))
-        last = count if count.number >= self.last.number else self.last
-        return replace(self, last=last, marks=marks, seen_at=moment.at, wiped=False)
+        return replace(self, last=count, marks=marks, seen_at=moment.at, wiped=False)
 
     def _starts_again(self, count: Count) -> bool:
         """A small step back is only another rank of the same job, a little behind."""

@@ -18,7 +18,7 @@ class Progress:
 
 def progress_of(loops: Collection[Loop], now: float) -> Progress | None:
     if explicit := next((loop for loop in loops if loop.last.source == EXPLICIT), None):
-        return Progress(explicit.fraction, _remaining_s(explicit, (), now), EXPLICIT)
+        return Progress(explicit.last.number, _remaining_s(explicit, (), now), EXPLICIT)
     whole = [loop for loop in loops if not loop.repeats]
     if live := [loop for loop in whole if not loop.is_over(now)]:
         outer = min(live, key=lambda loop: _rank(loop, loops))
@@ -81,5 +81,7 @@ def _remaining_s(outer: Loop, loops: Collection[Loop], now: float) -> float | No
         return (1 - _fraction(outer, loops)) * outer.total * step_s
     # A stalled job's time left stands still; it must not run down to nothing.
     stride = outer.done - outer.marks[-2].done if len(outer.marks) > 1 else 1
-    since_s = min(max(now - outer.advanced.at, 0.0), stride * step_s)
+    inner = _inner(outer, loops)
+    inner_s = (inner.last.elapsed_s if inner else None) or 0.0
+    since_s = min(max(now - outer.advanced.at, inner_s), stride * step_s)
     return max((outer.total - outer.done) * step_s - since_s, 0.0)

@@ -64,7 +64,7 @@ class Estimator:
         return None
 
     def _predict(self, job: Profile, now: float, hint_s: float | None) -> Estimate | None:
-        runs, limit_s = self._history.kin(job), job.limit_s
+        runs, limit_s = _evidence(job, self._history.kin(job)), job.limit_s
         if hint_s and 0 < hint_s < inf and not any(_is_same_work(job, run.job) for run in runs):
             low, guess, high = (min(hint_s * scale, limit_s or inf) for scale in (0.5, 1, 2))
             return Estimate(low, guess, high, "CTest's cost file", limit_s)
@@ -85,9 +85,16 @@ class Estimator:
         """Checks the band that the job would have been given when it was submitted."""
         known = [past for past in self._history.kin(run.job) if past.ended_at < run.submitted_at]
         if known:
-            low, _, high = self._band(run.job, Sample(run.job, known, run.submitted_at))
+            sample = Sample(run.job, _evidence(run.job, known), run.submitted_at)
+            low, _, high = self._band(run.job, sample)
             self._low.record(missed=run.run_s < low)
             self._high.record(missed=run.run_s > high)
+
+
+def _evidence(job: Profile, kin: list[Run]) -> list[Run]:
+    """Once a member of an array has completed, its members say more than any other run."""
+    members = [run for run in kin if run.job.array_id == job.array_id] if job.array_id else []
+    return members if any(run.completed for run in members) else kin
 
 
 def _is_same_work(job: Profile, past: Profile) -> bool:
@@ -95,10 +102,8 @@ def _is_same_work(job: Profile, past: Profile) -> bool:
 
 
 def _basis(job: Profile, runs: list[Run], weights: list[float]) -> str:
-    if job.array_id is not None:
-        members = [run for run in runs if run.job.array_id == job.array_id]
-        if members:
-            return _counted(members, "array member")
+    if job.array_id and all(run.job.array_id == job.array_id for run in runs):
+        return _counted(runs, "array member")
     least = max(weights) * _NOTABLE_WEIGHT
     notable = [run for run, weight in zip(runs, weights, strict=True) if weight >= least]
     return f"{_counted(notable, 'run')} of {job.kind}"

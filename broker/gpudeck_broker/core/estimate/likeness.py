@@ -11,7 +11,6 @@ _OTHER_OWNER = 0.05
 _OTHER_NAME = 0.55
 _OTHER_PLACE = 0.3
 _OTHER_CARD = 0.1
-_OTHER_ARRAY = 0.1
 _SOME_ARGUMENTS, _ALL_ARGUMENTS = 0.12, 0.02
 _ONE_LIMIT_ONLY = 0.5
 _CUT_SHORT = 0.7
@@ -44,8 +43,6 @@ def weights(job: Profile, runs: list[Run]) -> list[float]:
 
 def _circumstances(job: Profile, run: Run) -> float:
     past, weight = run.job, 1.0
-    if job.array_id is not None and past.array_id != job.array_id:
-        weight *= _OTHER_ARRAY
     if past.card_model != job.card_model and job.card_model and past.card_model:
         weight *= _OTHER_CARD
     if not run.completed and run.run_s < (past.limit_s or inf):

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
+from math import sqrt
 
 from gpudeck_broker.core.estimate.history import Run
 from gpudeck_broker.core.estimate.likeness import implied_s, weights
@@ -51,5 +52,5 @@ class Sample:
         """The best guess between two quantiles. Thin evidence widens the band."""
         low, high = self.quantiles((low_tail, 1 - high_tail))
         guess = self.best_guess()
-        doubt = min(1 + _DOUBT / max(sum(self.weights), 0.01) ** 2, _MOST_DOUBT)
+        doubt = min(1 + _DOUBT / sum(map(sqrt, self.weights)) ** 2, _MOST_DOUBT)
         return min(low, guess / doubt), guess, max(high, guess * doubt)
