@@ -52,5 +52,10 @@ class Sample:
         """The best guess between two quantiles. Thin evidence widens the band."""
         low, high = self.quantiles((low_tail, 1 - high_tail))
         guess = self.best_guess()
-        doubt = min(1 + _DOUBT / sum(map(sqrt, self.weights)) ** 2, _MOST_DOUBT)
+        doubt = min(1 + _DOUBT / self._worth() ** 2, _MOST_DOUBT)
         return min(low, guess / doubt), guess, max(high, guess * doubt)
+
+    def _worth(self) -> float:
+        """About how many runs of the very same job the sample is worth."""
+        effective_count = sum(self.weights) ** 2 / sum(weight**2 for weight in self.weights)
+        return float(min(effective_count, sum(map(sqrt, self.weights))))
