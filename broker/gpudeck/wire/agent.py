@@ -135,6 +135,7 @@ class ProbeResult(Message):
     id: str
     folder_found: bool | None = None
     program_found: bool | None = None
+    program_path: str | None = Field(None, description="Where on PATH; links are not followed.")
     refusal: str | None = Field(None, description="Why Slurm would refuse, or why not to adopt.")
     start_in_s: Amount | None = None
     expected_run_s: Amount | None = Field(None, description="From CTest's cost file.")
