@@ -131,3 +131,8 @@ class AsyncClient(Methods):
             except (httpx.HTTPError, Unreachable) as error:
                 tries.failed(url, error, sent=sent)
             await asyncio.sleep(RETRY_PAUSE_S)
+
+
+def connection_of(client: AsyncClient) -> Connection:
+    """For gpudeck's own parts; a method would be public API."""
+    return client._link.connection

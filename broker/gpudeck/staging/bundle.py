@@ -39,14 +39,17 @@ class Bundle:
         return sum(file.size for file in self.manifest.files)
 
 
-def gather(files: Sequence[str], *, snapshot: bool, folder: Path) -> Bundle:
-    """`files` are `SRC[:DEST]`; one of them replaces a snapshot's file of the same path."""
+def gather(files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool = True) -> Bundle:
+    """`files` are `SRC[:DEST]`; one of them replaces a snapshot's file of the same path.
+
+    Without `hashed` no file is read, and the bundle serves only for a dry run.
+    """
     with reading_files():
         top, workdir = sources.work_tree(folder) if snapshot else (None, "")
         named = (sources.named(argument, folder, workdir) for argument in files)
         found = _by_path(chain(sources.in_work_tree(top) if top else (), *named))
         _check_sizes(found.values())
-        entries = [_entry(found[path]) for path in sorted(found)]
+        entries = [_entry(found[path], hashed) for path in sorted(found)]
     manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
     return Bundle(manifest, {path: source.local for path, source in found.items()})
 
@@ -90,13 +93,14 @@ def _check_sizes(found: Iterable[Source]) -> None:
         )
 
 
-def _entry(source: Source) -> StagedFile:
+def _entry(source: Source, hashed: bool) -> StagedFile:
     if source.local.is_symlink():
         return validated(StagedFile, {"path": source.path, "link": _link(source)})
     with source.local.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
-        fields = {"digest": digest, "size": file.tell(), "executable": executable}
+        status = os.fstat(file.fileno())
+        digest = hashlib.file_digest(file, "sha256") if hashed else hashlib.sha256()
+        size = file.tell() if hashed else status.st_size
+    fields = {"digest": digest.hexdigest(), "size": size, "executable": bool(status.st_mode & 0o100)}
     return validated(StagedFile, {"path": source.path, **fields})
 
 
