@@ -1,0 +1,20 @@
+"""Which job starts where, and when. docs/scheduling.md has the rules."""
+
+from gpudeck_broker.core.scheduling.budget import CardBudget, HostBudget, card_budgets, host_budget
+from gpudeck_broker.core.scheduling.forecast import Forecast
+from gpudeck_broker.core.scheduling.placement import Placement
+from gpudeck_broker.core.scheduling.policy import Policy
+from gpudeck_broker.core.scheduling.scheduler import Scheduler
+from gpudeck_broker.core.scheduling.simulation import Planned
+
+__all__ = [
+    "CardBudget",
+    "Forecast",
+    "HostBudget",
+    "Placement",
+    "Planned",
+    "Policy",
+    "Scheduler",
+    "card_budgets",
+    "host_budget",
+]

@@ -1,0 +1,139 @@
+"""Answers to "would it start?" and "why does it wait?", from the pass that the scheduler runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpudeck.wire.preflight import HostVerdict, Reason
+from gpudeck_broker.core.model import Job, Worker
+from gpudeck_broker.core.scheduling import explain
+from gpudeck_broker.core.scheduling.board import Board
+from gpudeck_broker.core.scheduling.budget import card_budgets
+from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
+from gpudeck_broker.core.scheduling.lanes import LaneKey, key_of
+from gpudeck_broker.core.scheduling.placement import Placement, placement_at
+from gpudeck_broker.core.scheduling.reservation import Reservation
+from gpudeck_broker.core.scheduling.room import Room
+from gpudeck_broker.core.scheduling.rounds import Round
+from gpudeck_broker.core.scheduling.simulation import Simulation
+
+_SHORTAGE_KEPT_S = 1
+# In a fleet this small, every answer is worked out afresh after a change.
+_SMALL_FLEET = 16
+
+
+class Adviser:
+    def __init__(self, board: Board, workers: dict[str, Worker]) -> None:
+        self.reserved: dict[str, Reservation] = {}
+        """As the last pass left it."""
+        self._board, self._workers = board, workers
+        self._shortages: dict[Need, str] = {}
+        self._shortages_of = (-1, 0.0)
+
+    def try_out(self, job: Job, now: float) -> Placement | None:
+        need = key_of(job).need
+        spot, _ = self._rehearse(job, need, now)
+        if spot is None:
+            return None
+        return placement_at(spot, self._board.fleet.rooms[spot.host].frame, need.shape)
+
+    def verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
+        key = key_of(job)
+        chosen, reserved = self._rehearse(job, key.need, now)
+        verdicts = []
+        for host, room in sorted(self._board.fleet.rooms.items()):
+            verdict = self._verdict(key, room, chosen, reserved.get(host))
+            worker = self._workers[host]
+            verdict.simulated = worker.facts.simulated
+            if cards:
+                budgets = card_budgets(worker, self._board.policy)
+                verdict.cards = explain.card_verdicts(key.need.shape, room, budgets, worker)
+            verdicts.append(verdict)
+        return verdicts
+
+    def wait_reason(self, job: Job, now: float) -> str:
+        board = self._board
+        lane = board.queue.lane_of(job)
+        key = lane.key if lane else key_of(job)
+        spots = board.fleet.rooms.spots(key.need)
+        if job in board.promises:
+            return f"waits for preempted jobs to stop on {board.promises[job]}"
+        if board.fleet.able(key.need) and (
+            cap := self._cap(key, min(spots.values(), default=None))
+        ):
+            return cap.text
+        if not spots:
+            return self._shortage(key.need, now)
+        for host, kept in self.reserved.items():
+            if host in spots and kept.job is not job:
+                return explain.reserved_reason(kept.job.id, key.need.shape, kept.need.shape).text
+        return "about to start" if lane is None or lane.head is job else "waits for its turn"
+
+    def _rehearse(
+        self, job: Job, need: Need, now: float
+    ) -> tuple[Spot | None, dict[str, Reservation]]:
+        """Where a pass would start the job, and what it would reserve for others."""
+        if not self._board.fleet.rooms.spots(need):
+            return None, {}
+        with self._queued(job):
+            round_ = Round(self._board, now)
+            first = next(round_.starts(), None)
+            reserved = {host: kept for host, kept in round_.reserved.items() if kept.job is not job}
+            if first is None or first.job is job:
+                return first and first.spot, reserved
+            return Simulation(self._board, now).spot_in_first_pass(job), reserved
+
+    @contextmanager
+    def _queued(self, job: Job) -> Iterator[None]:
+        guests = [] if job in self._board.queue else [job]
+        self._board.queue.add(guests)
+        try:
+            yield
+        finally:
+            self._board.queue.remove(guests)
+
+    def _verdict(
+        self, key: LaneKey, room: Room, chosen: Spot | None, kept: Reservation | None
+    ) -> HostVerdict:
+        host, need = room.frame.host, key.need
+        if reasons := explain.never_reasons(need, room):
+            return HostVerdict(host=host, verdict="never", summary=_join(reasons), reasons=reasons)
+        spot = self._board.fleet.rooms.spots(need).get(host)
+        reasons = [] if spot else explain.wait_reasons(need.shape, room, self._workers[host])
+        if chosen and chosen.host == host:
+            spot = chosen
+        elif spot and kept and not (spot := fit(need, kept.spare)):
+            reasons.append(explain.reserved_reason(kept.job.id, need.shape, kept.need.shape))
+        if cap := self._cap(key, spot):
+            reasons.append(cap)
+        if not reasons and not chosen:
+            reasons.append(Reason(code="queue", text="jobs ahead of it take the room"))
+        if reasons or spot is None:
+            return HostVerdict(host=host, verdict="wait", summary=_join(reasons), reasons=reasons)
+        indices = [room.frame.cards[at].number for at in spot.cards]
+        cards = f" on card{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
+        summary = "goes to Slurm now" if room.frame.site.slurm else "runs now"
+        summary += cards if indices else ""
+        return HostVerdict(host=host, verdict="now", summary=summary, gpu_indices=indices)
+
+    def _cap(self, key: LaneKey, spot: Spot | None) -> Reason | None:
+        cap = self._board.cap_at(key, spot) if spot else self._board.cap_on(key)
+        return cap and explain.cap_reason(cap, key)
+
+    def _shortage(self, need: Need, now: float) -> str:
+        fleet = self._board.fleet
+        version, at = self._shortages_of
+        recent = len(fleet.rooms) > _SMALL_FLEET and 0 <= now - at < _SHORTAGE_KEPT_S
+        if version != fleet.rooms.version and not recent:
+            self._shortages, self._shortages_of = {}, (fleet.rooms.version, now)
+        if need not in self._shortages:
+            rooms = [fleet.rooms[host] for host in fleet.able(need)]
+            self._shortages[need] = (
+                explain.shortage(need.shape, rooms, self._workers)
+                if rooms
+                else explain.nowhere(need, fleet)
+            )
+        return self._shortages[need]
+
+
+def _join(reasons: list[Reason]) -> str:
+    return ". ".join(reason.text for reason in reasons)

@@ -1,0 +1,128 @@
+"""All rooms, and for each need the spots that it fits, kept up by looking only at what changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gpudeck_broker.core.scheduling.fit import Need, Spot, fit, never
+from gpudeck_broker.core.scheduling.room import Room
+
+_MOST_NEEDS = 20_000
+
+
+@dataclass(slots=True)
+class _Offers:
+    version: int = 0
+    spots: dict[str, Spot] = field(default_factory=dict)
+
+
+class Rooms(dict[str, Room]):
+    """By host. Change it only through `put` and `drop`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.version = 0
+        self.fits = 0
+        """A count of the work done."""
+        self._changed: dict[str, int] = {}
+        """Each host's last change, the latest last."""
+        self._offers: dict[Need, _Offers] = {}
+
+    def put(self, room: Room) -> bool:
+        host = room.frame.host
+        old, self[host] = self.get(host), room
+        if old is not None and old.offers_the_same(room):
+            return False
+        self._touch(host)
+        return True
+
+    def drop(self, host: str) -> None:
+        del self[host]
+        self._touch(host)
+
+    def spots(self, need: Need) -> dict[str, Spot]:
+        offers = self._offers.get(need)
+        if offers is None:
+            if len(self._offers) >= _MOST_NEEDS:
+                self._offers.clear()
+            offers = self._offers[need] = _Offers()
+        if offers.version != self.version:
+            self._refresh(need, offers)
+        return offers.spots
+
+    def fork(self) -> Rooms:
+        twin = Rooms()
+        twin.update(self)
+        twin.version, twin._changed = self.version, self._changed.copy()
+        twin._offers = {
+            need: _Offers(offers.version, offers.spots.copy())
+            for need, offers in self._offers.items()
+        }
+        return twin
+
+    def _touch(self, host: str) -> None:
+        self.version += 1
+        self._changed.pop(host, None)
+        self._changed[host] = self.version
+
+    def _refresh(self, need: Need, offers: _Offers) -> None:
+        for host, version in reversed(self._changed.items()):
+            if version <= offers.version:
+                break
+            self.fits += 1
+            room = self.get(host)
+            if room is not None and (spot := fit(need, room)):
+                offers.spots[host] = spot
+            else:
+                offers.spots.pop(host, None)
+        offers.version = self.version
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.rooms = Rooms()
+        self.emptied = Rooms()
+        """The same hosts once all our jobs have ended."""
+        self.gpus = 0
+        self.cpus = 0.0
+        self._able: dict[Need, list[str]] = {}
+
+    def put(self, room: Room) -> bool:
+        """Whether anything that a fit depends on has changed."""
+        old = self.rooms.get(room.frame.host)
+        if old is None or old.frame != room.frame:
+            self.emptied.put(Room.empty(room.frame))
+            if old is None or old.frame.site != room.frame.site:
+                self._resize(old, room)
+        return self.rooms.put(room)
+
+    def drop(self, host: str) -> bool:
+        if host not in self.rooms:
+            return False
+        self._resize(self.rooms[host], None)
+        self.rooms.drop(host)
+        self.emptied.drop(host)
+        return True
+
+    def able(self, need: Need) -> list[str]:
+        """The hosts that could ever run it."""
+        if need not in self._able:
+            if len(self._able) >= _MOST_NEEDS:
+                self._able.clear()
+            self._able[need] = sorted(
+                host for host, room in self.rooms.items() if not any(never(need, room.frame))
+            )
+        return self._able[need]
+
+    def fork(self) -> Fleet:
+        twin = Fleet()
+        twin.rooms, twin.emptied = self.rooms.fork(), self.emptied.fork()
+        twin.gpus, twin.cpus = self.gpus, self.cpus
+        return twin
+
+    def _resize(self, old: Room | None, new: Room | None) -> None:
+        self._able = {}
+        for room, sign in ((old, -1), (new, 1)):
+            if room is not None:
+                self.gpus += sign * len(room.frame.cards)
+                self.cpus += sign * room.frame.site.cpus

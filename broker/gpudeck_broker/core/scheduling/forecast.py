@@ -1,0 +1,226 @@
+"""When each job should start and finish: simulated up to a horizon, and extrapolated beyond it."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+from math import inf
+
+from gpudeck_broker.core.model import Blocked, Job, Spec
+from gpudeck_broker.core.scheduling.backlog import Backlog, pool_of
+from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.fit import Need
+from gpudeck_broker.core.scheduling.lanes import LaneKey, entry_of, key_of
+from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, expected_start
+from gpudeck_broker.core.scheduling.reservation import first_opening
+from gpudeck_broker.core.scheduling.simulation import MOST_STARTS, Planned, Simulation, Steps
+
+# In rough microseconds.
+_SLICE, _FIT, _PREDICTION = 1200, 4, 200
+_CHUNK = 4000
+
+
+class Forecast:
+    """Inside, a time that cannot be told is infinite; outside it is None."""
+
+    def __init__(self, live: Board, now: float, blocked: Mapping[int, Blocked]) -> None:
+        self.made_at = now
+        self.drains_at: float | None = None
+        self.planned: list[Planned] = []
+        """The jobs that have yet to start, up to the horizon, in order of start."""
+        self._live, self._still_blocked = live, blocked
+        self._blocked = list(blocked.values())
+        self._sim = Simulation(live, now)
+        self._backlog = Backlog(self._sim.board, now)
+        self._known: dict[int, Planned] = {}
+        self._last_members: dict[int | None, list[Job]] = defaultdict(list)
+        self._array_ends: dict[int | None, float] = {}
+        self._released: dict[Spec, tuple[float, int]] = {}
+        """For blocked jobs beyond the horizon: when, and the id of the first of them."""
+        self._blocked_jobs: dict[int, Job] = {}
+        self._openings: dict[tuple[Need, bool], float] = {}
+        self._steps = self._work()
+
+    def advance(self) -> bool:
+        """Does a slice of the work, and says whether all is done."""
+        budget = _SLICE + self._counted_work()
+        for cost in self._steps:
+            budget -= cost
+            if self._counted_work() >= budget:
+                return False
+        return True
+
+    def start_at(self, job: Job) -> float | None:
+        return _told(self._start(job))
+
+    def finish_at(self, job: Job) -> float | None:
+        return _told(self._finish(job))
+
+    def array_finish_at(self, array_id: int) -> float | None:
+        return _told(self._array_end(array_id))
+
+    def start_if_added(self, job: Job) -> float | None:
+        key = key_of(job)
+        return _told(self._newcomer(key, max(entry_of(job)[0], self.made_at)))
+
+    def _counted_work(self) -> float:
+        fleet = self._sim.board.fleet
+        fits = fleet.rooms.fits + fleet.emptied.fits
+        return _FIT * fits + _PREDICTION * self._live.lengths.predictions
+
+    def _work(self) -> Steps:
+        sim = self._sim
+        yield from sim.load()
+        yield from self._list_members()
+        for blocked in self._blocked[:MOST_STARTS]:
+            sim.block(blocked)
+            yield 5 + len(blocked.parents)
+        yield from sim.play()
+        self._known = sim.live | sim.planned
+        self.planned = list(sim.planned.values())
+        for key, rank, at in sim.served:
+            self._backlog.pools[pool_of(key)].note(rank, at)
+        for plan in self._known.values():
+            end, array_id = inf if plan.end is None else plan.end, plan.job.array_id
+            self._array_ends[array_id] = max(self._array_ends.get(array_id, end), end)
+        yield _SLICE
+        yield from self._backlog.spread(sim.now, moving=sim.cut_short)
+        yield from self._release_blocked()
+        yield from self._find_last_end()
+
+    def _list_members(self) -> Steps:
+        """Finds the last job of each array in each lane; jobs in no array count as one array."""
+        sim = self._sim
+        runs = [[blocked.job for blocked in self._blocked]] if self._blocked else []
+        for lane in sim.board.queue.lanes():
+            last: dict[int | None, Job] = {}
+            for at in range(0, len(lane.entries), _CHUNK):
+                jobs = [entry[2] for entry in lane.entries[at : at + _CHUNK]]
+                last |= {job.array_id: job for job in jobs}
+                if self._blocked:
+                    sim.members.update(job.array_id for job in jobs)
+                yield 3 + len(jobs) / 5
+            for array_id, job in last.items():
+                self._last_members[array_id].append(job)
+        for jobs in runs:
+            for at in range(0, len(jobs), _CHUNK):
+                sim.members.update(job.array_id for job in jobs[at : at + _CHUNK])
+                yield len(jobs[at : at + _CHUNK]) / 5
+
+    def _release_blocked(self) -> Steps:
+        """Parents come before their children, so one sweep in order of id settles every chain."""
+        self._blocked.sort(key=lambda blocked: blocked.job.id)
+        last: dict[Spec, Job] = {}
+        for blocked in self._blocked:
+            job = blocked.job
+            if job.id in self._known:
+                continue
+            self._blocked_jobs[job.id] = job
+            if job.spec not in self._released:
+                self._released[job.spec] = self._ready_at(blocked), job.id
+                yield 20 + 10 * len(blocked.parents)
+            elif job.id % 1000 == 0:
+                yield 500
+            if last.setdefault(job.spec, job) is job:
+                self._last_members[job.array_id].append(job)
+            else:
+                self._last_members[job.array_id][-1] = job
+
+    def _find_last_end(self) -> Steps:
+        ends = list(self._array_ends.values())
+        for jobs in self._last_members.values():
+            for job in jobs:
+                if self._backlog.slots(key_of(job).need):
+                    ends.append(self._finish(job))
+                yield 25
+        self.drains_at = _told(max(ends, default=inf))
+
+    def _ready_at(self, blocked: Blocked) -> float:
+        times = [self.made_at, blocked.until or 0, *map(self._array_end, blocked.arrays)]
+        for parent_id in blocked.parents:
+            plan = self._known.get(parent_id)
+            parent = plan.job if plan else self._blocked_jobs.get(parent_id)
+            parent = parent or self._live.queue.job(parent_id)
+            times.append(self._finish(parent) if parent else inf)
+        return max(times)
+
+    def _array_end(self, array_id: int) -> float:
+        ends = [self._finish(job) for job in self._last_members.get(array_id, ())]
+        if array_id in self._array_ends:
+            ends.append(self._array_ends[array_id])
+        return max(ends, default=inf)
+
+    def _finish(self, job: Job) -> float:
+        plan = self._known.get(job.id)
+        if job.live and job.id not in self._sim.live:
+            end = self._live.lengths.end(
+                job.live, max(job.live.assigned_at, self.made_at), SHOWN_FOR_S
+            )
+        elif plan and (job.live or job.id in self._sim.planned):
+            end = plan.end
+        else:
+            return self._start(job) + self._backlog.length_s(job)
+        return inf if end is None else end
+
+    def _start(self, job: Job) -> float:
+        if job.live:
+            return expected_start(job.live, max(job.live.assigned_at, self.made_at))
+        if job.held:
+            return inf
+        if plan := self._sim.planned.get(job.id):
+            return plan.start
+        lane = self._live.queue.lane_of(job)
+        key, entry = lane.key if lane else key_of(job), entry_of(job)
+        if job.id in self._blocked_jobs or job.id in self._still_blocked:
+            return self._blocked_start(job, key)
+        if (start := self._backlog.start(key, entry)) is not None:
+            return start
+        ahead = lane.position(entry) - lane.position((self.made_at, 0, job)) if lane else 0
+        return self._behind(self._newcomer(key, entry[0]), job, key, ahead)
+
+    def _blocked_start(self, job: Job, key: LaneKey) -> float:
+        if job.id in self._blocked_jobs and job.spec in self._released:
+            ready_at, first_id = self._released[job.spec]
+            ahead = (job.array_index or 0) if job.id != first_id else 0
+        elif (blocked := self._still_blocked.get(job.id)) and job.id not in self._blocked_jobs:
+            self._blocked_jobs[job.id] = job
+            self._released.setdefault(job.spec, (self._ready_at(blocked), job.id))
+            return self._blocked_start(job, key)
+        else:
+            return inf
+        return self._behind(max(ready_at, self._newcomer(key, ready_at)), job, key, ahead)
+
+    def _behind(self, first_start: float, job: Job, key: LaneKey, ahead: int) -> float:
+        """The start of a job with that many of its like ahead of it."""
+        width = self._backlog.width(key)
+        waves = ahead // width if width else 0
+        return first_start + waves * self._backlog.length_s(job) if waves > 0 else first_start
+
+    def _newcomer(self, key: LaneKey, since: float) -> float:
+        """The start of a job that the simulation did not have."""
+        if (start := self._backlog.after(key)) is not None:
+            return start
+        if since == inf:
+            return inf
+        pool = self._backlog.pools[pool_of(key)]
+        turn = bisect_right(pool.ranks, Order(self._live, self.made_at).rank(key, since))
+        soonest = self._opening(key.need, at_horizon=False)
+        if turn < len(pool.times):
+            return max(soonest, pool.times[turn])
+        if not pool.times or (soonest <= self.made_at and not self._live.cap_on(key)):
+            return soonest
+        if self._sim.cut_short and pool.at < inf:
+            return max(soonest, pool.at)
+        return self._opening(key.need, at_horizon=True)
+
+    def _opening(self, need: Need, *, at_horizon: bool) -> float:
+        board, now = (self._sim.board, self._sim.now) if at_horizon else (self._live, self.made_at)
+        if board.fleet.rooms.spots(need):
+            return now
+        if (need, at_horizon) not in self._openings:
+            found = first_opening(board, need, now)
+            self._openings[need, at_horizon] = found.at if found and found.known else inf
+        return self._openings[need, at_horizon]
+
+
+def _told(time: float) -> float | None:
+    return time if time < inf else None

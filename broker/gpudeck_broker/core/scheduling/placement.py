@@ -1,0 +1,51 @@
+"""What a job takes at the spot that was found for it."""
+
+from dataclasses import dataclass
+
+from gpudeck.wire.agent import Claim
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.scheduling.fit import Spot
+from gpudeck_broker.core.scheduling.room import Frame, Hold
+from gpudeck_broker.core.shape import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    host: str
+    claim: Claim
+    card_model: str | None
+    gpu_share: float
+    vram_reserved_gb: float
+
+
+def placement_at(spot: Spot, frame: Frame, shape: Shape) -> Placement:
+    cards = [frame.cards[at] for at in spot.cards]
+    claim = Claim(
+        gpus=shape.gpus,
+        cards=[card.uuid for card in cards],
+        gpu_indices=[card.number for card in cards],
+        vram_gb=shape.vram_gb if shape.gpus else 0,
+        exclusive=shape.exclusive,
+        cpus=shape.cpus,
+        ram_gb=shape.ram_gb,
+    )
+    whole_gb = sum(card.size_gb for card in cards) if shape.exclusive else 0
+    reserved_gb = whole_gb or shape.vram_gb * shape.gpus
+    model = cards[0].model if cards else None
+    return Placement(spot.host, claim, model, gpu_share(spot, frame, shape), reserved_gb)
+
+
+def gpu_share(spot: Spot, frame: Frame, shape: Shape) -> float:
+    if shape.exclusive or frame.site.slurm:
+        return shape.gpus
+    return sum(min(shape.vram_gb / (frame.cards[at].size_gb or 1), 1) for at in spot.cards)
+
+
+def hold_at(spot: Spot, frame: Frame, shape: Shape, job: Job, now: float) -> Hold:
+    """The hold that the job's attempt would have there."""
+    cards = list(spot.cards)
+    charges = dict.fromkeys(cards, shape.vram_gb)
+    if frame.site.unified:
+        charges = {at: charges.get(at, 0) + shape.ram_gb for at in range(len(frame.cards))}
+    locks = cards if shape.exclusive else []
+    return Hold(shape.cpus, shape.ram_gb, job, None, now, True, cards, locks, charges)

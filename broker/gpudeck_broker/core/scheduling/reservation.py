@@ -1,0 +1,148 @@
+"""Room that is kept for a job that cannot start yet, and what others may use meanwhile."""
+
+from collections.abc import Container
+from functools import cached_property
+from heapq import nsmallest
+from math import inf
+from typing import NamedTuple
+
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.scheduling.board import Board
+from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
+from gpudeck_broker.core.scheduling.placement import hold_at
+from gpudeck_broker.core.scheduling.room import Hold, Room
+from gpudeck_broker.core.shape import Shape
+
+_HOSTS_COMPARED = 6
+_CHOICE_KEPT_S = 60
+# A job of unknown length is counted on to last at least this part of its age again.
+_UNKNOWN_LEFT = 0.25
+
+
+class Opening(NamedTuple):
+    """The first moment at which a job fits a room, if nothing else starts there."""
+
+    at: float
+    """If not `known`, a cautious guess."""
+    known: bool
+    awaits: int
+    room: Room
+    spot: Spot
+
+
+def opening(board: Board, need: Need, room: Room, now: float) -> Opening | None:
+    ends = {hold: board.end_of(hold, now) for hold in room.holds}
+
+    def leaving_order(hold: Hold) -> tuple[float, bool, float]:
+        end = ends[hold]
+        return inf if end is None else end, not hold.cards, hold.since
+
+    later, at, known = room.copy(), now, True
+    leaving = sorted(room.holds, key=leaving_order, reverse=True)
+    while (spot := fit(need, later)) is None:
+        if not leaving:
+            return None
+        hold = leaving.pop()
+        later.remove(hold)
+        end = ends[hold]
+        known = known and end is not None
+        if end is None:
+            end = now + _UNKNOWN_LEFT * (now - hold.since) * (hold.job is not None)
+        at = max(at, end)
+    return Opening(at, known, len(room.holds) - len(leaving), later, spot)
+
+
+def first_opening(
+    board: Board, need: Need, now: float, taken: Container[str] = ()
+) -> Opening | None:
+    """Looks closely only at the hosts that lack least."""
+    rooms = board.fleet.rooms
+    hosts = [
+        rooms[host]
+        for host in board.fleet.emptied.spots(need)
+        if host not in taken and not rooms[host].frame.site.slurm
+    ]
+    nearest = nsmallest(_HOSTS_COMPARED, hosts, key=lambda room: _shortfall(need.shape, room))
+    openings = filter(None, (opening(board, need, room, now) for room in nearest))
+    return min(openings, key=lambda o: (o.at if o.known else inf, o.awaits), default=None)
+
+
+def _shortfall(shape: Shape, room: Room) -> float:
+    if not shape.gpus:
+        return -room.cpus
+    return -room.users.count(0) if shape.exclusive else min(room.users, default=0)
+
+
+def host_to_await(
+    board: Board, job: Job, need: Need, now: float, taken: Container[str]
+) -> tuple[str, float] | None:
+    """A job stays with the host that is being emptied for it, unless another is surely sooner."""
+    host, chosen_at = board.awaited.get(job, ("", now))
+    still_good = host not in taken and host in board.fleet.emptied.spots(need)
+    if still_good and (now - chosen_at < _CHOICE_KEPT_S or len(board.fleet.rooms) == 1):
+        return host, chosen_at
+    best = first_opening(board, need, now, taken)
+    current = opening(board, need, board.fleet.rooms[host], now) if still_good else None
+    if current and not (best and best.known and best.at < current.at):
+        return host, now
+    return None if best is None else (best.spot.host, now)
+
+
+class Reservation:
+    """For one state of the room: make another after a start there."""
+
+    def __init__(self, board: Board, job: Job, need: Need, host: str, now: float) -> None:
+        self.job, self.need, self.host = job, need, host
+        self._board, self._now = board, now
+
+    def renewed(self) -> "Reservation":
+        return Reservation(self._board, self.job, self.need, self.host, self._now)
+
+    @property
+    def until(self) -> float:
+        """What ends by then delays nothing."""
+        return self._opening.at if self._opening else self._now
+
+    @cached_property
+    def spare(self) -> Room:
+        """What is free now and that the job will not need."""
+        room, found = self._board.fleet.rooms[self.host], self._opening
+        if found is None:
+            return room
+        hold = hold_at(found.spot, room.frame, self.need.shape, self.job, self._now)
+        return room.shared_with(found.room.add(hold))
+
+    @cached_property
+    def _opening(self) -> Opening | None:
+        return opening(self._board, self.need, self._board.fleet.rooms[self.host], self._now)
+
+
+class Promise(Reservation):
+    """Room that preemption is clearing, for one job or several. Nothing else may borrow it."""
+
+    def renewed(self) -> "Promise":
+        return Promise(self._board, self.job, self.need, self.host, self._now)
+
+    @property
+    def until(self) -> float:
+        return -inf
+
+    @cached_property
+    def spare(self) -> Room:
+        later, _ = once_cleared(self._board, self.host, self._now)
+        return self._board.fleet.rooms[self.host].shared_with(later)
+
+
+def once_cleared(board: Board, host: str, now: float) -> tuple[Room, list[Job]]:
+    """The room when its stopping jobs have made way for the promised ones, and who is left out."""
+    room, left_out = board.fleet.rooms[host].copy(), []
+    for hold in [hold for hold in room.holds if hold.stopping]:
+        room.remove(hold)
+    for job, promised in board.promises.items():
+        if promised == host and (lane := board.queue.lane_of(job)):
+            need = lane.key.need
+            if spot := fit(need, room):
+                room.add(hold_at(spot, room.frame, need.shape, job, now))
+            else:
+                left_out.append(job)
+    return room, left_out

@@ -1,0 +1,120 @@
+"""What the rest of the broker calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from gpudeck.wire.preflight import HostVerdict
+from gpudeck_broker.core.estimate import Estimate, Estimator
+from gpudeck_broker.core.model import Attempt, Blocked, Job, Worker
+from gpudeck_broker.core.scheduling.advice import Adviser
+from gpudeck_broker.core.scheduling.board import Board
+from gpudeck_broker.core.scheduling.fit import need_of
+from gpudeck_broker.core.scheduling.forecast import Forecast
+from gpudeck_broker.core.scheduling.ledger import Ledger, Tenancy, tenancy_of
+from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, Lengths
+from gpudeck_broker.core.scheduling.placement import Placement, placement_at
+from gpudeck_broker.core.scheduling.policy import Policy
+from gpudeck_broker.core.scheduling.preemption import Preemption
+from gpudeck_broker.core.scheduling.room import room_of
+from gpudeck_broker.core.scheduling.rounds import Round
+from gpudeck_broker.core.shape import Shape
+
+
+class Scheduler:
+    """The caller owns the workers and the jobs' states, and says when they have changed."""
+
+    def __init__(self, workers: dict[str, Worker], estimator: Estimator, policy: Policy) -> None:
+        self._workers = workers
+        self._board = Board(policy, Lengths(estimator), Ledger(policy.fair_share_half_life_s))
+        self._preemption = Preemption(self._board)
+        self._adviser = Adviser(self._board, workers)
+        self._tenancies: dict[str, Tenancy] = {}
+        self.configure(policy, {})
+
+    def configure(self, policy: Policy, project_max_gpus: Mapping[str, int]) -> None:
+        board = self._board
+        board.policy, board.ledger.half_life_s = policy, policy.fair_share_half_life_s
+        board.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
+        for host in self._workers:
+            self.worker_changed(host)
+
+    def worker_changed(self, host: str) -> bool:
+        """Whether what it offers has changed."""
+        if worker := self._workers.get(host):
+            return self._board.fleet.put(room_of(worker, self._board.policy))
+        return self._board.fleet.drop(host)
+
+    def enqueue(self, jobs: Sequence[Job]) -> None:
+        """Only jobs that are ready to start. Dequeue a job before changing what it asks for."""
+        self._board.queue.add(jobs)
+
+    def dequeue(self, jobs: Sequence[Job]) -> None:
+        board = self._board
+        board.queue.remove(jobs)
+        if board.promises:
+            board.promises = {job: at for job, at in board.promises.items() if job in board.queue}
+
+    def started(self, attempt: Attempt, now: float) -> None:
+        if attempt.key not in self._tenancies:
+            tenancy = self._tenancies[attempt.key] = _tenancy(attempt)
+            self._board.ledger.open(tenancy, attempt.assigned_at, now)
+        if attempt.job.spec.request.preemptible:
+            self._preemption.candidates[attempt.key] = attempt
+        self.worker_changed(attempt.host)
+
+    def ended(self, attempt: Attempt, now: float) -> None:
+        if tenancy := self._tenancies.pop(attempt.key, None):
+            self._board.ledger.close(tenancy, now)
+        self._preemption.candidates.pop(attempt.key, None)
+        self.worker_changed(attempt.host)
+
+    def remember(self, attempt: Attempt) -> None:
+        """An attempt that ended before this scheduler was made, for fair share."""
+        if attempt.finished_at is not None:
+            self._board.ledger.remember(_tenancy(attempt), attempt.assigned_at, attempt.finished_at)
+
+    def plan(
+        self,
+        now: float,
+        start: Callable[[Job, Placement], None],
+        preempt: Callable[[Attempt, Job], None],
+    ) -> None:
+        """One pass. `start` must dequeue the job, and call `started` if it makes an attempt."""
+        board = self._board
+        round_ = Round(board, now)
+        for job, lane, spot in round_.starts():
+            start(job, placement_at(spot, board.fleet.rooms[spot.host].frame, lane.key.need.shape))
+            if job in board.queue:
+                raise RuntimeError(f"job {job.id} was started and is still queued")
+        board.awaited = round_.awaited or board.awaited
+        self._adviser.reserved = round_.reserved
+        for victim, job in self._preemption.victims(now):
+            preempt(victim, job)
+
+    def could_run(self, shape: Shape, limit_s: float | None) -> list[str]:
+        """The hosts that could ever run it, whatever their state."""
+        return self._board.fleet.able(need_of(shape, limit_s))[:]
+
+    def verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
+        return self._adviser.verdicts(job, now, cards=cards)
+
+    def try_out(self, job: Job, now: float) -> Placement | None:
+        """Where a pass would start the job if it were queued now."""
+        return self._adviser.try_out(job, now)
+
+    def wait_reason(self, job: Job, now: float) -> str:
+        return self._adviser.wait_reason(job, now)
+
+    def estimate(self, job: Job, now: float) -> Estimate | None:
+        card_model = job.live.card_model if job.live else None
+        return self._board.lengths.estimate(job, now, card_model, SHOWN_FOR_S)
+
+    def remaining(self, attempt: Attempt, now: float) -> tuple[float, float, str] | None:
+        """The p50 and p90 of its time left, and their basis."""
+        return self._board.lengths.remaining(attempt, now, SHOWN_FOR_S)
+
+    def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
+        return Forecast(self._board, now, blocked)
+
+
+def _tenancy(attempt: Attempt) -> Tenancy:
+    return tenancy_of(attempt.job, attempt.gpu_share, attempt.claim.cpus)

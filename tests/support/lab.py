@@ -1,0 +1,144 @@
+"""A scheduler with workers and a virtual clock, driven as the broker drives it."""
+
+from itertools import count
+
+from gpudeck.wire.readings import CardProcess, CardReading, HostFacts, HostReading
+from gpudeck.wire.request import JobRequest
+from gpudeck_broker.core.estimate import Estimator
+from gpudeck_broker.core.model import Attempt, Job, Spec, Worker
+from gpudeck_broker.core.scheduling import Policy, Scheduler, card_budgets
+from gpudeck_broker.core.shape import traits_of
+
+
+class Lab:
+    def __init__(self, **policy):
+        self.now = 1_000_000.0
+        self.policy = Policy(**policy)
+        self.workers = {}
+        self.estimator = Estimator()
+        self.scheduler = Scheduler(self.workers, self.estimator, self.policy)
+        self.started = []
+        self.preempted = []
+        self._ids = count(1)
+
+    def host(self, name="a", cards=(), **facts):
+        """A card is a size in GiB, or the fields of its reading."""
+        fields = [card if isinstance(card, dict) else {"total_gb": card} for card in cards]
+        readings = [
+            CardReading(**{"uuid": f"{name}-{i}", "index": i, "model": "card", "used_gb": 0} | card)
+            for i, card in enumerate(fields)
+        ]
+        facts = {"version": "1", "arch": "x86_64", "os": "linux", "cpus": 64, "ram_gb": 256} | facts
+        reading = HostReading(cards=readings)
+        self.workers[name] = Worker(name, name, HostFacts(**facts), reading, 0, state="online")
+        self.scheduler.worker_changed(name)
+        return self.workers[name]
+
+    def change(self, host, **fields):
+        for name, value in fields.items():
+            setattr(self.workers[host], name, value)
+        return self.scheduler.worker_changed(host)
+
+    def read(self, host, index, *processes, used_gb=None):
+        """A process is (job, GiB), or a CardProcess."""
+        card = self.workers[host].reading.cards[index]
+        card.processes = [
+            p
+            if isinstance(p, CardProcess)
+            else CardProcess(pid=p[0].id, attempt=p[0].live.key, vram_gb=p[1])
+            for p in processes
+        ]
+        card.used_gb = sum(p.vram_gb or 0 for p in card.processes) if used_gb is None else used_gb
+        return self.scheduler.worker_changed(host)
+
+    def budget(self, host="a", index=0):
+        return card_budgets(self.workers[host], self.policy)[index]
+
+    def jobs(self, size, owner="ana", priority=0, cmd="train", **request):
+        """An array that is not queued yet; of size 1, a plain job."""
+        ids = [next(self._ids) for _ in range(size)]
+        spec = Spec(ids[0], "0", owner, JobRequest(cmd=[cmd], **request), priority=priority)
+        if size == 1:
+            return [Job(ids[0], spec, self.now)]
+        return [
+            Job(job_id, spec, self.now, array_id=ids[0], array_index=i, array_size=size)
+            for i, job_id in enumerate(ids)
+        ]
+
+    def job(self, **options):
+        return self.jobs(1, **options)[0]
+
+    def submit_many(self, size, **options):
+        jobs = self.jobs(size, **options)
+        self.scheduler.enqueue(jobs)
+        self.plan()
+        return jobs
+
+    def submit(self, **options):
+        return self.submit_many(1, **options)[0]
+
+    def plan(self):
+        self.scheduler.plan(self.now, self._start, self._preempt)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.plan()
+
+    def finish(self, *jobs, requeue=False):
+        for job in jobs:
+            attempt, job.live = job.live, None
+            del self.workers[attempt.host].attempts[attempt.key]
+            self.scheduler.ended(attempt, self.now)
+            if requeue:
+                job.preemptions += 1
+                self.scheduler.enqueue([job])
+        self.plan()
+
+    def teach(self, run_s, **options):
+        """Gives such jobs a history."""
+        traits = traits_of(self.job(**options))
+        for _ in range(10):
+            self.estimator.learn(traits, run_s, True, self.now - run_s, self.now)
+
+    def forecast(self, *blocked):
+        forecast = self.scheduler.forecast(self.now, {entry.job.id: entry for entry in blocked})
+        while not forecast.advance():
+            pass
+        return forecast
+
+    def verdict(self, job, host="a"):
+        return next(v for v in self.scheduler.verdicts(job, self.now, cards=True) if v.host == host)
+
+    def why(self, job):
+        return self.scheduler.wait_reason(job, self.now)
+
+    def _start(self, job, placement):
+        self.scheduler.dequeue([job])
+        job.attempt += 1
+        job.live = Attempt(
+            f"{job.id}.{job.attempt}.0",
+            job,
+            job.attempt,
+            placement.host,
+            placement.claim,
+            self.now,
+            card_model=placement.card_model,
+            gpu_share=placement.gpu_share,
+            vram_reserved_gb=placement.vram_reserved_gb,
+            started_at=None if self.workers[placement.host].facts.partition else self.now,
+        )
+        self.workers[placement.host].attempts[job.live.key] = job.live
+        self.scheduler.started(job.live, self.now)
+        self.started.append(job)
+
+    def _preempt(self, attempt, _job):
+        attempt.stop = "preempted"
+        self.preempted.append(attempt.job)
+
+
+def where(job):
+    return job.live and (job.live.host, job.live.claim.gpu_indices)
+
+
+def running(jobs):
+    return [job for job in jobs if job.live]
