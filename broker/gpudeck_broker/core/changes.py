@@ -1,7 +1,9 @@
 """What passes between memory and the database."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
+from gpudeck.wire.state import State
 from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Spec, Token, Worker
 
 
@@ -45,3 +47,5 @@ class Stored:
     """Those of `jobs` and `recent_jobs`."""
     workers: list[Worker] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
+    state_counts: Counter[State] = field(default_factory=Counter)
+    """Of every job that has not been pruned, live or ended."""

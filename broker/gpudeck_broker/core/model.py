@@ -13,7 +13,7 @@ from gpudeck.wire.access import Role
 from gpudeck.wire.agent import Claim
 from gpudeck.wire.readings import AttemptUsage, HostFacts, HostReading
 from gpudeck.wire.request import JobRequest
-from gpudeck.wire.state import State
+from gpudeck.wire.state import LIVE_STATES, State
 from gpudeck.wire.worker import WorkerState
 
 StopReason = Literal["cancelled", "preempted", "superseded"]
@@ -126,6 +126,8 @@ class Attempt:
     log_pruned: bool = False
     timings_ms: dict[str, float] = field(default_factory=dict)
 
+    offered: bool = True
+    """False only while we know that no agent has been told of it."""
     usage: AttemptUsage | None = None
     usage_at: float = 0
 
@@ -156,6 +158,10 @@ class Array:
     id: int
     size: int
     states: Counter[State] = field(default_factory=Counter)
+
+    @property
+    def is_live(self) -> bool:
+        return any(self.states[state] for state in LIVE_STATES)
 
 
 @dataclass(eq=False, slots=True)

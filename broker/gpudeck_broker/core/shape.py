@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gpudeck.commands import command_kind
 from gpudeck.wire.request import JobRequest
 from gpudeck_broker.core.estimate import Traits
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, Spec
@@ -83,6 +84,12 @@ def traits_of(job: Job) -> Traits:
         )
     traits: Traits = spec.memo["traits"]
     return traits
+
+
+def kind_of(spec: Spec) -> str:
+    if "kind" not in spec.memo:
+        spec.memo["kind"] = command_kind(spec.request.cmd)
+    return str(spec.memo["kind"])
 
 
 def _spec_shape(spec: Spec) -> Shape:

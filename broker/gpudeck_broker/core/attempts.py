@@ -1,0 +1,192 @@
+"""An attempt's life: it is made, starts, is told to stop, and ends or is given up."""
+
+from dataclasses import replace
+
+from gpudeck.wire.agent import End
+from gpudeck.wire.state import Ending, State
+from gpudeck_broker.core import outcome, readiness
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.ending import Fate, finish
+from gpudeck_broker.core.lifecycle import move
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Attempt, Job, StopReason
+from gpudeck_broker.core.outcome import Requeue
+from gpudeck_broker.core.scheduling import Placement
+from gpudeck_broker.core.shape import Shape, traits_of
+
+
+def schedule(cluster: Cluster) -> None:
+    """One pass of the scheduler."""
+
+    def start(job: Job, placement: Placement) -> None:
+        dispatch(cluster, job, placement)
+
+    def preempt(attempt: Attempt, beneficiary: Job) -> None:
+        order_stop(cluster, attempt, "preempted", for_job=beneficiary.id)
+
+    cluster.scheduler.plan(cluster.now, start, preempt)
+
+
+def dispatch(cluster: Cluster, job: Job, placement: Placement) -> Attempt:
+    readiness.withdraw(cluster, [job])
+    attempt = Attempt(
+        key=f"{job.id}.{job.attempt}.{cluster.nonce()}",
+        job=job,
+        number=job.attempt,
+        host=placement.host,
+        claim=placement.claim,
+        assigned_at=cluster.now,
+        waited_s=max(0, cluster.now - (job.ready_at or job.submitted_at)),
+        card_model=placement.card_model,
+        gpu_share=placement.gpu_share,
+        vram_reserved_gb=placement.vram_reserved_gb,
+        offered=False,
+    )
+    move(cluster, job, State.ASSIGNED)
+    job.live, job.worker, job.gpu_indices = attempt, attempt.host, tuple(attempt.claim.gpu_indices)
+    cluster.changes.new_attempts[attempt.key] = attempt
+    attach(cluster, attempt)
+    cluster.suspects.dispatched(attempt)
+    cards = attempt.claim.gpu_indices
+    cluster.emit("job_dispatched", job, worker=attempt.host, gpu_indices=cards, attempt=job.attempt)
+    return attempt
+
+
+def attach(cluster: Cluster, attempt: Attempt) -> None:
+    cluster.attempts[attempt.key] = attempt
+    cluster.workers[attempt.host].attempts[attempt.key] = attempt
+    cluster.scheduler.started(attempt, cluster.now)
+
+
+def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | None) -> None:
+    job = attempt.job
+    earliest = 0 if job.spec.adopt_pid else attempt.assigned_at
+    attempt.started_at, attempt.pid = max(earliest, cluster.now - ago_s), pid
+    cluster.touch_attempt(attempt)
+    if job.live is attempt:
+        attempt.state = State.RUNNING
+        move(cluster, job, State.RUNNING)
+        job.started_at = attempt.started_at
+        cluster.emit("job_started", job, source="worker", worker=attempt.host, pid=pid)
+
+
+def order_stop(cluster: Cluster, attempt: Attempt, reason: StopReason, **payload: object) -> None:
+    attempt.stop = reason
+    cluster.touch_attempt(attempt)
+    cluster.touch(attempt.job)
+    cluster.emit("job_stopping", attempt.job, source="broker", reason=reason, **payload)
+
+
+def end_attempt(cluster: Cluster, attempt: Attempt, end: End) -> None:
+    fate = outcome.attempt_fate(attempt, end)
+    close(cluster, attempt, end, fate)
+    if attempt.given_up:
+        facts = {"attempt": attempt.number, "exit_code": end.exit_code, "state": fate.state}
+        cluster.emit("late_result", attempt.job, source="worker", worker=attempt.host, **facts)
+        return
+    learn_from(cluster, attempt)
+    _judge_host(cluster, attempt)
+    _move_on(cluster, attempt, end, fate)
+
+
+def give_up(cluster: Cluster, attempt: Attempt, detail: str) -> None:
+    """Lets the job move on. The attempt stays open, since it may well be running."""
+    if not attempt.offered:
+        take_back(cluster, attempt)
+        return
+    end = End(reason=Ending.WORKER_GIVEN_UP, detail=detail)
+    attempt.given_up, attempt.state = True, State.ORPHANED
+    attempt.reason, attempt.detail = end.reason, detail
+    cluster.touch_attempt(attempt)
+    _move_on(cluster, attempt, end, outcome.attempt_fate(attempt, end))
+    if attempt.job.state is State.QUEUED:
+        attempt.stop = "superseded"
+
+
+def take_back(cluster: Cluster, attempt: Attempt) -> None:
+    """Undoes a dispatch that no agent has been told of."""
+    job, why = attempt.job, f"{attempt.host} fell silent before it was told"
+    if job.cancel_wish:
+        fate = Fate(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
+    else:
+        fate = Fate(State.ORPHANED, Ending.ATTEMPT_LOST, f"It never started: {why}.")
+    close(cluster, attempt, End(), fate)
+    job.live = None
+    if job.cancel_wish or job.spec.adopt_pid:
+        finish(cluster, [job], fate)
+    else:
+        _requeue(cluster, job, Requeue(why, job.adjustments), fate)
+
+
+def close(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
+    """Records the end on the attempt alone, and frees what it held."""
+    began = attempt.started_at or attempt.assigned_at
+    attempt.finished_at = max(began, cluster.now - end.ended_ago_s)
+    attempt.state, attempt.reason, attempt.detail = fate.state, fate.reason, fate.detail
+    attempt.exit_code, attempt.log_size = end.exit_code, end.log_size
+    attempt.peak_vram_gb = peak(attempt.peak_vram_gb, end.peak_vram_gb)
+    attempt.peak_ram_gb = peak(attempt.peak_ram_gb, end.peak_ram_gb)
+    cluster.touch_attempt(attempt)
+    del cluster.attempts[attempt.key]
+    del cluster.workers[attempt.host].attempts[attempt.key]
+    cluster.closed_keys[attempt.key] = None
+    cluster.scheduler.ended(attempt, cluster.now)
+
+
+def peak(old: float | None, new: float | None) -> float | None:
+    return old if new is None else max(old or 0, new)
+
+
+def learn_from(cluster: Cluster, attempt: Attempt) -> None:
+    """A run that was cut short from outside says nothing about how long such jobs take."""
+    job, started, finished = attempt.job, attempt.started_at, attempt.finished_at
+    if started is None or finished is None or attempt.state in (State.PREEMPTED, State.ORPHANED):
+        return
+    traits = replace(traits_of(job), card_model=attempt.card_model)
+    completed = attempt.state is State.COMPLETED
+    run_s = finished - started
+    cluster.estimator.learn(
+        traits, run_s, completed, job.submitted_at, finished, attempt.peak_vram_gb
+    )
+
+
+def _move_on(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
+    job = attempt.job
+
+    def could_run(shape: Shape) -> bool:
+        return bool(cluster.scheduler.could_run(shape, job.spec.request.max_wall_s))
+
+    step = outcome.next_step(attempt, end, fate, could_run)
+    job.live, job.warning = None, end.note or job.warning
+    if isinstance(step, Requeue):
+        _requeue(cluster, job, step, fate)
+    else:
+        job.exit_code = end.exit_code
+        finish(cluster, [job], step)
+        job.finished_at = attempt.finished_at or job.finished_at
+
+
+def _requeue(cluster: Cluster, job: Job, step: Requeue, fate: Fate) -> None:
+    move(cluster, job, State.QUEUED)
+    cluster.emit("job_requeued", job, attempt=job.attempt, why=step.why, reason=fate.reason)
+    job.attempt += 1
+    job.preemptions += fate.state is State.PREEMPTED
+    job.adjustments = NO_ADJUSTMENTS if step.adjustments == NO_ADJUSTMENTS else step.adjustments
+    job.worker, job.gpu_indices, job.started_at = None, (), None
+    if step.is_retry:
+        job.retries += 1
+        job.ready_at, job.retry_at = cluster.now, cluster.now + step.delay_s
+    readiness.admit(cluster, [job])
+
+
+def _judge_host(cluster: Cluster, attempt: Attempt) -> None:
+    verdict = cluster.suspects.ended(attempt)
+    worker = cluster.workers[attempt.host]
+    if verdict.reason and worker.drain_reason is None:
+        worker.drain_reason = verdict.reason
+        cluster.touch_worker(worker)
+        cluster.emit("worker_taken_out", host=worker.host, reason=verdict.reason)
+    for host, reason in verdict.cleared.items():
+        if (other := cluster.workers.get(host)) and other.drain_reason == reason:
+            other.drain_reason = None
+            cluster.touch_worker(other)
+            cluster.emit("worker_undrained", host=host, reason="the jobs fail elsewhere too")

@@ -1,0 +1,110 @@
+"""A dry run's answer: the real scheduler's view of a job that is not in the queue."""
+
+from dataclasses import replace
+from typing import Any
+
+from gpudeck.wire.preflight import HostVerdict, Preflight, Validation
+from gpudeck_broker.core import outlook, readiness
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Blocked, Job
+from gpudeck_broker.core.parents import doom
+from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.core.shown import shown_request
+
+_ORDER = {"now": 0, "wait": 1, "never": 2}
+
+
+def stand_in(cluster: Cluster, draft: Draft) -> Job:
+    """The draft's first job, as it would be."""
+    spec = replace(draft.spec, id=cluster.next_spec_id, memo={})
+    job = Job(cluster.next_job_id, spec, cluster.now, held=spec.request.hold)
+    if draft.is_array:
+        job.array_id, job.array_index, job.array_size = job.id, draft.indices[0], len(draft.indices)
+    if edited := draft.edit_of:
+        job.submitted_at, job.ready_at = edited.submitted_at, edited.ready_at
+        job.held = spec.request.hold if "hold" in spec.given else edited.held
+    if spec.request.spill_after_s is not None:
+        job.adjustments = replace(NO_ADJUSTMENTS, spilled=True)
+    return job
+
+
+def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflight:
+    job, request = stand_in(cluster, draft), draft.spec.request
+    hosts = _verdicts(cluster, draft, job)
+    routes = [verdict.host for verdict in hosts if verdict.verdict != "never"]
+    outcome = _outcome(cluster, draft, job, forecast) if draft.ok else {}
+    if outcome.get("wait_reason"):
+        for verdict in (verdict for verdict in hosts if verdict.verdict == "now"):
+            verdict.verdict, verdict.gpu_indices = "wait", []
+            verdict.summary = f"has room, but: {outcome['wait_reason']}"
+    hosts.sort(key=lambda v: (v.host != outcome.get("would_use_worker"), _ORDER[v.verdict], v.host))
+    effective = shown_request(request) | {"priority": draft.spec.priority}
+    return Preflight(
+        ok=draft.ok,
+        would_route_to=sorted(routes),
+        hosts=hosts,
+        array_count=len(draft.indices),
+        validation=Validation(
+            errors=draft.messages("error"),
+            warnings=draft.messages("warning"),
+            problems=draft.problems,
+            effective=effective,
+            sources=dict.fromkeys(effective, "default") | draft.sources,
+        ),
+        **outlook.run_time(cluster, job),
+        **outcome,
+    )
+
+
+def _verdicts(cluster: Cluster, draft: Draft, job: Job) -> list[HostVerdict]:
+    hosts = cluster.scheduler.verdicts(job, cluster.now, cards=False)
+    refused = not draft.ok
+    for verdict in hosts:
+        missing = draft.missing.get(verdict.host)
+        verdict.files = "missing" if missing else "ok"
+        if verdict.host not in draft.answers:
+            verdict.files = None if verdict.verdict == "never" else "not checked"
+        if missing and (refused or verdict.host in draft.spec.lacking):
+            others = [r.text for r in verdict.reasons if r.code != "lacking"]
+            also = others if verdict.verdict == "never" else []
+            verdict.verdict, verdict.gpu_indices = "never", []
+            verdict.summary = "; ".join([*also, missing])
+    return hosts
+
+
+def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None) -> dict[str, Any]:
+    now = cluster.now
+    if fate := doom(job.spec.request, draft.parents):
+        return {"wait_reason": fate.detail}
+    if job.held:
+        return {"wait_reason": "held"}
+    until = readiness.earliest_start(job)
+    parents, arrays = readiness.live_parents(cluster, job.spec.request)
+    blocked = Blocked(job, parents, arrays, until if until and until > now else None)
+    if parents or arrays or blocked.until:
+        start = _unblocked_at(cluster, blocked, forecast)
+        reason = outlook.blocked_reason(blocked, now)
+        return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+    if placement := cluster.scheduler.try_out(job, now):
+        in_slurm = draft.answers.get(placement.host)
+        delay = (in_slurm.start_in_s if in_slurm else 0) or 0
+        return {
+            "would_use_worker": placement.host,
+            "gpu_indices": placement.claim.gpu_indices,
+            **outlook.start_and_finish(cluster, job, now + delay),
+        }
+    start = forecast.start_if_added(job) if forecast else None
+    reason = cluster.scheduler.wait_reason(job, now)
+    return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+
+
+def _unblocked_at(cluster: Cluster, blocked: Blocked, forecast: Forecast | None) -> float | None:
+    if forecast is None:
+        return None
+    times = [
+        forecast.start_if_added(blocked.job),
+        *(forecast.finish_at(cluster.jobs[parent]) for parent in blocked.parents),
+        *map(forecast.array_finish_at, blocked.arrays),
+    ]
+    return None if None in times else max(blocked.until or 0, *(t or 0 for t in times))

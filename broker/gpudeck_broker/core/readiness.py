@@ -1,0 +1,125 @@
+"""Which queued jobs the scheduler may see: those that are not held and wait for nothing else."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+
+from gpudeck.refs import parse_ref
+from gpudeck.wire.request import JobRequest
+from gpudeck.wire.state import State
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.model import Blocked, Job, Spec
+from gpudeck_broker.core.waiting import Gate
+
+
+def parents_of(request: JobRequest) -> tuple[set[int], set[int]]:
+    """The ids of the jobs and of the arrays that it depends on."""
+    jobs: set[int] = set()
+    arrays: set[int] = set()
+    for ref in map(parse_ref, request.depends_on):
+        (arrays if ref.is_array else jobs).update(range(ref.first, ref.last + 1))
+    return jobs, arrays
+
+
+def admit(cluster: Cluster, jobs: Iterable[Job]) -> None:
+    """Files queued jobs where they belong. They must not be filed already."""
+    ready = []
+    spec, gate = None, None
+    for job in jobs:
+        if job.spec is not spec:
+            spec, gate = job.spec, _gate_of(cluster, job.spec)
+        if gate:
+            gate.jobs[job.id] = job
+        if not job.held and not _block(cluster, job, gate):
+            ready.append(job)
+            _watch(cluster, job)
+    cluster.scheduler.enqueue(ready)
+
+
+def withdraw(cluster: Cluster, jobs: Sequence[Job]) -> None:
+    """Undoes `admit`, before a job is changed or leaves the queue."""
+    cluster.scheduler.dequeue(jobs)
+    waiting = cluster.waiting
+    for job in jobs:
+        waiting.blocked.pop(job.id, None)
+        waiting.spillable.pop(job.id, None)
+        if gate := waiting.gates.get(job.spec.id):
+            gate.jobs.pop(job.id, None)
+            if not gate.jobs:
+                waiting.drop_gate(gate)
+
+
+def wake(cluster: Cluster, jobs: Sequence[Job]) -> None:
+    """Files jobs again once what they waited for has come. Their age starts now."""
+    withdraw(cluster, jobs)
+    for job in jobs:
+        job.ready_at = cluster.now
+        cluster.touch(job)
+    admit(cluster, jobs)
+
+
+def ring_alarms(cluster: Cluster) -> list[Job]:
+    """Wakes the jobs whose time has come, and returns those that have waited too long."""
+    waiting, due = cluster.waiting, {}
+    while waiting.alarms and waiting.alarms[0][0] <= cluster.now:
+        job = cluster.jobs.get(heapq.heappop(waiting.alarms)[1])
+        if job and job.state is State.QUEUED and not job.held:
+            due[job.id] = job
+    blocked = [waiting.blocked[job_id] for job_id in due if job_id in waiting.blocked]
+    wake(cluster, [b.job for b in blocked if b.until is not None and b.until <= cluster.now])
+    ready = (job for job in due.values() if job.id not in waiting.blocked)
+    return [job for job in ready if (limit := _deadline(job)) and limit <= cluster.now]
+
+
+def earliest_start(job: Job) -> float | None:
+    not_before = job.spec.request.not_before
+    if not_before is None:
+        return job.retry_at
+    return max(not_before.timestamp(), job.retry_at or 0)
+
+
+def _gate_of(cluster: Cluster, spec: Spec) -> Gate | None:
+    # A parent that ended badly has already cancelled its dependants, so only live ones matter.
+    if not spec.request.depends_on or spec.id in cluster.waiting.gates:
+        return cluster.waiting.gates.get(spec.id)
+    parents, arrays = live_parents(cluster, spec.request)
+    if not parents and not arrays:
+        return None
+    gate = Gate(spec.id, spec.request.depends_on_any_exit, parents, arrays)
+    cluster.waiting.add_gate(gate)
+    return gate
+
+
+def live_parents(cluster: Cluster, request: JobRequest) -> tuple[set[int], set[int]]:
+    parents, arrays = parents_of(request)
+    return (
+        {n for n in parents if n in cluster.jobs},
+        {n for n in arrays if n in cluster.arrays and cluster.arrays[n].is_live},
+    )
+
+
+def _block(cluster: Cluster, job: Job, gate: Gate | None) -> bool:
+    until = earliest_start(job)
+    if until is not None and until > cluster.now:
+        heapq.heappush(cluster.waiting.alarms, (until, job.id))
+    elif gate:
+        until = None
+    else:
+        return False
+    parents, arrays = (gate.parents, gate.arrays) if gate else (set(), set())
+    cluster.waiting.blocked[job.id] = Blocked(job, parents, arrays, until)
+    return True
+
+
+def _watch(cluster: Cluster, job: Job) -> None:
+    if deadline := _deadline(job):
+        heapq.heappush(cluster.waiting.alarms, (deadline, job.id))
+    if job.spec.request.spill_after_s is not None and not job.adjustments.spilled:
+        cluster.waiting.spillable[job.id] = job
+
+
+def _deadline(job: Job) -> float | None:
+    """A job that has had its turn does not time out while it waits for another."""
+    timeout = job.spec.request.scheduling_timeout_s
+    if timeout is None or job.attempt:
+        return None
+    return max(job.ready_at or job.submitted_at, earliest_start(job) or 0) + timeout

@@ -1,0 +1,139 @@
+"""An agent reports the attempts that it holds; the broker answers with those that it should."""
+
+from collections.abc import Collection, Mapping
+
+from gpudeck.wire.agent import Assignment, AttemptReport, End, Orders, Report, Stop
+from gpudeck.wire.state import Ending
+from gpudeck_broker.core import attempts
+from gpudeck_broker.core.arrays import filler
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.model import Attempt, Job, Worker
+
+
+def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
+    """Keys that only the database can tell about."""
+    known = (worker.attempts, cluster.closed_keys, worker.strangers)
+    keys = (held.key for held in report.attempts if not (held.end and held.key in report.ignoring))
+    return [key for key in keys if not any(key in place for place in known)]
+
+
+def has_news(worker: Worker, report: Report) -> bool:
+    """Whether `apply` could change anything. Most reports of a quiet host need no commit."""
+    held = {item.key: item for item in report.attempts}
+    for key, attempt in worker.attempts.items():
+        item = held.get(key)
+        if item is None:
+            if attempt.accepted:
+                return True
+        elif item.end or not attempt.accepted or _just_started(attempt, item):
+            return True
+    return any(key not in held or held[key].end for key in worker.strangers)
+
+
+def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
+    """Brings back into memory what the database knows of `unfamiliar` keys."""
+    for key, attempt in found.items():
+        if key in cluster.attempts or attempt.host != worker.host:
+            continue
+        if attempt.reason == Ending.WORKER_GIVEN_UP:
+            attempt.job = cluster.find(attempt.job.id) or attempt.job
+            attempt.finished_at = None
+            attempts.attach(cluster, attempt)
+            cluster.touch_attempt(attempt)
+        else:
+            cluster.closed_keys[key] = None
+
+
+def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
+    held = {item.key: item for item in report.attempts}
+    for attempt in list(worker.attempts.values()):
+        if item := held.get(attempt.key):
+            _update(cluster, attempt, item)
+        elif attempt.accepted:
+            detail = f"The agent on {worker.host} no longer has its folder."
+            attempts.end_attempt(cluster, attempt, End(reason=Ending.ATTEMPT_LOST, detail=detail))
+    strangers = {
+        key: item.claim
+        for key, item in held.items()
+        if not item.end and key not in worker.attempts and key not in cluster.closed_keys
+    }
+    if strangers.keys() != worker.strangers.keys():
+        if new := sorted(strangers.keys() - worker.strangers.keys()):
+            cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new)
+        worker.strangers = strangers
+        cluster.touch_worker(worker)
+
+
+def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
+    held = {item.key: item for item in report.attempts}
+    result = Orders(start=[], stop=[], forget=[], resend={}, ignore=[], probes=[], fetches=[])
+    for key, attempt in worker.attempts.items():
+        item = held.get(key)
+        if attempt.stop and not (item and (item.stopping or item.end)):
+            result.stop.append(Stop(key=key, reason=attempt.stop))
+        elif not item and not attempt.accepted and attempt.given_up:
+            result.stop.append(Stop(key=key, reason="superseded"))
+        elif not item and not attempt.accepted:
+            attempt.offered = True
+            result.start.append(_assignment(attempt, log_cap_bytes))
+    _settle_others(
+        cluster, [i for i in held.values() if i.key not in worker.attempts], report.ignoring, result
+    )
+    return result
+
+
+def job_key(job: Job) -> str:
+    return f"{job.id}.{job.spec.nonce}"
+
+
+def _settle_others(
+    cluster: Cluster, items: list[AttemptReport], ignoring: Collection[str], result: Orders
+) -> None:
+    for item in items:
+        if item.key in cluster.closed_keys and item.end:
+            result.forget.append(item.key)
+        elif item.key not in ignoring:
+            result.ignore.append(item.key)
+
+
+def _just_started(attempt: Attempt, item: AttemptReport) -> bool:
+    return attempt.started_at is None and item.started_ago_s is not None
+
+
+def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
+    attempt.timings_ms = item.timings_ms | attempt.job.spec.memo.get("late_timings", {})
+    if not attempt.accepted:
+        attempt.accepted = attempt.offered = True
+        cluster.touch_attempt(attempt)
+    if _just_started(attempt, item):
+        attempts.mark_started(cluster, attempt, item.started_ago_s or 0, item.pid)
+        cluster.scheduler.worker_changed(attempt.host)
+    if item.end:
+        attempts.end_attempt(cluster, attempt, item.end)
+
+
+def _assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
+    job, request = attempt.job, attempt.job.spec.request
+    fill = filler(request, job.array_index)
+    return Assignment(
+        key=attempt.key,
+        job_id=job.id,
+        attempt=attempt.number,
+        job_key=job_key(job),
+        array_index=job.array_index,
+        name=request.name and fill(request.name),
+        cmd=[fill(word) for word in request.cmd],
+        cwd=request.cwd and fill(request.cwd),
+        env={name: fill(value) for name, value in request.env.items()},
+        claim=attempt.claim,
+        grace_s=request.checkpoint_grace_s,
+        max_wall_s=request.max_wall_s,
+        idle_timeout_s=request.idle_timeout_s,
+        log_cap_bytes=log_cap_bytes,
+        manifest=job.spec.manifest,
+        image=request.image,
+        stdin=request.stdin and fill(request.stdin),
+        stdout=request.stdout and fill(request.stdout),
+        stderr=request.stderr and fill(request.stderr),
+        adopt_pid=job.spec.adopt_pid,
+    )

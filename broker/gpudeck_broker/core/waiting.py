@@ -1,0 +1,45 @@
+"""The indexes of queued jobs that wait for something other than room."""
+
+from dataclasses import dataclass, field
+
+from gpudeck_broker.core.model import Blocked, Job
+
+Parent = tuple[str, int]
+"""("job", 7) or ("array", 42)."""
+
+
+@dataclass(eq=False)
+class Gate:
+    """The unfinished parents that the jobs of one spec share."""
+
+    spec_id: int
+    any_exit: bool
+    parents: set[int]
+    arrays: set[int]
+    jobs: dict[int, Job] = field(default_factory=dict)
+
+    def awaited(self) -> list[Parent]:
+        return [("job", n) for n in self.parents] + [("array", n) for n in self.arrays]
+
+
+@dataclass
+class Waiting:
+    blocked: dict[int, Blocked] = field(default_factory=dict)
+    gates: dict[int, Gate] = field(default_factory=dict)
+    gates_on: dict[Parent, dict[int, Gate]] = field(default_factory=dict)
+    alarms: list[tuple[float, int]] = field(default_factory=list)
+    """A heap of times at which to look at a job again. An entry may be out of date."""
+    spillable: dict[int, Job] = field(default_factory=dict)
+
+    def add_gate(self, gate: Gate) -> None:
+        self.gates[gate.spec_id] = gate
+        for key in gate.awaited():
+            self.gates_on.setdefault(key, {})[gate.spec_id] = gate
+
+    def drop_gate(self, gate: Gate) -> None:
+        self.gates.pop(gate.spec_id, None)
+        for key in gate.awaited():
+            if gates := self.gates_on.get(key):
+                gates.pop(gate.spec_id, None)
+                if not gates:
+                    del self.gates_on[key]
