@@ -1,14 +1,16 @@
 """The entry point: finds the command, runs it, and turns what goes wrong into a sentence."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from gpudeck.errors import GpudeckError, did_you_mean
+from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.version import __version__
 from gpudeck_cli import commands
+from gpudeck_cli.lean import skip_unused_imports
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import say
 
@@ -21,15 +23,16 @@ gpudeck submit --help
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # httpx would load its own command line, and with it Click, Rich and Pygments.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    skip_unused_imports()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the locale may lack a job's characters
     try:
         try:
             return _run(sys.argv[1:] if argv is None else argv) or 0
         finally:
             sys.stdout.flush()
     except GpudeckError as error:
-        say(str(error))
+        _explain(error)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -40,6 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _drop_output()
         say(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
         return 1
+
+
+def _explain(error: GpudeckError) -> None:
+    if isinstance(error, Refused) and error.problems:
+        from gpudeck_cli.show.problems import say_problems
+
+        say_problems(error.problems)
+    else:
+        say(str(error))
 
 
 def _run(words: Sequence[str]) -> int | None:

@@ -3,10 +3,13 @@
 import argparse
 import re
 import textwrap
+import time
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
 from gpudeck.errors import BadValue, GpudeckError, did_you_mean
+from gpudeck.units import parse_moment
 
 T = TypeVar("T")
 
@@ -72,6 +75,11 @@ def reader(parse: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return read
+
+
+@reader
+def past_moment(text: str) -> datetime:
+    return parse_moment(text, time.time())
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -1,5 +1,9 @@
-"""Writing to the terminal. Data goes to standard output, and all else to standard error."""
+"""Writing to the terminal. Data goes to standard output, and all else to standard error.
 
+Every function here takes text as users and jobs gave it, and lets no control code through.
+"""
+
+import json
 import os
 import sys
 from contextlib import suppress
@@ -10,8 +14,13 @@ from gpudeck.drawn import one_line
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
 
 
+def line(text: str = "", style: str = "") -> None:
+    print(paint(one_line(text), style, sys.stdout))
+
+
 def say(text: str, style: str = "") -> None:
     """One line on standard error. Losing it is no reason to fail."""
+    sys.stdout.flush()
     with suppress(OSError):
         print(paint(one_line(text), style, sys.stderr), file=sys.stderr, flush=True)
 
@@ -20,8 +29,13 @@ def warn(text: str) -> None:
     say(f"Warning: {text}", "yellow")
 
 
-def paint(text: str, style: str, stream: TextIO | None = None) -> str:
-    if not style or not text or not has_colour(stream or sys.stdout):
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    """Models, or lists and dicts of them, in ASCII."""
+    print(json.dumps(value, indent=indent, default=lambda model: model.model_dump(mode="json")))
+
+
+def paint(text: str, style: str, stream: TextIO) -> str:
+    if not style or not text or not has_colour(stream):
         return text
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
 
@@ -30,8 +44,8 @@ def has_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def columns() -> int | None:
-    """The terminal's width; None in a pipe, where nothing is cut."""
+def width() -> int | None:
+    """The terminal's; None in a pipe, where nothing is cut."""
     from shutil import get_terminal_size
 
     return get_terminal_size().columns if sys.stdout.isatty() else None

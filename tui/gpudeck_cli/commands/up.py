@@ -1,0 +1,55 @@
+"""Start this user's broker and agent in the background, if they are down.
+
+Other commands do so too when no URL is set, with the flags last given here. New flags restart the
+agent, and its jobs go on. The agent uses only the cards in CUDA_VISIBLE_DEVICES, if that is set.
+"""
+
+import os
+from argparse import Namespace
+
+from gpudeck.client.blocking import Client
+from gpudeck.connection import configured_url
+from gpudeck.home import Home
+from gpudeck_cli.commands.agent import add_worker_flags
+from gpudeck_cli.local import agent, places, setup
+from gpudeck_cli.parser import Parser
+from gpudeck_cli.show.workers import offer
+from gpudeck_cli.terminal import line, warn
+
+EXAMPLES = """
+gpudeck up
+gpudeck up --cpus 4 --simulate-gpus 24G,24G
+"""
+
+
+def arguments(parser: Parser) -> None:
+    add_worker_flags(parser)
+
+
+def run(args: Namespace) -> None:
+    home = Home.find()
+    flags = agent.Flags(
+        name=args.name,
+        cpus=args.cpus,
+        tags=args.tags,
+        simulate_gpus=args.simulate_gpus,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+    started = setup.bring_up(home, flags)
+    if started.agent_fault:
+        raise started.agent_fault
+    name = agent.worker_name(home, agent.last_flags(home))
+    with Client.of(setup.connection(home)) as client:
+        line(f"The broker {_verb(started.broker)} at {client.url}.")
+        for worker in client.workers():
+            if worker.host == name:
+                line(f"The agent {_verb(started.agent)} as {name}, with {offer(worker)}.")
+                for warning in worker.warnings:
+                    warn(warning)
+        line(f"Their logs are in {places.folder(home)}.")
+        if (other := args.url or configured_url(home)) and other != client.url:
+            warn(f"Other commands go to {other}; unset GPUDECK_URL or `url` to use this broker.")
+
+
+def _verb(started: bool) -> str:
+    return "started" if started else "is running"

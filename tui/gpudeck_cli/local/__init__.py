@@ -1,0 +1,1 @@
+"""This home's own broker and agent, which run in the background."""

@@ -1,0 +1,1 @@
+"""The broker's answers as text for people."""
