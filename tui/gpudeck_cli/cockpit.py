@@ -10,7 +10,7 @@ from gpudeck_cli.connect import find_broker
 def open_cockpit(url: str | None) -> int:
     require_terminal()
     connection = find_broker(url, "worker")
-    from gpudeck_tui.main import run_cockpit
+    from gpudeck_tui.app import run_cockpit
 
     run_cockpit(connection, Home.find())
     return 0

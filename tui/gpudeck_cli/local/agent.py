@@ -50,7 +50,7 @@ def start(home: Home, launch: Launch, flags: Flags, broker: Connection) -> None:
     with Client.of(broker) as admin:
         token = _token(admin, name, _read(home).token, broker)
         _write(home, _Record(flags=last_flags(home), token=token))
-        has_registered = _heard_from(admin, name)
+        has_registered = heard_from(admin, name)
         launch.begin(
             connection=[broker.urls, token, broker.ca_file],
             **flags.model_dump(exclude={"visible_devices"}),
@@ -63,7 +63,7 @@ def await_return(home: Home, broker: Connection) -> None:
     """Gives a running agent a moment to find its restarted broker."""
     deadline = time.monotonic() + _RETURN_PATIENCE_S
     with Client.of(broker) as admin:
-        is_back = _heard_from(admin, worker_name(home, last_flags(home)))
+        is_back = heard_from(admin, worker_name(home, last_flags(home)))
         while not is_back() and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -73,7 +73,7 @@ def worker_name(home: Home, flags: Flags) -> str:
     return flags.name or str(configured or host_name())
 
 
-def _heard_from(admin: Client, name: str) -> Callable[[], bool]:
+def heard_from(admin: Client, name: str) -> Callable[[], bool]:
     since = datetime.now(UTC)
     return lambda: any(
         worker.host == name and worker.last_heartbeat is not None and worker.last_heartbeat > since

@@ -1,0 +1,1 @@
+"""A throwaway fleet: a real broker, real agents and real processes, on simulated cards."""
