@@ -1,0 +1,23 @@
+"""Values as text that both databases accept."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+Row = tuple[Any, ...]
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+# ASCII only, which carries NUL and lone surrogates as escapes.
+to_json = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
+
+
+def storable(text: str | None) -> str | None:
+    """One such character, quoted from a job's output, must not fail everyone's commit."""
+    return text and _UNSTORABLE.sub("\ufffd", text)
+
+
+def project_key(project: str | None) -> str | None:
+    return project and storable(project.casefold())
