@@ -3,10 +3,13 @@
 import dataclasses
 
 from gpudeck.wire.agent import Claim
+from gpudeck.wire.readings import CardReading, HostFacts, HostReading
 from gpudeck.wire.request import JobRequest
 from gpudeck.wire.state import State
 from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.model import Attempt, Event, Job, Spec
+from gpudeck_broker.core.model import Adjustments, Attempt, Event, Job, Spec, Worker
+
+ODD = "it's 100% a ? \"; DROP TABLE jobs; -- \\ ü 🙂"
 
 
 def spec(spec_id, owner="ada", manifest=None, **request):
@@ -63,3 +66,39 @@ def plain(value):
     if isinstance(value, list):
         return [plain(item) for item in value]
     return value.model_dump() if isinstance(value, JobRequest) else value
+
+
+def full_job():
+    request = JobRequest(
+        cmd=["python", ODD],
+        env={"KEY": ODD},
+        project=ODD,
+        vram_gb=7.5,
+        requires={"needs": ["fast"], "idempotent": True},
+        not_before="2030-01-02T03:04:05.678Z",
+        depends_on=[3, "A4"],
+        sweep=[{"key": "lr", "values": ["1", ODD]}],
+        files={"a/b": ODD},
+    )
+    timings = [{"name": "validate", "ms": 0.5, "children": []}]
+    given, lacking = frozenset({"cmd"}), frozenset({"b"})
+    made = Spec(2**40, "n", ODD, request, given, -5, "ab" * 32, lacking, 9.5, 77, False, timings)
+    return Job(
+        *(2**41, made, 1_800_000_000.123456, State.RUNNING, 2**41, 0, 1, True, ODD, 3, 2, 1),
+        *(4.5, 5.5, Adjustments(lacking, "c", 12.0, True), "a", (1, 3), 6.5, None, 137),
+        *("signal", ODD, 2**39, ODD),
+    )
+
+
+def full_attempt(of):
+    claim = Claim(cpus=2.5, cards=["GPU-1"], gpu_indices=[1], vram_gb=7.5)
+    return Attempt(
+        *("9.3.n", of, 3, "a", claim, 1.5, 2.5, "A100", 0.25, 7.5, True, 4321, 3.5, "preempted"),
+        *(True, None, State.RUNNING, 1, "exit", ODD, 4.5, 5.5, 6.5, 2**33, True, {"spawn": 1.5}),
+    )
+
+
+def worker(host):
+    facts = HostFacts(version="1", arch="x86_64", os="linux", cpus=8, ram_gb=64, tags=[ODD])
+    reading = HostReading(cards=[CardReading(uuid="GPU-1", index=0, model="A100", total_gb=80)])
+    return Worker(host, "agent", facts, reading, 7.5, ODD, frozenset({"GPU-1"}))

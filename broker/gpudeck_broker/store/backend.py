@@ -38,6 +38,9 @@ class Backend(ABC):
     def snapshot(self) -> AbstractContextManager[Connection]:
         """A connection that sees one moment for as long as it takes, and delays no writer."""
 
+    def check_exists(self) -> None:
+        """For those who must not make a new database."""
+
     def take_over(self, writer: Connection) -> None:
         """Shuts out whoever led before."""
 
@@ -47,7 +50,7 @@ class Backend(ABC):
 
     def fill(self, writer: Connection, table: Table, rows: Sequence[Row]) -> None:
         """Adds many whole rows, in the fastest way."""
-        self.run(writer, insert_sql(table), rows)
+        insert_rows(writer, table, rows)
 
     def scrub(self, writer: Connection) -> None:
         """Clears overwritten values from the disk, as far as the database allows."""
@@ -59,6 +62,10 @@ class Backend(ABC):
     def reading(self) -> Iterator[Connection]:
         with database_errors(self.name), self.readers.connect() as connection:
             yield connection
+
+
+def insert_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+    connection.exec_driver_sql(insert_sql(table), rows)
 
 
 def backend_for(url: str) -> Backend:

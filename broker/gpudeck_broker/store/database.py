@@ -85,10 +85,14 @@ class Database:
 
     def prune_jobs(self, ended_before: float) -> list[tuple[int, str]]:
         """The job id and key of each attempt that went with its job."""
-        with self._writer.transaction() as connection:
-            pruned = retention.prune_jobs(connection, ended_before)
-        self._specs.drop()
-        return pruned
+        # Goes on past batches of jobs that never ran, so that "none" means that all is done.
+        while True:
+            with self._writer.transaction() as connection:
+                count, attempts = retention.prune_jobs(connection, ended_before)
+            if count:
+                self._specs.drop()
+            if attempts or not count:
+                return attempts
 
     def prune_receipts(self, before: float) -> int:
         with self._writer.transaction() as connection:

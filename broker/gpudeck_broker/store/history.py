@@ -122,7 +122,7 @@ class History:
         array_id: int | None = None,
         limit: int = 10_000,
     ) -> list[Attempt]:
-        """Those that overlap the period, oldest first; if too many, the open and the last to end."""
+        """Those that overlap the period, oldest first; of too many, the open and last to end."""
         query, end = select(attempts), attempts.c.finished_at
         if of_jobs := matching(jobs, project_key=project_key(project), array_id=array_id):
             query = query.join(jobs, jobs.c.id == attempts.c.job_id).where(*of_jobs)

@@ -2,7 +2,7 @@
 
 The lock belongs to the session that writes, so to lose one is to lose the other. A leader is never
 silent for long, and a standby ends the session of one that is. A number that each new leader
-raises is checked by every transaction, in case a proxy or an operator parts a lock from its session.
+raises is checked by every transaction, in case a proxy parts a lock from its session.
 """
 
 from collections.abc import Iterator, Sequence

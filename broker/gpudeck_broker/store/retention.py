@@ -60,13 +60,14 @@ def mark_pruned(connection: Connection, keys: Sequence[str]) -> int:
     return sum(connection.execute(mark, {"values": some}).rowcount for some in queries.chunks(keys))
 
 
-def prune_jobs(connection: Connection, ended_before: float) -> list[tuple[int, str]]:
+def prune_jobs(connection: Connection, ended_before: float) -> tuple[int, list[tuple[int, str]]]:
+    """How many jobs and events of no job went, and the attempts of those jobs."""
     connection.execute(update(broker).values(queries.next_ids(connection)))
     of_no_job = select(events.c.id).where(events.c.job_id.is_(None), events.c.at < ended_before)
-    connection.execute(delete(events).where(events.c.id.in_(of_no_job.limit(BATCH))))
+    others = connection.execute(delete(events).where(events.c.id.in_(of_no_job.limit(BATCH))))
     due = connection.execute(_prunable(ended_before).limit(BATCH)).all()
     if not due:
-        return []
+        return others.rowcount, []
     ids = [job.id for job in due]
     theirs = select(attempts.c.job_id, attempts.c.key).where(attempts.c.job_id.in_(ids))
     gone = [(job_id, key) for job_id, key in connection.execute(theirs)]
@@ -84,7 +85,7 @@ def prune_jobs(connection: Connection, ended_before: float) -> list[tuple[int, s
         delete(specs).where(specs.c.id <= max(job.spec_id for job in due), unused),
     ):
         connection.execute(statement)
-    return gone
+    return others.rowcount + len(due), gone
 
 
 def _prunable(ended_before: float) -> queries.Query:

@@ -4,14 +4,15 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from sqlalchemy import Connection, NullPool, QueuePool, create_engine
 
 from gpudeck.errors import GpudeckError
-from gpudeck.home import on_network_file_system, private_folder
+from gpudeck.home import on_network_file_system, private_folder, write_private
+from gpudeck_broker.store import files
 from gpudeck_broker.store.backend import Backend
 from gpudeck_broker.store.errors import database_errors
 
@@ -32,6 +33,7 @@ class Sqlite(Backend):
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self.name = str(self.path)
+        self._moved = Path(f"{self.path}.moved")
         self._lock: int | None = None
         self._writers = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
         self.readers = create_engine(
@@ -44,6 +46,7 @@ class Sqlite(Backend):
                 f"{self.path} is on a network file system, where SQLite can lose data; "
                 "put it on a local disk, or use PostgreSQL."
             )
+        self._check_not_moved()
         private_folder(self.path.parent)
         if not self._take_lock():
             return None
@@ -51,6 +54,17 @@ class Sqlite(Backend):
         with suppress(FileExistsError):
             self.path.touch(mode=0o600, exist_ok=False)
         return self._writers.connect()
+
+    def check_exists(self) -> None:
+        self._check_not_moved()
+        if not self.path.exists():
+            raise GpudeckError(
+                f"There is no database at {self.path}; run this on the broker's host, "
+                "as its user and with its GPUDECK_HOME, --db and --data-dir."
+            )
+
+    def mark_moved(self, to: str) -> None:
+        write_private(self._moved, f"{to}\n")
 
     def configure(self, writer: Connection) -> None:
         for suffix in ("", "-wal", "-shm"):
@@ -83,6 +97,14 @@ class Sqlite(Backend):
             os.close(self._lock)
             self._lock = None
 
+    def _check_not_moved(self) -> None:
+        if self._moved.exists():
+            raise GpudeckError(
+                f"The data in {self.path} has moved to {self._moved.read_text().strip()}; "
+                "give that with --db, or as `db` under [broker] in config.toml. "
+                f"To use the old data all the same, delete {self._moved}."
+            )
+
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw",
@@ -102,6 +124,35 @@ class Sqlite(Backend):
                 return False
             self._lock = lock
         return True
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Connection]:
+    """A database that nobody else knows of yet, so it may lie on any file system."""
+    path.touch(mode=0o600, exist_ok=False)
+    with _unlocked(path, "nolock=1") as connection:
+        connection.exec_driver_sql("PRAGMA journal_mode = OFF")
+        connection.exec_driver_sql("PRAGMA cache_size = -32768")
+        connection.exec_driver_sql("BEGIN")
+        yield connection
+        connection.commit()
+    files.sync(path)
+
+
+def sealed_file(path: Path) -> AbstractContextManager[Connection]:
+    """What `new_file` made, which may now lie on a disk that cannot be written."""
+    return _unlocked(path, "mode=ro&immutable=1")
+
+
+@contextmanager
+def _unlocked(path: Path, options: str) -> Iterator[Connection]:
+    def connect() -> sqlite3.Connection:
+        uri = f"{path.absolute().as_uri()}?{options}"
+        return sqlite3.connect(uri, uri=True, isolation_level=None)
+
+    engine = create_engine("sqlite://", creator=connect, poolclass=NullPool)
+    with database_errors(str(path)), engine.connect() as connection:
+        yield connection
 
 
 def _driver(connection: Connection) -> sqlite3.Connection:

@@ -42,7 +42,9 @@ GROUPS = {
         "undrain": "Use a drained host or card again",
         "forget": "Delete a silent worker and give up its jobs",
         "token": "Create, list and revoke tokens",
-        "backup": "Back up, restore or move the broker's data",
+        "backup": "Copy the broker's data into a folder, while it runs",
+        "restore": "Put a backup into an empty database",
+        "move": "Move the broker's data from SQLite to PostgreSQL",
     },
     "More": {
         "demo": "Open the cockpit on a throwaway fleet with simulated GPUs",
@@ -50,6 +52,18 @@ GROUPS = {
     },
 }
 SUMMARIES = {verb: text for group in GROUPS.values() for verb, text in group.items()}
+# What other queues call these. They are only suggested, since an alias would have to last.
+ELSEWHERE = {
+    **dict.fromkeys(("run", "add", "sbatch", "srun"), "submit"),
+    **dict.fromkeys(("ls", "ps", "jobs", "queue", "squeue"), "list"),
+    **dict.fromkeys(("kill", "stop", "rm", "scancel"), "cancel"),
+    **dict.fromkeys(("hosts", "nodes", "gpus", "sinfo"), "workers"),
+    **dict.fromkeys(("show", "info"), "status"),
+    **dict.fromkeys(("tail", "follow"), "logs"),
+    **dict.fromkeys(("retry", "restart"), "rerun"),
+    "audit": "events",
+    "delete-worker": "forget",
+}
 
 
 class Command(Protocol):

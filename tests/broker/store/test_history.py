@@ -1,0 +1,127 @@
+import pytest
+
+from gpudeck.wire.history import Sample
+from gpudeck.wire.state import State
+from gpudeck_broker.store import EventFilter, JobFilter
+from tests.support.records import adding, array, attempt, event, ids, job
+
+HOUR = 3600.0
+
+
+@pytest.fixture
+def history(db):
+    jobs = [
+        job(1, 10.0, project="Straße", worker="a", manifest="old"),
+        job(2, 20.0, State.FAILED, project="STRASSE", worker="a", owner="bo", manifest="new"),
+        job(3, 30.0, State.CANCELLED, project="100%"),
+        job(4, None, State.RUNNING, worker="b", manifest="live"),
+        *array(5, 3),
+    ]
+    jobs[2].cause_id, jobs[3].warning = 2, "odd"
+    jobs[4].state, jobs[5].state = State.FAILED, State.COMPLETED
+    runs = [attempt(jobs[0], 1.0), attempt(jobs[1], 11.0), attempt(jobs[3], 25.0, host="b")]
+    events = [
+        event(1, at=1.0, job_id=1, project="Straße"),
+        event(2, "worker_online", at=5.0, source="worker"),
+        event(3, "job_failed", at=9.0, job_id=2, project="STRASSE"),
+    ]
+    db.commit(adding(*jobs, *runs, *events))
+    return db.history
+
+
+def test_pages(history):
+    for wanted, expected in [
+        (JobFilter(), [7, 6, 5, 4, 3, 2, 1]),
+        (JobFilter(states=[State.FAILED, State.RUNNING]), [5, 4, 2]),
+        (JobFilter(states=[State.FAILED], project="strasse"), [2]),
+        (JobFilter(project="strasse"), [2, 1]),
+        (JobFilter(project="%"), []),
+        (JobFilter(project="\0' OR 1=1 --"), []),
+        (JobFilter(owner="bo"), [2]),
+        (JobFilter(worker="a"), [2, 1]),
+        (JobFilter(array_id=5), [7, 6, 5]),
+        (JobFilter(array_id=2**53), []),
+        (JobFilter(warnings_only=True), [4]),
+        (JobFilter(before_id=3), [2, 1]),
+    ]:
+        for offset in (0, 1, 2**53):
+            jobs, total = history.page(wanted, 2, offset)
+            assert (ids(jobs), total) == (expected[offset : offset + 2], len(expected)), wanted
+    assert history.page(JobFilter(), 0) == ([], 7)
+
+
+def test_lookups(history):
+    assert ids(history.jobs([3, 1, 99, 1, *range(100, 20_000)])) == [1, 3]
+    assert ids(history.jobs_in(2, 2**53, limit=2)) == [2, 3]
+    assert ids(history.array_jobs(5)) == [5, 6, 7]
+    assert ids(history.array_jobs(5, failed_only=True)) == [5]
+    assert (history.array(5).size, history.array(6)) == (3, None)
+    assert ids(history.cancelled_because_of([1, 2])) == [3]
+    assert (ids(history.failures_on("a", 15)), history.failures_on("a", 25)) == ([2], [])
+    assert history.final_states([2, 4, 99]) == {2: State.FAILED}
+    assert history.known_attempts(["1.0.n", "1.0.other", "\0"]) == {"1.0.n"}
+    assert history.manifests_in_use(15) == {"new", "live"}
+    assert history.receipt("ada", "none") is None
+
+
+def test_attempts_in_a_period(history):
+    def between(*period, **more):
+        return [found.job.id for found in history.attempts_between(*period, **more)]
+
+    assert between(None, None) == [1, 2, 4]
+    assert between(15, 22) == [2]
+    assert between(100, None) == [4]
+    assert between(None, None, project="strasse") == [1, 2]
+    assert between(None, None, array_id=5) == []
+    assert between(None, None, limit=2) == [2, 4]
+
+
+def test_events(history):
+    for wanted, expected in [
+        (EventFilter(), [2, 3]),
+        (EventFilter(after_id=0), [1, 2]),
+        (EventFilter(since=9), [3]),
+        (EventFilter(since=10), []),
+        (EventFilter(job_id=1), [1]),
+        (EventFilter(project="strasse"), [1, 3]),
+        (EventFilter(event="job_failed"), [3]),
+        (EventFilter(source="worker"), [2]),
+    ]:
+        assert ids(history.events(wanted, 2)) == expected, wanted
+
+
+def test_usage_counts_the_part_of_each_run_inside_the_period(db):
+    share = job(1, 2 * HOUR, State.FAILED, project="Vision")
+    pair = job(2, None, State.RUNNING, project="vision")
+    unstarted = job(3, None, State.ASSIGNED, owner="bo")
+    runs = [
+        attempt(share, 0.0, gpu_share=0.5, vram_reserved_gb=12, peak_vram_gb=6, waited_s=10),
+        attempt(pair, HOUR, cpus=4, gpu_share=2, vram_reserved_gb=48, peak_vram_gb=10, waited_s=30),
+        attempt(unstarted, HOUR, host="b", gpu_share=1, started_at=None),
+    ]
+    runs[0].mean_gpu_percent, runs[1].mean_gpu_percent = 20, 80
+    db.commit(adding(share, pair, unstarted, *runs))
+
+    ada, bo = db.history.usage("owner", HOUR, None, now=3 * HOUR)
+    assert ada.model_dump() == pytest.approx(
+        {"key": "ada", "jobs": 2, "attempts": 2, "failures": 1, "gpu_hours": 4.5, "cpu_hours": 9}
+        | {"mean_wait_s": 20, "max_wait_s": 30, "mean_gpu_percent": 60}
+        | {"vram_reserved_gb_hours": 108, "vram_used_gb_hours": 46}
+    )
+    assert (bo.gpu_hours, bo.vram_used_gb_hours, bo.mean_gpu_percent) == (0, None, None)
+    assert [row.jobs for row in db.history.usage("project", None, None, 3 * HOUR)] == [2, 1]
+    (early,) = db.history.usage("host", None, HOUR / 2, 3 * HOUR)
+    assert (early.key, early.gpu_hours) == ("a", pytest.approx(0.25))
+
+
+def test_samples_are_kept_and_long_series_thinned(db):
+    many = [Sample(at=at, ram_gb=at % 2) for at in range(2000)]
+    db.save_samples({"1.0.n": many[:3]}, {"a": many, "b": many[:1]})
+    db.save_samples({"1.0.n": many[:2]}, {"a": many[-1:]})
+    assert db.history.attempt_samples("1.0.n") == many[:2]
+    assert db.history.worker_samples("a", 10, 12) == many[10:13]
+    assert db.history.worker_samples("unknown") == []
+    thinned = db.history.worker_samples("a")
+    assert 400 < len(thinned) < 510
+    assert thinned == sorted(thinned, key=lambda sample: sample.at)
+    assert (thinned[100].ram_gb, thinned[100].vram_gb) == (pytest.approx(0.5, abs=0.2), None)
