@@ -1,18 +1,22 @@
 """Finds the broker for a command, and starts the local one where no other is set."""
 
-from typing import Literal
+from __future__ import annotations
 
-from gpudeck.client.blocking import Client
+from typing import TYPE_CHECKING, Literal
+
 from gpudeck.connection import Connection, configured_url
 from gpudeck.home import Home
 from gpudeck_cli.terminal import say, warn
+
+if TYPE_CHECKING:
+    from gpudeck.client.blocking import Client
 
 Need = Literal["broker", "both", "worker"]
 """What to start locally. With "worker", a fleet in which no agent can run is an error."""
 
 
 def connect(url: str | None, need: Need = "both") -> Client:
-    return Client.of(find_broker(url, need))
+    return _client(find_broker(url, need))
 
 
 def find_broker(url: str | None, need: Need = "both") -> Connection:
@@ -27,12 +31,18 @@ def find_broker(url: str | None, need: Need = "both") -> Connection:
         if need == "worker" and not _has_worker(connection):
             raise started.agent_fault
         warn(str(started.agent_fault))
-    elif started.broker or started.agent:
-        parts = ["broker"] * started.broker + ["agent"] * started.agent
-        say(f"Started the local {' and '.join(parts)}; `gpudeck down` stops them.", "dim")
+    elif parts := ["broker"] * started.broker + ["agent"] * started.agent:
+        them = "them" if len(parts) > 1 else "it"
+        say(f"Started the local {' and '.join(parts)}; `gpudeck down` stops {them}.", "dim")
     return connection
 
 
+def _client(connection: Connection) -> Client:
+    from gpudeck.client.blocking import Client
+
+    return Client.of(connection)
+
+
 def _has_worker(connection: Connection) -> bool:
-    with Client.of(connection) as client:
+    with _client(connection) as client:
         return any(worker.state == "online" for worker in client.workers())

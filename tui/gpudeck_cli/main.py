@@ -1,7 +1,6 @@
 """The entry point: finds the command, runs it, and turns what goes wrong into a sentence."""
 
 import argparse
-import io
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.lean import skip_unused_imports
 from gpudeck_cli.parser import Parser, UsageError
-from gpudeck_cli.terminal import say
+from gpudeck_cli.terminal import drop_output, prepare_streams, say
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
 _EXAMPLES = """
@@ -24,8 +23,7 @@ gpudeck submit --help
 
 def main(argv: Sequence[str] | None = None) -> int:
     skip_unused_imports()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # the locale may lack a job's characters
+    prepare_streams()
     try:
         try:
             return _run(sys.argv[1:] if argv is None else argv) or 0
@@ -37,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        _drop_output()
+        drop_output()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        _drop_output()
+        drop_output()
         say(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
         return 1
 
@@ -59,6 +57,7 @@ def _run(words: Sequence[str]) -> int | None:
         from gpudeck_cli.commands.completion import complete
 
         complete()
+    _require_text(words)
     at = _verb_position(words)
     args = _top_parser().read(words[:at], argparse.Namespace(url=None))
     if at == len(words):
@@ -69,10 +68,16 @@ def _run(words: Sequence[str]) -> int | None:
     if verb == "help":
         return _run([*rest, "--help"])
     if verb not in commands.SUMMARIES:
-        guess = did_you_mean(verb, commands.SUMMARIES)
+        guess = did_you_mean(commands.ELSEWHERE.get(verb, verb), commands.SUMMARIES)
         raise UsageError(f"There is no command {verb!r}{guess}; see `gpudeck --help`.")
     parser = Parser(f"gpudeck {verb}")
     return commands.declare(verb, parser).run(parser.read(rest, args))
+
+
+def _require_text(words: Sequence[str]) -> None:
+    for word in words:
+        if word.encode(errors="replace").decode() != word:
+            raise UsageError(f"{os.fsencode(word)!r} is not UTF-8 text; put it in a script.")
 
 
 def _verb_position(words: Sequence[str]) -> int:
@@ -92,8 +97,3 @@ def _top_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"gpudeck {__version__}")
     parser.add_url()
     return parser
-
-
-def _drop_output() -> None:
-    """Python flushes standard output once more as it exits, and would complain again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

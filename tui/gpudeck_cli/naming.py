@@ -1,16 +1,21 @@
 """The jobs that ids, ranges and arrays stand for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck.wire.job import ArrayStatus, Job
 from gpudeck.wire.state import State
 from gpudeck_cli.parser import Parser, reader
+
+if TYPE_CHECKING:
+    from gpudeck.client.blocking import Client
+    from gpudeck.wire.job import ArrayStatus, Job
+    from gpudeck_cli.glance import Glance
 
 ENDED_BADLY = [state for state in State if state.is_final and state is not State.COMPLETED]
 _PAGE = 2000
@@ -73,7 +78,7 @@ def jobs_of(client: Client, ref: JobRef) -> list[Job]:
     return found[::-1]
 
 
-def newest_first(client: Client, size: int = _PAGE, **filters: Any) -> Iterator[Job]:
+def newest_first(client: Client | Glance, size: int = _PAGE, **filters: Any) -> Iterator[Job]:
     """Pages by id, so that a job submitted meanwhile makes none show twice."""
     while True:
         page = client.jobs(limit=size, **filters).jobs

@@ -64,6 +64,10 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=30)
 
+    def _get_help_string(self, action: argparse.Action) -> str:
+        text = action.help or ""
+        return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
 
 def reader(parse: Callable[[str], T]) -> Callable[[str], T]:
     """An argument type that shows the sentence of `parse`, which argparse would replace."""

@@ -3,6 +3,7 @@
 Every function here takes text as users and jobs gave it, and lets no control code through.
 """
 
+import io
 import json
 import os
 import sys
@@ -12,6 +13,20 @@ from typing import TextIO
 from gpudeck.drawn import one_line
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
+
+
+def prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller, as with >&-
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the locale may lack a job's characters
+
+
+def drop_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain again."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def line(text: str = "", style: str = "") -> None:

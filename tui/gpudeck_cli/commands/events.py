@@ -69,9 +69,8 @@ def _follow(fetch: Callable[..., list[Event]], events: list[Event], *, as_json: 
             if as_json:
                 print_json(event, indent=None)
             else:
-                line(
-                    f"{moment(event.ts)}  {event.event:18} {event.job_id or '':>6}  {_detail(event)}"
-                )
+                what = f"{event.event:18} {event.job_id or '':>6}"
+                line(f"{moment(event.ts)}  {what}  {_detail(event)}")
         sys.stdout.flush()
         time.sleep(0 if events else _POLL_S)
         events = outlast(partial(fetch, after_id=last, limit=limits.PAGE_SIZE))

@@ -1,20 +1,26 @@
 """List the newest jobs and, unless --state or --limit is given, any older ones that still run."""
 
+from __future__ import annotations
+
 from argparse import Namespace
+from contextlib import closing
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client
 from gpudeck.errors import BadValue, did_you_mean
 from gpudeck.refs import parse_ref
-from gpudeck.wire.job import Job
 from gpudeck.wire.state import LIVE_STATES, State
-from gpudeck_cli.connect import connect
+from gpudeck_cli.connect import find_broker
+from gpudeck_cli.glance import Glance
 from gpudeck_cli.naming import newest_first
 from gpudeck_cli.parser import Parser, reader, whole_number
 from gpudeck_cli.show.jobs import print_jobs
 from gpudeck_cli.terminal import print_json, say
+
+if TYPE_CHECKING:
+    from gpudeck.client.blocking import Client
+    from gpudeck.wire.job import Job
 
 EXAMPLES = """
 gpudeck list --mine --state live
@@ -43,15 +49,15 @@ def arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with connect(args.url) as client:
+    with closing(Glance(find_broker(args.url))) as glance:
         filters = {
             "project": args.project,
-            "owner": client.whoami().name if args.mine else args.owner,
+            "owner": glance.client.whoami().name if args.mine else args.owner,
             "worker": args.host,
             "array_id": args.array and args.array.first,
             "warnings_only": args.warnings,
         }
-        jobs, total = _fetch(client, args, filters)
+        jobs, total = _fetch(glance.client if args.json else glance, args, filters)
     if args.json:
         print_json(jobs)
     elif jobs:
@@ -64,7 +70,9 @@ def run(args: Namespace) -> None:
         say(f"{len(jobs):,} of {total:,} jobs; --limit or --all shows more.", "dim")
 
 
-def _fetch(client: Client, args: Namespace, filters: dict[str, Any]) -> tuple[list[Job], int]:
+def _fetch(
+    client: Client | Glance, args: Namespace, filters: dict[str, Any]
+) -> tuple[list[Job], int]:
     limit = args.limit or (limits.PAGE_SIZE if args.json else _SCREENFUL)
     page = client.jobs(states=args.state, limit=min(limit, limits.PAGE_SIZE), **filters)
     jobs = page.jobs

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck.client.blocking import Client
-from gpudeck.errors import Refused
 from gpudeck.home import Home
 from gpudeck.submitting.environment import capture_env
 from gpudeck.submitting.folder import current_folder
 from gpudeck.submitting.options import build_request
 from gpudeck.wire.job import ArraySubmitted, Job
-from gpudeck.wire.preflight import Problem
-from gpudeck.wire.request import JobRequest
 from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
 from gpudeck_cli.asking.arrays import array_fields
 from gpudeck_cli.asking.flags import add_job_flags, given_fields, has_files
@@ -36,7 +33,9 @@ gpudeck submit --stdin --max-parallel 4 < commands.txt
 
 def arguments(parser: Parser) -> None:
     parser.usage = "gpudeck submit [FLAGS] -- COMMAND [ARGUMENT ...]"
-    parser.add_argument("cmd", nargs=REMAINDER, metavar="COMMAND", help="with its arguments")
+    parser.add_argument(
+        "cmd", nargs=REMAINDER, metavar="COMMAND", help="the program and its arguments"
+    )
     add_answer_flags(parser, can_wait=True)
     parser.add_argument("--timings", action="store_true", help="show where the time went")
     add = add_job_flags(parser)["Array"].add_argument
@@ -60,7 +59,8 @@ def run(args: Namespace) -> int:
         request = build_request(fields)
         if args.dry_run:
             return show_dry_run(client.preflight(request), args, timings=args.timings)
-        return _report(client, _send(client, request), args)
+        made = client.submit_array(request) if request.array_count else client.submit(request)
+        return _report(client, made, args)
 
 
 def _fields(args: Namespace) -> dict[str, Any]:
@@ -73,16 +73,6 @@ def _fields(args: Namespace) -> dict[str, Any]:
     if "cwd" not in fields:
         fields["cwd"] = current_folder()
     return fields | {"submitted_via": "cli"}
-
-
-def _send(client: Client, request: JobRequest) -> Job | ArraySubmitted:
-    try:
-        return client.submit_array(request) if request.array_count else client.submit(request)
-    except Refused as refusal:
-        if refusal.problems and len(request.cmd) == 1 and " " in request.cmd[0]:
-            hint = "The command is one word with spaces in it; drop the quotes, or add --shell."
-            refusal.problems.append(Problem(message=hint, severity="warning"))
-        raise
 
 
 def _report(client: Client, made: Job | ArraySubmitted, args: Namespace) -> int:

@@ -1,13 +1,18 @@
 """Jobs as rows, and how one ended."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import format_duration, format_size
-from gpudeck.wire.job import Job
 from gpudeck.wire.state import State
 from gpudeck_cli.show import values
 from gpudeck_cli.show.table import Cell, Column, Styled, print_table
+
+if TYPE_CHECKING:
+    from gpudeck.wire.job import Job
 
 _STYLES = {
     State.QUEUED: "yellow",

@@ -1,9 +1,11 @@
 """Faults and warnings on standard error, with each way out as the flags to type."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpudeck.submitting.equivalent import equivalent_command
+from gpudeck.submitting.options import OPTIONS
 from gpudeck.wire.preflight import Problem
 from gpudeck_cli.terminal import say, warn
 
@@ -11,13 +13,22 @@ from gpudeck_cli.terminal import say, warn
 def say_problems(problems: Iterable[Problem]) -> None:
     for problem in problems:
         if problem.severity == "error":
-            say(problem.message)
+            say(_in_flags(problem))
         else:
-            warn(problem.message)
+            warn(_in_flags(problem))
         flags = [(flags_for(offer.changes), offer.label) for offer in problem.offers]
         size = max((len(typed) for typed, _ in flags), default=0)
         for typed, label in flags:
             say(f"  {typed:{size}}  {label}", "cyan")
+
+
+def _in_flags(problem: Problem) -> str:
+    """A sentence that begins with a field's name or label begins with its flag instead."""
+    for option in OPTIONS:
+        if option.field == problem.field:
+            names = rf"{re.escape(option.field)}(?=:| must)|{option.label}(?=:)"
+            return re.sub(f"^(?:{names})", option.flag, problem.message)
+    return problem.message
 
 
 def flags_for(changes: Mapping[str, Any]) -> str:

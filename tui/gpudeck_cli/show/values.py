@@ -1,11 +1,16 @@
 """Small values in the words that every command uses for them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from gpudeck.units import format_duration
-from gpudeck.wire.job import Etas
+
+if TYPE_CHECKING:
+    from gpudeck.wire.job import Etas
 
 _MOST_RANGES = 12
 
