@@ -20,7 +20,7 @@ class UsageError(GpudeckError):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, **options: Any) -> None:
-        defaults = {"allow_abbrev": False, "formatter_class": _Formatter}
+        defaults: dict[str, Any] = {"allow_abbrev": False, "formatter_class": _Formatter}
         super().__init__(prog, **(defaults | options))
 
     def describe(self, text: str, examples: str) -> None:

@@ -1,14 +1,18 @@
 """Arrays whose members come from a table or from standard input."""
 
+import re
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from gpudeck import limits
-from gpudeck.errors import GpudeckError
+from gpudeck.errors import GpudeckError, did_you_mean
 from gpudeck.submitting.shell import shell_command
 from gpudeck_cli.parser import UsageError
-from gpudeck_cli.terminal import say
+from gpudeck_cli.terminal import say, warn
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d]\w*)\}")
 
 
 def array_fields(args: Namespace, fields: dict[str, Any]) -> dict[str, Any]:
@@ -19,9 +23,24 @@ def array_fields(args: Namespace, fields: dict[str, Any]) -> dict[str, Any]:
         raise UsageError("Give only one of --count, --sweep, --sweep-file and --stdin.")
     if args.stdin_lines:
         return _from_lines(fields)
+    return _from_table(args.sweep_file, fields.get("cmd", []))
+
+
+def _from_table(path: Path, cmd: list[str]) -> dict[str, Any]:
     from gpudeck_cli.sweepfile import read_sweep_file
 
-    columns = read_sweep_file(args.sweep_file)
+    columns = read_sweep_file(path)
+    by_folded = {name.casefold(): cells for name, cells in columns.items()}
+    wanted = dict.fromkeys(name for word in cmd for name in _PLACEHOLDER.findall(word))
+    for name in [name for name in wanted if name not in columns and name != "i"]:
+        if cells := by_folded.get(name.casefold()):
+            columns = {k: v for k, v in columns.items() if v is not cells or k in wanted}
+            columns[name] = cells
+            continue
+        lack = f"{path} has no column {name!r}{did_you_mean(name, columns)}"
+        if any(word.rpartition("=")[2] == f"{{{name}}}" for word in cmd):
+            raise GpudeckError(f"{lack}; its columns are {', '.join(columns)}.")
+        warn(f"{lack}, so {{{name}}} stays as it is.")  # braces inside a word may be code
     return {"sweep": [{"key": k, "values": v} for k, v in columns.items()], "sweep_mode": "zip"}
 
 

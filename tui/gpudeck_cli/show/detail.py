@@ -85,7 +85,7 @@ def _attempt_row(attempt: Attempt) -> list[Cell]:
         values.place(attempt.worker, attempt.gpu_indices),
         attempt.pid,
         values.moment(started),
-        started and format_duration(values.seconds_between(started, attempt.finished_at)),
+        format_duration(values.seconds_between(started, attempt.finished_at)) if started else None,
         attempt.exit_code,
         format_size(attempt.peak_vram_gb),
         format_size(attempt.peak_ram_gb),

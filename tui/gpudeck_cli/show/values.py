@@ -16,7 +16,7 @@ _MOST_RANGES = 12
 
 
 def moment(when: datetime | None) -> str | None:
-    return when and when.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    return when.astimezone().strftime("%Y-%m-%d %H:%M:%S") if when else None
 
 
 def seconds_between(start: datetime, end: datetime | None = None) -> float:
@@ -24,7 +24,7 @@ def seconds_between(start: datetime, end: datetime | None = None) -> float:
 
 
 def dated(when: datetime | None) -> str | None:
-    return when and f"{moment(when)} ({format_duration(seconds_between(when))} ago)"
+    return f"{moment(when)} ({format_duration(seconds_between(when))} ago)" if when else None
 
 
 def percent(value: float | None) -> str | None:
