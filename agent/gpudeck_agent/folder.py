@@ -10,13 +10,13 @@ stop          asks the supervisor to stop the job
 
 import json
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Self
 
 from gpudeck.wire.agent import Assignment
 from gpudeck.wire.base import Message
-from gpudeck_agent.supervisor.journal import ENV, LOG, PLAN, STOP, Status, read_status
+from gpudeck_agent.supervisor.journal import ENV, LOG, PLAN, STOP, Journal, Status, read_status
 from gpudeck_agent.supervisor.plan import Plan
 
 RECORD = "attempt.json"
@@ -65,7 +65,9 @@ class AttemptFolder:
 
     def log_size(self) -> int:
         try:
-            return os.stat(self.log).st_size
+            # On NFS only opening a file brings its size up to date.
+            with open(self.log, "rb", buffering=0) as file:
+                return os.fstat(file.fileno()).st_size
         except FileNotFoundError:
             return 0
 
@@ -75,6 +77,16 @@ class AttemptFolder:
                 return os.pread(file.fileno(), most, offset)
         except FileNotFoundError:
             return b""
+
+    def empty_log(self) -> None:
+        with suppress(OSError):
+            os.truncate(self.log, 0)
+
+    def write_end(self, status: Status) -> None:
+        """In a supervisor's place. If the disk refuses, the same end is found again later."""
+        with suppress(OSError), closing(Journal(self.path)) as journal:
+            journal.add(**status._asdict())
+        self.drop_secrets()
 
     def write_plan(self, plan: Plan) -> None:
         _write(f"{self.path}/{PLAN}", plan.encode())

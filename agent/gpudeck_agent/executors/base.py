@@ -46,42 +46,52 @@ class Gone:
     reason: Ending
     detail: str
     exit_code: int | None = None
+    note: str | None = None
 
 
 Sighting = Unstarted | Alive | Gone
 
 
-class Executor(Protocol):
-    # Holds the folders of attempts and jobs; a supervisor must see it under the same path.
-    root: Path
-    # Whether jobs run on other machines. Their pids then mean nothing here, the agent sets no
-    # CUDA_VISIBLE_DEVICES, and `start` gets a thread of its own.
-    remote: bool
-
-    def describe(self, facts: HostFacts) -> HostFacts:
-        """This machine's facts, changed to those of the worker. Called for each heartbeat."""
+class Starter(Protocol):
+    """Called on the agent's loop, so none of these may wait."""
 
     def start(self, folder: AttemptFolder, assignment: Assignment, plan: Plan) -> None:
         """Raises StartFailed."""
 
     def find(self, folder: AttemptFolder) -> Sighting:
-        """Asked after a restart, then each second until the attempt ends. It must not wait."""
+        """Asked after a restart, then each second until the attempt ends."""
 
     def stop(self, folder: AttemptFolder) -> None:
-        """The folder has its stop file, which a supervisor sees in a second. It must not wait."""
+        """The folder has its stop file, which a supervisor sees in a second."""
+
+
+class Executor(Starter, Protocol):
+    # Holds the folders of attempts and jobs; a supervisor must see it under the same path.
+    root: Path
+    # Whether jobs run on other machines, whose pids and boots mean nothing here.
+    remote: bool
+
+    def describe(self, facts: HostFacts) -> HostFacts:
+        """This machine's facts, changed to those of the worker. Called for each heartbeat."""
+
+    def explain(self, folder: AttemptFolder) -> Gone | None:
+        """A truer cause than the supervisor's for an attempt that failed."""
 
     def probe(self, probe: Probe) -> ProbeResult:
-        """Has a thread of its own."""
+        """Has a thread of its own. The agent adds what it finds of the folder and the program."""
 
     def close(self) -> None:
         """The agent is leaving; its jobs go on."""
 
 
 class Containers(Protocol):
-    """Runs the attempts that have an `image`. Only `runtimes` is called on the agent's loop."""
+    """Runs the attempts that have an `image`. None of it is called on the agent's loop."""
 
     def runtimes(self) -> list[str]:
         """The names of those that work here."""
+
+    def notes(self) -> list[str]:
+        """What an operator should know of them."""
 
     def prepare(self, assignment: Assignment, cancelled: Event) -> None:
         """Gets the image, or returns early once `cancelled` is set. Raises StartFailed."""

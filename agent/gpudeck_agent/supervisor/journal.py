@@ -8,6 +8,7 @@ one took, so most file systems accept them even when full.
 import fcntl
 import json
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 STATUS = "status"
@@ -38,6 +39,7 @@ class Status(NamedTuple):
     tmp_dir: str | None = None
     cgroup: str | None = None
     cleanup_cmd: list[str] | None = None
+    checkpoint_dir: str | None = None
 
 
 def read_status(folder: str) -> Status:
@@ -53,6 +55,14 @@ def read_status(folder: str) -> Status:
         except (ValueError, TypeError):
             continue  # torn by a crash
     return Status(**{name: value for name, value in known.items() if name in Status._fields})
+
+
+def stop_asked(folder: str, *, shared: bool) -> bool:
+    """NFS remembers for a minute that a name was missing, but not once the folder is listed."""
+    if shared:
+        with suppress(OSError):
+            return STOP in os.listdir(folder)
+    return os.path.exists(f"{folder}/{STOP}")
 
 
 class Journal:
@@ -86,7 +96,8 @@ class Journal:
         return True
 
     def sync(self) -> None:
-        os.fsync(self._fd)
+        with suppress(OSError):
+            os.fsync(self._fd)
 
     def close(self) -> None:
         os.close(self._fd)

@@ -24,6 +24,8 @@ class Plan(NamedTuple):
     tmp_dir: str | None = None
     # A named pipe that takes the attempt's key whenever there is news.
     doorbell: str | None = None
+    # Whether the folder is on a network file system, and the agent on another machine.
+    shared: bool = False
     # Words put before `cmd` once its program has been found.
     launcher: Sequence[str] = ()
     cgroup: str | None = None

@@ -1,0 +1,1 @@
+"""The files that come with a job, and those that it leaves."""

@@ -1,0 +1,1 @@
+"""Everything that the agent says to the broker. It only dials out."""

@@ -1,0 +1,63 @@
+"""Turns an assignment into what its supervisor is told."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gpudeck.wire.agent import Assignment
+from gpudeck.wire.readings import CardReading
+from gpudeck_agent.files.places import JobPlaces
+from gpudeck_agent.folder import AttemptFolder
+from gpudeck_agent.readings import visible_devices
+from gpudeck_agent.supervisor.plan import Plan
+
+
+@dataclass(frozen=True)
+class Planner:
+    places: JobPlaces
+    tmp_root: str
+    doorbell: str
+    cards: Callable[[], Sequence[CardReading]]
+
+    def plan(self, folder: AttemptFolder, assignment: Assignment, staged_cwd: str | None) -> Plan:
+        checkpoints = self.places.checkpoints(assignment.job_key)
+        cwd = staged_cwd or _expanded(assignment.cwd)
+        private = self.places.work(assignment.job_key)
+        # Short, since the path of a socket in it may have about 100 bytes.
+        tmp_dir = f"{self.tmp_root}/gpudeck-{assignment.job_id}-{os.urandom(4).hex()}"
+        return Plan(
+            folder=folder.path,
+            cmd=assignment.cmd,
+            cwd=cwd or private,
+            env=self._env(assignment, checkpoints, tmp_dir),
+            log_cap_bytes=assignment.log_cap_bytes,
+            grace_s=assignment.grace_s,
+            max_wall_s=assignment.max_wall_s,
+            idle_timeout_s=assignment.idle_timeout_s,
+            stdin=_expanded(assignment.stdin),
+            stdout=_expanded(assignment.stdout),
+            stderr=_expanded(assignment.stderr),
+            append=assignment.attempt > 0,
+            make_dirs=[checkpoints] if cwd else [checkpoints, private],
+            tmp_dir=tmp_dir,
+            doorbell=self.doorbell,
+        )
+
+    def _env(self, assignment: Assignment, checkpoints: str, tmp_dir: str) -> dict[str, str]:
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": tmp_dir,
+            **assignment.env,
+            "GPUDECK_JOB_ID": str(assignment.job_id),
+            "GPUDECK_ATTEMPT": str(assignment.attempt),
+            "GPUDECK_CHECKPOINT_DIR": checkpoints,
+            "CUDA_VISIBLE_DEVICES": visible_devices(assignment.claim, self.cards()),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        }
+        if assignment.array_index is not None:
+            env["GPUDECK_ARRAY_INDEX"] = str(assignment.array_index)
+        return env
+
+
+def _expanded(path: str | None) -> str | None:
+    return path and os.path.expanduser(path)

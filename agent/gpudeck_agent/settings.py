@@ -1,0 +1,45 @@
+"""The table [agent]. docs/agent.md explains each key."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field
+
+from gpudeck.config import ConfigFile
+from gpudeck.home import Home
+from gpudeck.wire.base import Gib, Label, Name, PathText, Seconds, Typed
+from gpudeck.wire.problems import validated
+from gpudeck_agent.executors.containers.settings import ContainerSettings
+from gpudeck_agent.executors.slurm.settings import SlurmSettings
+
+_DAY_S = 86400.0
+
+
+def _listed(value: Any) -> Any:
+    """Takes "a, b" too, as the flags do."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+_Tags = Annotated[list[Label], BeforeValidator(_listed)]
+_Sizes = Annotated[list[Annotated[Gib, Field(gt=0)]], BeforeValidator(_listed)]
+
+
+class AgentSettings(Typed):
+    name: Name | None = None
+    cpus: float | None = Field(None, gt=0, le=1e6)
+    ram_gb: Gib | None = None
+    tags: _Tags = []
+    simulate_gpus: _Sizes | None = None
+    tmp_dir: PathText | None = None
+    cache_gb: Gib = 20
+    keep_outputs_s: Seconds = 7 * _DAY_S
+    keep_checkpoints_s: Seconds = 30 * _DAY_S
+    containers: ContainerSettings = Field(default_factory=ContainerSettings)
+    slurm: SlurmSettings = Field(default_factory=SlurmSettings)
+
+    @classmethod
+    def read(cls, home: Home, **flags: object) -> Self:
+        configured = ConfigFile.read(home.config_file).table(cls, "agent")
+        given = {key: value for key, value in flags.items() if value}
+        return validated(cls, dict(configured) | given)

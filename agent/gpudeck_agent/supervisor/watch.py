@@ -1,0 +1,151 @@
+"""Watches a started job until the last of its processes is gone."""
+
+import os
+import sys
+import time
+from math import inf
+
+from gpudeck_agent.supervisor.journal import stop_asked
+from gpudeck_agent.supervisor.output import Output
+from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.senses import POKE, Senses
+from gpudeck_agent.supervisor.stopping import Stopper, run_quietly
+from gpudeck_agent.supervisor.system import Process, family, oom_kills, processes
+from gpudeck_agent.supervisor.verdict import Verdict
+
+_TICK_S = 1.0
+_FIRST_TICK_S = 0.02
+# Helpers such as `tee` or Python's resource tracker leave by themselves just after the job.
+_LINGER_S = 0.2
+_RSS_UNITS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
+_TERMINATED = "Its supervisor was told to end (SIGTERM), as happens when a host shuts down."
+
+
+class Watch:
+    def __init__(
+        self, plan: Plan, senses: Senses, pid: int, output: Output, env: dict[str, str]
+    ) -> None:
+        self._plan, self._senses, self._pid = plan, senses, pid
+        self._output, self._env = output, env
+        self._started_at = time.monotonic()
+        self._tick_at = self._started_at + _FIRST_TICK_S
+        self._stopper: Stopper | None = None
+        self._killing = False
+        self._has_children = True
+        self._oom_kills: list[int] = []
+        self.wait_status: int | None = None
+        self.peak_ram_gb: float | None = None
+        self.stopped = False
+        self.limit: Verdict | None = None
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        while self.wait_status is None:
+            self._wait(self._enforce())
+        self._clear()
+        self._output.drain()
+
+    @property
+    def kernel_killed(self) -> bool:
+        """The count is host-wide, so only a rise in the job's last two seconds is believed."""
+        return bool(self._oom_kills) and oom_kills() > self._oom_kills[0]
+
+    def _wait(self, until: float) -> None:
+        now = time.monotonic()
+        if now >= self._tick_at:
+            self._tick(now)
+        until = min(until, self._tick_at, self._output.tell(now))
+        readable, signals = self._senses.wait(self._output.pipe, max(0, until - now))
+        if readable:
+            self._output.copy()
+        if signals:
+            self._reap()
+        if POKE in signals:
+            self._look_for_stop()
+
+    def _tick(self, now: float) -> None:
+        self._tick_at = now + _TICK_S
+        self._output.tick()
+        self._look_for_stop()
+        self._reap()
+        if self.wait_status is None:
+            self._oom_kills = [*self._oom_kills[-1:], oom_kills()]
+
+    def _look_for_stop(self) -> None:
+        if self.wait_status is None and stop_asked(self._plan.folder, shared=self._plan.shared):
+            self.stopped = True
+
+    def _reap(self) -> None:
+        try:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                if child[0] == self._pid:
+                    self.wait_status = child[1]
+                    self.peak_ram_gb = child[2].ru_maxrss / _RSS_UNITS_PER_GIB
+        except ChildProcessError:
+            self._has_children = False
+
+    def _enforce(self) -> float:
+        """Begins or carries on a stop. Returns when to call again."""
+        if self._stopper is None:
+            due = self._check_limits()
+            if not (self.limit or self.stopped):
+                return due
+            self._stopper = Stopper(self._tree, self._plan.grace_s)
+            if not run_quietly(self._plan.term_cmd, self._env):
+                self._stopper.terminate()
+        if time.monotonic() < self._stopper.kill_at:
+            return self._stopper.kill_at
+        if not self._killing:
+            self._killing = True
+            run_quietly(self._plan.kill_cmd, self._env)
+        self._stopper.step()
+        return time.monotonic() + self._stopper.pause_s()
+
+    def _check_limits(self) -> float:
+        plan, now = self._plan, time.monotonic()
+        wall_at = self._started_at + (plan.max_wall_s or inf)
+        if now >= self._idle_at():
+            self._output.tick()
+            self._output.copy()
+        if self._senses.terminated:
+            self._look_for_stop()
+            self.limit = None if self.stopped else ("supervisor_killed", _TERMINATED)
+        elif now >= wall_at:
+            self.limit = "wall_timeout", f"It reached its time limit of {plan.max_wall_s:,.10g} s."
+        elif now >= self._idle_at():
+            self.limit = "idle_timeout", f"It printed nothing for {plan.idle_timeout_s:,.10g} s."
+        return min(wall_at, self._idle_at())
+
+    def _idle_at(self) -> float:
+        return self._output.heard_at + (self._plan.idle_timeout_s or inf)
+
+    def _clear(self) -> None:
+        run_quietly(self._plan.cleanup_cmd, self._env)
+        linger_until = time.monotonic() + (0 if self._stopper else _LINGER_S)
+        while self._has_children and time.monotonic() < linger_until:
+            self._wait(linger_until)
+        if self._senses.is_subreaper and not self._has_children:
+            return
+        stopper = self._stopper or Stopper(self._tree, self._plan.grace_s)
+        left = stopper.terminate()
+        if left and not (self._stopper or self._plan.cleanup_cmd):
+            what = "1 process, which was" if left == 1 else f"{left} processes, which were"
+            self.notes.append(f"The job left behind {what} stopped.")
+        self._see_out(stopper)
+        if stopper.out_of_reach:
+            pids = ", ".join(map(str, sorted(stopper.out_of_reach)))
+            self.notes.append(f"Processes of another user could not be stopped: {pids}.")
+
+    def _see_out(self, stopper: Stopper) -> None:
+        # One that forks and exits again and again can hide from a list, but not from `wait`.
+        while not stopper.step() or (self._has_children and not stopper.out_of_reach):
+            until, had_children = time.monotonic() + stopper.pause_s(), self._has_children
+            while time.monotonic() < until and self._has_children == had_children:
+                self._wait(until)
+
+    def _tree(self) -> list[Process]:
+        table, me = processes(), os.getpid()
+        roots = [each.pid for each in table if each.parent == me]
+        if not self._senses.is_subreaper:
+            roots = [each.pid for each in table if each.session == self._pid]
+        return family(table, roots)

@@ -1,0 +1,1 @@
+"""What the host and each attempt use, and how far each attempt has come."""
