@@ -100,7 +100,11 @@ def _entry(source: Source, hashed: bool) -> StagedFile:
         status = os.fstat(file.fileno())
         digest = hashlib.file_digest(file, "sha256") if hashed else hashlib.sha256()
         size = file.tell() if hashed else status.st_size
-    fields = {"digest": digest.hexdigest(), "size": size, "executable": bool(status.st_mode & 0o100)}
+    fields = {
+        "digest": digest.hexdigest(),
+        "size": size,
+        "executable": bool(status.st_mode & 0o100),
+    }
     return validated(StagedFile, {"path": source.path, **fields})
 
 

@@ -26,4 +26,9 @@ def _words(option: Option, value: Any) -> list[str]:
         flag = option.flag if value else option.off_flag
         return [flag] if flag and value is not None else []
     texts = [""] if value is None else option.kind.write(value)
-    return [word for text in texts for word in (option.flag, text)]
+    return [word for text in texts for word in flagged(option.flag, text)]
+
+
+def flagged(flag: str, value: str) -> list[str]:
+    """On its own, a value like `-x` would be read as a flag."""
+    return [f"{flag}={value}"] if value.startswith("-") else [flag, value]

@@ -53,7 +53,7 @@ def show_command(cmd: Sequence[str]) -> str:
 def typed_command(cmd: Sequence[str]) -> str:
     """The line that a user would type into the form to get this command."""
     line = cmd[-1]
-    if list(cmd) == shell_command(line) and line.isprintable() and needs_shell(line):
+    if list(cmd) == shell_command(line.strip()) and line.isprintable() and needs_shell(line):
         return line
     return show_command(cmd)
 

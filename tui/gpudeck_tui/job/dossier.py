@@ -1,0 +1,62 @@
+"""All that the broker knows of one job."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpudeck.client.asynchronous import AsyncClient
+from gpudeck.errors import Refused
+from gpudeck.refs import JobRef, parse_ref
+from gpudeck.wire.job import ArrayStatus, Attempt, Event, Job, Output, Timing
+from gpudeck.wire.preflight import Why
+from gpudeck.wire.state import State
+
+T = TypeVar("T")
+
+_PARENTS_SHOWN = 12
+_EVENTS_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Dossier:
+    job: Job
+    attempts: Sequence[Attempt]
+    events: Sequence[Event]
+    timings: Sequence[Timing]
+    why: Why | None
+    output: Output | None
+    parents: dict[JobRef, Job | ArrayStatus | None]
+    """The first few. None for a range, and for one that the broker has forgotten."""
+
+
+async def load(client: AsyncClient, job_id: int, last_lines: int) -> Dossier:
+    job = await client.job(job_id)
+    attempts, events, timings, why = await asyncio.gather(
+        client.attempts(job_id),
+        client.events(job_id=job_id, limit=_EVENTS_SHOWN),
+        client.timings(job_id),
+        _if_there(client.why(job_id)),
+    )
+    output = None
+    if attempts and job.state is not State.ASSIGNED:
+        latest = attempts[-1].number
+        output = await _if_there(client.output(job_id, lines=last_lines, attempt=latest))
+    refs = [parse_ref(parent) for parent in job.depends_on[:_PARENTS_SHOWN]]
+    parents = await asyncio.gather(*(_parent(client, ref) for ref in refs))
+    return Dossier(
+        job, attempts, events, timings, why, output, dict(zip(refs, parents, strict=True))
+    )
+
+
+async def _parent(client: AsyncClient, ref: JobRef) -> Job | ArrayStatus | None:
+    if ref.is_array:
+        return await _if_there(client.array(ref.first))
+    return await _if_there(client.job(ref.first)) if ref.first == ref.last else None
+
+
+async def _if_there(answer: Awaitable[T]) -> T | None:
+    try:
+        return await answer
+    except Refused:
+        return None

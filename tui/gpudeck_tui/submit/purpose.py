@@ -1,0 +1,80 @@
+"""What the form is for: a new job, a rerun or an edit."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from gpudeck.client.asynchronous import AsyncClient, connection_of
+from gpudeck.home import Home
+from gpudeck.submitting.environment import capture_env
+from gpudeck.submitting.options import build_request
+from gpudeck.wire.job import Job
+from gpudeck.wire.preflight import Preflight
+from gpudeck.wire.request import JobRequest
+from gpudeck_tui.submit.fields import Texts
+from gpudeck_tui.submit.reading import Reading, texts_of
+
+
+class Purpose(ABC):
+    client: AsyncClient
+    title: str
+    verb: tuple[str, ...]
+    """The start of the equal command."""
+    before: Texts
+    """What the fields hold if nothing is asked for."""
+
+    @abstractmethod
+    async def check(self, reading: Reading) -> Preflight: ...
+
+    @abstractmethod
+    async def send(self, reading: Reading, key: str) -> int:
+        """The job's id, or that of an array's first member."""
+
+
+class NewJob(Purpose):
+    title = "New job"
+    verb = ("submit",)
+
+    def __init__(self, client: AsyncClient, home: Home, here: str) -> None:
+        self.client, self._home = client, home
+        self.before = {"cwd": here}
+
+    async def check(self, reading: Reading) -> Preflight:
+        return await self.client.preflight(self._request(reading))
+
+    async def send(self, reading: Reading, key: str) -> int:
+        request = self._request(reading)
+        if request.array_count:
+            return (await self.client.submit_array(request, idempotency_key=key)).array_id
+        return (await self.client.submit(request, idempotency_key=key)).id
+
+    def _request(self, reading: Reading) -> JobRequest:
+        token = connection_of(self.client).token
+        env = capture_env(self._home, token) if reading.inherit else {}
+        fields: dict[str, Any] = {"cwd": self.before["cwd"] or None, **reading.fields}
+        return build_request(fields | {"env": env | fields.get("env", {}), "submitted_via": "tui"})
+
+
+class Rerun(Purpose):
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        self.client, self._id, self.before = client, job.id, texts_of(job)
+        self.title, self.verb = f"Rerun job {job.id}", ("rerun", str(job.id))
+
+    async def check(self, reading: Reading) -> Preflight:
+        return await self.client.preflight_rerun(self._id, **reading.fields)
+
+    async def send(self, reading: Reading, key: str) -> int:
+        return (await self.client.rerun(self._id, **reading.fields)).id
+
+
+class Edit(Purpose):
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        self.client, self._id, self.before = client, job.id, texts_of(job)
+        self.title, self.verb = f"Edit job {job.id}", ("edit", str(job.id))
+
+    async def check(self, reading: Reading) -> Preflight:
+        return await self.client.preflight_edit(self._id, **reading.fields)
+
+    async def send(self, reading: Reading, key: str) -> int:
+        if reading.fields:
+            await self.client.edit(self._id, **reading.fields)
+        return self._id

@@ -1,0 +1,97 @@
+"""Reads the form into the fields to send: all of them, or those that differ from an old job's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpudeck.errors import BadValue, Refused
+from gpudeck.submitting.environment import read_assignments
+from gpudeck.submitting.equivalent import flagged
+from gpudeck.submitting.folder import full_path
+from gpudeck.submitting.options import OPTIONS, Given, Option, chosen_values, read_options
+from gpudeck.submitting.shell import parse_command, split_words, typed_command
+from gpudeck.wire.job import Job
+from gpudeck.wire.preflight import Problem
+from gpudeck_tui.submit.fields import (
+    COMMAND,
+    ENV,
+    FILES,
+    FOLDER,
+    Texts,
+    as_sentence,
+    given,
+    text_of,
+)
+
+
+@dataclass
+class Reading:
+    fields: dict[str, Any] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    snapshot: bool = False
+    inherit: bool = True
+    flags: list[str] = field(default_factory=list)
+    """What the equal command needs besides `fields`."""
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def is_staged(self) -> bool:
+        return self.snapshot or bool(self.files)
+
+
+def texts_of(job: Job) -> dict[str, str]:
+    texts = {option.field: text_of(option, value) for option, value in chosen_values(job).items()}
+    return texts | {"cmd": typed_command(job.cmd), "cwd": job.cwd or ""}
+
+
+def read_form(texts: Texts, before: Texts) -> Reading:
+    """Only a field whose text differs from `before` is read, so nothing is rounded on the way."""
+    reading = Reading(snapshot=texts.get("snapshot") == "yes", inherit=texts.get("inherit") != "no")
+
+    def changed(option: Option) -> bool:
+        return texts.get(option.field, "").strip() != before.get(option.field, "").strip()
+
+    _read_options(reading, texts, changed)
+    if changed(COMMAND):
+        with _noting(reading, COMMAND):
+            in_container = bool(texts.get("image", "").strip())
+            reading.fields["cmd"] = parse_command(texts["cmd"], in_container)
+    _read_surroundings(reading, texts)
+    if reading.is_staged:
+        reading.fields["cwd"] = None
+    elif changed(FOLDER):
+        folder = texts.get("cwd", "").strip()
+        reading.fields["cwd"] = full_path(folder) if folder else None
+        reading.flags += ["--cwd", reading.fields["cwd"]] if folder else ["--no-cwd"]
+    return reading
+
+
+def _read_options(reading: Reading, texts: Texts, changed: Callable[[Option], bool]) -> None:
+    typed: dict[str, Given] = {}
+    for option in filter(changed, OPTIONS):
+        with _noting(reading, option):
+            typed[option.field] = given(option, texts.get(option.field, ""))
+    try:
+        reading.fields |= read_options(typed)
+    except Refused as refusal:
+        reading.problems += refusal.problems
+
+
+def _read_surroundings(reading: Reading, texts: Texts) -> None:
+    with _noting(reading, ENV):
+        if assignments := split_words(texts.get("env", "")):
+            reading.fields["env"] = read_assignments(assignments)
+            reading.flags += [word for each in assignments for word in flagged("--env", each)]
+    with _noting(reading, FILES):
+        reading.files = split_words(texts.get("files", ""))
+        reading.flags += [word for each in reading.files for word in flagged("--file", each)]
+    reading.flags += ["--snapshot"] * reading.snapshot + ["--no-env"] * (not reading.inherit)
+
+
+@contextmanager
+def _noting(reading: Reading, option: Option) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        reading.problems.append(Problem(field=option.field, message=as_sentence(option, error)))

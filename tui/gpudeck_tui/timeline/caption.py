@@ -1,0 +1,98 @@
+"""Under the lanes: the attempt at the cursor, when its lane comes free, and the legend."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.segment import Segment
+
+from gpudeck.drawn import one_line
+from gpudeck.units import format_duration
+from gpudeck_tui.job.verdicts import ahead
+from gpudeck_tui.states import look
+from gpudeck_tui.text import Line, clock_time, fit_line, joined, place, width_of
+from gpudeck_tui.theme import Palette
+from gpudeck_tui.timeline.chart import Lanes
+from gpudeck_tui.timeline.lanes import LaneKey, Span, Track
+from gpudeck_tui.widgets.canvas import Canvas
+
+_GAP = Segment("  ")
+
+
+class Caption(Canvas):
+    def __init__(self, lanes: Lanes) -> None:
+        super().__init__()
+        self._lanes = lanes
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        lanes, ink = self._lanes, self.palette
+        if not lanes.track:
+            return []
+        lines = [[Segment("Nothing ran here in this period.", ink.muted)], []]
+        if span := lanes.selected:
+            lines = [_who(span, ink), [Segment(_when(span, lanes.now), ink.muted)]]
+        if lanes.window.end >= lanes.now:
+            outlook = lane_outlook(lanes.tracks, lanes.track.lane, lanes.now)
+            lines.append([Segment(outlook, ink.info)])
+        return [fit_line(line, width) for line in lines]
+
+
+class Legend(Canvas):
+    def __init__(self, lanes: Lanes) -> None:
+        super().__init__()
+        self._lanes = lanes
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        lanes, ink, window = self._lanes, self.palette, self._lanes.window
+        shown: Counter[str] = Counter()
+        for span in (span for track in lanes.tracks for span in track.spans):
+            if span.end >= window.start and span.start <= window.end:
+                shown[span.bar.kind] += 1
+        line: Line = []
+        for kind, _ in shown.most_common() if len(ink.series) > 1 else ():
+            entry = [Segment("■ ", lanes.colours.of(kind, ink)), Segment(one_line(kind), ink.muted)]
+            if width_of(line + entry) <= width - len("  ··· forecast"):
+                line += [*entry, _GAP]
+        return [[*line, Segment("··· forecast", ink.muted)]]
+
+
+def lane_outlook(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
+    spans = [span for track in tracks if track.lane == lane for span in track.spans]
+    live = [s for s in spans if not s.bar.forecast and (s.is_open or s.end > now)]
+    name = place(lane[0], None if lane[1] is None else [lane[1]])
+    if not live:
+        text = f"{name} runs no job"
+    elif any(span.is_open for span in live):
+        text = f"{name} is busy, with no estimate of how long"
+    else:
+        text = f"{name} is done {ahead(max(span.end for span in live) - now, now)}"
+    if coming := min((s for s in spans if s.bar.forecast), key=lambda s: s.start, default=None):
+        bar = coming.bar
+        text += f"; next is {bar.job_id} of {one_line(bar.owner)}: {one_line(bar.label)}"
+    return text
+
+
+def _who(span: Span, ink: Palette) -> Line:
+    bar, state = span.bar, look(span.bar.state)
+    parts = [
+        Segment(str(bar.job_id), ink.strong),
+        Segment(str(state), state.style(ink)),
+        Segment(one_line(bar.owner), ink.muted),
+        Segment(one_line(bar.label), ink.text),
+    ]
+    return joined(([part] for part in parts), _GAP)
+
+
+def _when(span: Span, now: float) -> str:
+    bar, start, length = (
+        span.bar,
+        clock_time(span.start, now),
+        format_duration(span.end - span.start),
+    )
+    where = place(bar.worker, bar.gpu_indices) + f", attempt {bar.attempt}" * bool(bar.attempt)
+    if bar.forecast:
+        takes = "" if span.is_open else f", for about {length}"
+        return f"{where}: should start {ahead(span.start - now, now)}{takes}"
+    if span.is_open or span.end > now:
+        ends = "" if span.is_open else f"; should end {ahead(span.end - now, now)}"
+        return f"{where}: since {start}, for {format_duration(now - span.start)}{ends}"
+    return f"{where}: {start} to {clock_time(span.end, now)}, for {length}"
