@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Table, func, select
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from gpudeck.wire.state import State
 from gpudeck_broker.store.tables import events, jobs
@@ -13,8 +16,26 @@ from gpudeck_broker.store.text import project_key, storable
 Conditions = list[ColumnElement[bool]]
 
 
+class _Unindexed(FunctionElement[Any]):
+    """A column whose index SQLite must not use: with no statistics, it takes any for a good one."""
+
+    inherit_cache = True
+
+
+@compiles(_Unindexed)
+def _render(element: _Unindexed, compiler: SQLCompiler, **options: Any) -> str:
+    column = compiler.process(element.clauses, **options)
+    return f"+{column}" if compiler.dialect.name == "sqlite" else column
+
+
 def matching(table: Table, **values: Any) -> Conditions:
-    return [table.c[name] == value for name, value in values.items() if value is not None]
+    """Give the most selective column first."""
+    found: Conditions = []
+    for name, value in values.items():
+        if value is not None:
+            column = _Unindexed(table.c[name]) if found else table.c[name]
+            found.append(column == value)
+    return found
 
 
 @dataclass(frozen=True)
@@ -30,15 +51,16 @@ class JobFilter:
     def conditions(self) -> Conditions:
         found = matching(
             jobs,
-            project_key=project_key(self.project),
-            owner=storable(self.owner),
-            worker=storable(self.worker),
             array_id=self.array_id,
+            worker=storable(self.worker),
+            owner=storable(self.owner),
+            project_key=project_key(self.project),
         )
-        if self.states:
-            found.append(jobs.c.state.in_(sorted(map(str, self.states))))
         if self.warnings_only:
             found.append(jobs.c.warning.is_not(None))
+        if self.states:
+            state = _Unindexed(jobs.c.state) if found else jobs.c.state
+            found.append(state.in_(sorted(map(str, self.states))))
         if self.before_id is not None:
             found.append(jobs.c.id < self.before_id)
         return found
@@ -57,8 +79,8 @@ class EventFilter:
         found = matching(
             events,
             job_id=self.job_id,
-            project_key=project_key(self.project),
             event=storable(self.event),
+            project_key=project_key(self.project),
             source=storable(self.source),
         )
         if self.after_id is not None:

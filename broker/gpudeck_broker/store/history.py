@@ -124,7 +124,7 @@ class History:
     ) -> list[Attempt]:
         """Those that overlap the period, oldest first; of too many, the open and last to end."""
         query, end = select(attempts), attempts.c.finished_at
-        if of_jobs := matching(jobs, project_key=project_key(project), array_id=array_id):
+        if of_jobs := matching(jobs, array_id=array_id, project_key=project_key(project)):
             query = query.join(jobs, jobs.c.id == attempts.c.job_id).where(*of_jobs)
         if until is not None:
             query = query.where(attempts.c.assigned_at <= until)

@@ -1,6 +1,8 @@
 """Reading what a broker starts from."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import Connection, Table, select
@@ -14,6 +16,19 @@ _RECENT_ATTEMPTS = 5000
 _RECENT_JOBS = 500
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Millions of new objects, none of them garbage: looking for cycles would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def load(connection: Connection) -> Stored:
     def fetch(query: queries.Query) -> Sequence[Sequence[Any]]:
         return connection.execute(query).all()

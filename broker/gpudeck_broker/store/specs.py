@@ -1,6 +1,5 @@
 """A spec as a row, and back."""
 
-import json
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from gpudeck.wire.request import JobRequest, SweepAxis
 from gpudeck_broker.core.model import Spec
-from gpudeck_broker.store.text import Row, to_json
+from gpudeck_broker.store.text import Row, from_json, to_json
 
 _CACHE_BYTES = 16 * 2**20
 _PARSED_SPEC_BYTES = 3000
@@ -40,7 +39,7 @@ def spec_row(spec: Spec, unused_before: float) -> Row:
 
 
 def without_values(env: str) -> str:
-    return to_json(dict.fromkeys(json.loads(env), ""))
+    return to_json(dict.fromkeys(from_json(env), ""))
 
 
 def read_specs(rows: Iterable[Sequence[Any]]) -> Iterator[Spec]:
@@ -50,12 +49,12 @@ def read_specs(rows: Iterable[Sequence[Any]]) -> Iterator[Spec]:
     sets: dict[tuple[str, ...], frozenset[str]] = {}
     for spec_id, _, manifest, env_erased, details_text, request_text, env in rows:
         if env not in envs:
-            envs[env] = json.loads(env)
-        details = json.loads(details_text)
+            envs[env] = from_json(env)
+        details = from_json(details_text)
         for field in ("given", "lacking"):
             names = tuple(details.get(field, ()))
             details[field] = sets.setdefault(names, frozenset(names))
-        request = _request(blank, json.loads(request_text), envs[env])
+        request = _request(blank, from_json(request_text), envs[env])
         yield Spec(spec_id, request=request, manifest=manifest, env_erased=env_erased, **details)
 
 

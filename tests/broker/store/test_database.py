@@ -119,8 +119,10 @@ def test_a_failed_commit_leaves_nothing_and_quotes_nothing(db):
 def test_text_that_no_database_takes_does_not_fail_a_commit(db):
     made = job(1, ended=2.0)
     made.detail = "a\0b\ud800c"
+    made.spec.request.cmd = [made.detail]
     db.commit(adding(made, attempt(made, detail=made.detail), event(1, payload={"a": made.detail})))
     assert db.history.job(1).detail == "a\ufffdb\ufffdc"
+    assert db.history.job(1).spec.request.cmd == [made.detail]
 
 
 def test_a_submit_is_three_statements_and_rows_whatever_its_size(sqlite_url, connect):
