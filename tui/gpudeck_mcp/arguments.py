@@ -1,0 +1,100 @@
+"""What each tool takes. `submit` takes the API's own request."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from gpudeck import limits
+from gpudeck.wire.base import Digest, Label, Name, Typed
+from gpudeck.wire.request import Cancel as Reason
+from gpudeck.wire.request import JobRequest, Parent
+from gpudeck.wire.state import State
+from gpudeck.wire.worker import WorkerState
+
+LONGEST_WAIT_S = 300
+
+Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID)]
+Jobs = Annotated[Parent, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
+Wait = Annotated[
+    float, Field(ge=0, le=LONGEST_WAIT_S, description="Wait at most this long for the end.")
+]
+PageSize = Annotated[int, Field(ge=1, le=100)]
+Offset = Annotated[int, Field(ge=0, le=limits.LARGEST_ID, description="How many to skip.")]
+
+
+class Submit(JobRequest):
+    wait_s: Wait = 0
+
+    # Accepted, but of no use to a model, so not worth their room in the schema.
+    snapshot: SkipJsonSchema[Digest | None] = None
+    session_id: SkipJsonSchema[Label | None] = None
+    submitted_via: SkipJsonSchema[Label | None] = None
+    fast_path: SkipJsonSchema[bool | None] = None
+
+    def request(self) -> JobRequest:
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"wait_s"}}
+        return JobRequest.model_construct(**{"submitted_via": "mcp"} | given)
+
+
+class Status(Typed):
+    job_id: Parent = Field(description='An id (7) or an array ("A42").')
+    wait_s: Wait = 0
+
+
+class Logs(Typed):
+    job_id: Id
+    lines: int = Field(50, ge=1, le=500)
+    attempt: int | None = Field(None, ge=0, le=10**9, description="From 0; unset, the latest.")
+
+
+class Listing(Typed):
+    states: list[State] = Field([], description="Unset: all.")
+    project: Label | None = None
+    owner: Label | None = None
+    worker: Label | None = None
+    array_id: Id | None = None
+    limit: PageSize = 20
+    offset: Offset = 0
+
+
+class OneJob(Typed):
+    job_id: Id
+
+
+class Cancel(Reason):
+    job_id: Jobs
+
+
+class Preempt(Typed):
+    job_id: Jobs
+
+
+class Rerun(Typed):
+    job_id: Jobs
+    changes: dict[str, Any] = Field({}, description="Fields of submit to change; null resets one.")
+    failed: bool = Field(False, description="Only those that did not complete.")
+    dry_run: bool = Field(False, description="For one job: say what would happen.")
+    wait_s: Wait = 0
+
+
+class Events(Typed):
+    job_id: Id | None = None
+    project: Label | None = None
+    event: Label | None = Field(None, description="One kind, like job_completed.")
+    since: Label | None = Field(None, description='Like "2h", or an ISO date.')
+    after_id: int | None = Field(
+        None, ge=0, le=limits.LARGEST_ID, description="Go on after this event."
+    )
+    limit: PageSize = 20
+
+
+class Workers(Typed):
+    host: Label | None = Field(None, description="One host, card by card.")
+    state: WorkerState | None = None
+    limit: PageSize = 20
+    offset: Offset = 0
+
+
+class WorkerDelete(Typed):
+    host: Name

@@ -1,0 +1,46 @@
+"""The client, with the one request that only the MCP server makes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from gpudeck.client.asynchronous import AsyncClient
+from gpudeck.client.call import Call, one
+from gpudeck.client.following import POLL_S
+from gpudeck.wire.job import ArrayStatus, Job, Output
+
+T = TypeVar("T")
+
+LAST_LINES = 20
+
+
+class JobWithOutput(Job):
+    output: Output | None = None
+
+
+class Broker(AsyncClient):
+    async def job_within(self, job_id: int, wait_s: float) -> JobWithOutput:
+        """The job as soon as it ends, with its last lines, or as it is after `wait_s`."""
+
+        def ask(poll_s: float) -> Awaitable[JobWithOutput]:
+            params = {"lines": LAST_LINES, "wait_s": poll_s or None}
+            path = f"/jobs/{job_id}"
+            return self._send(Call("GET", path, one(JobWithOutput), params, wait_s=poll_s))
+
+        return await _poll(ask, lambda job: job.state.is_final, wait_s)
+
+    async def array_within(self, array_id: int, wait_s: float) -> ArrayStatus:
+        return await _poll(
+            lambda poll_s: self.array(array_id, wait_s=poll_s), lambda array: array.is_final, wait_s
+        )
+
+
+async def _poll(
+    ask: Callable[[float], Awaitable[T]], has_ended: Callable[[T], bool], wait_s: float
+) -> T:
+    deadline = time.monotonic() + wait_s
+    while True:
+        left_s = max(0, deadline - time.monotonic())
+        found = await ask(min(POLL_S, left_s))
+        if has_ended(found) or left_s <= POLL_S:
+            return found

@@ -1,0 +1,1 @@
+"""The broker's answers, cut down to what a model acts on."""
