@@ -23,6 +23,7 @@ GROUPS = {
         "workers": "List the hosts and their cards",
         "events": "List what has happened",
         "usage": "Add up GPU hours, waits and failures",
+        "report": "Write a timeline and resource curves as one HTML page",
     },
     "Change jobs": {
         "cancel": "Stop jobs, or take them out of the queue",
@@ -38,6 +39,8 @@ GROUPS = {
         "down": "Stop the local broker and agent",
         "broker": "Run a broker in the foreground",
         "agent": "Run this host's agent in the foreground",
+        "fleet": "Add or upgrade machines over ssh, and compare their versions",
+        "service": "Run the broker and agent as systemd user services",
         "drain": "Start no more jobs on a host or a card",
         "undrain": "Use a drained host or card again",
         "forget": "Delete a silent worker and give up its jobs",
@@ -47,6 +50,9 @@ GROUPS = {
         "move": "Move the broker's data from SQLite to PostgreSQL",
     },
     "More": {
+        "login": "Save a broker's URL and your token for this terminal",
+        "doctor": "Check this machine's set-up, and say how to mend each fault",
+        "mcp": "Serve the queue to an AI agent",
         "demo": "Open the cockpit on a throwaway fleet with simulated GPUs",
         "completion": "Print the tab-completion script for a shell",
     },

@@ -1,0 +1,1 @@
+"""The checks of `gpudeck doctor`. None of them starts or changes anything."""

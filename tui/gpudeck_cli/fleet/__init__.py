@@ -1,0 +1,1 @@
+"""Adding and upgrading hosts over ssh."""

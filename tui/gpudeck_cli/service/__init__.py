@@ -1,0 +1,1 @@
+"""The broker and the agent as systemd user services."""
