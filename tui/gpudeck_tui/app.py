@@ -1,35 +1,139 @@
 """The cockpit."""
 
+import asyncio
+import gc
 import os
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from textual.app import App
+from textual import events
+from textual.app import App, SystemCommand
 from textual.binding import Binding
+from textual.screen import ModalScreen, Screen
 from textual.theme import BUILTIN_THEMES
 
+from gpudeck.client.asynchronous import AsyncClient
+from gpudeck.connection import Connection
 from gpudeck.drawn import strip_controls
+from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
+from gpudeck.wire.job import Job
+from gpudeck_tui.acting.orders import Orders
+from gpudeck_tui.dashboard import Dashboard
+from gpudeck_tui.endings import Endings
 from gpudeck_tui.feed import Feed
+from gpudeck_tui.preferences import load_preferences, save_preferences
+from gpudeck_tui.queue.order import ORDERS
 from gpudeck_tui.theme import PLAIN, THEMES
+from gpudeck_tui.widgets.inorder import InOrder
+
+_CHANGING = ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain")
+_FILTERS = {"running": "state:running", "waiting": "state:queued,held", "failed": "state:failed"}
 
 
 class Cockpit(App[None]):
     TITLE = "gpudeck"
-    BINDINGS = [Binding("q", "quit", "quit")]
+    CSS_PATH = "cockpit.tcss"
+    ALLOW_SELECT = False
+    BINDINGS = [
+        Binding("question_mark,f1", "help", "help", tooltip="Show the keys of this pane"),
+        Binding("ctrl+p", "command_palette", "command palette", show=False, priority=True),
+        Binding("ctrl+t", "switch_theme", show=False, tooltip="Switch between dark and light"),
+        Binding("q", "quit", "quit", tooltip="Quit; jobs go on"),
+    ]
 
     def __init__(self, feed: Feed, home: Home) -> None:
         no_colour = bool(os.environ.get("NO_COLOR"))
         super().__init__(ansi_color=no_colour or None)
         self.feed, self.home = feed, home
+        self.preferences = load_preferences(home)
+        self.orders = Orders(self, feed.client)
+        Endings(self, feed, self.orders.cancelled)
         for theme in THEMES.values():
             self.register_theme(theme)
-        self.theme = PLAIN.name if no_colour else "dark"
+        self.theme = PLAIN.name if no_colour else self.preferences.theme or _likely_theme()
         for name in BUILTIN_THEMES:
             self.unregister_theme(name)
+
+    def get_default_screen(self) -> Dashboard:
+        self.dashboard = Dashboard(self.feed, self.orders, self.preferences)
+        return self.dashboard
 
     def on_mount(self) -> None:
         self.run_worker(self.feed.run())
 
+    def on_unmount(self) -> None:
+        if self.preferences != load_preferences(self.home):
+            save_preferences(self.home, self.preferences)
+
+    async def on_event(self, event: events.Event) -> None:
+        is_new_key = isinstance(event, events.Key) and not event.is_forwarded
+        screen = self.screen if is_new_key else None
+        if isinstance(event, events.Key) and isinstance(screen, InOrder):
+            self.app_focus = True
+            if await screen.take_key(event):
+                return
+        await super().on_event(event)
+
     def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
         """Toasts quote users' text, so they are never markup."""
         super().notify(strip_controls(message), **options | {"markup": False})
+
+    async def open_form(self, *, rerun: Job | None = None, edit: Job | None = None) -> None:
+        from gpudeck_tui.submit import SubmitScreen
+
+        def closed(job_id: int | None) -> None:
+            if job_id is not None:
+                self.dashboard.reveal(job_id)
+                self.notify(f"{'Edited' if edit else 'Submitted'} job {job_id}.", timeout=3)
+
+        await self.push_screen(SubmitScreen(self.feed, self.home, rerun=rerun, edit=edit), closed)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        from gpudeck_tui.help import commands
+
+        yield from commands(screen)
+        if screen is self.dashboard:
+            queue = self.dashboard.queue
+            for order in ORDERS:
+                yield SystemCommand(f"Sort by {order}", "", partial(queue.action_sort, order))
+            for word, text in _FILTERS.items():
+                yield SystemCommand(f"Show {word} jobs", "", partial(queue.set_filter, text))
+
+    async def action_help(self) -> None:
+        from gpudeck_tui.help import HelpScreen
+
+        if not isinstance(self.screen, ModalScreen):
+            await self.push_screen(HelpScreen(self.screen, self._allows))
+
+    def action_help_quit(self) -> None:
+        self.notify("Esc goes back, and ctrl+q quits. Jobs go on either way.")
+
+    def action_switch_theme(self) -> None:
+        if self.theme != PLAIN.name:
+            self.preferences.theme = "light" if self.theme == "dark" else "dark"
+            self.theme = self.preferences.theme
+
+    def _allows(self, action: str) -> bool:
+        role = self.feed.caller.role
+        return not action.startswith({"admin": (), "user": ("drain",)}.get(role, _CHANGING))
+
+
+def run_cockpit(connection: Connection, home: Home) -> None:
+    async def run() -> int | None:
+        urls = ",".join(connection.urls)
+        async with AsyncClient(urls, connection.token, ca_file=connection.ca_file) as client:
+            app = Cockpit(Feed(client), home)
+            await app.run_async()
+            return app.return_code
+
+    # What is loaded by now stays for good; scanning it again and again would delay keys.
+    gc.freeze()
+    if asyncio.run(run()):
+        raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
+
+
+def _likely_theme() -> str:
+    """Some terminals name their background in COLORFGBG."""
+    return "light" if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else "dark"

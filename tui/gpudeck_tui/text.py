@@ -77,15 +77,25 @@ def as_text(line: Iterable[Segment]) -> Text:
     return Text.assemble(*((segment.text, segment.style or "") for segment in line))
 
 
-def cards(indices: Sequence[int]) -> str:
-    """0,1,2,3,6 as 0-3,6."""
-    runs: list[list[int]] = []
-    for index in sorted(indices):
-        if runs and runs[-1][-1] == index - 1:
-            runs[-1].append(index)
+def fitting(parts: Sequence[Line], separator: Segment, width: int) -> Line:
+    """As many of the parts as fit whole, from the first on."""
+    lines = (joined(parts[:count], separator) for count in range(len(parts), 0, -1))
+    return next((line for line in lines if width_of(line) <= width), [])
+
+
+def runs(numbers: Iterable[int]) -> list[str]:
+    """0,1,2,3,6 as 0-3 and 6."""
+    found: list[list[int]] = []
+    for number in sorted(numbers):
+        if found and found[-1][-1] == number - 1:
+            found[-1].append(number)
         else:
-            runs.append([index])
-    return ",".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ",".join(map(str, r)) for r in runs)
+            found.append([number])
+    return [str(n) for run in found for n in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else run)]
+
+
+def cards(indices: Sequence[int]) -> str:
+    return ",".join(runs(indices))
 
 
 def place(host: str | None, indices: Sequence[int] | None) -> str:

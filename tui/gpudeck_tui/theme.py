@@ -14,6 +14,7 @@ from textual.theme import BUILTIN_THEMES, Theme
 class Palette:
     text: Style
     strong: Style
+    heading: Style
     muted: Style
     faint: Style
     """For rules and empty bars; too weak for words."""
@@ -113,6 +114,7 @@ def _coloured_palette(theme: Theme) -> Palette:
     return Palette(
         text=ink(theme.foreground),
         strong=ink(theme.foreground) + Style(bold=True),
+        heading=ink(theme.variables["text-muted"]) + Style(bold=True),
         muted=ink(theme.variables["text-muted"]),
         faint=ink(theme.variables["border-blurred"]),
         accent=ink(theme.primary),
@@ -133,7 +135,7 @@ def _plain_palette() -> Palette:
     plain, bold, dim = Style(), Style(bold=True), Style(dim=True)
     return Palette(
         **dict.fromkeys(("text", "muted", "accent", "good", "info", "other"), plain),
-        **dict.fromkeys(("strong", "key", "warn", "bad"), bold),
+        **dict.fromkeys(("strong", "heading", "key", "warn", "bad"), bold),
         faint=dim,
         cursor=Style(reverse=True),
         idle_cursor=Style(underline=True),

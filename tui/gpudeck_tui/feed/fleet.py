@@ -1,8 +1,11 @@
 """The jobs, arrays and workers in memory, and how updates change them. No I/O."""
 
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gpudeck.wire.job import ArrayStatus
 from gpudeck.wire.state import State
@@ -19,6 +22,9 @@ class Array:
     id: int
     sample: Row
     """Any member: they share an owner and a request."""
+    name: str | None
+    command: str
+    """With a star for what differs between members, like the name."""
     status: ArrayStatus | None = None
     members: int = 0
     """How many of its rows are in memory, as are the sets below."""
@@ -31,6 +37,10 @@ class Array:
     def size(self) -> int:
         return self.sample.array_size or self.members
 
+    @property
+    def is_live(self) -> bool:
+        return bool(self.active or self.queued)
+
 
 @dataclass(slots=True)
 class Change:
@@ -40,7 +50,8 @@ class Change:
     arrays: set[int] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     ended: list[Row] = field(default_factory=list)
-    """Jobs that were known as live until now."""
+    """Jobs whose end is news."""
+    is_snapshot: bool = False
 
 
 class Fleet:
@@ -51,18 +62,24 @@ class Fleet:
         self.arrays: dict[int, Array] = {}
         self.workers: dict[str, Worker] = {}
         self.live_counts: Counter[str] = Counter()
-        """By state, with "held" apart from "queued"."""
+        """By `Row.standing`."""
+        self.owners: set[str] = set()
+        self.projects: set[str] = set()
         self._ended: OrderedDict[int, None] = OrderedDict()
         self._history: OrderedDict[int, None] = OrderedDict()
         self._unconfirmed: set[int] = set()
 
     def apply(self, update: Update) -> Change:
-        change = Change()
-        if update.seq == 0:
+        change = Change(is_snapshot=update.seq == 0)
+        if change.is_snapshot:
             self._unconfirmed = set(self.jobs)
             update.removed_workers = list(self.workers.keys() - {w.host for w in update.workers})
         for job in update.jobs:
-            self._put(Row.of(job), self._ended, change)
+            row, old = Row.of(job), self.jobs.get(job.id)
+            # A quick job may be over before it was ever sent as live.
+            if row.state.is_final and (not old.state.is_final if old else not change.is_snapshot):
+                change.ended.append(row)
+            self._put(row, self._ended, change)
         self.note_arrays(update.arrays, change)
         self._note_workers(update, change)
         # The old rows stay on screen until a new snapshot is whole.
@@ -78,6 +95,14 @@ class Fleet:
                 self._put(row, self._history, change)
         self._trim(self._history, HISTORY_KEPT, change)
         return change
+
+    def face(self, array: Array) -> Row:
+        """The member that stands for the array: one that runs, else waits, else ended last."""
+        if array.active:
+            return self.jobs[min(array.active)]
+        if array.queued:
+            return replace(array.sample, held=array.held == array.queued)
+        return array.last_ended or array.sample
 
     def note_arrays(self, statuses: Iterable[ArrayStatus], change: Change) -> None:
         for status in statuses:
@@ -99,6 +124,8 @@ class Fleet:
         if row == old:
             return
         self.jobs[row.id] = row
+        self.owners.add(row.owner)
+        self.projects.add(row.project or "")
         self._count(row, 1, change)
         if old:
             self._count(old, -1, change)
@@ -106,8 +133,6 @@ class Fleet:
             _note_member(self.arrays[row.array_id], row)
         if row.state.is_final:
             shelf[row.id] = None
-            if old and not old.state.is_final:
-                change.ended.append(row)
         elif old and old.state.is_final:
             self._unshelve(row.id)
 
@@ -131,11 +156,11 @@ class Fleet:
         change.jobs.add(row.id)
         queued = row.state is State.QUEUED
         if not row.state.is_final:
-            self.live_counts["held" if queued and row.held else row.state] += step
+            self.live_counts[row.standing] += step
         if row.array_id is None:
             return
         if not (array := self.arrays.get(row.array_id)):
-            array = self.arrays[row.array_id] = Array(row.array_id, row)
+            array = self.arrays[row.array_id] = Array(row.array_id, row, row.name, row.command)
         array.members += step
         array.queued += step * queued
         array.held += step * (queued and row.held)
@@ -145,6 +170,8 @@ class Fleet:
 
 
 def _note_member(array: Array, row: Row) -> None:
+    array.command = _common(array.command, row.command)
+    array.name = array.name and row.name and _common(array.name, row.name)
     if row.is_active:
         array.active.add(row.id)
     else:
@@ -154,3 +181,20 @@ def _note_member(array: Array, row: Row) -> None:
     last = array.last_ended
     if row.state.is_final and (not last or (row.finished_at or 0) >= (last.finished_at or 0)):
         array.last_ended = row
+
+
+def _common(pattern: str, text: str) -> str:
+    """`train --lr=*` for `train --lr=0.1` and `train --lr=0.01`."""
+    if pattern == text:
+        return pattern
+    ours, theirs = pattern.split(" "), text.split(" ")
+    if len(ours) != len(theirs):
+        return _starred(pattern, text)
+    return " ".join(a if a == b else _starred(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _starred(pattern: str, text: str) -> str:
+    if pattern.endswith("*") and text.startswith(pattern[:-1]):
+        return pattern
+    same = next((n for n, (a, b) in enumerate(zip(pattern, text, strict=False)) if a != b), None)
+    return re.sub(r"[^ =/_-]*$", "*", min(pattern, text, key=len)[:same], count=1)

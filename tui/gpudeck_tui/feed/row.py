@@ -76,6 +76,11 @@ class Row(msgspec.Struct, frozen=True, gc=False):
         return self.name or self.command
 
     @property
+    def standing(self) -> str:
+        """The state, with "held" apart from "queued"."""
+        return "held" if self.held and self.state is State.QUEUED else self.state
+
+    @property
     def is_active(self) -> bool:
         """It holds a place on a worker."""
         return self.state is State.RUNNING or self.state is State.ASSIGNED

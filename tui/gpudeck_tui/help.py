@@ -1,0 +1,102 @@
+"""Help and the command palette, both made from the keys of the focused pane and its screen."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+from textual.app import App, ComposeResult, SystemCommand
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.dom import DOMNode
+from textual.screen import ModalScreen, Screen
+from textual.widgets import Static
+
+from gpudeck_tui.theme import palette
+
+
+class HelpScreen(ModalScreen[None]):
+    DEFAULT_CSS = """
+    HelpScreen {
+        align: center middle;
+        VerticalScroll {
+            width: 118;
+            max-width: 100%;
+            height: auto;
+            max-height: 100%;
+            padding: 0 1;
+            border: round $border;
+            border-title-style: bold;
+            border-subtitle-color: $text-muted;
+            background: $background;
+            scrollbar-size-vertical: 1;
+        }
+    }
+    """
+    BINDINGS = [
+        Binding("escape,q,question_mark,f1", "dismiss", "back"),
+        Binding("j", "step(1)", show=False),
+        Binding("k", "step(-1)", show=False),
+    ]
+
+    def __init__(self, about: Screen[Any], is_allowed: Callable[[str], bool]) -> None:
+        super().__init__()
+        nodes = about.focused.ancestors_with_self if about.focused else [about, about.app]
+        self._topic = getattr(about.focused, "heading", "")
+        self._text = next((node.HELP for node in nodes if node.HELP), "")
+        self._keys = _keys(about, is_allowed)
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll() as box:
+            box.border_title = f"Help: {self._topic}" if self._topic else "Help"
+            box.border_subtitle = "esc back"
+            yield Static(self._table(columns=2 if self.app.size.width >= 118 else 1))
+            yield Static(Text(f"\n{self._text}" if self._text else ""))
+
+    def action_step(self, lines: int) -> None:
+        self.query_one(VerticalScroll).scroll_relative(y=lines, animate=False)
+
+    def _table(self, columns: int) -> Table:
+        ink, table = palette(self.app), Table.grid(padding=(0, 1), expand=True)
+        for _ in range(columns):
+            table.add_column(justify="right", style=ink.key, no_wrap=True)
+            table.add_column(ratio=1)
+        rows = -(-len(self._keys) // columns)
+        for row in range(rows):
+            table.add_row(*(Text(cell) for pair in self._keys[row::rows] for cell in pair))
+        return table
+
+
+def commands(screen: Screen[Any]) -> Iterator[SystemCommand]:
+    """Those keys that work just now."""
+    app, seen = screen.app, set()
+    for node, binding, enabled, tooltip in screen.active_bindings.values():
+        if enabled and tooltip and tooltip not in seen and not binding.system:
+            seen.add(tooltip)
+            key = app.get_key_display(binding)
+            yield SystemCommand(f"{tooltip}  ({key})", "", partial(_run, app, binding, node))
+
+
+async def _run(app: App[Any], binding: Binding, node: DOMNode) -> None:
+    await app.run_action(binding.action, node)
+
+
+def _keys(screen: Screen[Any], is_allowed: Callable[[str], bool]) -> list[tuple[str, str]]:
+    """With the keys that apply only to other jobs, but none that the token may not use."""
+    nodes = screen.focused.ancestors_with_self if screen.focused else [screen, screen.app]
+    found: dict[str, list[str]] = {}
+    for node in nodes:
+        for binding in _own_bindings(node):
+            words = binding.tooltip or binding.description.capitalize()
+            key = screen.app.get_key_display(binding)
+            if words and is_allowed(binding.action) and key not in found.setdefault(words, []):
+                found[words].append(key)
+    return [(" ".join(keys[:2]), words) for words, keys in found.items()]
+
+
+def _own_bindings(node: DOMNode) -> Iterator[Binding]:
+    """Textual's built-in ones would bury ours."""
+    for kind in type(node).__mro__:
+        if kind.__module__.startswith("gpudeck"):
+            yield from Binding.make_bindings(vars(kind).get("BINDINGS", ()))

@@ -1,0 +1,206 @@
+"""What each column says of a job or an array."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rich.segment import Segment
+
+from gpudeck.drawn import one_line
+from gpudeck.units import format_duration, format_size, plural
+from gpudeck.wire.job import Outlook
+from gpudeck.wire.state import State
+from gpudeck_tui.feed import Array, Row
+from gpudeck_tui.feed.outlooks import OutlookPoll
+from gpudeck_tui.queue.columns import Column
+from gpudeck_tui.queue.listing import Entry
+from gpudeck_tui.queue.model import QueueModel
+from gpudeck_tui.states import LOOKS, Look, look
+from gpudeck_tui.text import Line, clock_time, fit_line, joined, place, width_of
+from gpudeck_tui.theme import Palette
+from gpudeck_tui.widgets.meters import Part, progress_bar, stacked_bar
+
+_RUN_COLUMNS = ("where", "elapsed", "progress")
+
+
+@dataclass
+class Cells:
+    """All but the progress bar, which depends on its column's width."""
+
+    texts: dict[str, Line]
+    fraction: float | None = None
+    tally: Mapping[State, int] | None = None
+
+
+@dataclass(frozen=True)
+class Painter:
+    model: QueueModel
+    outlooks: OutlookPoll
+    ink: Palette
+    now: float
+    clock_times: bool
+
+    def cells(self, entry: Entry) -> Cells:
+        row = self.model.row(entry)
+        return self._job(row) if entry > 0 else self._array(self.model.feed.arrays[-entry], row)
+
+    def line(self, cells: Cells, widths: Mapping[Column, int], gap: int) -> Line:
+        sizes = {column.name: size for column, size in widths.items()}
+        texts = cells.texts | {"progress": self._progress(cells, sizes.get("progress", 0))}
+        drawn = {
+            c.name: fit_line(texts.get(c.name, []), n, right=c.right) for c, n in widths.items()
+        }
+        if "note" not in sizes and texts["note"]:
+            # With no column of its own, the note takes those that the job leaves empty.
+            spare = [name for name in _RUN_COLUMNS if name in sizes]
+            spare = spare[max((n + 1 for n, c in enumerate(spare) if texts.get(c)), default=0) :]
+            if spare:
+                room = sum(sizes[name] + gap for name in spare) - gap
+                drawn |= {name: [] for name in spare} | {spare[0]: fit_line(texts["note"], room)}
+        return joined(drawn.values(), Segment(" " * gap))
+
+    def _job(self, row: Row) -> Cells:
+        ink, outlook = self.ink, self.outlooks.of(row)
+        texts = self._shared(row, row.name, row.command, _look(row, outlook))
+        flag = Segment(" !", ink.warn) if outlook.warning and row.is_active else None
+        if flag and not outlook.unreachable:
+            texts["state"].append(flag)
+        if row.array_id is not None:
+            texts["name"].insert(0, Segment(f"└ {row.array_index} ", ink.muted))
+        texts |= {"id": [Segment(str(row.id), ink.muted)], "note": self._note(row, outlook)}
+        if row.state is not State.QUEUED:
+            texts |= self._run(row)
+        texts["start"] = self._time(_start(row), self.outlooks.moment(outlook.eta_start_p50_s))
+        texts["finish"] = self._time(
+            row.finished_at, self.outlooks.moment(outlook.eta_finish_p50_s)
+        )
+        return Cells(texts, fraction=outlook.progress)
+
+    def _array(self, array: Array, face: Row) -> Cells:
+        ink, listing = self.ink, self.model.listing
+        tally = array.status.states if array.status else {face.state: array.members}
+        outlook = self.outlooks.of(face)
+        state = look(face.state, held=face.held) if array.is_live else _worst(tally)
+        texts = self._shared(face, array.name, array.command, state)
+        texts["name"].insert(0, Segment("▾ " if listing.is_open(array.id) else "▸ ", ink.accent))
+        texts["id"] = [Segment(f"A{array.id}", ink.muted)]
+        texts["note"] = self._tally(tally)
+        if array.queued and not array.active and outlook.wait_reason:
+            texts["note"] += [Segment(f"  {one_line(outlook.wait_reason)}", ink.muted)]
+        hosts = {self.model.feed.jobs[id].worker for id in array.active}
+        where = (face.worker or "") if len(hosts) == 1 else plural(len(hosts), "host")
+        texts["where"] = [Segment(where, ink.text)] if hosts else []
+        ended_at = None if array.is_live else face.finished_at
+        texts["finish"] = self._time(ended_at, self.outlooks.array_ends_at(array.id))
+        return Cells(texts, tally=tally)
+
+    def _shared(self, row: Row, name: str | None, command: str, state: Look) -> dict[str, Line]:
+        ink = self.ink
+        style = ink.muted if row.state.is_final else ink.text
+        label = [Segment(name or command, style)]
+        return {
+            "name": label,
+            "command": [Segment(command, ink.muted)] if name else [],
+            "owner": [Segment(row.owner, ink.muted)],
+            "project": [Segment(row.project or "", ink.muted)],
+            "state": [Segment(str(state), state.style(ink))],
+            "priority": [Segment(f"{row.priority:+}" if row.priority else "", style)],
+            "asks": [Segment(asks(row), ink.muted)],
+        }
+
+    def _run(self, row: Row) -> dict[str, Line]:
+        style = self.ink.muted if row.state.is_final else self.ink.text
+        texts = {
+            "where": [Segment(place(row.worker, row.gpu_indices), style)] if row.worker else []
+        }
+        if row.started_at is not None:
+            elapsed = format_duration((row.finished_at or self.now) - row.started_at)
+            texts["elapsed"] = [Segment(elapsed, style)]
+        return texts
+
+    def _note(self, row: Row, outlook: Outlook) -> Line:
+        ink = self.ink
+        if row.state.is_final:
+            style = ink.bad if LOOKS[row.state].ink == "bad" else ink.muted
+            is_plain = row.state is State.COMPLETED or not row.ending
+            return [] if is_plain else [Segment((row.ending or "").rstrip("."), style)]
+        parts = [
+            (row.stopping and f"stopping: {row.stopping}", ink.warn),
+            (outlook.wait_reason, ink.muted),
+            (outlook.warning, ink.warn),
+            (f"attempt {row.attempt}" if row.attempt else None, ink.muted),
+        ]
+        notes = ([Segment(one_line(text), style)] for text, style in parts if text)
+        return joined(notes, Segment(" · ", ink.faint))
+
+    def _time(self, past: float | None, expected: float | None) -> Line:
+        """What has happened is always a time of day; what is expected is marked as a guess."""
+        if past is not None:
+            return [Segment(clock_time(past, self.now), self.ink.muted)]
+        if expected is None:
+            return [Segment("–", self.ink.muted)]
+        return [Segment(eta(expected, self.now, self.clock_times), self.ink.info)]
+
+    def _tally(self, tally: Mapping[State, int]) -> Line:
+        counts = (
+            [Segment(f"{state.glyph} {tally[key]:,}", state.style(self.ink))]
+            for key, state in LOOKS.items()
+            if tally.get(key)
+        )
+        return joined(counts, Segment("  "))
+
+    def _progress(self, cells: Cells, width: int) -> Line:
+        ink = self.ink
+        if cells.tally is not None:
+            return _tally_bar(cells.tally, width, ink)
+        if cells.fraction is None:
+            return []
+        bar = progress_bar(cells.fraction, max(0, width - 5), ink.accent, ink)
+        return [*bar, Segment(f"{int(cells.fraction * 100):4}%", ink.text)]
+
+
+def needs(rows: list[Cells]) -> dict[str, int]:
+    names = ("id", "name", "owner", "project", "priority", "asks", "where", "start", "finish")
+    return {name: max((width_of(r.texts.get(name, [])) for r in rows), default=0) for name in names}
+
+
+def eta(moment: float, now: float, clock_times: bool) -> str:
+    if clock_times:
+        return f"~{clock_time(moment, now)}"
+    seconds = moment - now
+    if seconds < 1:
+        return "soon"
+    # Nobody can tell a wait of minutes to the second, and a ticking figure would claim to.
+    unit = 3600 if seconds >= 36_000 else 60 if seconds >= 90 else 1
+    text = format_duration(round(seconds / unit) * unit)
+    return f"in {seconds:.0f}s" if unit == 1 else f"in {text}"
+
+
+def asks(row: Row) -> str:
+    size = format_size(row.vram_gb) if row.vram_gb else None
+    if row.gpus:
+        return f"{row.gpus}×{size or 'GPU'}"
+    return size or f"{row.cpus:g} CPU"
+
+
+def _look(row: Row, outlook: Outlook) -> Look:
+    return look(row.state, held=row.held, stopping=row.stopping, unreachable=outlook.unreachable)
+
+
+def _start(row: Row) -> float | None:
+    return None if row.state is State.QUEUED else row.started_at
+
+
+def _worst(tally: Mapping[State, int]) -> Look:
+    found = [LOOKS[state] for state in LOOKS if tally.get(state) and state.is_final]
+    ranked = sorted(found, key=lambda state: (state.ink != "bad", state.ink == "good"))
+    return ranked[0] if ranked else LOOKS[State.COMPLETED]
+
+
+def _tally_bar(tally: Mapping[State, int], width: int, ink: Palette) -> Line:
+    total = sum(tally.values())
+    ended = sum(count for state, count in tally.items() if state.is_final)
+    good = tally.get(State.COMPLETED, 0)
+    count = f" {ended}/{total}"
+    parts = [Part(good, "━", ink.good), Part(ended - good, "╍", ink.bad)]
+    bar = stacked_bar([*parts, Part(total - ended, "─", ink.faint)], max(0, width - len(count)))
+    return [*bar, Segment(count, ink.text)]

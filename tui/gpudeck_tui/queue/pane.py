@@ -1,0 +1,213 @@
+"""The queue pane: its keys, its mouse, and the history that it pages in."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+from textual import events, work
+from textual.binding import Binding
+
+from gpudeck.errors import GpudeckError
+from gpudeck_tui.feed import Change, Feed
+from gpudeck_tui.feed.history import Pager, Scope
+from gpudeck_tui.feed.outlooks import OutlookPoll
+from gpudeck_tui.preferences import Preferences
+from gpudeck_tui.queue.cells import Painter
+from gpudeck_tui.queue.model import QueueModel
+from gpudeck_tui.queue.order import ORDERS
+from gpudeck_tui.queue.view import QueueView
+from gpudeck_tui.widgets.pane import Frame, Pane
+from gpudeck_tui.widgets.prompt import Ask, Prompt
+
+_AT_ONCE_S = 0.008
+_TYPING_PAUSE_S = 0.2
+_PAGES_AT_A_TIME = 30
+
+
+class QueuePane(Pane):
+    HELP = """\
+A filter is words that must all match. Plain words are looked for in the name, command, owner, \
+project and host; ! before a term turns it round.
+
+state:failed,held   owner:me   project:vision   on:atlas:0   id:3-9   id:A42   !lr=0.1
+
+An action is for the marked lines, or else for the one under the cursor. On an array it is for \
+the members that pass the filter."""
+    BINDINGS = [
+        Binding("enter", "open", "open", tooltip="Open the job, or unfold the array"),
+        Binding("slash", "filter", "filter", tooltip="Filter the queue as you type"),
+        Binding("space", "mark", "mark", tooltip="Mark or unmark this line"),
+        Binding("a", "mark_all", "mark all", show=False, tooltip="Mark every line, or none"),
+        Binding("right", "unfold(True)", "unfold", show=False, tooltip="Unfold the array"),
+        Binding("left,h", "unfold(False)", "fold", show=False, tooltip="Fold the array"),
+        Binding("s", "next_order", "sort", show=False, tooltip="Sort by the next column"),
+        Binding("S", "reverse", "reverse", show=False, tooltip="Reverse the order"),
+        Binding("m", "mine", "mine", show=False, tooltip="Show only my jobs, or everyone's"),
+        Binding("y", "screen.copy_command", "copy", show=False, tooltip="Copy the job's command"),
+        Binding("escape", "clear", "clear", tooltip="Clear the marks, then the filter"),
+    ]
+
+    def __init__(
+        self, feed: Feed, outlooks: OutlookPoll, preferences: Preferences, moved: Callable[[], None]
+    ) -> None:
+        super().__init__(1, "Queue", id="queue")
+        self.model = QueueModel(feed)
+        self._feed, self._outlooks, self._preferences = feed, outlooks, preferences
+        self._moved = moved
+        self._view = QueueView(self.model)
+        self._pagers: dict[Scope, Pager] = {}
+        self._paging = False
+
+    @property
+    def filter_text(self) -> str:
+        return self.model.wanted.query.text
+
+    def apply(self, change: Change) -> None:
+        self.model.apply(change)
+        if change.is_snapshot:
+            self._pagers.clear()
+            self._page_in(self.model.wanted.query.scope, pages=1)
+
+    def frame(self, width: int, height: int) -> Frame:
+        now, clock_times = self._feed.data_time(), self._preferences.clock_times
+        painter = Painter(self.model, self._outlooks, self.palette, now, clock_times)
+        pager = self._pagers.get(self.model.listing.query.scope)
+        below = "Looking through older jobs…" if self._paging else "Press ↓ here for older jobs."
+        return self._view.frame(painter, width, height, below if pager and pager.has_more else "")
+
+    def set_filter(self, text: str) -> None:
+        if text.strip() != self.filter_text:
+            self._arrange(text, self.model.wanted.order, self.model.wanted.reverse)
+            self._page_in(self.model.wanted.query.scope, pages=1, pause_s=_TYPING_PAUSE_S)
+
+    def reveal(self, job_id: int) -> None:
+        row = self._feed.jobs.get(job_id)
+        if not (row and self.model.wanted.query.matches(row)):
+            self.set_filter("")
+        self.model.reveal(job_id)
+        self._moved()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "clear":
+            return bool(self.model.marks or self.filter_text)
+        return action not in ("open", "mark", "mark_all") or self.model.selected is not None
+
+    def action_step(self, rows: int) -> None:
+        self._move_to(self.model.index + rows)
+
+    def action_first(self) -> None:
+        self._move_to(0)
+
+    def action_last(self) -> None:
+        self._move_to(len(self.model.listing))
+
+    async def action_open(self) -> None:
+        entry = self.model.selected
+        if entry is not None and entry < 0:
+            self.action_unfold(not self.model.listing.is_open(-entry))
+        else:
+            await self.run_action("screen.open_job")
+
+    def action_unfold(self, is_open: bool) -> None:
+        rows = self.model.samples()
+        if rows and (array := self._feed.arrays.get(rows[0].array_id or 0)):
+            self.model.move_to(self.model.index)
+            self.model.unfold(array.id, is_open)
+            if is_open and array.members < array.size:
+                self._page_in(Scope(array_id=array.id), pages=_PAGES_AT_A_TIME, enough=array.size)
+            self._moved()
+
+    def action_filter(self) -> None:
+        example = "state:failed owner:ana lr="
+        ask = Ask(self, "Filter", example, self.filter_text, self.set_filter)
+        self.screen.query_one(Prompt).open(ask)
+
+    def action_mine(self) -> None:
+        terms = self.filter_text.split()
+        others = [term for term in terms if term != "owner:me"]
+        self.set_filter(" ".join(others if others != terms else [*terms, "owner:me"]))
+
+    def action_mark(self) -> None:
+        if self.model.selected is not None:
+            self.model.marks ^= {self.model.selected}
+            self.action_step(1)
+
+    def action_mark_all(self) -> None:
+        entries = set(self.model.listing.top_entries())
+        self.model.marks = set() if entries <= self.model.marks else entries
+        self._moved()
+
+    def action_clear(self) -> None:
+        if self.model.marks:
+            self.model.marks = set()
+            self._moved()
+        else:
+            self.set_filter("")
+
+    def action_next_order(self) -> None:
+        names = list(ORDERS)
+        self.action_sort(names[(names.index(self.model.wanted.order) + 1) % len(names)])
+
+    def action_sort(self, order: str) -> None:
+        self._arrange(self.filter_text, order, False)
+
+    def action_reverse(self) -> None:
+        self._arrange(self.filter_text, self.model.wanted.order, not self.model.wanted.reverse)
+
+    async def on_click(self, event: events.Click) -> None:
+        x, y = self.body_offset(event)
+        index, column = self._view.top + y - 1, self._view.column_at(x)
+        if y == 0 and column == self.model.wanted.order:
+            self.action_reverse()
+        elif y == 0 and column in ORDERS:
+            self.action_sort(column)
+        elif event.chain == 2:
+            await self.action_open()
+        elif 0 < y < self.body_height and index < len(self.model.listing):
+            self._move_to(index)
+            if event.ctrl or x < 1:
+                self.model.marks ^= {self.model.listing.at(index)}
+                self._moved()
+
+    def _move_to(self, index: int) -> None:
+        self.model.move_to(index)
+        if index >= len(self.model.listing) - 1 and not self._paging:
+            self._page_in(self.model.listing.query.scope, pages=_PAGES_AT_A_TIME)
+        self._moved()
+
+    def _arrange(self, text: str, order: str, reverse: bool) -> None:
+        steps, deadline = self.model.arrange(text, order, reverse), time.monotonic() + _AT_ONCE_S
+        for _ in steps:
+            if time.monotonic() > deadline:
+                self._finish_arranging(steps)
+                break
+        self._moved()
+
+    @work(group="arranging", exclusive=True)
+    async def _finish_arranging(self, steps: Iterator[None]) -> None:
+        for _ in steps:
+            await asyncio.sleep(0)
+        self._moved()
+
+    @work(group="history", exclusive=True)
+    async def _page_in(self, scope: Scope, pages: int, enough: int = 1, pause_s: float = 0) -> None:
+        """Reads on until `enough` more jobs pass the filter."""
+        await asyncio.sleep(pause_s)
+        if len(self._pagers) > 100:
+            self._pagers.clear()
+        pager = self._pagers.setdefault(scope, Pager(self._feed, scope))
+        listing, self._paging = self.model.wanted, True
+        goal = listing.job_count + enough
+        try:
+            for _ in range(pages):
+                if not pager.has_more:
+                    break
+                await pager.load()
+                if listing.job_count >= goal:
+                    break
+        except GpudeckError as error:
+            if self._feed.connected:
+                self.notify(str(error), severity="error")
+        finally:
+            self._paging = False
+            self.redraw()

@@ -1,0 +1,82 @@
+"""Bars and sparklines. Each part has a shape of its own, so none depends on colour."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich.segment import Segment
+from rich.style import Style
+
+from gpudeck.wire.worker import Gpu
+from gpudeck_tui.text import Line
+from gpudeck_tui.theme import Palette
+
+_LEVELS = "▁▂▃▄▅▆▇"
+
+
+class Part(NamedTuple):
+    amount: float
+    glyph: str
+    style: Style
+
+
+def stacked_bar(parts: Sequence[Part], width: int) -> Line:
+    """Where there is room, a part that is not nothing gets at least one cell."""
+    parts = [part for part in parts if part.amount > 0]
+    if not parts:
+        return [Segment(" " * width)]
+    total = sum(part.amount for part in parts)
+    exact = [part.amount / total * width for part in parts]
+    cells = [max(int(share), len(parts) <= width) for share in exact]
+    while excess := sum(cells) - width:
+        step = -1 if excess > 0 else 1
+        able = [n for n in range(len(parts)) if step > 0 or cells[n] > 1]
+        cells[max(able, key=lambda n: step * (exact[n] - cells[n]))] += step
+    return [Segment(p.glyph * n, p.style) for p, n in zip(parts, cells, strict=True) if n]
+
+
+def progress_bar(fraction: float, width: int, style: Style, ink: Palette) -> Line:
+    done = int(fraction * width)
+    return [Segment("━" * done, style), Segment("─" * (width - done), ink.faint)]
+
+
+def vram_bar(card: Gpu, width: int, ink: Palette) -> Line:
+    return pooled_vram_bar([card], width, ink)
+
+
+def pooled_vram_bar(cards: Sequence[Gpu], width: int, ink: Palette) -> Line:
+    amounts = [
+        sum(card.used_gb for card in cards),
+        sum(card.reserved_gb for card in cards),
+        sum(card.outside_gb for card in cards),
+        sum(card.free_gb for card in cards),
+    ]
+    # A desktop's few hundred MB would otherwise take a cell of even the smallest bar.
+    least = sum(amounts) / max(1, width) / 4
+    looks = _vram_looks(ink).values()
+    parts = (Part(gb, *look) for gb, look in zip(amounts, looks, strict=True) if gb > least)
+    return stacked_bar(list(parts), width) if any(amounts) else [Segment("?" * width, ink.muted)]
+
+
+def vram_legend(ink: Palette) -> list[Line]:
+    return [
+        [Segment(glyph, style), Segment(f" {word}", ink.muted)]
+        for word, (glyph, style) in _vram_looks(ink).items()
+    ]
+
+
+def sparkline(percents: Sequence[float | None], width: int, ink: Palette) -> Line:
+    recent = [None] * width + list(percents)
+    marks = "".join(
+        " " if value is None else _LEVELS[min(len(_LEVELS) - 1, round(value / 100 * 6))]
+        for value in recent[-width:]
+    )
+    return [Segment(marks, ink.info if marks.strip(" ▁") else ink.faint)]
+
+
+def _vram_looks(ink: Palette) -> dict[str, tuple[str, Style]]:
+    return {
+        "used": ("■", ink.accent),
+        "reserved": ("□", ink.accent),
+        "outside": ("▪", ink.other),
+        "free": ("·", ink.muted),
+    }

@@ -1,0 +1,134 @@
+"""A framed pane. Its title, foot and scroll thumb lie in the border, and so take no room."""
+
+from dataclasses import dataclass, field
+
+from rich.segment import Segment
+from rich.style import Style
+from textual import events
+from textual.binding import Binding
+from textual.geometry import Offset
+
+from gpudeck_tui.text import Line, fit_line, width_of
+from gpudeck_tui.widgets.canvas import Canvas
+
+_WHEEL_ROWS = 3
+
+
+@dataclass
+class Frame:
+    body: list[Line]
+    title: Line = field(default_factory=list)
+    corner: Line = field(default_factory=list)
+    """At the top right."""
+    foot: Line = field(default_factory=list)
+    position: Line = field(default_factory=list)
+    """At the bottom right."""
+    shown: tuple[float, float] = (0, 1)
+    """The part of the whole that is on screen."""
+    cursor: int | None = None
+    """The line of the body to highlight."""
+
+
+class Pane(Canvas, can_focus=True):
+    BINDINGS = [
+        Binding("j,down", "step(1)", "down", show=False),
+        Binding("k,up", "step(-1)", "up", show=False),
+        Binding("pagedown,ctrl+f", "page(1)", "page down", show=False),
+        Binding("pageup,ctrl+b", "page(-1)", "page up", show=False),
+        Binding("g,home", "first", "top", show=False),
+        Binding("G,end", "last", "bottom", show=False),
+    ]
+
+    def __init__(self, digit: int | None, heading: str, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.digit, self.heading = digit, heading
+
+    @property
+    def body_height(self) -> int:
+        return max(1, self.size.height - 2)
+
+    @property
+    def cursor_style(self) -> Style:
+        return self.palette.cursor if self.has_focus else self.palette.idle_cursor
+
+    def frame(self, width: int, height: int) -> Frame:
+        raise NotImplementedError
+
+    def action_step(self, rows: int) -> None:
+        raise NotImplementedError
+
+    def action_page(self, direction: int) -> None:
+        self.action_step(direction * max(1, self.body_height - 2))
+
+    def body_offset(self, event: events.MouseEvent) -> Offset:
+        return Offset(event.x - 2, event.y - 1)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_step(_WHEEL_ROWS)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_step(-_WHEEL_ROWS)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if width < 12 or height < 3:
+            return []
+        ink, rows = self.palette, height - 2
+        frame = self.frame(width - 4, rows)
+        edge = ink.accent if self.has_focus else ink.faint
+        heading = Segment(self.heading, ink.key if self.has_focus else ink.strong)
+        title = [Segment(f"{self.digit} " if self.digit else "", ink.muted), heading]
+        if frame.title:
+            title += [Segment("  "), *frame.title]
+        side, thumb = Segment("│", edge), Segment("┃", ink.accent if self.has_focus else ink.muted)
+        thumb_rows = _thumb(frame.shown, rows)
+        lines = [_border("╭╮", title, frame.corner, width, edge)]
+        for y in range(rows):
+            body = [
+                Segment(" "),
+                *fit_line(frame.body[y] if y < len(frame.body) else [], width - 4),
+            ]
+            body.append(Segment(" "))
+            if y == frame.cursor:
+                body = highlighted(body, self.cursor_style)
+            lines.append([side, *body, thumb if y in thumb_rows else side])
+        return [*lines, _border("╰╯", frame.foot, frame.position, width, edge)]
+
+
+def highlighted(line: Line, style: Style) -> Line:
+    return list(Segment.apply_style(line, post_style=style))
+
+
+def centred(lines: list[Line], width: int, height: int) -> list[Line]:
+    """For a pane that has nothing to list, and says what to do next."""
+    above: list[Line] = [[]] * max(0, (height - len(lines)) // 2)
+    return above + [[Segment(" " * ((width - width_of(line)) // 2)), *line] for line in lines]
+
+
+def scrolled_to(index: int, top: int, rows: int, count: int) -> int:
+    """The first row to show, moved as little as keeps `index` and its neighbours in view."""
+    margin = min(2, (rows - 1) // 4)
+    top = max(min(top, index - margin), index + margin + 1 - rows)
+    return max(0, min(top, count - rows))
+
+
+def _thumb(shown: tuple[float, float], rows: int) -> range:
+    start, end = shown
+    if start <= 0 and end >= 1:
+        return range(0)
+    size = max(1, min(rows - 1, round((end - start) * rows)))
+    first = round(start / max(1e-9, 1 - (end - start)) * (rows - size))
+    return range(first, first + size)
+
+
+def _border(corners: str, left: Line, right: Line, width: int, edge: Style) -> Line:
+    room = width - 4
+    right = _label(right, room * 2 // 3)
+    left = _label(left, room - width_of(right) - bool(right))
+    rule = Segment("─" * (room - width_of(left) - width_of(right)), edge)
+    return [Segment(f"{corners[0]}─", edge), *left, rule, *right, Segment(f"─{corners[1]}", edge)]
+
+
+def _label(line: Line, room: int) -> Line:
+    if not line or room < 4:
+        return []
+    return [Segment(" "), *fit_line(line, min(width_of(line), room - 2)), Segment(" ")]
