@@ -23,8 +23,7 @@ _SMALL_FLEET = 16
 
 class Adviser:
     def __init__(self, board: Board, workers: dict[str, Worker]) -> None:
-        self.reserved: dict[str, Reservation] = {}
-        """As the last pass left it."""
+        self.last_round = Round(board, 0)
         self._board, self._workers = board, workers
         self._shortages: dict[Need, str] = {}
         self._shortages_of = (-1, 0.0)
@@ -63,7 +62,7 @@ class Adviser:
             return cap.text
         if not spots:
             return self._shortage(key.need, now)
-        for host, kept in self.reserved.items():
+        for host, kept in self.last_round.reserved.items():
             if host in spots and kept.job is not job:
                 return explain.reserved_reason(kept.job.id, key.need.shape, kept.need.shape).text
         return "about to start" if lane is None or lane.head is job else "waits for its turn"
@@ -117,7 +116,12 @@ class Adviser:
 
     def _cap(self, key: LaneKey, spot: Spot | None) -> Reason | None:
         cap = self._board.cap_at(key, spot) if spot else self._board.cap_on(key)
-        return cap and explain.cap_reason(cap, key)
+        if cap:
+            return explain.cap_reason(cap, key)
+        first = self.last_round.ahead_under_cap(key)
+        if first and (lane := self._board.queue.lane_of(first)) and lane.key != key:
+            return Reason(code="cap", text=f"job {first.id} is first in line under the GPU cap")
+        return None
 
     def _shortage(self, need: Need, now: float) -> str:
         fleet = self._board.fleet

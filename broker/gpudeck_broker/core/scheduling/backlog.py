@@ -7,10 +7,11 @@ from heapq import heapify, heappop, heappush
 from math import ceil, inf, log
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import SLACK, Need, fitting_cards
-from gpudeck_broker.core.scheduling.lanes import Entry, Lane, LaneKey
+from gpudeck_broker.core.scheduling.lanes import FRONT, Entry, Lane, LaneKey
 from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S
+from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.scheduling.simulation import Steps
 from gpudeck_broker.core.shape import Shape
@@ -104,12 +105,12 @@ class Backlog:
                 self.pools[pool_of(lane.key)].at = self._first_end(lane.key.need.shape, now)
                 yield len(self._board.ends) / 4
             self._courses[lane.key] = _Course(lane)
-            heap.append((order.rank(lane.key, lane.entries[0][0]), lane.head.id, 0, lane))
+            heap.append((order.of_head(lane), lane.head.id, 0, lane))
             yield 5
         heapify(heap)
         while heap:
             rank, job_id, position, lane = heappop(heap)
-            if (current := order.rank(lane.key, lane.entries[position][0])) > rank:
+            if (current := self._rank(lane, position, order)) > rank:
                 heappush(heap, (current, job_id, position, lane))
                 yield 3
                 continue
@@ -117,6 +118,12 @@ class Backlog:
             if (position := position + size) < len(lane.entries):
                 heappush(heap, (rank, lane.entries[position][1], position, lane))
             yield 20
+
+    def _rank(self, lane: Lane, position: int, order: Order) -> float:
+        since, _, job = lane.entries[position]
+        course = self._courses[lane.key]
+        front_since = course.start(position - FRONT) if position >= FRONT else lane.front_since
+        return order.rank(lane.key, job, since, front_since)
 
     def _hand_out(self, lane: Lane, position: int, count: int, rank: float, order: Order) -> None:
         key, course = lane.key, self._courses[lane.key]

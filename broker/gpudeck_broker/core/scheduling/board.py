@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduling.fit import SLACK, Spot
@@ -15,7 +15,19 @@ from gpudeck_broker.core.scheduling.placement import gpu_share
 from gpudeck_broker.core.scheduling.policy import Policy
 from gpudeck_broker.core.scheduling.room import Hold
 
+# As a part of the time that is left.
+_LATE_END_KEPT = 0.05
+
 Cap = tuple[Literal["array", "owner", "project"], int]
+
+
+class Awaited(NamedTuple):
+    """The host that a job has reserved."""
+
+    host: str
+    chosen_at: float
+    first_at: float
+    """When the job first reserved any."""
 
 
 @dataclass(eq=False)
@@ -26,8 +38,7 @@ class Board:
     fleet: Fleet = field(default_factory=Fleet)
     queue: Queue = field(default_factory=Queue)
     project_caps: dict[str | None, int] = field(default_factory=dict)
-    awaited: dict[Job, tuple[str, float]] = field(default_factory=dict)
-    """The host that each job has reserved, and when that was chosen."""
+    awaited: dict[Job, Awaited] = field(default_factory=dict)
     promises: dict[Job, str] = field(default_factory=dict)
     """The host where jobs were preempted for each job."""
     ends: dict[Hold, float | None] = field(default_factory=dict)
@@ -45,10 +56,17 @@ class Board:
             ends={},
         )
 
-    def end_of(self, hold: Hold, now: float) -> float | None:
+    def end_of(self, hold: Hold, now: float, *, late: bool = False) -> float | None:
         if hold in self.ends:
             return self.ends[hold]
-        return self.lengths.end(hold.attempt, now) if hold.attempt else None
+        if hold.attempt is None:
+            return None
+        if not late or hold.stopping:
+            return self.lengths.end(hold.attempt, now)
+        if hold.late_end[0] <= now:
+            end = self.lengths.end(hold.attempt, now, late=True)
+            hold.late_end = now + _LATE_END_KEPT * ((end or now) - now), end
+        return hold.late_end[1]
 
     def cap_on(self, key: LaneKey, gpus: float | None = None) -> Cap | None:
         """The cap that one more job of the lane would break. A share needs some part of a card."""
@@ -77,26 +95,3 @@ class Board:
     def gpu_cap(self, key: LaneKey) -> int | None:
         caps = self.owner_cap(key.owner), self.project_caps.get(key.project)
         return min((cap for cap in caps if cap is not None), default=None)
-
-
-class Order(dict[str, float]):
-    """Who goes first. A rank is a moment: the job counts as if it had been waiting since then.
-
-    Priority moves that moment back and the owner's recent use moves it forward, so waiting long
-    enough makes up for either. The mapping is each owner's handicap in seconds.
-    """
-
-    def __init__(self, board: Board, now: float) -> None:
-        super().__init__()
-        self._board, self._now = board, now
-        self.point_s = board.policy.ageing_s
-        self.most_s = board.policy.fair_share_points * self.point_s
-
-    def __missing__(self, owner: str) -> float:
-        fleet = self._board.fleet
-        share = self._board.ledger.share(owner, fleet.gpus, fleet.cpus, self._now)
-        self[owner] = share * self.most_s
-        return self[owner]
-
-    def rank(self, key: LaneKey, since: float) -> float:
-        return since - key.priority * self.point_s + self[key.owner]

@@ -116,7 +116,7 @@ def _settle(
 
 
 def _attribute(card: CardReading, claims: dict[str, Claim]) -> tuple[dict[str, float], float]:
-    """What each live attempt uses, and what is not ours. An ended attempt's memory is in neither."""
+    """What each live attempt uses, and what is not ours. An ended attempt is in neither."""
     used: dict[str, float] = {}
     ours_gb = others_gb = 0.0
     for process in card.processes:

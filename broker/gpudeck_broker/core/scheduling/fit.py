@@ -7,7 +7,8 @@ from gpudeck_broker.core.scheduling.room import Frame, Room, Site, canonical
 from gpudeck_broker.core.shape import Shape
 
 Never = Literal[
-    "host", "slurm", "tag", "arch", "os", "container", "lacking", "cpus", "ram", "gpus", "vram", "time"
+    "host", "slurm", "tag", "arch", "os", "container", "lacking",
+    "cpus", "ram", "gpus", "vram", "time",
 ]  # fmt: skip
 NotNow = Literal["closed", "pending", "gpu_fault", "gpus", "vram", "cpus", "ram"]
 
@@ -35,6 +36,8 @@ class Spot(NamedTuple):
 
 def fit(need: Need, room: Room) -> Spot | None:
     shape = need.shape
+    if _plainly_full(shape, room):
+        return None
     cards = fitting_cards(shape, room)
     if any(not_now(shape, room, cards)) or any(never(need, room.frame)):
         return None
@@ -110,6 +113,13 @@ def card_sizes(shape: Shape, site: Site) -> list[float]:
     if site.unified:
         return [share_gb - shape.ram_gb for _, share_gb in site.sizes]
     return [size_gb if shape.exclusive else share_gb for size_gb, share_gb in site.sizes]
+
+
+def _plainly_full(shape: Shape, room: Room) -> bool:
+    """A short cut for the commonest refusals; `not_now` would give the same."""
+    if shape.cpus > max(room.cpus, 0) + SLACK:
+        return True
+    return shape.exclusive and not room.frame.site.slurm and room.users.count(0) < shape.gpus
 
 
 def _wrong_kind(shape: Shape, site: Site) -> Iterator[Never]:

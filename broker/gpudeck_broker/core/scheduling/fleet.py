@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gpudeck_broker.core.scheduling.fit import Need, Spot, fit, never
 from gpudeck_broker.core.scheduling.room import Room
+from gpudeck_broker.core.shape import Shape
 
 _MOST_NEEDS = 20_000
 
@@ -86,6 +87,7 @@ class Fleet:
         self.gpus = 0
         self.cpus = 0.0
         self._able: dict[Need, list[str]] = {}
+        self._largest: tuple[int, float] | None = None
 
     def put(self, room: Room) -> bool:
         """Whether anything that a fit depends on has changed."""
@@ -114,6 +116,17 @@ class Fleet:
             )
         return self._able[need]
 
+    def width(self, shape: Shape) -> float:
+        """The part of the largest host that it takes. One card or CPU is never hard to find."""
+        if shape.gpus <= 1 and shape.cpus <= 1:
+            return 0
+        if self._largest is None:
+            sites = [room.frame.site for room in self.rooms.values() if not room.frame.site.slurm]
+            most_gpus = max((len(site.sizes) for site in sites), default=0)
+            self._largest = most_gpus, max((site.cpus for site in sites), default=0)
+        parts = zip((shape.gpus, shape.cpus), self._largest, strict=True)
+        return max(wanted / max(most, wanted) if wanted > 1 else 0 for wanted, most in parts)
+
     def fork(self) -> Fleet:
         twin = Fleet()
         twin.rooms, twin.emptied = self.rooms.fork(), self.emptied.fork()
@@ -121,7 +134,7 @@ class Fleet:
         return twin
 
     def _resize(self, old: Room | None, new: Room | None) -> None:
-        self._able = {}
+        self._able, self._largest = {}, None
         for room, sign in ((old, -1), (new, 1)):
             if room is not None:
                 self.gpus += sign * len(room.frame.cards)

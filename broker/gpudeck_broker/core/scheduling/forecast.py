@@ -1,16 +1,16 @@
 """When each job should start and finish: simulated up to a horizon, and extrapolated beyond it."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Mapping
 from math import inf
 
 from gpudeck_broker.core.model import Blocked, Job, Spec
 from gpudeck_broker.core.scheduling.backlog import Backlog, pool_of
-from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Need
 from gpudeck_broker.core.scheduling.lanes import LaneKey, entry_of, key_of
 from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, expected_start
+from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.reservation import first_opening
 from gpudeck_broker.core.scheduling.simulation import MOST_STARTS, Planned, Simulation, Steps
 
@@ -32,7 +32,7 @@ class Forecast:
         self._sim = Simulation(live, now)
         self._backlog = Backlog(self._sim.board, now)
         self._known: dict[int, Planned] = {}
-        self._last_members: dict[int | None, list[Job]] = defaultdict(list)
+        self._last_members = self._sim.last_members
         self._array_ends: dict[int | None, float] = {}
         self._released: dict[Spec, tuple[float, int]] = {}
         """For blocked jobs beyond the horizon: when, and the id of the first of them."""
@@ -60,7 +60,7 @@ class Forecast:
 
     def start_if_added(self, job: Job) -> float | None:
         key = key_of(job)
-        return _told(self._newcomer(key, max(entry_of(job)[0], self.made_at)))
+        return _told(self._newcomer(job, key, max(entry_of(job)[0], self.made_at)))
 
     def _counted_work(self) -> float:
         fleet = self._sim.board.fleet
@@ -70,7 +70,7 @@ class Forecast:
     def _work(self) -> Steps:
         sim = self._sim
         yield from sim.load()
-        yield from self._list_members()
+        yield from self._count_blocked()
         for blocked in self._blocked[:MOST_STARTS]:
             sim.block(blocked)
             yield 5 + len(blocked.parents)
@@ -87,24 +87,11 @@ class Forecast:
         yield from self._release_blocked()
         yield from self._find_last_end()
 
-    def _list_members(self) -> Steps:
-        """Finds the last job of each array in each lane; jobs in no array count as one array."""
-        sim = self._sim
-        runs = [[blocked.job for blocked in self._blocked]] if self._blocked else []
-        for lane in sim.board.queue.lanes():
-            last: dict[int | None, Job] = {}
-            for at in range(0, len(lane.entries), _CHUNK):
-                jobs = [entry[2] for entry in lane.entries[at : at + _CHUNK]]
-                last |= {job.array_id: job for job in jobs}
-                if self._blocked:
-                    sim.members.update(job.array_id for job in jobs)
-                yield 3 + len(jobs) / 5
-            for array_id, job in last.items():
-                self._last_members[array_id].append(job)
-        for jobs in runs:
-            for at in range(0, len(jobs), _CHUNK):
-                sim.members.update(job.array_id for job in jobs[at : at + _CHUNK])
-                yield len(jobs[at : at + _CHUNK]) / 5
+    def _count_blocked(self) -> Steps:
+        for at in range(0, len(self._blocked), _CHUNK):
+            chunk = self._blocked[at : at + _CHUNK]
+            self._sim.members.update(blocked.job.array_id for blocked in chunk)
+            yield len(chunk) / 5
 
     def _release_blocked(self) -> Steps:
         """Parents come before their children, so one sweep in order of id settles every chain."""
@@ -175,7 +162,7 @@ class Forecast:
         if (start := self._backlog.start(key, entry)) is not None:
             return start
         ahead = lane.position(entry) - lane.position((self.made_at, 0, job)) if lane else 0
-        return self._behind(self._newcomer(key, entry[0]), job, key, ahead)
+        return self._behind(self._newcomer(job, key, entry[0]), job, key, ahead)
 
     def _blocked_start(self, job: Job, key: LaneKey) -> float:
         if job.id in self._blocked_jobs and job.spec in self._released:
@@ -187,7 +174,7 @@ class Forecast:
             return self._blocked_start(job, key)
         else:
             return inf
-        return self._behind(max(ready_at, self._newcomer(key, ready_at)), job, key, ahead)
+        return self._behind(max(ready_at, self._newcomer(job, key, ready_at)), job, key, ahead)
 
     def _behind(self, first_start: float, job: Job, key: LaneKey, ahead: int) -> float:
         """The start of a job with that many of its like ahead of it."""
@@ -195,14 +182,14 @@ class Forecast:
         waves = ahead // width if width else 0
         return first_start + waves * self._backlog.length_s(job) if waves > 0 else first_start
 
-    def _newcomer(self, key: LaneKey, since: float) -> float:
+    def _newcomer(self, job: Job, key: LaneKey, since: float) -> float:
         """The start of a job that the simulation did not have."""
         if (start := self._backlog.after(key)) is not None:
             return start
         if since == inf:
             return inf
         pool = self._backlog.pools[pool_of(key)]
-        turn = bisect_right(pool.ranks, Order(self._live, self.made_at).rank(key, since))
+        turn = bisect_right(pool.ranks, Order(self._live, self.made_at).rank(key, job, since))
         soonest = self._opening(key.need, at_horizon=False)
         if turn < len(pool.times):
             return max(soonest, pool.times[turn])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import frexp
@@ -14,6 +15,9 @@ from gpudeck_broker.core.shape import shape_of
 
 Entry = tuple[float, int, Job]
 """Ready since, id, job."""
+
+FRONT = 8
+"""Only this many jobs of a lane age at a time."""
 
 _FEW = 16
 
@@ -30,17 +34,80 @@ class LaneKey(NamedTuple):
     """Limits within a factor of two share a lane, so that short jobs are seen for backfill."""
 
 
+@dataclass(slots=True)
+class Standing:
+    """The part of a job's rank that seldom changes."""
+
+    job: Job
+    owner: str
+    since: float
+    rank: float
+    pace: float
+    """How much faster than others it ages."""
+    good_until: float
+
+
 @dataclass(eq=False, slots=True)
 class Lane:
     key: LaneKey
     entries: list[Entry] = field(default_factory=list)
+    starts: tuple[float, ...] = ()
+    """The times of the latest."""
+    front_since: float = 0
+    """When the first job came within the `FRONT`."""
+    standing: Standing | None = None
+    members: Counter[int] = field(default_factory=Counter)
+    """By array."""
+    _latest: dict[int, tuple[float, int]] = field(default_factory=dict)
 
     @property
     def head(self) -> Job:
         return self.entries[0][2]
 
+    def note_start(self, now: float) -> None:
+        self.standing = None
+        self.starts = (*self.starts[1 - FRONT :], now)
+        if len(self.starts) == FRONT:
+            self.front_since = self.starts[0]
+
     def position(self, entry: Entry) -> int:
         return bisect_left(self.entries, entry[:2])
+
+    def last_jobs(self) -> list[Job]:
+        """The last of all, and the last of each array."""
+        jobs = [self.entries[-1][2]]
+        for array_id, latest in self._latest.items():
+            at = min(bisect_left(self.entries, latest), len(self.entries) - 1)
+            while self.entries[at][2].array_id != array_id:
+                at -= 1
+            jobs.append(self.entries[at][2])
+        return jobs
+
+    def add(self, batch: list[Entry]) -> None:
+        if len(batch) <= _FEW:
+            for entry in batch:
+                insort(self.entries, entry)
+        else:
+            self.entries += batch
+            self.entries.sort()
+        for entry in batch:
+            if (array_id := entry[2].array_id) is not None:
+                self.members[array_id] += 1
+                self._latest[array_id] = max(self._latest.get(array_id, (0, 0)), entry[:2])
+
+    def remove(self, batch: list[Entry]) -> None:
+        self.standing = None
+        if len(batch) <= _FEW:
+            for entry in batch:
+                del self.entries[self.position(entry)]
+        else:
+            gone = {entry[1] for entry in batch}
+            self.entries = [entry for entry in self.entries if entry[1] not in gone]
+        for _, _, job in batch:
+            if job.array_id is not None:
+                self.members[job.array_id] -= 1
+                if not self.members[job.array_id]:
+                    del self.members[job.array_id], self._latest[job.array_id]
 
 
 def entry_of(job: Job) -> Entry:
@@ -101,12 +168,7 @@ class Queue:
             self._entries[job.id] = entry = entry_of(job)
             batch.append(entry)
         for lane, batch in batches.items():
-            if len(batch) <= _FEW:
-                for entry in batch:
-                    insort(lane.entries, entry)
-            else:
-                lane.entries += batch
-                lane.entries.sort()
+            lane.add(batch)
 
     def remove(self, jobs: Sequence[Job]) -> None:
         batches: dict[Lane, list[Entry]] = {}
@@ -114,18 +176,15 @@ class Queue:
             if lane := self._lanes.pop(job.id, None):
                 batches.setdefault(lane, []).append(self._entries.pop(job.id))
         for lane, batch in batches.items():
-            if len(batch) <= _FEW:
-                for entry in batch:
-                    del lane.entries[lane.position(entry)]
-            else:
-                gone = {entry[1] for entry in batch}
-                lane.entries = [entry for entry in lane.entries if entry[1] not in gone]
+            lane.remove(batch)
             self._close_if_empty(lane)
 
     def copy_lane(self, lane: Lane) -> Lane:
         """For a simulation, which takes its jobs out again with `pop`."""
         twin = self._open(lane.key)
         twin.entries = lane.entries[:]
+        twin.starts, twin.front_since = lane.starts, lane.front_since
+        twin.standing = lane.standing
         return twin
 
     def push(self, job: Job, since: float) -> None:

@@ -2,20 +2,34 @@
 
 from dataclasses import dataclass, replace
 from math import inf
+from typing import NamedTuple
 
 from gpudeck_broker.core.estimate import Estimate, Estimator
 from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.shape import traits_of
 
 SHOWN_FOR_S = 30
+_LEAST_KEPT_S = 1
 
 # A progress bar that has not moved for this long past its own end says nothing any more.
 _OVERDUE_S = 60
 
 
+class Span(NamedTuple):
+    """How long a queued job would keep its room."""
+
+    likely_s: float
+    longest_s: float
+    from_history: bool
+
+
+NO_SPAN = Span(inf, inf, False)
+
+
 @dataclass(slots=True)
 class _Kept:
     estimate: Estimate | None
+    span: Span
     version: int
     at: float
     good_for_s: float
@@ -30,38 +44,70 @@ class Lengths:
     def estimate(
         self, job: Job, now: float, card_model: str | None = None, oldest_s: float = inf
     ) -> Estimate | None:
-        spec, version = job.spec, self._estimator.version
-        memo: dict[str | None, _Kept] = spec.memo.setdefault("estimates", {})
-        kept = memo.get(card_model)
-        if kept and (kept.version == version or now - kept.at < min(kept.good_for_s, oldest_s)):
-            return kept.estimate
-        self.predictions += 1
-        traits = replace(traits_of(job), card_model=card_model) if card_model else traits_of(job)
-        estimate = self._estimator.predict(traits, now, spec.expected_run_s)
-        from_history = estimate is not None and estimate.curve
-        good_for_s = (
-            max(estimate.p50_s / 4, now - job.submitted_at) if estimate and from_history else 0
-        )
-        memo[card_model] = _Kept(estimate, version, now, good_for_s)
-        return estimate
+        return self._kept(job, now, card_model, oldest_s).estimate
+
+    def span(self, job: Job, now: float) -> Span:
+        return self._kept(job, now, None, inf).span
 
     def remaining(
         self, attempt: Attempt, now: float, oldest_s: float = inf
     ) -> tuple[float, float, str] | None:
-        elapsed_s = 0 if attempt.started_at is None else max(now - attempt.started_at, 0)
+        elapsed_s = _elapsed_s(attempt, now)
         if own := _from_progress(attempt, elapsed_s, now):
             return own
         estimate = self.estimate(attempt.job, now, attempt.card_model, oldest_s)
         return None if estimate is None else (*estimate.remaining(elapsed_s), estimate.basis)
 
-    def end(self, attempt: Attempt, now: float, oldest_s: float = inf) -> float | None:
-        """When its cards should be free."""
+    def end(
+        self, attempt: Attempt, now: float, oldest_s: float = inf, *, late: bool = False
+    ) -> float | None:
+        """When its cards should be free; if `late`, when they nearly surely are."""
         if attempt.given_up:
             return None
-        left = self.remaining(attempt, now, oldest_s)
+        left_s = self._left_s(attempt, now, oldest_s, late=late)
         if attempt.stop:
-            return now + min(attempt.job.spec.request.checkpoint_grace_s, left[0] if left else inf)
-        return None if left is None else max(expected_start(attempt, now), now) + left[0]
+            return now + min(attempt.job.spec.request.checkpoint_grace_s, left_s)
+        return None if left_s == inf else max(expected_start(attempt, now), now) + left_s
+
+    def _left_s(self, attempt: Attempt, now: float, oldest_s: float, *, late: bool) -> float:
+        elapsed_s = _elapsed_s(attempt, now)
+        if own := _from_progress(attempt, elapsed_s, now):
+            return own[0]
+        kept = self._kept(attempt.job, now, attempt.card_model, oldest_s)
+        if kept.estimate is None:
+            return inf
+        p50_s, p90_s = kept.estimate.remaining(elapsed_s)
+        # A band that is wide only for want of evidence is no reason to count on a late end.
+        seen_s = kept.span.longest_s - elapsed_s
+        return max(min(p90_s, seen_s if seen_s > 0 else inf), p50_s) if late else p50_s
+
+    def _kept(self, job: Job, now: float, card_model: str | None, oldest_s: float) -> _Kept:
+        spec, version = job.spec, self._estimator.version
+        memo: dict[str | None, _Kept] = spec.memo.setdefault("estimates", {})
+        kept = memo.get(card_model)
+        if kept and (kept.version == version or now - kept.at < min(kept.good_for_s, oldest_s)):
+            return kept
+        self.predictions += 1
+        traits = replace(traits_of(job), card_model=card_model) if card_model else traits_of(job)
+        estimate = self._estimator.predict(traits, now, spec.expected_run_s)
+        span, good_for_s = _span(estimate), 0.0
+        if span.from_history:
+            good_for_s = max(_LEAST_KEPT_S, span.likely_s / 4, now - job.submitted_at)
+        kept = memo[card_model] = _Kept(estimate, span, version, now, good_for_s)
+        return kept
+
+
+def _span(estimate: Estimate | None) -> Span:
+    if estimate is None:
+        return NO_SPAN
+    if not estimate.curve:
+        return Span(estimate.p90_s, estimate.p90_s, False)
+    mean_s, limit_s = sum(estimate.curve) / len(estimate.curve), estimate.limit_s or inf
+    return Span(min(mean_s, limit_s), min(estimate.curve[-1], limit_s), True)
+
+
+def _elapsed_s(attempt: Attempt, now: float) -> float:
+    return 0 if attempt.started_at is None else max(now - attempt.started_at, 0)
 
 
 def expected_start(attempt: Attempt, now: float) -> float:

@@ -12,9 +12,9 @@ class Policy(Typed):
     whole_card_outside_gb: Gib = Field(
         1, description="Outside processes may hold this much of a card that counts as whole."
     )
-    ageing_s: TimeLimit = Field(6 * _HOUR, description="This much waiting earns a priority point.")
+    ageing_s: TimeLimit = Field(24 * _HOUR, description="This much waiting earns a priority point.")
     fair_share_points: float = Field(
-        10, ge=0, le=10_000, description="What an owner loses who has long had the whole fleet."
+        2.5, ge=0, le=10_000, description="What an owner loses who has long had the whole fleet."
     )
     fair_share_half_life_s: TimeLimit = 12 * _HOUR
     preempt_after_s: Seconds = Field(10, description="A job waits this long before it preempts.")

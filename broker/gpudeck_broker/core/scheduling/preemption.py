@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpudeck_broker.core.model import Attempt, Job
-from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Need, fit
 from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
+from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.reservation import once_cleared
 from gpudeck_broker.core.scheduling.room import Hold, Room
 
@@ -54,7 +55,7 @@ class Preemption:
         board, order = self._board, Order(self._board, now)
         lowest = min(attempt.job.spec.priority for attempt in self.candidates.values())
         lanes = [lane for lane in board.queue.lanes() if lane.key.priority > lowest]
-        lanes.sort(key=lambda lane: order.rank(lane.key, lane.entries[0][0]))
+        lanes.sort(key=order.of_head)
         for lane in lanes:
             key = lane.key
             for since, _, job in self._front(lane):

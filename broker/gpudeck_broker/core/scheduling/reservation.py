@@ -4,11 +4,12 @@ from collections.abc import Container
 from functools import cached_property
 from heapq import nsmallest
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduling.board import Board
+from gpudeck_broker.core.scheduling.board import Awaited, Board
 from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
+from gpudeck_broker.core.scheduling.lengths import Span
 from gpudeck_broker.core.scheduling.placement import hold_at
 from gpudeck_broker.core.scheduling.room import Hold, Room
 from gpudeck_broker.core.shape import Shape
@@ -25,19 +26,22 @@ class Opening(NamedTuple):
     at: float
     """If not `known`, a cautious guess."""
     known: bool
-    awaits: int
+    awaits: dict[Hold, float]
+    """What must end first, and when it should."""
     room: Room
     spot: Spot
 
 
-def opening(board: Board, need: Need, room: Room, now: float) -> Opening | None:
-    ends = {hold: board.end_of(hold, now) for hold in room.holds}
+def opening(
+    board: Board, need: Need, room: Room, now: float, *, late: bool = False
+) -> Opening | None:
+    ends = {hold: board.end_of(hold, now, late=late) for hold in room.holds}
 
     def leaving_order(hold: Hold) -> tuple[float, bool, float]:
         end = ends[hold]
         return inf if end is None else end, not hold.cards, hold.since
 
-    later, at, known = room.copy(), now, True
+    later, awaits, known = room.copy(), {}, True
     leaving = sorted(room.holds, key=leaving_order, reverse=True)
     while (spot := fit(need, later)) is None:
         if not leaving:
@@ -48,8 +52,8 @@ def opening(board: Board, need: Need, room: Room, now: float) -> Opening | None:
         known = known and end is not None
         if end is None:
             end = now + _UNKNOWN_LEFT * (now - hold.since) * (hold.job is not None)
-        at = max(at, end)
-    return Opening(at, known, len(room.holds) - len(leaving), later, spot)
+        awaits[hold] = end
+    return Opening(max([now, *awaits.values()]), known, awaits, later, spot)
 
 
 def first_opening(
@@ -64,7 +68,7 @@ def first_opening(
     ]
     nearest = nsmallest(_HOSTS_COMPARED, hosts, key=lambda room: _shortfall(need.shape, room))
     openings = filter(None, (opening(board, need, room, now) for room in nearest))
-    return min(openings, key=lambda o: (o.at if o.known else inf, o.awaits), default=None)
+    return min(openings, key=lambda o: (o.at if o.known else inf, len(o.awaits)), default=None)
 
 
 def _shortfall(shape: Shape, room: Room) -> float:
@@ -75,17 +79,17 @@ def _shortfall(shape: Shape, room: Room) -> float:
 
 def host_to_await(
     board: Board, job: Job, need: Need, now: float, taken: Container[str]
-) -> tuple[str, float] | None:
+) -> Awaited | None:
     """A job stays with the host that is being emptied for it, unless another is surely sooner."""
-    host, chosen_at = board.awaited.get(job, ("", now))
+    host, chosen_at, first_at = board.awaited.get(job) or ("", now, now)
     still_good = host not in taken and host in board.fleet.emptied.spots(need)
     if still_good and (now - chosen_at < _CHOICE_KEPT_S or len(board.fleet.rooms) == 1):
-        return host, chosen_at
+        return Awaited(host, chosen_at, first_at)
     best = first_opening(board, need, now, taken)
     current = opening(board, need, board.fleet.rooms[host], now) if still_good else None
     if current and not (best and best.known and best.at < current.at):
-        return host, now
-    return None if best is None else (best.spot.host, now)
+        return Awaited(host, now, first_at)
+    return None if best is None else Awaited(best.spot.host, now, first_at)
 
 
 class Reservation:
@@ -95,13 +99,19 @@ class Reservation:
         self.job, self.need, self.host = job, need, host
         self._board, self._now = board, now
 
-    def renewed(self) -> "Reservation":
-        return Reservation(self._board, self.job, self.need, self.host, self._now)
+    def renewed(self) -> Self:
+        return type(self)(self._board, self.job, self.need, self.host, self._now)
 
-    @property
-    def until(self) -> float:
-        """What ends by then delays nothing."""
-        return self._opening.at if self._opening else self._now
+    def lends_to(self, span: Span) -> bool:
+        """Whether a job of that length should be gone before the room is wanted.
+
+        A likely length is good enough only while jobs from before the reservation remain.
+        Otherwise each borrower that overran would be cover for the next, with no end.
+        """
+        if span.likely_s == inf or self._opening is None:
+            return False
+        now = self._now
+        return now + span.likely_s <= self._elders_end or now + span.longest_s <= self._opening.at
 
     @cached_property
     def spare(self) -> Room:
@@ -114,18 +124,23 @@ class Reservation:
 
     @cached_property
     def _opening(self) -> Opening | None:
-        return opening(self._board, self.need, self._board.fleet.rooms[self.host], self._now)
+        room = self._board.fleet.rooms[self.host]
+        return opening(self._board, self.need, room, self._now, late=True)
+
+    @cached_property
+    def _elders_end(self) -> float:
+        awaited = self._board.awaited.get(self.job)
+        first_at = awaited.first_at if awaited else self._now
+        awaits = self._opening.awaits if self._opening else {}
+        ends = (end for hold, end in awaits.items() if hold.since < first_at)
+        return max(ends, default=-inf)
 
 
 class Promise(Reservation):
     """Room that preemption is clearing, for one job or several. Nothing else may borrow it."""
 
-    def renewed(self) -> "Promise":
-        return Promise(self._board, self.job, self.need, self.host, self._now)
-
-    @property
-    def until(self) -> float:
-        return -inf
+    def lends_to(self, span: Span) -> bool:
+        return False
 
     @cached_property
     def spare(self) -> Room:

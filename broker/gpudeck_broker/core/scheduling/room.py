@@ -77,6 +77,8 @@ class Hold:
     cards: list[int] = field(default_factory=list)
     locks: list[int] = field(default_factory=list)
     charges: dict[int, float] = field(default_factory=dict)
+    late_end: tuple[float, float | None] = (-inf, None)
+    """Until when that is good, and the value."""
 
     @property
     def stopping(self) -> bool:
@@ -133,7 +135,7 @@ class Room:
         ]
 
     def offers_the_same(self, other: Room) -> bool:
-        return self._state() == other._state()
+        return self.cpus == other.cpus and self._state() == other._state()
 
     def _state(self) -> tuple[object, ...]:
         free = [0 if lock else gb for gb, lock in zip(self.free_gb, self.locks, strict=True)]
@@ -176,6 +178,34 @@ def room_of(worker: Worker, policy: Policy) -> Room:
     for hold in holds.values():
         room.add(hold)
     return room
+
+
+def room_with(room: Room, worker: Worker, attempt: Attempt) -> Room | None:
+    """What `room_of` would give now that the attempt has come. None if only that can tell."""
+    if not _adds_up(worker, attempt) or any(hold.attempt is attempt for hold in room.holds):
+        return None
+    claim, given = attempt.claim, set(attempt.claim.cards)
+    cards = [at for at, card in enumerate(room.frame.cards) if card.uuid in given]
+    charges = dict.fromkeys(cards, 0 if claim.exclusive else claim.vram_gb)
+    who = attempt.job, attempt, attempt.assigned_at, attempt.started_at is None
+    locks = cards if claim.exclusive else []
+    return room.copy().add(Hold(claim.cpus, claim.ram_gb, *who, cards, locks, charges))
+
+
+def room_without(room: Room, worker: Worker, attempt: Attempt) -> Room | None:
+    hold = next((hold for hold in room.holds if hold.attempt is attempt), None)
+    return room.copy().remove(hold) if hold and _adds_up(worker, attempt) else None
+
+
+def _adds_up(worker: Worker, attempt: Attempt) -> bool:
+    """Whether the attempt takes just what it claims, and changes nothing else in the budgets."""
+    for card in worker.reading.cards:
+        if card.unified:
+            return False
+        for process in card.processes:
+            if process.vram_gb is None or process.attempt == attempt.key:
+                return False
+    return attempt.key not in worker.strangers
 
 
 def _frame(worker: Worker, budgets: list[CardBudget]) -> Frame:

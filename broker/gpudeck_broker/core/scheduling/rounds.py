@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
-from math import inf
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.board import Awaited, Board
 from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
-from gpudeck_broker.core.scheduling.lanes import Lane
+from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
+from gpudeck_broker.core.scheduling.lengths import NO_SPAN, Span
+from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.reservation import (
     Promise,
     Reservation,
@@ -29,11 +30,12 @@ class Start(NamedTuple):
 
 
 class Round:
-    """Changes nothing itself. The caller puts each start on the board before asking for the next."""
+    """Changes nothing. The caller puts each start on the board before asking for the next."""
 
     def __init__(self, board: Board, now: float) -> None:
         self.reserved: dict[str, Reservation] = {}
-        self.awaited: dict[Job, tuple[str, float]] = {}
+        self.awaited: dict[Job, Awaited] = {}
+        self.under_caps: dict[tuple[str, str | None], Job] = {}
         self.looked_at = 0
         """A count of the work done."""
         self._board, self._now = board, now
@@ -41,6 +43,7 @@ class Round:
         self._blocked: list[Lane] = []
         self._tries_left = _MOST_RESERVATIONS
         self._held_back: list[Lane] = []
+        self._contested = True
 
     def starts(self) -> Iterator[Start]:
         for start in self._all_starts():
@@ -72,7 +75,9 @@ class Round:
 
     def _in_order(self) -> Iterator[Start]:
         """Each need has a heap of its lanes, and is dropped whole once nothing fits it."""
-        heaps = [self._heap(list(group.values())) for group in self._board.queue.groups.values()]
+        groups = self._board.queue.groups.values()
+        self._contested = sum(map(len, groups)) > 1
+        heaps = [self._heap(list(group.values())) for group in groups]
         tops = [(heap[0][0], heap[0][1], heap) for heap in heaps]
         heapify(tops)
         while tops:
@@ -83,55 +88,80 @@ class Round:
 
     def _serve(self, heap: list[Ranked]) -> Iterator[Start]:
         rank, _, lane = heappop(heap)
-        need = lane.key.need
         if (ranked := self._ranked(lane))[0] > rank:
             heappush(heap, ranked)
-        elif self._board.cap_on(lane.key):
+        elif self._is_capped(lane):
             return
-        elif not self._board.fleet.rooms.spots(need):
+        elif not self._board.fleet.rooms.spots(lane.key.need):
             self._blocked.append(lane)
             heap.clear()
-        elif (spot := self._clear_spot(need)) is None:
-            self._held_back.append(lane)
-            if len(self._held_back) >= _MOST_BACKFILL_LANES:
-                heap.clear()
-        elif self._within_caps(lane, spot):
-            yield Start(lane.head, lane, spot)
-            if lane.entries:
-                heappush(heap, self._ranked(lane))
-
-    def _backfill(self) -> Iterator[Start]:
-        """Jobs that should be gone before the reserved room is wanted, the shorter first."""
-        if not self._held_back:
-            return
-        spots = self._board.fleet.rooms.spots
-        lanes = [lane for lane in self._held_back[:_MOST_BACKFILL_LANES] if spots(lane.key.need)]
-        heap = [self._backfill_ranked(lane) for lane in lanes]
-        heapify(heap)
-        while heap:
-            lane = heappop(heap)[2]
-            end = self._now + self._length_s(lane.head)
-            in_time = [
-                spot
-                for host, spot in spots(lane.key.need).items()
-                if host not in self.reserved or end <= self.reserved[host].until
-            ]
-            if in_time and self._within_caps(lane, spot := min(in_time)):
+        elif spot := self._spot_in_turn(lane.key.need):
+            if self._within_caps(lane, spot):
                 yield Start(lane.head, lane, spot)
                 if lane.entries:
-                    heappush(heap, self._backfill_ranked(lane))
+                    heappush(heap, self._ranked(lane))
+        else:
+            if len(self._held_back) >= _MOST_BACKFILL_LANES:
+                heap.clear()
+            self._held_back.append(lane)
 
-    def _clear_spot(self, need: Need) -> Spot | None:
-        """The best spot that takes nothing from a reservation."""
+    def _spot_in_turn(self, need: Need) -> Spot | None:
+        """Room on a reserved host is left to the backfill, unless that has plenty to do."""
         self._reserve()
         spots = self._board.fleet.rooms.spots(need)
         if self.reserved.keys().isdisjoint(spots.keys()):
             return min(spots.values())
-        clear = (
-            fit(need, self.reserved[host].spare) if host in self.reserved else spot
-            for host, spot in spots.items()
+        if len(self._held_back) >= _MOST_BACKFILL_LANES:
+            return self._spot_beside(need, NO_SPAN)
+        return min((s for host, s in spots.items() if host not in self.reserved), default=None)
+
+    def _backfill(self) -> Iterator[Start]:
+        """Jobs that take nothing reserved, or should be gone in time; short ones first."""
+        spots = self._board.fleet.rooms.spots
+        heap = [self._backfill_ranked(lane) for lane in self._held_back if spots(lane.key.need)]
+        heapify(heap)
+        while heap:
+            _, rank, _, lane = heappop(heap)
+            if (ranked := self._backfill_ranked(lane))[1] > rank:
+                heappush(heap, ranked)
+                continue
+            spot = self._spot_beside(lane.key.need, self._board.lengths.span(lane.head, self._now))
+            if spot and self._within_caps(lane, spot):
+                yield Start(lane.head, lane, spot)
+                if lane.entries:
+                    heappush(heap, self._backfill_ranked(lane))
+
+    def _spot_beside(self, need: Need, span: Span) -> Spot | None:
+        """The best spot that delays no reservation."""
+        spots = (
+            fit(need, kept.spare)
+            if (kept := self.reserved.get(host)) and not kept.lends_to(span)
+            else spot
+            for host, spot in self._board.fleet.rooms.spots(need).items()
         )
-        return min(filter(None, clear), default=None)
+        return min(filter(None, spots), default=None)
+
+    def _is_capped(self, lane: Lane) -> bool:
+        """The first job that waits under a cap keeps its place, as a reservation does on a host."""
+        board, key = self._board, lane.key
+        if (cap := board.cap_on(key)) is None:
+            return bool(self.under_caps) and self.ahead_under_cap(key) is not None
+        shape = key.need.shape
+        several = cap[0] != "array" and shape.exclusive and shape.gpus > 1
+        if (
+            several
+            and shape.gpus <= (board.gpu_cap(key) or 0)
+            and board.fleet.emptied.spots(key.need)
+        ):
+            name = key.owner if cap[0] == "owner" else key.project
+            self.under_caps.setdefault((cap[0], name), lane.head)
+        return True
+
+    def ahead_under_cap(self, key: LaneKey) -> Job | None:
+        if not key.need.shape.gpus:
+            return None
+        firsts = self.under_caps
+        return firsts.get(("owner", key.owner)) or firsts.get(("project", key.project))
 
     def _reserve(self) -> None:
         """Put off until a later job could start, since until then nobody needs keeping out."""
@@ -145,7 +175,7 @@ class Round:
             if choice := host_to_await(board, job, need, now, self.reserved):
                 self._tries_left -= 1
                 self.awaited[job] = choice
-                self.reserved[choice[0]] = Reservation(board, job, need, choice[0], now)
+                self.reserved[choice.host] = Reservation(board, job, need, choice.host, now)
         self._blocked.clear()
 
     def _within_caps(self, lane: Lane, spot: Spot) -> bool:
@@ -153,20 +183,16 @@ class Round:
 
     def _heap(self, lanes: list[Lane]) -> list[Ranked]:
         self.looked_at += len(lanes)
-        heap = [self._ranked(lane) for lane in lanes]
+        if not self._contested:
+            return [self._ranked(lanes[0])]
+        rank = self._order.of_head
+        heap = [(rank(lane), lane.entries[0][1], lane) for lane in lanes]
         heapify(heap)
         return heap
 
     def _ranked(self, lane: Lane) -> Ranked:
-        since, job_id, _ = lane.entries[0]
-        return self._order.rank(lane.key, since), job_id, lane
+        return self._order.of_head(lane) if self._contested else 0, lane.entries[0][1], lane
 
-    def _backfill_ranked(self, lane: Lane) -> Ranked:
+    def _backfill_ranked(self, lane: Lane) -> tuple[int, float, int, Lane]:
         rank, job_id, _ = self._ranked(lane)
-        return rank + self._length_s(lane.head), job_id, lane
-
-    def _length_s(self, job: Job) -> float:
-        estimate = self._board.lengths.estimate(job, self._now)
-        if estimate is None:
-            return inf
-        return estimate.p50_s if estimate.curve else estimate.p90_s
+        return -lane.key.priority, rank + self._order.for_length(lane.head), job_id, lane

@@ -14,7 +14,7 @@ from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, Lengths
 from gpudeck_broker.core.scheduling.placement import Placement, placement_at
 from gpudeck_broker.core.scheduling.policy import Policy
 from gpudeck_broker.core.scheduling.preemption import Preemption
-from gpudeck_broker.core.scheduling.room import room_of
+from gpudeck_broker.core.scheduling.room import Room, room_of, room_with, room_without
 from gpudeck_broker.core.scheduling.rounds import Round
 from gpudeck_broker.core.shape import Shape
 
@@ -34,6 +34,8 @@ class Scheduler:
         board = self._board
         board.policy, board.ledger.half_life_s = policy, policy.fair_share_half_life_s
         board.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
+        for lane in board.queue.lanes():
+            lane.standing = None
         for host in self._workers:
             self.worker_changed(host)
 
@@ -59,13 +61,13 @@ class Scheduler:
             self._board.ledger.open(tenancy, attempt.assigned_at, now)
         if attempt.job.spec.request.preemptible:
             self._preemption.candidates[attempt.key] = attempt
-        self.worker_changed(attempt.host)
+        self._amend(attempt, room_with)
 
     def ended(self, attempt: Attempt, now: float) -> None:
         if tenancy := self._tenancies.pop(attempt.key, None):
             self._board.ledger.close(tenancy, now)
         self._preemption.candidates.pop(attempt.key, None)
-        self.worker_changed(attempt.host)
+        self._amend(attempt, room_without)
 
     def remember(self, attempt: Attempt) -> None:
         """An attempt that ended before this scheduler was made, for fair share."""
@@ -83,10 +85,11 @@ class Scheduler:
         round_ = Round(board, now)
         for job, lane, spot in round_.starts():
             start(job, placement_at(spot, board.fleet.rooms[spot.host].frame, lane.key.need.shape))
+            lane.note_start(now)
             if job in board.queue:
                 raise RuntimeError(f"job {job.id} was started and is still queued")
         board.awaited = round_.awaited or board.awaited
-        self._adviser.reserved = round_.reserved
+        self._adviser.last_round = round_
         for victim, job in self._preemption.victims(now):
             preempt(victim, job)
 
@@ -114,6 +117,16 @@ class Scheduler:
 
     def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
         return Forecast(self._board, now, blocked)
+
+    def _amend(
+        self, attempt: Attempt, change: Callable[[Room, Worker, Attempt], Room | None]
+    ) -> None:
+        fleet, worker = self._board.fleet, self._workers.get(attempt.host)
+        room = fleet.rooms.get(attempt.host)
+        if worker and room and (amended := change(room, worker, attempt)):
+            fleet.put(amended)
+        else:
+            self.worker_changed(attempt.host)
 
 
 def _tenancy(attempt: Attempt) -> Tenancy:

@@ -7,17 +7,19 @@ from itertools import count
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Blocked, Job
-from gpudeck_broker.core.scheduling.board import Board, Order
+from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Spot
 from gpudeck_broker.core.scheduling.lanes import LaneKey
 from gpudeck_broker.core.scheduling.ledger import Tenancy, tenancy_of
 from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, expected_start
+from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.placement import gpu_share, hold_at
 from gpudeck_broker.core.scheduling.room import Hold
 from gpudeck_broker.core.scheduling.rounds import Round, Start
 
 MOST_STARTS = 300
-_MOST_PASSES = 600
+_LEAST_PASSES, _MOST_PASSES = 10, 600
+_MOST_LOOKS = 30_000
 
 Steps = Iterator[float]
 """Work done in steps, each of which yields its rough cost in microseconds."""
@@ -44,6 +46,8 @@ class Simulation:
         self.cut_short = False
         self.members: Counter[int | None] = Counter()
         """Of each array, the members that have not ended."""
+        self.last_members: dict[int | None, list[Job]] = defaultdict(list)
+        """The last job of each array in each lane; jobs in no array count as one array."""
         self._lanes = list(live.queue.lanes())
         self._order = Order(live, now)
         self._events: list[tuple[float, int, tuple[str, Hold, Tenancy] | Job]] = []
@@ -55,7 +59,10 @@ class Simulation:
         for lane in self._lanes:
             if lane.entries:
                 self.board.queue.copy_lane(lane)
-            yield 3 + len(lane.entries) / 100
+                self.members.update(lane.members)
+                for job in lane.last_jobs():
+                    self.last_members[job.array_id].append(job)
+            yield 8 + len(lane.entries) / 100 + 2 * len(lane.members)
         for host, room in list(self.board.fleet.rooms.items()):
             for hold in room.holds:
                 self._load_hold(host, hold)
@@ -71,7 +78,8 @@ class Simulation:
         heappush(self._events, (max(blocked.until or 0, self.now), next(self._serial), job))
 
     def play(self) -> Steps:
-        for _ in range(_MOST_PASSES):
+        lanes = sum(map(len, self.board.queue.groups.values()))
+        for _ in range(min(_MOST_PASSES, _LEAST_PASSES + _MOST_LOOKS // (lanes + 1))):
             self._fire_events()
             round_ = Round(self.board, self.now)
             for start in round_.starts():
@@ -112,7 +120,9 @@ class Simulation:
     def _start(self, start: Start) -> None:
         job, lane, spot = start
         board, now, shape = self.board, self.now, lane.key.need.shape
-        since = board.queue.pop(lane)[0]
+        self.served.append((lane.key, self._order.of_head(lane), now))
+        board.queue.pop(lane)
+        lane.note_start(now)
         room = board.fleet.rooms[spot.host]
         cards = [room.frame.cards[at] for at in spot.cards]
         model = cards[0].model if cards else None
@@ -125,7 +135,6 @@ class Simulation:
         self._end_at(end, spot.host, hold, tenancy)
         indices = tuple(card.number for card in cards)
         self.planned[job.id] = Planned(job, spot.host, indices, now, end)
-        self.served.append((lane.key, self._order.rank(lane.key, since), now))
 
     def _end_at(self, end: float | None, host: str, hold: Hold, tenancy: Tenancy) -> None:
         if end is not None:

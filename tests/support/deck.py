@@ -1,0 +1,246 @@
+"""The whole core on a virtual clock, with agents that obey at once and run nothing."""
+
+from collections import Counter
+from dataclasses import fields
+from itertools import count
+
+from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Report
+from gpudeck.wire.readings import CardReading, HostFacts, HostReading
+from gpudeck.wire.request import JobRequest
+from gpudeck_broker.core import (
+    actions,
+    attempts,
+    outlook,
+    preflight,
+    readiness,
+    readings,
+    reconcile,
+    submission,
+    timers,
+    workers,
+)
+from gpudeck_broker.core.changes import Stored
+from gpudeck_broker.core.model import Array, Job, Worker
+from gpudeck_broker.core.parents import Parents
+from gpudeck_broker.core.presets import Presets
+from gpudeck_broker.core.recovery import recover
+
+_NOT_STORED = {"live", "memo", "offered", "usage", "usage_at"}
+
+
+class Deck:
+    def __init__(self, now=1_800_000_000.0):
+        self._nonces = (f"{n:x}" for n in count(1))
+        self.cluster = recover(Stored(), [], now, self._nonces.__next__)
+        self.presets = Presets()
+        self.disk = Disk()
+        self.beats = {}
+        self.held = {}
+        """By host and key, what each agent would report."""
+        self.assignments = []
+        self.silent = set()
+
+    @property
+    def now(self):
+        return self.cluster.now
+
+    def host(self, name="a", cards=(), **facts):
+        readings = [
+            CardReading(uuid=f"{name}-{i}", index=i, model="card", total_gb=size, used_gb=0)
+            for i, size in enumerate(cards)
+        ]
+        facts = {"version": "1", "arch": "x86_64", "os": "linux", "cpus": 4, "ram_gb": 64} | facts
+        self.beats[name] = Heartbeat(
+            **_sender(name), clock=0, facts=HostFacts(**facts), reading=HostReading(cards=readings)
+        )
+        self.held.setdefault(name, {})
+        self.beat(name)
+        self.settle()
+        return self.cluster.workers[name]
+
+    def beat(self, host, *usage):
+        self.silent.discard(host)
+        beat = self.beats[host].model_copy(update={"usage": list(usage), "clock": self.now})
+        if workers.needs_commit(self.cluster.workers.get(host), beat):
+            workers.register(self.cluster, beat)
+        readings.take_readings(self.cluster, self.cluster.workers[host], beat)
+
+    def fall_silent(self, host):
+        self.silent.add(host)
+        workers.fall_silent(self.cluster, self.cluster.workers[host], "stale")
+
+    def draft(self, owner="ana", answers=None, edit_of=None, max_queued=10**6, **request):
+        request = JobRequest(**{"cmd": ["train"]} | request)
+        draft = preflight.begin(self.cluster, self.presets, request, owner)
+        draft.answers, draft.edit_of = answers or {}, edit_of
+        jobs, arrays = readiness.parents_of(draft.spec.request)
+        draft.parents = Parents(
+            {n: self.cluster.find(n) or self.disk.state_of(n) for n in jobs},
+            {n: self.cluster.arrays.get(n) for n in arrays},
+        )
+        preflight.review(self.cluster, draft, max_queued)
+        return draft
+
+    def dry_run(self, **request):
+        return preflight.answer(self.cluster, self.draft(**request), self.forecast())
+
+    def queue(self, **request):
+        draft = self.draft(**request)
+        assert draft.ok, draft.messages("error")
+        return submission.submit(self.cluster, draft)
+
+    def array(self, **request):
+        jobs = self.queue(**request)
+        self.settle()
+        return jobs
+
+    def submit(self, **request):
+        return self.array(**request)[0]
+
+    def edit(self, jobs, **changes):
+        spec = jobs[0].spec
+        given = spec.request.model_dump(include=spec.given)
+        draft = self.draft(spec.owner, edit_of=jobs[0], **given | changes)
+        if draft.ok:
+            submission.edit(self.cluster, jobs, draft, list(changes))
+            self.settle()
+        return draft
+
+    def act(self, action, *jobs):
+        actions.act(self.cluster, action, jobs, "ana", None)
+        self.settle()
+
+    def end(self, job, exit_code=0, **end):
+        attempt = job.live if isinstance(job, Job) else job
+        item = self.held[attempt.host][attempt.key]
+        item.end = End(exit_code=exit_code, **{"stopped": item.stopping} | end)
+        self.settle()
+
+    def run_once(self, seconds, end=None, **request):
+        job = self.submit(**request)
+        self.wait(seconds)
+        self.end(job, **end or {})
+        return job
+
+    def wait(self, seconds):
+        self.cluster.now += seconds
+        self.settle()
+
+    def settle(self):
+        timers.pass_time(self.cluster)
+        attempts.schedule(self.cluster)
+        while sum(self.report(host) for host in self.held if host not in self.silent):
+            attempts.schedule(self.cluster)
+        self.disk.commit(self.cluster)
+
+    def report(self, host, *, hears=True):
+        """One exchange; whether the broker or the agent learned anything."""
+        worker, held = self.cluster.workers[host], self.held[host]
+        report = Report(**_sender(host), serial=0, attempts=list(held.values()))
+        found = self.disk.attempts_at(reconcile.unfamiliar(self.cluster, worker, report))
+        reconcile.recall(self.cluster, worker, found)
+        if news := reconcile.has_news(worker, report):
+            reconcile.apply(self.cluster, worker, report)
+        orders = reconcile.orders(self.cluster, worker, report, 1000)
+        if hears:
+            self._obey(worker, orders)
+        return bool(news or orders.start or orders.stop or orders.forget)
+
+    def restart(self):
+        """Jobs are new objects afterwards."""
+        self.disk.commit(self.cluster)
+        self.cluster = recover(self.disk.load(), [], self.now, self._nonces.__next__)
+        for host in self.cluster.workers.keys() - self.silent:
+            self.beat(host)
+
+    def forecast(self):
+        forecast = self.cluster.scheduler.forecast(self.now, self.cluster.waiting.blocked)
+        while not forecast.advance():
+            pass
+        return forecast
+
+    def outlook(self, job):
+        return outlook.outlook(self.cluster, job, self.forecast())
+
+    def why(self, job):
+        return outlook.wait_reason(self.cluster, job)
+
+    def events(self, job=None):
+        return [e.event for e in self.disk.events if job is None or e.job_id == job.id]
+
+    def _obey(self, worker, orders):
+        held = self.held[worker.host]
+        self.assignments += orders.start
+        for start in orders.start:
+            held[start.key] = AttemptReport(key=start.key, claim=start.claim, started_ago_s=0)
+        for stop in orders.stop:
+            claim = worker.attempts[stop.key].claim
+            never_started = AttemptReport(key=stop.key, claim=claim, end=End(stopped=True))
+            held.setdefault(stop.key, never_started).stopping = True
+        for key in orders.forget:
+            del held[key]
+
+
+class Disk:
+    """Knows only what a `Changes` named, as it was then, like a database."""
+
+    def __init__(self):
+        self.specs, self.jobs, self.attempts, self.workers = {}, {}, {}, {}
+        self.events = []
+
+    def commit(self, cluster):
+        changes = cluster.take_changes()
+        self.specs |= {spec.id: _frozen(spec) for spec in changes.specs}
+        self.jobs |= {n: _frozen(job) for n, job in (changes.new_jobs | changes.jobs).items()}
+        self.attempts |= {
+            key: _frozen(a) for key, a in (changes.new_attempts | changes.attempts).items()
+        }
+        for host, w in changes.workers.items():
+            self.workers[host] = w and (
+                *(w.host, w.agent_id, w.facts, w.reading, w.last_heartbeat),
+                *(w.drain_reason, w.drained_cards),
+            )
+        self.events += changes.events
+
+    def state_of(self, job_id):
+        return self.jobs[job_id].state if job_id in self.jobs else None
+
+    def attempts_at(self, keys):
+        return {key: _frozen(self.attempts[key]) for key in keys if key in self.attempts}
+
+    def load(self):
+        specs = {n: _frozen(spec) for n, spec in self.specs.items()}
+        jobs = {n: _frozen(job, spec=specs[job.spec.id]) for n, job in sorted(self.jobs.items())}
+        tries = [_frozen(a, job=jobs[a.job.id]) for a in self.attempts.values()]
+        arrays = {j.id: Array(j.id, j.array_size) for j in jobs.values() if j.array_id == j.id}
+        for job in jobs.values():
+            if job.array_id:
+                arrays[job.array_id].states[job.state] += 1
+        return Stored(
+            next_job_id=len(jobs) + 1,
+            next_spec_id=len(specs) + 1,
+            next_event_id=len(self.events) + 1,
+            jobs=[job for job in jobs.values() if not job.state.is_final],
+            open_attempts=[a for a in tries if a.finished_at is None],
+            recent_attempts=sorted(filter(_ended_at, tries), key=_ended_at),
+            recent_jobs=[job for job in jobs.values() if job.state.is_final],
+            arrays=list(arrays.values()),
+            workers=[Worker(*row) for row in self.workers.values() if row],
+            state_counts=Counter(job.state for job in jobs.values()),
+        )
+
+
+def stored_fields(item):
+    return {f.name: getattr(item, f.name) for f in fields(item) if f.name not in _NOT_STORED}
+
+
+def _frozen(item, **links):
+    return type(item)(**stored_fields(item) | links)
+
+
+def _ended_at(attempt):
+    return attempt.finished_at
+
+
+def _sender(host):
+    return {"host": host, "agent_id": host, "instance": "1"}
