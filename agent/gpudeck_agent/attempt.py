@@ -2,6 +2,7 @@
 
 import base64
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from threading import Event
@@ -96,9 +97,13 @@ class Attempt:
         )
 
     def _end(self) -> End:
-        status, sent = self.status, self.log_sent
-        owed = 0 if self.ignored else min(self.log_size - sent, INLINE_LOG_BYTES)
-        tail = self.folder.read_log(sent, owed) if owed > 0 else b""
+        status, sent, tail = self.status, self.log_sent, b""
+        size = max(sent, self.log_size)
+        if not self.ignored and 0 < size - sent <= INLINE_LOG_BYTES:
+            # Without the tail the broker finds a gap, and asks again.
+            with suppress(OSError):
+                tail = self.folder.read_log(sent, size - sent)
+                size = sent + len(tail)
         return End(
             exit_code=status.exit_code,
             reason=status.reason,
@@ -106,7 +111,7 @@ class Attempt:
             stopped=status.stopped,
             note=status.note,
             ended_ago_s=self.age_s(status.ended_at or 0),
-            log_size=sent + len(tail),
+            log_size=size,
             log_tail=base64.b64encode(tail).decode(),
             checkpointed=self.checkpointed,
             peak_vram_gb=self.peak_vram_gb,

@@ -48,21 +48,14 @@ class Runner:
     def hear(self, attempt: Attempt) -> None:
         """Its supervisor rang, so it lives, and only the folder need be read."""
         if attempt.phase is Phase.WATCHED:
-            self._read(attempt)
+            with suppress(OSError):
+                self._read(attempt)
 
     def look(self, attempt: Attempt) -> None:
-        if attempt.phase is not Phase.WATCHED or self._read(attempt):
-            return
-        self._pass_stop_on(attempt)
-        match self._starter(attempt).find(attempt.folder):
-            case Alive(wait_reason, start_in_s):
-                attempt.wait_reason, attempt.start_in_s = wait_reason, start_in_s
-            case Unstarted() if attempt.stop_wanted.is_set():
-                self.end(attempt, STOPPED_UNSTARTED)
-            case Unstarted():
-                self.begin(attempt)
-            case Gone() as gone if not self._read(attempt):
-                self.end(attempt, gone)
+        """A folder that cannot be read just now, as on NFS, is looked at again in a second."""
+        with suppress(OSError):
+            if attempt.phase is Phase.WATCHED and not self._read(attempt):
+                self._seek(attempt)
 
     def end(self, attempt: Attempt, gone: Gone) -> None:
         """For one whose supervisor wrote no end. Once written, it can never start."""
@@ -81,7 +74,21 @@ class Runner:
             note=gone.note,
         )
         attempt.folder.write_end(attempt.status)
+        with suppress(OSError):
+            attempt.log_size = attempt.folder.log_size()
         self._finish(attempt)
+
+    def _seek(self, attempt: Attempt) -> None:
+        self._pass_stop_on(attempt)
+        match self._starter(attempt).find(attempt.folder):
+            case Alive(wait_reason, start_in_s):
+                attempt.wait_reason, attempt.start_in_s = wait_reason, start_in_s
+            case Unstarted() if attempt.stop_wanted.is_set():
+                self.end(attempt, STOPPED_UNSTARTED)
+            case Unstarted():
+                self.begin(attempt)
+            case Gone() as gone if not self._read(attempt):
+                self.end(attempt, gone)
 
     def _starter(self, attempt: Attempt) -> Starter:
         return self._adopted if attempt.assignment.adopt_pid else self._executor
@@ -127,10 +134,10 @@ class Runner:
     def _read(self, attempt: Attempt) -> bool:
         """Whether it has ended."""
         status, known = attempt.folder.status(), attempt.status
+        attempt.log_size = attempt.folder.log_size()
         if status.boot is not None:
             attempt.status = status
         if status.ended_at is None:
-            attempt.log_size = attempt.folder.log_size()
             if attempt.status.started_at != known.started_at:
                 self._on_news(attempt)
             return False
@@ -141,7 +148,6 @@ class Runner:
         return True
 
     def _finish(self, attempt: Attempt) -> None:
-        attempt.log_size = attempt.folder.log_size()
         job_key = attempt.assignment.job_key
         others = (other for other in self._spool.all() if other is not attempt)
         if any(o.assignment.job_key == job_key and not o.has_ended for o in others):

@@ -2,7 +2,13 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from gpudeck.config import ConfigFile
 from gpudeck.home import Home
@@ -21,12 +27,20 @@ def _listed(value: Any) -> Any:
     return value
 
 
+def _plainly(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("use letters, digits and . _ - @ +, and begin with no sign") from None
+
+
+_Name = Annotated[Name, WrapValidator(_plainly)]
 _Tags = Annotated[list[Label], BeforeValidator(_listed)]
 _Sizes = Annotated[list[Annotated[Gib, Field(gt=0)]], BeforeValidator(_listed)]
 
 
 class AgentSettings(Typed):
-    name: Name | None = None
+    name: _Name | None = None
     cpus: float | None = Field(None, gt=0, le=1e6)
     ram_gb: Gib | None = None
     tags: _Tags = []

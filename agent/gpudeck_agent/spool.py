@@ -96,6 +96,7 @@ class Spool:
     def _recover(self, key: str) -> Gone | None:
         folder = AttemptFolder(self._folder, key)
         status = folder.status()
+        boot: str | None
         try:
             record = folder.record()
             attempt, boot = self._hold(record.assignment, folder), record.boot

@@ -85,7 +85,7 @@ class Dispatcher:
 
     def usage(self, key, field):
         def known():
-            found = [usage for usage in self.beats[-1].usage if usage.key == key]
+            found = [usage for beat in self.beats[-1:] for usage in beat.usage if usage.key == key]
             return found and getattr(found[0], field) and found[0]
 
         return until(known)

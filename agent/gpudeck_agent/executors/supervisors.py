@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.plan import READY, Plan
 
 _SERVE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from gpudeck_agent.supervisor.main import serve; serve()"
 )
-_READY = b"\n"
+_IMPORT_ROOT = str(Path(__file__).parents[2])
 _SPARE_S = 2
 # The server and one spare stay this long, for the next job. An idle agent has neither.
 _WARM_S = 60
@@ -68,7 +68,7 @@ class Supervisors:
                 answer = channel.recv(4096)
             except OSError:
                 answer = b""
-            if answer == _READY:
+            if answer == READY:
                 self._spare.append((channel, time.monotonic()))
                 continue
             channel.close()
@@ -102,8 +102,8 @@ class Supervisors:
         ours.settimeout(_SEND_PATIENCE_S)
         with theirs:
             server = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-Xutf8", "-c", _SERVE, Path(__file__).parents[2]],
-                stdin=theirs,
+                [sys.executable, "-I", "-S", "-Xutf8", "-c", _SERVE, _IMPORT_ROOT],
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",

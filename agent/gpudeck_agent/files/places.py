@@ -118,14 +118,16 @@ def _remove_unchanged(work: str) -> None:
 
 def _is_old(path: str, keep_s: float) -> bool:
     with suppress(OSError):
-        return os.path.isdir(path) and os.lstat(path).st_mtime < time.time() - keep_s
+        return not path.endswith(_STAGED) and os.lstat(path).st_mtime < time.time() - keep_s
     return False
 
 
 def _remove(folder: str) -> None:
     """Out of the way first, since a large one takes long and its job may come back."""
+    with suppress(OSError):
+        return os.unlink(folder)  # a draft that a crash left
     doomed = folder if folder.endswith(_EXPIRED) else folder + _EXPIRED
     with suppress(OSError):
         os.rename(folder, doomed)
         os.unlink(folder + _STAGED)
-    remove_tree(doomed)
+    return remove_tree(doomed)

@@ -54,6 +54,9 @@ class Uploader:
         offset = attempt.log_sent
         try:
             data = attempt.folder.read_log(offset, min(_CHUNK_BYTES, attempt.log_size - offset))
+            if not data:  # someone has removed or emptied it
+                attempt.log_size = offset
+                return True
             path = f"/agent/v1/log/{attempt.key}?offset={offset}"
             answer = self._channel.call("PUT", path, data, BYTES)
             attempt.log_sent = LogSize.model_validate_json(answer).size

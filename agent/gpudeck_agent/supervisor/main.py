@@ -10,11 +10,9 @@ from contextlib import suppress
 from gpudeck_agent.supervisor.attempt import supervise
 from gpudeck_agent.supervisor.journal import PLAN
 from gpudeck_agent.supervisor.launch import inherited_env
-from gpudeck_agent.supervisor.plan import decode_plan
+from gpudeck_agent.supervisor.plan import READY, decode_plan
 from gpudeck_agent.supervisor.senses import Senses, reset_signals
 from gpudeck_agent.supervisor.system import boot_id
-
-READY = b"\n"
 
 
 def main() -> None:

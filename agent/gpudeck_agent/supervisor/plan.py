@@ -4,6 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Its answer once it can take another plan. Any other line says why it could not take this one.
+READY = b"\n"
+
 
 class Plan(NamedTuple):
     folder: str

@@ -42,6 +42,8 @@ class Watch:
     def run(self) -> None:
         while self.wait_status is None:
             self._wait(self._enforce())
+        if self.wait_status and self._senses.terminated and not self.limit:
+            self._bow_out()  # the job got the same SIGTERM, and went first
         self._clear()
         self._output.drain()
 
@@ -108,13 +110,16 @@ class Watch:
             self._output.tick()
             self._output.copy()
         if self._senses.terminated:
-            self._look_for_stop()
-            self.limit = None if self.stopped else ("supervisor_killed", _TERMINATED)
+            self._bow_out()
         elif now >= wall_at:
             self.limit = "wall_timeout", f"It reached its time limit of {plan.max_wall_s:,.10g} s."
         elif now >= self._idle_at():
             self.limit = "idle_timeout", f"It printed nothing for {plan.idle_timeout_s:,.10g} s."
         return min(wall_at, self._idle_at())
+
+    def _bow_out(self) -> None:
+        self.stopped = self.stopped or stop_asked(self._plan.folder, shared=self._plan.shared)
+        self.limit = None if self.stopped else ("supervisor_killed", _TERMINATED)
 
     def _idle_at(self) -> float:
         return self._output.heard_at + (self._plan.idle_timeout_s or inf)

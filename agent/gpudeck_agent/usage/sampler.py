@@ -1,7 +1,6 @@
 """Takes the readings for each heartbeat, in a thread that may hang without stopping one."""
 
 import time
-from collections.abc import Callable
 from threading import Event
 from typing import NamedTuple
 
@@ -48,12 +47,12 @@ class Sampler:
     def cards(self) -> list[CardReading]:
         return self._latest.reading.cards
 
-    def fresh(self, clock: Callable[[], float] = time.monotonic) -> Sample:
+    def fresh(self) -> Sample:
         self._taken.clear()
         self._wanted.set()
         self._taken.wait(_PATIENCE_S)
         sample = self._latest
-        if sample.reading.cards and clock() > sample.taken_at + _STUCK_AFTER_S:
+        if sample.reading.cards and time.monotonic() > sample.taken_at + _STUCK_AFTER_S:
             return sample._replace(reading=sample.reading.model_copy(update={"gpu_fault": _STUCK}))
         return sample
 
@@ -77,7 +76,7 @@ class Sampler:
     def _read_cards(self, cards: Cards) -> CardsReading:
         self._trees.refresh(running := self._spool.running())
         found = cards.source.read()
-        # A process may have been born since the list was made.
+        # A job may have started while the driver took its time.
         if not self._trees.attribute(found.cards) and running != self._spool.running():
             self._trees.refresh(self._spool.running())
             self._trees.attribute(found.cards)
