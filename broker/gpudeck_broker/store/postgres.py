@@ -5,6 +5,7 @@ silent for long, and a standby ends the session of one that is. A number that ea
 raises is checked by every transaction, in case a proxy parts a lock from its session.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -80,8 +81,9 @@ class Postgres(Backend):
             connection = unless_claimed.enter_context(self._writers.connect())
             with connection.begin():
                 self._check_server(connection)
+                if connection.scalar(_END_SILENT_HOLDER):
+                    time.sleep(0.05)  # it needs a moment to let go
                 if not connection.scalar(text(f"SELECT pg_try_advisory_lock({LOCK})")):
-                    connection.execute(_END_SILENT_HOLDER)
                     return None
             unless_claimed.pop_all()
         return connection

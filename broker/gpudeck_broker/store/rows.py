@@ -72,7 +72,7 @@ def job_changes(job: Job) -> Row:
 def read_job(row: Sequence[Any], spec: Spec) -> Job:
     id_, index, submitted_at, array_id, size, _, state, *rest = row
     *waiting, adjustments, worker, cards = rest[:10]
-    return Job(  # type: ignore[misc]
+    return Job(  # type: ignore[call-arg]
         id_,
         spec,
         submitted_at,

@@ -80,7 +80,8 @@ def for_samples(
 ) -> list[Batch]:
     series = [(key, to_json(list(map(rows.sample_row, attempts[key])))) for key in attempts]
     points = [(host, *rows.sample_row(sample)) for host in workers for sample in workers[host]]
-    return [batch for batch in [(_SAVE_SERIES, series), (_SAVE_SAMPLE, points)] if batch[1]]
+    batches: list[Batch] = [(_SAVE_SERIES, series), (_SAVE_SAMPLE, points)]
+    return [batch for batch in batches if batch[1]]
 
 
 def _spec_rows(changes: Changes) -> list[Row]:

@@ -1,0 +1,1 @@
+"""`gpudeck report`: a run as one HTML page."""
