@@ -31,7 +31,17 @@ class AsyncClient(Methods):
         ca_file: str | None = None,
         timeout_s: float = 15,
     ) -> None:
-        self._link = Link(Connection.find(url, token, ca_file), timeout_s)
+        self._attach(Connection.find(url, token, ca_file), timeout_s)
+
+    @classmethod
+    def of(cls, connection: Connection, *, timeout_s: float = 15) -> Self:
+        """For gpudeck's own parts, which have found their broker already."""
+        client = cls.__new__(cls)
+        client._attach(connection, timeout_s)
+        return client
+
+    def _attach(self, connection: Connection, timeout_s: float) -> None:
+        self._link = Link(connection, timeout_s)
         self._http = httpx.AsyncClient(**self._link.http_options())
 
     async def __aenter__(self) -> Self:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from gpudeck.wire.base import Message
 from gpudeck.wire.request import JobOptions
@@ -57,6 +57,12 @@ class JobStatus(Message):
 
 class Job(Outlook, JobOptions, JobStatus):
     """`env` values and the text of `files` are masked. An array member shows its own command."""
+
+    @field_validator("project", mode="before")
+    @classmethod
+    def _read_no_project(cls, project: Any) -> Any:
+        """In a list, a job with no project has an empty one."""
+        return project or None
 
 
 class JobRow(JobStatus):

@@ -24,6 +24,8 @@ class Draft:
     missing: dict[str, str] = field(default_factory=dict)
     """By host, what it lacks."""
     edit_of: Job | None = None
+    revises: Spec | None = None
+    """For an edit, the spec that the changes were laid over."""
     rerun_of: int | None = None
     _lasting: list[str] = field(default_factory=list)
 

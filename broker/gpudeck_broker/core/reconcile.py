@@ -27,6 +27,8 @@ def has_news(worker: Worker, report: Report) -> bool:
                 return True
         elif item.end or not attempt.accepted or _just_started(attempt, item):
             return True
+        elif not item.timings_ms.keys() <= attempt.timings_ms.keys():
+            return True
     return any(key not in held or held[key].end for key in worker.strangers)
 
 

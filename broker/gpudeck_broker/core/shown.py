@@ -4,10 +4,11 @@ from typing import Any
 
 from gpudeck.wire.request import MASK, JobOptions, JobRequest
 
-_FIELDS = set(JobOptions.model_fields) - {"env", "sweep"}
+_FIELDS = set(JobOptions.model_fields) - {"env", "files", "sweep"}
 
 
 def shown_request(request: JobRequest) -> dict[str, Any]:
     """A sweep's values are left out, as there may be 100,000."""
     shown = request.model_dump(mode="json", include=_FIELDS)
-    return shown | {"env": dict.fromkeys(request.env, MASK), "sweep": []}
+    masked = {"env": dict.fromkeys(request.env, MASK), "files": dict.fromkeys(request.files, MASK)}
+    return shown | masked | {"sweep": []}

@@ -75,8 +75,8 @@ def give_up_after_silence(cluster: Cluster, worker: Worker, silent_s: float) -> 
 
 def delete(cluster: Cluster, host: str, by: str) -> None:
     worker = find_worker(cluster, host)
-    if worker.state == "online" and worker.attempts:
-        raise Refused(f"{host} is online and has jobs; drain it and stop its agent first.", 409)
+    if worker.state == "online":
+        raise Refused(f"{host} is online; drain it and stop its agent first.", 409)
     _give_up(cluster, worker, f"{by} deleted the worker {host}.")
     for attempt in list(worker.attempts.values()):
         fate = Fate(State.ORPHANED, attempt.reason, attempt.detail)

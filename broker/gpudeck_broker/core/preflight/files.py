@@ -36,7 +36,9 @@ def question(draft: Draft, worker: Worker) -> Probe:
     probe = Probe(id="", cmd=cmd, cwd=cwd, path=request.env.get("PATH"))
     if worker.facts.partition:
         shape = draft.shape()
-        probe.claim = Claim(gpus=shape.gpus, cpus=shape.cpus, ram_gb=shape.ram_gb)
+        probe.claim = Claim(
+            gpus=shape.gpus, vram_gb=shape.vram_gb, cpus=shape.cpus, ram_gb=shape.ram_gb
+        )
         probe.max_wall_s = request.max_wall_s
     return probe
 

@@ -1,0 +1,109 @@
+"""Cancel, hold, release, preempt and edit, for one job or for many."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from gpudeck.errors import Refused
+from gpudeck.wire.access import Caller
+from gpudeck.wire.job import Outcome
+from gpudeck.wire.request import Action, Selection
+from gpudeck_broker.core import actions
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.service import reruns, revisions
+from gpudeck_broker.service.access import check_owner, not_theirs
+from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.queries import show_job
+from gpudeck_broker.service.selection import Tally, by_spec, live_jobs, named_ids
+from gpudeck_broker.service.stopwatch import Stopwatch
+from gpudeck_broker.service.views.encoding import View
+
+# Other requests get their turn between the commits of a large action.
+_JOBS_PER_COMMIT = 2000
+
+
+async def act(
+    broker: Broker, caller: Caller, action: str, job_id: int, reason: str | None = None
+) -> View:
+    found = await broker.records.job(job_id)
+    check_owner(caller, found)
+
+    def change(cluster: Cluster) -> None:
+        job = cluster.find(job_id) or found
+        if action == "cancel" and job.state.is_final:
+            actions.stop_orphan(cluster, job_id)
+        elif obstacle := actions.obstacle(action, job):
+            raise Refused(obstacle, 409)
+        else:
+            actions.act(cluster, action, [job], caller.name, reason)
+
+    await broker.writer.write(change)
+    return show_job(broker, await broker.records.job(job_id))
+
+
+async def bulk(broker: Broker, caller: Caller, action: Action, selection: Selection) -> Outcome:
+    _check(action, selection)
+    tally = Tally()
+    ids = await named_ids(broker, selection, tally)
+    if action == "rerun":
+        await reruns.rerun_many(broker, caller, ids, selection, tally)
+        return tally.outcome()
+    jobs = await live_jobs(broker, ids, action, tally)
+    if action == "edit":
+        await _edit_many(broker, _permitted(caller, action, jobs, tally), selection, tally)
+        return tally.outcome()
+    # Those that would start next go last, lest stopping them make room for the rest.
+    jobs = jobs if action == "release" else jobs[::-1]
+    for at in range(0, len(jobs), _JOBS_PER_COMMIT):
+        some = jobs[at : at + _JOBS_PER_COMMIT]
+        await broker.writer.write(partial(_act_on, caller, action, some, selection.reason, tally))
+    return tally.outcome()
+
+
+def _check(action: Action, selection: Selection) -> None:
+    if not selection.jobs and not (action == "rerun" and selection.failed_on):
+        raise Refused("jobs is empty; name the jobs by id (7), range (3-9) or array (A42).")
+    if "dry_run" in selection.changes:
+        raise Refused("A bulk action has no dry run; try the change on one job.")
+    if action == "edit" and not selection.changes:
+        raise Refused("changes is empty; give the fields to change.")
+
+
+def _act_on(
+    caller: Caller,
+    action: str,
+    jobs: Sequence[Job],
+    reason: str | None,
+    tally: Tally,
+    cluster: Cluster,
+) -> None:
+    jobs = _permitted(caller, action, [cluster.find(job.id) or job for job in jobs], tally)
+    jobs.sort(key=lambda job: job.id)
+    actions.act(cluster, action, jobs, caller.name, reason)
+    tally.job_ids += [job.id for job in jobs]
+
+
+def _permitted(caller: Caller, action: str, jobs: Sequence[Job], tally: Tally) -> list[Job]:
+    kept = []
+    for job in jobs:
+        if why := not_theirs(caller, job) or actions.obstacle(action, job):
+            tally.skip(job.id, why)
+        else:
+            kept.append(job)
+    return kept
+
+
+async def _edit_many(broker: Broker, jobs: list[Job], selection: Selection, tally: Tally) -> None:
+    groups = by_spec(jobs)
+    for group in groups:
+        try:
+            _, draft = await revisions.edit_draft(broker, group, selection.changes, Stopwatch())
+            edited = set(await revisions.edit(broker, group, draft, selection.changes))
+            why = "It started or changed meanwhile."
+        except Refused as refusal:
+            if len(groups) == 1:
+                raise
+            edited, why = set(), str(refusal)
+        tally.job_ids += edited
+        for job in (job for job in group if job.id not in edited):
+            tally.skip(job.id, f"Job {job.id}: {why}")

@@ -1,0 +1,51 @@
+"""Lets a request sleep until the thing that it watches has changed."""
+
+import asyncio
+from collections.abc import Hashable
+
+from gpudeck_broker.core.changes import Changes
+from gpudeck_broker.core.cluster import Cluster
+
+
+class Bells:
+    """Keys are ("job", id), ("log", job id), ("array", id), ("host", name), or any object."""
+
+    def __init__(self) -> None:
+        self._sleepers: dict[Hashable, set[asyncio.Future[None]]] = {}
+
+    async def wait(self, timeout_s: float, *keys: Hashable) -> None:
+        loop = asyncio.get_running_loop()
+        sleeper = loop.create_future()
+        timer = loop.call_later(timeout_s, wake, sleeper)
+        for key in keys:
+            self._sleepers.setdefault(key, set()).add(sleeper)
+        try:
+            await sleeper
+        finally:
+            timer.cancel()
+            for key in keys:
+                self._sleepers[key].discard(sleeper)
+                if not self._sleepers[key]:
+                    del self._sleepers[key]
+
+    def ring(self, key: Hashable) -> None:
+        for sleeper in self._sleepers.get(key, ()):
+            wake(sleeper)
+
+    def committed(self, cluster: Cluster, changes: Changes) -> None:
+        for job in changes.jobs.values():
+            self.ring(("job", job.id))
+        for array_id in {job.array_id for job in changes.jobs.values()}:
+            self.ring(("array", array_id))
+        for attempt in (*changes.new_attempts.values(), *changes.attempts.values()):
+            self.ring(("host", attempt.host))
+            self.ring(("log", attempt.job.id))
+
+    def reset(self) -> None:
+        for key in self._sleepers:
+            self.ring(key)
+
+
+def wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)

@@ -1,0 +1,147 @@
+"""Answers about jobs and arrays."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from msgspec import Raw
+
+from gpudeck.wire.preflight import Why
+from gpudeck.wire.state import State
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.outlook import outlook
+from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.service import timings
+from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.views.encoding import View, encode
+from gpudeck_broker.service.views.jobs import array_view, attempt_view, job_view, seconds_until
+from gpudeck_broker.store import JobFilter
+
+_VIEWS_PER_TURN = 100
+
+
+def show_job(broker: Broker, job: Job) -> View:
+    cluster = broker.writer.peek()
+    return job_view(cluster, job, _forecast_for(broker, cluster, [job]))
+
+
+async def job(broker: Broker, job_id: int, wait_s: float) -> View:
+    deadline = time.monotonic() + wait_s
+    while True:
+        found = await broker.records.job(job_id)
+        if found.state.is_final or (left_s := deadline - time.monotonic()) <= 0:
+            return show_job(broker, found)
+        await broker.bells.wait(left_s, ("job", job_id))
+
+
+async def array(broker: Broker, array_id: int, wait_s: float) -> View:
+    deadline = time.monotonic() + wait_s
+    while True:
+        found = await broker.records.array(array_id)
+        if not found.is_live or (left_s := deadline - time.monotonic()) <= 0:
+            cluster = broker.writer.peek()
+            forecast = broker.forecasts.current(cluster) if found.is_live else None
+            return array_view(cluster, found, forecast)
+        await broker.bells.wait(left_s, ("array", array_id))
+
+
+async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Raw], int]:
+    cluster = await broker.writer.readable()
+    total = _known_total(cluster, wanted, broker.writer.next_saved_id)
+    jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
+    if jobs is None or total is None:
+        jobs, total = await asyncio.to_thread(broker.history.page, wanted, limit, offset, total)
+    views: list[Raw] = []
+    for at in range(0, len(jobs), _VIEWS_PER_TURN):
+        if at:
+            await asyncio.sleep(0)
+        cluster = await broker.writer.readable()
+        some = [cluster.find(job.id) or job for job in jobs[at : at + _VIEWS_PER_TURN]]
+        some = [job for job in some if job.state.is_final or job.id in cluster.jobs]
+        forecast = _forecast_for(broker, cluster, some)
+        views += [_listed(job_view(cluster, job, forecast)) for job in some]
+    return views, total
+
+
+async def outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[int]) -> View:
+    cluster = await broker.writer.readable()
+    forecast = broker.forecasts.current(cluster) if cluster.jobs else None
+    jobs = filter(None, map(cluster.find, job_ids))
+    arrays = filter(None, map(cluster.arrays.get, array_ids))
+    return {
+        "jobs": {job.id: outlook(cluster, job, forecast) for job in jobs},
+        "arrays": {array.id: array_view(cluster, array, forecast) for array in arrays},
+        "drains_in_s": seconds_until(cluster, forecast.drains_at if forecast else None),
+    }
+
+
+async def why(broker: Broker, job_id: int) -> Why:
+    found = await broker.records.job(job_id)
+    cluster = broker.writer.peek()
+    seen = outlook(cluster, found, _forecast_for(broker, cluster, [found]))
+    summary = seen.get("wait_reason") or _past_waiting(found)
+    queued = found.state is State.QUEUED
+    hosts = cluster.scheduler.verdicts(found, cluster.now, cards=True) if queued else []
+    if found.held or found.id in cluster.waiting.blocked:
+        for verdict in (verdict for verdict in hosts if verdict.verdict == "now"):
+            verdict.verdict, verdict.gpu_indices = "wait", []
+            verdict.summary = f"has room, but: {summary}"
+    return Why(job_id=job_id, state=found.state, summary=summary, hosts=hosts, **seen)
+
+
+async def attempts(broker: Broker, job_id: int) -> list[View]:
+    found = await broker.records.attempts(await broker.records.job(job_id))
+    sizes = await asyncio.to_thread(lambda: [broker.logs.files.size(a.key) for a in found])
+    return [attempt_view(a, size or a.log_size) for a, size in zip(found, sizes, strict=True)]
+
+
+async def timing_tree(broker: Broker, job_id: int) -> list[View]:
+    found = await broker.records.job(job_id)
+    attempt = await broker.records.attempt(found, found.attempt)
+    return timings.tree(found, attempt, broker.writer.clock())
+
+
+def _listed(view: View) -> Raw:
+    # jobd's `job list` cannot show a null project.
+    view["project"] = view["project"] or ""
+    return Raw(encode(view))
+
+
+def _past_waiting(job: Job) -> str:
+    if job.state.is_final:
+        return f"It has ended as {job.state}. {job.detail or ''}".strip()
+    return f"It is running on {job.worker}."
+
+
+def _forecast_for(broker: Broker, cluster: Cluster, jobs: Sequence[Job]) -> Forecast | None:
+    waiting = any(job.state is State.QUEUED and not job.held for job in jobs)
+    return broker.forecasts.current(cluster) if waiting else None
+
+
+def _known_total(cluster: Cluster, wanted: JobFilter, next_saved_id: int) -> int | None:
+    """Counting in the database costs by the number of matches."""
+    counts = cluster.state_counts
+    if wanted != JobFilter(states=wanted.states, array_id=wanted.array_id):
+        return None
+    if wanted.array_id is not None:
+        found = cluster.arrays.get(wanted.array_id)
+        if found is None or not found.is_live or found.id >= next_saved_id:
+            return None
+        counts = found.states
+    states = set(wanted.states or State)
+    unsaved = cluster.next_job_id - next_saved_id if wanted.array_id is None else 0
+    return sum(counts[state] for state in states) - (unsaved if State.QUEUED in states else 0)
+
+
+def _newest_in_memory(
+    broker: Broker, cluster: Cluster, limit: int, offset: int
+) -> list[Job] | None:
+    """None unless all up to the page's end are there, for a gap may be a pruned job."""
+    newest = broker.writer.next_saved_id - 1
+    jobs = []
+    for job_id in range(newest, max(0, newest - offset - limit), -1):
+        if (found := cluster.find(job_id)) is None:
+            return None
+        jobs.append(found)
+    return jobs[offset:]

@@ -1,0 +1,143 @@
+"""The live stream. A viewer is owed ids, not messages, so a slow one just skips states."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from msgspec import Raw
+
+from gpudeck.wire.access import Caller
+from gpudeck.wire.stream import KEEPALIVE_S
+from gpudeck_broker.core.changes import Changes
+from gpudeck_broker.core.cluster import RECENT_JOBS, Cluster
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.service.bells import Bells
+from gpudeck_broker.service.views.encoding import View, encode, moment
+from gpudeck_broker.service.views.jobs import array_view, row_view
+from gpudeck_broker.service.views.workers import WorkerViews, hosts_in
+from gpudeck_broker.service.writer import Writer
+
+ROWS_PER_UPDATE = 1000
+_PAUSE_S = 0.05
+# Further behind than this, a viewer is better served by a new snapshot.
+_MOST_OWED = 300_000
+
+
+@dataclass(eq=False)
+class _Viewer:
+    hosts: set[str]
+    jobs: dict[int, Job]
+    backlog: deque[Iterator[Job]] = field(default_factory=deque)
+    """The queue at the snapshot, and large arrays since: sent when nothing else is owed."""
+    loading: bool = True
+    dropped: bool = False
+
+    @property
+    def is_owed(self) -> bool:
+        return bool(self.hosts or self.jobs or self.backlog)
+
+    def take_jobs(self, most: int) -> list[Job]:
+        jobs = [self.jobs.pop(job_id) for job_id in list(islice(self.jobs, most))]
+        while self.backlog and len(jobs) < most:
+            jobs += islice(self.backlog[0], most - len(jobs))
+            if len(jobs) < most:
+                self.backlog.popleft()
+                self.loading = False
+        return jobs
+
+
+class Stream:
+    def __init__(self, writer: Writer, bells: Bells, workers: WorkerViews) -> None:
+        self._writer, self._bells, self._workers = writer, bells, workers
+        self._viewers: set[_Viewer] = set()
+        self._rows: dict[int, Raw] = {}
+        self._turn = asyncio.Lock()
+
+    async def follow(self, caller: Caller, allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
+        viewer = self._join(await self._writer.settled())
+        try:
+            most, seq = len(viewer.jobs) + ROWS_PER_UPDATE, 0
+            while not viewer.dropped and allowed():
+                extra = {"seq": seq, "caller": None if seq else caller}
+                yield await self._next_update(viewer, most, extra)
+                most, seq = ROWS_PER_UPDATE, seq + 1
+                if not viewer.jobs and not viewer.backlog:
+                    await asyncio.sleep(_PAUSE_S)
+                if not viewer.is_owed and not viewer.dropped:
+                    await self._bells.wait(KEEPALIVE_S, self)
+        finally:
+            self._viewers.discard(viewer)
+            if not self._viewers:
+                self._rows.clear()
+
+    def worker_changed(self, host: str) -> None:
+        self._workers.changed(host)
+        for viewer in self._viewers:
+            viewer.hosts.add(host)
+        self._bells.ring(self)
+
+    def committed(self, cluster: Cluster, changes: Changes) -> None:
+        if not self._viewers:
+            return
+        for job_id in changes.jobs:
+            self._rows.pop(job_id, None)
+        hosts, many = hosts_in(changes), len(changes.new_jobs) > ROWS_PER_UPDATE
+        for viewer in list(self._viewers):
+            viewer.hosts |= hosts
+            viewer.jobs |= changes.jobs
+            if many:
+                viewer.backlog.append(iter(changes.new_jobs.values()))
+            else:
+                viewer.jobs |= changes.new_jobs
+            if len(viewer.jobs) > _MOST_OWED:
+                self._drop(viewer)
+        self._bells.ring(self)
+
+    def reset(self) -> None:
+        for viewer in list(self._viewers):
+            self._drop(viewer)
+        self._rows.clear()
+
+    def _join(self, cluster: Cluster) -> _Viewer:
+        recent = list(cluster.recent.values())[-RECENT_JOBS:]
+        running = [a.job for a in cluster.attempts.values() if not a.given_up]
+        viewer = _Viewer(set(cluster.workers), {job.id: job for job in (*recent, *running)})
+        viewer.backlog.append(iter([job for job in cluster.jobs.values() if not job.live]))
+        self._viewers.add(viewer)
+        return viewer
+
+    def _drop(self, viewer: _Viewer) -> None:
+        viewer.dropped = True
+        self._viewers.discard(viewer)
+
+    async def _next_update(self, viewer: _Viewer, most: int, extra: View) -> bytes:
+        # One viewer for each turn of the event loop, so that twenty do not add up to a stall.
+        async with self._turn:
+            await asyncio.sleep(0)
+            cluster = await self._writer.readable()
+            if viewer.dropped:
+                return b""
+            return b"data: " + encode(extra | self._update(cluster, viewer, most)) + b"\n\n"
+
+    def _update(self, cluster: Cluster, viewer: _Viewer, most: int) -> View:
+        jobs = viewer.take_jobs(most)
+        hosts, viewer.hosts = sorted(viewer.hosts), set()
+        arrays = (cluster.arrays.get(n) for n in {job.array_id for job in jobs} if n is not None)
+        return {
+            "now": moment(cluster.now),
+            "loading": viewer.loading,
+            "jobs": [self._row(cluster, job) for job in jobs],
+            "arrays": [array_view(cluster, array, None) for array in arrays if array],
+            "workers": [self._workers.encoded(cluster, h) for h in hosts if h in cluster.workers],
+            "removed_workers": [host for host in hosts if host not in cluster.workers],
+        }
+
+    def _row(self, cluster: Cluster, job: Job) -> Raw:
+        if job.id not in self._rows:
+            # Ended jobs stay here only until there are many: each viewer needs them once.
+            if len(self._rows) > len(cluster.jobs) + _MOST_OWED // 2:
+                self._rows.clear()
+            self._rows[job.id] = Raw(encode(row_view(job)))
+        return self._rows[job.id]

@@ -1,0 +1,149 @@
+"""A request's way through the preflight and into the queue."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpudeck.errors import Refused
+from gpudeck.wire.agent import Probe
+from gpudeck.wire.job import Timing
+from gpudeck.wire.preflight import Preflight
+from gpudeck.wire.problems import refusal
+from gpudeck.wire.request import JobRequest
+from gpudeck_broker.core import preflight, submission
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.service import timings
+from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.queries import show_job
+from gpudeck_broker.service.receipts import Ticket
+from gpudeck_broker.service.staged import store_files
+from gpudeck_broker.service.stopwatch import Stopwatch
+from gpudeck_broker.service.views.encoding import View
+
+# Storing this many takes long enough that readers should not wait for it.
+_LARGE_ARRAY = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    first_id: int
+    warnings: Sequence[str]
+
+
+async def submit(
+    broker: Broker, request: JobRequest, owner: str, ticket: Ticket | None, watch: Stopwatch
+) -> View | Preflight:
+    if not request.dry_run and (earlier := await repeated(broker, ticket)):
+        return await show(broker, earlier)
+    draft = await prepare(broker, request, owner, watch)
+    return await conclude(broker, draft, request.dry_run, ticket, watch)
+
+
+async def repeated(broker: Broker, ticket: Ticket | None) -> Queued | None:
+    receipt = ticket.redeemed(await broker.writer.settled()) if ticket else None
+    return Queued(receipt.first_job_id, receipt.warnings) if receipt else None
+
+
+async def prepare(broker: Broker, request: JobRequest, owner: str, watch: Stopwatch) -> Draft:
+    """All that takes waiting. What is left of the preflight is done in one go."""
+    watch.lap("validate")
+    cluster = await broker.writer.readable()
+    draft = preflight.begin(cluster, broker.config.settings.presets, request, owner)
+    draft.parents = await broker.records.parents(draft.spec.request)
+    watch.lap("resolve settings")
+    if request.files or request.snapshot:
+        await _store_files(broker, draft, dry=request.dry_run)
+    watch.lap("store files")
+    draft.answers = await broker.probes.ask(_questions(await broker.writer.readable(), draft))
+    watch.lap("probe hosts")
+    return draft
+
+
+async def conclude(
+    broker: Broker, draft: Draft, dry: bool, ticket: Ticket | None, watch: Stopwatch
+) -> View | Preflight:
+    if dry:
+        return await dry_run(broker, draft, watch)
+    queued = await enqueue(broker, draft, ticket, watch)
+    view = await show(broker, queued)
+    watch.lap("forecast")
+    broker.metrics.submitted(watch.laps_ms)
+    return view
+
+
+async def dry_run(broker: Broker, draft: Draft, watch: Stopwatch) -> Preflight:
+    cluster = await broker.writer.readable()
+    forecast = broker.forecasts.current(cluster)
+    watch.lap("forecast")
+    preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
+    for fault in filter(None, (broker.writer.fault, broker.logs.fault)):
+        draft.refuse(None, fault)
+    if broker.config.fault:
+        draft.warn(None, broker.config.fault)
+    answer = preflight.answer(cluster, draft, forecast)
+    watch.lap("match")
+    answer.timings = [Timing(**timings.branch("submit", timings.SUBMIT_STAGES, watch.laps_ms))]
+    return answer
+
+
+async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: Stopwatch) -> Queued:
+    def change(cluster: Cluster) -> Queued:
+        if ticket and (receipt := ticket.redeemed(cluster)):
+            return Queued(receipt.first_job_id, receipt.warnings)
+        check(broker, cluster, draft)
+        watch.lap("match")
+        draft.spec.timings = [{"name": k, "ms": round(ms, 3)} for k, ms in watch.laps_ms.items()]
+        first = submission.submit(cluster, draft)[0]
+        first.spec.memo[timings.LATE] = watch.laps_ms
+        queued = Queued(first.id, draft.messages("warning"))
+        if ticket:
+            ticket.redeem(cluster, first.id, queued.warnings)
+        return queued
+
+    broker.logs.check()
+    queued = await broker.writer.write(change, alone=len(draft.indices) >= _LARGE_ARRAY)
+    watch.lap("commit")
+    return queued
+
+
+def check(broker: Broker, cluster: Cluster, draft: Draft) -> None:
+    preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
+    if not draft.ok:
+        raise refusal(draft.problems)
+
+
+async def show(broker: Broker, queued: Queued) -> View:
+    job = await broker.records.job(queued.first_id)
+    view: View = {}
+    # An array of one is answered in both ways: to some clients a count of 1 means no array.
+    if job.array_size in (None, 1):
+        view = show_job(broker, job)
+        view["warning"] = " ".join(queued.warnings) or view["warning"]
+    if job.array_size:
+        ids = list(range(job.id, job.id + job.array_size))
+        view |= {"array_id": job.id, "count": len(ids), "job_ids": ids, "warnings": queued.warnings}
+    return view
+
+
+async def _store_files(broker: Broker, draft: Draft, *, dry: bool) -> None:
+    request = draft.spec.request
+    if dry and request.snapshot and broker.blobs.missing([request.snapshot]):
+        # A form previews a snapshot before it sends it.
+        draft.warn("snapshot", "The snapshot is not on the broker yet; upload it first.")
+        request = request.model_copy(update={"snapshot": None})
+    try:
+        stored = await asyncio.to_thread(store_files, broker.blobs, request, dry=dry)
+    except Refused as error:
+        draft.refuse("snapshot" if request.snapshot else "files", str(error))
+        return
+    draft.spec.manifest = stored[0]
+    draft.spec.request = draft.spec.request.model_copy(update={"files": stored[1]})
+
+
+def _questions(cluster: Cluster, draft: Draft) -> list[tuple[Probe, list[str]]]:
+    workers = preflight.hosts_to_ask(cluster, draft)
+    groups = [[worker] for worker in workers if worker.facts.partition]
+    groups.append([worker for worker in workers if not worker.facts.partition])
+    questions = [(preflight.question(draft, g[0]), [w.host for w in g]) for g in groups if g]
+    return [(probe, hosts) for probe, hosts in questions if probe.cmd or probe.cwd or probe.claim]

@@ -1,0 +1,143 @@
+"""Recent readings of attempts, hosts and cards. They are stored thinned, apart from commits."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+
+from gpudeck.wire.agent import Heartbeat
+from gpudeck.wire.history import Sample
+from gpudeck.wire.readings import AttemptUsage
+from gpudeck_broker.core.changes import Changes
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.model import Attempt, Worker
+from gpudeck_broker.service.series import Point, Series, as_sample, mean, mean_of
+from gpudeck_broker.service.writer import Writer
+
+_IDLE_PERCENT = 2
+_HOST_SAVED_EVERY_S = 60
+_ATTEMPT_SAVED_EVERY_S = 300
+_ATTEMPTS_PER_SAVE = 40
+
+
+@dataclass(slots=True)
+class CardTrack:
+    utilization: deque[float | None] = field(default_factory=lambda: deque(maxlen=30))
+    idle_since: float | None = None
+
+
+@dataclass(slots=True)
+class _HostTrack:
+    saved_at: float
+    recent: deque[Point] = field(default_factory=lambda: deque(maxlen=150))
+    cards: dict[str, CardTrack] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _AttemptTrack:
+    save_at: float
+    series: Series = field(default_factory=Series)
+    joined: bool = False
+    """Whether the series includes what an earlier broker stored."""
+    gpu_readings: int = 0
+
+
+class Telemetry:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._history = writer, writer.database.history
+        self._hosts: dict[str, _HostTrack] = {}
+        self._attempts: dict[str, _AttemptTrack] = {}
+
+    def record(self, worker: Worker, beat: Heartbeat, now: float) -> None:
+        reading, cards = beat.reading, beat.reading.cards
+        track = self._hosts.get(worker.host) or self._hosts.setdefault(worker.host, _HostTrack(now))
+        used = [card.used_gb for card in cards if card.used_gb is not None]
+        vram_gb, busy = sum(used) if used else None, mean_of(card.utilization for card in cards)
+        host = reading.cpu_percent, reading.ram_used_gb
+        track.recent.append((now, *host, vram_gb, busy, reading.cache_gb))
+        _record_cards(track, worker, now)
+        for usage in beat.usage:
+            if (attempt := worker.attempts.get(usage.key)) and attempt.started_at is not None:
+                self._record_attempt(attempt, usage, now)
+
+    def card(self, host: str, uuid: str) -> CardTrack:
+        track = self._hosts.get(host)
+        return (track and track.cards.get(uuid)) or CardTrack()
+
+    async def of_attempt(self, key: str) -> list[Sample]:
+        track = self._attempts.get(key)
+        if track is None:
+            return await asyncio.to_thread(self._history.attempt_samples, key)
+        if not track.joined:
+            earlier = await asyncio.to_thread(self._history.attempt_samples, key)
+            if earlier and not track.joined:
+                track.series = Series([*earlier, *track.series.samples()])
+            track.joined = True
+        return track.series.samples()
+
+    async def of_worker(self, host: str, since: float | None, until: float | None) -> list[Sample]:
+        stored = await asyncio.to_thread(self._history.worker_samples, host, since, until)
+        track = self._hosts.get(host)
+        recent = [as_sample(point) for point in track.recent] if track else []
+        recent = [s for s in recent if (since or 0) <= s.at <= (until or s.at)]
+        return [s for s in stored if not recent or s.at < recent[0].at] + recent
+
+    async def save(self, *, everything: bool = False) -> None:
+        now = float("inf") if everything else self._writer.clock()
+        due = (key for key, track in self._attempts.items() if track.save_at <= now)
+        keys = list(islice(due, None if everything else _ATTEMPTS_PER_SAVE))
+        series = {key: await self.of_attempt(key) for key in keys}
+        hosts = {
+            host: samples
+            for host, track in self._hosts.items()
+            if track.saved_at + _HOST_SAVED_EVERY_S <= now and (samples := _unsaved(track))
+        }
+        if series or hosts:
+            await self._writer.between_commits(self._writer.database.save_samples, series, hosts)
+        live = self._writer.peek().attempts
+        for key in keys:
+            if key in live:
+                self._attempts[key].save_at = now + _ATTEMPT_SAVED_EVERY_S
+            else:
+                self._attempts.pop(key, None)
+
+    def committed(self, cluster: Cluster, changes: Changes) -> None:
+        for key, attempt in changes.attempts.items():
+            if attempt.finished_at is not None and key in self._attempts:
+                self._attempts[key].save_at = 0
+        for host, worker in changes.workers.items():
+            if worker is None:
+                self._hosts.pop(host, None)
+
+    def reset(self) -> None:
+        """Readings stay true."""
+
+    def _record_attempt(self, attempt: Attempt, usage: AttemptUsage, now: float) -> None:
+        if attempt.key not in self._attempts:
+            self._attempts[attempt.key] = _AttemptTrack(now + _ATTEMPT_SAVED_EVERY_S)
+        track = self._attempts[attempt.key]
+        busy = usage.gpu_percent
+        track.series.add((now, usage.cpu_percent, usage.ram_gb, usage.vram_gb, busy, None))
+        if busy is not None:
+            track.gpu_readings += 1
+            so_far = attempt.mean_gpu_percent or 0
+            attempt.mean_gpu_percent = so_far + (busy - so_far) / track.gpu_readings
+
+
+def _record_cards(track: _HostTrack, worker: Worker, now: float) -> None:
+    started = (a for a in worker.attempts.values() if a.started_at is not None)
+    held = {uuid for attempt in started for uuid in attempt.claim.cards}
+    track.cards = {c.uuid: track.cards.get(c.uuid) or CardTrack() for c in worker.reading.cards}
+    for card in worker.reading.cards:
+        seen = track.cards[card.uuid]
+        seen.utilization.append(card.utilization)
+        unused = card.utilization is not None and card.utilization < _IDLE_PERCENT
+        seen.idle_since = (seen.idle_since or now) if unused and card.uuid in held else None
+
+
+def _unsaved(track: _HostTrack) -> list[Sample]:
+    points = [point for point in track.recent if (point[0] or 0) >= track.saved_at]
+    if not points:
+        return []
+    track.saved_at = (points[-1][0] or 0) + 0.001
+    return [as_sample(mean(points))]

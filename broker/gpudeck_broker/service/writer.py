@@ -1,0 +1,198 @@
+"""The only writer: it applies changes in batches, schedules, commits, and then tells.
+
+Memory runs ahead of the database only while a commit is in flight, and readers wait that out.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from gpudeck.errors import GpudeckError, Unreachable
+from gpudeck_broker.core import attempts
+from gpudeck_broker.core.changes import Changes
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.service.bells import wake
+from gpudeck_broker.store import Database, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STARTING = "The broker is starting; try again shortly."
+_UNSURE = "The broker is checking that it still leads; try again shortly."
+_OWN_FAULT = "The broker met a fault of its own and reloads its state; see its log."
+
+
+class Listener(Protocol):
+    def committed(self, cluster: Cluster, changes: Changes) -> None: ...
+
+    def reset(self) -> None:
+        """The cluster that it has seen is gone."""
+
+
+@dataclass(slots=True)
+class _Write:
+    change: Callable[[Cluster], Any]
+    done: asyncio.Future[Any]
+    alone: bool
+    result: Any = None
+
+
+class Writer:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self.database = database
+        self.clock = clock
+        self.listeners: list[Listener] = []
+        self.on_pass: Callable[[float], None] = lambda seconds: None
+        self.fault: str | None = STARTING
+        """Why nothing can be written. Reading goes on for as long as there is a cluster."""
+        self.cluster: Cluster | None = None
+        self.next_saved_id = 0
+        """No job from this id on is in the database yet."""
+        self.trusted_until = float("inf")
+        """A broker that wakes from a freeze after this may have been replaced."""
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
+        self._pending: deque[_Write] = deque()
+        self._called = asyncio.Event()
+        self._pass_wanted = False
+        self._committing = self._only_adding = False
+        self._readers: list[asyncio.Future[None]] = []
+
+    def peek(self) -> Cluster:
+        """Memory as it is, committed or not."""
+        if self.cluster is None:
+            raise Unreachable(self.fault)
+        if time.monotonic() > self.trusted_until:
+            raise Unreachable(_UNSURE)
+        self.cluster.now = self.clock()
+        return self.cluster
+
+    async def settled(self) -> Cluster:
+        """Memory as the database has it. It stays so until the caller next awaits."""
+        while self._committing:
+            self._readers.append(reader := asyncio.get_running_loop().create_future())
+            await reader
+        return self.peek()
+
+    async def readable(self) -> Cluster:
+        """Does not wait for a large array to be stored; hide ids from `next_saved_id` on."""
+        return self.peek() if self._only_adding else await self.settled()
+
+    async def write(self, change: Callable[[Cluster], T], *, alone: bool = False) -> T:
+        """Returns once committed. `change` may raise a GpudeckError before it changes anything.
+
+        With `alone` it does nothing but add jobs, so that readers need not wait for it.
+        """
+        self.check()
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._pending.append(_Write(change, done, alone))
+        self._called.set()
+        return await done
+
+    def check(self) -> None:
+        if self.fault:
+            raise Unreachable(self.fault)
+
+    def want_pass(self) -> None:
+        self._pass_wanted = True
+        self._called.set()
+
+    async def between_commits(self, work: Callable[..., T], *args: Any) -> T:
+        """Runs other work on the database's one writing connection."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def install(self, cluster: Cluster, fault: str | None) -> None:
+        self.cluster, self.fault, self.next_saved_id = cluster, fault, cluster.next_job_id
+
+    def drop(self, fault: str) -> None:
+        """Memory can no longer be trusted."""
+        self.cluster, self.fault = None, fault
+        for listener in self.listeners:
+            listener.reset()
+
+    async def run(self) -> None:
+        while True:
+            if not self._pending and not self._pass_wanted:
+                self._called.clear()
+                await self._called.wait()
+            await self._serve(self._next_batch())
+            # Those who waited for this commit go first, or a busy broker would starve them.
+            await asyncio.sleep(0)
+
+    def close(self) -> None:
+        self._thread.submit(self.database.close)
+        self._thread.shutdown()
+
+    def _next_batch(self) -> list[_Write]:
+        if self._pending and self._pending[0].alone:
+            return [self._pending.popleft()]
+        batch = []
+        while self._pending and not self._pending[0].alone:
+            batch.append(self._pending.popleft())
+        return batch
+
+    async def _serve(self, batch: list[_Write]) -> None:
+        alone = any(write.alone for write in batch)
+        wanted, self._pass_wanted = self._pass_wanted, alone
+        try:
+            self.check()
+            cluster = self.peek()
+            for write in batch:
+                _apply(write, cluster)
+            if not alone and (wanted or cluster.changes):
+                self._schedule(cluster)
+            await self._commit(cluster, alone)
+        except Unreachable as outage:
+            for write in batch:
+                write.result = outage
+        except StoreUnavailable as error:
+            self.drop(str(error))
+        except Exception:
+            log.exception("A change failed half way.")
+            self.drop(_OWN_FAULT)
+        self._answer(batch)
+
+    def _schedule(self, cluster: Cluster) -> None:
+        began = time.perf_counter()
+        attempts.schedule(cluster)
+        self.on_pass(time.perf_counter() - began)
+
+    async def _commit(self, cluster: Cluster, alone: bool) -> None:
+        if not (changes := cluster.take_changes()):
+            return
+        self._committing, self._only_adding = True, alone
+        try:
+            await self.between_commits(self.database.commit, changes)
+        finally:
+            self._committing = self._only_adding = False
+        if cluster is self.cluster:
+            self.next_saved_id = cluster.next_job_id
+            for listener in self.listeners:
+                listener.committed(cluster, changes)
+            cluster.forget_old()
+
+    def _answer(self, batch: list[_Write]) -> None:
+        for write in batch:
+            if write.done.done():
+                continue
+            if self.fault:
+                write.done.set_exception(Unreachable(self.fault))
+            elif isinstance(write.result, GpudeckError):
+                write.done.set_exception(write.result)
+            else:
+                write.done.set_result(write.result)
+        for reader in self._readers:
+            wake(reader)
+        self._readers.clear()
+
+
+def _apply(write: _Write, cluster: Cluster) -> None:
+    try:
+        write.result = write.change(cluster)
+    except GpudeckError as refusal:
+        write.result = refusal

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from tests.support.broker import ThreadBroker
+from tests.support.fleet import Fleet
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_user(tmp_path_factory):
+    """No test may find the developer's own broker, token or container store."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GPUDECK_URL", "GPUDECK_TOKEN", "GPUDECK_CA_FILE", "PYTHONDONTWRITEBYTECODE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("GPUDECK_HOME", os.fspath(tmp_path_factory.mktemp("home")))
+        patch.setenv("GPUDECK_RUNTIMES", "")
+        yield
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with ThreadBroker(tmp_path / "broker-home") as broker:
+        yield broker
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with Fleet(tmp_path / "fleet") as fleet:
+        yield fleet

@@ -1,0 +1,131 @@
+"""A real broker, with its database and a loopback port, on a thread of the test's process."""
+
+import asyncio
+import logging
+import threading
+import time
+
+import httpx
+import uvloop
+
+from gpudeck import Client
+from gpudeck.connection import Connection
+from gpudeck.home import Home, private_folder
+from gpudeck_broker.api.server import Server, listen
+from gpudeck_broker.main import locate
+from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.settings import Config
+from gpudeck_broker.store import Database
+from tests.support.scripted import ScriptedAgent
+from tests.support.waiting import until
+
+
+class _Faults(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.seen = []
+
+    def emit(self, record):
+        if record.exc_info:
+            self.seen.append(self.format(record))
+
+
+class ThreadBroker:
+    """`stop` and `start` keep the port and the data. A traceback in its log fails the test."""
+
+    token = "admin-token-of-the-test"
+
+    def __init__(self, folder, config="", db=None):
+        self.home = Home.at(private_folder(folder))
+        self.home.config_file.write_text(config)
+        self.ahead_s = 0
+        """Added to the broker's time of day."""
+        self._db, self._port, self._thread = db, 0, None
+        self._faults = _Faults()
+        self._to_close = []
+
+    def __enter__(self):
+        logging.getLogger("gpudeck_broker").addHandler(self._faults)
+        self.start()
+        self.url = f"http://127.0.0.1:{self._port}"
+        self.connection = Connection((self.url,), self.token)
+        self.env = {"GPUDECK_URL": self.url, "GPUDECK_TOKEN": self.token}
+        self.client, self.http = self.client_with(self.token), self.http_with(self.token)
+        return self
+
+    def __exit__(self, *_):
+        for item in reversed(self._to_close):
+            item.close()
+        self.stop()
+        logging.getLogger("gpudeck_broker").removeHandler(self._faults)
+        assert not self._faults.seen, self._faults.seen[0]
+
+    def start(self):
+        url, folder = locate(self.home, self._db, None)
+        self.service = Broker(
+            Config(self.home.config_file),
+            Database(url),
+            private_folder(folder),
+            self.token,
+            clock=lambda: time.time() + self.ahead_s,
+        )
+        listener = listen("127.0.0.1", self._port)
+        self._port, self._server = listener.getsockname()[1], Server(self.service)
+        self._thread = threading.Thread(
+            target=uvloop.run, args=[self._serve(listener)], daemon=True
+        )
+        self._thread.start()
+        until(lambda: self._server.started or not self._thread.is_alive())
+        assert self._server.started
+
+    def stop(self):
+        if self._thread:
+            self._server.should_exit = True
+            self._thread.join()
+            self._thread = None
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def configure(self, text):
+        """Writes config.toml, and waits until the broker has read it."""
+        config = self.service.config
+        before = config.settings, config.fault
+        draft = self.home.config_file.with_suffix(".new")
+        draft.write_text(text)
+        draft.replace(self.home.config_file)
+        until(lambda: config.settings is not before[0] or config.fault != before[1])
+
+    def let_pass(self, seconds):
+        """As if the broker had been awake for that long, and no agent had called."""
+
+        def jump():
+            self.ahead_s += seconds
+            self.service.sessions.awake_s += seconds
+
+        self._loop.call_soon_threadsafe(jump)
+        self.http.get("/livez")
+
+    def agent(self, name="a", cards=(), **options):
+        """A registered `ScriptedAgent`."""
+        agent = ScriptedAgent(self.url, options.pop("token", self.token), name, cards, **options)
+        self._to_close.append(agent)
+        return agent
+
+    def client_with(self, token):
+        self._to_close.append(client := Client.of(Connection((self.url,), token)))
+        return client
+
+    def http_with(self, token):
+        headers = {"Authorization": f"Bearer {token}"}
+        http = httpx.Client(base_url=self.url, headers=headers, timeout=60, verify=False)
+        self._to_close.append(http)
+        return http
+
+    def client_as(self, name, role="user"):
+        return self.client_with(self.client.create_token(name, role, replace=True).secret)
+
+    async def _serve(self, listener):
+        self._loop = asyncio.get_running_loop()
+        await self._server.serve_on(listener, lambda: None)

@@ -1,0 +1,174 @@
+"""An agent that speaks the real protocol and runs nothing. The test says what its jobs do."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+
+import httpx
+
+from gpudeck.version import __version__
+from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Orders, ProbeResult, Report
+from gpudeck.wire.readings import AttemptUsage, CardReading, HostFacts, HostReading
+from tests.support.waiting import until
+
+
+class ScriptedAgent:
+    """Threads keep it listening: it starts what it is given, obeys stops and answers probes.
+
+    A card is a size in GiB or the fields of its reading. Other options are `HostFacts`.
+    With `listen=False` nothing is sent but by `beat` and `report`.
+    """
+
+    def __init__(self, url, token, name, cards=(), *, listen=True, agent_id=None, **facts):
+        self.name = name
+        self.identity = {
+            "host": name,
+            "agent_id": agent_id or f"id-{name}",
+            "instance": os.urandom(4).hex(),
+        }
+        usual = {"version": __version__, "arch": "x86_64", "os": "linux", "cpus": 64, "ram_gb": 256}
+        self.facts = HostFacts(**usual | facts)
+        self.reading = HostReading(cards=[_card(name, i, card) for i, card in enumerate(cards)])
+        self.missing = set()
+        """The folders and programs that this host lacks."""
+        self.obeys_stops = True
+        self.held, self.usage, self.assignments, self.stops = {}, {}, [], []
+        headers = {"Authorization": f"Bearer {token}"}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=60, verify=False)
+        self._serials, self._obeyed = count(1), 0
+        self._logs, self._answers, self._ignoring = {}, [], []
+        self._lock, self._silent = threading.RLock(), threading.Event()
+        if listen:
+            self.beat().raise_for_status()
+            self.listen()
+
+    def listen(self):
+        self._silent = threading.Event()
+        for work in (self._poll, self._pulse):
+            threading.Thread(target=self._repeat, args=[work, self._silent], daemon=True).start()
+
+    def fall_silent(self):
+        self._silent.set()
+        with suppress(httpx.HTTPError):
+            self._send(0)
+
+    def close(self):
+        self._silent.set()
+
+    def beat(self, **fields):
+        """Sends `facts`, `reading` and `usage` as they are now."""
+        said = {"facts": self.facts, "reading": self.reading, "usage": list(self.usage.values())}
+        beat = Heartbeat(**self.identity | said | {"clock": time.time()} | fields)
+        return self.http.post("/agent/v1/heartbeat", content=beat.model_dump_json())
+
+    def report(self, wait_s=0):
+        """Sends what it holds, and obeys the orders, which it returns."""
+        serial, response = self._send(wait_s)
+        if response.status_code == 404:
+            self.beat()
+            serial, response = self._send(wait_s)
+        orders = Orders.model_validate_json(response.raise_for_status().content)
+        self._obey(serial, orders)
+        return orders
+
+    def running(self, job_id):
+        """Waits until the broker knows that the job runs here, and returns its assignment."""
+        until(lambda: self._key(job_id))
+        self.report()
+        return next(a for a in reversed(self.assignments) if a.job_id == job_id)
+
+    def write(self, job_id, data):
+        key = self.running(job_id).key
+        data = data.encode() if isinstance(data, str) else data
+        offset = self._logs.get(key, 0)
+        for at in range(0, len(data), 2**21):
+            part, place = data[at : at + 2**21], {"offset": offset + at}
+            self.http.put(f"/agent/v1/log/{key}", params=place, content=part).raise_for_status()
+        self._logs[key] = offset + len(data)
+
+    def use(self, job_id, **fields):
+        """Fields of `AttemptUsage`, such as `progress`."""
+        key = self.running(job_id).key
+        self.usage[key] = AttemptUsage(key=key, **fields)
+        self.beat().raise_for_status()
+
+    def finish(self, job_id, exit_code=0, output=None, **end):
+        """Returns once the broker has stored the end."""
+        if output:
+            self.write(job_id, output)
+        key = self.running(job_id).key
+        self.end(key, exit_code=exit_code, **end)
+        until(lambda: self.report() and key not in self.held)
+
+    def end(self, key, **end):
+        """Only notes it, for the next report."""
+        with self._lock:
+            self.held[key].end = End(**{"log_size": self._logs.get(key, 0)} | end)
+            self.usage.pop(key, None)
+
+    def _key(self, job_id):
+        with self._lock:
+            live = (key for key, item in self.held.items() if not item.end)
+            return next((key for key in live if key.startswith(f"{job_id}.")), None)
+
+    def _send(self, wait_s):
+        with self._lock:
+            serial, answers, self._answers = next(self._serials), self._answers, []
+            said = {"attempts": list(self.held.values()), "ignoring": self._ignoring}
+            report = Report(
+                **self.identity, **said, serial=serial, probe_results=answers, wait_s=wait_s
+            )
+            body = report.model_dump_json()
+        return serial, self.http.post("/agent/v1/next-job", content=body)
+
+    def _obey(self, serial, orders):
+        with self._lock:
+            self._answers += map(self._answer, orders.probes)
+            if serial < self._obeyed:
+                return
+            self._obeyed = serial
+            self._ignoring = self._ignoring + orders.ignore
+            for order in (order for order in orders.start if order.key not in self.held):
+                self.assignments.append(order)
+                self.held[order.key] = AttemptReport(
+                    key=order.key, claim=order.claim, started_ago_s=0, pid=10_000 + order.job_id
+                )
+            for order in orders.stop:
+                self._stop(order)
+            for key in orders.forget:
+                self.held.pop(key, None)
+
+    def _stop(self, order):
+        self.stops.append(order)
+        item = self.held.setdefault(order.key, AttemptReport(key=order.key, claim={}))
+        item.stopping = True
+        if self.obeys_stops and not item.end:
+            self.end(order.key, exit_code=143, reason="signal", stopped=True)
+
+    def _answer(self, probe):
+        return ProbeResult(
+            id=probe.id,
+            folder_found=probe.cwd not in self.missing if probe.cwd else None,
+            program_found=probe.cmd[0] not in self.missing if probe.cmd else None,
+        )
+
+    def _poll(self, silent):
+        self.report(wait_s=5)
+
+    def _pulse(self, silent):
+        if not silent.wait(1):
+            self.beat()
+
+    def _repeat(self, work, silent):
+        while not silent.is_set():
+            try:
+                work(silent)
+            except httpx.HTTPError:
+                silent.wait(0.05)
+
+
+def _card(host, index, card):
+    usual = {"uuid": f"GPU-{host}-{index}", "index": index, "model": "Test card", "used_gb": 0}
+    return CardReading(**usual | (card if isinstance(card, dict) else {"total_gb": card}))
