@@ -76,9 +76,10 @@ class Cockpit(App[None]):
                 return
         await super().on_event(event)
 
-    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+    def notify(self, message: str, **options: Any) -> None:
         """Toasts quote users' text, so they are never markup."""
-        super().notify(strip_controls(message), **options | {"markup": False})
+        options["markup"] = False
+        super().notify(strip_controls(message), **options)
 
     async def open_form(self, *, rerun: Job | None = None, edit: Job | None = None) -> None:
         from gpudeck_tui.submit import SubmitScreen

@@ -33,7 +33,8 @@ class Dashboard(JobKeys):
     BINDINGS = [
         Binding("n", "new", "new job", tooltip="Submit a job"),
         Binding("l", "log", "log", tooltip="Go to the selected job's log"),
-        Binding("e", "open_job('why')", "why", tooltip="Explain why the job waits"),
+        Binding("e", "why", "why", tooltip="Explain why the job waits"),
+        Binding("e", "open_job('why')", show=False),
         Binding("L", "pin", "pin", tooltip="Pin the job's log beside the others, or unpin it"),
         Binding("t", "timeline", "timeline", tooltip="Open the timeline"),
         Binding("z", "zoom", "zoom", tooltip="Give this pane the whole screen, or undo that"),
@@ -107,9 +108,9 @@ class Dashboard(JobKeys):
             return self._feed.caller.role != "viewer"
         if action == "back":
             return self._zoomed or self._pane is not self.queue
-        if action == "open_job" and parameters:
+        if action == "why":
             row = self._feed.jobs.get(self._job_in_view() or 0)
-            return self._pane is not self._workers and bool(row and not row.state.is_final)
+            return self._pane is not self._workers and bool(row and row.started_at is None)
         if action in ("log", "pin", "open_job"):
             return self._pane is not self._workers and self._job_in_view() is not None
         return super().check_action(action, parameters)
@@ -122,6 +123,9 @@ class Dashboard(JobKeys):
 
         if job_id := self._job_in_view():
             await self.app.push_screen(JobScreen(self._feed, job_id, tab=tab))
+
+    async def action_why(self) -> None:
+        await self.action_open_job("why")
 
     async def action_timeline(self) -> None:
         from gpudeck_tui.timeline import TimelineScreen

@@ -3,6 +3,7 @@
 from typing import Any
 
 from textual.app import App
+from textual.notifications import SeverityLevel
 
 from gpudeck.units import format_duration, plural
 from gpudeck.wire.state import State
@@ -71,7 +72,7 @@ class Endings:
 
     def _toast(self, title: str, text: str, *states: State) -> None:
         is_bad = any(LOOKS[state].ink == "bad" for state in states)
-        severity = "error" if is_bad else "information"
+        severity: SeverityLevel = "error" if is_bad else "information"
         self._app.notify(text, title=title, severity=severity, timeout=10 if is_bad else 5)
 
 

@@ -8,15 +8,14 @@ from rich.style import Style
 from textual import events
 
 from gpudeck.drawn import one_line
-from gpudeck.units import format_duration, format_size
+from gpudeck.units import format_duration
 from gpudeck.wire.state import State
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.feed.history import Totals
 from gpudeck_tui.feed.outlooks import OutlookPoll
 from gpudeck_tui.preferences import Preferences
-from gpudeck_tui.queue.cells import eta
 from gpudeck_tui.states import HELD, LOOKS
-from gpudeck_tui.text import Line, fit_line, fitting, joined, spread, width_of
+from gpudeck_tui.text import Line, eta, fit_line, fitting, joined, spread, width_of
 from gpudeck_tui.widgets.canvas import Canvas
 from gpudeck_tui.widgets.meters import pooled_vram_bar
 
@@ -101,7 +100,7 @@ class Header(Canvas):
         vram = [
             Segment(" VRAM ", ink.muted),
             *pooled_vram_bar(usable, max(8, min(32, (width - 50) // 4)), ink),
-            Segment(f" {taken:,.0f}/{format_size(round(total))}", ink.text),
+            Segment(f" {_share(taken, total)}", ink.text),
         ]
         label = Segment("Simulated GPUs " if is_simulated else "GPUs ", ink.muted)
         return [[label, *joined(counts, _GAP)], *([vram] if total else [])]
@@ -143,3 +142,9 @@ class Header(Canvas):
             return []
         when = eta(moment, self._feed.data_time(), self._preferences.clock_times)
         return [Segment("drains ", self.palette.muted), Segment(when, self.palette.info)]
+
+
+def _share(part_gb: float, whole_gb: float) -> str:
+    if whole_gb < 2048:
+        return f"{part_gb:.0f}/{whole_gb:.0f}G"
+    return f"{part_gb / 1024:.1f}/{whole_gb / 1024:.1f}T"

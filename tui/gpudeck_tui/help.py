@@ -72,7 +72,7 @@ def commands(screen: Screen[Any]) -> Iterator[SystemCommand]:
     """Those keys that work just now."""
     app, seen = screen.app, set()
     for node, binding, enabled, tooltip in screen.active_bindings.values():
-        if enabled and tooltip and tooltip not in seen and not binding.system:
+        if enabled and tooltip and tooltip not in seen and binding.key != "ctrl+q":
             seen.add(tooltip)
             key = app.get_key_display(binding)
             yield SystemCommand(f"{tooltip}  ({key})", "", partial(_run, app, binding, node))

@@ -10,6 +10,7 @@ from rich.style import Style
 from rich.text import Text
 
 from gpudeck.drawn import one_line, strip_controls
+from gpudeck.units import format_duration
 
 Line = list[Segment]
 """One row of a pane."""
@@ -109,3 +110,14 @@ def clock_time(moment: float, now: float) -> str:
     if then.date() == today.date():
         return f"{then:%H:%M}"
     return f"{then:%a %H:%M}" if abs(moment - now) < 6 * 86400 else f"{then:%b} {then.day}"
+
+
+def eta(moment: float, now: float, as_clock_time: bool, lead: str = "in ") -> str:
+    """No finer than a guess can be: seconds ticking down for an hour would claim too much."""
+    seconds = moment - now
+    if as_clock_time:
+        return f"~{clock_time(moment, now)}"
+    if seconds < 1:
+        return "soon"
+    unit = 3600 if seconds >= 36_000 else 60 if seconds >= 90 else None
+    return lead + (format_duration(round(seconds / unit) * unit) if unit else f"{seconds:.0f}s")

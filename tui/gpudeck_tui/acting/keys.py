@@ -17,7 +17,7 @@ from gpudeck.wire.state import State
 from gpudeck_tui.acting.verbs import VERBS, Verb, naming
 from gpudeck_tui.feed import Row
 from gpudeck_tui.states import look
-from gpudeck_tui.text import as_text, clip, fit
+from gpudeck_tui.text import as_text, fit
 from gpudeck_tui.theme import palette
 from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.question import Question
@@ -131,13 +131,14 @@ class JobKeys(InOrder[None]):
     def _list(self, rows: Sequence[Row]) -> list[Text]:
         ink, listed = palette(self.app), rows[:_MOST_LISTED]
         id_width = max(len(str(row.id)) for row in listed)
+        owner_width = min(16, max(len(row.owner) for row in listed))
         lines = []
         for row in listed:
             state = look(row.state, held=row.held, stopping=row.stopping)
             start = [
                 Segment(f"{row.id:{id_width}}  ", ink.muted),
                 Segment(fit(str(state), 12), state.style(ink)),
-                Segment(f"{clip(row.owner, 16)}  ", ink.muted),
+                Segment(f"{fit(row.owner, owner_width)}  ", ink.muted),
             ]
             lines.append(as_text([*start, Segment(row.label, ink.text)]))
         more = len(rows) - len(listed)

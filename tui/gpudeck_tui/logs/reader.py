@@ -7,6 +7,7 @@ from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.client.following import POLL_S
 from gpudeck.errors import GpudeckError
 from gpudeck.wire.job import LogChunk
+from gpudeck.wire.state import State
 from gpudeck_tui.logs.window import Window
 
 BLOCK = 32 * 1024
@@ -60,6 +61,8 @@ class Reader:
                     await self._read_later()
                 elif self._lacks_earlier() and looked_back < _LOOK_BACK_BYTES:
                     looked_back += await self._read_earlier(looked_back)
+                elif self._has_successor():
+                    self.choose_attempt(None)
                 elif self.latest.complete and self.latest.state.is_final:
                     return
                 else:
@@ -119,13 +122,15 @@ class Reader:
         self.window.forget_below(self.shown_top + self.height + _ROWS_NEAR)
         return size
 
-    async def _wait(self) -> None:
+    def _has_successor(self) -> bool:
+        """A later attempt has begun, and the user follows the job and not this attempt."""
         latest = self.latest
-        assert latest
-        is_over = latest.complete and latest.attempt < latest.latest_attempt
-        if is_over and self.chosen_attempt is None and self.top is None:
-            self.choose_attempt(None)
-        elif self._is_near_end() and not latest.complete:
+        if not latest or self.chosen_attempt is not None or self.top is not None:
+            return False
+        return latest.attempt < latest.latest_attempt - (latest.state is State.QUEUED)
+
+    async def _wait(self) -> None:
+        if self._is_near_end() and self.latest and not self.latest.complete:
             await asyncio.sleep(_FRAME_S)
             await self._read_later(POLL_S)
         else:

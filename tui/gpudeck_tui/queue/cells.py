@@ -11,15 +11,11 @@ from gpudeck.wire.job import Outlook
 from gpudeck.wire.state import State
 from gpudeck_tui.feed import Array, Row
 from gpudeck_tui.feed.outlooks import OutlookPoll
-from gpudeck_tui.queue.columns import Column
 from gpudeck_tui.queue.listing import Entry
 from gpudeck_tui.queue.model import QueueModel
 from gpudeck_tui.states import LOOKS, Look, look
-from gpudeck_tui.text import Line, clock_time, fit_line, joined, place, width_of
+from gpudeck_tui.text import Line, clock_time, eta, joined, place
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.widgets.meters import Part, progress_bar, stacked_bar
-
-_RUN_COLUMNS = ("where", "elapsed", "progress")
 
 
 @dataclass
@@ -38,25 +34,11 @@ class Painter:
     ink: Palette
     now: float
     clock_times: bool
+    roomy: bool
 
     def cells(self, entry: Entry) -> Cells:
         row = self.model.row(entry)
         return self._job(row) if entry > 0 else self._array(self.model.feed.arrays[-entry], row)
-
-    def line(self, cells: Cells, widths: Mapping[Column, int], gap: int) -> Line:
-        sizes = {column.name: size for column, size in widths.items()}
-        texts = cells.texts | {"progress": self._progress(cells, sizes.get("progress", 0))}
-        drawn = {
-            c.name: fit_line(texts.get(c.name, []), n, right=c.right) for c, n in widths.items()
-        }
-        if "note" not in sizes and texts["note"]:
-            # With no column of its own, the note takes those that the job leaves empty.
-            spare = [name for name in _RUN_COLUMNS if name in sizes]
-            spare = spare[max((n + 1 for n, c in enumerate(spare) if texts.get(c)), default=0) :]
-            if spare:
-                room = sum(sizes[name] + gap for name in spare) - gap
-                drawn |= {name: [] for name in spare} | {spare[0]: fit_line(texts["note"], room)}
-        return joined(drawn.values(), Segment(" " * gap))
 
     def _job(self, row: Row) -> Cells:
         ink, outlook = self.ink, self.outlooks.of(row)
@@ -84,8 +66,9 @@ class Painter:
         texts["name"].insert(0, Segment("▾ " if listing.is_open(array.id) else "▸ ", ink.accent))
         texts["id"] = [Segment(f"A{array.id}", ink.muted)]
         texts["note"] = self._tally(tally)
-        if array.queued and not array.active and outlook.wait_reason:
-            texts["note"] += [Segment(f"  {one_line(outlook.wait_reason)}", ink.muted)]
+        if array.queued and not array.active:
+            texts["note"] = joined([texts["note"], self._note(face, outlook)], Segment("  "))
+            texts["start"] = self._time(None, self.outlooks.moment(outlook.eta_start_p50_s))
         hosts = {self.model.feed.jobs[id].worker for id in array.active}
         where = (face.worker or "") if len(hosts) == 1 else plural(len(hosts), "host")
         texts["where"] = [Segment(where, ink.text)] if hosts else []
@@ -125,7 +108,7 @@ class Painter:
             return [] if is_plain else [Segment((row.ending or "").rstrip("."), style)]
         parts = [
             (row.stopping and f"stopping: {row.stopping}", ink.warn),
-            (outlook.wait_reason, ink.muted),
+            (outlook.wait_reason != "held" and outlook.wait_reason, ink.muted),
             (outlook.warning, ink.warn),
             (f"attempt {row.attempt}" if row.attempt else None, ink.muted),
         ]
@@ -138,41 +121,20 @@ class Painter:
             return [Segment(clock_time(past, self.now), self.ink.muted)]
         if expected is None:
             return [Segment("–", self.ink.muted)]
-        return [Segment(eta(expected, self.now, self.clock_times), self.ink.info)]
+        return [
+            Segment(
+                eta(expected, self.now, self.clock_times, "in " if self.roomy else "+"),
+                self.ink.info,
+            )
+        ]
 
     def _tally(self, tally: Mapping[State, int]) -> Line:
         counts = (
-            [Segment(f"{state.glyph} {tally[key]:,}", state.style(self.ink))]
-            for key, state in LOOKS.items()
+            [Segment(f"{state.glyph}{tally[key]:,}", state.style(self.ink))]
+            for key, state in sorted(LOOKS.items(), key=lambda pair: pair[1].ink != "bad")
             if tally.get(key)
         )
-        return joined(counts, Segment("  "))
-
-    def _progress(self, cells: Cells, width: int) -> Line:
-        ink = self.ink
-        if cells.tally is not None:
-            return _tally_bar(cells.tally, width, ink)
-        if cells.fraction is None:
-            return []
-        bar = progress_bar(cells.fraction, max(0, width - 5), ink.accent, ink)
-        return [*bar, Segment(f"{int(cells.fraction * 100):4}%", ink.text)]
-
-
-def needs(rows: list[Cells]) -> dict[str, int]:
-    names = ("id", "name", "owner", "project", "priority", "asks", "where", "start", "finish")
-    return {name: max((width_of(r.texts.get(name, [])) for r in rows), default=0) for name in names}
-
-
-def eta(moment: float, now: float, clock_times: bool) -> str:
-    if clock_times:
-        return f"~{clock_time(moment, now)}"
-    seconds = moment - now
-    if seconds < 1:
-        return "soon"
-    # Nobody can tell a wait of minutes to the second, and a ticking figure would claim to.
-    unit = 3600 if seconds >= 36_000 else 60 if seconds >= 90 else 1
-    text = format_duration(round(seconds / unit) * unit)
-    return f"in {seconds:.0f}s" if unit == 1 else f"in {text}"
+        return joined(counts, Segment(" " * (1 + self.roomy)))
 
 
 def asks(row: Row) -> str:
@@ -194,13 +156,3 @@ def _worst(tally: Mapping[State, int]) -> Look:
     found = [LOOKS[state] for state in LOOKS if tally.get(state) and state.is_final]
     ranked = sorted(found, key=lambda state: (state.ink != "bad", state.ink == "good"))
     return ranked[0] if ranked else LOOKS[State.COMPLETED]
-
-
-def _tally_bar(tally: Mapping[State, int], width: int, ink: Palette) -> Line:
-    total = sum(tally.values())
-    ended = sum(count for state, count in tally.items() if state.is_final)
-    good = tally.get(State.COMPLETED, 0)
-    count = f" {ended}/{total}"
-    parts = [Part(good, "━", ink.good), Part(ended - good, "╍", ink.bad)]
-    bar = stacked_bar([*parts, Part(total - ended, "─", ink.faint)], max(0, width - len(count)))
-    return [*bar, Segment(count, ink.text)]

@@ -57,7 +57,12 @@ class QueueModel:
         self.apply(Change(arrays={array_id}))
 
     def row(self, entry: Entry) -> Row:
-        return self.feed.jobs[entry] if entry > 0 else self.feed.face(self.feed.arrays[-entry])
+        """Of an array, the member that speaks for it: if all wait, the first in line."""
+        if entry > 0:
+            return self.feed.jobs[entry]
+        face = self.feed.face(self.feed.arrays[-entry])
+        first = self.feed.jobs[self.listing.first_member(-entry)]
+        return first if first.standing == face.standing else face
 
     def samples(self) -> list[Row]:
         """The job under the cursor, or of an array one member of each kind."""

@@ -13,6 +13,7 @@ from gpudeck_tui.feed.history import Pager, Scope
 from gpudeck_tui.feed.outlooks import OutlookPoll
 from gpudeck_tui.preferences import Preferences
 from gpudeck_tui.queue.cells import Painter
+from gpudeck_tui.queue.columns import ROOMY
 from gpudeck_tui.queue.model import QueueModel
 from gpudeck_tui.queue.order import ORDERS
 from gpudeck_tui.queue.view import QueueView
@@ -27,7 +28,7 @@ _PAGES_AT_A_TIME = 30
 class QueuePane(Pane):
     HELP = """\
 A filter is words that must all match. Plain words are looked for in the name, command, owner, \
-project and host; ! before a term turns it round.
+project and host. A term that begins with ! leaves out what it matches.
 
 state:failed,held   owner:me   project:vision   on:atlas:0   id:3-9   id:A42   !lr=0.1
 
@@ -70,7 +71,7 @@ the members that pass the filter."""
 
     def frame(self, width: int, height: int) -> Frame:
         now, clock_times = self._feed.data_time(), self._preferences.clock_times
-        painter = Painter(self.model, self._outlooks, self.palette, now, clock_times)
+        painter = Painter(self.model, self._outlooks, self.palette, now, clock_times, width > ROOMY)
         pager = self._pagers.get(self.model.listing.query.scope)
         below = "Looking through older jobs…" if self._paging else "Press ↓ here for older jobs."
         return self._view.frame(painter, width, height, below if pager and pager.has_more else "")

@@ -4,7 +4,8 @@ from rich.segment import Segment
 
 from gpudeck.units import plural
 from gpudeck_tui.queue import columns
-from gpudeck_tui.queue.cells import Cells, Painter, needs
+from gpudeck_tui.queue.cells import Cells, Painter
+from gpudeck_tui.queue.fitting import fitted, needs
 from gpudeck_tui.queue.listing import Entry
 from gpudeck_tui.queue.model import QueueModel
 from gpudeck_tui.text import Line, fit, joined, plain, width_of
@@ -20,6 +21,7 @@ class QueueView:
         self.top = 0
         self.shows_end = False
         self._model = model
+        self._width = 0
         self._needs: dict[str, int] = {}
         self._spans: dict[str, range] = {}
         self._last: tuple[Entry | None, int] = (None, 0)
@@ -43,7 +45,7 @@ class QueueView:
         body = [self._header(widths, gap, ink)]
         for entry, row in zip(entries, cells, strict=True):
             mark = Segment("◆", ink.warn) if entry in model.marks else Segment(" ")
-            body.append([mark, *painter.line(row, widths, gap)])
+            body.append([mark, *fitted(row, widths, gap, ink)])
         return Frame(
             [*body, [Segment(f"  {below}", ink.muted)]],
             title=_title(model, ink),
@@ -72,9 +74,11 @@ class QueueView:
 
     def _widths(self, cells: list[Cells], width: int) -> dict[columns.Column, int]:
         """A column never narrows again, so that scrolling does not make the table jitter."""
-        least = {"id": 1, "name": 1, "owner": 1, "asks": 1, "where": 1, "start": 7, "finish": 7}
+        if width != self._width:
+            etas = 8 if width >= columns.ROOMY else 1
+            self._width, self._needs = width, {"where": 8, "start": etas, "finish": etas}
         for name, need in needs(cells).items():
-            self._needs[name] = max(need, self._needs.get(name, least.get(name, 0)))
+            self._needs[name] = max(need, self._needs.get(name, 0))
         return columns.lay_out(width, self._needs)
 
     def _header(self, widths: dict[columns.Column, int], gap: int, ink: Palette) -> Line:
@@ -109,7 +113,8 @@ def _corner(model: QueueModel, ink: Palette) -> Line:
 def _foot(cells: Cells, shown: set[str], ink: Palette) -> Line:
     """What the row under the cursor had no room for."""
     hidden = [name for name in ("owner", "asks") if name not in shown]
-    parts = (cells.texts[name] for name in (*hidden, "note", "command"))
+    parts = [cells.texts[name] for name in (*hidden, "note")]
+    parts.append(cells.texts["command"] or [Segment(cells.texts["name"][-1].text, ink.muted)])
     return joined(parts, Segment(" · ", ink.faint))
 
 

@@ -8,6 +8,7 @@ from gpudeck_tui.text import Line, width_of
 from gpudeck_tui.widgets.canvas import Canvas
 
 _ALWAYS = ("help", "quit", "back")
+_FIRST = "new"
 _GAP = 2
 
 
@@ -33,7 +34,7 @@ class KeyBar(Canvas):
         room = width + _GAP - sum(width_of(self._hint(binding)) for binding in last)
         line: Line = []
         self._spans = []
-        for binding in by_action.values():
+        for binding in sorted(by_action.values(), key=lambda b: b.action != _FIRST):
             if binding not in last and width_of(line + self._hint(binding)) <= room:
                 self._add(line, binding)
         line.append(Segment(" " * (room - width_of(line))))

@@ -26,7 +26,7 @@ def stacked_bar(parts: Sequence[Part], width: int) -> Line:
         return [Segment(" " * width)]
     total = sum(part.amount for part in parts)
     exact = [part.amount / total * width for part in parts]
-    cells = [max(int(share), len(parts) <= width) for share in exact]
+    cells = [max(int(share), int(len(parts) <= width)) for share in exact]
     while excess := sum(cells) - width:
         step = -1 if excess > 0 else 1
         able = [n for n in range(len(parts)) if step > 0 or cells[n] > 1]
@@ -53,8 +53,11 @@ def pooled_vram_bar(cards: Sequence[Gpu], width: int, ink: Palette) -> Line:
     # A desktop's few hundred MB would otherwise take a cell of even the smallest bar.
     least = sum(amounts) / max(1, width) / 4
     looks = _vram_looks(ink).values()
-    parts = (Part(gb, *look) for gb, look in zip(amounts, looks, strict=True) if gb > least)
-    return stacked_bar(list(parts), width) if any(amounts) else [Segment("?" * width, ink.muted)]
+    *taken, free = (Part(gb, *look) for gb, look in zip(amounts, looks, strict=True))
+    # In the smallest bars, that a card is taken matters more than how much of it is left.
+    largest = sorted(taken, key=lambda part: -part.amount)[:width]
+    parts = [part for part in [*taken, free] if part.amount > least and part in [*largest, free]]
+    return stacked_bar(parts[:width], width) if parts else [Segment("?" * width, ink.muted)]
 
 
 def vram_legend(ink: Palette) -> list[Line]:

@@ -32,7 +32,8 @@ class Question(ModalScreen[bool], InOrder[bool]):
         #effect { color: $text-muted; }
         Horizontal { height: 1; align-horizontal: right; }
         Button { margin-left: 2; min-width: 11; background: $panel; text-style: none; }
-        Button:focus { text-style: bold reverse; background-tint: transparent; }
+        Button:focus { background: $primary; color: $background; text-style: bold; }
+        Button:focus:ansi { text-style: bold reverse; }
     }
     """
     AUTO_FOCUS = "#no"

@@ -11,7 +11,7 @@ from gpudeck.wire.worker import Gpu, Worker
 from gpudeck_tui.text import Line, fit, fit_line, fitting, joined
 from gpudeck_tui.widgets.meters import vram_bar
 from gpudeck_tui.widgets.pane import highlighted
-from gpudeck_tui.workers.words import Spot, Words, host_look
+from gpudeck_tui.workers.words import Spot, Words, host_look, is_free
 
 _GUTTER = 2
 _NOTE_WIDTH = 9
@@ -62,7 +62,7 @@ class CompactView:
         return line + (words.trouble(worker) or fitting(self._notes(worker), Segment("  "), room))
 
     def _notes(self, worker: Worker) -> list[Line]:
-        ink, free = self._words.ink, sum(card.whole for card in worker.gpus)
+        ink, free = self._words.ink, sum(is_free(card, worker) for card in worker.gpus)
         count = [Segment(f"{free} free", ink.good if free else ink.muted)]
         return [
             count + [Segment(" !", ink.warn)] * bool(worker.warnings),
@@ -74,7 +74,7 @@ class CompactView:
         if flag := self._words.flag(card):
             glyph, word = flag[0].text.replace(":", "").split()[:2]
             text = f"{glyph} {word}" if len(word) + 2 <= width else glyph * width
-            return [Segment(fit(text, width), flag[0].style)]
+            return [Segment(f"{text} ".ljust(width, "╌")[:width], flag[0].style)]
         bar = vram_bar(card, width, ink)
         if card.job_ids and bar[0].text.startswith("·"):
             bar = [Segment("□", ink.accent), Segment("·" * (width - 1), ink.muted)]

@@ -62,7 +62,7 @@ class FullView:
         readings = self._readings(card)
         if worker.state != "online":
             readings = fit_line([Segment(" no readings", ink.muted)], width_of(readings))
-        return [*line, *readings, Segment("  "), *self._words.holders(card)]
+        return [*line, *readings, Segment("  "), *self._words.holders(card, worker)]
 
     def _readings(self, card: Gpu) -> Line:
         ink = self._words.ink

@@ -175,10 +175,10 @@ CPU shows the cores reserved, and the load."""
     def _details(self, words: Words) -> Line:
         ink, (worker, card) = self.palette, self._selected()
         parts = [[Segment(one_line(str(self._spot)), ink.strong)]]
-        if card:
+        if worker and card:
             figures = [model(card), memory(card), reading(card.utilization, "%")]
             figures += [reading(card.temperature_c, "°"), reading(card.power_w, "W")]
-            parts += [[Segment(" ".join(figures), ink.text)], words.holders(card)]
+            parts += [[Segment(" ".join(figures), ink.text)], words.holders(card, worker)]
         elif worker:
             parts += [words.trouble(worker), *words.host_notes(worker), *words.load(worker)]
         return joined(parts, Segment("  "))

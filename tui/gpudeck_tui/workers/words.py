@@ -37,6 +37,10 @@ def host_look(worker: Worker) -> Look:
     return _SILENT.get(worker.state) or (_DRAINING if worker.draining else _ONLINE)
 
 
+def is_free(card: Gpu, worker: Worker) -> bool:
+    return card.whole and worker.state == "online" and not (worker.draining or card.draining)
+
+
 def model(card: Gpu) -> str:
     return _MAKER.sub("", one_line(card.model))
 
@@ -44,8 +48,7 @@ def model(card: Gpu) -> str:
 def memory(card: Gpu) -> str:
     if card.total_gb is None:
         return "–"
-    taken = card.used_gb + card.reserved_gb + card.outside_gb
-    return f"{taken:.0f}/{format_size(round(card.total_gb))}"
+    return f"{card.used_gb + card.outside_gb:.0f}/{format_size(round(card.total_gb))}"
 
 
 def reading(value: float | None, unit: str) -> str:
@@ -85,10 +88,10 @@ class Words:
             return [Segment(f"! idle {format_duration(card.idle_s)}", self.ink.warn)]
         return [Segment("‖ drained", self.ink.warn)] if card.draining else []
 
-    def holders(self, card: Gpu) -> Line:
+    def holders(self, card: Gpu, worker: Worker) -> Line:
         outsiders = [o for o in card.outsiders if (o.vram_gb or 1) >= _SLIGHT_GB or not card.whole]
         parts = [self.flag(card), self._jobs(card.job_ids), *map(self._outsider, outsiders)]
-        free = [Segment("free", self.ink.good)] if card.whole else []
+        free = [Segment("free", self.ink.good)] if is_free(card, worker) else []
         return joined(parts, Segment("  ")) or free
 
     def _jobs(self, ids: list[int]) -> Line:

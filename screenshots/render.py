@@ -1,0 +1,61 @@
+"""Draws what a Textual app shows as a PNG, through headless Chromium."""
+
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from playwright.async_api import Page, async_playwright
+from rich.cells import cell_len
+from rich.segment import Segment
+from rich.terminal_theme import TerminalTheme
+from textual.app import App
+
+# Each character gets a cell of its own, as in a terminal, whichever font has its glyph.
+_PAGE = """
+<style>
+  body {{ margin: 0; }}
+  main {{ width: max-content; padding: 10px; background: {paper}; white-space: pre;
+         font: 15px/17px "DejaVu Sans Mono", Symbola, monospace; }}
+  div {{ height: 17px; display: flex; }}
+  i {{ font-style: inherit; width: 9px; flex: none; text-align: center; }}
+  i.wide {{ width: 18px; }}
+  span {{ display: flex; }}
+</style>
+<main>{rows}</main>
+"""
+
+
+class Camera:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+
+    async def shoot(self, app: App[Any], path: Path) -> None:
+        await self._page.set_content(_html(app))
+        await self._page.locator("main").screenshot(path=path)
+
+
+@asynccontextmanager
+async def camera(scale: float = 1) -> AsyncIterator[Camera]:
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program)
+        yield Camera(await browser.new_page(device_scale_factor=scale))
+        await browser.close()
+
+
+def _html(app: App[Any]) -> str:
+    from textual._context import visible_screen_stack
+
+    visible_screen_stack.set(app._background_screens)
+    strips, theme = app.screen._compositor.render_strips(), app.ansi_theme
+    rows = "".join(f"<div>{''.join(_span(s, theme) for s in strip)}</div>" for strip in strips)
+    return _PAGE.format(paper=app.current_theme.background, rows=rows)
+
+
+def _span(segment: Segment, theme: TerminalTheme) -> str:
+    cells = (f"<i{' class=wide' * (cell_len(c) == 2)}>{escape(c)}</i>" for c in segment.text)
+    style = segment.style.get_html_style(theme) if segment.style else ""
+    return f'<span style="{style}">{"".join(cells)}</span>'

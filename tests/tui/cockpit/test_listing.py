@@ -1,0 +1,167 @@
+"""The queue's lines, filter and cursor, with no screen."""
+
+import random
+
+import pytest
+
+from gpudeck_tui.feed import Feed
+from gpudeck_tui.feed.fleet import ENDED_KEPT
+from gpudeck_tui.queue.model import QueueModel
+from gpudeck_tui.queue.order import ORDERS
+from gpudeck_tui.queue.query import Query
+from tests.support.still import StillLab, ago, row, update, worker
+
+
+@pytest.fixture
+def model():
+    feed = Feed(StillLab())
+    model = QueueModel(feed)
+    feed.subscribe(model.apply)
+    feed.receive(update(workers=[worker("gpu1"), worker("gpu10")]))
+    return model
+
+
+def send(model, *rows):
+    model.feed.receive(update(1, jobs=list(rows)))
+
+
+def arrange(model, text="", order="state", reverse=False):
+    list(model.arrange(text, order, reverse))
+
+
+def lines(model):
+    return [model.listing.at(index) for index in range(len(model.listing))]
+
+
+def member(id, command="true", state="queued", **fields):
+    return row(id, command, state, array_id=10, array_index=id - 10, array_size=3, **fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ("state:failed owner:ana lr=", [1]),
+        ("state:fa", [1, 2]),
+        ("STATE:Failed,held", [1, 2, 4]),
+        ("state:queued", [5]),
+        ("state:live", [3, 4, 5]),
+        ("state:", [1, 2, 3, 4, 5]),
+        ("owner:ana", [1, 3, 4, 5]),
+        ("owner:an", [1, 2, 3, 4, 5]),
+        ("!owner:me", [2]),
+        ("on:gpu1", [1, 3]),
+        ("on:gpu1:1", [3]),
+        ("project:VISION", [3]),
+        ("id:2-4", [2, 3, 4]),
+        ("4", [4]),
+        ('"py --lr"', [1, 2]),
+        ("[/data]", [5]),
+        ("http://x", []),
+        ("state:nope", []),
+        ("id:x", []),
+    ],
+)
+def test_filters(model, text, ids):
+    send(
+        model,
+        row(1, "a.py --lr=1", "failed", worker="gpu1", gpu_indices=[0]),
+        row(2, "a.py --lr=2", "failed", "anatole", worker="gpu10", gpu_indices=[1]),
+        row(3, "b.py", "running", worker="gpu1", gpu_indices=[1, 2], project="vision"),
+        row(4, held=True),
+        row(5, "ls [/data]"),
+    )
+    arrange(model, text)
+    assert sorted(lines(model)) == ids
+
+
+def test_the_broker_is_asked_for_as_little_history_as_the_filter_allows(model):
+    scope = Query("state:failed owner:zoe on:gpu1 !project:x id:3-9", model.feed).scope
+    assert (scope.states, scope.owner, scope.worker) == (("failed",), "zoe", "gpu1")
+    assert (scope.project, scope.before_id) == (None, 10)
+    assert not Query("state:running", model.feed).scope.states
+
+
+def test_running_jobs_come_first_then_the_queue_by_priority_then_the_latest_to_end(model):
+    ended = [row(1, state="failed", finished_at=ago(1)), row(2, state="failed", finished_at=ago(5))]
+    send(model, *ended, row(3, held=True), row(4), row(5, priority=1), row(6, state="running"))
+    assert lines(model) == [6, 5, 4, 3, 1, 2]
+
+
+def test_an_array_is_one_line_named_for_what_its_members_share(model):
+    send(model, *(member(10 + n, f"t.py --lr=0.{n} out/{n} -v") for n in range(3)), row(13))
+    assert lines(model) == [-10, 13]
+    assert model.feed.arrays[10].command == "t.py --lr=* out/* -v"
+    model.unfold(10, True)
+    assert lines(model) == [-10, 10, 11, 12, 13]
+
+
+def test_a_filter_shows_the_members_that_it_picks_and_actions_keep_to_them(model):
+    send(model, member(10), member(11, state="failed"), member(12))
+    arrange(model, "state:failed")
+    assert lines(model) == [-10, 11]
+    assert model.listing.job_ids(-10) == [11]
+
+
+def test_the_cursor_follows_its_job(model):
+    send(model, row(1), row(2), row(3))
+    model.move_to(1)
+    send(model, row(2, state="completed"), row(4, state="running"))
+    assert (model.selected, model.index) == (2, 3)
+    arrange(model, order="id")
+    assert (model.selected, model.index) == (2, 2)
+
+
+def test_an_untouched_cursor_keeps_to_a_job_that_runs(model):
+    send(model, row(2, state="running"))
+    send(model, row(1, state="running"))
+    assert model.selected == 2
+    send(model, row(2, state="completed"))
+    assert model.selected == 1
+
+
+def test_a_job_is_revealed_when_it_arrives(model):
+    send(model, row(1, state="running"))
+    model.reveal(11)
+    send(model, member(10), member(11), member(12))
+    assert model.selected == -10
+
+
+def test_memory_holds_only_the_latest_ended_jobs(model):
+    send(model, row(1, state="completed"))
+    model.marks.add(1)
+    send(model, *(row(id, state="completed") for id in range(2, ENDED_KEPT + 50)))
+    assert len(model.feed.jobs) == len(model.listing) == ENDED_KEPT
+    assert not model.marks
+
+
+def test_a_new_snapshot_drops_what_the_broker_no_longer_has(model):
+    send(model, row(1), member(10))
+    model.feed.receive(update(jobs=[row(2)]))
+    assert (lines(model), model.selected) == ([2], 2)
+
+
+def test_changes_during_a_long_sort_are_not_lost(model):
+    send(model, *map(row, range(1, 600)))
+    steps = model.arrange("state:queued", "id", False)
+    next(steps)
+    send(model, row(1, state="running"), row(700))
+    list(steps)
+    assert lines(model) == [700, *range(599, 1, -1)]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_listing_kept_up_by_changes_equals_one_made_afresh(model, order):
+    rng = random.Random(order)
+    arrange(model, "!state:failed", order, reverse=rng.random() < 0.5)
+    for _ in range(120):
+        id, state = rng.randrange(1, 30), rng.choice(["queued", "running", "failed", "completed"])
+        array = {"array_id": id // 5 * 5, "array_size": 5} if id >= 15 else {}
+        known = model.feed.jobs.get(id)
+        if not (known and known.state.is_final):
+            send(model, row(id, f"run {id % 4}", state, priority=rng.randrange(3), **array))
+        assert [model.listing.index(entry) for entry in lines(model)] == [
+            *range(len(model.listing))
+        ]
+    kept = lines(model)
+    arrange(model, "!state:failed", order, model.listing.reverse)
+    assert lines(model) == kept
