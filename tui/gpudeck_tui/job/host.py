@@ -13,13 +13,13 @@ from gpudeck_tui.job.plots import percent
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line, joined, spread
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.widgets.bars import vram_bar
+from gpudeck_tui.widgets.meters import vram_bar
 
 _INDENT = Segment("  ")
 
 
 def host_headline(worker: Worker, now: float, ink: Palette) -> Line:
-    silence = worker.last_heartbeat and now - worker.last_heartbeat.timestamp()
+    silence = now - worker.last_heartbeat.timestamp() if worker.last_heartbeat else None
     state = Segment("● online", ink.good)
     if worker.state != "online":
         state = Segment(f"? {worker.state}, silent for {format_duration(silence)}", ink.bad)
@@ -72,7 +72,7 @@ def _card(gpu: Gpu, jobs: Mapping[int, Row], width: int, ink: Palette) -> list[L
     mark = [Segment("! ", ink.bad if gpu.lost else ink.warn)]
     body = [line for flag in flags if flag for line in hanging(mark, flag, ink.text, inner)]
     if not gpu.lost:
-        body += [vram_bar([gpu], inner, ink), *hanging([], _amounts(gpu), ink.muted, inner)]
+        body += [vram_bar(gpu, inner, ink), *hanging([], _amounts(gpu), ink.muted, inner)]
     body += _jobs(gpu.job_ids, jobs, inner, ink)
     body += [line for each in gpu.outsiders for line in hanging([], _who(each), ink.other, inner)]
     head = spread(name, [Segment(_readings(gpu), ink.text)], width)

@@ -17,7 +17,7 @@ from gpudeck_tui.job.verdicts import ahead, forecast_facts, host_verdicts
 from gpudeck_tui.states import Look, look
 from gpudeck_tui.text import Line, clip, clock_time, command, joined, place
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.widgets.bars import progress_bar
+from gpudeck_tui.widgets.meters import progress_bar
 
 _BAR = 16
 _NAMES_SHOWN = 6

@@ -22,9 +22,9 @@ _LONGEST_TEXT = 20_000
 
 
 class Page(Pane):
-    """Its top edge names the panes that share its place. A `digit` of 0 is not shown."""
+    """Its top edge names the panes that share its place."""
 
-    def __init__(self, digit: int, heading: str, *, id: str | None = None) -> None:
+    def __init__(self, digit: int | None, heading: str, *, id: str | None = None) -> None:
         super().__init__(digit, heading, id=id)
         self.tabs: Sequence[Page] = [self]
         self._lay_out: Layout = lambda width, ink: []
@@ -54,7 +54,7 @@ class Page(Pane):
         return [spread([*left, rule], right, width), *super().draw(width, height)[1:]]
 
     def _tab(self, page: "Page") -> Line:
-        ink, link = self.palette, Style.from_meta({"tab": page.digit})
+        ink, link = self.palette, Style.from_meta({"tab": page.digit or 0})
         name = ink.muted if page is not self else ink.key if self.has_focus else ink.strong
         if page is self and len(self.tabs) > 1:
             link += ink.cursor

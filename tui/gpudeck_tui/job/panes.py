@@ -37,7 +37,7 @@ class Panes(Widget):
     def __init__(self, columns: Sequence[Sequence[Slot]], first: str) -> None:
         super().__init__()
         panes = (pane for column in columns for slot in column for pane in slot)
-        self._order = order = sorted(panes, key=lambda pane: pane.digit)
+        self._order = order = sorted(panes, key=lambda pane: pane.digit or 0)
         self._columns = columns
         self.current = next(pane for pane in order if pane.id == first)
         self._fronts = {slot[0] for column in columns for slot in column}

@@ -32,6 +32,8 @@ class Curve:
     bound: float | None = None
     bound_is: str = ""
     """What the bound stands for, such as "reserved"; it is then drawn as a line."""
+    peak: float | None = None
+    """Thinned samples are averages, and so may lie below it."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def _stack(
 
 
 def _title(curve: Curve, values: list[float], width: int, ink: Palette) -> Line:
-    parts = [f"  peak {curve.write(max(values))}"]
+    parts = [f"  peak {curve.write(max(curve.peak or 0, *values))}"]
     if curve.bound and curve.bound_is:
         parts.append(f" of {curve.write(curve.bound)} {curve.bound_is}")
     parts.append(f"  mean {curve.write(fmean(values))}")

@@ -7,13 +7,11 @@ from functools import partial
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.screen import Screen
 
 from gpudeck.errors import GpudeckError
 from gpudeck.units import format_size
-from gpudeck.wire.access import Caller
-from gpudeck.wire.job import Job
-from gpudeck.wire.state import State
+from gpudeck.wire.job import Attempt, Job
+from gpudeck_tui.acting import JobKeys
 from gpudeck_tui.feed import Change, Feed, Row
 from gpudeck_tui.job.dossier import Dossier, load
 from gpudeck_tui.job.history import history_lines, timing_lines
@@ -21,23 +19,18 @@ from gpudeck_tui.job.overview import headline, overview_lines, why_lines
 from gpudeck_tui.job.page import Banner, Page
 from gpudeck_tui.job.panes import Panes
 from gpudeck_tui.job.plots import Chart, Curve, Plots, percent
-from gpudeck_tui.job.wish import Wish
+from gpudeck_tui.logs import LogScreen
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _LIVE_EVERY_S = 2.0
 _ENDED_EVERY_S = 15.0
 
 
-class JobScreen(Screen[None]):
+class JobScreen(JobKeys):
     HELP = "One job: its request, why it waits, its attempts, and where its time and memory went."
     AUTO_FOCUS = ""
     BINDINGS = [
-        Binding("l", "wish('log')", "log", tooltip="Go to its whole log"),
-        Binding("x", "wish('cancel')", "cancel", tooltip="Cancel it, after a question"),
-        Binding("p", "wish('hold')", "hold", tooltip="Hold it, or release it"),
-        Binding("r", "wish('rerun')", "rerun", tooltip="Open it in the form, to run it again"),
-        Binding("E", "wish('edit')", "edit", tooltip="Change its request in the form"),
-        Binding("P", "wish('preempt')", "preempt", show=False, tooltip="Preempt it"),
+        Binding("l", "log", "log", tooltip="Go to its whole log"),
         Binding("e", "why", "why", show=False, tooltip="Explain why it waits"),
         Binding("left_square_bracket", "attempt(-1)", "earlier attempt", tooltip="In the plots"),
         Binding("right_square_bracket", "attempt(1)", "later attempt", tooltip="In the plots"),
@@ -83,14 +76,14 @@ class JobScreen(Screen[None]):
             return (
                 self._plots.has_focus and len(self._dossier.attempts if self._dossier else ()) > 1
             )
-        if action == "wish":
-            return bool(
-                self._dossier and parameters[0] in _wishes(self._dossier.job, self._feed.caller)
-            )
-        return True
+        return super().check_action(action, parameters)
 
-    def action_wish(self, action: str) -> None:
-        self.post_message(Wish(action, self._job_id))
+    def targets(self) -> list[Row]:
+        row = self._feed.jobs.get(self._job_id) or (self._dossier and Row.of(self._dossier.job))
+        return [row] if row else []
+
+    async def action_log(self) -> None:
+        await self.app.push_screen(LogScreen(self._feed, self._job_id))
 
     def action_why(self) -> None:
         self._panes.open(self._why)
@@ -139,11 +132,11 @@ class JobScreen(Screen[None]):
         if not dossier.attempts:
             self._plots.plot(Chart(if_empty="It has not run, so there are no readings."))
             return
-        number = dossier.attempts[-1 - self._attempts_back].number
-        samples = await self._feed.client.job_samples(self._job_id, attempt=number)
-        self._plots.tell(f"attempt {number}" * (len(dossier.attempts) > 1))
+        attempt = dossier.attempts[-1 - self._attempts_back]
+        samples = await self._feed.client.job_samples(self._job_id, attempt=attempt.number)
+        self._plots.tell(f"attempt {attempt.number}" * (len(dossier.attempts) > 1))
         lack = "No readings yet." if not dossier.job.state.is_final else "No readings were kept."
-        self._plots.plot(Chart(_curves(dossier.job), samples, if_empty=lack))
+        self._plots.plot(Chart(_curves(dossier.job, attempt), samples, if_empty=lack))
 
     def _show(self) -> None:
         if not (self._dossier and self.is_current):
@@ -158,21 +151,11 @@ class JobScreen(Screen[None]):
         self._timings.show(partial(timing_lines, dossier.timings))
 
 
-def _wishes(job: Job, caller: Caller) -> list[str]:
-    """Those whose keys are shown."""
-    wishes = ["log"]
-    if caller.may_change(job.owner):
-        wishes += ["rerun"] + ["cancel"] * (not job.state.is_final)
-        wishes += ["hold", "edit"] * (job.state is State.QUEUED)
-        wishes += ["preempt"] * (job.state is State.RUNNING)
-    return wishes
-
-
-def _curves(job: Job) -> list[Curve]:
+def _curves(job: Job, attempt: Attempt) -> list[Curve]:
     vram = job.vram_gb if isinstance(job.vram_gb, float) and not job.gpus else None
     return [
         Curve("GPU", "gpu_percent", percent, 100),
-        Curve("VRAM", "vram_gb", format_size, vram, "reserved"),
+        Curve("VRAM", "vram_gb", format_size, vram, "reserved", attempt.peak_vram_gb),
         Curve("CPU", "cpu_percent", percent, 100 * job.cpus, "reserved"),
-        Curve("RAM", "ram_gb", format_size, job.ram_gb, "reserved"),
+        Curve("RAM", "ram_gb", format_size, job.ram_gb, "reserved", attempt.peak_ram_gb),
     ]

@@ -6,7 +6,6 @@ from functools import partial
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.screen import Screen
 
 from gpudeck.errors import GpudeckError
 from gpudeck.units import format_duration, format_size
@@ -17,6 +16,7 @@ from gpudeck_tui.job.page import Banner, Page
 from gpudeck_tui.job.panes import Panes
 from gpudeck_tui.job.plots import Chart, Curve, Plots, percent
 from gpudeck_tui.job.screen import JobScreen
+from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _PERIODS_S = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
@@ -24,7 +24,7 @@ _RELOAD_EVERY_S = 3.0
 _RELOADS_A_PERIOD = 300
 
 
-class WorkerScreen(Screen[None]):
+class WorkerScreen(InOrder[None]):
     HELP = "One host: who is on each card, and its load over time. A click on a job's id opens it."
     AUTO_FOCUS = ""
     BINDINGS = [

@@ -39,6 +39,9 @@ class TextField(Input):
         self.value = printable(text)
         self.cursor_position = len(self.value)
 
+    async def action_submit(self) -> None:
+        self.screen.focus_next()
+
     def _on_paste(self, event: events.Paste) -> None:
         """Textual would keep the first line only, and silently lose the rest of a command."""
         event.prevent_default()

@@ -21,6 +21,8 @@ class Purpose(ABC):
     """The start of the equal command."""
     before: Texts
     """What the fields hold if nothing is asked for."""
+    kept: Texts
+    """For empty fields that stand for something which cannot be shown."""
 
     @abstractmethod
     async def check(self, reading: Reading) -> Preflight: ...
@@ -36,7 +38,7 @@ class NewJob(Purpose):
 
     def __init__(self, client: AsyncClient, home: Home, here: str) -> None:
         self.client, self._home = client, home
-        self.before = {"cwd": here}
+        self.before, self.kept = {"cwd": here}, {}
 
     async def check(self, reading: Reading) -> Preflight:
         return await self.client.preflight(self._request(reading))
@@ -56,7 +58,8 @@ class NewJob(Purpose):
 
 class Rerun(Purpose):
     def __init__(self, client: AsyncClient, job: Job) -> None:
-        self.client, self._id, self.before = client, job.id, texts_of(job)
+        self.client, self._id, self.kept = client, job.id, _kept(job)
+        self.before = texts_of(job) | {"hold": "", "not_before": ""}
         self.title, self.verb = f"Rerun job {job.id}", ("rerun", str(job.id))
 
     async def check(self, reading: Reading) -> Preflight:
@@ -68,7 +71,8 @@ class Rerun(Purpose):
 
 class Edit(Purpose):
     def __init__(self, client: AsyncClient, job: Job) -> None:
-        self.client, self._id, self.before = client, job.id, texts_of(job)
+        self.client, self._id, self.kept = client, job.id, _kept(job)
+        self.before = texts_of(job) | {"hold": "yes" * job.held}
         self.title, self.verb = f"Edit job {job.id}", ("edit", str(job.id))
 
     async def check(self, reading: Reading) -> Preflight:
@@ -78,3 +82,8 @@ class Edit(Purpose):
         if reading.fields:
             await self.client.edit(self._id, **reading.fields)
         return self._id
+
+
+def _kept(job: Job) -> Texts:
+    had = {"env": job.env, "files": job.files, "snapshot": job.snapshot}
+    return {field: "as before" for field, value in had.items() if value}

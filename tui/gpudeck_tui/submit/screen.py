@@ -10,7 +10,6 @@ from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container, Horizontal
-from textual.screen import Screen
 from textual.widgets import Input, Static
 
 from gpudeck.errors import GpudeckError
@@ -27,6 +26,7 @@ from gpudeck_tui.submit.offers import KEYS
 from gpudeck_tui.submit.sheet import Sheet
 from gpudeck_tui.submit.verdict import Verdict, progress_lines, verdict_lines, welcome_lines
 from gpudeck_tui.text import plain
+from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _TYPING_PAUSE_S = 0.2
@@ -34,7 +34,7 @@ _CHECK_EVERY_S = 3.0
 _TALL = 48
 
 
-class SubmitScreen(Screen[int | None]):
+class SubmitScreen(InOrder[int | None]):
     """Dismissed with the job's id, or with None."""
 
     HELP = (
@@ -47,16 +47,15 @@ class SubmitScreen(Screen[int | None]):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-medium"), (170, "-wide")]
     BINDINGS = [
         Binding("ctrl+s", "send", "submit"),
-        # With priority, the letters typed ahead on a slow link land in the next field.
-        Binding("tab", "app.focus_next", "next", priority=True),
-        Binding("shift+tab", "app.focus_previous", "previous", priority=True, show=False),
+        Binding("tab", "app.focus_next", "next"),
+        Binding("shift+tab", "app.focus_previous", "previous", show=False),
         Binding("ctrl+o", "more", "more", tooltip="Show or hide the other options"),
         Binding("ctrl+y", "copy", "copy", tooltip="Copy the equal gpudeck command"),
         Binding("ctrl+n", "reset", "reset", tooltip="Put every field back as it was at first"),
         Binding("escape", "back", "back", tooltip="Close the form; what you typed is kept"),
         *(Binding(key, f"take({n})", "take an offer", show=False) for n, key in enumerate(KEYS)),
         # Some terminal multiplexers keep the function keys for themselves.
-        Binding("ctrl+t", "take(0)", "take the first offer", show=False),
+        Binding("ctrl+g", "take(0)", "take the first offer", show=False),
         # A letter typed into a switch by mistake must not end the cockpit.
         Binding("q", "app.bell", show=False, system=True),
     ]
@@ -69,7 +68,7 @@ class SubmitScreen(Screen[int | None]):
         self._form = form = Form(feed, home, rerun, edit)
         self._command = CommandField(form.draft.texts.get("cmd", ""), form.history)
         self._sheet = Sheet(form.draft.texts, () if form.is_new else ONLY_WHEN_NEW)
-        self._page = Page(0, "Preflight")
+        self._page = Page(None, "Preflight")
         self._verdict = Verdict()
         self._names: dict[str, list[str]] = {}
         self._sending = False
@@ -97,10 +96,6 @@ class SubmitScreen(Screen[int | None]):
         option = next((e.option for e in entries if e.field is event.widget), COMMAND)
         line = help_line(option, self._names.get(option.field, []))
         self.query_one("#help", Static).update(plain(line))
-
-    @on(Input.Submitted)
-    def _next_field(self) -> None:
-        self.focus_next()
 
     @on(Input.Changed)
     @on(SwitchField.Changed)
@@ -205,7 +200,7 @@ class SubmitScreen(Screen[int | None]):
         self._sheet.note(by_field)
         is_wrong = any(field_of(problem.field) == "cmd" for problem in verdict.errors)
         self.query_one("#command").set_class(is_wrong, "-error")
-        for field, text in placeholders(verdict.preflight).items():
+        for field, text in {**placeholders(verdict.preflight), **self._form.purpose.kept}.items():
             if field in self._sheet.entries:
                 self._sheet.entries[field].field.placeholder = text
         self._page.tell("")

@@ -15,7 +15,7 @@ from gpudeck_tui.job.verdicts import forecast_facts, host_verdicts
 from gpudeck_tui.submit.offers import KEYS, WayOut
 from gpudeck_tui.text import Line, clip, place
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.widgets.bars import progress_bar
+from gpudeck_tui.widgets.meters import progress_bar
 
 _RECENT_SHOWN = 8
 

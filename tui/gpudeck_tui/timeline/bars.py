@@ -70,7 +70,7 @@ class Painter:
         """Solid as far as it has run, and faded and dotted from there on."""
         cells = last - first
         ran = 0 if span.bar.forecast else cells
-        if span.end > self.now and not span.bar.forecast:
+        if span.is_live and not span.is_open:
             ran = min(cells, max(self.now_column - first, int(span.start >= self.window.start)))
         solid, faded = self._styles(span)
         if edge:

@@ -57,7 +57,7 @@ class Legend(Canvas):
 
 def lane_outlook(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
     spans = [span for track in tracks if track.lane == lane for span in track.spans]
-    live = [s for s in spans if not s.bar.forecast and (s.is_open or s.end > now)]
+    live = [span for span in spans if span.is_live]
     name = place(lane[0], None if lane[1] is None else [lane[1]])
     if not live:
         text = f"{name} runs no job"
@@ -92,7 +92,7 @@ def _when(span: Span, now: float) -> str:
     if bar.forecast:
         takes = "" if span.is_open else f", for about {length}"
         return f"{where}: should start {ahead(span.start - now, now)}{takes}"
-    if span.is_open or span.end > now:
+    if span.is_live:
         ends = "" if span.is_open else f"; should end {ahead(span.end - now, now)}"
         return f"{where}: since {start}, for {format_duration(now - span.start)}{ends}"
     return f"{where}: {start} to {clock_time(span.end, now)}, for {length}"

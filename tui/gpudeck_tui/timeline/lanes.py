@@ -28,8 +28,12 @@ class Span:
     @classmethod
     def of(cls, bar: Bar, now: float) -> "Span":
         start = bar.start.timestamp()
-        end = bar.end.timestamp() if bar.end else max(start, now)
-        return cls(bar, start, max(start, end), bar.end is None)
+        end = max(start, bar.end.timestamp() if bar.end else 0)
+        return cls(bar, start, end if bar.state.is_final else max(end, now), bar.end is None)
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.bar.forecast or self.bar.state.is_final)
 
     @property
     def key(self) -> tuple[int, int]:

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.screen import Screen
 
 from gpudeck.errors import GpudeckError
 from gpudeck.units import format_duration
@@ -21,6 +20,7 @@ from gpudeck_tui.timeline.chart import Lanes
 from gpudeck_tui.timeline.lanes import lay_out
 from gpudeck_tui.timeline.looks import Colours
 from gpudeck_tui.timeline.window import Window
+from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _RELOAD_EVERY_S = 2.0
@@ -31,7 +31,7 @@ _NO_WORKERS = "No worker has joined yet. `gpudeck agent` on a host adds one."
 _colours: WeakKeyDictionary[Feed, Colours] = WeakKeyDictionary()
 
 
-class TimelineScreen(Screen[None]):
+class TimelineScreen(InOrder[None]):
     HELP = (
         "A bar is one attempt, coloured by its program; jobs that share a card lie in rows under "
         "it. Faded, dotted bars are the forecast, and › marks an end that nobody can tell yet. "

@@ -1,0 +1,61 @@
+import hashlib
+import subprocess
+
+import pytest
+
+from gpudeck.staging.unpack import unpack
+from gpudeck_tui.submit.verdict import progress_lines
+from gpudeck_tui.text import as_text
+from gpudeck_tui.theme import _palette
+from tests.support.cockpit import open_cockpit
+from tests.support.form import fill, open_form, submit
+
+
+@pytest.fixture
+def script(here):
+    subprocess.run(["git", "init", "-q", here], check=True)
+    (here / "run.sh").write_text("echo submitted > out.txt\n")
+    return here / "run.sh"
+
+
+async def test_a_snapshot_is_offered_and_sent_as_it_is_at_the_submit(broker, here, script):
+    broker.agent("atlas").missing = {str(here)}
+    async with open_cockpit(broker) as seat:
+        await open_form(seat)
+        await fill(seat, "sh run.sh")
+        await seat.sees("f4 Send a snapshot")
+        await seat.press("f4")
+        await seat.sees("Starts now", "1 file", "--snapshot")
+        assert "!" not in seat.text()
+        script.write_text("echo later\n")
+        await submit(seat)
+    job, later = broker.client.job(1), hashlib.sha256(b"echo later\n").hexdigest()
+    assert (job.cwd, broker.client.missing_blobs([job.snapshot, later])) == (None, [])
+
+
+async def test_a_missing_file_is_told_at_its_field_until_it_is_there(broker, here):
+    async with open_cockpit(broker) as seat:
+        await open_form(seat)
+        await fill(seat, "true", files="data.csv")
+        await seat.sees("│ ✗ There is no file or folder 'data.csv'")
+        (here / "data.csv").write_text("1")
+        await submit(seat)
+
+
+@pytest.mark.slow
+async def test_a_script_edited_while_queued_runs_as_it_was_submitted(fleet, script, tmp_path):
+    fleet.home = fleet.broker.home
+    async with open_cockpit(fleet) as seat:
+        await open_form(seat)
+        await fill(seat, "sh run.sh", files="run.sh")
+        await submit(seat)
+    script.write_text("echo edited > out.txt\n")
+    fleet.start_agent()
+    assert fleet.client.wait(1).state == "completed"
+    unpack(fleet.client.fetch(1), tmp_path / "back")
+    assert (tmp_path / "back" / "out.txt").read_text() == "submitted\n"
+
+
+def test_an_upload_shows_how_far_it_is():
+    lines = [as_text(line).plain for line in progress_lines(2**20, 2**22, 8, _palette("dark"))]
+    assert lines == ["Sending files: 1M of 4M", "━━──────"]
