@@ -1,0 +1,1 @@
+"""Runs the jobs that name an image, under Podman, Docker or Apptainer."""
