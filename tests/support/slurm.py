@@ -1,0 +1,167 @@
+"""A throwaway one-node Slurm with four pretend GPUs, in a network namespace of its own.
+
+The `slurm` fixture moves the test into that namespace, and with it every thread and process that
+the test starts afterwards. Ask for it before any fixture that starts a broker.
+"""
+
+import ctypes
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.services import unavailable
+from tests.support.waiting import until
+
+PARTITION = "main"
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "setpriv")
+_CLONE_NEWNET = 0x40000000
+
+_CONF = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+MessageTimeout=5
+ReturnToService=2
+GresTypes=gpu
+NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=8192 \
+Gres=gpu:small:2,gpu:large:2
+PartitionName={partition} Nodes=node Default=YES MaxTime=2:00:00
+"""
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.daemons = {}
+        self._configure()
+
+    def run(self, *command):
+        return subprocess.run(
+            command, env=os.environ | self.env, capture_output=True, text=True, timeout=60
+        ).stdout.strip()
+
+    def jobs(self, fields="%i", states="all"):
+        """A line for each of this test's jobs."""
+        listed = self.run("squeue", "--noheader", f"--states={states}", f"--format=%i {fields}")
+        rows = (line.split(" ", 1) for line in listed.splitlines())
+        return [text for number, text in rows if int(number) > self._last_before]
+
+    def fill(self, minutes=30):
+        """Takes every GPU, as another user would; the answer is that job's id."""
+        options = ["--parsable", "--gres=gpu:4", f"--time={minutes}", "--output=/dev/null"]
+        number = self.run("sbatch", *options, "--wrap=sleep 170")
+        until(lambda: number in self.jobs(states="running"))
+        return number
+
+    def begin_test(self):
+        self._last_before = 0
+        self._last_before = max(map(int, self.jobs()), default=0)
+
+    def end_test(self):
+        if "slurmctld" not in self.daemons:
+            self.start_controller()
+        self.run("scancel", f"--partition={PARTITION}")
+        until(lambda: not self.jobs(states="pending,running,completing"), timeout=60)
+
+    def start(self):
+        files = {name: self.folder / f"munge.{name}" for name in ("key", "pid", "seed")}
+        options = [f"--{name}-file={path}" for name, path in files.items()]
+        self._launch("munged", "-F", "--force", f"--socket={self.folder}/munge.socket", *options)
+        until((self.folder / "munge.socket").exists)
+        self.start_controller()
+        self._launch("slurmd", "-D", "-N", "node")
+        until(lambda: self.run("sinfo", "--noheader", "--format=%T") == "idle")
+
+    def start_controller(self):
+        self._launch("slurmctld", "-D")
+        until(lambda: "is UP" in self.run("scontrol", "ping"))
+
+    def stop(self, *names):
+        for name in names or reversed(list(self.daemons)):
+            daemon = self.daemons.pop(name)
+            daemon.terminate()
+            daemon.wait()
+
+    def _launch(self, name, *options):
+        with open(self.folder / f"{name}.log", "ab") as log:
+            self.daemons[name] = subprocess.Popen(
+                ["setpriv", "--pdeathsig=KILL", name, *options],
+                env=os.environ | self.env,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _configure(self):
+        folder, host = self.folder, socket.gethostname().split(".")[0]
+        (folder / "spool").mkdir()
+        (folder / "munge.key").write_bytes(os.urandom(128))
+        (folder / "munge.key").chmod(0o600)
+        for number in range(4):
+            (folder / f"gpu{number}").symlink_to("/dev/null")
+        (folder / "gres.conf").write_text(
+            f"Name=gpu Type=small File={folder}/gpu[0-1]\n"
+            f"Name=gpu Type=large File={folder}/gpu[2-3]\n"
+        )
+        conf = _CONF.format(host=host, folder=folder, partition=PARTITION)
+        (folder / "slurm.conf").write_text(conf)
+
+
+@contextmanager
+def _in_network(namespace=None):
+    """Moves this thread into `namespace`, or into a new one, and back."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as outside:
+        if libc.setns(namespace.fileno(), 0) if namespace else libc.unshare(_CLONE_NEWNET):
+            unavailable(f"Slurm needs a network namespace: {os.strerror(ctypes.get_errno())}")
+        try:
+            yield
+        finally:
+            libc.setns(outside.fileno(), 0)
+
+
+@pytest.fixture(scope="module")
+def slurm_daemons():
+    if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
+        unavailable(f"the Slurm tests need {', '.join(missing)}")
+    if os.getuid() != 0:
+        unavailable("only root can start a Slurm")
+    with ExitStack() as stack:
+        # Not under pytest's folder, whose path is too long for a socket.
+        cluster = Slurm(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm"))))
+        stack.callback(cluster.stop)
+        with _in_network():
+            namespace = stack.enter_context(open("/proc/thread-self/ns/net"))
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            # Slurm resolves names with AI_ADDRCONFIG, which wants an address besides 127.0.0.1.
+            subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
+            cluster.start()
+        yield cluster, namespace
+
+
+@pytest.fixture
+def slurm(slurm_daemons, monkeypatch):
+    cluster, namespace = slurm_daemons
+    monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
+    with _in_network(namespace):
+        cluster.begin_test()
+        yield cluster
+        cluster.end_test()
