@@ -36,7 +36,7 @@ class Cli:
     def __init__(self, env):
         steering = ("GPUDECK_", "CUDA_", "SLURM_", "NO_COLOR", "PYTEST_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(steering)}
-        self.env |= {"TERM": "xterm", **{k: str(v) for k, v in env.items()}}
+        self.env |= {"TERM": "xterm", "GPUDECK_RUNTIMES": "", **{k: str(v) for k, v in env.items()}}
 
     def __call__(self, *words, stdin=b"", columns=None, env=None):
         """With `columns`, it writes to a terminal of that width."""

@@ -49,6 +49,6 @@ def run(args: Namespace) -> None:
 
 def _running(home: Home) -> JobPage | None:
     if places.claim(home, "broker").holder() is not None:
-        with suppress(GpudeckError), Client.of(setup.connection(home), timeout_s=3) as client:
+        with suppress(GpudeckError), Client.of(setup.as_admin(home), timeout_s=3) as client:
             return client.jobs(states=["assigned", "running"], limit=_MOST_NAMED)
     return None

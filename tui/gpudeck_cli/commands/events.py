@@ -25,10 +25,10 @@ gpudeck events -f --json
 
 _POLL_S = 0.5
 _COLUMNS = (
-    Column("TIME"),
+    Column("TIME", drop=1),
     Column("EVENT"),
     Column("JOB", right=True),
-    Column("SOURCE", drop=1),
+    Column("SOURCE", drop=2),
     Column("DETAIL", least=20),
 )
 

@@ -39,7 +39,7 @@ def run(args: Namespace) -> None:
     if started.agent_fault:
         raise started.agent_fault
     name = agent.worker_name(home, agent.last_flags(home))
-    with Client.of(setup.connection(home)) as client:
+    with Client.of(setup.as_admin(home)) as client:
         line(f"The broker {_verb(started.broker)} at {client.url}.")
         for worker in client.workers():
             if worker.host == name:

@@ -59,6 +59,7 @@ def start(folder: Path) -> Connection:
 def _prepare(folder: Path, name: str) -> Launch:
     env = {
         "TMPDIR": str(private_folder(folder / name / "tmp")),
+        "GPUDECK_RUNTIMES": "",
         "GPUDECK_SIMULATE_OUTSIDE": _OUTSIDE.get(name, ""),
     }
     return Launch(Home.at(folder / name), "agent", env)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from gpudeck.config import ConfigFile
 from gpudeck.connection import local_url
-from gpudeck.home import Home
+from gpudeck.home import Home, write_private
 from gpudeck_cli.local import places
 
 _HAND_STARTED_PATIENCE_S = 15
@@ -15,10 +15,13 @@ _HAND_STARTED_PATIENCE_S = 15
 def start(home: Home) -> None:
     from gpudeck_cli.local.launch import Launch
 
+    # Only a first start takes the admin token from this shell. Later it may hold a user's.
+    if (token := os.environ.get("GPUDECK_TOKEN")) and not home.admin_token_file.exists():
+        write_private(home.admin_token_file, f"{token.strip()}\n")
     # After a reboot the new broker could have the old one's pid, so the time must differ too.
     stale = _address_time(home)
     with Launch(home, "broker") as launch:
-        launch.begin(port=_port(home), or_any_port=True)
+        launch.begin(port=last_port(home), or_any_port=True)
         launch.wait_until(lambda: _address_time(home) != stale and _pid(home) == launch.process.pid)
 
 
@@ -29,7 +32,7 @@ def await_address(home: Home, pid: int | None) -> None:
         time.sleep(0.05)
 
 
-def _port(home: Home) -> int | None:
+def last_port(home: Home) -> int | None:
     """The last port, where agents and scripts expect it, unless the config names one."""
     configured = ConfigFile.read(home.config_file).values.get("broker", {}).get("port")
     try:

@@ -21,7 +21,10 @@ _INHERITED = (
     "HOME USER LOGNAME SHELL PATH LANG LC_* TZ XDG_*_HOME XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS "
     "LD_LIBRARY_PATH NVIDIA_* SSL_CERT_* DOCKER_HOST CONTAINER_HOST PYTHONPATH PYTHONUSERBASE"
 )
-_BROKER_INHERITS = "GPUDECK_TOKEN PG* *_proxy *_PROXY"
+_ALSO_INHERITED = {
+    "broker": "PG* *_proxy *_PROXY",
+    "agent": "GPUDECK_LOCK_DIR GPUDECK_RUNTIMES GPUDECK_SIMULATE_OUTSIDE",
+}
 
 
 class Launch:
@@ -81,5 +84,5 @@ class Launch:
 
 
 def _inherited(role: places.Role) -> dict[str, str]:
-    patterns = f"{_INHERITED} {_BROKER_INHERITS if role == 'broker' else ''}".split()
+    patterns = f"{_INHERITED} {_ALSO_INHERITED[role]}".split()
     return {k: v for k, v in os.environ.items() if any(fnmatchcase(k, p) for p in patterns)}

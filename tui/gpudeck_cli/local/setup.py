@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpudeck.config import ConfigFile
@@ -67,6 +67,14 @@ def connection(home: Home) -> Connection:
     return Connection.find(url, home=home)
 
 
+def as_admin(home: Home) -> Connection:
+    """A broker that was started by hand may have another admin token than the file's."""
+    found = connection(home)
+    if places.claim(home, "broker").holder() is None or not home.admin_token_file.exists():
+        return found
+    return replace(found, token=home.admin_token_file.read_text().strip())
+
+
 def _start(home: Home, flags: Flags) -> Started:
     from gpudeck_cli.local import agent
 
@@ -76,14 +84,14 @@ def _start(home: Home, flags: Flags) -> Started:
         started.broker = _ensure_broker(home)
         if local_url(home) == last_url:
             if started.broker:
-                agent.await_return(home, connection(home))
+                agent.await_return(home, as_admin(home))
             return started
         claim.stop_holder()  # it would call the old port for ever
         flags = agent.last_flags(home)
     with agent.prepare(home, flags) as launch:
         started.broker |= _ensure_broker(home)
         try:
-            agent.start(home, launch, flags, connection(home))
+            agent.start(home, launch, flags, as_admin(home))
             started.agent = True
         except GpudeckError as fault:
             started.agent_fault = fault
