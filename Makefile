@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.ready
 
-.PHONY: run demo test test-all lint format lock screenshots bench
+.PHONY: run demo test test-slow counts lint format lock screenshots bench
 
 run: $(VENV)
 	$(BIN)/gpudeck
@@ -13,8 +13,11 @@ demo: $(VENV)
 test: $(VENV)
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: $(VENV)
-	$(BIN)/pytest -q -n auto
+test-slow: $(VENV)
+	$(BIN)/pytest -q -n auto -m slow
+
+counts: $(VENV)
+	$(BIN)/python perf/counts.py
 
 lint: $(VENV)
 	$(BIN)/ruff check
