@@ -1,6 +1,7 @@
 """A real agent process, with a home of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -45,6 +46,12 @@ class AgentProcess:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def said(self):
         return (self.home / "said").read_text()
