@@ -5,11 +5,14 @@ import inspect
 import time
 from contextlib import asynccontextmanager
 
+from textual._xterm_parser import XTermParser
+
 from gpudeck import AsyncClient
 from gpudeck_tui.app import Cockpit
 from gpudeck_tui.feed import Feed
 
 PATIENCE_S = 30
+_CODES = {"enter": "\r", "tab": "\t", "ctrl+s": "\x13"}
 
 
 class Seat:
@@ -25,6 +28,26 @@ class Seat:
 
     async def type(self, text):
         await self.pilot.press(*text)
+
+    async def burst(self, *keys):
+        """All at once, as over a slow link. What is not the name of a key is typed."""
+        data = "".join(_CODES.get(key, key) for key in keys)
+        parser = XTermParser()
+        for event in [*parser.feed(data), *parser.feed("")]:
+            self.app.post_message(event)
+        await self.pilot.pause(0.01)
+
+    async def click(self, text, **options):
+        """On the first place where the text shows."""
+        await self.sees(text)
+        lines = self.text().splitlines()
+        y = next(y for y, line in enumerate(lines) if text in line)
+        await self.pilot.click(offset=(lines[y].index(text), y), **options)
+
+    def pane(self, selector):
+        """The text of one widget, such as "#queue"."""
+        x, y, width, height = self.app.screen.query_one(selector).region
+        return "\n".join(line[x : x + width] for line in self.text().splitlines()[y : y + height])
 
     def text(self):
         """The whole screen as drawn, with dialogs and toasts."""
@@ -42,7 +65,7 @@ class Seat:
             if value := await value if inspect.isawaitable(value) else value:
                 return value
             assert time.monotonic() < deadline, f"Waited in vain for {what}:\n{self.text()}"
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.04)
 
     async def sees(self, *texts):
         await self.until(lambda: all(text in self.text() for text in texts), repr(texts))

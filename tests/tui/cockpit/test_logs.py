@@ -1,0 +1,106 @@
+"""The log panes, by keys, against a real broker."""
+
+import pytest
+
+from gpudeck_tui.logs.pane import LogPane
+from gpudeck_tui.logs.window import MOST_BYTES
+from tests.support.cockpit import open_cockpit
+
+
+def numbered(start, stop):
+    return "".join(f"line {n:07} {'.' * 20}\n" for n in range(start, stop))
+
+
+def window_of(seat):
+    return seat.app.screen.query_one(LogPane)._reader.window
+
+
+async def test_output_is_drawn_as_a_terminal_would_as_it_comes(broker, agent, submit):
+    job = submit("train")
+    agent.write(job, b"real line\n" + b"".join(b"\r%d%%" % n for n in range(100_000)))
+    async with open_cockpit(broker) as seat:
+        await seat.sees("real line", "99999%")
+        for data in (b"\r\x1b[32mdone\x1b[0m\none\r", b"\ntwo\r\n\xc3", b"\xa9\xff\n"):
+            agent.write(job, data)
+        await seat.sees("é�")
+        rows = [line.strip("│ ") for line in seat.pane("#logs").splitlines()[1:6]]
+        assert rows == ["real line", "done", "one", "two", "é�"]
+        x, y = seat.app.screen.query_one(LogPane).region.offset
+        green = seat.app.screen.get_style_at(x + 2, y + 2).color.get_truecolor()
+        assert green.green > green.red + 30
+
+
+async def test_the_log_follows_the_cursor_and_pinned_ones_stay(broker, agent, submit):
+    for name in ("alpha", "beta"):
+        agent.write(submit("run"), f"from {name}\n")
+    submit("waits", hold=True)
+    async with open_cockpit(broker, size=(160, 40)) as seat:
+        await seat.sees("from alpha")
+        await seat.burst("LjLj")
+        await seat.sees("from alpha", "from beta", "It has not started")
+        assert "from beta" in seat.line_with("from alpha")
+        await seat.burst("4L")
+        await seat.sees_no("from alpha")
+        await seat.sees("4 Pinned  2")
+
+
+async def test_scrolling_pauses_and_any_part_of_a_long_log_can_be_reached(broker, agent, submit):
+    job = submit("train")
+    agent.write(job, numbered(0, 60_000))
+    async with open_cockpit(broker) as seat:
+        await seat.sees("line 0059999", "following")
+        await seat.burst("lk")
+        await seat.sees("paused")
+        agent.write(job, numbered(60_000, 60_100))
+        await seat.until(lambda: window_of(seat).end == len(numbered(0, 60_100)))
+        assert "line 0059998" in seat.text() and "line 0060000" not in seat.text()
+        await seat.press("g")
+        await seat.sees("line 0000000")
+        await seat.burst("/LINE 003000", "enter")
+        await seat.sees("line 0030000")
+        await seat.burst("/7777 ", "enter")
+        await seat.sees("line 0037777")
+        for key, found in (("n", 47777), ("n", 57777), ("n", 7777), ("N", 57777)):
+            await seat.press(key)
+            await seat.sees(f"line {found:07}")
+        await seat.burst("/absent", "enter")
+        await seat.sees("'absent' is not in this log")
+        await seat.press("G")
+        await seat.sees("line 0060099", "following")
+
+
+async def test_wrap_copy_and_attempts(broker, agent, submit):
+    job = submit("flaky", max_retries=1, retry_delay_s=0)
+    agent.write(job, "first try " + "-" * 90 + " the end\n\x1b[1msecond\x1b[0m\nthird\n")
+    async with open_cockpit(broker) as seat:
+        await seat.sees("first try")
+        assert "the end" not in seat.text()
+        await seat.burst("3wy")
+        await seat.sees("the end", "Copied 3 lines")
+        assert seat.app.clipboard.endswith("- the end\nsecond\nthird")
+        await seat.pilot.mouse_down(LogPane, (4, 5))
+        await seat.pilot.hover(LogPane, (4, 4))
+        await seat.pilot.mouse_up(LogPane, (4, 4))
+        await seat.until(lambda: seat.app.clipboard == "second\nthird")
+        agent.finish(job, 1)
+        agent.write(job, "another go\n")
+        await seat.sees("another go", "attempt 1")
+        await seat.press("[")
+        await seat.sees("first try", "attempt 0")
+        await seat.press("]")
+        await seat.sees("another go")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [50 * 2**20, 2 * 2**30], ids=["one 50 MB line", "2 GB"])
+async def test_the_tail_of_a_vast_log_shows_and_little_of_it_is_held(broker, agent, submit, size):
+    job = submit("flood")
+    agent.write(job, "start")
+    (path,) = broker.home.broker_dir.rglob(f"{agent.running(job).key}.log")
+    with path.open("ab") as log:
+        log.truncate(size)
+        log.write(b"x" * 100_000 + b"\nthe very end\n")
+    async with open_cockpit(broker) as seat:
+        await seat.sees("the very end", "…xxxx")
+        window = window_of(seat)
+        assert sum(len(window.raw(row)) for row in range(window.first, window.stop)) < MOST_BYTES

@@ -1,0 +1,87 @@
+"""The main screens, pinned as text. After a change on purpose: `pytest --snapshot-update`."""
+
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from gpudeck.home import Home
+from gpudeck_tui.app import Cockpit
+from gpudeck_tui.feed import Feed
+from gpudeck_tui.preferences import Preferences, load_preferences
+from tests.support.cockpit import Seat
+from tests.support.still import StillLab
+
+
+@pytest.fixture(autouse=True)
+def _same_everywhere():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "UTC")
+        patch.delenv("NO_COLOR", raising=False)
+        patch.delenv("COLORFGBG", raising=False)
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@asynccontextmanager
+async def still_cockpit(folder, size=(120, 36)):
+    app = Cockpit(Feed(StillLab(), clock=lambda: 0), Home.at(folder))
+    async with app.run_test(size=size) as pilot:
+        seat = Seat(pilot)
+        await seat.sees("42%", "2052/5005", "2 failed", "drains")
+        yield seat
+
+
+@pytest.mark.parametrize("size", [(80, 24), (120, 36), (200, 60)], ids=str)
+async def test_dashboard(tmp_path, size, snapshot):
+    async with still_cockpit(tmp_path, size) as seat:
+        assert seat.text() == snapshot
+
+
+async def test_help_is_for_the_focused_pane(tmp_path, snapshot):
+    async with still_cockpit(tmp_path) as seat:
+        await seat.press("2", "?")
+        await seat.sees("Help: Workers", "Quit")
+        assert seat.text() == snapshot
+
+
+async def test_no_size_of_terminal_breaks_it(tmp_path):
+    async with still_cockpit(tmp_path) as seat:
+        for size in [(1, 1), (13, 9), (40, 12), (64, 20), (400, 100)]:
+            await seat.pilot.resize_terminal(*size)
+            await seat.burst("wj2vj3wk1")
+        await seat.pilot.resize_terminal(80, 24)
+        await seat.sees("1 Queue", "2 Workers", "3 Log", "resnet50")
+
+
+async def test_the_palette_runs_a_command_and_the_choice_is_kept(tmp_path):
+    async with still_cockpit(tmp_path) as seat:
+        await seat.press("ctrl+p")
+        await seat.sees("Open the timeline")
+        await seat.burst("dark and light")
+        await seat.sees_no("Open the timeline")
+        await seat.sees("Switch between dark and light")
+        await seat.press("enter")
+        await seat.until(lambda: seat.app.theme == "light")
+    async with still_cockpit(tmp_path) as seat:
+        assert seat.app.screen.get_style_at(5, 10).bgcolor.get_truecolor().red > 200
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff{", b"[]", b'{"format": 2}', b'{"theme": "x"}'])
+def test_unreadable_preferences_are_done_without(tmp_path, content):
+    (tmp_path / "cockpit").mkdir()
+    (tmp_path / "cockpit" / "view.json").write_bytes(content)
+    assert load_preferences(Home.at(tmp_path)) == Preferences()
+
+
+async def test_no_color_leaves_every_colour_to_the_terminal(tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    async with still_cockpit(tmp_path) as seat:
+        await seat.press("ctrl+t")
+        strips = seat.app.screen._compositor.render_strips()
+        styles = {segment.style for strip in strips for segment in strip if segment.style}
+        colours = {colour for style in styles for colour in (style.color, style.bgcolor) if colour}
+        assert all(colour.is_default for colour in colours)
+        assert any(style.reverse for style in styles)
+        await seat.sees("✗ failed", "‖ held", "! idle", "stale")
