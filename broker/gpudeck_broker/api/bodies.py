@@ -26,14 +26,12 @@ def parse(body: bytes, *, allow_nul: bool = False) -> Any:
 
 
 def _cause(error: ValueError, body: bytes) -> str:
-    if isinstance(error, UnicodeDecodeError):
-        return "it is not UTF-8 text"
     text = str(error).removeprefix("JSON is malformed: ")
     if "invalid character" in text and (b"NaN" in body or b"Infinity" in body):
         return "NaN and Infinity are not numbers there"
     if "surrogate" in text or ("truncated" in text and b"\\ud" in body.lower()):
         return "it holds a lone surrogate, which is not text"
-    return text[0].lower() + text[1:]
+    return text if text.startswith("JSON") else text[0].lower() + text[1:]
 
 
 def _check_depth(value: Any) -> None:

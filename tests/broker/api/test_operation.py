@@ -1,0 +1,97 @@
+"""Config, metrics and notifications of a running broker."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpudeck import JobRequest
+from tests.support.waiting import until
+
+REQUEST = JobRequest(cmd=["train"], project="Vision")
+
+
+def test_new_settings_apply_at_once_and_a_bad_file_changes_nothing(broker):
+    broker.configure("[projects.vision]\npriority = 7")
+    answer = broker.client.preflight(REQUEST).validation
+    assert (answer.effective["priority"], answer.effective["project"]) == (7, "vision")
+    broker.configure("[projects.vision]\n\npriorty = 9")
+    assert broker.client.submit(REQUEST).priority == 7
+    [warning] = broker.client.health().warnings
+    assert "line 3" in warning
+    assert "did you mean 'priority'" in warning
+    broker.configure("[projects.vision]\npriority = 9")
+    assert broker.client.health().warnings == []
+
+
+def test_metrics_cover_the_queue_the_cards_and_the_stages(broker):
+    agent = broker.agent("a", [24, 24])
+    for _ in range(4):
+        broker.client.submit(JobRequest(cmd=["train"], gpus=1))
+    agent.finish(1)
+    families = text_string_to_metric_families(broker.http.get("/metrics").text)
+    values = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+    assert values["gpudeck_jobs", "queued"] == values["gpudeck_jobs", "completed"] == 1
+    assert (values["gpudeck_cards", "busy"], values["gpudeck_workers", "online"]) == (2, 1)
+    assert values["gpudeck_stage_seconds_count", "commit"] == 4
+    assert values["gpudeck_stage_seconds_count", "dispatch"] == 1
+    assert values["gpudeck_queue_wait_seconds_count",] == 3
+    assert values["gpudeck_scheduling_pass_seconds_count",] >= 4
+
+
+@pytest.fixture
+def receiver():
+    """Keeps what is posted to it, by path. It does not answer /slow until the test ends."""
+    received, over = {}, threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            received.setdefault(self.path, []).append(f"{body['title']}. {body['message']}")
+            if self.path == "/slow":
+                over.wait()
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield f"json://127.0.0.1:{server.server_port}", received
+        over.set()
+        server.shutdown()
+
+
+def test_each_target_hears_what_it_asked_for_and_a_slow_one_delays_nothing(broker, receiver):
+    url, received = receiver
+    broker.configure(
+        f'[notify.all]\nurl = "{url}/all"\n[notify.slow]\nurl = "{url}/slow"\n'
+        f'[notify.bad]\nurl = "{url}/bad"\nonly_failures = true\nprojects = ["vision"]\n'
+        'events = ["job_ended"]'
+    )
+    agent = broker.agent("a")
+    broker.client.submit(JobRequest(cmd=["x"], name="<b>fine</b>", project="vision"))
+    broker.client.submit(REQUEST)
+    broker.client.submit_array(JobRequest(cmd=["member"], count=2))
+    for job_id, code in ((1, 0), (2, 3), (3, 1), (4, 0)):
+        agent.finish(job_id, code)
+    agent.fall_silent()
+    broker.let_pass(100)
+    until(lambda: "Worker a is lost" in "\n".join(received.get("/all", [])))
+    heard = "\n".join(received["/all"])
+    assert "Job 1 completed. <b>fine</b>" in heard
+    assert "Array A3 ended" in heard
+    assert "Job 3" not in heard
+    [failure] = until(lambda: received.get("/bad"))
+    assert failure.startswith("Job 2 failed. train")
+
+
+def test_a_target_that_fails_is_named_without_its_url(broker):
+    broker.configure('[notify.team]\nurl = "nonsense://secret"')
+    broker.client.cancel(broker.client.submit(REQUEST).id)
+    [warning] = until(lambda: broker.client.health().warnings)
+    assert "[notify.team]" in warning
+    assert "secret" not in warning

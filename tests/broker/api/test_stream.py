@@ -1,0 +1,66 @@
+"""The live stream brings a viewer to the broker's state, and keeps it there."""
+
+from contextlib import contextmanager
+
+from gpudeck import JobRequest
+from gpudeck.wire.job import JobRow
+from gpudeck.wire.stream import Update
+
+
+class Viewer:
+    def __init__(self, response):
+        self.lines = (line for line in response.iter_lines() if line)
+        self.updates, self.jobs, self.workers = [], {}, {}
+
+    def read_until(self, condition):
+        while not (self.updates and condition()):
+            update = Update.model_validate_json(next(self.lines).removeprefix("data: "))
+            assert update.seq == len(self.updates)
+            self.updates.append(update)
+            self.jobs |= {job.id: job for job in update.jobs}
+            self.workers |= {worker.host: worker for worker in update.workers}
+            for host in update.removed_workers:
+                del self.workers[host]
+
+
+@contextmanager
+def watching(broker):
+    with broker.http.stream("GET", "/stream") as response:
+        yield Viewer(response)
+
+
+def test_running_jobs_come_first_and_a_long_queue_in_parts(broker):
+    agent = broker.agent("a", cpus=1)
+    broker.client.submit_array(JobRequest(cmd=["t", "{i}"], count=2500, hold=True))
+    last = broker.client.submit(JobRequest(cmd=["t"]))
+    agent.running(last.id)
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: not viewer.updates[-1].loading)
+    first = viewer.updates[0]
+    assert (first.caller.role, first.loading, first.jobs[0].id) == ("admin", True, last.id)
+    assert first.arrays[0].states == {"queued": 2500}
+    assert viewer.jobs == {job.id: JobRow.of(job) for job in broker.client.jobs(limit=9999).jobs}
+
+
+def test_changes_follow_the_snapshot(broker):
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: True)
+        agent = broker.agent("a", [24])
+        job = broker.client.submit(JobRequest(cmd=["t"], gpus=1))
+        viewer.read_until(lambda: viewer.workers and viewer.workers["a"].gpus[0].job_ids == [1])
+        agent.finish(job.id, 2)
+        viewer.read_until(lambda: viewer.jobs[1].exit_code == 2)
+        agent.fall_silent()
+        broker.let_pass(20)
+        viewer.read_until(lambda: viewer.workers["a"].state == "stale")
+        broker.client.delete_worker("a")
+        viewer.read_until(lambda: not viewer.workers)
+        broker.client.submit_array(JobRequest(cmd=["t"], count=2100))
+        viewer.read_until(lambda: len(viewer.jobs) == 2101)
+
+
+def test_a_stream_ends_when_the_broker_stops(broker):
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: True)
+        broker.stop()
+        assert len(list(viewer.lines)) < 5
