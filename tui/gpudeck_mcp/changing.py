@@ -31,7 +31,8 @@ async def rerun(broker: Broker, asked: arguments.Rerun) -> Answer:
     dry_run = changes.pop("dry_run", False) or asked.dry_run
     if dry_run and isinstance(asked.job_id, int):
         return hosts.preflight(await broker.preflight_rerun(asked.job_id, **changes))
-    if isinstance(asked.job_id, int) and not asked.failed:
+    makes_array = changes.get("count") or changes.get("sweep")
+    if isinstance(asked.job_id, int) and not (asked.failed or makes_array):
         job = await broker.rerun(asked.job_id, **changes)
         return await _attend(broker, JobRef(job.id, job.id), jobs.detail(job), asked.wait_s)
     if dry_run or asked.wait_s:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from gpudeck.client.blocking import Client
 from gpudeck.client.call import Call, nothing
 from gpudeck.client.link import is_loopback
+from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.home import Home
@@ -30,7 +31,7 @@ def check_broker(home: Home, url: str | None) -> Iterator[Finding]:
     """Each check that a fault keeps from running is reported as skipped."""
     done = set()
     try:
-        for finding in _findings(home, url):
+        for finding in _findings(home, url) if _has_readable_config(home) else ():
             done.add(finding.check)
             yield finding
     except GpudeckError as error:
@@ -38,7 +39,7 @@ def check_broker(home: Home, url: str | None) -> Iterator[Finding]:
         yield Finding("connection", "fault", str(error))
     for check in _CHECKS:
         if check not in done:
-            yield Finding(check, "skipped", "It needs an answer from the broker.")
+            yield Finding(check, "skipped", "It needs the checks above to pass.")
 
 
 def check_clock(health: Health, before: float, after: float) -> Finding:
@@ -82,8 +83,23 @@ def check_workers(workers: list[Worker]) -> Iterator[Finding]:
         yield Finding("workers", "warning", "There are more; see `gpudeck workers`.")
 
 
+def _has_readable_config(home: Home) -> bool:
+    try:
+        ConfigFile.read(home.config_file)
+    except GpudeckError:
+        return False
+    return True
+
+
+def _runs_here(home: Home) -> bool:
+    try:
+        return places.broker_runs(home)
+    except OSError:  # the check of the disk names the cause
+        return False
+
+
 def _findings(home: Home, url: str | None) -> Iterator[Finding]:
-    if not (url or configured_url(home) or places.broker_runs(home)):
+    if not (url or configured_url(home) or _runs_here(home)):
         fix = "`gpudeck up` starts it, and `gpudeck login URL` joins another"
         yield Finding("connection", "warning", f"The local broker is not running; {fix}.")
         return

@@ -46,6 +46,6 @@ def _check_agent(config: ConfigFile) -> None:
 
 def _check_broker(config: ConfigFile) -> None:
     if _OF_THE_BROKER & config.values.keys():
-        from gpudeck_broker.main import check_config
+        from gpudeck_broker.service.settings import Settings
 
-        check_config(config)
+        Settings.read(config.path)

@@ -13,6 +13,7 @@ from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
+from gpudeck_cli.fleet.remote import keeper
 from gpudeck_cli.local import agent, places, setup
 from gpudeck_cli.service import systemd
 from gpudeck_cli.service.record import Record, record_file
@@ -59,7 +60,12 @@ def uninstall(home: Home, roles: Sequence[places.Role]) -> None:
         systemd.remove(unit)
         record_file(home, unit.role).unlink(missing_ok=True)
         line(f"Removed {unit.name}.")
-    line("Running jobs go on, and the data is kept." if units else "No service is installed.")
+    kept = "agent" in roles and keeper.claim(home).stop_holder()
+    if kept:
+        line("Stopped the agent that `fleet add` left in the background; drop its crontab line.")
+    line(
+        "Running jobs go on, and the data is kept." if units or kept else "No service is installed."
+    )
 
 
 def _record(home: Home, role: places.Role, given: dict[str, Any]) -> Record:

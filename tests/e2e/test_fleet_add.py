@@ -1,0 +1,164 @@
+"""`gpudeck fleet add`, over a real ssh and sshd, to a real broker."""
+
+import shutil
+import stat
+import subprocess
+import tomllib
+
+import psutil
+import pytest
+
+from gpudeck import JobRequest
+from tests.support.cli import Cli, is_alive
+from tests.support.sshd import sshd
+from tests.support.systemd import StandIn
+from tests.support.waiting import until
+from tests.support.wheel import install, wheel
+
+__all__ = ["sshd", "wheel"]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+UNIT = "gpudeck-agent.service"
+UNTIL_GO = "echo before; until test -e go; do sleep 0.05; done; echo after; exit 3"
+
+
+@pytest.fixture
+def cli(broker, tmp_path):
+    settings = {"GPUDECK_URL": broker.url, "GPUDECK_TOKEN": broker.token}
+    return Cli({"GPUDECK_HOME": tmp_path / "home", **settings})
+
+
+def add(sshd, *flags):
+    return ["fleet", "add", "box", *sshd.flags, *flags]
+
+
+def saved(sshd):
+    return tomllib.loads((sshd.fleet_home / "config.toml").read_text())
+
+
+def agent_process(sshd):
+    return next((each for each in sshd.processes() if each.cmdline()[-1:] == ["agent"]), None)
+
+
+def start_long_job(broker, folder):
+    job = broker.client.submit(JobRequest(cmd=["sh", "-c", UNTIL_GO], cwd=str(folder)))
+    until(lambda: "before" in broker.client.output(job.id).tail, 120)
+    return job.id
+
+
+def assert_it_went_on(broker, job_id, folder):
+    (folder / "go").touch()
+    job = broker.client.wait(job_id, timeout_s=120)
+    assert (job.exit_code, job.attempt) == (3, 0)
+    assert b"".join(broker.client.follow(job_id)) == b"before\nafter\n"
+
+
+def test_an_installed_wheel_adds_a_bare_host_and_upgrades_it_while_a_job_runs(
+    broker, cli, sshd, wheel, tmp_path
+):
+    installed = install(shutil.copy(wheel, tmp_path), tmp_path / "venv")
+    (tmp_path / wheel.name).unlink()
+    (sshd.home / ".bashrc").write_text("printf 'Welcome, without a newline'")
+
+    def gpudeck(*words):
+        command = [installed / "gpudeck", *words]
+        return subprocess.check_output(command, env=cli.env, cwd=tmp_path, text=True)
+
+    said = gpudeck(*add(sshd, "--name", "gpu1", "--tag", "fast", "--simulate-gpus", "24G"))
+    assert "Added gpu1" in said and "no systemd" in said and "@reboot" in said
+    [worker] = broker.client.workers()
+    assert (worker.host, worker.state, len(worker.gpus)) == ("gpu1", "online", 1)
+    token, first_agent = saved(sshd)["token"], agent_process(sshd)
+    job_id = start_long_job(broker, tmp_path)
+
+    [version_file] = installed.parent.glob("lib/*/site-packages/gpudeck/version.py")
+    version_file.write_text('__version__ = "99.0"\n')
+    assert "Upgraded gpu1: gpudeck 99.0" in gpudeck(*add(sshd))
+    [worker] = broker.client.workers()
+    assert (worker.version, worker.job_ids, len(worker.gpus)) == ("99.0", [job_id], 1)
+    assert "fast" in worker.tags and saved(sshd)["token"] == token and not is_alive(first_agent)
+    assert cli.ok("fleet", "status", "--json").json["workers"][0]["drift"] == "newer"
+    assert_it_went_on(broker, job_id, tmp_path)
+
+
+def test_the_token_is_an_agents_and_is_seen_by_no_one(broker, cli, sshd, tmp_path):
+    spy = tmp_path / "spy" / "ssh"
+    spy.parent.mkdir()
+    spy.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/words\nexec {shutil.which("ssh")} "$@"\n')
+    spy.chmod(0o755)
+    ran = cli.ok(*add(sshd), env={"PATH": f"{spy.parent}:{cli.env['PATH']}"})
+
+    [token] = broker.client.tokens()
+    assert (token.name, token.role) == (broker.client.workers()[0].host, "agent")
+    words = (tmp_path / "words").read_text()
+    assert words.count("\n") == 1, "one login"
+    seen = [words, ran, *((each.cmdline(), each.environ()) for each in sshd.processes())]
+    assert saved(sshd)["token"] not in str(seen) and broker.token not in str(seen)
+    assert broker.token not in str(saved(sshd))
+    assert stat.S_IMODE((sshd.fleet_home / "config.toml").stat().st_mode) == 0o600
+
+    doctor = subprocess.run(
+        [sshd.fleet_home / "gpudeck", "doctor"], capture_output=True, env={"GPUDECK_RUNTIMES": ""}
+    )
+    assert b"with the role agent" in doctor.stdout, doctor
+
+
+def test_without_systemd_a_crashed_agent_comes_back_and_a_revoked_token_is_replaced(
+    broker, cli, sshd, tmp_path
+):
+    cli.ok(*add(sshd, "--name", "gpu1"))
+    job_id = start_long_job(broker, tmp_path)
+    crashed = agent_process(sshd)
+    crashed.kill()
+    until(lambda: agent_process(sshd) not in (None, crashed), 60)
+
+    assert "drain it" in cli.fails(*add(sshd, "--name", "gpu2"))
+    broker.client.revoke_token("gpu1")
+    ran = cli.ok(*add(sshd))
+    assert "Restarted gpu1" in ran.out and "sending" not in ran.err
+    assert_it_went_on(broker, job_id, tmp_path)
+
+
+def test_with_systemd_it_is_a_service_and_a_failed_upgrade_is_undone(broker, cli, sshd, tmp_path):
+    systemd = StandIn(sshd.bin)
+    assert UNIT in cli.ok(*add(sshd, "--name", "gpu1")).out
+    assert systemd.is_enabled(UNIT) and psutil.Process(systemd.pid(UNIT)) == agent_process(sshd)
+    unit = (sshd.home / ".config/systemd/user" / UNIT).read_text()
+    assert "KillMode=process" in unit and saved(sshd)["token"] not in unit
+    job_id, before = start_long_job(broker, tmp_path), saved(sshd)
+
+    said = cli.fails(*add(sshd, "--tag", "x" * 300))
+    assert "tags" in said and "back on its earlier build" in said
+    assert saved(sshd) == before
+    assert_it_went_on(broker, job_id, tmp_path)
+
+
+def test_a_systemd_that_would_end_jobs_at_logout_is_not_used(cli, sshd):
+    systemd = StandIn(sshd.bin, may_linger=False)
+    assert "enable-linger" in cli.ok(*add(sshd)).out
+    assert not systemd.is_enabled(UNIT) and agent_process(sshd)
+    account = {"HOME": sshd.home, "PATH": sshd.bin}
+    subprocess.run([sshd.fleet_home / "gpudeck", "service", "uninstall"], env=account, check=True)
+    until(lambda: not sshd.processes())
+
+
+def test_each_obstacle_is_named_before_anything_is_installed(broker, cli, sshd):
+    broker.client.create_token("ana")
+    viewer = broker.client.create_token("bo", "viewer").secret
+    broker.agent("busy")
+    not_a_broker = f"http://127.0.0.1:{sshd.port}"
+
+    assert "admin's token" in cli.fails(*add(sshd), env={"GPUDECK_TOKEN": viewer})
+    assert "Permission denied" in cli.fails(*add(sshd, "-o", "PubkeyAuthentication=no"))
+    assert "--python" in cli.fails(*add(sshd, "--python", "/no such/python; true"))
+    assert "cannot reach the broker" in cli.fails(*add(sshd, "--broker-url", not_a_broker))
+    assert "Another agent is online as busy" in cli.fails(*add(sshd, "--name", "busy"))
+    assert "A person's token" in cli.fails(*add(sshd, "--name", "ana"))
+    assert "name must" in cli.fails(*add(sshd, "--name", "a/b"))
+    (sshd.bin / "python3").unlink()
+    assert "2 of 2 hosts failed" in cli.fails(
+        "fleet", "add", "box", "box", *sshd.flags, "--python", "python3"
+    )
+
+    assert sorted(token.name for token in broker.client.tokens()) == ["ana", "bo"]
+    assert not (sshd.fleet_home / "releases").exists()

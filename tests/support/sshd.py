@@ -1,0 +1,105 @@
+"""A real sshd on loopback. Its account has a home and a PATH of its own, and so looks like a
+freshly installed host: a Python, a shell, no systemd and no package index."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.services import unavailable
+from tests.support.waiting import until
+
+
+class Sshd:
+    def __init__(self, folder, program):
+        self.folder, self.home, self.bin = folder, folder / "home", folder / "bin"
+        self.home.mkdir()
+        self.bin.mkdir()
+        for name in ("sh", "sleep"):
+            (self.bin / name).symlink_to(shutil.which(name))
+        (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
+        for key in ("host_key", "user_key"):
+            keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
+            subprocess.run(keygen, check=True)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self._configure()
+        log = ["-E", folder / "sshd.log"]
+        self._process = subprocess.Popen([program, "-D", "-f", folder / "sshd_config", *log])
+        until(self._listens)
+
+    @property
+    def flags(self):
+        """With these, the host is called `box`."""
+        return ["-F", self.folder / "ssh_config"]
+
+    @property
+    def fleet_home(self):
+        return next(self.home.glob(".local/state/gpudeck/*/fleet"))
+
+    def processes(self):
+        """Those that were started through this sshd, and no others."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait()
+        while processes := self.processes():
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    def _configure(self):
+        folder = self.folder
+        (folder / "sshd_config").write_text(f"""
+            ListenAddress 127.0.0.1:{self.port}
+            HostKey {folder}/host_key
+            AuthorizedKeysFile {folder}/user_key.pub
+            AuthenticationMethods publickey
+            DisableForwarding yes
+            PermitUserRC no
+            PidFile none
+            StrictModes no
+            SetEnv HOME={self.home} PATH={self.bin}
+        """)
+        (folder / "known_hosts").write_text("box " + (folder / "host_key.pub").read_text())
+        (folder / "ssh_config").write_text(f"""
+            HostName 127.0.0.1
+            Port {self.port}
+            User {getpass.getuser()}
+            HostKeyAlias box
+            UserKnownHostsFile {folder}/known_hosts
+            IdentityFile {folder}/user_key
+            IdentitiesOnly yes
+            IdentityAgent none
+            BatchMode yes
+        """)
+
+    def _listens(self):
+        assert self._process.poll() is None, (self.folder / "sshd.log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@pytest.fixture
+def sshd(tmp_path_factory):
+    program = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not (program and shutil.which("ssh")):
+        unavailable("needs OpenSSH's client and server")
+    if os.geteuid() == 0:
+        Path("/run/sshd").mkdir(exist_ok=True)  # root's sshd does not start without it
+    server = Sshd(tmp_path_factory.mktemp("sshd"), program)
+    yield server
+    server.stop()

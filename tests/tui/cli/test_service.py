@@ -1,0 +1,139 @@
+import os
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from gpudeck.home import Home
+from gpudeck_cli.service.record import Record, record_file
+from gpudeck_cli.service.units import Unit
+from tests.support.cli import Cli
+from tests.support.services import unavailable
+from tests.support.systemd import StandIn
+from tests.support.waiting import until
+
+BROKER, AGENT = "gpudeck-broker.service", "gpudeck-agent.service"
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home.at(tmp_path / "home")
+
+
+@pytest.fixture
+def units(tmp_path):
+    return tmp_path / "config/systemd/user"
+
+
+@pytest.fixture
+def cli(home, tmp_path):
+    """No systemctl is on its PATH."""
+    folders = {"XDG_CONFIG_HOME": tmp_path / "config", "PATH": tmp_path / "bin", "HOME": tmp_path}
+    return Cli({"GPUDECK_HOME": home.state_dir, **folders})
+
+
+@pytest.fixture
+def systemd(tmp_path):
+    stand_in = StandIn(tmp_path / "bin")
+    yield stand_in
+    stand_in.stop()
+
+
+def verify(tmp_path, *paths):
+    if not shutil.which("systemd-analyze"):
+        unavailable("needs systemd-analyze")
+    command = ["systemd-analyze", "--user", "--man=no", "verify", *paths]
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "gpudeck" not in done.stderr, done.stderr
+
+
+def test_without_systemd_the_units_are_written_and_pass_its_own_check(cli, units, tmp_path):
+    ran = cli.ok("service", "install")
+    assert "Nothing was started" in ran.err and "gpudeck up" in ran.err
+    verify(tmp_path, units / BROKER, units / AGENT)
+    assert "\nKillMode=process\n" in (units / AGENT).read_text()
+
+
+def test_odd_paths_and_a_shared_folder_make_a_valid_unit(tmp_path):
+    odd = tmp_path / 'it\'s "100%" $HOME\\ é'
+    odd.mkdir()
+    (odd / "python").symlink_to(sys.executable)
+    unit = Unit("agent", Home.at(odd), tmp_path, only_on="gpu1")
+    unit.write(str(odd / "python"), {"GPUDECK_HOME": str(odd), "LANG": "a\nUser=root"})
+    verify(tmp_path, unit.path)
+    lines = unit.path.read_text().splitlines()
+    assert unit.name == "gpudeck-agent-gpu1.service" and unit.is_installed
+    assert "ConditionHost=|gpu1" in lines and not any(line.startswith("User") for line in lines)
+
+
+def test_a_terminal_of_a_remote_broker_gets_only_an_agent_and_the_token_stays_private(
+    cli, home, units
+):
+    joined = {"GPUDECK_URL": "http://127.0.0.1:1", "GPUDECK_TOKEN": "very-secret"}
+    cli.ok("service", "install", "--no-start", "--tag", "fast", env=joined)
+    assert [path.name for path in units.iterdir()] == [AGENT]
+    assert "very-secret" not in (units / AGENT).read_text()
+    assert stat.S_IMODE(record_file(home, "agent").stat().st_mode) == 0o600
+
+    cli.ok("service", "install", "--no-start", "--cpus", "2")
+    assert [path.name for path in units.iterdir()] == [AGENT]
+    assert Record.read(home, "agent") == Record(joined, {"tags": ["fast"], "cpus": 2})
+
+
+def test_mistakes_are_named_and_write_nothing(cli, units):
+    remote = {"GPUDECK_URL": "http://127.0.0.1:1"}
+    assert "no broker" in cli.fails("service", "install", "agent")
+    assert "no token" in cli.fails("service", "install", env=remote)
+    assert "broker or agent" in cli.fails("service", "install", "worker")
+    assert "the broker's" in cli.fails("service", "install", "agent", "--port", "9")
+    assert not units.exists()
+
+
+def test_the_units_of_another_home_are_left_alone(cli, units, tmp_path):
+    cli.ok("service", "install", "--no-start")
+    before, other = (units / BROKER).read_text(), {"GPUDECK_HOME": str(tmp_path / "other")}
+    assert "another gpudeck set-up" in cli.fails("service", "install", env=other)
+    assert "No service" in cli.ok("service", "uninstall", env=other).out
+    assert (units / BROKER).read_text() == before
+    cli.ok("service", "uninstall")
+    assert list(units.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_services_take_over_from_the_background_while_a_job_runs(cli, home, systemd, tmp_path):
+    for name in ("sh", "sleep"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    home.config_dir.mkdir()
+    home.config_file.write_text("[broker]\nport = 0\n")
+    script = "until test -e go; do sleep 0.05; done; echo done"
+    try:
+        cli.ok("up", "--name", "head", "--simulate-gpus", "24G")
+        cli.ok("submit", "--cwd", tmp_path, "--", "sh", "-c", script)
+        until(lambda: cli.ok("status", "1", "--json").json["state"] == "running")
+        for _ in ("install", "again"):
+            assert not cli.ok("service", "install").err
+            assert all(systemd.pid(unit) and systemd.is_enabled(unit) for unit in (BROKER, AGENT))
+        assert f"{AGENT} is running" in cli.ok("doctor").out
+        (tmp_path / "go").touch()
+        cli.ok("wait", "1")
+        assert cli.ok("logs", "1").out == "done\n"
+        assert [(w["host"], len(w["gpus"])) for w in cli.ok("workers", "--json").json] == [
+            ("head", 1)
+        ]
+        cli.ok("service", "uninstall")
+        assert not systemd.pid(BROKER) and not systemd.pid(AGENT)
+    finally:
+        (tmp_path / "go").touch()
+        cli.ok("down")
+
+
+@pytest.mark.slow
+def test_a_service_that_cannot_start_gives_its_last_words(cli, home, systemd):
+    home.config_dir.mkdir()
+    home.config_file.write_text("[broker]\nprot = 1\n")
+    said = cli.fails("service", "install", "broker")
+    assert "prot" in said and "journalctl" in said
+    assert f"{BROKER} is failed" in cli("doctor").out
