@@ -10,7 +10,8 @@ from gpudeck.wire.agent import Fetch, Orders, Probe, ProbeResult
 from gpudeck.wire.readings import CardReading
 from gpudeck_agent.executors.base import Executor
 from gpudeck_agent.files.places import JobPlaces
-from gpudeck_agent.link.channel import BYTES, Channel, Link
+from gpudeck_agent.link.brokers import Link
+from gpudeck_agent.link.channel import BYTES, Channel
 from gpudeck_agent.probes import look_for_files, look_for_process
 from gpudeck_agent.spool import Spool
 from gpudeck_agent.threads import aside

@@ -12,7 +12,7 @@ from gpudeck_agent.errands import Errands
 from gpudeck_agent.executors.base import Executor
 from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.identity import Identity
-from gpudeck_agent.link.channel import Link
+from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.poller import WAIT_S, Poller
 from gpudeck_agent.link.uploader import Uploader
 from gpudeck_agent.preparation import Preparer
@@ -21,6 +21,8 @@ from gpudeck_agent.spool import Spool
 from gpudeck_agent.threads import Doorbell, say
 
 _TICK_S = 1.0
+# Where one job follows another, it may well end in this time, and one report then tells of both.
+_START_CAN_WAIT_S = 0.02
 _TAIL_BYTES_A_REPORT = REQUEST_BYTES // 16
 
 
@@ -45,7 +47,7 @@ class Loop:
         cards = preparer.planner.cards
         self._errands = Errands(link, executor, spool, places, cards, self._post_answer)
         self._answers: list[ProbeResult] = []
-        self._has_news = self._has_new_end = False
+        self._has_new_end = self._is_in_a_run = False
         self.on_tick: list[Callable[[], None]] = []
         self.on_failure: list[Callable[[], None]] = []
 
@@ -61,7 +63,7 @@ class Loop:
         self._doorbell.vital(self._uploader.run)
         tick_at = time.monotonic() + _TICK_S
         while True:
-            due_at = min(tick_at, self._poller.step(self._has_news))
+            due_at = min(tick_at, self._poller.step())
             for fd in self._wait(due_at):
                 if fd == self._doorbell.fd:
                     self._answer_the_door()
@@ -93,8 +95,8 @@ class Loop:
             chore()
 
     def _note(self, attempt: Attempt) -> None:
-        self._has_news = True
         self._has_new_end |= attempt.end_is_ready
+        self._poller.tell(_START_CAN_WAIT_S if self._is_in_a_run and not attempt.has_ended else 0)
         self._uploader.nudge(attempt)
 
     def _post_answer(self, answer: ProbeResult) -> None:
@@ -102,7 +104,7 @@ class Loop:
 
     def _keep_answer(self, answer: ProbeResult) -> None:
         self._answers.append(answer)
-        self._has_news = True
+        self._poller.tell()
 
     def _set_joined(self, joined: bool) -> None:
         self._poller.set_joined(joined)
@@ -128,7 +130,7 @@ class Loop:
             ignoring=[attempt.key for attempt in self._spool.all() if attempt.ignored],
             wait_s=0 if self._has_new_end else WAIT_S,
         )
-        self._answers, self._has_news, self._has_new_end = [], False, False
+        self._answers, self._has_new_end = [], False
         return report
 
     def _attempt_reports(self) -> list[AttemptReport]:
@@ -141,6 +143,7 @@ class Loop:
         return reports
 
     def _obey(self, orders: Orders) -> bool:
+        self._is_in_a_run = bool(orders.forget)
         changes = [self._stop(order.key) for order in orders.stop]
         for assignment in orders.start:
             is_new = assignment.key not in self._spool.attempts

@@ -22,7 +22,7 @@ from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.files.stager import Stager
 from gpudeck_agent.host import Host
 from gpudeck_agent.identity import Identity, claim_identity, state_folder
-from gpudeck_agent.link.channel import Link
+from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.heart import Heart
 from gpudeck_agent.loop import Loop
 from gpudeck_agent.planning import Planner

@@ -1,5 +1,6 @@
 """The table [agent]. docs/agent.md explains each key."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -13,7 +14,6 @@ from pydantic import (
 from gpudeck.config import ConfigFile
 from gpudeck.home import Home
 from gpudeck.wire.base import Gib, Label, Name, PathText, Seconds, Typed
-from gpudeck.wire.problems import validated
 from gpudeck_agent.executors.containers.settings import ContainerSettings
 from gpudeck_agent.executors.slurm.settings import SlurmSettings
 
@@ -54,6 +54,12 @@ class AgentSettings(Typed):
 
     @classmethod
     def read(cls, home: Home, **flags: object) -> Self:
-        configured = ConfigFile.read(home.config_file).table(cls, "agent")
-        given = {key: value for key, value in flags.items() if value}
-        return validated(cls, dict(configured) | given)
+        file = ConfigFile.read(home.config_file)
+        values = file.values.get("agent", {}) | {key: flag for key, flag in flags.items() if flag}
+        with suppress(ValidationError):
+            return cls.model_validate(values)
+        # What words a fault would otherwise stay in memory for as long as the agent runs.
+        from gpudeck.wire.problems import validated
+
+        file.table(cls, "agent")
+        return validated(cls, values)

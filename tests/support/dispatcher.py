@@ -118,6 +118,8 @@ class Dispatcher:
         if name == "heartbeat":
             self.beats.append(Heartbeat.model_validate_json(body))
             return 200, {"version": "0", "heartbeat_s": 0.2}
+        if name == "livez":
+            return 200, {}
         if name == "next-job":
             return 200, self._poll(Report.model_validate_json(body)).model_dump()
         if path.startswith("/agent/v1/log/") and name in self.logs:

@@ -14,7 +14,8 @@ from gpudeck.wire.staging import Manifest, StagedFile
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.files.cache import BlobCache
 from gpudeck_agent.files.places import JobPlaces, Staged
-from gpudeck_agent.link.channel import Channel, Link
+from gpudeck_agent.link.brokers import Link
+from gpudeck_agent.link.channel import Channel
 
 _PATIENCE_S = 30
 _RETRY_S = 0.5

@@ -1,40 +1,47 @@
-"""One kept-alive HTTP connection. It is built on http.client, since httpx would add a quarter to
-the agent's memory and most of a millisecond to each report."""
+"""One kept-alive HTTP connection, which the loop can wait on beside others.
 
-import http.client
+httpx has no such request, and would add a quarter to the agent's memory.
+"""
+
 import json
-import os
 import select
 import socket
-import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-from gpudeck.connection import Connection
-from gpudeck.errors import GpudeckError, Refused, Unreachable
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from gpudeck.errors import Refused, Unreachable
 from gpudeck.wire.access import VERSION_HEADER
+from gpudeck_agent.link.brokers import Link
 
 JSON, BYTES = "application/json", "application/octet-stream"
-Body = bytes | Iterable[bytes] | None
+Body = bytes | Iterable[bytes]
 
-_CONNECT_S = 3
-_CHUNK_BYTES = 2**18
+_READ_BYTES = 2**16
+_MARK = VERSION_HEADER.lower().encode()
 
 
-class Link:
-    """The brokers that this agent may use, and the one that it uses now."""
+class _Answer:
+    """Takes the parser's calls."""
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.url = connection.urls[0]
-        if any(url.startswith("https") for url in connection.urls):
-            _trust(connection.ca_file)
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self.is_a_brokers = self.has_head = self.is_complete = self.closes = False
 
-    def move_on(self) -> None:
-        urls = self.connection.urls
-        self.url = urls[(urls.index(self.url) + 1) % len(urls)]
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.is_a_brokers |= name.lower() == _MARK
+        self.closes |= (name.lower(), value.lower()) == (b"connection", b"close")
+
+    def on_headers_complete(self) -> None:
+        self.has_head = True
+
+    def on_body(self, part: bytes) -> None:
+        self.parts.append(part)
+
+    def on_message_complete(self) -> None:
+        self.is_complete = True
 
 
 class Channel:
@@ -42,98 +49,100 @@ class Channel:
 
     def __init__(self, link: Link, timeout_s: float) -> None:
         self._link, self._timeout_s = link, timeout_s
-        self._url = self._prefix = ""
-        self._http: http.client.HTTPConnection | None = None
+        self._url = self._prefix = self._headers = ""
+        self._socket: socket.socket | None = None
 
-    def call(self, method: str, path: str, body: Body = None, kind: str = JSON) -> bytes:
+    def call(self, method: str, path: str, body: Body, kind: str = JSON) -> bytes:
         self.send(method, path, body, kind)
         return self.receive()
 
-    def send(self, method: str, path: str, body: Body = None, kind: str = JSON) -> None:
-        headers = {"Content-Type": kind}
-        if token := self._link.connection.token:
-            headers["Authorization"] = f"Bearer {token}"
+    def send(self, method: str, path: str, body: Body, kind: str = JSON) -> None:
         with self._explained():
-            self._open().request(method, self._prefix + path, body, headers)
+            connection = self._open()
+            head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}Content-Type: {kind}"
+            if isinstance(body, bytes):
+                connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+                return
+            connection.sendall(f"{head}\r\nTransfer-Encoding: chunked\r\n\r\n".encode())
+            for chunk in filter(None, body):
+                connection.sendall(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+            connection.sendall(b"0\r\n\r\n")
 
     def fileno(self) -> int:
         """After `send`, readable once the answer begins."""
-        assert self._http and self._http.sock
-        return int(self._http.sock.fileno())
+        assert self._socket
+        return self._socket.fileno()
 
     def receive(self) -> bytes:
-        with self._explained():
-            return self._response().read()
+        return b"".join(self._answer())
 
     def download(self, path: str) -> Iterator[bytes]:
-        self.send("GET", path)
-        with self._explained():
-            response = self._response()
-            while chunk := response.read(_CHUNK_BYTES):
-                yield chunk
-            if response.length:
-                raise http.client.IncompleteRead(b"")
+        self.send("GET", path, b"")
+        return self._answer()
 
     def close(self) -> None:
-        if self._http:
-            self._http.close()
-            self._http = None
+        if self._socket:
+            self._socket.close()
+            self._socket = None
 
-    def _open(self) -> http.client.HTTPConnection:
-        known = self._http
-        if known and known.sock and self._url == self._link.url and not _was_closed(known.sock):
-            return known
+    def _open(self) -> socket.socket:
+        if self._socket and self._url == self._link.url and not _was_closed(self._socket):
+            return self._socket
         self.close()
-        self._url = self._link.url
+        self._url, token = self._link.url, self._link.connection.token
         parts = urlsplit(self._url)
-        self._prefix = parts.path
+        self._prefix = quote(parts.path, safe="/%")
+        self._headers = f"Host: {parts.netloc.rpartition('@')[2]}\r\n"
+        self._headers += f"Authorization: Bearer {token}\r\n" if token else ""
+        self._socket = connection = self._link.dial(self._url)
         if parts.scheme == "https":
-            context = _trust(self._link.connection.ca_file)
-            self._http = http.client.HTTPSConnection(
-                parts.hostname or "", parts.port or 443, timeout=_CONNECT_S, context=context
-            )
             # TLS sends its session tickets unasked; unread, they would pass for an answer.
-            self._http.request("GET", f"{self._prefix}/livez")
-            self._http.getresponse().read()
-        else:
-            self._http = http.client.HTTPConnection(
-                parts.hostname or "", parts.port or 80, timeout=_CONNECT_S
-            )
-        if not self._http.sock:
-            self._http.connect()
-        self._http.sock.settimeout(self._timeout_s)
-        return self._http
+            connection.sendall(f"GET {self._prefix}/livez HTTP/1.1\r\n{self._headers}\r\n".encode())
+            self.receive()
+        connection.settimeout(self._timeout_s)
+        return connection
 
-    def _response(self) -> http.client.HTTPResponse:
-        assert self._http
-        response = self._http.getresponse()
-        if response.getheader(VERSION_HEADER) is None:
-            raise Unreachable(
-                f"Another program, not a gpudeck broker, answers at {self._url} "
-                f"(HTTP {response.status}); check the address and port."
-            )
-        if response.status >= 500:
-            raise Unreachable(_detail(response))
-        if response.status >= 300:
-            raise Refused(_detail(response), response.status)
-        return response
+    def _answer(self) -> Iterator[bytes]:
+        answer = _Answer()
+        parser = HttpResponseParser(answer)
+        with self._explained():
+            while not answer.has_head:
+                parser.feed_data(self._read())
+            status = parser.get_status_code()
+            if not answer.is_a_brokers:
+                raise self._foreign()
+            while not answer.is_complete:
+                if status < 300:
+                    yield from answer.parts
+                    answer.parts = []
+                parser.feed_data(self._read())
+            if status >= 300:
+                raise _failure(status, b"".join(answer.parts))
+        if answer.closes:
+            self.close()
+        yield from answer.parts
+
+    def _read(self) -> bytes:
+        if not (self._socket and (data := self._socket.recv(_READ_BYTES))):
+            raise ConnectionError
+        return data
+
+    def _foreign(self) -> Unreachable:
+        return Unreachable(
+            f"Another program, not a gpudeck broker, answers at {self._url}; "
+            "check the address and port."
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except ssl.SSLCertVerificationError:
+        except BaseException as error:
             self.close()
-            raise Unreachable(
-                f"The certificate of {self._url} is not trusted; set GPUDECK_CA_FILE to it."
-            ) from None
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
-            self.close()
-            raise Unreachable(
-                f"Cannot reach the broker at {self._url} ({_cause(error)})."
-            ) from None
-        except BaseException:
-            self.close()
+            if isinstance(error, HttpParserError | HttpParserUpgrade):
+                raise self._foreign() from None
+            if isinstance(error, OSError | UnicodeError):
+                raise Unreachable(_sentence(self._url, error)) from None
             raise
 
 
@@ -144,22 +153,17 @@ def _was_closed(connection: socket.socket) -> bool:
     return bool(poll.poll(0))
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    return (getattr(error, "strerror", None) or "it hung up").lower()
+def _sentence(url: str, error: Exception) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"The certificate of {url} is not trusted; set GPUDECK_CA_FILE to it."
+    usual = "it did not answer in time" if isinstance(error, TimeoutError) else "it hung up"
+    cause = (getattr(error, "strerror", None) or usual).lower()
+    return f"Cannot reach the broker at {url} ({cause})."
 
 
-def _detail(response: http.client.HTTPResponse) -> str:
+def _failure(status: int, body: bytes) -> Refused | Unreachable:
     try:
-        return str(json.loads(response.read(2**16))["detail"])
+        detail = str(json.loads(body)["detail"])
     except (ValueError, LookupError, TypeError):
-        return f"The broker answered HTTP {response.status}; see its log."
-
-
-@cache
-def _trust(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
-    except OSError as error:
-        raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
+        detail = f"The broker answered HTTP {status}; see its log."
+    return Unreachable(detail) if status >= 500 else Refused(detail, status)

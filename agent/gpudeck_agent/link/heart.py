@@ -6,7 +6,8 @@ from threading import Event
 
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.wire.agent import Heartbeat, Welcome
-from gpudeck_agent.link.channel import Channel, Link
+from gpudeck_agent.link.brokers import Link
+from gpudeck_agent.link.channel import Channel
 from gpudeck_agent.threads import say
 
 _PATIENCE_S = 15

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.wire.agent import Orders, Report
-from gpudeck_agent.link.channel import Channel, Link
+from gpudeck_agent.link.brokers import Link
+from gpudeck_agent.link.channel import Channel
 from gpudeck_agent.threads import say
 
 WAIT_S = 25
@@ -45,6 +46,7 @@ class Poller:
         self._serial = self._obeyed = self._failures = 0
         self._joined = False
         self._retry_at = self._poll_at = 0.0
+        self._news_at = inf
 
     def set_joined(self, joined: bool) -> None:
         self._joined, self._retry_at = joined, 0
@@ -53,15 +55,18 @@ class Poller:
     def awaited(self) -> list[int]:
         return list(self._flights)
 
-    def step(self, has_news: bool) -> float:
+    def tell(self, within_s: float = 0) -> None:
+        """There is news, which may wait that long for more."""
+        self._news_at = min(self._news_at, time.monotonic() + within_s)
+
+    def step(self) -> float:
         """Sends a report if one is due. Returns when to call again."""
         now = time.monotonic()
         if any(flight.due_at <= now for flight in self._flights.values()):
             self._fail(Unreachable("The broker did not answer a report in time."))
-        if self._send_at(has_news) <= now:
+        if self._send_at() <= now:
             self._send(now)
-            has_news = False
-        return min([self._send_at(has_news), *(each.due_at for each in self._flights.values())])
+        return min([self._send_at(), *(each.due_at for each in self._flights.values())])
 
     def receive(self, fd: int) -> None:
         if not (flight := self._flights.pop(fd, None)):
@@ -82,15 +87,14 @@ class Poller:
         else:
             self._poll_at = flight.sent_at + _AFTER_NOTHING_NEW_S
 
-    def _send_at(self, has_news: bool) -> float:
+    def _send_at(self) -> float:
         # News that comes while a prompt report is open shares the next one.
-        must_wait = self._latest and (self._latest.is_prompt or not has_news)
-        if must_wait or not (self._joined and self._idle):
+        if (self._latest and self._latest.is_prompt) or not (self._joined and self._idle):
             return inf
-        return self._retry_at if has_news else max(self._retry_at, self._poll_at)
+        return max(self._retry_at, min(self._news_at, inf if self._latest else self._poll_at))
 
     def _send(self, now: float) -> None:
-        self._serial += 1
+        self._serial, self._news_at = self._serial + 1, inf
         report = self._report(self._serial)
         body = report.model_dump_json(exclude_none=True).encode()
         try:

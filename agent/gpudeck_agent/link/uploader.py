@@ -9,10 +9,11 @@ from gpudeck.errors import GpudeckError
 from gpudeck.limits import LOG_CHUNK_BYTES
 from gpudeck.wire.agent import LogSize
 from gpudeck_agent.attempt import Attempt
-from gpudeck_agent.link.channel import BYTES, Channel, Link
+from gpudeck_agent.link.brokers import Link
+from gpudeck_agent.link.channel import BYTES, Channel
 
 _PATIENCE_S = 15
-_CHUNK_BYTES = LOG_CHUNK_BYTES // 2
+_CHUNK_BYTES = LOG_CHUNK_BYTES // 4
 _RETRY_S = 0.5
 
 

@@ -42,19 +42,22 @@ class Status(NamedTuple):
     checkpoint_dir: str | None = None
 
 
+_KNOWN = frozenset(Status._fields)
+
+
 def read_status(folder: str) -> Status:
     try:
         with open(f"{folder}/{STATUS}", "rb", buffering=0) as file:
-            lines = file.readall().split(b"\n")[:-1]
+            lines = file.readall().decode(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
         return Status()
-    known = {}
+    facts = {}
     for line in lines:
         try:
-            known.update(json.loads(line))
+            facts.update(json.loads(line))
         except (ValueError, TypeError):
             continue  # torn by a crash
-    return Status(**{name: value for name, value in known.items() if name in Status._fields})
+    return Status(**{name: facts[name] for name in facts.keys() & _KNOWN})
 
 
 def stop_asked(folder: str, *, shared: bool) -> bool:

@@ -35,7 +35,8 @@ def find_program(name: str, path: str | None, cwd: str) -> str | None:
     folders = [""] if "/" in name else (os.defpath if path is None else path).split(":")
     fallback = None
     for folder in folders:
-        candidate = os.path.join(cwd, folder, name)
+        candidate = f"{folder}/{name}" if folder else name
+        candidate = candidate if candidate.startswith("/") else f"{cwd}/{candidate}"
         if os.access(candidate, os.F_OK) and not os.path.isdir(candidate):
             if os.access(candidate, os.X_OK):
                 return candidate
