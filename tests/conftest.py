@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from perf.rig.fleet import Fleet
 from tests.support.broker import ThreadBroker
-from tests.support.fleet import Fleet
 
 
 @pytest.fixture(scope="session", autouse=True)

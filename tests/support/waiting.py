@@ -1,12 +1,3 @@
-"""Waiting on a condition, not on a sleep."""
+from perf.rig.waiting import until
 
-import time
-
-
-def until(condition, timeout=30):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
-        time.sleep(0.02)
-    return value
+__all__ = ["until"]

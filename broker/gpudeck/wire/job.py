@@ -58,6 +58,14 @@ class JobStatus(Message):
 class Job(Outlook, JobOptions, JobStatus):
     """`env` values and the text of `files` are masked. An array member shows its own command."""
 
+    # Without a request's limits: a member's values may have made them longer.
+    name: str | None = None
+    project: str | None = None
+    cwd: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+
     @field_validator("project", mode="before")
     @classmethod
     def _read_no_project(cls, project: Any) -> Any:

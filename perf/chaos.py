@@ -1,0 +1,113 @@
+"""Runs jobs on three agents through kills, freezes and cut links, and checks that none suffered.
+
+The seed fixes the jobs and the dice for the faults; how they interleave is up to the machine.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from mayhem import jobs
+from mayhem.faults import Saboteur
+from mayhem.verdict import Verdict, judge
+from rig.fleet import Fleet
+from rig.waiting import until
+from rig.wire import Wire
+
+from gpudeck import Client, JobRequest, Unreachable
+
+_CONFIG = "[broker]\nstale_after_s = 3\noffline_after_s = 4\n"
+_FOLLOW_EVERY = 10
+_DRAIN_PATIENCE_S = 600
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--db", help="an empty PostgreSQL database; adds a standby broker")
+    return parser.parse_args()
+
+
+def set_up(fleet: Fleet, held: ExitStack, db: str | None) -> list[list[Wire]]:
+    """Returns each agent's links to the brokers."""
+    storage = ["--db", db, "--data-dir", fleet.folder / "data"] if db else []
+    for _ in range(2 if db else 1):
+        fleet.start_broker(*storage, config=_CONFIG)
+    links = [[held.enter_context(closing(Wire(b.url))) for b in fleet.brokers] for _ in "abc"]
+    for name, link in zip("abc", links, strict=True):
+        env = {"GPUDECK_URL": ",".join(wire.url for wire in link), "CHAOS_HOST": name}
+        fleet.start_agent(name, "--cpus", 8, "--simulate-gpus", "24G,24G,24G,24G", env=env)
+    return links
+
+
+def submit(client: Client, request: JobRequest) -> int:
+    """Tries until it is acknowledged, as a careful script would."""
+    while True:
+        with suppress(Unreachable):
+            return client.submit(request, idempotency_key=request.name).id
+        time.sleep(0.1)
+
+
+def run(
+    fleet: Fleet, saboteur: Saboteur, requests: Sequence[JobRequest], faults: int
+) -> dict[int, bytes]:
+    """Submits are spread over the faults. Returns the logs that were followed live."""
+    client = fleet.client
+    submits: list[Future[int]] = []
+    followers = ThreadPoolExecutor(32)
+    with ThreadPoolExecutor(4) as submitters:
+        logs: list[Future[tuple[int, bytes]]] = []
+        for number in range(faults):
+            for request in requests[len(submits) : len(requests) * (number + 1) // faults]:
+                submits.append(submitters.submit(submit, client, request))
+                if len(submits) % _FOLLOW_EVERY == 0:
+                    logs.append(followers.submit(follow, client, submits[-1]))
+            saboteur.strike()
+        saboteur.heal_all()
+    with suppress(AssertionError):  # what has not ended by then is counted as lost
+        until(lambda: is_drained(client), _DRAIN_PATIENCE_S)
+    return dict(log.result(_DRAIN_PATIENCE_S) for log in logs)
+
+
+def follow(client: Client, submitted: Future[int]) -> tuple[int, bytes]:
+    return submitted.result(), b"".join(client.follow(submitted.result()))
+
+
+def is_drained(client: Client) -> bool:
+    with suppress(Unreachable):
+        return not client.jobs(states=["queued", "assigned", "running"], limit=0).total
+    return False
+
+
+def report(verdict: Verdict, saboteur: Saboteur, count: int, seconds: float) -> None:
+    faults = ", ".join(f"{times} {name}" for name, times in sorted(saboteur.done.items()))
+    print(f"{count} jobs with {verdict.log_bytes / 1e6:.0f} MB of logs in {seconds:.0f} s")
+    print(f"{saboteur.done.total()} faults: {faults}")
+    print(*(f"{times} {name}" for name, times in verdict.faults.items()), sep="\n")
+    for detail in verdict.details[:20]:
+        print(detail, file=sys.stderr)
+
+
+def main() -> None:
+    options, began = parse_arguments(), time.monotonic()
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gpudeck-chaos-")))
+        fleet = held.enter_context(Fleet(folder))
+        saboteur = Saboteur(fleet, set_up(fleet, held, options.db), random.Random(options.seed))
+        requests = jobs.requests(options.jobs, folder / "records", random.Random(options.seed))
+        followed = run(fleet, saboteur, requests, options.faults)
+        verdict = judge(fleet, folder / "records", requests, followed)
+        report(verdict, saboteur, options.jobs, time.monotonic() - began)
+    sys.exit(1 if verdict.faults.total() else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The parts of chaos.py: jobs that keep their own records, the faults, and the verdict."""
