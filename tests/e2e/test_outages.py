@@ -10,7 +10,7 @@ import pytest
 from gpudeck import JobRequest
 from tests.support.agent import is_alive, wait_for
 from tests.support.waiting import until
-from tests.support.wire import Wire
+from perf.rig.wire import Wire
 
 IMPATIENT = "[broker]\nstale_after_s = 1.5\noffline_after_s = 2\n"
 LINES = "".join(f"{n}\n" for n in range(1, 30001))
