@@ -5,7 +5,7 @@ from dataclasses import fields
 from itertools import count
 
 from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Report
-from gpudeck.wire.readings import CardReading, HostFacts, HostReading
+from gpudeck.wire.readings import AttemptUsage, CardReading, HostFacts, HostReading
 from gpudeck.wire.request import JobRequest
 from gpudeck_broker.core import (
     actions,
@@ -60,7 +60,8 @@ class Deck:
 
     def beat(self, host, *usage):
         self.silent.discard(host)
-        beat = self.beats[host].model_copy(update={"usage": list(usage), "clock": self.now})
+        running = [AttemptUsage(key=key) for key, item in self.held[host].items() if not item.end]
+        beat = self.beats[host].model_copy(update={"usage": usage or running, "clock": self.now})
         if workers.needs_commit(self.cluster.workers.get(host), beat):
             workers.register(self.cluster, beat)
         readings.take_readings(self.cluster, self.cluster.workers[host], beat)

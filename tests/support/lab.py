@@ -94,10 +94,10 @@ class Lab:
                 self.scheduler.enqueue([job])
         self.plan()
 
-    def teach(self, run_s, **options):
+    def teach(self, run_s, runs=10, **options):
         """Gives such jobs a history."""
         traits = traits_of(self.job(**options))
-        for _ in range(10):
+        for _ in range(runs):
             self.estimator.learn(traits, run_s, True, self.now - run_s, self.now)
 
     def forecast(self, *blocked):

@@ -8,7 +8,7 @@ from gpudeck_broker.core import outcome, readiness
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.ending import Fate, finish
 from gpudeck_broker.core.lifecycle import move
-from gpudeck_broker.core.model import NO_ADJUSTMENTS, Attempt, Job, StopReason
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Attempt, Job, StopReason, Worker
 from gpudeck_broker.core.outcome import Requeue
 from gpudeck_broker.core.scheduling import Placement
 from gpudeck_broker.core.shape import Shape, traits_of
@@ -185,8 +185,16 @@ def _judge_host(cluster: Cluster, attempt: Attempt) -> None:
         worker.drain_reason = verdict.reason
         cluster.touch_worker(worker)
         cluster.emit("worker_taken_out", host=worker.host, reason=verdict.reason)
+    for host in {worker.host, *verdict.forgiven} & cluster.workers.keys():
+        _set_doubt(cluster, cluster.workers[host])
     for host, reason in verdict.cleared.items():
         if (other := cluster.workers.get(host)) and other.drain_reason == reason:
             other.drain_reason = None
             cluster.touch_worker(other)
             cluster.emit("worker_undrained", host=host, reason="the jobs fail elsewhere too")
+
+
+def _set_doubt(cluster: Cluster, worker: Worker) -> None:
+    if worker.doubted != cluster.suspects.doubts(worker.host, cluster.now):
+        worker.doubted = not worker.doubted
+        cluster.scheduler.worker_changed(worker.host)

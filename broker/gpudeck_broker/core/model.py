@@ -148,6 +148,10 @@ class Worker:
     attempts: dict[str, Attempt] = field(default_factory=dict)
     strangers: dict[str, Claim] = field(default_factory=dict)
     """Attempts that its agent holds and this database never made."""
+    unaccounted: bool = False
+    """It has joined with attempts unknown to us, and has yet to report what they hold."""
+    doubted: bool = False
+    """Its last few jobs failed at once, so other hosts are preferred."""
     warnings: dict[str, str] = field(default_factory=dict)
 
 

@@ -124,6 +124,8 @@ def _spelling(name: str | None, configured: dict[str, Any]) -> str | None:
 
 
 def _lay(values: dict[str, Any], sources: dict[str, str], layer: JobOptions, source: str) -> None:
+    if layer.gpus == 0 or layer.requires.gpu is False:
+        _drop_cards(values, sources)
     for name in layer.model_fields_set - {"commands", "dry_run"}:
         value, below = getattr(layer, name), values.get(name)
         if name == "env" and below:
@@ -131,3 +133,11 @@ def _lay(values: dict[str, Any], sources: dict[str, str], layer: JobOptions, sou
         elif isinstance(below, Requires):
             value = below.model_copy(update=value.model_dump(exclude_unset=True))
         values[name], sources[name] = value, source
+
+
+def _drop_cards(values: dict[str, Any], sources: dict[str, str]) -> None:
+    """Asking for no GPU undoes every way in which a layer below asked for one."""
+    for name in values.keys() & {"gpus", "vram_gb", "exclusive"}:
+        del values[name], sources[name]
+    if "requires" in values:
+        values["requires"] = values["requires"].model_copy(update={"gpu": None})

@@ -20,6 +20,7 @@ def take_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
             attempt.usage, attempt.usage_at = usage, cluster.now
             attempt.peak_vram_gb = peak(attempt.peak_vram_gb, usage.vram_gb)
             attempt.peak_ram_gb = peak(attempt.peak_ram_gb, usage.ram_gb)
+    worker.doubted = cluster.suspects.doubts(worker.host, cluster.now)
     skew = beat.clock - cluster.now
     worker.warnings.pop("clock", None)
     if abs(skew) > CLOCK_SKEW_S:

@@ -25,11 +25,10 @@ def has_news(worker: Worker, report: Report) -> bool:
         if item is None:
             if attempt.accepted:
                 return True
-        elif item.end or not attempt.accepted or _just_started(attempt, item):
+        elif _tells_more(attempt, item):
             return True
-        elif not item.timings_ms.keys() <= attempt.timings_ms.keys():
-            return True
-    return any(key not in held or held[key].end for key in worker.strangers)
+    gone = (key not in held or held[key].end for key in worker.strangers)
+    return worker.unaccounted or any(gone)
 
 
 def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
@@ -59,10 +58,10 @@ def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
         for key, item in held.items()
         if not item.end and key not in worker.attempts and key not in cluster.closed_keys
     }
-    if strangers.keys() != worker.strangers.keys():
+    if worker.unaccounted or strangers.keys() != worker.strangers.keys():
         if new := sorted(strangers.keys() - worker.strangers.keys()):
             cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new)
-        worker.strangers = strangers
+        worker.strangers, worker.unaccounted = strangers, False
         cluster.touch_worker(worker)
 
 
@@ -96,6 +95,11 @@ def _settle_others(
             result.forget.append(item.key)
         elif item.key not in ignoring:
             result.ignore.append(item.key)
+
+
+def _tells_more(attempt: Attempt, item: AttemptReport) -> bool:
+    timed = not item.timings_ms.keys() <= attempt.timings_ms.keys()
+    return bool(item.end) or not attempt.accepted or _just_started(attempt, item) or timed
 
 
 def _just_started(attempt: Attempt, item: AttemptReport) -> bool:

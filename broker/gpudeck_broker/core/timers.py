@@ -34,7 +34,7 @@ def spill(cluster: Cluster, forecast: Forecast | None) -> None:
     turn = list(islice(spillable.values(), SPILL_CHECKS_PER_TICK))
     for job in turn:
         spillable[job.id] = spillable.pop(job.id)
-    jobs = [job for job in turn if _waits_too_long(cluster, job, forecast)]
+    jobs = [job for job in turn if should_spill(cluster, job, forecast and forecast.start_at(job))]
     readiness.withdraw(cluster, jobs)
     for job in jobs:
         job.adjustments = replace(job.adjustments, spilled=True)
@@ -43,9 +43,9 @@ def spill(cluster: Cluster, forecast: Forecast | None) -> None:
     emit_each(cluster, "job_spilled", jobs)
 
 
-def _waits_too_long(cluster: Cluster, job: Job, forecast: Forecast | None) -> bool:
+def should_spill(cluster: Cluster, job: Job, start_at_home: float | None) -> bool:
     request = job.spec.request
     if not cluster.scheduler.could_run(shape_of(job), request.max_wall_s):
         return True
-    start = max(cluster.now, (forecast and forecast.start_at(job)) or 0)
+    start = max(cluster.now, start_at_home or 0)
     return start - (job.ready_at or job.submitted_at) >= (request.spill_after_s or 0)

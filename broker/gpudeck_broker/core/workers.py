@@ -54,6 +54,8 @@ def register(cluster: Cluster, beat: Heartbeat) -> Worker:
         check_name_is_free(worker, beat.agent_id)
         if worker.state != "online":
             cluster.emit("worker_online", source="worker", host=beat.host)
+    if worker.state != "online":
+        worker.unaccounted = _shows_unknown_attempts(cluster, worker, beat)
     worker.agent_id, worker.facts, worker.reading = beat.agent_id, beat.facts, beat.reading
     worker.state, worker.last_heartbeat = "online", cluster.now
     cluster.touch_worker(worker)
@@ -106,6 +108,7 @@ def undrain(cluster: Cluster, host: str, gpu: int | None) -> None:
     else:
         worker.drained_cards -= _cards_at(worker, gpu)
     cluster.suspects.forgive(host)
+    worker.doubted = False
     cluster.touch_worker(worker)
     cluster.emit("worker_undrained", host=host, gpu=gpu)
 
@@ -122,6 +125,13 @@ def _give_up(cluster: Cluster, worker: Worker, detail: str) -> None:
         job.warning = f"Its checkpoint is on {worker.host}, which was given up; it starts afresh."
         cluster.touch(job)
     readiness.admit(cluster, queued)
+
+
+def _shows_unknown_attempts(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
+    keys = {usage.key for usage in beat.usage}
+    keys |= {p.attempt for card in beat.reading.cards for p in card.processes if p.attempt}
+    known = (worker.attempts, worker.strangers, cluster.closed_keys)
+    return any(all(key not in place for place in known) for key in keys)
 
 
 def _cards_at(worker: Worker, index: int) -> frozenset[str]:

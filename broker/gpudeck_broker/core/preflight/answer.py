@@ -11,6 +11,7 @@ from gpudeck_broker.core.model import NO_ADJUSTMENTS, Blocked, Job
 from gpudeck_broker.core.parents import doom
 from gpudeck_broker.core.scheduling import Forecast
 from gpudeck_broker.core.shown import shown_request
+from gpudeck_broker.core.timers import should_spill
 
 _ORDER = {"now": 0, "wait": 1, "never": 2}
 
@@ -86,6 +87,7 @@ def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None
         start = _unblocked_at(cluster, blocked, forecast)
         reason = outlook.blocked_reason(blocked, now)
         return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+    job = _as_scheduled(cluster, job, forecast)
     if placement := cluster.scheduler.try_out(job, now):
         in_slurm = draft.answers.get(placement.host)
         delay = (in_slurm.start_in_s if in_slurm else 0) or 0
@@ -97,6 +99,15 @@ def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None
     start = forecast.start_if_added(job) if forecast else None
     reason = cluster.scheduler.wait_reason(job, now)
     return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+
+
+def _as_scheduled(cluster: Cluster, job: Job, forecast: Forecast | None) -> Job:
+    """A stand-in is open to Slurm at once; the real job only if it would wait too long at home."""
+    if not job.adjustments.spilled:
+        return job
+    at_home = replace(job, adjustments=NO_ADJUSTMENTS)
+    start = forecast.start_if_added(at_home) if forecast else None
+    return job if should_spill(cluster, at_home, start) else at_home
 
 
 def _unblocked_at(cluster: Cluster, blocked: Blocked, forecast: Forecast | None) -> float | None:

@@ -105,19 +105,22 @@ class Backlog:
                 self.pools[pool_of(lane.key)].at = self._first_end(lane.key.need.shape, now)
                 yield len(self._board.ends) / 4
             self._courses[lane.key] = _Course(lane)
-            heap.append((order.of_head(lane), lane.head.id, 0, lane))
+            heap.append((order.of_head(lane), lane.head.id, 0, order[lane.key.owner], lane))
             yield 5
         heapify(heap)
         while heap:
-            rank, job_id, position, lane = heappop(heap)
-            if (current := self._rank(lane, position, order)) > rank:
-                heappush(heap, (current, job_id, position, lane))
+            rank, job_id, position, handicap, lane = heappop(heap)
+            owner = lane.key.owner
+            if order[owner] > handicap:
+                rank += order[owner] - handicap
+                heappush(heap, (rank, job_id, position, order[owner], lane))
                 yield 3
                 continue
             self._hand_out(lane, position, min(size, len(lane.entries) - position), rank, order)
             if (position := position + size) < len(lane.entries):
-                heappush(heap, (rank, lane.entries[position][1], position, lane))
-            yield 20
+                rank = self._rank(lane, position, order)
+                heappush(heap, (rank, lane.entries[position][1], position, order[owner], lane))
+            yield 30
 
     def _rank(self, lane: Lane, position: int, order: Order) -> float:
         since, _, job = lane.entries[position]

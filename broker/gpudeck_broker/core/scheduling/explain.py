@@ -126,7 +126,7 @@ def _not_now(code: NotNow, shape: Shape, room: Room, worker: Worker) -> str:
     most = f"the most free is {format_size(_most_free_gb(room))}"
     cpus, ram = max(round(room.cpus, 2), 0), format_size(max(free_ram_gb(room), 0))
     return {
-        "closed": f"{host} is {'draining' if worker.state == 'online' else worker.state}",
+        "closed": f"{host} is {_closed_as(worker)}",
         "pending": f"{host} already has {plural(room.pending, 'job')} pending in Slurm",
         "gpu_fault": f"the cards of {host} cannot be used: {worker.reading.gpu_fault}",
         "gpus": f"needs {plural(shape.gpus, 'whole card')}{size}; {free}",
@@ -136,6 +136,12 @@ def _not_now(code: NotNow, shape: Shape, room: Room, worker: Worker) -> str:
         "cpus": f"needs {plural(shape.cpus, 'CPU')}; {cpus or 'none':} free".replace(".0 ", " "),
         "ram": f"needs {format_size(shape.ram_gb)} of RAM; {ram} is free",
     }[code]
+
+
+def _closed_as(worker: Worker) -> str:
+    if worker.state != "online":
+        return worker.state
+    return "joining" if worker.drain_reason is None else "draining"
 
 
 def _most_free_gb(room: Room) -> float:

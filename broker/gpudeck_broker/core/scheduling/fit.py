@@ -14,6 +14,8 @@ NotNow = Literal["closed", "pending", "gpu_fault", "gpus", "vram", "cpus", "ram"
 
 # Sums of fractions such as 0.1 are not exact.
 SLACK = 1e-6
+# Dearer than any host of our own, even a doubted one.
+_IN_SLURM = 2
 
 
 class Need(NamedTuple):
@@ -152,12 +154,12 @@ def _best_spot(shape: Shape, room: Room, fitting: list[int]) -> Spot:
     """Packs tightly, so that whole cards, large cards and whole hosts stay free."""
     host, cards = room.frame.host, room.frame.cards
     if room.frame.site.slurm:
-        return Spot((1, room.pending), host, ())
-    whole = room.whole_cards()
+        return Spot((_IN_SLURM, room.pending), host, ())
+    whole, doubted = room.whole_cards(), room.frame.doubted
     if not shape.gpus:
         cpus_left = room.cpus - shape.cpus
         stranded = max(len(whole) - cpus_left, 0)
-        return Spot((0, stranded, bool(cards), len(whole), cpus_left), host, ())
+        return Spot((doubted, stranded, bool(cards), len(whole), cpus_left), host, ())
     if shape.exclusive:
         costs = [(1, cards[at].size_gb, at) for at in fitting]
     else:
@@ -166,4 +168,4 @@ def _best_spot(shape: Shape, room: Room, fitting: list[int]) -> Spot:
             for at in fitting
         ]
     broken, sizes, chosen = zip(*sorted(costs)[: shape.gpus], strict=True)
-    return Spot((0, sum(broken), sum(sizes), len(whole)), host, tuple(sorted(chosen)))
+    return Spot((doubted, sum(broken), sum(sizes), len(whole)), host, tuple(sorted(chosen)))

@@ -124,8 +124,7 @@ class Fleet:
             sites = [room.frame.site for room in self.rooms.values() if not room.frame.site.slurm]
             most_gpus = max((len(site.sizes) for site in sites), default=0)
             self._largest = most_gpus, max((site.cpus for site in sites), default=0)
-        parts = zip((shape.gpus, shape.cpus), self._largest, strict=True)
-        return max(wanted / max(most, wanted) if wanted > 1 else 0 for wanted, most in parts)
+        return max(_part(shape.gpus, self._largest[0]), _part(shape.cpus, self._largest[1]))
 
     def fork(self) -> Fleet:
         twin = Fleet()
@@ -139,3 +138,7 @@ class Fleet:
             if room is not None:
                 self.gpus += sign * len(room.frame.cards)
                 self.cpus += sign * room.frame.site.cpus
+
+
+def _part(wanted: float, most: float) -> float:
+    return wanted / max(most, wanted) if wanted > 1 else 0

@@ -15,7 +15,7 @@ from gpudeck_broker.core.scheduling.reservation import first_opening
 from gpudeck_broker.core.scheduling.simulation import MOST_STARTS, Planned, Simulation, Steps
 
 # In rough microseconds.
-_SLICE, _FIT, _PREDICTION = 1200, 4, 200
+_SLICE, _FIT, _PREDICTION = 1200, 8, 200
 _CHUNK = 4000
 
 
@@ -64,12 +64,13 @@ class Forecast:
 
     def _counted_work(self) -> float:
         fleet = self._sim.board.fleet
-        fits = fleet.rooms.fits + fleet.emptied.fits
+        fits = fleet.rooms.fits + fleet.emptied.fits + self._live.fleet.emptied.fits
         return _FIT * fits + _PREDICTION * self._live.lengths.predictions
 
     def _work(self) -> Steps:
         sim = self._sim
         yield from sim.load()
+        yield from sim.warm(self._live)
         yield from self._count_blocked()
         for blocked in self._blocked[:MOST_STARTS]:
             sim.block(blocked)
@@ -161,7 +162,8 @@ class Forecast:
             return self._blocked_start(job, key)
         if (start := self._backlog.start(key, entry)) is not None:
             return start
-        ahead = lane.position(entry) - lane.position((self.made_at, 0, job)) if lane else 0
+        since, last_id, _ = self._sim.last_entries.get(key, (0, 0, job))
+        ahead = lane.position(entry) - lane.position((since, last_id + 1, job)) if lane else 0
         return self._behind(self._newcomer(job, key, entry[0]), job, key, ahead)
 
     def _blocked_start(self, job: Job, key: LaneKey) -> float:

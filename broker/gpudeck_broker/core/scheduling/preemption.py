@@ -8,7 +8,7 @@ from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Need, fit
 from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
 from gpudeck_broker.core.scheduling.order import Order
-from gpudeck_broker.core.scheduling.reservation import once_cleared
+from gpudeck_broker.core.scheduling.reservation import Reservation, host_to_await, once_cleared
 from gpudeck_broker.core.scheduling.room import Hold, Room
 
 _EVERY_S = 1
@@ -25,7 +25,7 @@ class Preemption:
         """The live attempts that are preemptible."""
         self._board = board
         self._looked_at = -float("inf")
-        self._in_vain: dict[tuple[Need, int], float] = {}
+        self._in_vain: dict[tuple[Need, int], tuple[float, Job]] = {}
 
     def victims(self, now: float) -> Iterator[tuple[Attempt, Job]]:
         """The caller marks each as stopping before it asks for the next."""
@@ -33,13 +33,15 @@ class Preemption:
         if not self.candidates or 0 <= now - self._looked_at < _EVERY_S:
             return
         self._looked_at = now
-        self._in_vain = {key: at for key, at in self._in_vain.items() if 0 <= now - at < _RETRY_S}
+        self._in_vain = {
+            key: (at, job) for key, (at, job) in self._in_vain.items() if 0 <= now - at < _RETRY_S
+        }
         for key, job in islice(self._claimants(now), _MOST_SEARCHES):
-            if found := self._cheapest(key, now):
+            if found := self._cheapest(key, job, now):
                 self._board.promises[job], holds = found
                 yield from ((hold.attempt, job) for hold in holds if hold.attempt)
             else:
-                self._in_vain[key.need, key.priority] = now
+                self._in_vain[key.need, key.priority] = now, job
 
     def _drop_broken_promises(self, now: float) -> None:
         board = self._board
@@ -73,8 +75,21 @@ class Preemption:
         others = any(job.spec.owner == key.owner for job in board.promises)
         return [] if others or board.cap_on(key, key.need.shape.gpus) else lane.entries[:1]
 
-    def _cheapest(self, key: LaneKey, now: float) -> tuple[str, list[Hold]] | None:
-        able = self._board.fleet.emptied.spots(key.need)
+    def _kept_from(self, key: LaneKey, job: Job, now: float) -> set[str]:
+        """The hosts where it would delay a job of still higher priority that has to wait."""
+        board, hosts = self._board, set()
+        for (need, priority), (_, rival) in self._in_vain.items():
+            waits = priority > key.priority and rival in board.queue
+            if waits and (awaited := host_to_await(board, rival, need, now, ())):
+                kept = Reservation(board, rival, need, awaited.host, now)
+                if not (
+                    kept.leaves_room_for(key.need) or kept.lends_to(board.lengths.span(job, now))
+                ):
+                    hosts.add(kept.host)
+        return hosts
+
+    def _cheapest(self, key: LaneKey, job: Job, now: float) -> tuple[str, list[Hold]] | None:
+        able = self._board.fleet.emptied.spots(key.need).keys() - self._kept_from(key, job, now)
         hosts = {
             attempt.host: None
             for attempt in reversed(self.candidates.values())

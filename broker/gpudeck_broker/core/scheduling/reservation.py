@@ -42,7 +42,7 @@ def opening(
         return inf if end is None else end, not hold.cards, hold.since
 
     later, awaits, known = room.copy(), {}, True
-    leaving = sorted(room.holds, key=leaving_order, reverse=True)
+    leaving = sorted(room.holds, key=leaving_order)[::-1]
     while (spot := fit(need, later)) is None:
         if not leaving:
             return None
@@ -112,6 +112,13 @@ class Reservation:
             return False
         now = self._now
         return now + span.likely_s <= self._elders_end or now + span.longest_s <= self._opening.at
+
+    def leaves_room_for(self, need: Need) -> bool:
+        """Whether both could run on the host at once."""
+        room = Room.empty(self._board.fleet.rooms[self.host].frame)
+        if spot := fit(self.need, room):
+            room.add(hold_at(spot, room.frame, self.need.shape, self.job, self._now))
+        return fit(need, room) is not None
 
     @cached_property
     def spare(self) -> Room:

@@ -62,6 +62,7 @@ class Frame(NamedTuple):
     site: Site
     open: bool
     cards: tuple[Card, ...]
+    doubted: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -230,7 +231,8 @@ def _frame(worker: Worker, budgets: list[CardBudget]) -> Frame:
             part.max_pending,
         ),
     )
-    return Frame(worker.host, site, worker.state == "online" and worker.drain_reason is None, cards)
+    is_open = worker.state == "online" and worker.drain_reason is None and not worker.unaccounted
+    return Frame(worker.host, site, is_open, cards, worker.doubted)
 
 
 def _card(budget: CardBudget, worker: Worker) -> Card:

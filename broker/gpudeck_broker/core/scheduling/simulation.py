@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpudeck_broker.core.model import Blocked, Job
 from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Spot
-from gpudeck_broker.core.scheduling.lanes import LaneKey
+from gpudeck_broker.core.scheduling.lanes import Entry, LaneKey
 from gpudeck_broker.core.scheduling.ledger import Tenancy, tenancy_of
 from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, expected_start
 from gpudeck_broker.core.scheduling.order import Order
@@ -48,6 +48,7 @@ class Simulation:
         """Of each array, the members that have not ended."""
         self.last_members: dict[int | None, list[Job]] = defaultdict(list)
         """The last job of each array in each lane; jobs in no array count as one array."""
+        self.last_entries: dict[LaneKey, Entry] = {}
         self._lanes = list(live.queue.lanes())
         self._order = Order(live, now)
         self._events: list[tuple[float, int, tuple[str, Hold, Tenancy] | Job]] = []
@@ -59,6 +60,7 @@ class Simulation:
         for lane in self._lanes:
             if lane.entries:
                 self.board.queue.copy_lane(lane)
+                self.last_entries[lane.key] = lane.entries[-1]
                 self.members.update(lane.members)
                 for job in lane.last_jobs():
                     self.last_members[job.array_id].append(job)
@@ -67,6 +69,16 @@ class Simulation:
             for hold in room.holds:
                 self._load_hold(host, hold)
                 yield 15
+
+    def warm(self, live: Board) -> Steps:
+        """Works out in small steps what the first pass would otherwise do in one."""
+        for need, group in list(self.board.queue.groups.items()):
+            # The live fleet's answer is kept for the next forecast.
+            for rooms in (live.fleet.emptied, self.board.fleet.emptied, self.board.fleet.rooms):
+                yield len(rooms.spots(need)) / 100
+            for lane in group.values():
+                self._order.of_head(lane)
+                yield 3
 
     def block(self, blocked: Blocked) -> None:
         job = blocked.job

@@ -1,0 +1,71 @@
+import pytest
+
+from gpudeck.wire.state import State
+
+SWEEP = [{"key": "lr", "values": [0.1, 0.01]}, {"key": "net", "values": ["{i}", "b"]}]
+
+
+@pytest.fixture(autouse=True)
+def host(deck):
+    deck.host()
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        ({"count": 2}, ["0 {lr} {net}", "1 {lr} {net}"]),
+        ({"sweep": SWEEP}, ["0 0.1 {i}", "1 0.1 b", "2 0.01 {i}", "3 0.01 b"]),
+        ({"sweep": SWEEP, "sweep_mode": "zip"}, ["0 0.1 {i}", "1 0.01 b"]),
+        ({}, ["{i} {lr} {net}"]),
+    ],
+)
+def test_placeholders_are_replaced_literally_and_once(deck, shape, words):
+    text = "{i} {lr} {net}"
+    deck.array(cmd=["run", text, "{}"], env={"TAG": text}, name=text, **shape)
+    assert [(a.cmd, a.env["TAG"], a.name) for a in deck.assignments] == [
+        (["run", word, "{}"], word, word) for word in words
+    ]
+
+
+def test_an_array_is_stored_once_and_announced_once(deck):
+    jobs = deck.array(count=3000, hold=True)
+    assert (len(deck.disk.specs), deck.events().count("job_submitted")) == (1, 1)
+    assert (jobs[-1].array_id, jobs[-1].array_index, jobs[-1].array_size) == (1, 2999, 3000)
+
+
+def test_max_parallel_holds_across_an_edit(deck):
+    jobs = deck.array(count=6, max_parallel=2)
+    deck.edit(jobs[4:], priority_delta=1)
+    deck.end(jobs[0])
+    assert [job.id for job in jobs if job.live] == [2, 5]
+
+
+def test_max_failures_holds_the_rest_and_a_release_gives_as_many_again(deck):
+    jobs = deck.array(count=9, max_parallel=1, max_failures=2)
+    for rest in (jobs[2:], jobs[4:]):
+        while running := [job for job in jobs if job.live]:
+            deck.end(running[0], 1)
+        assert [job for job in jobs if job.held] == rest
+        assert deck.why(rest[0]) == f"held: {9 - len(rest)} of its array failed"
+        deck.act("release", *rest)
+
+
+def test_the_end_of_an_array_is_one_event_with_its_tally(deck):
+    jobs = deck.array(count=6)
+    deck.act("cancel", *jobs[4:])
+    for job, code in zip(jobs, (0, 0, 0, 1), strict=False):
+        deck.end(job, code)
+    [ended] = [event for event in deck.disk.events if event.event == "array_ended"]
+    assert ended.payload["states"] == {"completed": 3, "failed": 1, "cancelled": 2}
+
+
+def test_finished_members_inform_the_rest(deck):
+    jobs = deck.array(count=12)
+    assert "eta_p50_s" not in deck.outlook(jobs[-1])
+    deck.wait(50)
+    for job in jobs[:4]:
+        deck.end(job)
+    deck.wait(40)
+    seen = deck.outlook(jobs[-1])
+    assert (seen["eta_basis"], seen["eta_finish_p50_s"]) == ("4 array members", 60)
+    assert jobs[-1].state is State.QUEUED

@@ -1,0 +1,240 @@
+"""Drives the whole core with random users, agents, outages and restarts."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from gpudeck.wire.agent import End
+from gpudeck.wire.state import State
+from gpudeck_broker.core import actions, attempts, readiness, submission, timers, workers
+from gpudeck_broker.core.outlook import outlook
+from gpudeck_broker.core.recovery import recover
+from gpudeck_broker.core.scheduling.room import room_of
+from tests.support.deck import Deck, stored_fields
+
+HOSTS = {"a": [24, 24], "b": [48], "c": []}
+SIZES = [{}, {"cpus": 3}, {"gpus": 1}, {"gpus": 2}, {"vram_gb": 10}, {"vram_gb": 30}]
+OPTIONS = [
+    {"count": 3},
+    {"count": 4, "max_parallel": 2, "max_failures": 1},
+    {"priority_delta": 3},
+    {"preemptible": True, "priority_delta": -1},
+    {"preemptible": True, "requeue": False},
+    {"hold": True},
+    {"max_retries": 1, "retry_delay_s": 20},
+    {"retry_on_oom": True},
+    {"requires": {"idempotent": True}},
+    {"scheduling_timeout_s": 50},
+    {"max_wall_s": 100},
+    {"depends_on_any_exit": True},
+    {"owner": "ben"},
+]
+ENDS = [
+    {"exit_code": 0},
+    {"exit_code": 1},
+    {"exit_code": 1, "checkpointed": True},
+    {"exit_code": 1, "reason": "cuda_out_of_memory"},
+    {"reason": "host_rebooted"},
+]
+PICK = st.integers(0, 60)
+HOST = st.sampled_from(sorted(HOSTS))
+
+
+def nth(items, pick):
+    items = list(items)
+    return items[pick % len(items)] if items else None
+
+
+class Core(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.deck, self.finals = Deck(), {}
+        for name, cards in HOSTS.items():
+            self.deck.host(name, cards)
+
+    @property
+    def cluster(self):
+        return self.deck.cluster
+
+    @initialize(sizes=st.lists(st.sampled_from(SIZES), min_size=3, max_size=6))
+    def fill(self, sizes):
+        for at, size in enumerate(sizes):
+            self.deck.submit(preemptible=at % 2 == 0, **size)
+
+    @rule(
+        size=st.sampled_from(SIZES),
+        options=st.lists(st.sampled_from(OPTIONS), max_size=3),
+        parents=st.lists(PICK, max_size=2),
+        delayed=st.sampled_from([False, False, True]),
+    )
+    def submit(self, size, options, parents, delayed):
+        asks = size | {name: value for option in options for name, value in option.items()}
+        known = [*self.cluster.jobs, *self.cluster.recent, *(f"A{n}" for n in self.cluster.arrays)]
+        asks["depends_on"] = [nth(known, pick) for pick in parents]
+        asks["not_before"] = datetime.fromtimestamp(self.deck.now + 30, UTC) if delayed else None
+        assert self.deck.dry_run(force=True, **asks).ok
+        self.deck.queue(force=True, **asks)
+
+    @rule(action=st.sampled_from(["cancel", "hold", "release", "preempt"]), pick=PICK, many=PICK)
+    def act(self, action, pick, many):
+        jobs = [job for job in self.cluster.jobs.values() if not actions.obstacle(action, job)]
+        actions.act(
+            self.cluster, action, jobs[pick % (len(jobs) or 1) :][: 1 + many % 3], "x", None
+        )
+
+    @rule(pick=PICK, change=st.sampled_from([*SIZES[1:], {"hold": False}, {"depends_on": [1]}]))
+    def edit(self, pick, change):
+        if job := nth((job for job in self.cluster.jobs.values() if not job.live), pick):
+            given = job.spec.request.model_dump(include=job.spec.given - {"hold"})
+            draft = self.deck.draft(job.spec.owner, edit_of=job, **given | change)
+            if draft.ok:
+                submission.edit(self.cluster, [job], draft, list(change))
+
+    @rule(pick=PICK, end=st.sampled_from(ENDS), heard=st.booleans())
+    def a_process_ends(self, pick, end, heard):
+        if item := nth(self.processes(), pick):
+            item.end = End(stopped=item.stopping, **end)
+        if heard:
+            self.deck.settle()
+
+    @rule(host=HOST, hears=st.booleans())
+    def an_agent_reports(self, host, hears):
+        self.deck.beat(host)
+        self.deck.report(host, hears=hears)
+
+    @rule(seconds=st.sampled_from([1, 15, 60, 400]), heard=st.booleans())
+    def time_passes(self, seconds, heard):
+        self.cluster.now += seconds
+        timers.pass_time(self.cluster)
+        if heard:
+            self.deck.settle()
+
+    @rule(host=HOST, then=st.sampled_from(["wait", "give up", "delete"]))
+    def a_host_falls_silent(self, host, then):
+        if worker := self.cluster.workers.get(host):
+            self.deck.fall_silent(host)
+            if then == "give up":
+                workers.give_up_after_silence(self.cluster, worker, 100)
+            elif then == "delete":
+                workers.delete(self.cluster, host, "x")
+
+    @rule(host=HOST, drain=st.booleans())
+    def drain(self, host, drain):
+        if host in self.cluster.workers and drain:
+            workers.drain(self.cluster, host, 0 if HOSTS[host] else None, "x")
+        elif host in self.cluster.workers:
+            workers.undrain(self.cluster, host, None)
+
+    @rule()
+    def the_broker_restarts(self):
+        self.deck.restart()
+
+    @invariant()
+    def all_holds(self):
+        attempts.schedule(self.cluster)
+        self.deck.disk.commit(self.cluster)
+        self.no_host_is_overbooked()
+        self.a_job_has_one_live_attempt()
+        self.a_final_state_stays()
+        self.every_dependant_resolves()
+        self.the_scheduler_is_up_to_date()
+        recovered = recover(self.deck.disk.load(), [], self.deck.now, str)
+        assert summary(recovered) == summary(self.cluster)
+
+    def no_host_is_overbooked(self):
+        """Judged by what runs on the hosts, and not by the broker's books."""
+        for host, cards in HOSTS.items():
+            claims = [item.claim for item in self.deck.held[host].values() if not item.end]
+            assert sum(claim.cpus for claim in claims) <= 4
+            for index, size in enumerate(cards):
+                on_card = [claim for claim in claims if index in claim.gpu_indices]
+                assert sum(size if c.exclusive else c.vram_gb for c in on_card) <= size
+
+    def a_job_has_one_live_attempt(self):
+        live = [attempt for attempt in self.cluster.attempts.values() if not attempt.given_up]
+        busy = [job for job in self.cluster.jobs.values() if job.state is not State.QUEUED]
+        assert Counter(live) == Counter(job.live for job in busy)
+        starts = Counter((start.job_id, start.attempt) for start in self.deck.assignments)
+        assert max(starts.values(), default=1) == 1
+
+    def a_final_state_stays(self):
+        finals = {n: job.state for n, job in self.deck.disk.jobs.items() if job.state.is_final}
+        assert finals.items() >= self.finals.items()
+        self.finals = finals
+
+    def every_dependant_resolves(self):
+        everyone = self.deck.disk.jobs.values()
+        for job in self.cluster.jobs.values():
+            ids, arrays = readiness.parents_of(job.spec.request)
+            states = {p.state for p in everyone if p.id in ids or p.array_id in arrays}
+            ended = {state for state in states if state.is_final}
+            assert job.spec.request.depends_on_any_exit or ended <= {State.COMPLETED}
+            blocked = self.cluster.waiting.blocked.get(job.id)
+            waits = bool(blocked and (blocked.parents or blocked.arrays))
+            assert job.held or waits == (ended != states)
+
+    def the_scheduler_is_up_to_date(self):
+        rooms, forecast = self.cluster.scheduler._board.fleet.rooms, self.deck.forecast()
+        assert rooms.keys() == self.cluster.workers.keys()
+        for host, worker in self.cluster.workers.items():
+            assert rooms[host].offers_the_same(room_of(worker, self.cluster.policy))
+        for job in self.cluster.jobs.values():
+            assert outlook(self.cluster, job, forecast).get("wait_reason") != "about to start"
+
+    def processes(self):
+        return [item for held in self.deck.held.values() for item in held.values() if not item.end]
+
+    def teardown(self):
+        """With every obstacle gone, whatever can run comes to an end."""
+        for host in HOSTS:
+            self.deck.beat(host)
+            workers.undrain(self.cluster, host, None)
+        for _ in range(len(self.cluster.jobs) + 3):
+            self.deck.act("release", *(job for job in self.cluster.jobs.values() if job.held))
+            for item in self.processes():
+                item.end = End(exit_code=0, stopped=item.stopping)
+            self.deck.wait(100)
+        reasons = [self.deck.why(job) for job in self.cluster.jobs.values()]
+        stuck = ("no worker can ever", "waits for job", "waits for A")
+        assert all(why.startswith(stuck) for why in reasons), reasons
+
+
+def summary(cluster):
+    queue, waiting = cluster.scheduler._board.queue, cluster.waiting
+    return {
+        "ids": (cluster.next_job_id, cluster.next_spec_id, cluster.next_event_id),
+        "jobs": {
+            n: stored_fields(job) | {"spec": stored_fields(job.spec), "live": bool(job.live)}
+            for n, job in (cluster.jobs | cluster.recent).items()
+        },
+        "attempts": {k: stored_fields(a) | {"job": a.job.id} for k, a in cluster.attempts.items()},
+        "workers": {
+            host: (worker.drain_reason, worker.drained_cards, set(worker.attempts))
+            for host, worker in cluster.workers.items()
+        },
+        "counts": (+cluster.state_counts, {n: +a.states for n, a in cluster.arrays.items()}),
+        "ready": {lane.key: [entry[:2] for entry in lane.entries] for lane in queue.lanes()},
+        "blocked": {n: (b.parents, b.arrays, b.until) for n, b in waiting.blocked.items()},
+    }
+
+
+@pytest.mark.parametrize("runs", [10, pytest.param(150, marks=pytest.mark.slow)])
+def test_the_invariants_hold(runs):
+    budget = settings(
+        max_examples=runs,
+        stateful_step_count=50,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(runs)(Core), settings=budget)

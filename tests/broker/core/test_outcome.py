@@ -1,0 +1,138 @@
+import pytest
+
+from gpudeck.wire.state import State
+from gpudeck_broker.core import workers
+
+OOM = {"reason": "cuda_out_of_memory"}
+
+
+@pytest.mark.parametrize(
+    ("asks", "end", "attempts", "state"),
+    [
+        ({}, {"exit_code": 1}, 1, "failed"),
+        ({"max_retries": 2}, {"exit_code": 1}, 3, "failed"),
+        ({"max_retries": 2, "fail_codes": [1]}, {"exit_code": 1}, 1, "failed"),
+        ({"max_retries": 2, "retry_codes": [75]}, {"exit_code": 1}, 1, "failed"),
+        ({"retry_codes": [75]}, {"exit_code": 75}, 4, "failed"),
+        ({"success_codes": [0, 3]}, {"exit_code": 3}, 1, "completed"),
+        ({"success_codes": [3]}, {"exit_code": 0}, 1, "failed"),
+        ({"max_retries": 2}, {"exit_code": 0, "reason": "wall_timeout"}, 1, "failed"),
+        ({"max_retries": 1}, {"exit_code": 143, "reason": "idle_timeout"}, 2, "failed"),
+        ({"max_retries": 2}, {"exit_code": None, "reason": "host_rebooted"}, 1, "orphaned"),
+        ({"requires": {"idempotent": True}}, {"reason": "host_rebooted"}, 4, "orphaned"),
+    ],
+)
+def test_what_an_end_means(deck, asks, end, attempts, state):
+    deck.host()
+    job = deck.submit(**asks)
+    while job.live:
+        deck.end(job, **end)
+    assert [start.attempt for start in deck.assignments] == list(range(attempts))
+    assert (job.state, job.exit_code) == (state, end.get("exit_code", 0))
+
+
+def test_a_retry_waits_for_its_delay_and_frees_its_room(deck):
+    deck.host(cpus=1)
+    job = deck.run_once(1, {"exit_code": 1}, max_retries=1, retry_delay_s=60)
+    deck.run_once(59)
+    assert deck.why(job) == "retries in 1s"
+    deck.wait(1)
+    assert (job.state, job.attempt) == ("running", 1)
+
+
+def test_a_cancelled_job_is_not_retried(deck):
+    deck.host()
+    job = deck.submit(max_retries=3)
+    deck.act("cancel", job)
+    assert job.state is State.RUNNING
+    deck.end(job, 1, stopped=False)
+    assert (job.state, job.detail) == ("cancelled", "Cancelled by ana.")
+
+
+def test_a_job_that_finishes_before_the_cancel_reaches_it_has_completed(deck):
+    deck.host()
+    job = deck.submit()
+    deck.act("cancel", job)
+    deck.end(job, stopped=False)
+    assert job.state is State.COMPLETED
+
+
+def test_a_host_without_the_program_is_left_for_another(deck):
+    deck.host("a")
+    deck.host("b")
+    job, tried = deck.submit(), []
+    while job.live:
+        tried.append(job.live.host)
+        job.live.started_at = deck.held[job.live.host][job.live.key].started_ago_s = None
+        deck.end(job, 127, reason="program_missing")
+    assert (tried, job.state, job.reason) == (["a", "b"], "failed", "program_missing")
+
+
+def test_out_of_memory_asks_for_more_as_far_as_a_card_allows(deck):
+    deck.host(cards=[24])
+    job = deck.submit(vram_gb=12, retry_on_oom=True)
+    while job.live:
+        deck.end(job, 1, **OOM)
+    assert [start.claim.vram_gb for start in deck.assignments] == [12, 18, 22.5]
+    assert (job.state, job.reason) == ("failed", "cuda_out_of_memory")
+
+
+def test_out_of_memory_on_a_whole_card_moves_to_a_larger_one(deck):
+    deck.host(cards=[24, 80])
+    job = deck.run_once(1, {"exit_code": 1, **OOM}, gpus=1, retry_on_oom=True)
+    assert job.gpu_indices == (1,)
+
+
+def test_out_of_memory_is_retried_only_by_choice(deck):
+    deck.host(cards=[24])
+    assert deck.run_once(1, {"exit_code": 1, **OOM}, vram_gb=4).state is State.FAILED
+
+
+def preempted(deck, **asks):
+    deck.host("a", [24])
+    victim = deck.submit(gpus=1, preemptible=True, **asks)
+    child = deck.submit(depends_on=[victim.id])
+    urgent = deck.submit(gpus=1, priority_delta=5)
+    deck.wait(10)
+    assert deck.held["a"][victim.live.key].stopping
+    return victim, child, urgent
+
+
+def test_a_victim_keeps_its_id_and_dependants_and_resumes_at_its_checkpoint(deck):
+    victim, child, urgent = preempted(deck)
+    deck.end(victim, 0, checkpointed=True)
+    deck.host("b", [24])
+    assert [job.state for job in (victim, child, urgent)] == ["queued", "queued", "running"]
+    deck.end(urgent)
+    first, second = (start for start in deck.assignments if start.job_id == victim.id)
+    assert (victim.worker, second.attempt, second.job_key) == ("a", 1, first.job_key)
+
+
+def test_a_victim_without_a_checkpoint_goes_anywhere(deck):
+    victim, _, _ = preempted(deck)
+    deck.end(victim, 143)
+    deck.host("b", [24])
+    assert victim.worker == "b"
+
+
+def test_a_checkpoint_on_a_host_that_is_gone_is_not_waited_for(deck):
+    victim, _, _ = preempted(deck)
+    deck.end(victim, 0, checkpointed=True)
+    deck.host("b", [24])
+    deck.fall_silent("a")
+    workers.give_up_after_silence(deck.cluster, deck.cluster.workers["a"], 86400)
+    deck.settle()
+    assert victim.worker == "b"
+    assert "starts afresh" in victim.warning
+
+
+def test_without_requeue_a_victim_ends_as_preempted(deck):
+    victim, child, _ = preempted(deck, requeue=False)
+    deck.end(victim, 143)
+    assert (victim.state, child.state) == ("preempted", "cancelled")
+
+
+def test_a_run_cut_short_from_outside_teaches_no_run_time(deck):
+    victim, _, _ = preempted(deck)
+    deck.end(victim, 143)
+    assert deck.dry_run().eta_p50_s is None

@@ -1,0 +1,133 @@
+import pytest
+
+from gpudeck.wire.agent import ProbeResult
+from gpudeck_broker.core import preflight
+
+FOUND = ProbeResult(id="", folder_found=True, program_found=True)
+NO_FOLDER = ProbeResult(id="", folder_found=False, program_found=True)
+NOTHING = ProbeResult(id="", folder_found=False, program_found=False)
+
+
+@pytest.fixture
+def hosts(deck):
+    deck.host("alpha", [24], tags=["nvlink"])
+    deck.host("beta", [24, 48])
+
+
+def fields(answer):
+    return [problem.field for problem in answer.validation.problems]
+
+
+def test_with_no_worker_a_job_is_queued_with_a_warning(deck):
+    job = deck.submit(gpus=8)
+    assert "No worker is known yet" in job.warning
+    assert deck.why(job) == "no worker has joined yet"
+
+
+def test_a_dry_run_answers_for_each_host_and_changes_nothing(deck, hosts):
+    deck.host("gamma")
+    deck.submit(gpus=1, host_pin="alpha")
+    answer = deck.dry_run(vram_gb=16, env={"KEY": "secret"})
+    assert [(v.host, v.verdict, v.files) for v in answer.hosts] == [
+        ("beta", "now", "not checked"),
+        ("alpha", "wait", "not checked"),
+        ("gamma", "never", None),
+    ]
+    assert answer.would_route_to == ["alpha", "beta"]
+    assert "secret" not in answer.model_dump_json()
+    assert not deck.cluster.changes
+    job = deck.submit(vram_gb=16)
+    assert (job.id, job.worker, [*job.gpu_indices]) == (2, "beta", answer.gpu_indices)
+
+
+def test_every_fault_is_reported_at_once(deck, hosts):
+    answer = deck.dry_run(vram_gb=9999, cwd="/nowhere", answers={"alpha": NOTHING, "beta": NOTHING})
+    assert (answer.ok, fields(answer)) == (False, ["vram_gb", "cwd", "cmd"])
+    assert "/nowhere does not exist on alpha, beta" in answer.validation.errors[1]
+    assert answer.validation.problems[1].offers[0].changes == {"cwd": None}
+
+
+def test_a_job_runs_where_its_folder_is(deck, hosts):
+    asks = {"cwd": "/data", "gpus": 1, "answers": {"alpha": NO_FOLDER, "beta": FOUND}}
+    assert deck.dry_run(**asks).would_route_to == ["beta"]
+    assert [job.worker for job in deck.array(count=3, **asks)] == ["beta", "beta", None]
+
+
+def test_a_host_that_did_not_answer_may_have_the_folder(deck, hosts):
+    assert deck.submit(cwd="/data", answers={"alpha": NO_FOLDER}).worker == "beta"
+
+
+def test_a_missing_file_is_only_a_warning_for_a_job_that_waits(deck, hosts):
+    for waits in ({"hold": True}, {"depends_on": [deck.submit().id]}):
+        answer = deck.dry_run(cwd="/data", answers={"alpha": NOTHING, "beta": NOTHING}, **waits)
+        assert (answer.ok, len(answer.validation.warnings)) == (True, 2)
+        assert [verdict.verdict for verdict in answer.hosts] == ["wait", "wait"]
+
+
+def test_a_host_without_the_active_environment_is_named_and_avoided(deck, hosts):
+    paths = {"alpha": "/usr/bin/python", "beta": "/venv/bin/python"}
+    answers = {host: FOUND.model_copy(update={"program_path": at}) for host, at in paths.items()}
+    answer = deck.dry_run(cmd=["python"], env={"VIRTUAL_ENV": "/venv"}, answers=answers)
+    assert answer.would_route_to == ["beta"]
+    assert "missing on alpha" in answer.validation.warnings[0]
+
+
+def test_agents_are_not_asked_about_what_differs_between_members(deck, hosts):
+    draft = deck.draft(cmd=["./run{i}"], cwd="/data/{i}", count=2, gpus=2)
+    [worker] = preflight.hosts_to_ask(deck.cluster, draft)
+    probe = preflight.question(draft, worker)
+    assert (worker.host, probe.cmd, probe.cwd) == ("beta", [], None)
+
+
+@pytest.mark.parametrize(
+    ("asks", "words"),
+    [
+        ({"host_pin": "alhpa"}, "did you mean 'alpha'"),
+        ({"requires": {"needs": ["nvlnk"]}}, "did you mean 'nvlink'"),
+        ({"gpus": 2, "vram_gb": 40}, "beta has at most 48G, 24G"),
+        ({"gpus": 1, "requires": {"gpu": False}}, "drop one"),
+        ({"retry_codes": [3], "fail_codes": [3]}, "Exit code 3 is in two lists"),
+        ({"count": 11, "max_queued": 10}, "may hold 10"),
+        ({"depends_on": ["1-20000"]}, "at most 10,000 parents"),
+    ],
+)
+def test_a_refusal_names_its_cause(deck, hosts, asks, words):
+    assert words in " ".join(deck.draft(**asks).messages("error"))
+
+
+def test_a_pin_in_another_case_is_the_same_host(deck, hosts):
+    assert deck.submit(host_pin="BETA").worker == "beta"
+
+
+def test_force_queues_a_job_for_a_host_to_come(deck, hosts):
+    job = deck.submit(gpus=4, force=True)
+    assert "No worker can run it" in job.warning
+    deck.host("gamma", [24] * 4)
+    assert job.worker == "gamma"
+
+
+def test_a_waiting_job_gets_its_reason_and_times(deck, hosts):
+    deck.run_once(100, gpus=2)
+    deck.array(count=2, gpus=2)
+    answer = deck.dry_run(gpus=2)
+    assert answer.wait_reason == "needs 2 whole cards; none is free"
+    assert (answer.eta_start_p50_s, answer.eta_finish_p50_s) == (200, 300)
+
+
+def test_auto_vram_takes_a_whole_card_first_and_then_what_was_needed(deck, hosts):
+    first = deck.run_once(10, {"peak_vram_gb": 6}, vram_gb="auto")
+    claims = [deck.assignments[0].claim, deck.submit(vram_gb="auto").live.claim]
+    assert [(claim.exclusive, claim.vram_gb) for claim in claims] == [(True, 0), (False, 7)]
+    assert first.state == "completed"
+
+
+@pytest.mark.parametrize(("asked", "warned"), [(4, True), (8, False), (20, True)])
+def test_a_request_far_from_the_known_peak_is_warned_of(deck, hosts, asked, warned):
+    deck.run_once(10, {"peak_vram_gb": 6}, vram_gb=7)
+    offers = [problem.offers[0].changes for problem in deck.draft(vram_gb=asked).problems]
+    assert offers == [{"vram_gb": 7}] * warned
+
+
+def test_an_unused_sweep_key_and_a_shared_output_file_are_warned_of(deck, hosts):
+    answer = deck.dry_run(sweep=[{"key": "lr", "values": [1, 2]}], cwd="/data", stdout="out.txt")
+    assert (answer.ok, fields(answer), answer.array_count) == (True, ["sweep", "stdout"], 2)

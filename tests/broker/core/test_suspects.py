@@ -1,0 +1,94 @@
+import pytest
+
+from gpudeck_broker.core import workers
+
+
+def fail_on(deck, jobs, *hosts):
+    while doomed := [job for job in jobs if job.live and job.live.host in hosts]:
+        deck.wait(0.1)
+        deck.end(min(doomed, key=lambda job: job.id), 1)
+
+
+def failed(jobs):
+    return sum(job.state == "failed" for job in jobs)
+
+
+@pytest.mark.parametrize("as_array", [True, False])
+def test_a_host_that_fails_every_job_at_once_is_taken_out(deck, as_array):
+    good, bad = deck.host("good", cpus=2), deck.host("bad", cpus=2)
+    jobs = deck.array(count=100) if as_array else [deck.submit() for _ in range(100)]
+    fail_on(deck, jobs, "bad")
+    assert failed(jobs) <= 6
+    assert bad.drain_reason.startswith("5 jobs in a row failed at once here")
+    assert bad.drain_reason.endswith("but not on good")
+    assert good.drain_reason is None
+
+
+def test_it_is_taken_out_again_after_an_undrain_that_mended_nothing(deck):
+    deck.host("good", cpus=1)
+    bad = deck.host("bad", cpus=1)
+    jobs = deck.array(count=100)
+    fail_on(deck, jobs, "bad")
+    workers.undrain(deck.cluster, "bad", None)
+    deck.wait(600)
+    fail_on(deck, jobs, "bad")
+    assert (failed(jobs), bool(bad.drain_reason)) == (10, True)
+
+
+@pytest.mark.parametrize("order", [("a", "b"), ("a",)])
+def test_a_job_that_fails_everywhere_blames_no_host(deck, order):
+    hosts = [deck.host("a", cpus=2), deck.host("b", cpus=2)]
+    jobs = deck.array(count=40)
+    fail_on(deck, jobs, *order)
+    fail_on(deck, jobs, "a", "b")
+    assert (failed(jobs), [host.drain_reason for host in hosts]) == (40, [None, None])
+
+
+def test_a_lone_host_is_never_taken_out(deck):
+    deck.host()
+    jobs = deck.array(count=20)
+    fail_on(deck, jobs, "a")
+    assert failed(jobs) == 20
+
+
+def test_a_success_or_a_slow_failure_ends_the_streak(deck):
+    deck.host("a", cpus=1)
+    host = deck.host("b", cpus=1)
+    jobs = deck.array(count=30)
+    for run_s, code in [(1, 1)] * 4 + [(1, 0)] + [(1, 1)] * 4 + [(100, 1)] + [(1, 1)] * 4:
+        deck.wait(run_s)
+        deck.end(next(job for job in jobs if job.live and job.worker == "b"), code)
+    assert host.drain_reason is None
+
+
+def test_a_broken_host_is_found_while_the_others_are_busy_with_other_work(deck):
+    deck.host("good", cpus=1)
+    deck.submit(cmd=["long"], owner="zoe")
+    bad = deck.host("bad", cpus=1)
+    deck.wait(3600)
+    jobs = [deck.submit(cmd=[f"program{n}"], owner=f"user{n % 3}") for n in range(30)]
+    fail_on(deck, jobs, "bad")
+    assert failed(jobs) <= 10
+    assert "failed at once" in bad.drain_reason
+
+
+def test_one_user_who_tries_many_commands_takes_no_host_out(deck):
+    deck.host("good", cpus=1)
+    deck.submit(cmd=["long"], owner="zoe")
+    host = deck.host("other", cpus=1)
+    fail_on(deck, [deck.submit(cmd=[f"program{n}"]) for n in range(30)], "other")
+    assert host.drain_reason is None
+
+
+def test_jobs_that_come_one_by_one_turn_away_from_a_failing_host_for_a_while(deck):
+    deck.host("bad", cpus=2)
+    deck.host("good", cpus=4)
+    hosts = []
+    for _ in range(8):
+        job = deck.submit()
+        hosts.append(job.worker)
+        deck.end(job, int(job.worker == "bad"))
+    assert hosts == ["bad"] * 3 + ["good"] * 5
+    deck.wait(600)
+    deck.beat("bad")
+    assert deck.submit().worker == "bad"
