@@ -60,7 +60,7 @@ class Loop:
         self._doorbell.post(partial(self._set_joined, joined))
 
     def run(self) -> None:
-        self._doorbell.vital(self._uploader.run)
+        self._doorbell.keep_running(self._uploader.run)
         tick_at = time.monotonic() + _TICK_S
         while True:
             due_at = min(tick_at, self._poller.step())

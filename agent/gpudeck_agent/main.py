@@ -104,8 +104,8 @@ def _assemble(
     if isinstance(executor, LocalExecutor):
         loop.on_tick.append(partial(executor.tick, spool.attempts))
     for work in (sampler.run, heart.run, follower.run):
-        doorbell.vital(work)
-    doorbell.vital(partial(places.expire_for_ever, spool.job_keys))
+        doorbell.keep_running(work)
+    doorbell.keep_running(partial(places.expire_for_ever, spool.job_keys))
     return loop
 
 

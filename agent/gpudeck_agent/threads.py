@@ -6,8 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Thread
+
+from gpudeck.errors import GpudeckError
+
+_AFTER_A_FAULT_S = 2
 
 
 def say(text: str) -> None:
@@ -43,20 +48,24 @@ class Doorbell:
             self._posted.popleft()()
         return set(keys)
 
-    def vital(self, work: Callable[[], object]) -> None:
-        """Starts a thread that the agent cannot do without: its failure is raised in the loop."""
+    def keep_running(self, work: Callable[[], object]) -> None:
+        """In a thread that starts again after a fault. A GpudeckError ends the agent instead."""
 
         def run() -> None:
-            try:
-                work()
-            except Exception as error:
-                self.post(_raiser(error))
+            while True:
+                try:
+                    work()
+                except GpudeckError as error:
+                    self.post(partial(_raise, error))
+                    return
+                except Exception:
+                    from traceback import format_exc
+
+                    say(f"A part of the agent failed, and will start again.\n{format_exc()}")
+                    time.sleep(_AFTER_A_FAULT_S)
 
         aside(run)
 
 
-def _raiser(error: Exception) -> Callable[[], None]:
-    def fail() -> None:
-        raise error
-
-    return fail
+def _raise(error: Exception) -> None:
+    raise error

@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from gpudeck import JobRequest
+from perf.rig.wire import Wire
 from tests.support.agent import is_alive, wait_for
 from tests.support.waiting import until
-from perf.rig.wire import Wire
 
 IMPATIENT = "[broker]\nstale_after_s = 1.5\noffline_after_s = 2\n"
 LINES = "".join(f"{n}\n" for n in range(1, 30001))

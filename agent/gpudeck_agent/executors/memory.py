@@ -5,9 +5,9 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
+from gpudeck_agent.supervisor.launch import CGROUPS, own_cgroup
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.system import read_text
 
@@ -19,10 +19,10 @@ _NOT_ENFORCED = "Memory limits are not enforced by the kernel here; ram_gb is on
 
 
 class MemoryLimits:
-    def __init__(self, environ: Mapping[str, str], mount: str = "/sys/fs/cgroup") -> None:
+    def __init__(self, environ: Mapping[str, str], mount: str = CGROUPS) -> None:
         self._environ, self._mount = environ, mount
         self._scope = next(filter(self._scope_works, self._scope_commands()), None)
-        self._parent = None if self._scope else next(filter(_takes_jobs, self._cgroups), None)
+        self._parent = None if self._scope else next(filter(_takes_jobs, self._cgroups()), None)
 
     def notes(self) -> list[str]:
         return [] if self._scope or self._parent else [_NOT_ENFORCED]
@@ -47,12 +47,10 @@ class MemoryLimits:
         trial = [*_in_scope(scope, _TRIAL_BYTES), "/bin/sh", "-c", _SHOW_LIMIT, self._mount]
         return _output(trial, self._environ) == str(_TRIAL_BYTES)
 
-    @cached_property
     def _cgroups(self) -> list[Path]:
         """Ours, and its parent: only the root may have both processes and limited children."""
-        place = f"\n{read_text('/proc/self/cgroup')}".partition("\n0::/")[2].partition("\n")[0]
-        own = Path(self._mount, place)
-        return [own, own.parent] if place else [own]
+        own = Path(own_cgroup(self._mount))
+        return [own] if own == Path(self._mount) else [own, own.parent]
 
 
 def _in_scope(scope: list[str], ram_bytes: int) -> list[str]:

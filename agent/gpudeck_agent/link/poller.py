@@ -69,8 +69,10 @@ class Poller:
         return min([self._send_at(), *(each.due_at for each in self._flights.values())])
 
     def receive(self, fd: int) -> None:
-        if not (flight := self._flights.pop(fd, None)):
+        # Orders that lay unread while the agent was frozen may have been taken back since.
+        if fd not in self._flights or self._flights[fd].due_at <= time.monotonic():
             return
+        flight = self._flights.pop(fd)
         self._idle.append(flight.channel)
         if flight is self._latest:
             self._latest = None

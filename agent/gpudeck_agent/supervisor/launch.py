@@ -15,6 +15,7 @@ from gpudeck_agent.supervisor.system import read_text
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
 NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT")
+CGROUPS = "/sys/fs/cgroup"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -164,9 +165,9 @@ class Launch:
         )
 
 
-def own_cgroup() -> str:
+def own_cgroup(mount: str = CGROUPS) -> str:
     place = f"\n{read_text('/proc/self/cgroup')}".partition("\n0::")[2].partition("\n")[0]
-    return f"/sys/fs/cgroup{place}".rstrip("/")
+    return f"{mount}{place}".rstrip("/")
 
 
 def remove_traces(tmp_dir: str | None, cgroup: str | None) -> None:

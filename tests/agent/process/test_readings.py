@@ -75,3 +75,19 @@ Cards.read = lambda self: time.sleep(999) if os.path.exists("{tmp_path}/hang") e
     assert desk.output(desk.assign("echo", "fine")) == "fine\n"
     until(lambda: len(desk.beats) > count + 1)
     assert len(desk.beats[-1].reading.cards) == 1
+
+
+def test_a_fault_in_the_readings_does_not_end_the_agent(desk, launch, tmp_path):
+    faulty = f"""
+import psutil
+psutil.cpu_percent = lambda: 100 / int(open("{tmp_path}/divisor").read() or 1)
+"""
+    (tmp_path / "divisor").write_text("1")
+    agent = launch(before=faulty)
+    until(lambda: desk.beats)
+    (tmp_path / "divisor").write_text("0")
+    agent.says("ZeroDivisionError")
+    assert desk.output(desk.assign("echo", "fine")) == "fine\n"
+    (tmp_path / "divisor").write_text("50")
+    until(lambda: desk.beats[-1].reading.cpu_percent == 2)
+    (agent.home / "said").write_text("")
