@@ -16,8 +16,9 @@ from gpudeck_cli.demo.fleet import demo_fleet
 from tests.support.cli import COMMAND, Cli, is_alive
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_demo_shows_a_lab_at_work():
     before = set(psutil.Process().children(recursive=True))
     with demo_fleet(pace=5) as fleet, Client.of(fleet.connection) as client:
@@ -45,10 +46,10 @@ def test_the_demo_shows_a_lab_at_work():
 @pytest.mark.parametrize(
     ("ending", "code"),
     [
-        pytest.param("q", 0, marks=pytest.mark.slow),
+        ("q", 0),
         ("hang up", 128 + signal.SIGHUP),
-        pytest.param(signal.SIGTERM, 128 + signal.SIGTERM, marks=pytest.mark.slow),
-        pytest.param(signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow),
+        (signal.SIGTERM, 128 + signal.SIGTERM),
+        (signal.SIGKILL, -signal.SIGKILL),
     ],
 )
 def test_nothing_is_left_behind(ending, code):

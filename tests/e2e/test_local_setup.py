@@ -113,6 +113,24 @@ def test_only_a_first_start_takes_the_admin_token_from_the_shell(deck):
     deck.ok("token", "list", env={"GPUDECK_TOKEN": "the-first-one"})
 
 
+@pytest.mark.slow
+def test_what_was_started_by_hand_is_used_and_left_alone(deck):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    by_hand = [deck.spawn("broker", **quiet)]
+    try:
+        until(lambda: deck.url, timeout=120)
+        assert "No worker has joined" in deck.ok("workers").err
+        by_hand.append(deck.spawn("agent", **quiet))
+        assert deck.ok("submit", "--wait", "--", "echo", "hi").out == "hi\n"
+        assert "The agent is running" in deck.ok("up").out
+        assert "by hand" in deck.ok("down").out
+        assert [process.poll() for process in by_hand] == [None, None]
+    finally:
+        for process in by_hand:
+            process.terminate()
+    assert [process.wait(60) for process in by_hand] == [0, 0]
+
+
 def test_a_broker_that_cannot_start_says_why(deck):
     deck.home.config_file.write_text("[broker]\nprot = 1\n")
     [sentence] = deck.fails("list").splitlines()

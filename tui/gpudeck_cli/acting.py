@@ -33,18 +33,19 @@ def report(outcome: Outcome, refs: Sequence[JobRef], done: str, *, as_json: bool
     if as_json:
         print_json(outcome)
     elif ids:
-        line(f"{done} {'job' if len(ids) == 1 else plural(len(ids), 'job') + ':'} {some_ids(ids)}")
+        line(f"{done} {'job' if len(ids) == 1 else plural(len(ids), 'job') + ':'} {some_ids(ids)}.")
     return say_skipped(outcome, refs)
 
 
 def say_skipped(outcome: Outcome, refs: Sequence[JobRef]) -> int:
     """The exit code: 1 if nothing changed, or a job named by its own id was passed over."""
     named = {ref.first for ref in refs if ref.first == ref.last and not ref.is_array}
-    skips = sorted(outcome.skipped, key=lambda skip: skip.job_id not in named)[:_MOST_SKIPS_SAID]
+    missed = [skip for skip in outcome.skipped if skip.job_id in named]
+    skips = missed[:_MOST_SKIPS_SAID] or outcome.skipped[:1]
     for skip in skips:
         say(skip.detail if str(skip.job_id) in skip.detail else f"Job {skip.job_id}: {skip.detail}")
     if (more := outcome.skipped_count - len(skips)) > 0:
-        say(f"{plural(more, 'more job')} stayed the same.")
+        say(f"{plural(more, 'more job')} stayed the same.", "dim")
     if not (outcome.job_ids or skips):
         say("It applies to none of those jobs; see `gpudeck list`.")
-    return int(not outcome.job_ids or any(skip.job_id in named for skip in skips))
+    return int(not outcome.job_ids or bool(missed))

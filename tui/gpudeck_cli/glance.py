@@ -29,9 +29,21 @@ _PATIENCE_S = 2
 _TIMES = ("submitted_at", "started_at", "finished_at")
 
 
-class Glance:
-    """Its jobs have a `Job`'s fields and none of its methods."""
+class _Listed:
+    """Stands in for a `Job` in a table or in JSON."""
 
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+        times = {name: fields[name] and datetime.fromisoformat(fields[name]) for name in _TIMES}
+        vars(self).update(fields | times)
+        self.state = State(fields["state"])
+        self.requires = SimpleNamespace(**fields["requires"])
+
+    def model_dump(self, mode: str) -> dict[str, Any]:
+        return self._fields
+
+
+class Glance:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -62,7 +74,7 @@ class Glance:
             if answer.status != 200 or answer.getheader("X-Gpudeck-Version") != __version__:
                 return None
             total = int(answer.getheader("X-Total-Count", ""))
-            return SimpleNamespace(jobs=list(map(_job, json.load(answer))), total=total)
+            return SimpleNamespace(jobs=list(map(_Listed, json.load(answer))), total=total)
 
 
 def _is_number(value: object) -> bool:
@@ -74,9 +86,3 @@ def _is_direct(connection: Connection) -> bool:
     has_proxy = any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ)
     is_near = url.hostname in ("127.0.0.1", "localhost") or not has_proxy
     return len(connection.urls) == 1 and url.scheme == "http" and not url.username and is_near
-
-
-def _job(fields: dict[str, Any]) -> SimpleNamespace:
-    times = {name: fields[name] and datetime.fromisoformat(fields[name]) for name in _TIMES}
-    read = {"state": State(fields["state"]), "requires": SimpleNamespace(**fields["requires"])}
-    return SimpleNamespace(**fields | times | read)

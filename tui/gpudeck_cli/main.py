@@ -10,7 +10,7 @@ from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.lean import skip_unused_imports
-from gpudeck_cli.parser import Parser, UsageError
+from gpudeck_cli.parser import Parser, UsageError, is_text
 from gpudeck_cli.terminal import drop_output, prepare_streams, say
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         drop_output()
-        say(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        say(f"Cannot use {error.filename or 'a file or the output'}: {error.strerror or error}.")
         return 1
 
 
@@ -76,7 +76,7 @@ def _run(words: Sequence[str]) -> int | None:
 
 def _require_text(words: Sequence[str]) -> None:
     for word in words:
-        if word.encode(errors="replace").decode() != word:
+        if not is_text(word):
             raise UsageError(f"{os.fsencode(word)!r} is not UTF-8 text; put it in a script.")
 
 

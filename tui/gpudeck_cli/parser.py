@@ -69,6 +69,11 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
         return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
 
 
+def is_text(word: str) -> bool:
+    """False if it holds bytes that the system could not decode."""
+    return word.encode(errors="replace").decode() == word
+
+
 def reader(parse: Callable[[str], T]) -> Callable[[str], T]:
     """An argument type that shows the sentence of `parse`, which argparse would replace."""
 
@@ -84,6 +89,19 @@ def reader(parse: Callable[[str], T]) -> Callable[[str], T]:
 @reader
 def past_moment(text: str) -> datetime:
     return parse_moment(text, time.time())
+
+
+@reader
+def plain_name(text: str) -> str:
+    """A worker's or a token's."""
+    from pydantic import TypeAdapter, ValidationError
+
+    from gpudeck.wire.base import Name
+
+    try:
+        return TypeAdapter(Name).validate_python(text)
+    except ValidationError:
+        raise BadValue(f"{text!r} will not do; use letters, digits and . _ - @ +") from None
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

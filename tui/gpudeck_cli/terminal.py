@@ -7,6 +7,7 @@ import io
 import json
 import os
 import sys
+import textwrap
 from contextlib import suppress
 from typing import TextIO
 
@@ -31,6 +32,14 @@ def drop_output() -> None:
 
 def line(text: str = "", style: str = "") -> None:
     print(paint(one_line(text), style, sys.stdout))
+
+
+def wrapped(lead: str, text: str, style: str = "") -> None:
+    """On a terminal, a long text goes on under its own start."""
+    room = (width() or 0) - len(lead)
+    rows = textwrap.wrap(one_line(text), room, break_on_hyphens=False) if room >= 30 else []
+    for at, row in enumerate(rows or [text]):
+        line((" " * len(lead) if at else lead) + row, style)
 
 
 def say(text: str, style: str = "") -> None:

@@ -1,6 +1,7 @@
 import subprocess
 from pathlib import Path
 
+from tests.support.cli import Cli
 from tests.support.waiting import until
 
 
@@ -101,6 +102,19 @@ def test_drain_a_card_and_a_host(deck):
 
 def test_a_worker_that_is_online_is_not_forgotten(deck):
     assert "box" in deck.fails("forget", "box")
+
+
+def test_a_silent_worker_is_shown_and_can_be_forgotten(broker, tmp_path):
+    cli = Cli(broker.env | {"GPUDECK_HOME": tmp_path})
+    agent = broker.agent("gpu1", [24])
+    job_id = int(cli.ok("submit", "--no-cwd", "--", "train").out)
+    agent.running(job_id)
+    agent.fall_silent()
+    broker.let_pass(120)
+    until(lambda: "unreachable" in cli.ok("list").out)
+    assert "online" not in cli.ok("workers").out
+    cli.ok("forget", "gpu1")
+    assert "orphaned" in cli.fails("wait", job_id)
 
 
 def test_adopt(deck):

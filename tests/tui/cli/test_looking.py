@@ -58,6 +58,13 @@ def test_tables_fit_the_terminal_and_are_whole_in_a_pipe(deck, columns):
     assert "\x1b" not in deck.ok("list", columns=columns, env={"NO_COLOR": "1"}).out
 
 
+def test_a_cut_command_keeps_its_end(deck):
+    array = deck.submit("--count", 2, "--hold", "--", "echo", "長" * 80, "--seed", "{i}")
+    rows = plain(deck.ok("list", "--array", array, columns=80).out).splitlines()[1:]
+    assert [re.search(r"echo 長+…長* --seed (\d)", row)[1] for row in rows] == ["0", "1"]
+    assert all(len(row) + row.count("長") <= 80 for row in rows)
+
+
 def test_users_text_stays_text(deck):
     job_id = done(deck, "--name", "[/data] [b x", "--", "echo", "\x1b]0;title\x07\n")
     for verb in (["list"], ["status", job_id]):
@@ -75,6 +82,8 @@ def test_list_loads_neither_httpx_nor_pydantic_and_shows_the_same(deck):
     )
     lean = subprocess.check_output([sys.executable, "-c", code], env=deck.env, text=True)
     assert lean == deck.ok("list", "--project", "lean", "--mine").out
+    as_json = ["list", "--project", "lean", "--json"]
+    assert deck.ok(*as_json).json == deck.ok(*as_json, "--mine").json
 
 
 def test_status(deck):
@@ -137,6 +146,8 @@ def test_why_names_the_holder_of_each_card(deck):
     cards = [row for row in deck.ok("why", waiter).out.splitlines() if re.match(r" +card \d", row)]
     assert len(cards) == 2 and all(str(holder) in row for row in cards)
     assert deck.ok("why", waiter, "--json").json["hosts"][0]["verdict"] == "wait"
+    narrow = plain(deck.ok("why", waiter, columns=60).out).splitlines()
+    assert max(map(len, narrow[2:])) <= 60
     assert f"job {holder}" in deck.ok("workers", "box").out
 
 

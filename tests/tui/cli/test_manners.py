@@ -87,6 +87,8 @@ def test_the_manuals_examples_parse():
         ("events --since yesteryear", "is not a time"),
         ("usage --by colour", "owner"),
         ("up --simulate-gpus big", "is not a size"),
+        ("up --name a/b", "use letters, digits"),
+        ("token create ../x", "use letters, digits"),
         ("adopt 0", "from 1 to"),
         ("token", "create|list|revoke"),
         ("--url ftp://127.0.0.1 list", "is not a broker's URL"),

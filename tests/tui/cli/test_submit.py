@@ -116,6 +116,19 @@ def test_a_refusal_names_the_way_out(deck, words, said):
     assert all(part in sentence for part in said), sentence
 
 
+def test_a_dry_run_says_where_each_setting_came_from(deck):
+    config = deck.home.config_file
+    usual = config.read_text()
+    config.write_text(f'{usual}[profiles.small]\nvram_gb = "8G"\ncpus = 2\n')
+    try:
+        words = ["--dry-run", "--profile", "small", "--cpus", 3, "--", "true"]
+        until(lambda: deck("submit", *words).code == 0)
+        table = deck.ok("submit", *words).out.partition("FROM")[2]
+    finally:
+        config.write_text(usual)
+    assert table.split() == ["--vram", "8G", "profile", "small"]
+
+
 def test_timings_leave_the_id_alone(deck):
     ran = deck.ok("submit", "--timings", "--", "true")
     assert "validate" in ran.err

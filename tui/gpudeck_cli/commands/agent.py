@@ -10,7 +10,7 @@ from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import BadValue
 from gpudeck.home import Home
 from gpudeck.units import parse_size
-from gpudeck_cli.parser import Parser, reader
+from gpudeck_cli.parser import Parser, plain_name, reader
 
 EXAMPLES = """
 GPUDECK_URL=http://head:8787 GPUDECK_TOKEN=... gpudeck agent --tag nvlink
@@ -25,7 +25,7 @@ def arguments(parser: Parser) -> None:
 
 
 def add_worker_flags(parser: Parser) -> None:
-    parser.add_argument("--name", help="the worker's name (this host's)")
+    parser.add_argument("--name", type=plain_name, help="the worker's name (this host's)")
     parser.add_argument("--cpus", type=reader(_cpus), metavar="N", help="CPUs to offer (all)")
     parser.add_argument(
         "--tag",

@@ -78,7 +78,10 @@ def _follow(fetch: Callable[..., list[Event]], events: list[Event], *, as_json: 
 
 def _detail(event: Event) -> str:
     filled = {key: value for key, value in event.payload.items() if value not in (None, [], "")}
-    return " ".join(
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in filled.items()
-    )
+    return " ".join(f"{key}={_word(value)}" for key, value in filled.items())
+
+
+def _word(value: object) -> str:
+    if isinstance(value, str) and " " not in value:
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

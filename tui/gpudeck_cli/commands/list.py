@@ -19,7 +19,6 @@ from gpudeck_cli.show.jobs import print_jobs
 from gpudeck_cli.terminal import print_json, say
 
 if TYPE_CHECKING:
-    from gpudeck.client.blocking import Client
     from gpudeck.wire.job import Job
 
 EXAMPLES = """
@@ -57,7 +56,7 @@ def run(args: Namespace) -> None:
             "array_id": args.array and args.array.first,
             "warnings_only": args.warnings,
         }
-        jobs, total = _fetch(glance.client if args.json else glance, args, filters)
+        jobs, total = _fetch(glance, args, filters)
     if args.json:
         print_json(jobs)
     elif jobs:
@@ -71,7 +70,7 @@ def run(args: Namespace) -> None:
 
 
 def _fetch(
-    client: Client | Glance, args: Namespace, filters: dict[str, Any]
+    client: Glance, args: Namespace, filters: dict[str, Any]
 ) -> tuple[list[Job], int]:
     limit = args.limit or (limits.PAGE_SIZE if args.json else _SCREENFUL)
     page = client.jobs(states=args.state, limit=min(limit, limits.PAGE_SIZE), **filters)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck.client.blocking import Client
+from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.submitting.environment import capture_env
 from gpudeck.submitting.folder import current_folder
@@ -17,7 +18,7 @@ from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
 from gpudeck_cli.asking.arrays import array_fields
 from gpudeck_cli.asking.flags import add_job_flags, given_fields, has_files
 from gpudeck_cli.connect import find_broker
-from gpudeck_cli.parser import Parser, UsageError
+from gpudeck_cli.parser import Parser, UsageError, is_text
 from gpudeck_cli.show.timings import timing_lines
 from gpudeck_cli.terminal import line, print_json, say, warn
 
@@ -72,6 +73,8 @@ def _fields(args: Namespace) -> dict[str, Any]:
         raise UsageError("Give a command to run, like `gpudeck submit -- python train.py`.")
     if "cwd" not in fields:
         fields["cwd"] = current_folder()
+        if not is_text(fields["cwd"]):
+            raise GpudeckError("This folder's name is not UTF-8 text; rename it, or give --cwd.")
     return fields | {"submitted_via": "cli"}
 
 

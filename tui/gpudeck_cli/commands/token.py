@@ -10,7 +10,7 @@ from typing import get_args
 from gpudeck.client.blocking import Client
 from gpudeck.wire.access import Role
 from gpudeck_cli.connect import connect
-from gpudeck_cli.parser import Parser
+from gpudeck_cli.parser import Parser, plain_name
 from gpudeck_cli.show.table import Column, print_table
 from gpudeck_cli.show.values import moment
 from gpudeck_cli.terminal import line, print_json, say
@@ -25,7 +25,8 @@ gpudeck token revoke ana
 def arguments(parser: Parser) -> None:
     verbs = parser.add_subparsers(metavar="create|list|revoke", required=True, prog=parser.prog)
     create = verbs.add_parser("create", help="make one, and print it this once")
-    create.add_argument("name", metavar="NAME", help="a person's name, or an agent's worker")
+    about = "a person's name, or an agent's worker"
+    create.add_argument("name", type=plain_name, metavar="NAME", help=about)
     create.add_argument("--role", choices=get_args(Role), default="user", help="what it may do")
     create.add_argument("--replace", action="store_true", help="revoke the one of that name")
     listing = verbs.add_parser("list", help="list their names and roles")

@@ -10,6 +10,7 @@ from argparse import Namespace
 from gpudeck.client.blocking import Client
 from gpudeck.connection import configured_url
 from gpudeck.home import Home
+from gpudeck.version import __version__
 from gpudeck_cli.commands.agent import add_worker_flags
 from gpudeck_cli.local import agent, places, setup
 from gpudeck_cli.parser import Parser
@@ -47,6 +48,8 @@ def run(args: Namespace) -> None:
                 for warning in worker.warnings:
                     warn(warning)
         line(f"Their logs are in {places.folder(home)}.")
+        if (version := client.health().version) != __version__:
+            warn(f"The broker is version {version}; restart it (`gpudeck down`) for {__version__}.")
         if (other := args.url or configured_url(home)) and other != client.url:
             warn(f"Other commands go to {other}; unset GPUDECK_URL or `url` to use this broker.")
 

@@ -35,8 +35,17 @@ def alone(home: Home) -> Iterator[None]:
 
 def broker_runs(home: Home) -> bool:
     """Whether any broker has this home, be it ours or one started by hand."""
+    return _is_locked(home.broker_dir / "lock")
+
+
+def agent_runs(home: Home, name: str) -> bool:
+    """Whether any agent of this name has this home."""
+    return _is_locked(home.state_dir / "agents" / name / "lock")
+
+
+def _is_locked(path: Path) -> bool:
     try:
-        with (home.broker_dir / "lock").open() as file:
+        with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

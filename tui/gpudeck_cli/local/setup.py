@@ -88,6 +88,9 @@ def _start(home: Home, flags: Flags) -> Started:
             return started
         claim.stop_holder()  # it would call the old port for ever
         flags = agent.last_flags(home)
+    elif places.agent_runs(home, agent.worker_name(home, flags)):  # as a service, say
+        started.broker = _ensure_broker(home)
+        return started
     with agent.prepare(home, flags) as launch:
         started.broker |= _ensure_broker(home)
         try:

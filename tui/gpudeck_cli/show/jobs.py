@@ -30,8 +30,8 @@ _COLUMNS = (
     Column("WHERE", least=12, drop=2),
     Column("TIME", right=True, drop=1),
     Column("ETA", drop=1),
-    Column("COMMAND", least=16),
-    Column("NOTE", least=16, drop=3),
+    Column("COMMAND", least=28, keeps_end=True),
+    Column("NOTE", least=20, drop=3),
 )
 
 
@@ -70,8 +70,9 @@ def ending(job: Job) -> str:
     verb = {State.COMPLETED: "completed", State.FAILED: "failed"}.get(job.state)
     if job.state is State.SCHEDULING_TIMEOUT:
         verb = "never started"
-    after = f" after {took}" if (took := elapsed(job)) else ""
-    why = f": {text.rstrip('.')}" if (text := cause(job)) else ""
+    after = f" after {took}" if (took := elapsed(job)) not in (None, "0s") else ""
+    text = cause(job).rstrip(".")
+    why = f"{'.' if text[0].isupper() else ':'} {text}" if text else ""
     return f"Job {job.id} {verb or f'was {job.state}'}{after}{why}."
 
 

@@ -19,6 +19,8 @@ class Column(NamedTuple):
     """How narrow it may be cut; None for never."""
     drop: int = 0
     """Where cutting is not enough, the highest of these goes first; 0 always stays."""
+    keeps_end: bool = False
+    """Cut in the middle, since its values tend to differ at the end."""
 
 
 class Styled(NamedTuple):
@@ -38,7 +40,7 @@ def print_table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> No
         used = [at for at in widths if any(row[at].text not in ("", DASH) for row in body)]
         widths = _fit(columns, {at: widths[at] for at in used}, room)
     for row in grid:
-        cells = (_cell(row[at], size, columns[at].right) for at, size in widths.items())
+        cells = (_cell(row[at], size, columns[at]) for at, size in widths.items())
         print(_GAP.join(cells).rstrip())
 
 
@@ -48,7 +50,7 @@ def print_fields(fields: Iterable[tuple[str, Cell]]) -> None:
     size = max((_width(label) for label, _ in filled), default=0)
     for label, value in filled:
         text = terminal.paint(value.text, value.style, sys.stdout)
-        print(f"{_cell(_styled(Styled(label, 'dim')), size, False)}{_GAP}{text}")
+        print(f"{_cell(_styled(Styled(label, 'dim')), size, Column(label))}{_GAP}{text}")
 
 
 def _fit(columns: Sequence[Column], wanted: dict[int, int], room: int) -> dict[int, int]:
@@ -72,16 +74,21 @@ def _styled(cell: Cell) -> Styled:
     return Styled(DASH if cell is None else one_line(str(cell)), "")
 
 
-def _cell(cell: Styled, size: int, right: bool) -> str:
+def _cell(cell: Styled, size: int, column: Column) -> str:
     text = cell.text
     if _width(text) > size:
-        text = text[: size - 1]
-        while _width(text) >= size:
-            text = text[:-1]
-        text += "…"
+        end = _within(text[::-1], size // 2 if column.keeps_end else 0)[::-1]
+        text = f"{_within(text, size - 1 - _width(end))}…{end}"
     padding = " " * (size - _width(text))
     text = terminal.paint(text, cell.style, sys.stdout)
-    return padding + text if right else text + padding
+    return padding + text if column.right else text + padding
+
+
+def _within(text: str, size: int) -> str:
+    text = text[:size]
+    while _width(text) > size:
+        text = text[:-1]
+    return text
 
 
 def _width(text: str) -> int:

@@ -1,14 +1,14 @@
 """What each host says to a job: the dry run, and `why`."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from gpudeck.submitting.options import OPTIONS
+from gpudeck.submitting.options import OPTIONS, default_of, value_in
 from gpudeck.units import plural
 from gpudeck.wire.preflight import HostVerdict, Preflight, Validation, Why
+from gpudeck.wire.state import State
 from gpudeck_cli.show import values
 from gpudeck_cli.show.table import Column, Styled, print_fields, print_table
-from gpudeck_cli.terminal import line
+from gpudeck_cli.terminal import line, wrapped
 
 _STYLES = {"now": "green", "wait": "yellow", "never": "red"}
 _MOST_HOSTS = 20
@@ -26,7 +26,8 @@ def print_preflight(preflight: Preflight) -> None:
 
 
 def print_why(why: Why) -> None:
-    line(why.summary, "bold")
+    waits = " waits" if why.state is State.QUEUED else ""
+    line(f"Job {why.job_id}{waits}: {why.summary.rstrip('.')}.", "bold")
     if not why.state.is_final:
         print_fields(values.eta_fields(why))
     _print_hosts(why.hosts, with_cards=True)
@@ -47,32 +48,40 @@ def _print_hosts(hosts: Sequence[HostVerdict], *, with_cards: bool) -> None:
     if hosts:
         line()
     best_first = sorted(hosts, key=lambda host: list(_STYLES).index(host.verdict))
-    print_fields(row for host in best_first[:_MOST_HOSTS] for row in _host_rows(host, with_cards))
+    names = {host.host: _marked(host) for host in best_first[:_MOST_HOSTS]}
+    size = max(map(len, names.values()), default=0)
+    for host in best_first[:_MOST_HOSTS]:
+        lead = f"{names[host.host]:{size}}  {host.verdict:5}  "
+        wrapped(lead, host.summary, _STYLES[host.verdict])
+        for note in _notes(host, with_cards):
+            wrapped(" " * len(lead), note)
     if len(hosts) > _MOST_HOSTS:
         line(f"And {plural(len(hosts) - _MOST_HOSTS, 'more host')}; --json has them all.", "dim")
 
 
-def _host_rows(host: HostVerdict, with_cards: bool) -> list[tuple[str, Styled]]:
-    name = host.host + (" (simulated)" if host.simulated else "")
+def _marked(host: HostVerdict) -> str:
+    return host.host + (" (simulated)" if host.simulated else "")
+
+
+def _notes(host: HostVerdict, with_cards: bool) -> list[str]:
     notes = [reason.text for reason in host.reasons if reason.text not in host.summary]
     if host.files == "not checked":
         notes.append("the folder and the program were not checked there")
-    if with_cards:
+    if with_cards and host.verdict != "never":
         notes += [f"card {card.index}, {card.model}: {card.text}" for card in host.cards]
-    verdict = Styled(f"{host.verdict:5}  {host.summary}", _STYLES[host.verdict])
-    return [(name, verdict), *(("", Styled(f"{'':7}{note}", "")) for note in notes)]
+    return notes
 
 
 def _settings(validation: Validation) -> list[list[str]]:
-    return [
-        [*_setting(field, value), validation.sources[field]]
-        for field, value in validation.effective.items()
-        if field in validation.sources and value not in (None, [], {})
-    ]
-
-
-def _setting(field: str, value: Any) -> tuple[str, str]:
+    """Those that the user did not type: from a project, a profile or earlier runs."""
+    given = {k: v for k, v in validation.sources.items() if v not in ("request", "default")}
+    rows = []
     for option in OPTIONS:
-        if option.field == field:
-            return option.flag, " ".join(option.kind.write(value))
-    return field, str(value)
+        value = value_in(validation.effective, option.field)
+        source = given.get(option.field) or given.get(option.field.partition(".")[0])
+        if source and value not in (None, default_of(option)):
+            rows.append([option.flag, " ".join(option.kind.write(value)), source])
+    for field in ("cwd", "env", "priority"):
+        if field in given and (value := validation.effective.get(field)):
+            rows.append([field, ", ".join(value) if field == "env" else str(value), given[field]])
+    return rows
