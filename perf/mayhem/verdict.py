@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 from rig.fleet import Fleet
+from rig.waiting import until
 
 from gpudeck import Job, JobRequest
+
+_EXIT_PATIENCE_S = 10
 
 
 @dataclass
@@ -37,7 +41,7 @@ def judge(
         if jobs and jobs[0].state.is_final:
             log = b"".join(fleet.client.follow(jobs[0].id))
             _judge_log(verdict, record, [log, followed.get(jobs[0].id, log)])
-    strays = [process for process in fleet.leftovers() if _is_stray(process, fleet)]
+    strays = _strays(fleet)
     verdict.count("stray processes", len(strays), str(strays))
     return verdict
 
@@ -68,11 +72,11 @@ def _read(record: Path, kind: str) -> bytes:
     return file.read_bytes() if file.exists() else b""
 
 
-def _is_stray(process: psutil.Process, fleet: Fleet) -> bool:
-    """Anything but an agent and the one idle child from which it forks supervisors."""
-    agents = {agent.pid for agent in fleet.agents}
-    try:
-        is_job = "GPUDECK_JOB_ID" in process.environ()
-        return is_job or not agents & {process.pid, process.ppid()}
-    except psutil.Error:
-        return False
+def _strays(fleet: Fleet) -> set[psutil.Process]:
+    """A job's process that outlived its job, and anything at all that outlives the agents."""
+    of_jobs = {p for p in fleet.leftovers() if "GPUDECK_JOB_ID" in p.info["environ"]}
+    for agent in fleet.agents:
+        agent.stop()
+    with suppress(AssertionError):
+        until(lambda: not fleet.leftovers(), _EXIT_PATIENCE_S)
+    return of_jobs | set(fleet.leftovers())
