@@ -26,7 +26,7 @@ async def test_a_snapshot_is_offered_and_sent_as_it_is_at_the_submit(broker, her
         await seat.sees("f4 Send a snapshot")
         await seat.press("f4")
         await seat.sees("Starts now", "1 file", "--snapshot")
-        assert "!" not in seat.text()
+        assert "│ !" not in seat.text()
         script.write_text("echo later\n")
         await submit(seat)
     job, later = broker.client.job(1), hashlib.sha256(b"echo later\n").hexdigest()

@@ -1,8 +1,8 @@
 import asyncio
 
 from gpudeck import JobRequest
+from gpudeck_tui.submit.entry import Entry
 from gpudeck_tui.submit.fields import BY_FIELD
-from gpudeck_tui.submit.sheet import Entry
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, paste, submit
 
@@ -59,14 +59,14 @@ async def test_a_fault_behind_more_opens_it_and_takes_the_cursor(broker):
         await seat.press("ctrl+o")
         await seat.sees("More options: Retries set")
         await seat.press("ctrl+s")
-        await seat.until(lambda: "5000" in seat.line_with("│ Retries"))
+        await seat.sees("│ ✗ Retries must be less than")
         await seat.press("backspace")
         await submit(seat)
     assert broker.client.job(1).max_retries == 500
 
 
 async def test_every_field_is_behind_more_and_a_sweep_makes_an_array(broker):
-    async with open_cockpit(broker, size=(200, 60)) as seat:
+    async with open_cockpit(broker, size=(110, 48)) as seat:
         await open_form(seat)
         await seat.sees("Inherit env")
         assert {e.option.field for e in seat.app.screen.query(Entry)} == BY_FIELD.keys() - {"cmd"}

@@ -22,7 +22,7 @@ class Panes(Widget):
     Panes {
         height: 1fr;
         & Page { width: 1fr; height: 3fr; }
-        & Page.-lower { height: 2fr; max-height: 18; }
+        &.-roomy Page.-lower { height: 2fr; max-height: 18; }
     }
     """
     BINDINGS = [
@@ -89,6 +89,7 @@ class Panes(Widget):
     def _arrange(self) -> None:
         width, height = self.app.size
         is_roomy = width >= _ROOMY[0] and height >= _ROOMY[1]
+        self.set_class(is_roomy, "-roomy")
         shown = self._fronts if is_roomy else {self.current}
         for pane in self._order:
             pane.tabs = self._slot_of(pane) if is_roomy else self._order

@@ -12,7 +12,7 @@ from gpudeck.units import format_duration
 from gpudeck.wire.job import Etas
 from gpudeck.wire.preflight import CardVerdict, HostVerdict
 from gpudeck_tui.job.page import hanging, section
-from gpudeck_tui.text import Line, cards, clock_time, fit, place
+from gpudeck_tui.text import Line, cards, clock_time, fit, place, width_of
 from gpudeck_tui.theme import Palette
 
 _GLYPHS = {"now": "✓", "wait": "○", "never": "✗"}
@@ -62,17 +62,23 @@ def _host(host: HostVerdict, width: int, ink: Palette) -> list[Line]:
     head = [Segment(f"{_GLYPHS[host.verdict]} ", style), Segment(name, ink.strong)]
     if host.simulated:
         head.append(Segment(" simulated", ink.muted))
-    indent = [Segment("  ")]
-    if cell_len(f"  {name} simulated  {host.summary}") <= width:
-        lines = [[*head, Segment(f"  {one_line(host.summary)}", style)]]
-    else:
-        lines = [head, *hanging(indent, host.summary, style, width)]
-    notes = [r.text for r in host.reasons if r.text.lower() not in host.summary.lower()]
-    if host.files == "not checked":
-        notes.append("folder and program not checked")
-    for note in notes:
-        lines += hanging(indent, note, ink.muted, width)
-    return lines + _cards(host.cards, width, ink)
+    indent, (first, *others) = [Segment("  ")], _sentences(host)
+    beside = [*head, Segment(f"  {one_line(first)}", style)]
+    lines = [beside] if width_of(beside) <= width else [head, *hanging(indent, first, style, width)]
+    for sentence in others:
+        lines += hanging(indent, sentence, ink.muted, width)
+    # What its cards hold is beside the point for a host that could never run the job.
+    return lines + _cards(host.cards * (host.verdict != "never"), width, ink)
+
+
+def _sentences(host: HostVerdict) -> list[str]:
+    """A summary that only strings the reasons together gives way to them."""
+    reasons, rest = [reason.text for reason in host.reasons], host.summary
+    for reason in reasons:
+        rest = rest.replace(reason, "")
+    if rest.strip(".; ") or not reasons:
+        reasons = [host.summary, *(reason for reason in reasons if reason not in host.summary)]
+    return reasons + ["folder and program not checked"] * (host.files == "not checked")
 
 
 def _cards(verdicts: Sequence[CardVerdict], width: int, ink: Palette) -> list[Line]:

@@ -20,6 +20,7 @@ from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _PERIODS_S = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
+_SHORTEST_SHOWN_S = 60
 _RELOAD_EVERY_S = 3.0
 _RELOADS_A_PERIOD = 300
 
@@ -88,7 +89,8 @@ class WorkerScreen(InOrder[None]):
                 await asyncio.sleep(_RELOAD_EVERY_S)
                 continue
             now = self._feed.now()
-            period = now - period_s, now
+            known_s = now - samples[0].at if samples else 0
+            period = now - min(period_s, max(known_s, _SHORTEST_SHOWN_S)), now
             self._plots.plot(Chart(_curves(worker), samples, period, "No readings in this period."))
             await asyncio.sleep(max(_RELOAD_EVERY_S, period_s / _RELOADS_A_PERIOD))
 

@@ -1,5 +1,6 @@
 """The form's fields: the options of a request, and those that the form works out itself."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from gpudeck.errors import BadValue
 from gpudeck.submitting import kinds
 from gpudeck.submitting.options import OPTIONS, Given, Option, default_of
 from gpudeck.submitting.shell import split_words
+from gpudeck.wire.preflight import Problem
 
 Texts = Mapping[str, str]
 """What stands in each field. A switch holds "yes", "no" or nothing."""
@@ -80,6 +82,15 @@ def default_text(option: Option) -> str:
     if option.field in _WHILE_EMPTY or option not in OPTIONS:
         return _WHILE_EMPTY.get(option.field, "")
     return text_of(option, default_of(option))
+
+
+def in_own_words(problem: Problem) -> Problem:
+    """A sentence that starts with a field's name in the API gets that field's label."""
+    path, field = problem.field or "", field_of(problem.field)
+    if not (field and re.match(rf"{re.escape(path)}[ :]", problem.message)):
+        return problem
+    message = BY_FIELD[field].label + problem.message.removeprefix(path)
+    return problem.model_copy(update={"message": message})
 
 
 def as_sentence(option: Option, error: BadValue) -> str:

@@ -12,7 +12,7 @@ from gpudeck.wire.job import Job
 from gpudeck.wire.preflight import Problem
 from gpudeck.wire.problems import refusal
 from gpudeck_tui.feed import Feed
-from gpudeck_tui.submit.fields import Texts
+from gpudeck_tui.submit.fields import Texts, in_own_words
 from gpudeck_tui.submit.memory import Draft, Memory, drafts
 from gpudeck_tui.submit.offers import WayOut, way_back, ways_out
 from gpudeck_tui.submit.purpose import Edit, NewJob, Purpose, Rerun
@@ -95,7 +95,7 @@ class Form:
         ways = ways_out(problems, self._here)
         if not ways and self._remembered and self._remembered.items() <= self.draft.texts.items():
             ways = [way_back(self._here)]
-        return Verdict(problems, ways=ways)
+        return Verdict([in_own_words(problem) for problem in problems], ways=ways)
 
     def _remember_folder(self, texts: Texts) -> None:
         self._remembered = dict(texts)

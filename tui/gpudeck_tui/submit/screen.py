@@ -16,6 +16,7 @@ from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.submitting.shell import needs_shell
 from gpudeck.wire.job import Job
+from gpudeck.wire.preflight import Problem
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.job.page import Page
 from gpudeck_tui.submit.fields import COMMAND, ONLY_WHEN_NEW, Texts, field_of
@@ -67,6 +68,9 @@ class SubmitScreen(InOrder[int | None]):
         self._feed = feed
         self._form = form = Form(feed, home, rerun, edit)
         self._command = CommandField(form.draft.texts.get("cmd", ""), form.history)
+        self._box = Container(self._command, id="command")
+        self._box.border_title = form.purpose.title
+        self._help, self._equal = Static(id="help"), Static(id="equal")
         self._sheet = Sheet(form.draft.texts, () if form.is_new else ONLY_WHEN_NEW)
         self._page = Page(None, "Preflight")
         self._verdict = Verdict()
@@ -74,14 +78,12 @@ class SubmitScreen(InOrder[int | None]):
         self._sending = False
 
     def compose(self) -> ComposeResult:
-        with Container(id="command") as box:
-            box.border_title = self._form.purpose.title
-            yield self._command
+        yield self._box
         with Horizontal():
             yield self._sheet
             yield self._page
-        yield Static(id="help")
-        yield Static(id="equal")
+        yield self._help
+        yield self._equal
         yield KeyBar()
 
     def on_mount(self) -> None:
@@ -95,14 +97,13 @@ class SubmitScreen(InOrder[int | None]):
         entries = self._sheet.entries.values()
         option = next((e.option for e in entries if e.field is event.widget), COMMAND)
         line = help_line(option, self._names.get(option.field, []))
-        self.query_one("#help", Static).update(plain(line))
+        self._help.update(plain(line), layout=False)
 
     @on(Input.Changed)
     @on(SwitchField.Changed)
     def _edited(self) -> None:
-        line = self._collect()["cmd"]
-        self.query_one("#command").border_subtitle = "runs through a shell" * needs_shell(line)
-        self.query_one("#equal", Static).update(plain(f"$ {self._form.equivalent()}"))
+        self._collect()
+        self._equal.update(plain(f"$ {self._form.equivalent()}"))
         self._sheet.entries["cwd"].disabled = self._form.read().is_staged
         self._sheet.count_hidden()
         if not self._sending:
@@ -145,10 +146,9 @@ class SubmitScreen(InOrder[int | None]):
         return self._form.draft.texts
 
     def _put(self, texts: Texts) -> None:
-        fields = {name: entry.field for name, entry in self._sheet.entries.items()}
-        for name, field in (fields | {"cmd": self._command}).items():
-            if name in texts:
-                field.put(texts[name])
+        self._sheet.put(texts)
+        if "cmd" in texts:
+            self._command.put(texts["cmd"])
         self._edited()
 
     @work(exclusive=True)
@@ -176,8 +176,7 @@ class SubmitScreen(InOrder[int | None]):
             known = await self._feed.client.choices()
             self._names = {"host_pin": known.hosts, "requires.needs": known.tags}
             self._names |= {"project": known.projects, "profile": known.profiles}
-        for field, names in self._names.items():
-            self._sheet.suggest(field, names)
+        self._sheet.suggest(self._names)
 
     def _show_upload(self, sent: int, total: int) -> None:
         self._page.show(partial(progress_lines, sent, total))
@@ -187,22 +186,25 @@ class SubmitScreen(InOrder[int | None]):
         verdict = replace(self._form.verdict_on(error), refused=True)
         self._show(verdict)
         field = next(filter(None, (field_of(problem.field) for problem in verdict.errors)), None)
-        if field in self._sheet.entries:
+        if field and field in self._sheet.fields:
             await self._sheet.go_to(field)
         elif field:
             self._command.focus()
+
+    def _note_command(self, problems: list[Problem]) -> None:
+        faults = [problem.message for problem in problems if problem.severity == "error"]
+        shell = "runs through a shell" * needs_shell(self._command.value)
+        self._box.set_class(bool(faults), "-error")
+        self._box.border_subtitle = plain(f"✗ {faults[0]}" if faults else shell)
 
     def _show(self, verdict: Verdict) -> None:
         self._verdict = verdict
         by_field = defaultdict(list)
         for problem in verdict.problems:
             by_field[field_of(problem.field)].append(problem)
-        self._sheet.note(by_field)
-        is_wrong = any(field_of(problem.field) == "cmd" for problem in verdict.errors)
-        self.query_one("#command").set_class(is_wrong, "-error")
-        for field, text in {**placeholders(verdict.preflight), **self._form.purpose.kept}.items():
-            if field in self._sheet.entries:
-                self._sheet.entries[field].field.placeholder = text
+        hints = {**placeholders(verdict.preflight), **self._form.purpose.kept}
+        self._sheet.annotate(by_field, hints)
+        self._note_command(by_field["cmd"])
         self._page.tell("")
         if verdict.problems or verdict.preflight:
             self._page.show(partial(verdict_lines, verdict, self._feed.now()))

@@ -1,6 +1,7 @@
 """The options: the common ones, then all others behind "more"."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -8,38 +9,10 @@ from textual.containers import VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Static
 
-from gpudeck.submitting.options import Option
 from gpudeck.wire.preflight import Problem
-from gpudeck_tui.submit.fields import BY_FIELD, COMMON, Texts, default_text
-from gpudeck_tui.submit.inputs import Completer, SwitchField, TextField
-from gpudeck_tui.text import plain
-
-
-class Entry(Widget):
-    """A field with its label, its help where there is room, and under it any problem."""
-
-    def __init__(self, option: Option, text: str) -> None:
-        super().__init__()
-        self.option = option
-        self.field = SwitchField(text) if option.is_switch else TextField(text)
-        self.field.placeholder = default_text(option)
-        self._note = Static(classes="note")
-        self._noted: Sequence[Problem] = ()
-
-    def compose(self) -> ComposeResult:
-        yield Static(self.option.label, classes="label")
-        yield self.field
-        yield Static(plain(self.option.help), classes="help")
-        yield self._note
-
-    def note(self, problems: Sequence[Problem]) -> None:
-        if problems == self._noted:
-            return
-        self._noted = problems
-        is_error = any(problem.severity == "error" for problem in problems)
-        self.set_class(is_error, "-error").set_class(bool(problems), "-noted")
-        said = " ".join(p.message.removeprefix(f"{self.option.label}: ") for p in problems)
-        self._note.update(plain(f"{'✗' if is_error else '!'} {said}"))
+from gpudeck_tui.submit.entry import Entry
+from gpudeck_tui.submit.fields import BY_FIELD, COMMON, Texts
+from gpudeck_tui.submit.inputs import Completer, TextField
 
 
 class More(Static, can_focus=True):
@@ -59,11 +32,15 @@ class Sheet(VerticalScroll, can_focus=False):
         super().__init__()
         self.border_title = "Options"
         self.is_open = False
-        fields = dict.fromkeys((*COMMON, *BY_FIELD)).keys() - {"cmd", *left_out}
-        self.entries = {f: Entry(BY_FIELD[f], texts.get(f, "")) for f in BY_FIELD if f in fields}
-        self._rest = [entry for field, entry in self.entries.items() if field not in COMMON]
+        self.fields = [field for field in BY_FIELD if field not in ("cmd", *left_out)]
+        self.entries = {field: Entry(BY_FIELD[field], texts.get(field, "")) for field in COMMON}
+        """The others are made only when they are first shown, so that the form opens at once."""
+        self._unmade = {f: texts.get(f, "") for f in self.fields if f not in COMMON}
+        self._problems: Mapping[str | None, list[Problem]] = {}
+        self._placeholders: Texts = {}
+        self._names: Mapping[str, Sequence[str]] = {}
         self._more = More()
-        self._rest_box: Widget | None = None
+        self._rest: Widget | None = None
 
     def compose(self) -> ComposeResult:
         yield from (self.entries[field] for field in COMMON)
@@ -71,17 +48,25 @@ class Sheet(VerticalScroll, can_focus=False):
         yield self._more
 
     def texts(self) -> dict[str, str]:
-        return {field: entry.field.value for field, entry in self.entries.items()}
+        return self._unmade | {field: entry.field.value for field, entry in self.entries.items()}
+
+    def put(self, texts: Texts) -> None:
+        for field, text in texts.items():
+            if field in self.entries:
+                self.entries[field].field.put(text)
+            elif field in self._unmade:
+                self._unmade[field] = text
 
     async def open(self, is_open: bool) -> None:
-        """The others are mounted only now, so that the form itself shows at once."""
         self.is_open = is_open
         self.count_hidden()
-        if self._rest_box:
-            self._rest_box.display = is_open
+        if self._rest:
+            self._rest.display = is_open
         elif is_open:
-            self._rest_box = Widget(*self._grouped(), classes="rest")
-            await self.mount(self._rest_box)
+            self._rest = Widget(*self._make_the_rest(), classes="rest")
+            self.annotate(self._problems, self._placeholders)
+            self.suggest(self._names)
+            await self.mount(self._rest)
 
     async def toggle(self) -> None:
         await self.open(not self.is_open)
@@ -91,27 +76,32 @@ class Sheet(VerticalScroll, can_focus=False):
     async def go_to(self, field: str) -> None:
         if field not in COMMON:
             await self.open(True)
-        self.entries[field].field.focus()
+        self.screen.set_focus(self.entries[field].field, scroll_visible=False)
         self.call_after_refresh(self.entries[field].scroll_visible, animate=False)
 
     def count_hidden(self) -> None:
         """What is set stays in sight, even while its field is not."""
-        used = [entry.option.label for entry in self._rest if entry.field.value.strip()]
+        used = [BY_FIELD[f].label for f, text in self.texts().items() if text and f not in COMMON]
         closed = f"▸ More options: {', '.join(used)} set" if used else "▸ More options"
-        self._more.update("▾ More options" if self.is_open else closed)
+        self._more.update("▾ More options" if self.is_open else closed, layout=False)
 
-    def note(self, problems: Mapping[str | None, list[Problem]]) -> None:
+    def annotate(self, problems: Mapping[str | None, list[Problem]], placeholders: Texts) -> None:
+        self._problems, self._placeholders = problems, {**self._placeholders, **placeholders}
         for field, entry in self.entries.items():
             entry.note(problems.get(field, ()))
+            entry.field.placeholder = self._placeholders.get(field, entry.field.placeholder)
 
-    def suggest(self, field: str, names: Sequence[str]) -> None:
-        widget = self.entries[field].field
-        if isinstance(widget, TextField):
-            widget.suggester = Completer(names, listed=BY_FIELD[field].kind.repeats)
+    def suggest(self, names: Mapping[str, Sequence[str]]) -> None:
+        self._names = names
+        for field in names.keys() & self.entries.keys():
+            if isinstance(widget := self.entries[field].field, TextField):
+                widget.suggester = Completer(names[field], listed=BY_FIELD[field].kind.repeats)
 
-    def _grouped(self) -> list[Widget]:
+    def _make_the_rest(self) -> list[Widget]:
         widgets: list[Widget] = []
-        for group in dict.fromkeys(entry.option.group for entry in self._rest):
-            widgets.append(Static(group, classes="group"))
-            widgets += [entry for entry in self._rest if entry.option.group == group]
+        for group, fields in groupby(self._unmade, lambda field: BY_FIELD[field].group):
+            entries = {field: Entry(BY_FIELD[field], self._unmade[field]) for field in fields}
+            widgets += [Static(group, classes="group"), *entries.values()]
+            self.entries |= entries
+        self._unmade = {}
         return widgets

@@ -39,8 +39,8 @@ def verdict_lines(verdict: Verdict, now: float, width: int, ink: Palette) -> lis
     return stacked(
         [
             _headline(verdict, width, ink) + _outlook(verdict, now, width, ink),
-            _problems(verdict.problems, width, ink),
             _ways(verdict.ways, width, ink),
+            _problems(verdict.problems, width, ink),
             host_verdicts(hosts, width, ink),
         ]
     )

@@ -52,7 +52,7 @@ class TimelineScreen(InOrder[None]):
     }
     """
     BINDINGS = [
-        Binding("b", "group", "cards/hosts", tooltip="A lane for each host, or for each card"),
+        Binding("b", "group", "lanes", tooltip="A lane for each host, or for each card"),
         Binding("escape,t", "dismiss", "back"),
     ]
 
