@@ -84,7 +84,7 @@ def podman():
         }
         args = ["--pull=never", "--network=none"]
         engine = Engine("podman", "localhost/busybox:1", "localhost/missing:1", env, args)
-        archive = subprocess.check_output(["tar", "-C", root, "-c", "."])
+        archive = subprocess.check_output(["tar", "--owner=0", "--group=0", "-C", root, "-c", "."])
         try:
             engine.run("import", "-", engine.image, input=archive)
             engine.run("run", "--rm", *args, engine.image, "/bin/true")

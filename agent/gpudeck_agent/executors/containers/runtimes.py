@@ -6,6 +6,8 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import psutil
+
 from gpudeck.units import GIB
 from gpudeck.wire.agent import Assignment, Claim
 from gpudeck_agent.executors.containers import inside
@@ -48,6 +50,7 @@ class Runtime(ABC):
 class Docker(Runtime):
     # In a rootless container, root is the agent's user.
     _user = "0:0"
+    _limits_pids = False
 
     def check(self) -> None:
         info = _answer([self._program, "info", "--format={{.MemoryLimit}} {{.SecurityOptions}}"])
@@ -96,15 +99,13 @@ class Docker(Runtime):
         return [f'--gpus="device={",".join(cards)}"']
 
     def _run(self, options: list[str], image: str, arguments: list[str]) -> list[str]:
-        """Like a job outside, it has the host's network and shared memory, unless configured."""
-        defaults = {
-            "--network": "host",
-            "--ipc": "host",
-            "--user": self._user,
-            "--pids-limit": "0",
-            "--log-driver": "none",
-        }
+        """Like a job outside, it has the host's network and ample /dev/shm, unless configured."""
         chosen = {argument.partition("=")[0] for argument in self._extra_args}
+        defaults = {"--network": "host", "--user": self._user, "--log-driver": "none"}
+        if "--ipc" not in chosen:
+            defaults["--shm-size"] = str(psutil.virtual_memory().total // 2)
+        if self._limits_pids:
+            defaults["--pids-limit"] = "-1"
         return [
             *(self._program, "run", "--stop-timeout=0", "--security-opt=label=disable"),
             *(f"{flag}={value}" for flag, value in defaults.items() if flag not in chosen),
@@ -116,8 +117,14 @@ class Docker(Runtime):
 
 class Podman(Docker):
     def check(self) -> None:
-        info = _answer([self._program, "info", "--format={{.Host.CgroupControllers}}"])
-        self.limits_memory = "memory" in info
+        fields = ("Security.Rootless", "CgroupManager", "CgroupsVersion", "CgroupControllers")
+        template = " ".join(f"{{{{.Host.{field}}}}}" for field in fields)
+        info = _answer([self._program, "info", f"--format={template}"])
+        # A user has cgroups only where systemd hands them out.
+        has_cgroups = info.startswith(("false", "true systemd v2"))
+        self.limits_memory = has_cgroups and "memory" in info
+        # Its default of 2,048 counts threads, and a job on several cards may have more.
+        self._limits_pids = has_cgroups and "pids" in info
 
     def _cards(self, cards: Sequence[str]) -> list[str]:
         return [f"--device=nvidia.com/gpu={card}" for card in cards]

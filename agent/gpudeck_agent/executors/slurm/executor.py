@@ -44,7 +44,7 @@ class SlurmExecutor:
         return self._offer.describe(facts).model_copy(update={"warnings": warnings})
 
     def start(self, folder: AttemptFolder, assignment: Assignment, plan: Plan) -> None:
-        python = self._settings.python or sys.executable
+        python = os.path.expanduser(self._settings.python or sys.executable)
         script = shlex.join(["exec", python, "-I", "-S", "-Xutf8", str(self._bundle), folder.path])
         options = self._offer.options(assignment.claim, plan.max_wall_s, plan.grace_s)
         job = SlurmJob(folder, ["sbatch", *options, f"--chdir={self.root}", f"--wrap={script}"])

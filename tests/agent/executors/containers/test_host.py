@@ -79,6 +79,17 @@ def test_an_image_file_needs_apptainer_and_is_sought_from_the_jobs_folder(instal
     assert "./staged.sif" in wrapped(containers, tmp_path, "staged.sif").cmd
 
 
+@pytest.mark.parametrize(
+    ("info", "works"),
+    [("false cgroupfs v1", True), ("true systemd v2", True), ("true cgroupfs v2", False)],
+)
+def test_podman_is_asked_for_limits_only_where_it_has_cgroups(install, tmp_path, info, works):
+    containers = install(podman=f"echo {info} [cpu memory pids]")
+    cmd = wrapped(containers, tmp_path, claim=Claim(ram_gb=1)).cmd
+    assert (f"--memory={2**30}" in cmd, "--pids-limit=-1" in cmd) == (works, works)
+    assert containers.notes() == ([] if works else ["podman cannot enforce memory limits here."])
+
+
 def test_a_sweep_gets_its_image_once(install, tmp_path):
     containers = install(podman=f'echo "$1" >> {tmp_path}/calls')
     for _ in range(3):

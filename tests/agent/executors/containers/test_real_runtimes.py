@@ -65,6 +65,12 @@ def test_arguments_arrive_as_typed(start):
     assert (job.end().exit_code, job.log) == (0, "a b|$HOME||--rm|")
 
 
+def test_shared_memory_has_room_for_a_data_loader(start):
+    job = start("df -k /dev/shm | tail -n 1")
+    assert job.end().exit_code == 0
+    assert int(job.log.split()[1]) >= min(psutil.disk_usage("/dev/shm").total // 1024, 2**18)
+
+
 def test_standard_input_and_output_may_be_files(start, tmp_path):
     (tmp_path / "in").write_text("quiet\n")
     job = start(["tr", "a-z", "A-Z"], stdin=f"{tmp_path}/in", stdout=f"{tmp_path}/out")
