@@ -13,11 +13,10 @@ from gpudeck_tui.feed import Change, Feed, Row
 from gpudeck_tui.feed.history import Totals
 from gpudeck_tui.feed.outlooks import OutlookPoll
 from gpudeck_tui.header import Header
-from gpudeck_tui.layout import lay_out
+from gpudeck_tui.layout import Contents, lay_out
 from gpudeck_tui.logs.pane import LogPane
 from gpudeck_tui.preferences import Preferences
 from gpudeck_tui.queue.pane import QueuePane
-from gpudeck_tui.widgets.canvas import Canvas
 from gpudeck_tui.widgets.keybar import KeyBar
 from gpudeck_tui.widgets.pane import Pane
 from gpudeck_tui.widgets.prompt import Prompt
@@ -60,6 +59,7 @@ class Dashboard(JobKeys):
         self._pane: Pane = self.queue
         """The one in use, also while the prompt has the focus."""
         self._zoomed = False
+        self._most_lines = 0
         self._is_due = False
         self._keys_for: object = None
         feed.subscribe(self._changed)
@@ -197,9 +197,13 @@ class Dashboard(JobKeys):
 
     def _changed(self, change: Change) -> None:
         self.queue.apply(change)
-        if not self._is_due and self.is_attached:
+        # Readings come from each host every few seconds; the tick is soon enough for them.
+        is_news = change.jobs or not change.hosts
+        if change.is_snapshot:
+            self.call_next(self._redraw)
+        elif is_news and not self._is_due and self.is_attached:
             self._is_due = True
-            self.set_timer(0.001 if change.is_snapshot else _GATHER_S, self._redraw)
+            self.set_timer(_GATHER_S, self._redraw_jobs)
 
     def _cursor_moved(self) -> None:
         model = self.queue.model
@@ -211,14 +215,17 @@ class Dashboard(JobKeys):
             self._keys_for = keys_for
             self.refresh_bindings()
 
-    def _redraw(self) -> None:
+    def _redraw_jobs(self) -> None:
         self._is_due = False
         if self.is_current:
             self._arrange()
             self._cursor_moved()
-            canvases: list[Canvas] = [self._header, self._workers, *self._logs]
-            for canvas in canvases:
-                canvas.redraw()
+            self._header.redraw()
+
+    def _redraw(self) -> None:
+        self._redraw_jobs()
+        for pane in self._panes()[1:]:
+            pane.redraw()
 
     def _arrange(self) -> None:
         workers, pane = self._feed.workers.values(), self._pane
@@ -226,7 +233,9 @@ class Dashboard(JobKeys):
         width, height = self.size.width, self.size.height - header_height - 1
         focus = "logs" if pane in self._logs else pane.id or ""
         cards = sum(len(worker.gpus) for worker in workers)
-        layout = lay_out(width, height, len(workers), cards, len(self._logs), focus)
+        self._most_lines = max(self._most_lines, len(self.queue.model.listing))
+        contents = Contents(self._most_lines, len(workers), cards, len(self._logs))
+        layout = lay_out(width, height, contents, focus)
         parts: dict[str, Widget] = {
             "queue": self.queue,
             "workers": self._workers,

@@ -6,6 +6,8 @@ _FRAME = 2
 _WORKERS_WIDTH = (58, 104)
 _LEAST_LOG_WIDTH = 52
 _SHORT = 32
+_LEAST_QUEUE = 8
+_STEP = 5
 
 
 class Layout(NamedTuple):
@@ -17,21 +19,32 @@ class Layout(NamedTuple):
     workers_height: int
 
 
-def lay_out(width: int, height: int, hosts: int, cards: int, logs: int, focus: str) -> Layout:
-    full, compact = max(2, hosts + cards) + _FRAME, max(2, hosts) + _FRAME
+class Contents(NamedTuple):
+    queue_lines: int
+    hosts: int
+    cards: int
+    logs: int
+
+
+def lay_out(width: int, height: int, contents: Contents, focus: str) -> Layout:
+    full = max(2, contents.hosts + contents.cards) + _FRAME
+    compact = max(2, contents.hosts) + _FRAME
+    # In steps, so that the panes do not shift with each job that is submitted.
+    queue = max(_LEAST_QUEUE, (contents.queue_lines // _STEP + 1) * _STEP + _FRAME + 1)
+    most = height * 3 // 5
+    lower = min(most, max(full if full <= most else compact, height * 2 // 5, height - queue))
     narrowest, widest = _WORKERS_WIDTH
-    room = width - logs * _LEAST_LOG_WIDTH
-    if room >= narrowest:
-        wanted = full if full <= height * 3 // 5 else compact
-        lower = min(max(wanted, height * 2 // 5), height * 3 // 5)
-        share = width * 11 // 20 if cards else width // 3
-        return Layout(lower, max(narrowest, min(widest, room, share)), lower)
-    # In a short terminal the pane in use takes room from the others.
+    room = width - contents.logs * _LEAST_LOG_WIDTH
+    if room >= narrowest and full > lower * 2 // 5:
+        return Layout(lower, max(narrowest, min(widest, room, width * 11 // 20)), lower)
+    return _stacked(height, full, compact, queue, focus)
+
+
+def _stacked(height: int, full: int, compact: int, queue: int, focus: str) -> Layout:
+    """In a short terminal the pane in use takes room from the others."""
     grows = focus if height < _SHORT else ""
-    most = (
-        height * 3 // 5 if grows == "workers" else height // 4 if height < _SHORT else height // 3
-    )
+    most = int(height * (0.6 if grows == "workers" else 0.25 if height < _SHORT else 0.34))
     workers = full if full <= most else min(compact, most)
     left = height - workers
-    log = {"logs": left - 5, "workers": left // 3}.get(grows, left * 2 // 5)
+    log = {"logs": left - 5, "workers": left // 3}.get(grows, max(left * 2 // 5, left - queue))
     return Layout(workers + max(3, log), None, workers)

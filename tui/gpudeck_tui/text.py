@@ -1,5 +1,6 @@
 """Text for the screen. Users' words are never read as markup, and carry no control codes."""
 
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -16,6 +17,7 @@ Line = list[Segment]
 """One row of a pane."""
 
 _LONGEST_COMMAND = 400
+_USUAL_START = re.compile(r"(?:\S*/)?(?:python[\d.]* (?:-u )?([^-].*)|(?:ba)?sh -c '(.+)')$")
 
 
 def plain(text: str, style: Style | str = "") -> Text:
@@ -32,6 +34,12 @@ def command(cmd: Sequence[str]) -> str:
     """The start of a command, on one line."""
     words = [word[:_LONGEST_COMMAND] for word in cmd[:_LONGEST_COMMAND]]
     return one_line(shlex.join(words)[:_LONGEST_COMMAND])
+
+
+def shortened(command: str) -> str:
+    """Without the `python` or `bash -c` that most commands begin with."""
+    found = _USUAL_START.match(command)
+    return (found[1] or found[2]).replace("'\"'\"'", "'") if found else command
 
 
 def clip(text: str, width: int) -> str:

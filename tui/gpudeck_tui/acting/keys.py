@@ -140,6 +140,6 @@ class JobKeys(InOrder[None]):
                 Segment(fit(str(state), 12), state.style(ink)),
                 Segment(f"{fit(row.owner, owner_width)}  ", ink.muted),
             ]
-            lines.append(as_text([*start, Segment(row.label, ink.text)]))
+            lines.append(as_text([*start, Segment(row.name or row.command, ink.text)]))
         more = len(rows) - len(listed)
         return lines + [Text(f"and {more:,} more", ink.muted)] * (more > 0)

@@ -9,7 +9,7 @@ import msgspec
 from gpudeck.drawn import one_line
 from gpudeck.wire.job import Job, JobRow
 from gpudeck.wire.state import State
-from gpudeck_tui.text import command
+from gpudeck_tui.text import command, shortened
 
 
 class Row(msgspec.Struct, frozen=True, gc=False):
@@ -36,7 +36,9 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     started_at: float | None
     finished_at: float | None
     exit_code: int | None
+    reason: str | None
     ending: str | None
+    """The reason as a sentence."""
     array_id: int | None
     array_index: int | None
     array_size: int | None
@@ -65,6 +67,7 @@ class Row(msgspec.Struct, frozen=True, gc=False):
             started_at=_seconds(job.started_at),
             finished_at=_seconds(job.finished_at),
             exit_code=job.exit_code,
+            reason=_shared(job.termination_reason),
             ending=_shared(job.termination_detail or job.termination_reason),
             array_id=job.array_id,
             array_index=job.array_index,
@@ -73,7 +76,7 @@ class Row(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def label(self) -> str:
-        return self.name or self.command
+        return self.name or shortened(self.command)
 
     @property
     def standing(self) -> str:

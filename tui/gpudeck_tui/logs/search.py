@@ -1,13 +1,15 @@
 """Finds text in a log of any size, a block at a time. Case does not count."""
 
+import re
 from collections.abc import Callable, Iterator
 
-from gpudeck.drawn import LINE_BYTES, strip_controls
+from gpudeck.drawn import LINE_BYTES
 from gpudeck_tui.logs.paint import text_of
 from gpudeck_tui.logs.reader import BLOCK, Reader
 from gpudeck_tui.logs.window import Window
 
-_SCAN_BLOCK = 16 * BLOCK
+_SCAN_BLOCK = 32 * BLOCK
+_CODE = re.compile(rb"\x1b\[[0-9;:]*[mK]")
 
 
 async def find(
@@ -49,8 +51,11 @@ def _in_block(
 
 
 def _may_hold(data: bytes, needle: str) -> bool:
-    text = data.decode(errors="replace")
-    return needle in (strip_controls(text) if "\x1b" in text else text).lower()
+    """A quick look, which spares most blocks from being drawn."""
+    data = _CODE.sub(b"", data)
+    if needle.isascii():
+        return needle.encode() in data.lower()
+    return needle in data.decode(errors="replace").lower()
 
 
 def _among(window: Window, rows: range | list[int], needle: str) -> int | None:

@@ -8,14 +8,24 @@ from rich.segment import Segment
 from gpudeck.drawn import one_line
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck.wire.job import Outlook
-from gpudeck.wire.state import State
+from gpudeck.wire.state import Ending, State
 from gpudeck_tui.feed import Array, Row
 from gpudeck_tui.feed.outlooks import OutlookPoll
 from gpudeck_tui.queue.listing import Entry
 from gpudeck_tui.queue.model import QueueModel
 from gpudeck_tui.states import LOOKS, Look, look
-from gpudeck_tui.text import Line, clock_time, eta, joined, place
+from gpudeck_tui.text import Line, clock_time, eta, joined, place, shortened
 from gpudeck_tui.theme import Palette
+
+_CAUSES: dict[str, str] = {
+    Ending.CUDA_OUT_OF_MEMORY: "CUDA OOM",
+    Ending.OUT_OF_MEMORY: "no RAM",
+    Ending.WALL_TIMEOUT: "time limit",
+    Ending.IDLE_TIMEOUT: "idle limit",
+    Ending.PROGRAM_MISSING: "no program",
+    Ending.FOLDER_MISSING: "no folder",
+    Ending.CANCELLED: "",
+}
 
 
 @dataclass
@@ -23,6 +33,8 @@ class Cells:
     """All but the progress bar, which depends on its column's width."""
 
     texts: dict[str, Line]
+    is_command: bool
+    """It has no name, and goes by its command."""
     fraction: float | None = None
     tally: Mapping[State, int] | None = None
 
@@ -55,7 +67,9 @@ class Painter:
         texts["finish"] = self._time(
             row.finished_at, self.outlooks.moment(outlook.eta_finish_p50_s)
         )
-        return Cells(texts, fraction=outlook.progress)
+        if row.state.is_final and texts["note"]:
+            texts["brief"] = [Segment(_cause(row), texts["note"][0].style)]
+        return Cells(texts, is_command=not row.name, fraction=outlook.progress)
 
     def _array(self, array: Array, face: Row) -> Cells:
         ink, listing = self.ink, self.model.listing
@@ -74,15 +88,15 @@ class Painter:
         texts["where"] = [Segment(where, ink.text)] if hosts else []
         ended_at = None if array.is_live else face.finished_at
         texts["finish"] = self._time(ended_at, self.outlooks.array_ends_at(array.id))
-        return Cells(texts, tally=tally)
+        return Cells(texts, is_command=not array.name, tally=tally)
 
     def _shared(self, row: Row, name: str | None, command: str, state: Look) -> dict[str, Line]:
         ink = self.ink
         style = ink.muted if row.state.is_final else ink.text
-        label = [Segment(name or command, style)]
+        label = [Segment(name or shortened(command), style)]
         return {
             "name": label,
-            "command": [Segment(command, ink.muted)] if name else [],
+            "command": [Segment(command, ink.muted)],
             "owner": [Segment(row.owner, ink.muted)],
             "project": [Segment(row.project or "", ink.muted)],
             "state": [Segment(str(state), state.style(ink))],
@@ -142,6 +156,13 @@ def asks(row: Row) -> str:
     if row.gpus:
         return f"{row.gpus}×{size or 'GPU'}"
     return size or f"{row.cpus:g} CPU"
+
+
+def _cause(row: Row) -> str:
+    """In a word or two, for where the sentence has no room."""
+    if row.reason in (Ending.EXIT_CODE, Ending.SIGNAL, None):
+        return "" if row.exit_code is None else f"exit {row.exit_code}"
+    return _CAUSES.get(row.reason or "", (row.reason or "").replace("_", " "))
 
 
 def _look(row: Row, outlook: Outlook) -> Look:

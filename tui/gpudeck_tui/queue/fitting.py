@@ -26,14 +26,16 @@ def needs(rows: list[Cells]) -> dict[str, int]:
 def fitted(cells: Cells, widths: Mapping[Column, int], gap: int, ink: Palette) -> Line:
     sizes = {column.name: size for column, size in widths.items()}
     texts = cells.texts | {"progress": _progress(cells, sizes.get("progress", 0), ink)}
-    if not texts["command"] and width_of(texts["name"]) > sizes["name"]:
+    if cells.is_command and width_of(texts["name"]) > sizes["name"]:
         *lead, command = texts["name"]
         texts["name"] = [*lead, Segment(_gist(command.text), command.style)]
     drawn = {c.name: fit_line(texts.get(c.name, []), n, right=c.right) for c, n in widths.items()}
     if "note" not in sizes and texts["note"]:
         spare = [name for name in _spare_columns(cells, texts) if name in sizes]
         room = sum(sizes[name] + gap for name in spare) - gap
-        drawn |= {name: [] if n else fit_line(texts["note"], room) for n, name in enumerate(spare)}
+        is_cut = width_of(texts["note"]) > room and len(spare) == 1
+        note = texts.get("brief", texts["note"]) if is_cut else texts["note"]
+        drawn |= {name: [] if n else fit_line(note, room) for n, name in enumerate(spare)}
     return joined(drawn.values(), Segment(" " * gap))
 
 
@@ -52,7 +54,7 @@ def _gist(command: str) -> str:
         program, *arguments = inner_command(shlex.split(command))
     except ValueError:
         return command
-    return " ".join([basename(program), *arguments])
+    return " ".join([basename(program) or program, *arguments])
 
 
 def _progress(cells: Cells, width: int, ink: Palette) -> Line:

@@ -113,8 +113,7 @@ def _corner(model: QueueModel, ink: Palette) -> Line:
 def _foot(cells: Cells, shown: set[str], ink: Palette) -> Line:
     """What the row under the cursor had no room for."""
     hidden = [name for name in ("owner", "asks") if name not in shown]
-    parts = [cells.texts[name] for name in (*hidden, "note")]
-    parts.append(cells.texts["command"] or [Segment(cells.texts["name"][-1].text, ink.muted)])
+    parts = (cells.texts[name] for name in (*hidden, "note", "command"))
     return joined(parts, Segment(" · ", ink.faint))
 
 

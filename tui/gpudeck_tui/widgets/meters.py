@@ -1,6 +1,7 @@
 """Bars and sparklines. Each part has a shape of its own, so none depends on colour."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rich.segment import Segment
@@ -44,14 +45,15 @@ def vram_bar(card: Gpu, width: int, ink: Palette) -> Line:
 
 
 def pooled_vram_bar(cards: Sequence[Gpu], width: int, ink: Palette) -> Line:
-    amounts = [
-        sum(card.used_gb for card in cards),
-        sum(card.reserved_gb for card in cards),
-        sum(card.outside_gb for card in cards),
-        sum(card.free_gb for card in cards),
-    ]
+    parts = [(card.used_gb, card.reserved_gb, card.outside_gb, card.free_gb) for card in cards]
+    amounts = tuple(round(sum(part), 1) for part in zip((0, 0, 0, 0), *parts, strict=True))
+    return list(_vram_bar(amounts, width, ink))
+
+
+@lru_cache(maxsize=2048)
+def _vram_bar(amounts: tuple[float, ...], width: int, ink: Palette) -> Line:
     # A desktop's few hundred MB would otherwise take a cell of even the smallest bar.
-    least = sum(amounts) / max(1, width) / 4
+    least = sum(amounts) / max(4, width) / 4
     looks = _vram_looks(ink).values()
     *taken, free = (Part(gb, *look) for gb, look in zip(amounts, looks, strict=True))
     # In the smallest bars, that a card is taken matters more than how much of it is left.

@@ -18,7 +18,7 @@ _ONLINE = Look("●", "", "good")
 _DRAINING = Look("‖", "draining", "warn")
 _SILENT = {"stale": Look("?", "stale", "warn"), "offline": Look("✗", "offline", "bad")}
 _MAKER = re.compile(
-    r"NVIDIA |GeForce |Tesla |-SXM\d?|[- ]PCIE|[- ]\d+GB( HBM\d\w?)?", re.IGNORECASE
+    r"NVIDIA |GeForce |Tesla |-SXM\d?|[- ]PCIE|[- ]\d+GB?\b( HBM\d\w?)?", re.IGNORECASE
 )
 _SLIGHT_GB = 0.5
 

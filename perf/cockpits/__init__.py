@@ -1,0 +1,1 @@
+"""What perf/cockpit.py needs: a busy lab, and a terminal to run the cockpit in."""

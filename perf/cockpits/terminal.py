@@ -1,0 +1,76 @@
+"""The real `gpudeck` command in a pseudo-terminal, timed from outside."""
+
+import os
+import re
+import subprocess
+import sys
+import termios
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_STYLE = re.compile(rb"\x1b\[[0-9;]*m")
+_KEPT_BYTES = 2**20
+_PATIENCE_S = 300
+
+
+class Terminal:
+    def __init__(self, descriptor: int, pid: int, started_at: float) -> None:
+        self._descriptor, self._process = descriptor, psutil.Process(pid)
+        self._output, self._since, self._heard_at = b"", started_at, started_at
+        self._news = threading.Condition()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def press(self, keys: str) -> None:
+        with self._news:
+            self._output, self._since = b"", time.perf_counter()
+        os.write(self._descriptor, keys.encode())
+
+    def wait_for(self, pattern: str) -> tuple[float, re.Match[bytes]]:
+        """Seconds from the last key, or the start, until the text was written to the terminal."""
+        wanted = re.compile(pattern.encode())
+        with self._news:
+            found = self._news.wait_for(lambda: wanted.search(self._output), _PATIENCE_S)
+            if not found:
+                raise SystemExit(f"The cockpit never showed {pattern!r}.")
+            return self._heard_at - self._since, found
+
+    def cpu_seconds(self) -> float:
+        return float(sum(self._process.cpu_times()[:2]))
+
+    def memory_mb(self) -> float:
+        return self._process.memory_info().rss / 2**20
+
+    def _read(self) -> None:
+        with suppress(OSError):
+            while data := os.read(self._descriptor, 2**16):
+                with self._news:
+                    self._heard_at = time.perf_counter()
+                    self._output = (self._output + _STYLE.sub(b"", data))[-_KEPT_BYTES:]
+                    self._news.notify()
+
+
+@contextmanager
+def cockpit(env: Mapping[str, str], columns: int, rows: int) -> Iterator[Terminal]:
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (rows, columns))
+    looks = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "LANG": "C.UTF-8"}
+    size = {"COLUMNS": str(columns), "LINES": str(rows)}
+    started_at = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "gpudeck_cli"],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env={**os.environ, **env, **looks, **size},
+        start_new_session=True,
+    ) as process:
+        os.close(theirs)
+        try:
+            yield Terminal(ours, process.pid, started_at)
+        finally:
+            process.kill()
+            os.close(ours)
