@@ -10,7 +10,6 @@ from gpudeck.client.blocking import Client
 from gpudeck.client.following import POLL_S, LogCursor
 from gpudeck.errors import Unreachable
 from gpudeck.wire.job import Job, LogChunk
-from gpudeck.wire.state import State
 from gpudeck_cli.show.jobs import ending
 from gpudeck_cli.terminal import say
 
@@ -71,19 +70,20 @@ class Follower:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._said_waits: set[bool] = set()
+        self._said: set[str] = set()
 
     def copy(self, cursor: LogCursor, *, one_attempt: bool = False) -> None:
         wait_s = _QUIET_WAIT_S
         while not cursor.done:
+            due = time.monotonic() + wait_s / 2
             chunk = self._read(cursor, wait_s)
             write_bytes(cursor.advance(chunk))
             if cursor.attempt != chunk.attempt:
                 if one_attempt:
                     return
                 say(f"Job {cursor.job_id} runs again, as attempt {cursor.attempt}.", "yellow")
-            elif chunk.state is State.QUEUED:
-                self._explain_wait(cursor.job_id)
+            elif not (chunk.data or cursor.done) and time.monotonic() > due:
+                self._explain_silence(cursor.job_id)
             wait_s = POLL_S
 
     def _read(self, cursor: LogCursor, wait_s: float) -> LogChunk:
@@ -94,12 +94,19 @@ class Follower:
             )
         )
 
-    def _explain_wait(self, job_id: int) -> None:
-        """Once for the queue, and once more if it comes to a hold."""
+    def _explain_silence(self, job_id: int) -> None:
+        """Each cause is said once, though its figures change and an array's members share it."""
         job = outlast(lambda: self._client.job(job_id))
-        if job.wait_reason and job.held not in self._said_waits:
-            self._said_waits.add(job.held)
-            say(f"Job {job_id} is queued: {job.wait_reason.rstrip('.')}.", "dim")
+        if job.unreachable:
+            cause, text = "silent", f"{job.worker} is silent; job {job_id} may well be running."
+        elif job.wait_reason:
+            cause = "held" if job.held else job.state.value
+            text = f"Job {job_id} waits: {job.wait_reason.rstrip('.')}."
+        else:
+            return
+        if cause not in self._said:
+            self._said.add(cause)
+            say(text, "yellow" if job.unreachable else "dim")
 
 
 def write_bytes(data: bytes) -> None:

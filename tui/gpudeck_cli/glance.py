@@ -39,7 +39,7 @@ class _Listed:
         self.state = State(fields["state"])
         self.requires = SimpleNamespace(**fields["requires"])
 
-    def model_dump(self, mode: str) -> dict[str, Any]:
+    def model_dump(self) -> dict[str, Any]:
         return self._fields
 
 

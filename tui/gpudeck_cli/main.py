@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.version import __version__
 from gpudeck_cli import commands
-from gpudeck_cli.lean import skip_unused_imports
+from gpudeck_cli.lean import loading, skip_unused_imports
 from gpudeck_cli.parser import Parser, UsageError, is_text
 from gpudeck_cli.terminal import drop_output, prepare_streams, say
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     prepare_streams()
     try:
         try:
-            return _run(sys.argv[1:] if argv is None else argv) or 0
+            return _run(sys.argv[1:] if argv is None else argv, owns_process=argv is None) or 0
         finally:
             sys.stdout.flush()
     except GpudeckError as error:
@@ -52,7 +53,7 @@ def _explain(error: GpudeckError) -> None:
         say(str(error))
 
 
-def _run(words: Sequence[str]) -> int | None:
+def _run(words: Sequence[str], *, owns_process: bool = False) -> int | None:
     if "_ARGCOMPLETE" in os.environ:
         from gpudeck_cli.commands.completion import complete
 
@@ -71,7 +72,9 @@ def _run(words: Sequence[str]) -> int | None:
         guess = did_you_mean(commands.ELSEWHERE.get(verb, verb), commands.SUMMARIES)
         raise UsageError(f"There is no command {verb!r}{guess}; see `gpudeck --help`.")
     parser = Parser(f"gpudeck {verb}")
-    return commands.declare(verb, parser).run(parser.read(rest, args))
+    with loading() if owns_process else nullcontext():
+        command = commands.declare(verb, parser)
+    return command.run(parser.read(rest, args))
 
 
 def _require_text(words: Sequence[str]) -> None:

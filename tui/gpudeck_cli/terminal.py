@@ -9,7 +9,8 @@ import os
 import sys
 import textwrap
 from contextlib import suppress
-from typing import TextIO
+from datetime import datetime
+from typing import Any, TextIO
 
 from gpudeck.drawn import one_line
 
@@ -55,7 +56,12 @@ def warn(text: str) -> None:
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
     """Models, or lists and dicts of them, in ASCII."""
-    print(json.dumps(value, indent=indent, default=lambda model: model.model_dump(mode="json")))
+    print(json.dumps(value, indent=indent, default=_for_json))
+
+
+def _for_json(value: Any) -> object:
+    """Times are written as the broker writes them."""
+    return value.isoformat() if isinstance(value, datetime) else value.model_dump()
 
 
 def paint(text: str, style: str, stream: TextIO) -> str:

@@ -1,7 +1,7 @@
 import subprocess
 from pathlib import Path
 
-from tests.support.cli import Cli
+from tests.support.cli import Cli, finish
 from tests.support.waiting import until
 
 
@@ -113,7 +113,10 @@ def test_a_silent_worker_is_shown_and_can_be_forgotten(broker, tmp_path):
     broker.let_pass(120)
     until(lambda: "unreachable" in cli.ok("list").out)
     assert "online" not in cli.ok("workers").out
+    follower = cli.spawn("logs", "-f", job_id, bufsize=0)
+    assert b"gpu1 is silent" in follower.stderr.readline()
     cli.ok("forget", "gpu1")
+    assert "orphaned" in finish(follower).err
     assert "orphaned" in cli.fails("wait", job_id)
 
 

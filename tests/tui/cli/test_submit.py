@@ -51,6 +51,14 @@ def test_wait_exits_with_the_jobs_code(deck, flags, line, code):
     assert deck("submit", "--wait", *flags, "--shell", "--", line).code == code
 
 
+def test_wait_says_what_keeps_the_job(deck):
+    waiter = deck.spawn("submit", "--wait", "--hold", "--", "echo", "at last", bufsize=0)
+    job_id = waiter.stderr.readline().split()[-1].strip(b".").decode()
+    assert b"waits: held" in waiter.stderr.readline()
+    deck.ok("release", job_id)
+    assert finish(waiter) == (0, b"at last\n", "")
+
+
 def test_wait_follows_a_retry(deck):
     line = "echo try $GPUDECK_ATTEMPT; test $GPUDECK_ATTEMPT = 1"
     assert output(deck, "--retries", 1, "--shell", "--", line) == "try 0\ntry 1\n"

@@ -69,9 +69,7 @@ def run(args: Namespace) -> None:
         say(f"{len(jobs):,} of {total:,} jobs; --limit or --all shows more.", "dim")
 
 
-def _fetch(
-    client: Glance, args: Namespace, filters: dict[str, Any]
-) -> tuple[list[Job], int]:
+def _fetch(client: Glance, args: Namespace, filters: dict[str, Any]) -> tuple[list[Job], int]:
     limit = args.limit or (limits.PAGE_SIZE if args.json else _SCREENFUL)
     page = client.jobs(states=args.state, limit=min(limit, limits.PAGE_SIZE), **filters)
     jobs = page.jobs

@@ -60,7 +60,7 @@ def _show(
 
 
 def _timed(client: Client, item: Job | ArrayStatus) -> dict[str, object]:
-    return {**item.model_dump(mode="json"), "timings": client.timings(_id(item))}
+    return {**item.model_dump(), "timings": client.timings(_id(item))}
 
 
 def _id(item: Job | ArrayStatus) -> int:
