@@ -4,11 +4,14 @@ import shutil
 import stat
 import subprocess
 import tomllib
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from gpudeck import JobRequest
+from gpudeck_cli.fleet.build import Build
+from tests.support.broker import ThreadBroker
 from tests.support.cli import Cli, is_alive
 from tests.support.sshd import sshd
 from tests.support.systemd import StandIn
@@ -125,12 +128,30 @@ def test_with_systemd_it_is_a_service_and_a_failed_upgrade_is_undone(broker, cli
     assert systemd.is_enabled(UNIT) and psutil.Process(systemd.pid(UNIT)) == agent_process(sshd)
     unit = (sshd.home / ".config/systemd/user" / UNIT).read_text()
     assert "KillMode=process" in unit and saved(sshd)["token"] not in unit
-    job_id, before = start_long_job(broker, tmp_path), saved(sshd)
+    before, agent = saved(sshd), agent_process(sshd)
 
     said = cli.fails(*add(sshd, "--tag", "x" * 300))
-    assert "tags" in said and "back on its earlier build" in said
+    assert "tags" in said and "nothing was changed" in said and agent_process(sshd) == agent
+    with ThreadBroker(tmp_path / "stranger") as stranger:
+        said = cli.fails(*add(sshd, "--broker-url", stranger.url))
+    assert "token" in said and "back on its earlier build" in said
     assert saved(sshd) == before
-    assert_it_went_on(broker, job_id, tmp_path)
+    assert_it_went_on(broker, start_long_job(broker, tmp_path), tmp_path)
+
+
+def test_a_library_that_does_not_fit_the_host_comes_from_its_own_index(cli, sshd, monkeypatch):
+    build = Build.running()
+    library = next(each for each in build.libraries if each.name == "psutil")
+    foreign = replace(library, tags=("cp39-cp39-manylinux2014_s390x",))
+    libraries = tuple(foreign if each is library else each for each in build.libraries)
+    monkeypatch.setattr(Build, "running", lambda: replace(build, libraries=libraries))
+    (index := sshd.home / ".config/pip").mkdir(parents=True)
+    (index / "pip.conf").write_text(f"[install]\nno-index = true\nfind-links = {index}\n")
+
+    said = cli.fails(*add(sshd))
+    assert "package index" in said and "psutil" in said
+    (index / library.file_name).write_bytes(library.data)
+    assert "Added" in cli.ok(*add(sshd)).out
 
 
 def test_a_systemd_that_would_end_jobs_at_logout_is_not_used(cli, sshd):
@@ -154,7 +175,6 @@ def test_each_obstacle_is_named_before_anything_is_installed(broker, cli, sshd):
     assert "cannot reach the broker" in cli.fails(*add(sshd, "--broker-url", not_a_broker))
     assert "Another agent is online as busy" in cli.fails(*add(sshd, "--name", "busy"))
     assert "A person's token" in cli.fails(*add(sshd, "--name", "ana"))
-    assert "name must" in cli.fails(*add(sshd, "--name", "a/b"))
     (sshd.bin / "python3").unlink()
     assert "2 of 2 hosts failed" in cli.fails(
         "fleet", "add", "box", "box", *sshd.flags, "--python", "python3"

@@ -71,12 +71,13 @@ def _start(state, unit):
 
 def _main(state, *words):
     match words:
-        case ("systemctl", "--user", "show-environment" | "daemon-reload"):
+        case ("systemctl", "--user", "show-environment" | "daemon-reload" | "reset-failed", *_):
             pass
         case ("systemctl", "--user", "enable", unit):
             (state / f"{unit}.enabled").touch()
-        case ("systemctl", "--user", "restart", unit):
+        case ("systemctl", "--user", "stop", unit):
             _stop(state, unit)
+        case ("systemctl", "--user", "start", unit):
             _start(state, unit)
         case ("systemctl", "--user", "disable", "--now", unit):
             _stop(state, unit)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
@@ -14,8 +14,16 @@ from gpudeck.wire.worker import WorkerState
 
 LONGEST_WAIT_S = 300
 
-Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID)]
-Jobs = Annotated[Parent, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # it would be read as job 1
+        raise ValueError("give an id, not true or false")
+    return value
+
+
+Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID), BeforeValidator(_not_a_switch)]
+Ref = Annotated[Parent, BeforeValidator(_not_a_switch)]
+Jobs = Annotated[Ref, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
 Wait = Annotated[
     float, Field(ge=0, le=LONGEST_WAIT_S, description="Wait at most this long for the end.")
 ]
@@ -38,7 +46,7 @@ class Submit(JobRequest):
 
 
 class Status(Typed):
-    job_id: Parent = Field(description='An id (7) or an array ("A42").')
+    job_id: Ref = Field(description='An id (7) or an array ("A42").')
     wait_s: Wait = 0
 
 

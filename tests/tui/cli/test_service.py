@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import stat
 import subprocess
 import sys
@@ -83,12 +84,15 @@ def test_a_terminal_of_a_remote_broker_gets_only_an_agent_and_the_token_stays_pr
     assert Record.read(home, "agent") == Record(joined, {"tags": ["fast"], "cpus": 2})
 
 
-def test_mistakes_are_named_and_write_nothing(cli, units):
+def test_mistakes_are_named_and_write_nothing(cli, home, units):
     remote = {"GPUDECK_URL": "http://127.0.0.1:1"}
     assert "no broker" in cli.fails("service", "install", "agent")
     assert "no token" in cli.fails("service", "install", env=remote)
     assert "broker or agent" in cli.fails("service", "install", "worker")
     assert "the broker's" in cli.fails("service", "install", "agent", "--port", "9")
+    home.config_dir.mkdir()
+    home.config_file.write_text("[broker]\nprot = 1\n")
+    assert "line 2" in cli.fails("service", "install")
     assert not units.exists()
 
 
@@ -131,9 +135,9 @@ def test_services_take_over_from_the_background_while_a_job_runs(cli, home, syst
 
 
 @pytest.mark.slow
-def test_a_service_that_cannot_start_gives_its_last_words(cli, home, systemd):
-    home.config_dir.mkdir()
-    home.config_file.write_text("[broker]\nprot = 1\n")
-    said = cli.fails("service", "install", "broker")
-    assert "prot" in said and "journalctl" in said
+def test_a_service_that_cannot_start_gives_its_last_words(cli, systemd):
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        port = str(squatter.getsockname()[1])
+        said = cli.fails("service", "install", "broker", "--port", port)
+    assert port in said and "journalctl" in said
     assert f"{BROKER} is failed" in cli("doctor").out

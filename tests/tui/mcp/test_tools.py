@@ -140,7 +140,7 @@ def test_workers_are_listed_by_the_page_and_shown_one_by_one(ai, broker):
         broker.agent(f"gpu{n:02}", [80] * 8, listen=False).beat()
     page = ai("workers")
     assert (page["showing"], page["free_cards"]) == ("20 of 30", 240) and size(page) < 6000
-    assert page["workers"][0]["gpus"] == "8× Test card 80G"
+    assert page["workers"][0]["gpus"] == "8× Test card (80G)"
     assert len(ai("workers", host="gpu07")["cards"]) == 8
     assert "did you mean" in ai.fails("workers", host="gpu7")
     assert ai("submit", cmd=["a"], gpus=9, dry_run=True)["showing_hosts"] == "10 of 30"
@@ -179,6 +179,7 @@ def test_an_error_says_what_to_do_next(ai, broker):
     assert '"cwd": null' in ai.fails("submit", cmd=["a"], cwd="/data")
     assert "Call list" in ai.fails("status", job_id=99)
     assert "call list" in ai.fails("status", job_id="1-9")
+    assert "not true or false" in ai.fails("cancel", job_id=True)
     assert "did you mean 'status'" in ai.fails("stats")
     assert "gpudeck login" in ai.with_token("wrong").fails("list")
     assert "ask the user" in viewer.fails("submit", cmd=["a"])

@@ -31,7 +31,7 @@ _RUNTIME_FIXES = {
 def check_cards() -> Iterator[Finding]:
     with closing(open_cards(None, os.environ)) as source:
         cards, fault = source.read()
-    models = Counter(f"{c.model} {format_size(c.total_gb)}" for c in cards if not c.lost)
+    models = Counter(f"{c.model} ({format_size(c.total_gb)})" for c in cards if not c.lost)
     limit = os.environ.get("CUDA_VISIBLE_DEVICES")
     if fault:
         yield Finding("nvml", "fault", fault)

@@ -9,10 +9,10 @@ from typing import Any
 
 from gpudeck.client.blocking import Client
 from gpudeck.client.link import login_name
-from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
+from gpudeck_cli.doctor.settings import check_config
 from gpudeck_cli.fleet.remote import keeper
 from gpudeck_cli.local import agent, places, setup
 from gpudeck_cli.service import systemd
@@ -33,7 +33,10 @@ def usual_roles(home: Home) -> list[places.Role]:
 
 
 def install(home: Home, flags: dict[places.Role, dict[str, Any]], *, start: bool) -> None:
-    ConfigFile.read(home.config_file)
+    # What is running must not be stopped for something that cannot start.
+    for finding in check_config(home):
+        if finding.status == "fault":
+            raise GpudeckError(finding.detail)
     units = [Unit.find(role, home) for role in flags]
     records = {role: _record(home, role, given) for role, given in flags.items()}
     for unit in units:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import suppress
 
 from gpudeck.errors import GpudeckError
 from gpudeck_cli.service.units import Unit
@@ -39,7 +40,10 @@ def start(unit: Unit) -> None:
     """Now and at each boot. One that runs is restarted."""
     _systemctl("daemon-reload")
     _systemctl("enable", unit.name)
-    _systemctl("restart", unit.name)
+    _systemctl("stop", unit.name)
+    with suppress(GpudeckError):  # only so that `has_crashed` counts from here
+        _systemctl("reset-failed", unit.name)
+    _systemctl("start", unit.name)
 
 
 def remove(unit: Unit) -> None:

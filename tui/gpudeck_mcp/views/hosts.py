@@ -14,7 +14,7 @@ _BEST_FIRST = ("now", "wait", "never")
 
 
 def row(worker: Worker) -> Answer:
-    models = Counter(f"{gpu.model} {format_size(gpu.total_gb)}" for gpu in worker.gpus)
+    models = Counter(f"{gpu.model} ({format_size(gpu.total_gb)})" for gpu in worker.gpus)
     return {
         "host": worker.host,
         "state": worker.state,

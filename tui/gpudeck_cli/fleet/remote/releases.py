@@ -19,6 +19,16 @@ from typing import Self
 from gpudeck.errors import GpudeckError
 
 _TRIAL = "import gpudeck_agent.main, gpudeck_cli.main, gpudeck_cli.service.running"
+_CHECK = """
+import pathlib, sys
+from gpudeck.errors import GpudeckError
+from gpudeck.home import Home
+from gpudeck_agent.settings import AgentSettings
+try:
+    AgentSettings.read(Home.at(pathlib.Path(sys.argv[1])))
+except GpudeckError as error:
+    sys.exit(str(error))
+"""
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,9 @@ class Release:
         if fault := _fault([self.python, "-I", "-c", _TRIAL], self.folder):
             raise GpudeckError(f"This build does not run there ({fault}); try another --python.")
         (self.folder / "ready").touch()
+
+    def fault_in_settings(self, home: Path) -> str | None:
+        return _fault([self.python, "-I", "-c", _CHECK, str(home)], self.folder)
 
     def _installer(self) -> list[str]:
         if not _fault([self.python, "-m", "ensurepip"], self.folder):

@@ -92,6 +92,9 @@ class Steps:
             write_private(ca_file, certificate)
         trust = {"ca_file": str(ca_file) if certificate else None}
         save_settings(self._home.config_file, settings | trust)
+        if fault := self._release.fault_in_settings(self._home.state_dir):
+            write_private(self._home.config_file, self._config.text)
+            raise GpudeckError(f"Its settings will not do, so nothing was changed: {fault}.")
         self._run(self._release)
         return self._runner.describe() | {"command": str(self._home.state_dir / "gpudeck")}
 
