@@ -62,7 +62,8 @@ def test_one_broker_leads_until_it_lets_go(url, connect):
     assert ids(second.load().jobs) == [2]
 
 
-@pytest.mark.parametrize("when", ["idle", pytest.param("in a batch", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["idle", "in a batch"])
 def test_a_frozen_leader_is_replaced_and_changes_nothing_on_waking(postgres_url, connect, when):
     # Leads another database, in silence but for its pulse, while a standby tries as hard.
     quiet_url = shared_server().new_database()

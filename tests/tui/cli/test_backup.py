@@ -1,6 +1,7 @@
 from gpudeck import JobRequest
 from tests.support.broker import ThreadBroker
 from tests.support.cli import Cli
+from tests.support.waiting import until
 
 
 def test_a_live_brokers_backup_serves_from_another_home(broker, tmp_path):
@@ -26,6 +27,25 @@ def test_a_live_brokers_backup_serves_from_another_home(broker, tmp_path):
         again.client.release(staged.id)
         manifest = again.service.blobs.manifest(agent.running(staged.id).manifest)
         assert [file.path for file in manifest.files] == ["a"]
+
+
+def test_a_restore_leaves_later_work_running_and_says_what_it_cannot_know(broker, tmp_path):
+    agent, client = broker.agent(), broker.client
+    cli = Cli({"GPUDECK_HOME": broker.home.state_dir})
+    agent.running(client.submit(JobRequest(cmd=["early"])).id)
+    cli.ok("backup", tmp_path / "backup")
+    agent.finish(1)
+    agent.running(client.submit(JobRequest(cmd=["late"])).id)
+
+    broker.stop()
+    assert "already holds jobs" in cli.fails("restore", tmp_path / "backup")
+    for file in broker.home.broker_dir.glob("gpudeck.db*"):
+        file.unlink()
+    cli.ok("restore", tmp_path / "backup")
+    broker.start()
+    assert client.wait(1, timeout_s=60).state == "orphaned"
+    until(lambda: "unknown to this broker's database" in " ".join(client.workers()[0].warnings))
+    assert agent.stops == []
 
 
 def test_it_says_where_it_must_be_run(tmp_path):

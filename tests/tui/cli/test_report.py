@@ -15,7 +15,7 @@ def cli(broker):
 @pytest.fixture
 def history(broker):
     """A failure two days ago; now an array with one member running and one queued."""
-    agent = broker.agent("atlas", cards=[24])
+    agent = broker.agent("atlas", cards=[24], simulated=True)
     broker.ahead_s = -2 * 86400
     agent.finish(broker.client.submit(JobRequest(cmd=["old"], project="vision")).id, 1)
     broker.ahead_s = 0
@@ -51,6 +51,7 @@ def test_the_command_writes_one_file_or_says_why_not(cli, tmp_path):
     assert "No such file" in cli.fails("report", "-o", tmp_path / "missing/run.html")
     assert "with 2 jobs" in cli.ok("report", "-o", page, "--since", "7d").out
     assert "train 0" in page.read_text()
+    assert "atlas (simulated cards)" in page.read_text()
 
 
 def test_without_the_extra_it_names_it(tmp_path, monkeypatch):

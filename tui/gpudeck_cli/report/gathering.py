@@ -41,6 +41,8 @@ class Run:
     """Never empty. An attempt that is still running has no end."""
     hosts: dict[str, list[Sample]] = field(default_factory=dict)
     attempts: list[tuple[Bar, list[Sample]]] = field(default_factory=list)
+    simulated: set[str] = field(default_factory=set)
+    """The hosts whose cards are."""
     notes: list[str] = field(default_factory=list)
     """What was left out."""
 
@@ -97,6 +99,7 @@ def _add_hosts(client: Client, run: Run) -> None:
         busy[bar.worker] += round(run.seconds(bar))
     if len(busy) > MOST_HOSTS:
         run.notes.append(f"Curves are drawn for the {MOST_HOSTS} busiest of {len(busy):,} hosts.")
+    run.simulated = {worker.host for worker in client.workers() if worker.simulated}
     start, end = run.period()
     margin = timedelta(minutes=1)  # a reading on each side, so that the curves reach the edges
     for host in sorted(host for host, _ in busy.most_common(MOST_HOSTS)):

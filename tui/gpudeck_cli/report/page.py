@@ -29,7 +29,7 @@ def render(run: Run) -> str:
         period=f"{canvas.moment(start)} to {canvas.moment(end)} {canvas.zone}",
         totals=_totals(run),
         kinds=_legend(canvas.kinds),
-        hosts=_legend(canvas.hosts),
+        hosts=_legend({_host_name(run, host): ink for host, ink in canvas.hosts.items()}),
         notes=run.notes + ([] if curves else ["No resource readings are kept for this period."]),
         bokeh=Resources(mode="inline", components=["bokeh"]).js_raw,
         plots=json_item(stack([timeline(run, canvas), *curves])),
@@ -49,6 +49,10 @@ def _totals(run: Run) -> dict[str, str]:
         "Median run": format_duration(lengths[len(lengths) // 2]),
         "All runs": format_duration(sum(lengths)),
     }
+
+
+def _host_name(run: Run, host: str) -> str:
+    return f"{host} (simulated cards)" if host in run.simulated else host
 
 
 def _legend(colours: dict[str, str]) -> list[tuple[str, str | None]]:

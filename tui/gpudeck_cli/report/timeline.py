@@ -90,7 +90,7 @@ def _mark_bad_ends(plot: Any, shape: dict[str, Any], are_bad: list[bool]) -> Non
         line_width=2,
         hatch_pattern="/",
         hatch_color="white",
-        hatch_alpha=0.6,
+        hatch_alpha=0.4,
         hatch_weight=2,
         hatch_scale=14,
     )
