@@ -8,7 +8,7 @@ from gpudeck_tui.submit.verdict import progress_lines
 from gpudeck_tui.text import as_text
 from gpudeck_tui.theme import _palette
 from tests.support.cockpit import open_cockpit
-from tests.support.form import fill, open_form, submit
+from tests.support.form import fill, open_form, paste, submit
 
 
 @pytest.fixture
@@ -36,7 +36,9 @@ async def test_a_snapshot_is_offered_and_sent_as_it_is_at_the_submit(broker, her
 async def test_a_missing_file_is_told_at_its_field_until_it_is_there(broker, here):
     async with open_cockpit(broker) as seat:
         await open_form(seat)
-        await fill(seat, "true", files="data.csv")
+        await fill(seat, "true")
+        await seat.press("ctrl+o")
+        await paste(seat, "data.csv")
         await seat.sees("│ ✗ There is no file or folder 'data.csv'")
         (here / "data.csv").write_text("1")
         await submit(seat)

@@ -1,5 +1,8 @@
 import asyncio
 
+import pytest
+from textual import events
+
 from gpudeck import JobRequest
 from gpudeck_tui.submit.entry import Entry
 from gpudeck_tui.submit.fields import BY_FIELD
@@ -16,7 +19,9 @@ async def test_a_command_typed_at_80x24_runs_as_it_would_in_this_shell(broker, h
         await open_form(seat)
         await seat.sees("Type a command")
         await paste(seat, "printf '%s|' 'a b' '$HOME' ''")
-        await seat.press("tab", "enter", "7", "G")
+        await seat.press("tab", "enter", "G", "home")
+        await seat.sees("│ ✗ 'G' is not a size", "$ …")
+        await seat.press("7")
         await seat.sees("Starts now on atlas:0", "$ gpudeck submit --vram 7G -- printf '%s|'")
         await seat.press("ctrl+y")
         assert seat.app.clipboard == "gpudeck submit --vram 7G -- printf '%s|' 'a b' '$HOME' ''"
@@ -26,6 +31,7 @@ async def test_a_command_typed_at_80x24_runs_as_it_would_in_this_shell(broker, h
     assert (order.env["FOO"], broker.client.job(1).vram_gb) == ("bar", 7)
 
 
+@pytest.mark.slow
 async def test_the_preflight_follows_the_queue_and_says_why_each_host_cannot(broker):
     agent = broker.agent("atlas", [24])
     broker.agent("tiny", [8])
@@ -65,6 +71,7 @@ async def test_a_fault_behind_more_opens_it_and_takes_the_cursor(broker):
     assert broker.client.job(1).max_retries == 500
 
 
+@pytest.mark.slow
 async def test_every_field_is_behind_more_and_a_sweep_makes_an_array(broker):
     async with open_cockpit(broker, size=(110, 48)) as seat:
         await open_form(seat)
@@ -111,7 +118,9 @@ async def test_a_host_is_completed_and_a_near_miss_is_offered(broker):
     assert broker.client.job(1).host_pin == "atlas"
 
 
-async def test_earlier_commands_are_recalled_by_what_they_hold(broker):
+async def test_earlier_commands_are_recalled_by_what_they_hold_even_after_a_damaged_file(broker):
+    (broker.home.state_dir / "cockpit").mkdir()
+    (broker.home.state_dir / "cockpit" / "form.json").write_bytes(b'{"commands": [\xff')
     async with open_cockpit(broker, size=SMALL) as seat:
         for line in ("echo one | wc", "echo two"):
             await open_form(seat)
@@ -122,6 +131,16 @@ async def test_earlier_commands_are_recalled_by_what_they_hold(broker):
         await seat.sees("-- echo two")
         await seat.press("down", "w", "c", "ctrl+r")
         await seat.sees("-- bash -c 'echo one | wc'", "runs through a shell")
+
+
+async def test_keys_that_arrive_in_one_piece_land_in_their_fields(broker):
+    keys = [*"nls", "tab", "enter", "2", "down", "down", "down", "x", "up", "8", "ctrl+s"]
+    async with open_cockpit(broker, size=SMALL) as seat:
+        for key in keys:
+            seat.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await seat.sees("Submitted job 1")
+    job = broker.client.job(1)
+    assert (job.cmd, job.vram_gb, job.name, job.ram_gb) == (["ls"], 2, "x", 8)
 
 
 async def test_a_slow_reply_about_older_text_is_dropped(broker):

@@ -19,7 +19,7 @@ async def test_a_rerun_changes_only_what_was_touched(broker):
 
 
 async def test_an_edit_keeps_the_id_and_an_emptied_field_is_reset(broker):
-    broker.client.submit(JobRequest(cmd=["train"], gpus=2, name="first"))
+    broker.client.submit(JobRequest(cmd=["train"], gpus=2, name="a\tb"))
     broker.client.hold(1)
     async with open_cockpit(broker) as seat:
         await open_form(seat, "E")
@@ -27,7 +27,7 @@ async def test_an_edit_keeps_the_id_and_an_emptied_field_is_reset(broker):
         await seat.sees("Edit job 1", "Waits: held", "Hold set")
         await submit(seat)
     [job] = broker.client.jobs().jobs
-    assert (job.cmd, job.gpus, job.name, job.held) == (["train", "--fast"], None, "first", True)
+    assert (job.cmd, job.gpus, job.name, job.held) == (["train", "--fast"], None, "a\tb", True)
 
 
 async def test_an_edit_of_a_job_that_started_meanwhile_is_refused_in_the_form(broker):

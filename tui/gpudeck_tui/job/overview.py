@@ -8,7 +8,7 @@ from gpudeck.drawn import one_line
 from gpudeck.refs import JobRef
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import typed_command
-from gpudeck.units import format_duration, plural
+from gpudeck.units import format_duration
 from gpudeck.wire.job import ArrayStatus, Job, Output
 from gpudeck.wire.state import State
 from gpudeck_tui.job.dossier import Dossier
@@ -20,7 +20,7 @@ from gpudeck_tui.theme import Palette
 from gpudeck_tui.widgets.meters import progress_bar
 
 _BAR = 16
-_NAMES_SHOWN = 6
+_NAMES_SHOWN = 3
 
 
 def headline(job: Job, now: float, simulated: bool, ink: Palette) -> Line:
@@ -103,9 +103,9 @@ def _request(job: Job) -> list[tuple[str, str | None]]:
         ("Folder", job.cwd or "a private one on the worker"),
         (
             "Files",
-            _some(list(job.files), "file") or (job.snapshot and f"snapshot {job.snapshot[:12]}"),
+            _some(list(job.files)) or (job.snapshot and f"snapshot {job.snapshot[:12]}"),
         ),
-        ("Variables", _some(list(job.env), "variable")),
+        ("Variables", _some(list(job.env))),
         ("Owner", job.owner),
         ("Array", None if job.array_id is None else member),
         ("Priority", str(job.priority)),
@@ -113,8 +113,9 @@ def _request(job: Job) -> list[tuple[str, str | None]]:
     ]
 
 
-def _some(names: list[str], noun: str) -> str:
-    return ", ".join(names) if len(names) <= _NAMES_SHOWN else plural(len(names), noun)
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
 
 
 def _times(job: Job, now: float) -> list[tuple[str, str | None]]:

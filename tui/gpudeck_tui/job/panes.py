@@ -26,9 +26,9 @@ class Panes(Widget):
     }
     """
     BINDINGS = [
-        Binding("tab", "step(1)", "pane", tooltip="The next pane; a digit goes straight to one"),
+        Binding("tab", "step(1)", "pane", tooltip="Next pane"),
         Binding("shift+tab", "step(-1)", "previous pane", show=False),
-        *(Binding(n, f"open({n})", "pane", show=False, system=True) for n in "12345"),
+        *(Binding(n, f"open({n})", "pane by its number", show=False) for n in "12345"),
     ]
 
     class Opened(Message):

@@ -32,8 +32,8 @@ class JobScreen(JobKeys):
     BINDINGS = [
         Binding("l", "log", "log", tooltip="Go to its whole log"),
         Binding("e", "why", "why", show=False, tooltip="Explain why it waits"),
-        Binding("left_square_bracket", "attempt(-1)", "earlier attempt", tooltip="In the plots"),
-        Binding("right_square_bracket", "attempt(1)", "later attempt", tooltip="In the plots"),
+        Binding("left_square_bracket", "attempt(-1)", "earlier", tooltip="Plot the attempt before"),
+        Binding("right_square_bracket", "attempt(1)", "later", tooltip="Plot the attempt after"),
         Binding("escape", "dismiss", "back"),
     ]
 

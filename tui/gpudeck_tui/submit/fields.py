@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from gpudeck.drawn import strip_controls
 from gpudeck.errors import BadValue
 from gpudeck.submitting import kinds
 from gpudeck.submitting.options import OPTIONS, Given, Option, default_of
@@ -68,6 +69,11 @@ def given(option: Option, text: str) -> Given:
     if option.kind is kinds.SWEEP:
         return split_words(text)
     return text.split() if option.kind.repeats else text
+
+
+def printable(text: str) -> str:
+    """As much of it as a field can hold."""
+    return strip_controls(text).replace("\t", " ").replace("\n", " ")
 
 
 def text_of(option: Option, value: Any) -> str:

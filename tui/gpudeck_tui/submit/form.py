@@ -48,8 +48,11 @@ class Form:
     def has_command(self) -> bool:
         return bool(self.draft.texts.get("cmd", "").strip())
 
-    def equivalent(self) -> str:
+    def equivalent(self) -> str | None:
+        """None while a field cannot be read: the command would silently lack it."""
         reading = self.read()
+        if reading.problems:
+            return None
         return equivalent_command(reading.fields, self.purpose.verb, reading.flags)
 
     def keep_draft(self) -> None:

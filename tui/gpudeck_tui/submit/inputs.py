@@ -2,18 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rich.text import Text
 from textual import events
-from textual.binding import Binding
+from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.reactive import reactive
 from textual.suggester import Suggester
 from textual.widget import Widget
 from textual.widgets import Input
 
-from gpudeck.drawn import strip_controls
+from gpudeck_tui.submit.fields import printable
 from gpudeck_tui.theme import palette
+
+# On each field itself: the scrolling keys that an Input inherits would pass them on out of turn.
+FIELD_KEYS: list[BindingType] = [
+    Binding("down", "app.focus_next", "next field", show=False),
+    Binding("up", "app.focus_previous", "previous field", show=False),
+]
 
 
 class Completer(Suggester):
@@ -31,6 +38,8 @@ class Completer(Suggester):
 
 
 class TextField(Input):
+    BINDINGS = FIELD_KEYS
+
     def __init__(self, value: str) -> None:
         super().__init__(printable(value), compact=True, select_on_focus=False)
         self.cursor_blink = False
@@ -82,6 +91,7 @@ class SwitchField(Widget, can_focus=True):
 
     BINDINGS = [
         Binding("space", "turn", "switch"),
+        Binding("enter", "app.focus_next", "next field", show=False),
         Binding("y", "put('yes')", "yes", show=False),
         Binding("n", "put('no')", "no", show=False),
         Binding("backspace,delete,ctrl+u", "put('')", "default", show=False),
@@ -119,11 +129,7 @@ class SwitchField(Widget, can_focus=True):
 
     def action_turn(self) -> None:
         order = ["", "no", "yes"] if self.placeholder.startswith("yes") else ["", "yes", "no"]
-        self.put(order[(order.index(self.value) + 1) % len(order)])
-
-
-def printable(text: str) -> str:
-    return strip_controls(text).replace("\t", " ").replace("\n", " ")
+        self.put(dict(pairwise(order)).get(self.value, ""))
 
 
 def _one_line(pasted: str) -> str:

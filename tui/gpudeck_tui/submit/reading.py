@@ -21,6 +21,7 @@ from gpudeck_tui.submit.fields import (
     Texts,
     as_sentence,
     given,
+    printable,
     text_of,
 )
 
@@ -42,7 +43,8 @@ class Reading:
 
 def texts_of(job: Job) -> dict[str, str]:
     texts = {option.field: text_of(option, value) for option, value in chosen_values(job).items()}
-    return texts | {"cmd": typed_command(job.cmd), "cwd": job.cwd or ""}
+    texts |= {"cmd": typed_command(job.cmd), "cwd": job.cwd or ""}
+    return {field: printable(text) for field, text in texts.items()}
 
 
 def read_form(texts: Texts, before: Texts) -> Reading:

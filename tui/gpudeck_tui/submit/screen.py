@@ -26,13 +26,14 @@ from gpudeck_tui.submit.inputs import CommandField, SwitchField
 from gpudeck_tui.submit.offers import KEYS
 from gpudeck_tui.submit.sheet import Sheet
 from gpudeck_tui.submit.verdict import Verdict, progress_lines, verdict_lines, welcome_lines
-from gpudeck_tui.text import plain
+from gpudeck_tui.text import clip, plain
 from gpudeck_tui.widgets.inorder import InOrder
 from gpudeck_tui.widgets.keybar import KeyBar
 
 _TYPING_PAUSE_S = 0.2
 _CHECK_EVERY_S = 3.0
 _TALL = 48
+_LONGEST_SHOWN = 1000
 
 
 class SubmitScreen(InOrder[int | None]):
@@ -103,7 +104,7 @@ class SubmitScreen(InOrder[int | None]):
     @on(SwitchField.Changed)
     def _edited(self) -> None:
         self._collect()
-        self._equal.update(plain(f"$ {self._form.equivalent()}"))
+        self._equal.update(plain(clip(f"$ {self._form.equivalent() or '…'}", _LONGEST_SHOWN)))
         self._sheet.entries["cwd"].disabled = self._form.read().is_staged
         self._sheet.count_hidden()
         if not self._sending:
@@ -128,8 +129,9 @@ class SubmitScreen(InOrder[int | None]):
 
     def action_copy(self) -> None:
         self._collect()
-        self.app.copy_to_clipboard(self._form.equivalent())
-        self.notify("Copied the command.")
+        if line := self._form.equivalent():
+            self.app.copy_to_clipboard(line)
+        self.notify("Copied the command." if line else "Mend the marked field first.")
 
     def action_reset(self) -> None:
         self._put(dict.fromkeys(self._collect(), "") | self._form.fresh_texts())

@@ -12,7 +12,7 @@ from textual.widgets import Static
 from gpudeck.wire.preflight import Problem
 from gpudeck_tui.submit.entry import Entry
 from gpudeck_tui.submit.fields import BY_FIELD, COMMON, Texts
-from gpudeck_tui.submit.inputs import Completer, TextField
+from gpudeck_tui.submit.inputs import FIELD_KEYS, Completer, TextField
 
 
 class More(Static, can_focus=True):
@@ -23,10 +23,7 @@ class More(Static, can_focus=True):
 
 
 class Sheet(VerticalScroll, can_focus=False):
-    BINDINGS = [
-        Binding("down", "app.focus_next", "next field", show=False),
-        Binding("up", "app.focus_previous", "previous field", show=False),
-    ]
+    BINDINGS = FIELD_KEYS
 
     def __init__(self, texts: Texts, left_out: Iterable[str]) -> None:
         super().__init__()
@@ -70,7 +67,8 @@ class Sheet(VerticalScroll, can_focus=False):
 
     async def toggle(self) -> None:
         await self.open(not self.is_open)
-        self.screen.set_focus(self._more, scroll_visible=False)
+        first = self.entries[next(f for f in self.fields if f not in COMMON)].field
+        self.screen.set_focus(first if self.is_open else self._more, scroll_visible=False)
         self.call_after_refresh(self._more.scroll_visible, animate=False, top=self.is_open)
 
     async def go_to(self, field: str) -> None:

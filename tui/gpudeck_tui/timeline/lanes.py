@@ -17,7 +17,7 @@ LaneKey = tuple[str, int | None]
 """A host and a card; None for the whole host, or for its jobs without a card."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Span:
     bar: Bar
     start: float
