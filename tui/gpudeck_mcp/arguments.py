@@ -42,7 +42,8 @@ class Submit(JobRequest):
 
     def request(self) -> JobRequest:
         given = {name: getattr(self, name) for name in self.model_fields_set - {"wait_s"}}
-        return JobRequest.model_construct(**{"submitted_via": "mcp"} | given)
+        given.setdefault("submitted_via", "mcp")
+        return JobRequest.model_construct(**given)
 
 
 class Status(Typed):

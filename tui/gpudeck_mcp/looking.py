@@ -60,7 +60,7 @@ async def why(broker: Broker, asked: arguments.OneJob) -> Answer:
 
 async def events(broker: Broker, asked: arguments.Events) -> Answer:
     """The latest events of jobs and workers, oldest first."""
-    found = await broker.events(**dict(asked) | {"limit": asked.limit + 1})
+    found = await broker.events(**asked.model_dump(exclude={"limit"}), limit=asked.limit + 1)
     shown = found[-asked.limit :] if asked.after_id is None else found[: asked.limit]
     answer: Answer = {"showing": showing(len(shown), len(found))}
     if len(found) > len(shown) and asked.after_id is None:

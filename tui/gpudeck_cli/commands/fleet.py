@@ -124,5 +124,5 @@ def _row(worker: Worker, drift: str) -> list[Cell]:
         worker.version,
         None if drift == "same" else Styled(drift, "yellow"),
         worker.running,
-        heard and f"{format_duration(seconds_between(heard))} ago",
+        f"{format_duration(seconds_between(heard))} ago" if heard else None,
     ]

@@ -23,7 +23,10 @@ def arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     if find_spec("mcp") is None:
-        raise GpudeckError("The MCP server needs the extra `mcp`; install gpudeck[mcp].")
+        raise GpudeckError(
+            "The MCP server needs the extra `mcp`; install gpudeck again with it, as in "
+            "`pip install '.[mcp]'` in its checkout."
+        )
     from gpudeck_mcp.main import run_server
 
     run_server(find_broker(args.url))

@@ -17,7 +17,8 @@ def serve(home: Home, role: places.Role) -> None:
     if role == "broker":
         from gpudeck_broker.main import run_broker
 
-        run_broker(home, **{"port": broker.last_port(home)} | record.flags)
+        record.flags.setdefault("port", broker.last_port(home))
+        run_broker(home, **record.flags)
     else:
         from gpudeck_agent.main import run_agent
 

@@ -67,7 +67,7 @@ class Unit:
     @property
     def is_installed(self) -> bool:
         """For this home, and not for another."""
-        return self.path.is_file() and self._mark in self.path.read_text(errors="replace")
+        return self.path.is_file() and self._mark in self.path.read_text("utf-8", "replace")
 
     def check_free(self) -> None:
         if self.path.exists() and not self.is_installed:
