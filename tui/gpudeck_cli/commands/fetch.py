@@ -1,6 +1,6 @@
 """Bring back what a job wrote in its private folder on the worker.
 
-One PATH of one job lands in the current folder; anything more goes into job-ID/.
+One PATH of one job is written to that path here; anything more goes into job-ID/.
 """
 
 from argparse import Namespace
