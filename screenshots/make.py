@@ -4,8 +4,7 @@ import argparse
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from render import Camera, camera
@@ -16,7 +15,6 @@ from gpudeck_cli.demo.fleet import DemoFleet, demo_fleet
 from gpudeck_tui.app import Cockpit
 from gpudeck_tui.feed import Feed
 
-SIZE = (156, 42)
 VIEWER = "ana"
 
 
@@ -54,36 +52,34 @@ async def until(find: Callable[[], int | None], what: str) -> int:
 
 
 async def take_all(fleet: DemoFleet, folder: Path) -> None:
-    async with AsyncClient(fleet.url, fleet.token) as client, camera(scale=1.5) as lens:
-
-        @asynccontextmanager
-        async def sitting(size: tuple[int, int] = SIZE) -> AsyncIterator[Sitting]:
+    async with AsyncClient(fleet.url, fleet.token) as client, camera(scale=2) as lens:
+        for scene, size in SCENES:
             app = Cockpit(Feed(client), fleet.home)
             async with app.run_test(size=size) as pilot:
-                yield Sitting(app, pilot, lens, folder)
-
-        async with sitting() as seat:
-            await dashboard_and_logs(seat)
-        async with sitting((80, 24)) as seat:
-            await seat.select("train.py --model", "running")
-            await seat.shoot("80x24")
-        async with sitting() as seat:
-            await views(seat)
-        async with sitting() as seat:
-            await seat.select("finetune.py", "queued")
-            await seat.press("ctrl+t", "2", "j")
-            await seat.shoot("light")
+                await scene(Sitting(app, pilot, lens, folder))
 
 
-async def dashboard_and_logs(seat: Sitting) -> None:
-    await seat.select("--batch-size", "failed")
+async def dashboard(seat: Sitting) -> None:
+    await seat.select("finetune.py", "running")
+    await seat.shoot("dashboard")
+    await seat.select("train.py --model", "running")
+    await seat.press("ctrl+t", "2", "j")
+    await seat.shoot("light")
+    await seat.press("ctrl+t")
+
+
+async def small(seat: Sitting) -> None:
+    await seat.select("train.py --model", "running")
+    await seat.shoot("80x24")
+
+
+async def logs(seat: Sitting) -> None:
+    await seat.select("train.py --model", "running")
     await seat.press("L")
     await seat.select("finetune.py", "running")
-    await seat.press("l", "z", "w", "/", *"warning", "enter")
+    await asyncio.sleep(1)
+    await seat.press("l", "z", "/", *"warning", "enter")
     await seat.shoot("logs")
-    await seat.press("escape", "G", "w", "z", "4", "L")
-    await seat.select("train.py --model", "running")
-    await seat.shoot("dashboard")
 
 
 async def views(seat: Sitting) -> None:
@@ -92,10 +88,25 @@ async def views(seat: Sitting) -> None:
     await seat.shoot("job")
     await seat.press("escape", "2", "enter")
     await seat.shoot("resources")
-    await seat.press("escape", "1", "t")
+    await seat.press("escape", "1")
+    await seat.select("finetune.py", "running")
+    await seat.press("t")
     await seat.shoot("timeline")
-    await seat.press("escape", "n", *"python train.py --model vit-l --epochs 30", "tab", "2")
+
+
+async def form(seat: Sitting) -> None:
+    await seat.select("finetune.py", "running")
+    await seat.press("n", *"python train.py --model vit-l --epochs 30", "tab", "tab", *"30G")
     await seat.shoot("form")
+
+
+SCENES = (
+    (dashboard, (160, 42)),
+    (small, (80, 24)),
+    (logs, (170, 34)),
+    (views, (150, 38)),
+    (form, (130, 24)),
+)
 
 
 def main() -> None:

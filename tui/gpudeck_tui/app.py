@@ -25,7 +25,7 @@ from gpudeck_tui.endings import Endings
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.preferences import load_preferences, save_preferences
 from gpudeck_tui.queue.order import ORDERS
-from gpudeck_tui.theme import PLAIN, THEMES
+from gpudeck_tui.theme import DARK, LIGHT, PLAIN, THEMES, log_colours
 from gpudeck_tui.widgets.inorder import InOrder
 
 _CHANGING = ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain")
@@ -50,6 +50,7 @@ class Cockpit(App[None]):
         self.preferences = load_preferences(home)
         self.orders = Orders(self, feed.client)
         Endings(self, feed, self.orders.cancelled)
+        self.ansi_theme_dark, self.ansi_theme_light = log_colours(DARK), log_colours(LIGHT)
         for theme in THEMES.values():
             self.register_theme(theme)
         self.theme = PLAIN.name if no_colour else self.preferences.theme or _likely_theme()

@@ -34,6 +34,7 @@ class Dashboard(JobKeys):
         Binding("l", "log", "log", tooltip="Go to the selected job's log"),
         Binding("e", "why", "why", tooltip="Explain why the job waits"),
         Binding("e", "open_job('why')", show=False),
+        Binding("enter", "open_job", show=False),
         Binding("L", "pin", "pin", tooltip="Pin the job's log beside the others, or unpin it"),
         Binding("t", "timeline", "timeline", tooltip="Open the timeline"),
         Binding("z", "zoom", "zoom", tooltip="Give this pane the whole screen, or undo that"),

@@ -29,11 +29,13 @@ class Endings:
 
     def _note(self, change: Change) -> None:
         for row in change.ended:
-            if row.id in self._expected and row.state is State.CANCELLED:
-                self._expected.remove(row.id)
-            elif row.owner == self._feed.caller.name and row.array_id:
+            is_expected = row.id in self._expected and row.state is State.CANCELLED
+            self._expected.discard(row.id)
+            if is_expected or row.owner != self._feed.caller.name:
+                continue
+            if row.array_id:
                 self._array_ids.add(row.array_id)
-            elif row.owner == self._feed.caller.name:
+            else:
                 self._rows.append(row)
         if self._rows or self._array_ids:
             self._tell_after(_GATHER_S)

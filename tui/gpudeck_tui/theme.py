@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from rich.style import Style
+from rich.terminal_theme import TerminalTheme
 from textual.app import App
 from textual.color import Color
 from textual.theme import BUILTIN_THEMES, Theme
@@ -93,6 +94,15 @@ PLAIN = replace(BUILTIN_THEMES["ansi-dark"], name="plain")
 THEMES = {theme.name: theme for theme in (DARK, LIGHT, PLAIN)}
 
 _MORE_SERIES = {True: ("#ff9e64", "#f58fd0", "#b7d36b"), False: ("#b5500b", "#b02a83", "#5d7300")}
+
+
+def log_colours(theme: Theme) -> TerminalTheme:
+    """The sixteen colours of a job's output, in tones that can be read on this theme."""
+    grey = theme.variables["text-muted"]
+    names = [grey, theme.error, theme.success, theme.warning, theme.primary, theme.accent]
+    names += [theme.secondary, theme.foreground, theme.background]
+    *inks, paper = (Color.parse(name or "").rgb for name in names)
+    return TerminalTheme(paper, inks[-1], inks, inks)
 
 
 def palette(app: App[Any]) -> Palette:

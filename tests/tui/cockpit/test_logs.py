@@ -41,7 +41,7 @@ async def test_the_log_follows_the_cursor_and_pinned_ones_stay(broker, agent, su
         assert "from beta" in seat.line_with("from alpha")
         await seat.burst("4L")
         await seat.sees_no("from alpha")
-        await seat.sees("4 Pinned  2")
+        await seat.sees("4 Pinned  job 2")
 
 
 async def test_scrolling_pauses_and_any_part_of_a_long_log_can_be_reached(broker, agent, submit):
@@ -72,15 +72,15 @@ async def test_scrolling_pauses_and_any_part_of_a_long_log_can_be_reached(broker
 async def test_wrap_copy_and_attempts(broker, agent, submit):
     job = submit("flaky", max_retries=1, retry_delay_s=0)
     agent.write(job, "first try " + "-" * 90 + " the end\n\x1b[1msecond\x1b[0m\nthird\n")
-    async with open_cockpit(broker) as seat:
+    async with open_cockpit(broker, size=(80, 40)) as seat:
         await seat.sees("first try")
         assert "the end" not in seat.text()
         await seat.burst("3wy")
         await seat.sees("the end", "Copied 3 lines")
         assert seat.app.clipboard.endswith("- the end\nsecond\nthird")
-        await seat.pilot.mouse_down(LogPane, (4, 5))
-        await seat.pilot.hover(LogPane, (4, 4))
-        await seat.pilot.mouse_up(LogPane, (4, 4))
+        await seat.pilot.mouse_down(LogPane, (4, 4))
+        await seat.pilot.hover(LogPane, (4, 3))
+        await seat.pilot.mouse_up(LogPane, (4, 3))
         await seat.until(lambda: seat.app.clipboard == "second\nthird")
         agent.finish(job, 1)
         agent.write(job, "another go\n")

@@ -31,6 +31,7 @@ class Array:
     active: set[int] = field(default_factory=set)
     queued: int = 0
     held: int = 0
+    started_at: float | None = None
     last_ended: Row | None = None
 
     @property
@@ -178,6 +179,8 @@ def _note_member(array: Array, row: Row) -> None:
         array.active.discard(row.id)
     if row.state is State.QUEUED:
         array.sample = row
+    if row.started_at:
+        array.started_at = min(row.started_at, array.started_at or row.started_at)
     last = array.last_ended
     if row.state.is_final and (not last or (row.finished_at or 0) >= (last.finished_at or 0)):
         array.last_ended = row

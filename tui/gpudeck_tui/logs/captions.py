@@ -14,7 +14,7 @@ from gpudeck_tui.theme import Palette
 
 def title(job_id: int, row: Row | None, ink: Palette) -> Line:
     label = [Segment(f" {row.label}", ink.text)] if row else []
-    return [Segment(str(job_id), ink.muted), *label]
+    return [Segment(f"job {job_id}", ink.muted), *label]
 
 
 def corner(reader: Reader, row: Row | None, ink: Palette) -> Line:
@@ -34,7 +34,7 @@ def position(reader: Reader, through: float, ink: Palette) -> Line:
     size = Segment(format_size(reader.size / GIB), ink.muted)
     if reader.top is None:
         return [size] if reader.latest.complete else [Segment("following  ", ink.muted), size]
-    word = "" if reader.latest.complete else "paused at "
+    word, through = ("", through) if reader.latest.complete else ("paused at ", min(through, 0.99))
     return [Segment(f"{word}{through:.0%}", ink.warn), Segment(" of ", ink.muted), size]
 
 

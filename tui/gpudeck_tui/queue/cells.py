@@ -82,7 +82,7 @@ class Painter:
         texts["note"] = self._tally(tally)
         if array.queued and not array.active:
             texts["note"] = joined([texts["note"], self._note(face, outlook)], Segment("  "))
-            texts["start"] = self._time(None, self.outlooks.moment(outlook.eta_start_p50_s))
+        texts["start"] = self._time(array.started_at, self.outlooks.moment(outlook.eta_start_p50_s))
         hosts = {self.model.feed.jobs[id].worker for id in array.active}
         where = (face.worker or "") if len(hosts) == 1 else plural(len(hosts), "host")
         texts["where"] = [Segment(where, ink.text)] if hosts else []

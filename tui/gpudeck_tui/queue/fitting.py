@@ -62,8 +62,13 @@ def _progress(cells: Cells, width: int, ink: Palette) -> Line:
         return _tally_bar(cells.tally, width, ink)
     if cells.fraction is None:
         return []
-    bar = progress_bar(cells.fraction, max(0, width - 4), ink.accent, ink)
-    return [*bar, Segment(f"{min(99, int(cells.fraction * 100)):3}%", ink.text)]
+    figure = f"{min(99, int(cells.fraction * 100))}%".rjust(_figure_width(width))
+    bar = progress_bar(cells.fraction, max(0, width - len(figure)), ink.accent, ink)
+    return [*bar, Segment(figure, ink.text)]
+
+
+def _figure_width(width: int) -> int:
+    return 6 if width >= 16 else 4
 
 
 def _tally_bar(tally: Mapping[State, int], width: int, ink: Palette) -> Line:
@@ -71,9 +76,9 @@ def _tally_bar(tally: Mapping[State, int], width: int, ink: Palette) -> Line:
     if tally.get(State.QUEUED) == total:
         return []
     ended = sum(count for state, count in tally.items() if state.is_final)
-    count = f" {ended}/{total}"
+    count = f" {ended}/{total}".rjust(_figure_width(width))
     if len(count) > width // 2:
-        count = f"{ended * 100 // total:3}%"
+        count = f" {ended * 100 // total}%".rjust(_figure_width(width))
     parts = [Part(good, "━", ink.good), Part(ended - good, "╍", ink.bad)]
     bar = stacked_bar([*parts, Part(total - ended, "─", ink.faint)], max(0, width - len(count)))
     return [*bar, Segment(count, ink.text)]

@@ -74,7 +74,8 @@ class Query:
     def _project(self, typed: str) -> Test:
         names = _named(typed, self._feed.projects)
         self._narrow(project=_only(names))
-        return lambda row: row.project in names
+        folded = {name.casefold() for name in names}
+        return lambda row: (row.project or "").casefold() in folded
 
     def _place(self, typed: str) -> Test:
         host, _, cards = typed.partition(":")

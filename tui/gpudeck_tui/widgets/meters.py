@@ -11,7 +11,8 @@ from gpudeck.wire.worker import Gpu
 from gpudeck_tui.text import Line
 from gpudeck_tui.theme import Palette
 
-_LEVELS = "▁▂▃▄▅▆▇"
+_LEFT_DOTS = (0, 0x40, 0x44, 0x46, 0x47)
+_RIGHT_DOTS = (0, 0x80, 0xA0, 0xB0, 0xB8)
 
 
 class Part(NamedTuple):
@@ -70,12 +71,12 @@ def vram_legend(ink: Palette) -> list[Line]:
 
 
 def sparkline(percents: Sequence[float | None], width: int, ink: Palette) -> Line:
-    recent = [None] * width + list(percents)
-    marks = "".join(
-        " " if value is None else _LEVELS[min(len(_LEVELS) - 1, round(value / 100 * 6))]
-        for value in recent[-width:]
-    )
-    return [Segment(marks, ink.info if marks.strip(" ▁") else ink.faint)]
+    """In Braille dots, two readings to a cell. Nought is one dot high, and no reading is none."""
+    recent = [*[None] * 2 * width, *percents][-2 * width :]
+    dots = [0 if value is None else 1 + min(3, round(value / 100 * 3)) for value in recent]
+    pairs = zip(dots[::2], dots[1::2], strict=True)
+    marks = "".join(chr(0x2800 + _LEFT_DOTS[a] + _RIGHT_DOTS[b]) for a, b in pairs)
+    return [Segment(marks, ink.info if max(dots) > 1 else ink.faint)]
 
 
 def _vram_looks(ink: Palette) -> dict[str, tuple[str, Style]]:

@@ -15,8 +15,12 @@ _HOT_C = 85
 
 
 class FullView:
-    def __init__(self, workers: Sequence[Worker], words: Words, width: int) -> None:
-        self.rows = [[Spot(w.host, index)] for w in workers for index in _indices(w)]
+    def __init__(self, workers: Sequence[Worker], words: Words, width: int, height: int) -> None:
+        self.rows: list[list[Spot]] = []
+        is_airy = line_count(workers) + len(workers) - 1 <= height
+        for worker in workers:
+            self.rows += [[]] * (is_airy and bool(self.rows))
+            self.rows += [[Spot(worker.host, index)] for index in _indices(worker)]
         self._words, self._width = words, width
         cards = [card for worker in workers for card in worker.gpus]
         self._host_width = min(20, max((cell_len(w.host) for w in workers), default=0))
@@ -27,13 +31,15 @@ class FullView:
         self._spark_width = max(0, min(20, (width - 42) // 4 - self._model_width // 4))
 
     def line(self, row: int, cursor: Spot | None) -> Line:
+        if not self.rows[row]:
+            return []
         (spot,) = self.rows[row]
         worker = self._words.feed.workers[spot.host]
         card = next((card for card in worker.gpus if card.index == spot.card), None)
         return self._card(card, worker) if card else self._host(worker)
 
     def spot_at(self, row: int, x: int) -> Spot:
-        return self.rows[row][0]
+        return (self.rows[row] or self.rows[row + 1])[0]
 
     def _host(self, worker: Worker) -> Line:
         words, ink, state = self._words, self._words.ink, host_look(worker)
@@ -62,7 +68,8 @@ class FullView:
         readings = self._readings(card)
         if worker.state != "online":
             readings = fit_line([Segment(" no readings", ink.muted)], width_of(readings))
-        return [*line, *readings, Segment("  "), *self._words.holders(card, worker)]
+        line += [*readings, Segment("  ")]
+        return line + self._words.holders(card, worker, self._width - width_of(line))
 
     def _readings(self, card: Gpu) -> Line:
         ink = self._words.ink

@@ -26,7 +26,7 @@ _NARROWEST_FULL = 50
 class WorkersPane(Pane):
     HELP = """\
 A card's bar shows its memory:  ■ used by our jobs   □ reserved for them, not yet used   \
-▪ used by processes outside the queue   · free. Then come its load over the last minutes, its \
+▪ used by processes outside the queue   · free. Then come its load of late, its \
 temperature and power, and who is on it.
 
 ! held but idle   ‖ draining   ? stale   ✗ lost or offline. \
@@ -54,15 +54,10 @@ CPU shows the cores reserved, and the load."""
         if not workers:
             self._view = self._spot = None
             return Frame(centred(self._empty(), width, height))
-        words, fits = Words(self._feed, ink), line_count(workers) <= height
-        is_compact = (
-            not (fits and width >= _NARROWEST_FULL) if self._compact is None else self._compact
-        )
-        view = self._view = (
-            CompactView(workers, words, width, height)
-            if is_compact
-            else FullView(workers, words, width)
-        )
+        words, is_compact = Words(self._feed, ink), self._compact
+        if is_compact is None:
+            is_compact = line_count(workers) > height or width < _NARROWEST_FULL
+        view = self._view = (CompactView if is_compact else FullView)(workers, words, width, height)
         row, count = self._find(view)[0], len(view.rows)
         self._top = top = scrolled_to(row, self._top, height, count)
         cursor = self._spot if self.has_focus else None
@@ -84,7 +79,9 @@ CPU shows the cores reserved, and the load."""
     def action_step(self, rows: int) -> None:
         if self._view:
             row, place = self._find(self._view)
-            spots = self._view.rows[max(0, min(row + rows, len(self._view.rows) - 1))]
+            filled = [spots for spots in self._view.rows if spots]
+            row = filled.index(self._view.rows[row])
+            spots = filled[max(0, min(row + rows, len(filled) - 1))]
             self._move_to(spots[min(place, len(spots) - 1)])
 
     def action_sidestep(self, step: int) -> None:
@@ -178,7 +175,10 @@ CPU shows the cores reserved, and the load."""
         if worker and card:
             figures = [model(card), memory(card), reading(card.utilization, "%")]
             figures += [reading(card.temperature_c, "°"), reading(card.power_w, "W")]
-            parts += [[Segment(" ".join(figures), ink.text)], words.holders(card, worker)]
+            parts += [
+                [Segment(" ".join(figures), ink.text)],
+                words.holders(card, worker, self.size.width // 2),
+            ]
         elif worker:
             parts += [words.trouble(worker), *words.host_notes(worker), *words.load(worker)]
         return joined(parts, Segment("  "))

@@ -11,7 +11,7 @@ from gpudeck.units import format_duration, format_size, plural
 from gpudeck.wire.worker import Gpu, Outsider, Worker
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.states import Look
-from gpudeck_tui.text import Line, joined, place
+from gpudeck_tui.text import Line, joined, place, width_of
 from gpudeck_tui.theme import Palette
 
 _ONLINE = Look("●", "", "good")
@@ -88,21 +88,30 @@ class Words:
             return [Segment(f"! idle {format_duration(card.idle_s)}", self.ink.warn)]
         return [Segment("‖ drained", self.ink.warn)] if card.draining else []
 
-    def holders(self, card: Gpu, worker: Worker) -> Line:
-        outsiders = [o for o in card.outsiders if (o.vram_gb or 1) >= _SLIGHT_GB or not card.whole]
-        parts = [self.flag(card), self._jobs(card.job_ids), *map(self._outsider, outsiders)]
-        free = [Segment("free", self.ink.good)] if is_free(card, worker) else []
-        return joined(parts, Segment("  ")) or free
+    def holders(self, card: Gpu, worker: Worker, room: int) -> Line:
+        """In as much detail as fits."""
+        is_explained = card.whole or card.job_ids
+        outsiders = [
+            o for o in card.outsiders if (o.vram_gb or 1) >= _SLIGHT_GB or not is_explained
+        ]
+        for detail in (2, 1, 0):
+            parts = [self.flag(card), self._jobs(card.job_ids, detail)]
+            parts += [self._outsider(process, detail) for process in outsiders]
+            parts.append([Segment("free", self.ink.good)] * is_free(card, worker))
+            if width_of(line := joined(parts, Segment("  "))) <= room:
+                break
+        return line
 
-    def _jobs(self, ids: list[int]) -> Line:
+    def _jobs(self, ids: list[int], detail: int) -> Line:
         rows = [row for id in ids if (row := self.feed.jobs.get(id))]
         owners = ",".join(dict.fromkeys(row.owner for row in rows))
-        numbers = ",".join(map(str, ids)) if len(ids) < 3 else f"{len(ids)} jobs"
-        what = f" {rows[0].label}" if len(rows) == 1 else ""
-        line = [Segment(owners, self.ink.text), Segment(f" {numbers}{what}", self.ink.muted)]
-        return line if ids else []
+        what = ",".join(map(str, ids)) if len(ids) < 3 or detail == 2 else f"{len(ids)} jobs"
+        if len(rows) == 1 and detail:
+            what += f" {rows[0].label if detail == 2 else rows[0].label.split(' ')[0]}"
+        return [Segment(owners, self.ink.text), Segment(f" {what}", self.ink.muted)] * bool(ids)
 
-    def _outsider(self, process: Outsider) -> Line:
-        who = one_line(process.user or "unknown")
-        what = f" {one_line(process.name or f'pid {process.pid}')}, outside"
-        return [Segment(who, self.ink.other), Segment(what, self.ink.muted)]
+    def _outsider(self, process: Outsider, detail: int) -> Line:
+        name = one_line(process.name or f"pid {process.pid}")
+        what = ("", f" {name}", f" {name}, outside")[detail]
+        who = Segment(f"▪ {one_line(process.user or 'unknown')}", self.ink.other)
+        return [who, Segment(what, self.ink.muted)]
