@@ -10,7 +10,7 @@ from gpudeck.drawn import one_line
 from gpudeck.units import GIB, format_duration, format_size
 from gpudeck.wire.job import Attempt, Event, Timing
 from gpudeck_tui.job.dossier import Dossier
-from gpudeck_tui.job.page import hanging, section, stacked
+from gpudeck_tui.job.layout import hanging, section, stacked
 from gpudeck_tui.text import Line, clock_time, fit, place
 from gpudeck_tui.theme import Palette
 

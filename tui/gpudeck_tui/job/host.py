@@ -8,7 +8,7 @@ from gpudeck.drawn import one_line
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck.wire.worker import Gpu, Outsider, Worker
 from gpudeck_tui.feed import Row
-from gpudeck_tui.job.page import facts, hanging, job_line, section, stacked
+from gpudeck_tui.job.layout import facts, hanging, job_line, section, stacked
 from gpudeck_tui.job.plots import percent
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line, joined, spread

@@ -12,7 +12,7 @@ from gpudeck.units import format_duration
 from gpudeck.wire.job import ArrayStatus, Job, Output
 from gpudeck.wire.state import State
 from gpudeck_tui.job.dossier import Dossier
-from gpudeck_tui.job.page import facts, hanging, job_line, section, stacked
+from gpudeck_tui.job.layout import facts, hanging, job_line, section, stacked
 from gpudeck_tui.job.verdicts import ahead, forecast_facts, host_verdicts
 from gpudeck_tui.states import Look, look
 from gpudeck_tui.text import Line, clip, clock_time, command, joined, place

@@ -15,16 +15,11 @@ Slot = Sequence[Page]
 """Panes that share a place; one of them shows."""
 
 _ROOMY = (118, 28)
+_TALLEST_LOWER = 18
 
 
 class Panes(Widget):
-    DEFAULT_CSS = """
-    Panes {
-        height: 1fr;
-        & Page { width: 1fr; height: 3fr; }
-        &.-roomy Page.-lower { height: 2fr; max-height: 18; }
-    }
-    """
+    DEFAULT_CSS = "Panes { height: 1fr; & Page { height: 1fr; } }"
     BINDINGS = [
         Binding("tab", "step(1)", "pane", tooltip="Next pane"),
         Binding("shift+tab", "step(-1)", "previous pane", show=False),
@@ -42,8 +37,6 @@ class Panes(Widget):
         self.current = next(pane for pane in order if pane.id == first)
         self._fronts = {slot[0] for column in columns for slot in column}
         self._boxes = [Vertical(*(p for slot in column for p in slot)) for column in columns]
-        for pane in (pane for column in columns for slot in column[1:] for pane in slot):
-            pane.add_class("-lower")
 
     def compose(self) -> ComposeResult:
         yield Horizontal(*self._boxes)
@@ -89,7 +82,6 @@ class Panes(Widget):
     def _arrange(self) -> None:
         width, height = self.app.size
         is_roomy = width >= _ROOMY[0] and height >= _ROOMY[1]
-        self.set_class(is_roomy, "-roomy")
         shown = self._fronts if is_roomy else {self.current}
         for pane in self._order:
             pane.tabs = self._slot_of(pane) if is_roomy else self._order
@@ -99,3 +91,5 @@ class Panes(Widget):
             self.post_message(self.Opened())
         for box, column in zip(self._boxes, self._columns, strict=True):
             box.display = any(pane in shown for slot in column for pane in slot)
+            for pane in (pane for slot in column[1:] for pane in slot):
+                pane.styles.max_height = min(_TALLEST_LOWER, height // 3) if is_roomy else None

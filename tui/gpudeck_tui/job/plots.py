@@ -10,7 +10,8 @@ from rich.segment import Segment
 
 from gpudeck.wire.history import Sample
 from gpudeck_tui.job.axis import ruler, ticks
-from gpudeck_tui.job.page import Page, hanging, tinted
+from gpudeck_tui.job.layout import hanging, tinted
+from gpudeck_tui.job.page import Page
 from gpudeck_tui.text import Line, fit, fit_line
 from gpudeck_tui.theme import Palette
 

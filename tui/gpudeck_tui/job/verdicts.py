@@ -11,7 +11,7 @@ from gpudeck.drawn import one_line
 from gpudeck.units import format_duration
 from gpudeck.wire.job import Etas
 from gpudeck.wire.preflight import CardVerdict, HostVerdict
-from gpudeck_tui.job.page import hanging, section
+from gpudeck_tui.job.layout import hanging, section
 from gpudeck_tui.text import Line, cards, clock_time, fit, place, width_of
 from gpudeck_tui.theme import Palette
 

@@ -9,7 +9,7 @@ from textual.geometry import Size
 from gpudeck.drawn import one_line
 from gpudeck.submitting.options import Option
 from gpudeck.wire.preflight import Problem
-from gpudeck_tui.job.page import hanging
+from gpudeck_tui.job.layout import hanging
 from gpudeck_tui.submit.fields import default_text
 from gpudeck_tui.submit.inputs import SwitchField, TextField
 from gpudeck_tui.text import Line, clip, fit

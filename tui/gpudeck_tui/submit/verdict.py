@@ -10,7 +10,7 @@ from gpudeck.drawn import one_line
 from gpudeck.staging.bundle import Bundle
 from gpudeck.units import GIB, format_size, plural
 from gpudeck.wire.preflight import Preflight, Problem
-from gpudeck_tui.job.page import facts, hanging, section, stacked
+from gpudeck_tui.job.layout import facts, hanging, section, stacked
 from gpudeck_tui.job.verdicts import forecast_facts, host_verdicts
 from gpudeck_tui.submit.offers import KEYS, WayOut
 from gpudeck_tui.text import Line, clip, place

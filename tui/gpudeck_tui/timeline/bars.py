@@ -8,7 +8,7 @@ from rich.segment import Segment
 from rich.style import Style
 
 from gpudeck.wire.state import State
-from gpudeck_tui.job.page import tinted
+from gpudeck_tui.job.layout import tinted
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line
 from gpudeck_tui.theme import Palette

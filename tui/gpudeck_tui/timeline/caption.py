@@ -1,6 +1,5 @@
 """Under the lanes: the attempt at the cursor, when its lane comes free, and the legend."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from rich.segment import Segment
@@ -13,6 +12,7 @@ from gpudeck_tui.text import Line, clock_time, fit_line, joined, place, width_of
 from gpudeck_tui.theme import Palette
 from gpudeck_tui.timeline.chart import Lanes
 from gpudeck_tui.timeline.lanes import LaneKey, Span, Track
+from gpudeck_tui.timeline.window import Window
 from gpudeck_tui.widgets.canvas import Canvas
 
 _GAP = Segment("  ")
@@ -40,19 +40,25 @@ class Legend(Canvas):
     def __init__(self, lanes: Lanes) -> None:
         super().__init__()
         self._lanes = lanes
+        self._seen: tuple[Window, Sequence[Track], list[str]] = lanes.window, (), []
 
     def draw(self, width: int, height: int) -> list[Line]:
-        lanes, ink, window = self._lanes, self.palette, self._lanes.window
-        shown: Counter[str] = Counter()
-        for span in (span for track in lanes.tracks for span in track.spans):
-            if span.end >= window.start and span.start <= window.end:
-                shown[span.bar.kind] += 1
+        lanes, ink = self._lanes, self.palette
         line: Line = []
-        for kind, _ in shown.most_common() if len(ink.series) > 1 else ():
+        for kind in self._kinds() if len(ink.series) > 1 else ():
             entry = [Segment("■ ", lanes.colours.of(kind, ink)), Segment(one_line(kind), ink.muted)]
             if width_of(line + entry) <= width - len("  ··· forecast"):
                 line += [*entry, _GAP]
         return [[*line, Segment("··· forecast", ink.muted)]]
+
+    def _kinds(self) -> list[str]:
+        """Those in sight, by name, so that the legend holds still."""
+        window, tracks = self._lanes.window, self._lanes.tracks
+        if self._seen[0] != window or self._seen[1] is not tracks:
+            spans = (span for track in tracks for span in track.spans)
+            kinds = {s.bar.kind for s in spans if s.end >= window.start and s.start <= window.end}
+            self._seen = window, tracks, sorted(kinds)
+        return self._seen[2]
 
 
 def lane_outlook(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
