@@ -31,7 +31,11 @@ from tests.support.records import (
     [
         (Job, tables.jobs, {"spec", "live"}),
         (Attempt, tables.attempts, {"job", "offered", "usage", "usage_at"}),
-        (Worker, tables.workers, {"state", "attempts", "strangers", "warnings"}),
+        (
+            Worker,
+            tables.workers,
+            {"state", "attempts", "strangers", "unaccounted", "doubted", "warnings"},
+        ),
         (Token, tables.tokens, set()),
         (Receipt, tables.receipts, set()),
     ],
