@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from gpudeck.wire.state import State
+from gpudeck.wire.state import Ending, State
 from gpudeck_broker.core.changes import Changes, Stored
 from gpudeck_broker.core.estimate import Estimator
 from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Worker
@@ -33,7 +33,9 @@ class Cluster:
         self.arrays: dict[int, Array] = {array.id: array for array in stored.arrays}
         self.state_counts: Counter[State] = Counter(stored.state_counts)
         self.attempts = {attempt.key: attempt for attempt in stored.open_attempts}
-        self.closed_keys = dict.fromkeys(attempt.key for attempt in stored.recent_attempts)
+        # The attempts of a deleted worker may still run, and are reopened if it returns.
+        ended = (a for a in stored.recent_attempts if a.reason != Ending.WORKER_GIVEN_UP)
+        self.closed_keys = dict.fromkeys(attempt.key for attempt in ended)
         self.workers = {worker.host: worker for worker in stored.workers}
         self.tokens = {token.digest: token for token in stored.tokens}
         self.receipts: dict[tuple[str, str], Receipt] = {}

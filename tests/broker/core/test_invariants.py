@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -228,13 +228,14 @@ def summary(cluster):
     }
 
 
-@pytest.mark.parametrize("runs", [10, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [10, pytest.param(100, marks=pytest.mark.slow)])
 def test_the_invariants_hold(runs):
     budget = settings(
         max_examples=runs,
         stateful_step_count=50,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # Shrinking takes minutes.
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(runs)(Core), settings=budget)

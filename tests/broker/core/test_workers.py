@@ -93,14 +93,15 @@ def test_an_idempotent_job_is_rerun_and_the_old_attempt_is_stopped(deck):
     assert (job.state, old.reason) == ("running", "superseded")
 
 
-def test_a_deleted_host_that_returns_still_has_its_card_taken(deck):
+@pytest.mark.parametrize("meanwhile", [Deck.settle, Deck.restart])
+def test_a_deleted_host_that_returns_still_has_its_card_taken(deck, meanwhile):
     deck.host(cards=[24])
-    job, waiting = deck.array(count=2, gpus=1)
+    deck.array(count=2, gpus=1)
     deck.fall_silent("a")
     workers.delete(deck.cluster, "a", "ops")
-    deck.settle()
+    meanwhile(deck)
     come_back(deck)
-    assert (job.state, waiting.state) == ("orphaned", "queued")
+    assert [deck.cluster.find(n).state for n in (1, 2)] == ["orphaned", "queued"]
 
 
 def test_an_attempt_that_its_agent_no_longer_has_is_orphaned(deck):

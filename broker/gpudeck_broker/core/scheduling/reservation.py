@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduling.board import Awaited, Board
 from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
+from gpudeck_broker.core.scheduling.lanes import entry_of
 from gpudeck_broker.core.scheduling.lengths import Span
 from gpudeck_broker.core.scheduling.placement import hold_at
 from gpudeck_broker.core.scheduling.room import Hold, Room
@@ -16,6 +17,8 @@ from gpudeck_broker.core.shape import Shape
 
 _HOSTS_COMPARED = 6
 _CHOICE_KEPT_S = 60
+# After this long a wait, a job takes no more chances on borrowers.
+_PATIENCE_S = 86400
 # A job of unknown length is counted on to last at least this part of its age again.
 _UNKNOWN_LEFT = 0.25
 
@@ -111,7 +114,10 @@ class Reservation:
         if span.likely_s == inf or self._opening is None:
             return False
         now = self._now
-        return now + span.likely_s <= self._elders_end or now + span.longest_s <= self._opening.at
+        patient = now - entry_of(self.job)[0] < _PATIENCE_S
+        if patient and now + span.likely_s <= self._elders_end:
+            return True
+        return now + span.longest_s <= self._opening.at
 
     def leaves_room_for(self, need: Need) -> bool:
         """Whether both could run on the host at once."""
