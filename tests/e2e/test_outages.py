@@ -135,6 +135,7 @@ def test_a_job_ends_while_the_link_is_cut(broker, join, tmp_path, cut_s):
         assert worker(broker.client).state == "online"
 
 
+@pytest.mark.slow
 def test_a_superseded_attempt_is_stopped_when_its_host_returns(broker, join, tmp_path):
     broker.configure(IMPATIENT + "give_up_after_s = 2.5")
     agent = join()
@@ -190,6 +191,7 @@ time.time = lambda: now() + (-600 if os.path.exists("{tmp_path}/printed") else 6
     assert abs(witness.job.finished_at.timestamp() - time.time()) < 300
 
 
+@pytest.mark.slow
 def test_another_protocol_is_said_and_stops_no_job(broker, join, tmp_path):
     newer = f"""
 import os

@@ -4,6 +4,7 @@ import threading
 from contextlib import closing
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import pytest
 import trustme
 
 from tests.support.agent import is_alive, wait_for
@@ -11,6 +12,7 @@ from tests.support.dispatcher import Dispatcher
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 def test_no_refusal_stops_a_job_and_each_is_said_once(desk, launch, tmp_path):
     agent = launch()
     key = desk.sh(f"echo one; {wait_for(tmp_path / 'go')}; echo two")
@@ -38,6 +40,7 @@ def test_two_agents_cannot_share_a_state_folder(shared, launch):
     assert "already runs" in second.said()
 
 
+@pytest.mark.slow
 def test_it_moves_past_dead_foreign_and_standby_addresses(desk, launch):
     foreign = HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler)
     threading.Thread(target=foreign.serve_forever, args=(0.02,), daemon=True).start()
@@ -53,6 +56,7 @@ def test_it_moves_past_dead_foreign_and_standby_addresses(desk, launch):
     assert "Another program, not a gpudeck broker" in agent.said()
 
 
+@pytest.mark.slow
 def test_it_trusts_only_the_certificate_that_it_is_given(launch, tmp_path):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)

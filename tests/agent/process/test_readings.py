@@ -61,6 +61,7 @@ def test_with_systemd_run_but_no_user_bus_jobs_run_and_the_worker_says_so(desk, 
     assert is_said == (in_a_cgroup == "0")
 
 
+@pytest.mark.slow
 def test_heartbeats_go_on_while_the_cards_cannot_be_read(desk, launch, tmp_path):
     hang = f"""
 import os, time
@@ -77,6 +78,7 @@ Cards.read = lambda self: time.sleep(999) if os.path.exists("{tmp_path}/hang") e
     assert len(desk.beats[-1].reading.cards) == 1
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_readings_does_not_end_the_agent(desk, launch, tmp_path):
     faulty = f"""
 import psutil
