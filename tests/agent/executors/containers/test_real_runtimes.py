@@ -13,19 +13,18 @@ from gpudeck_agent.executors.containers.host import HostContainers
 from gpudeck_agent.executors.containers.settings import ContainerSettings
 from gpudeck_agent.supervisor.bundle import write_bundle
 from tests.support.attempts import Attempt
-from tests.support.containers import apptainer, engine, podman  # noqa: F401
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def containers(engine):  # noqa: F811
+def containers(engine):
     return HostContainers(ContainerSettings(**{f"{engine.name}_args": engine.args}))
 
 
 @pytest.fixture
-def start(engine, containers, tmp_path):  # noqa: F811
+def start(engine, containers, tmp_path):
     write_bundle(tmp_path / "supervisor.pyz")
     started = []
 
@@ -115,7 +114,7 @@ def test_a_folder_may_have_commas_colons_and_quotes_in_its_name(start):
     assert (job.end().exit_code, job.log) == (0, f"{job.cwd}\n")
 
 
-def test_a_missing_image_or_program_is_named_before_the_job_starts(start, engine):  # noqa: F811
+def test_a_missing_image_or_program_is_named_before_the_job_starts(start, engine):
     with pytest.raises(StartFailed, match="missing"):
         start("true", image=engine.missing_image)
     with pytest.raises(StartFailed, match="'python' was not found in the image") as failure:

@@ -14,7 +14,7 @@ from gpudeck_agent.executors.base import Gone, Unstarted
 from gpudeck_agent.executors.slurm.executor import SlurmExecutor
 from gpudeck_agent.executors.slurm.settings import SlurmSettings
 from tests.support.attempts import Attempt
-from tests.support.slurm import PARTITION, slurm, slurm_daemons  # noqa: F401
+from tests.support.slurm import PARTITION
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
@@ -83,7 +83,7 @@ def test_the_partition_is_the_worker(executor):
     assert (part.name, part.gpus_per_node, part.vram_gb, part.max_wall_s) == ("main", 4, 80, 7200)
 
 
-def test_a_job_gets_what_it_claims_and_its_true_exit_code_comes_back(slurm, executor):  # noqa: F811
+def test_a_job_gets_what_it_claims_and_its_true_exit_code_comes_back(slurm, executor):
     claim = Claim(gpus=2, vram_gb=40, cpus=3, ram_gb=1.5)
     env = {"FOO": "a,b c", "CUDA_VISIBLE_DEVICES": ""}
     script = 'echo "$FOO $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE"; exit 42'
@@ -93,7 +93,7 @@ def test_a_job_gets_what_it_claims_and_its_true_exit_code_comes_back(slurm, exec
     assert executor.explain(job.folder) is None
 
 
-def test_a_pending_job_has_slurms_reason_and_estimate_and_can_be_cancelled(slurm, executor):  # noqa: F811
+def test_a_pending_job_has_slurms_reason_and_estimate_and_can_be_cancelled(slurm, executor):
     slurm.fill(minutes=30)
     job = start(executor, "echo started", claim=ONE_CARD)
     until_waiting(executor, job, "Resources")
@@ -112,7 +112,7 @@ def test_a_stop_gives_a_running_job_one_term_and_its_grace(executor):
     assert job.log == "ready\nterm\nsaved\n"
 
 
-def test_a_restart_finds_the_job_and_does_not_submit_it_again(slurm, open_executor):  # noqa: F811
+def test_a_restart_finds_the_job_and_does_not_submit_it_again(slurm, open_executor):
     other = slurm.fill()
     first = open_executor()
     job = start(first, "echo once", claim=ONE_CARD)
@@ -123,7 +123,7 @@ def test_a_restart_finds_the_job_and_does_not_submit_it_again(slurm, open_execut
     assert (job.end().exit_code, job.log, len(slurm.jobs())) == (0, "once\n", 2)
 
 
-def test_a_job_whose_receipt_was_lost_is_found_by_name(slurm, executor, spy):  # noqa: F811
+def test_a_job_whose_receipt_was_lost_is_found_by_name(slurm, executor, spy):
     slurm.fill()
     spy("sbatch", '"$@" > /dev/null; echo "sbatch: error: Socket timed out on send" >&2; exit 1')
     job = start(executor, "true", claim=ONE_CARD)
@@ -139,7 +139,7 @@ def test_an_unanswered_submit_that_never_arrived_is_lost_not_repeated(executor, 
     assert (gone.reason, (tmp_path / "calls").read_text()) == ("attempt_lost", "\n")
 
 
-def test_jobs_wait_out_a_controller_that_is_down(slurm, executor):  # noqa: F811
+def test_jobs_wait_out_a_controller_that_is_down(slurm, executor):
     slurm.stop("slurmctld")
     job = start(executor, "echo once")
     until_waiting(executor, job, "cannot take it yet")
@@ -147,7 +147,18 @@ def test_jobs_wait_out_a_controller_that_is_down(slurm, executor):  # noqa: F811
     assert (job.end().exit_code, job.log, len(slurm.jobs())) == (0, "once\n", 1)
 
 
-def test_one_squeue_serves_all_jobs_and_keeps_its_distance(slurm, open_executor, spy, tmp_path):  # noqa: F811
+def test_a_silent_controller_is_a_warning_and_a_running_job_still_ends(slurm, executor):
+    job = start(executor, "echo ready; until test -e go; do sleep 0.2; done; exit 6")
+    job.until_logged("ready")
+    slurm.stop("slurmctld")
+    assert "does not answer" in until(lambda: executor.describe(LOGIN_NODE).warnings, 60)[0]
+    assert not isinstance(executor.find(job.folder), Gone)
+    (job.cwd / "go").touch()
+    assert job.end().exit_code == 6
+    until(lambda: not executor.describe(LOGIN_NODE).warnings, 60)
+
+
+def test_one_squeue_serves_all_jobs_and_keeps_its_distance(slurm, open_executor, spy, tmp_path):
     slurm.fill()
     spy("squeue", f'echo >> {tmp_path}/calls; exec "$@"')
     began_at, executor = time.monotonic(), open_executor(poll_s=2)
@@ -156,14 +167,14 @@ def test_one_squeue_serves_all_jobs_and_keeps_its_distance(slurm, open_executor,
     assert len((tmp_path / "calls").read_text()) <= 1 + (time.monotonic() - began_at) / 2
 
 
-def test_a_refusal_is_in_slurms_words_before_and_after_the_submit(slurm, executor):  # noqa: F811
+def test_a_refusal_is_in_slurms_words_before_and_after_the_submit(slurm, executor):
     claim = Claim(gpus=5)
     assert "node configuration" in executor.probe(Probe(id="1", claim=claim)).refusal
     assert "node configuration" in until_gone(executor, start(executor, "true", claim=claim)).detail
     assert slurm.jobs(states="pending,running") == []
 
 
-def test_a_job_that_was_turned_away_once_is_not_taken_for_failed(slurm, executor, spy, tmp_path):  # noqa: F811
+def test_a_job_that_was_turned_away_once_is_not_taken_for_failed(slurm, executor, spy, tmp_path):
     slurm.fill()
     turn_away = '"$@" --gres=gpu:5 2>/dev/null; echo QOSMaxSubmitJobPerUserLimit >&2; exit 1'
     spy("sbatch", f'mkdir {tmp_path}/once 2>/dev/null || exec "$@"; {turn_away}')
@@ -171,7 +182,7 @@ def test_a_job_that_was_turned_away_once_is_not_taken_for_failed(slurm, executor
     assert sorted(slurm.jobs("%T")) == ["FAILED", "PENDING", "RUNNING"]
 
 
-def test_a_probe_has_slurms_start_estimate_and_submits_nothing(slurm, executor):  # noqa: F811
+def test_a_probe_has_slurms_start_estimate_and_submits_nothing(slurm, executor):
     slurm.fill(minutes=30)
     answer = executor.probe(Probe(id="1", claim=ONE_CARD))
     assert answer.refusal is None
@@ -186,7 +197,7 @@ def test_a_probe_has_slurms_start_estimate_and_submits_nothing(slurm, executor):
         (["scontrol", "update", "EndTime=now+2", "job"], "wall_timeout"),
     ],
 )
-def test_an_end_that_slurm_caused_is_named(slurm, executor, command, reason):  # noqa: F811
+def test_an_end_that_slurm_caused_is_named(slurm, executor, command, reason):
     job = start(executor, "echo ready; sleep 170")
     job.until_logged("ready")
     slurm.run(*command, *slurm.jobs())

@@ -3,21 +3,20 @@
 import pytest
 
 from gpudeck import JobRequest
-from tests.support.containers import podman  # noqa: F401
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def agent(fleet, podman):  # noqa: F811
+def agent(fleet, podman):
     words = ["--cpus", 4, "--simulate-gpus", "24G,24G"]
     yield fleet.start_agent("boxed", *words, config=podman.config, env=podman.env)
     until(lambda: podman.containers() == [])
 
 
 @pytest.fixture
-def submit(fleet, agent, podman):  # noqa: F811
+def submit(fleet, agent, podman):
     def submit(script, **asked):
         request = JobRequest(cmd=["sh", "-c", script], **{"image": podman.image} | asked)
         return fleet.client.submit(request).id
@@ -29,7 +28,7 @@ def log(fleet, job_id):
     return fleet.client.output(job_id).tail
 
 
-def test_the_preflight_knows_which_hosts_can_and_the_job_has_its_files(fleet, submit, podman):  # noqa: F811
+def test_the_preflight_knows_which_hosts_can_and_the_job_has_its_files(fleet, submit, podman):
     fleet.start_agent("plain")
     answer = fleet.client.preflight(JobRequest(cmd=["only-in-the-image"], image=podman.image))
     assert (answer.ok, answer.would_route_to) == (True, ["boxed"])
@@ -52,7 +51,7 @@ def test_a_container_outlives_its_agent_and_the_next_one_can_cancel_it(fleet, ag
     assert log(fleet, job_id) == "ready\nsaved\n"
 
 
-def test_limits_and_a_missing_image_are_named(fleet, submit, podman):  # noqa: F811
+def test_limits_and_a_missing_image_are_named(fleet, submit, podman):
     ids = [
         submit("sleep 170", max_wall_s=3),
         submit("true", image=podman.missing_image),
@@ -65,7 +64,7 @@ def test_limits_and_a_missing_image_are_named(fleet, submit, podman):  # noqa: F
     assert greedy.termination_reason == (None if admitted else "out_of_memory")
 
 
-def test_a_container_does_not_outlive_a_killed_supervisor(fleet, submit, podman):  # noqa: F811
+def test_a_container_does_not_outlive_a_killed_supervisor(fleet, submit, podman):
     job_id = submit("echo ready; sleep 170")
     until(lambda: log(fleet, job_id), 60)
     [client] = (p for p in fleet.leftovers() if p.pid == fleet.client.attempts(job_id)[0].pid)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from gpudeck import JobRequest
-from tests.support.nvml import GIB, NOT_AVAILABLE, Card, Code, driver, mig_card  # noqa: F401
+from tests.support.nvml import GIB, NOT_AVAILABLE, Card, Code, mig_card
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ class Host:
 
 
 @pytest.fixture
-def host(fleet, driver):  # noqa: F811
+def host(fleet, driver):
     return Host(fleet, driver)
 
 
@@ -76,7 +76,7 @@ def test_three_of_four_cards_work_on_when_one_is_lost(host):
     assert host.job(ids[3]).state == "queued"
 
 
-def test_a_driver_fault_stops_new_gpu_jobs_alone_until_it_is_mended(host, driver):  # noqa: F811
+def test_a_driver_fault_stops_new_gpu_jobs_alone_until_it_is_mended(host, driver):
     cards = [Card(), Card()]
     host.start(*cards)
     pid, _ = host.seen_by(running := host.submit(gpus=1))

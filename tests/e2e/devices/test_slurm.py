@@ -4,7 +4,7 @@ import pytest
 
 from gpudeck import JobRequest
 from tests.support.postgres import PostgresServer
-from tests.support.slurm import PARTITION, slurm, slurm_daemons  # noqa: F401
+from tests.support.slurm import PARTITION
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
@@ -30,7 +30,7 @@ def log(fleet, job_id):
 
 
 @pytest.fixture
-def postgres(slurm):  # noqa: F811
+def postgres(slurm):
     """One of its own, since the shared one is outside Slurm's network."""
     server = PostgresServer()
     server.start()
@@ -58,7 +58,7 @@ def test_logs_progress_retries_dependencies_and_cancel_work_as_anywhere(fleet):
     assert (client.wait(endless).state, client.job(endless).exit_code) == ("cancelled", 143)
 
 
-def test_the_queue_shows_slurms_wait_and_keeps_the_rest_at_home(fleet, slurm):  # noqa: F811
+def test_the_queue_shows_slurms_wait_and_keeps_the_rest_at_home(fleet, slurm):
     other = slurm.fill(minutes=30)
     agent, client = start_cluster(fleet), fleet.client
     answer = client.preflight(pinned("true", gpus=1))

@@ -1,0 +1,1 @@
+from tests.support.containers import apptainer, engine, podman  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.slurm import slurm, slurm_daemons  # noqa: F401
