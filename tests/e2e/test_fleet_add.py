@@ -40,7 +40,7 @@ def saved(sshd):
 
 
 def agent_process(sshd):
-    return next((each for each in sshd.processes() if each.cmdline()[-1:] == ["agent"]), None)
+    return next((p for p in sshd.processes() if (p.info["cmdline"] or [])[-1:] == ["agent"]), None)
 
 
 def start_long_job(broker, folder):
@@ -95,7 +95,7 @@ def test_the_token_is_an_agents_and_is_seen_by_no_one(broker, cli, sshd, tmp_pat
     assert (token.name, token.role) == (broker.client.workers()[0].host, "agent")
     words = (tmp_path / "words").read_text()
     assert words.count("\n") == 1, "one login"
-    seen = [words, ran, *((each.cmdline(), each.environ()) for each in sshd.processes())]
+    seen = [words, ran, *(each.info for each in sshd.processes())]
     assert saved(sshd)["token"] not in str(seen) and broker.token not in str(seen)
     assert broker.token not in str(saved(sshd))
     assert stat.S_IMODE((sshd.fleet_home / "config.toml").stat().st_mode) == 0o600

@@ -46,12 +46,8 @@ class Sshd:
 
     def processes(self):
         """Those that were started through this sshd, and no others."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("HOME") == str(self.home):
-                    found.append(process)
-        return found
+        everyone = psutil.process_iter(["environ", "cmdline"])
+        return [p for p in everyone if (p.info["environ"] or {}).get("HOME") == str(self.home)]
 
     def stop(self):
         self._process.terminate()
