@@ -101,7 +101,13 @@ PARTS = (
     Part(
         "eli",
         ["finetune.py --model mixtral-8x7b --data legal"],
-        {"project": "language", "gpus": 4, "cpus": 32, "requires": {"needs": ["nvlink"]}},
+        {
+            "project": "language",
+            "gpus": 4,
+            "cpus": 32,
+            "max_wall_s": "10m",
+            "requires": {"needs": ["nvlink"]},
+        },
         seconds=120,
         vram_used_gb=74,
         gpu_percent=98,
