@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import report
 from render import Camera, camera
 from textual.pilot import Pilot
 
@@ -88,8 +89,10 @@ async def views(seat: Sitting) -> None:
     await seat.shoot("job")
     await seat.press("escape", "2", "enter")
     await seat.shoot("resources")
-    await seat.press("escape", "1")
-    await seat.select("finetune.py", "running")
+
+
+async def timeline(seat: Sitting) -> None:
+    await seat.select("train.py --model", "running")
     await seat.press("t")
     await seat.shoot("timeline")
 
@@ -101,10 +104,11 @@ async def form(seat: Sitting) -> None:
 
 
 SCENES = (
-    (dashboard, (160, 42)),
+    (dashboard, (160, 40)),
     (small, (80, 24)),
     (logs, (170, 34)),
     (views, (150, 38)),
+    (timeline, (150, 32)),
     (form, (130, 24)),
 )
 
@@ -113,8 +117,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
     parser.add_argument("--warm-s", type=float, default=270, help="how long the demo runs first")
+    parser.add_argument("--no-report", action="store_true", help="leave report.png as it is")
     options = parser.parse_args()
     folder = options.folder.absolute()
+    if not options.no_report:
+        report.main()
     with demo_fleet() as fleet:
         # The form shows the folder, the user and the environment that it is opened in.
         os.chdir(fleet.home.state_dir / "work")

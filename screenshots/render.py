@@ -4,9 +4,11 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from html import escape
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from playwright.async_api import Page, async_playwright
 from rich.cells import cell_len
 from rich.segment import Segment
@@ -34,7 +36,9 @@ class Camera:
 
     async def shoot(self, app: App[Any], path: Path) -> None:
         await self._page.set_content(_html(app))
-        await self._page.locator("main").screenshot(path=path)
+        picture = Image.open(BytesIO(await self._page.locator("main").screenshot()))
+        # A terminal has few colours, and a palette makes the file a third of the size.
+        picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
 
 
 @asynccontextmanager
@@ -47,9 +51,6 @@ async def camera(scale: float = 1) -> AsyncIterator[Camera]:
 
 
 def _html(app: App[Any]) -> str:
-    from textual._context import visible_screen_stack
-
-    visible_screen_stack.set(app._background_screens)
     strips, theme = app.screen._compositor.render_strips(), app.ansi_theme
     rows = "".join(f"<div>{''.join(_span(s, theme) for s in strip)}</div>" for strip in strips)
     return _PAGE.format(paper=app.current_theme.background, rows=rows)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 from collections.abc import Iterator
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ from gpudeck_tui.theme import DARK, LIGHT, PLAIN, THEMES, log_colours
 from gpudeck_tui.widgets.inorder import InOrder
 
 _CHANGING = ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain")
+_SAVE_EVERY_S = 10
 _FILTERS = {"running": "state:running", "waiting": "state:queued,held", "failed": "state:failed"}
 
 
@@ -48,6 +50,7 @@ class Cockpit(App[None]):
         super().__init__(ansi_color=no_colour or None)
         self.feed, self.home = feed, home
         self.preferences = load_preferences(home)
+        self._saved = copy(self.preferences)
         self.orders = Orders(self, feed.client)
         Endings(self, feed, self.orders.cancelled)
         self.ansi_theme_dark, self.ansi_theme_light = log_colours(DARK), log_colours(LIGHT)
@@ -63,10 +66,11 @@ class Cockpit(App[None]):
 
     def on_mount(self) -> None:
         self.run_worker(self.feed.run())
+        # A closed terminal gives no chance to save.
+        self.set_interval(_SAVE_EVERY_S, self._keep_preferences)
 
     def on_unmount(self) -> None:
-        if self.preferences != load_preferences(self.home):
-            save_preferences(self.home, self.preferences)
+        self._keep_preferences()
 
     async def on_event(self, event: events.Event) -> None:
         is_new_key = isinstance(event, events.Key) and not event.is_forwarded
@@ -109,6 +113,10 @@ class Cockpit(App[None]):
         if not isinstance(self.screen, ModalScreen):
             await self.push_screen(HelpScreen(self.screen, self._allows))
 
+    async def action_quit(self) -> None:
+        await self.orders.settle()
+        self.exit()
+
     def action_help_quit(self) -> None:
         self.notify("Esc goes back, and ctrl+q quits. Jobs go on either way.")
 
@@ -116,6 +124,11 @@ class Cockpit(App[None]):
         if self.theme != PLAIN.name:
             self.preferences.theme = "light" if self.theme == "dark" else "dark"
             self.theme = self.preferences.theme
+
+    def _keep_preferences(self) -> None:
+        if self.preferences != self._saved:
+            self._saved = copy(self.preferences)
+            save_preferences(self.home, self._saved)
 
     def _allows(self, action: str) -> bool:
         role = self.feed.caller.role

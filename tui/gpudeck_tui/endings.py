@@ -63,7 +63,7 @@ class Endings:
     def _tell_of_job(self, row: Row) -> None:
         state = LOOKS[row.state]
         title = f"{state.glyph} Job {row.id} {state.word}"
-        if row.started_at and row.finished_at:
+        if row.started_at and row.finished_at and row.finished_at >= row.started_at + 1:
             title += f" after {format_duration(row.finished_at - row.started_at)}"
         cause = [row.ending] if row.ending and row.state is not State.COMPLETED else []
         self._toast(title, "\n".join([clip(row.label, _LONGEST_LABEL), *cause]), row.state)

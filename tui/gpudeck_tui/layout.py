@@ -27,8 +27,8 @@ class Contents(NamedTuple):
 
 
 def lay_out(width: int, height: int, contents: Contents, focus: str) -> Layout:
-    full = max(2, contents.hosts + contents.cards) + _FRAME
-    compact = max(2, contents.hosts) + _FRAME
+    full = (contents.hosts + contents.cards or 2) + _FRAME
+    compact = (contents.hosts or 2) + _FRAME
     # In steps, so that the panes do not shift with each job that is submitted.
     queue = max(_LEAST_QUEUE, (contents.queue_lines // _STEP + 1) * _STEP + _FRAME + 1)
     most = height * 3 // 5

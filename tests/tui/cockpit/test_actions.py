@@ -115,3 +115,23 @@ async def test_a_burst_of_endings_is_one_toast(broker, submit):
     async with open_cockpit(broker) as seat:
         broker.client.bulk("cancel", ids)
         await seat.sees("5 jobs of yours ended", "5 cancelled")
+
+
+async def test_quitting_at_once_does_not_lose_an_action(broker, submit):
+    submit("job")
+    async with open_cockpit(broker) as seat:
+        await seat.sees("x cancel")
+        await seat.burst("xyq")
+        await seat.until(lambda: seat.app.return_code == 0)
+        assert states(broker) == ["cancelled"]
+
+
+async def test_an_action_while_the_broker_is_away_says_so(broker, submit):
+    submit("job")
+    async with open_cockpit(broker) as seat:
+        await seat.sees("x cancel")
+        broker.stop()
+        await seat.burst("p")
+        await seat.until(lambda: [toast.severity for toast in seat.app._notifications] == ["error"])
+        broker.start()
+    assert not broker.client.job(1).held

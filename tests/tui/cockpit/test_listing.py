@@ -122,6 +122,7 @@ def test_an_untouched_cursor_keeps_to_a_job_that_runs(model):
 def test_a_job_is_revealed_when_it_arrives(model):
     send(model, row(1, state="running"))
     model.reveal(11)
+    assert not model.chosen_entries()
     send(model, member(10), member(11), member(12))
     assert model.selected == -10
 

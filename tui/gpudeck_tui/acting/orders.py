@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
 
 from textual.app import App
@@ -16,6 +15,8 @@ from gpudeck_tui.acting.verbs import Verb, naming
 from gpudeck_tui.feed import Row
 from gpudeck_tui.text import place, runs
 
+_PATIENCE_S = 5
+
 
 class Orders:
     def __init__(self, app: App[Any], client: AsyncClient) -> None:
@@ -23,31 +24,39 @@ class Orders:
         """Asked for here, so their end is no news."""
         self._app, self._client = app, client
         self._turn = asyncio.Lock()
+        self._pending: set[asyncio.Task[None]] = set()
 
     def act(self, verb: Verb, rows: Sequence[Row]) -> None:
         ids = [row.id for row in rows]
         if verb.action == "cancel":
             self.cancelled.update(ids)
-        self._send(partial(self._act, verb, ids))
+        self._send(self._act(verb, ids))
 
     def shift_priority(self, rows: Sequence[Row], step: int) -> None:
         alike = defaultdict(list)
         for row in rows:
             alike[row.priority_delta].append(row.id)
-        self._send(partial(self._shift, list(alike.values()), step))
+        self._send(self._shift(list(alike.values()), step))
 
     def set_draining(self, host: str, card: int | None, draining: bool) -> None:
-        self._send(partial(self._drain, host, card, draining))
+        self._send(self._drain(host, card, draining))
 
-    def _send(self, order: Callable[[], Awaitable[None]]) -> None:
-        async def send() -> None:
-            try:
-                async with self._turn:
-                    await order()
-            except GpudeckError as error:
-                self._app.notify(str(error), severity="error")
+    async def settle(self) -> None:
+        """Before quitting: `x y q` must cancel the job."""
+        if self._pending:
+            await asyncio.wait(self._pending, timeout=_PATIENCE_S)
 
-        self._app.run_worker(send, group="orders")  # type: ignore[arg-type]
+    def _send(self, order: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(self._in_turn(order))
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
+
+    async def _in_turn(self, order: Awaitable[None]) -> None:
+        try:
+            async with self._turn:
+                await order
+        except GpudeckError as error:
+            self._app.notify(str(error), severity="error")
 
     async def _act(self, verb: Verb, ids: list[int]) -> None:
         outcome = await self._client.bulk(verb.action, runs(ids))

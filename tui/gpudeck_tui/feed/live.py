@@ -13,6 +13,7 @@ from gpudeck_tui.feed.fleet import Change, Fleet
 
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 3.0
+_JOBS_IN_A_PART = 100
 
 
 class Feed(Fleet):
@@ -58,16 +59,23 @@ class Feed(Fleet):
             try:
                 async with aclosing(self.client.updates()) as updates:
                     async for update in updates:
-                        self.receive(update)
+                        await self._receive_in_parts(update)
                         pause_s = _FIRST_PAUSE_S
-                        # Buffered updates arrive with no wait, and would hold up the keyboard.
-                        await asyncio.sleep(0)
             except GpudeckError as error:
                 self.connected, self.problem = False, str(error)
                 self.refused = isinstance(error, Refused)
                 self.publish(Change())
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _receive_in_parts(self, update: Update) -> None:
+        """Buffered updates arrive with no wait, and a long queue would hold up the keyboard."""
+        while update.seq and len(update.jobs) > _JOBS_IN_A_PART:
+            jobs, update.jobs = update.jobs[:_JOBS_IN_A_PART], update.jobs[_JOBS_IN_A_PART:]
+            self.receive(Update(seq=update.seq, now=update.now, loading=self.loading, jobs=jobs))
+            await asyncio.sleep(0)
+        self.receive(update)
+        await asyncio.sleep(0)
 
     def receive(self, update: Update) -> None:
         self._heard_at = self._clock()

@@ -194,7 +194,7 @@ tmux needs `set -g set-clipboard on`."""
         self._changed()
 
     def _moved(self) -> None:
-        if self._reader.lacks_rows():
+        if self._reader.lacks_rows() and not self._reader.is_catching_up:
             self._read()
         self._changed()
 

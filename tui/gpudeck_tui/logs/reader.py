@@ -33,6 +33,8 @@ class Reader:
         """The first row on screen; None follows the end."""
         self.height = 1
         self.jump_to: int | None = None
+        self.is_catching_up = False
+        """Bytes that the view lacks are on their way, and starting again would only delay them."""
         self._client, self._changed = client, changed
 
     @property
@@ -76,9 +78,13 @@ class Reader:
 
     async def read(self, offset: int, limit: int, wait_s: float = 0) -> LogChunk:
         attempt = self.latest.attempt if self.latest else self.chosen_attempt
-        chunk = await self._client.read_log(
-            self.job_id, attempt=attempt, offset=offset, limit=limit, wait_s=wait_s
-        )
+        self.is_catching_up = not wait_s
+        try:
+            chunk = await self._client.read_log(
+                self.job_id, attempt=attempt, offset=offset, limit=limit, wait_s=wait_s
+            )
+        finally:
+            self.is_catching_up = False
         self.latest = chunk.model_copy(update={"data": b""})
         return chunk
 

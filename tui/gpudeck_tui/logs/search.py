@@ -20,7 +20,13 @@ async def find(
     ahead = range(row + 1, window.stop) if step > 0 else range(row - 1, window.first - 1, -1)
     if (found := _among(window, ahead, needle)) is not None:
         return found
-    after = list(_blocks(window.end, reader.size, _SCAN_BLOCK))
+    # The window may end in the middle of its last row.
+    is_cut = window.end < reader.size and window.first < window.stop - 1 != row
+    after = list(
+        _blocks(
+            window.offset_of(window.stop - 1) if is_cut else window.end, reader.size, _SCAN_BLOCK
+        )
+    )
     before = list(_blocks(0, window.start, _SCAN_BLOCK))
     blocks = (after + before)[::step]
     for done, (start, end) in enumerate(blocks):

@@ -84,7 +84,8 @@ class QueueModel:
         """What an action is for: the marked lines, or else the one under the cursor."""
         if self.marks:
             return sorted(self.marks, key=abs)
-        return [] if self.selected is None else [self.selected]
+        # A job that was just submitted may not have arrived; its keys must not hit another.
+        return [] if self.selected is None or self._awaited else [self.selected]
 
     def _fill(self, listing: Listing, is_refiltered: bool) -> Iterator[None]:
         ids = list(self.feed.jobs)

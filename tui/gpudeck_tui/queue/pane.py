@@ -91,6 +91,8 @@ the members that pass the filter."""
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "clear":
             return bool(self.model.marks or self.filter_text)
+        if action == "unfold":
+            return any(row.array_id for row in self.model.samples())
         return action not in ("open", "mark", "mark_all") or self.model.selected is not None
 
     def action_step(self, rows: int) -> None:

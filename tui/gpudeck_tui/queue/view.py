@@ -133,5 +133,6 @@ def _empty(model: QueueModel, below: str, ink: Palette) -> list[Line]:
     headline = Segment("No jobs yet.", ink.strong)
     if feed.caller.role == "viewer":
         return [[headline], [Segment("They show here as soon as someone submits.", ink.muted)]]
-    shell = Segment("gpudeck submit --gpus 1 -- python train.py", ink.text)
+    card = " --gpus 1" * any(worker.gpus for worker in feed.workers.values())
+    shell = Segment(f"gpudeck submit{card} -- python train.py", ink.text)
     return [[headline], [], advice("n", " to submit one, or from a shell:"), [shell]]
