@@ -1,0 +1,1 @@
+"""The parts of counts.py: a fixed broker, the workloads, and the meter."""

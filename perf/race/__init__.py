@@ -1,0 +1,1 @@
+"""The parts of bench.py: the contenders, the events that they run, and the chart."""
