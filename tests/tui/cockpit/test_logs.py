@@ -104,3 +104,17 @@ async def test_the_tail_of_a_vast_log_shows_and_little_of_it_is_held(broker, age
         await seat.sees("the very end", "…xxxx")
         window = window_of(seat)
         assert sum(len(window.raw(row)) for row in range(window.first, window.stop)) < MOST_BYTES
+
+
+async def test_the_job_view_opens_the_log_and_paging_up_skips_no_line(broker, agent, submit):
+    agent.finish(submit("train"), output="".join(f"{n:04} {'.' * 995}\n" for n in range(200)))
+    async with open_cockpit(broker, size=(80, 24)) as seat:
+        await seat.sees("0199")
+        await seat.burst("enter", "l")
+        await seat.sees("Log  job 1", "0179 ")
+        for top in range(160, 0, -19):
+            await seat.until(
+                lambda top=top: window_of(seat).offset_of(window_of(seat).first) < top * 1001
+            )
+            await seat.press("pageup")
+            await seat.sees(*(f"{n:04} ." for n in range(top, top + 21)))

@@ -92,7 +92,7 @@ class Reader:
         return self.top is None and self.size - self.window.end > _LARGEST_BLOCK
 
     def _lacks_earlier(self) -> bool:
-        margin = 1 if self.top is None else _ROWS_NEAR
+        margin = self.height if self.top is None else _ROWS_NEAR
         return self.window.start > 0 and self.shown_top - self.window.first < margin
 
     def _is_near_end(self) -> bool:

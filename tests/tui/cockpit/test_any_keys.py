@@ -1,0 +1,36 @@
+"""No run of keys and clicks breaks the cockpit while jobs come and go."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from gpudeck import GpudeckError
+from tests.support.cockpit import open_cockpit
+
+KEYS = [*"jjkkgGhlLzvwyynNsSamp+-xPDrEetT/?123456[] ", "enter", "tab", "left", "right", "pageup"]
+SIZES = [(80, 24), (120, 40), (200, 60), (50, 15)]
+
+
+@pytest.mark.slow
+async def test_random_keys(broker, agent, submit):
+    rng = random.Random(1)
+    async with open_cockpit(broker) as seat:
+        for step in range(200):
+            if step % 15 == 0:
+                with suppress(GpudeckError):
+                    count = rng.choice([None, None, 3])
+                    submit("job", "雪 {i}", vram_gb=9, count=count, preemptible=True)
+                for key in list(agent.held)[:1]:
+                    agent.http.put(
+                        f"/agent/v1/log/{key}?offset=0", content=b"a\tb\r\x1b[1mc\n" * 99
+                    )
+            if step % 60 == 0:
+                await seat.pilot.resize_terminal(*rng.choice(SIZES))
+            if step % 7 == 0:
+                spot = [rng.randrange(length) for length in seat.app.size]
+                await seat.pilot.click(offset=(spot[0], min(spot[1], seat.app.size.height - 2)))
+            await seat.press(rng.choice(KEYS + ["escape"] * 8))
+        await seat.pilot.resize_terminal(120, 40)
+        await seat.press(*["escape"] * (len(seat.app.screen_stack) + 3), "1")
+        await seat.sees("1 Queue", "● live")
