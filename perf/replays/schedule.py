@@ -90,9 +90,10 @@ class Replay:
             self._note_eta(job)
 
     def _stride(self) -> int:
-        """A forecast costs more as the queue grows, so a long queue is sampled more thinly."""
+        """A forecast costs more with more jobs, so a crowded cluster is sampled more thinly."""
         stride = max(ETA_EVERY, len(self.rows) // MOST_ETAS)
-        return stride << (len(self._queued) // 50).bit_length()
+        crowd = (1 + len(self._queued) // 50) * (1 + len(self._ends) // 100)
+        return stride << (crowd - 1).bit_length()
 
     def _note_eta(self, job: Job) -> None:
         scheduler, now = self._scheduler, self._now

@@ -19,7 +19,7 @@ from gpudeck.wire.state import State
 from gpudeck_broker.core import actions, attempts, readiness, submission, timers, workers
 from gpudeck_broker.core.outlook import outlook
 from gpudeck_broker.core.recovery import recover
-from gpudeck_broker.core.scheduling.room import room_of
+from gpudeck_broker.core.scheduling.survey import room_of
 from tests.support.deck import Deck, stored_fields
 
 HOSTS = {"a": [24, 24], "b": [48], "c": []}

@@ -54,10 +54,10 @@ def check_files(cluster: Cluster, draft: Draft, candidates: list[str]) -> None:
         return
     nowhere = set(candidates or answers) <= set(draft.missing)
     # What a job waits for may be the very thing that makes its files.
-    waits = request.hold or request.not_before or any(live_parents(cluster, request))
-    waits = waits or (draft.edit_of and draft.edit_of.held and "hold" not in draft.spec.given)
+    stays_held = draft.edit_of and draft.edit_of.held and "hold" not in draft.spec.given
+    waits = any((request.hold, stays_held, request.not_before, *live_parents(cluster, request)))
     for field, text, hosts in faults:
-        _tell(draft, field, f"{text} on {name_hosts(hosts)}", nowhere, bool(waits or request.force))
+        _tell(draft, field, f"{text} on {name_hosts(hosts)}", nowhere, waits or request.force)
     if not waits and not nowhere:
         draft.spec.lacking = frozenset(draft.missing)
 

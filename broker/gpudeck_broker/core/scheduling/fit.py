@@ -121,7 +121,7 @@ def _plainly_full(shape: Shape, room: Room) -> bool:
     """A short cut for the commonest refusals; `not_now` would give the same."""
     if shape.cpus > max(room.cpus, 0) + SLACK:
         return True
-    return shape.exclusive and not room.frame.site.slurm and room.users.count(0) < shape.gpus
+    return shape.exclusive and not room.frame.site.slurm and len(room.idle) < shape.gpus
 
 
 def _wrong_kind(shape: Shape, site: Site) -> Iterator[Never]:
@@ -138,12 +138,13 @@ def _wrong_kind(shape: Shape, site: Site) -> Iterator[Never]:
 def _too_small(shape: Shape, site: Site) -> Iterator[Never]:
     # A host whose driver is at fault may have cards that it cannot list.
     if shape.gpus and not site.gpu_fault:
-        sizes = card_sizes(shape, site)
-        if len(sizes) < shape.gpus:
+        count = site.slurm.gpus if site.slurm else len(site.sizes)
+        if count < shape.gpus:
             yield "gpus"
-        large = sum(size_gb + SLACK >= shape.vram_gb for size_gb in sizes)
-        if large < min(shape.gpus, len(sizes)):
-            yield "vram"
+        if shape.vram_gb or site.unified:
+            large = sum(size_gb + SLACK >= shape.vram_gb for size_gb in card_sizes(shape, site))
+            if large < min(shape.gpus, count):
+                yield "vram"
     if shape.cpus > site.cpus + SLACK:
         yield "cpus"
     if shape.ram_gb > site.ram_gb + SLACK:

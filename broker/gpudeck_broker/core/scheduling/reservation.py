@@ -77,7 +77,7 @@ def first_opening(
 def _shortfall(shape: Shape, room: Room) -> float:
     if not shape.gpus:
         return -room.cpus
-    return -room.users.count(0) if shape.exclusive else min(room.users, default=0)
+    return -len(room.idle) if shape.exclusive else min(room.users, default=0)
 
 
 def host_to_await(

@@ -14,8 +14,9 @@ from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, Lengths
 from gpudeck_broker.core.scheduling.placement import Placement, placement_at
 from gpudeck_broker.core.scheduling.policy import Policy
 from gpudeck_broker.core.scheduling.preemption import Preemption
-from gpudeck_broker.core.scheduling.room import Room, room_of, room_with, room_without
+from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.scheduling.rounds import Round
+from gpudeck_broker.core.scheduling.survey import room_of, room_with, room_without
 from gpudeck_broker.core.shape import Shape
 
 
@@ -118,13 +119,10 @@ class Scheduler:
     def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
         return Forecast(self._board, now, blocked)
 
-    def _amend(
-        self, attempt: Attempt, change: Callable[[Room, Worker, Attempt], Room | None]
-    ) -> None:
-        fleet, worker = self._board.fleet, self._workers.get(attempt.host)
-        room = fleet.rooms.get(attempt.host)
-        if worker and room and (amended := change(room, worker, attempt)):
-            fleet.put(amended)
+    def _amend(self, attempt: Attempt, change: Callable[[Room, Attempt], Room | None]) -> None:
+        room = self._board.fleet.rooms.get(attempt.host)
+        if room and (amended := change(room, attempt)):
+            self._board.fleet.put(amended)
         else:
             self.worker_changed(attempt.host)
 
