@@ -21,8 +21,8 @@ from gpudeck_agent.spool import Spool
 from gpudeck_agent.threads import Doorbell, say
 
 _TICK_S = 1.0
-# Where one job follows another, it may well end in this time, and one report then tells of both.
-_START_CAN_WAIT_S = 0.02
+_SHORT_JOB_S = 0.02
+_END_CAN_WAIT_S = 0.003
 _TAIL_BYTES_A_REPORT = REQUEST_BYTES // 16
 
 
@@ -96,8 +96,18 @@ class Loop:
 
     def _note(self, attempt: Attempt) -> None:
         self._has_new_end |= attempt.end_is_ready
-        self._poller.tell(_START_CAN_WAIT_S if self._is_in_a_run and not attempt.has_ended else 0)
+        self._poller.tell(self._can_wait_s(attempt) if self._is_in_a_run else 0)
         self._uploader.nudge(attempt)
+
+    def _can_wait_s(self, attempt: Attempt) -> float:
+        """In a run of short jobs, one report tells of a start and its end, and of several ends."""
+        if not attempt.has_ended:
+            return _SHORT_JOB_S
+        starts = (
+            (each, each.status.started_at) for each in self._spool.all() if not each.has_ended
+        )
+        more_to_come = any(at is None or each.age_s(at) < _SHORT_JOB_S for each, at in starts)
+        return _END_CAN_WAIT_S if more_to_come else 0
 
     def _post_answer(self, answer: ProbeResult) -> None:
         self._doorbell.post(partial(self._keep_answer, answer))
