@@ -131,3 +131,18 @@ def test_a_request_far_from_the_known_peak_is_warned_of(deck, hosts, asked, warn
 def test_an_unused_sweep_key_and_a_shared_output_file_are_warned_of(deck, hosts):
     answer = deck.dry_run(sweep=[{"key": "lr", "values": [1, 2]}], cwd="/data", stdout="out.txt")
     assert (answer.ok, fields(answer), answer.array_count) == (True, ["sweep", "stdout"], 2)
+
+
+@pytest.mark.parametrize(("history", "start_s"), [(True, 200), (False, None)])
+def test_a_job_that_a_reservation_keeps_out_is_told_so(deck, history, start_s):
+    deck.host(cards=[24, 24])
+    for gpus in (1, 2) * history:
+        deck.run_once(100, gpus=gpus)
+    deck.submit(gpus=1)
+    wide = deck.submit(gpus=2)
+    answer = deck.dry_run(cmd=["other"], gpus=1)
+    assert answer.wait_reason == f"cards are reserved for job {wide.id}"
+    assert answer.eta_start_p50_s == start_s
+    earlier = deck.forecast()
+    start = earlier.start_at(deck.submit(cmd=["other"], gpus=1))
+    assert start == (start_s and deck.now + start_s)

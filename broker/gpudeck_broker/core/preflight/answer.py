@@ -96,7 +96,7 @@ def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None
             "gpu_indices": placement.claim.gpu_indices,
             **outlook.start_and_finish(cluster, job, now + delay),
         }
-    start = forecast.start_if_added(job) if forecast else None
+    start = forecast.start_if_added(job, waits=True) if forecast else None
     reason = cluster.scheduler.wait_reason(job, now)
     return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
 

@@ -62,10 +62,12 @@ class Adviser:
             return cap.text
         if not spots:
             return self._shortage(key.need, now)
-        for host, kept in self.last_round.reserved.items():
-            if host in spots and kept.job is not job:
+        # No pass has seen a job that is not queued, and so none has had to keep it out.
+        chosen, reserved = (None, {}) if lane else self._rehearse(job, key.need, now)
+        for host, kept in (self.last_round.reserved if lane else reserved).items():
+            if host in spots and kept.job is not job and not chosen:
                 return explain.reserved_reason(kept.job.id, key.need.shape, kept.need.shape).text
-        return "about to start" if lane is None or lane.head is job else "waits for its turn"
+        return "about to start" if chosen or (lane and lane.head is job) else "waits for its turn"
 
     def _rehearse(
         self, job: Job, need: Need, now: float

@@ -58,9 +58,10 @@ class Forecast:
     def array_finish_at(self, array_id: int) -> float | None:
         return _told(self._array_end(array_id))
 
-    def start_if_added(self, job: Job) -> float | None:
-        key = key_of(job)
-        return _told(self._newcomer(job, key, max(entry_of(job)[0], self.made_at)))
+    def start_if_added(self, job: Job, *, waits: bool = False) -> float | None:
+        """`waits` if a pass would not start it, whatever room there is."""
+        since = max(entry_of(job)[0], self.made_at)
+        return _told(self._newcomer(job, key_of(job), since, waits=waits))
 
     def _counted_work(self) -> float:
         fleet = self._sim.board.fleet
@@ -164,7 +165,7 @@ class Forecast:
             return start
         since, last_id, _ = self._sim.last_entries.get(key, (0, 0, job))
         ahead = lane.position(entry) - lane.position((since, last_id + 1, job)) if lane else 0
-        return self._behind(self._newcomer(job, key, entry[0]), job, key, ahead)
+        return self._behind(self._newcomer(job, key, entry[0], waits=bool(lane)), job, key, ahead)
 
     def _blocked_start(self, job: Job, key: LaneKey) -> float:
         if job.id in self._blocked_jobs and job.spec in self._released:
@@ -184,7 +185,7 @@ class Forecast:
         waves = ahead // width if width else 0
         return first_start + waves * self._backlog.length_s(job) if waves > 0 else first_start
 
-    def _newcomer(self, job: Job, key: LaneKey, since: float) -> float:
+    def _newcomer(self, job: Job, key: LaneKey, since: float, *, waits: bool = False) -> float:
         """The start of a job that the simulation did not have."""
         if (start := self._backlog.after(key)) is not None:
             return start
@@ -195,11 +196,14 @@ class Forecast:
         soonest = self._opening(key.need, at_horizon=False)
         if turn < len(pool.times):
             return max(soonest, pool.times[turn])
-        if not pool.times or (soonest <= self.made_at and not self._live.cap_on(key)):
+        has_room = soonest <= self.made_at
+        kept_out = waits or self._live.cap_on(key)
+        if (has_room and not kept_out) or (not has_room and not pool.times):
             return soonest
         if self._sim.cut_short and pool.at < inf:
             return max(soonest, pool.at)
-        return self._opening(key.need, at_horizon=True)
+        later = self._opening(key.need, at_horizon=True)
+        return inf if kept_out and later <= self.made_at else later
 
     def _opening(self, need: Need, *, at_horizon: bool) -> float:
         board, now = (self._sim.board, self._sim.now) if at_horizon else (self._live, self.made_at)
