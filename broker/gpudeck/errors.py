@@ -30,6 +30,11 @@ class Refused(GpudeckError):
         self.problems = list(problems)
 
 
+def needs_extra(what: str, extra: str) -> str:
+    """gpudeck is on no package index, so the advice names a clone."""
+    return f"{what} needs the extra {extra!r}; in a clone of gpudeck, run: pip install '.[{extra}]'"
+
+
 def near_miss(typed: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 

@@ -120,7 +120,7 @@ def deep_queue(queue: Queue, lengths: list[int]) -> dict[str, float]:
     for _ in range(8):
         queue.await_end(queue.submit("sleep", "0.1")["id"])
     queue.submit("sleep", "3600", count=SLOTS)
-    figures = {}
+    figures: dict[str, float] = {}
     for length in lengths:
         while (missing := length - queue.api.count("state_filter=queued")) > 0:
             queue.submit("sleep", "0.1", count=min(missing, queue.largest_array))

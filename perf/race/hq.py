@@ -21,10 +21,10 @@ def job_of(command: list[str], count: int = 1) -> Any:
 
 def start_ms(client: Any, pipe: Path) -> float:
     job, began = job_of(["sh", "-c", f"echo > {pipe}"]), time.perf_counter()
-    submitted = client.submit(job)
+    client.submit(job)
     pipe.read_bytes()
     seconds = time.perf_counter() - began
-    client.wait_for_jobs([submitted])
+    time.sleep(0.05)
     return seconds * 1000
 
 
@@ -34,9 +34,10 @@ def main() -> None:
     with LocalCluster(str(folder / "server"), WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
         start = statistics.median(start_ms(client, pipe) for _ in range(40))
-        job, began = job_of(["true"], jobs), time.perf_counter()
+        job, began = job_of(["true"], jobs), time.time()
         client.wait_for_jobs([client.submit(job)])
-        seconds = time.perf_counter() - began
+    # Its wait looks only once a second, so the time is taken when the last task's file was made.
+    seconds = max(file.stat().st_mtime for file in folder.glob("*.stdout")) - began
     print(f"\n{json.dumps({'start': start, 'throughput': seconds})}")
 
 

@@ -11,6 +11,8 @@ from gpudeck.wire.job import ArrayStatus, Job, Output
 
 T = TypeVar("T")
 
+_CLOSE_ENOUGH_S = 0.05
+
 LAST_LINES = 20
 
 
@@ -42,5 +44,5 @@ async def _poll(
     while True:
         left_s = max(0, deadline - time.monotonic())
         found = await ask(min(POLL_S, left_s))
-        if has_ended(found) or left_s <= POLL_S:
+        if has_ended(found) or time.monotonic() >= deadline - _CLOSE_ENOUGH_S:
             return found

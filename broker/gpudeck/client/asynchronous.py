@@ -104,7 +104,7 @@ class AsyncClient(Methods):
         raise Unreachable(f"The broker at {self.url} closed the live stream.")
 
     async def _send(self, call: Call[T]) -> T:
-        return call.read(await self._open(call))
+        return call.answer(await self._open(call))
 
     async def _stream(self, call: Call[None]) -> AsyncGenerator[bytes]:
         response = await self._open(call, stream=True)

@@ -101,7 +101,7 @@ class Client(Methods):
             response.close()
 
     def _send(self, call: Call[T]) -> T:
-        return call.read(self._open(call))
+        return call.answer(self._open(call))
 
     def _persist(self, call: Call[T], on_outage: OnOutage, deadline: float = float("inf")) -> T:
         while True:

@@ -27,6 +27,11 @@ class Call(Generic[T]):
     repeatable: bool = False
     """Whether it may be sent again after a lost reply. A GET always may."""
 
+    def answer(self, response: httpx.Response) -> T:
+        # A response and its stream refer to each other, so a log's chunks would wait for the GC.
+        response.stream = httpx.ByteStream(b"")
+        return self.read(response)
+
     def encoded(self) -> bytes | Iterable[bytes] | AsyncIterable[bytes] | None:
         if isinstance(self.body, BaseModel):
             return self.body.model_dump_json(exclude_unset=True).encode()

@@ -66,7 +66,7 @@ def preflight(request: JobRequest) -> Call[Preflight]:
 
 
 def job(job_id: int, *, wait_s: float = 0) -> Call[Job]:
-    """With `wait_s` (at most 60), the answer comes when the job ends or that time is up."""
+    """With `wait_s` (at most 60), the answer is held for up to that long, until the job ends."""
     return Call("GET", f"/jobs/{job_id}", one(Job), {"wait_s": wait_s or None}, wait_s=wait_s)
 
 

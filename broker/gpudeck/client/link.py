@@ -2,6 +2,7 @@
 
 import getpass
 import ipaddress
+import math
 import os
 import ssl
 import time
@@ -23,6 +24,9 @@ RETRY_PAUSE_S = 0.2
 LOST_REPLY_PATIENCE_S = 30.0
 FAILOVER_PATIENCE_S = 8.0
 
+_TRUSTED_S = 0.25
+# With a standby, a long poll is cut into short ones, so that a frozen leader is soon left.
+_SHORT_POLL_S, _SHORT_POLL_PATIENCE_S = 1.0, 4.0
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
@@ -33,11 +37,16 @@ class Link:
         self.connection = connection
         self.url = connection.urls[0]
         self.timeout_s = timeout_s
-        # With a standby, a quick look first keeps a request from hanging on a frozen broker.
-        self.needs_probe = len(connection.urls) > 1
+        self.has_standby = len(connection.urls) > 1
+        self._answered_at = -math.inf
         self._headers = {USER_HEADER: quote(login_name()), "Content-Type": "application/json"}
         if connection.token:
             self._headers["Authorization"] = f"Bearer {connection.token}"
+
+    @property
+    def needs_probe(self) -> bool:
+        """With a standby, a quick look first keeps a request from hanging on a frozen broker."""
+        return self.has_standby and time.monotonic() - self._answered_at > _TRUSTED_S
 
     def http_options(self) -> dict[str, Any]:
         hosts = [urlsplit(url).hostname or "" for url in self.connection.urls]
@@ -46,7 +55,10 @@ class Link:
 
     def request(self, call: Call[Any]) -> httpx.Request:
         params = {k: _text(v) for k, v in call.params.items() if v is not None}
-        timeout = httpx.Timeout(self.timeout_s + call.wait_s, connect=CONNECT_S)
+        patience_s = self.timeout_s + call.wait_s
+        if self.has_standby and "wait_s" in params:
+            params["wait_s"], patience_s = min(call.wait_s, _SHORT_POLL_S), _SHORT_POLL_PATIENCE_S
+        timeout = httpx.Timeout(patience_s, connect=CONNECT_S)
         try:
             return httpx.Request(
                 call.method,
@@ -72,7 +84,7 @@ class Link:
                 "check the address and port."
             )
         if response.is_success:
-            self.needs_probe = False
+            self._answered_at = time.monotonic()
             return
         failure = _failure(response)
         if status == 503:
@@ -97,7 +109,7 @@ class Link:
         urls = self.connection.urls
         if self.url == failed:
             self.url = urls[(urls.index(failed) + 1) % len(urls)]
-            self.needs_probe = len(urls) > 1
+            self._answered_at = -math.inf
 
     def _trust(self) -> ssl.SSLContext:
         if not any(url.startswith("https") for url in self.connection.urls):
@@ -115,7 +127,7 @@ class Tries:
     def __init__(self, link: Link, call: Call[Any]) -> None:
         self._link = link
         self._call = call
-        self._patience_s = FAILOVER_PATIENCE_S if len(link.connection.urls) > 1 else 0.0
+        self._patience_s = FAILOVER_PATIENCE_S if link.has_standby else 0.0
         self._first_failure: float | None = None
 
     def failed(self, url: str, error: httpx.HTTPError | Unreachable, *, sent: bool) -> None:

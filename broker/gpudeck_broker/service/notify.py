@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from gpudeck.drawn import one_line
+from gpudeck.errors import needs_extra
 from gpudeck.units import format_duration, plural
 from gpudeck.wire.state import State
 from gpudeck_broker.core.changes import Changes
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 _MOST_WAITING = 1000
 _MOST_LINES = 20
 _ENDS = {f"job_{state}" for state in State if state.is_final}
-_NO_APPRISE = "[notify] needs Apprise; install it with: pip install 'gpudeck[notify]'"
+_NO_APPRISE = needs_extra("[notify]", "notify")
 
 
 @dataclass(frozen=True, slots=True)

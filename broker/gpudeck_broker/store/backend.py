@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from sqlalchemy import Connection, Engine, Table, make_url
 from sqlalchemy.exc import ArgumentError
 
-from gpudeck.errors import GpudeckError
+from gpudeck.errors import GpudeckError, needs_extra
 from gpudeck_broker.store.errors import database_errors
 from gpudeck_broker.store.statements import insert_sql
 from gpudeck_broker.store.text import Row
@@ -84,7 +84,5 @@ def backend_for(url: str) -> Backend:
     try:
         from gpudeck_broker.store.postgres import Postgres
     except ImportError:
-        raise GpudeckError(
-            "PostgreSQL needs a driver; install it with: pip install 'gpudeck[postgres]'"
-        ) from None
+        raise GpudeckError(needs_extra("PostgreSQL", "postgres")) from None
     return Postgres(parts)

@@ -56,4 +56,4 @@ def test_the_command_writes_one_file_or_says_why_not(cli, tmp_path):
 
 def test_without_the_extra_it_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "bokeh", None)
-    assert "install gpudeck[report]" in Cli({}).fails("report", "-o", tmp_path / "run.html")
+    assert "pip install '.[report]'" in Cli({}).fails("report", "-o", tmp_path / "run.html")

@@ -7,7 +7,7 @@ token lets it only look.
 from argparse import Namespace
 from importlib.util import find_spec
 
-from gpudeck.errors import GpudeckError
+from gpudeck.errors import GpudeckError, needs_extra
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser
 
@@ -23,10 +23,7 @@ def arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     if find_spec("mcp") is None:
-        raise GpudeckError(
-            "The MCP server needs the extra `mcp`; install gpudeck again with it, as in "
-            "`pip install '.[mcp]'` in its checkout."
-        )
+        raise GpudeckError(needs_extra("The MCP server", "mcp"))
     from gpudeck_mcp.main import run_server
 
     run_server(find_broker(args.url))

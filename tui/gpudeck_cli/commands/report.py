@@ -7,7 +7,7 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpudeck.errors import BadValue, GpudeckError
+from gpudeck.errors import BadValue, GpudeckError, needs_extra
 from gpudeck.refs import parse_ref
 from gpudeck.units import plural
 from gpudeck_cli.connect import connect
@@ -33,7 +33,7 @@ def arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     if find_spec("bokeh") is None:
-        raise GpudeckError("A report needs the extra `report`; install gpudeck[report].")
+        raise GpudeckError(needs_extra("A report", "report"))
     if args.since and args.until and args.since >= args.until:
         raise UsageError("The period ends before it starts; give --since the earlier time.")
     from gpudeck_cli.report.gathering import Scope, gather
