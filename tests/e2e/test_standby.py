@@ -102,7 +102,9 @@ def test_jobs_go_on_while_the_database_is_down(fleet, storage, tmp_path):
         assert statuses == [200, 503, 503]
         sweep.let_end()
         # A broker that starts meanwhile waits for the database too.
-        assert not fleet.start_broker(*storage).is_ready()
+        latecomer = fleet.start_broker(*storage)
+        assert not latecomer.is_ready()
+        latecomer.kill()  # it might win the lead, and the agent does not know its address
     finally:
         shared_server().start()
     sweep.check(fleet.client)
