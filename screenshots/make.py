@@ -107,7 +107,7 @@ SCENES = (
     (dashboard, (160, 40)),
     (small, (80, 24)),
     (logs, (170, 34)),
-    (views, (150, 38)),
+    (views, (156, 44)),
     (timeline, (150, 32)),
     (form, (130, 24)),
 )
@@ -116,7 +116,7 @@ SCENES = (
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
-    parser.add_argument("--warm-s", type=float, default=270, help="how long the demo runs first")
+    parser.add_argument("--warm-s", type=float, default=125, help="how long the demo runs first")
     parser.add_argument("--no-report", action="store_true", help="leave report.png as it is")
     options = parser.parse_args()
     folder = options.folder.absolute()
