@@ -50,7 +50,8 @@ PartitionName={partition} Nodes=node Default=YES MaxTime=2:00:00
 class Slurm:
     def __init__(self, folder):
         self.folder = folder
-        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        # With today's PATH, since a test may put its own sbatch or squeue in front.
+        self.env = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": os.environ["PATH"]}
         self.daemons = {}
         self._configure()
 
@@ -81,6 +82,9 @@ class Slurm:
             self.start_controller()
         self.run("scancel", f"--partition={PARTITION}")
         until(lambda: not self.jobs(states="pending,running,completing"), timeout=60)
+        # A restarted controller knows of no GPUs until the node has reported again.
+        trial, env = ["sbatch", "--test-only", "--gres=gpu:4", "--wrap=true"], os.environ | self.env
+        until(lambda: subprocess.run(trial, env=env, capture_output=True).returncode == 0, 120)
 
     def start(self):
         files = {name: self.folder / f"munge.{name}" for name in ("key", "pid", "seed")}

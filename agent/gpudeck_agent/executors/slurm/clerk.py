@@ -15,6 +15,7 @@ from gpudeck_agent.executors.slurm.job import SlurmJob
 _TICK_S = 0.5
 # A job that Slurm did not acknowledge may still be on its way in; it gets this many polls.
 _POLLS_TO_APPEAR = 8
+_OFFERS_TO_FIND_A_NODE = 8
 # The last words of a supervisor may be on their way through a network file system.
 _LAST_WORDS_S = 3
 _POLL_AFTER_CANCEL_S = 2
@@ -62,22 +63,26 @@ class Clerk:
         for job in self._live():
             if self._closed or time.monotonic() < self._submit_at:
                 return
-            if job.sbatch and job.stop_asked_at is None:
+            if job.sbatch and job.stop_asked_at is None and time.monotonic() >= job.offer_at:
                 self._offer(job)
 
     def _offer(self, job: SlurmJob) -> None:
         failure = job.submit()
         kind = failure and commands.kind_of(failure)
+        job.offer_at = time.monotonic() + self._poll_s
         if kind is Failure.BUSY:
+            self._submit_at = job.offer_at
+        elif kind is Failure.NO_NODE:
+            job.refusals += 1
+        if kind is Failure.REFUSED or job.refusals >= _OFFERS_TO_FIND_A_NODE:
+            job.sighting = Gone(Ending.START_FAILED, f"Slurm refused it: {failure}.")
+        elif kind in (Failure.BUSY, Failure.NO_NODE):
             job.withdraw_offer()
             job.sighting = Alive(f"Slurm cannot take it yet: {failure}")
-            self._submit_at = time.monotonic() + self._poll_s
-            return
-        job.sbatch = None
-        if kind is Failure.REFUSED:
-            job.sighting = Gone(Ending.START_FAILED, f"Slurm refused it: {failure}.")
-        elif not failure:
-            job.sighting = Alive(f"Slurm job {job.id}")
+        else:
+            job.sbatch = None
+            if not failure:
+                job.sighting = Alive(f"Slurm job {job.id}")
 
     def _cancel(self) -> None:
         now, ids = time.monotonic(), []

@@ -31,6 +31,8 @@ class SlurmError(GpudeckError):
 class Failure(Enum):
     BUSY = auto()  # Slurm has no such job, and may take it later.
     UNHEARD = auto()  # Slurm may have the job.
+    # A controller that has just restarted says this too, until its nodes report their GPUs.
+    NO_NODE = auto()
     REFUSED = auto()
 
 
@@ -78,6 +80,8 @@ def complaint(output: str) -> str:
 def kind_of(failure: str) -> Failure:
     if _UNHEARD.search(failure):
         return Failure.UNHEARD
+    if "node configuration is not available" in failure:
+        return Failure.NO_NODE
     return Failure.BUSY if _BUSY.search(failure) else Failure.REFUSED
 
 

@@ -42,6 +42,8 @@ class SlurmJob:
         self.sbatch = sbatch
         self.sighting: Alive | Gone = Alive("Waiting for Slurm")
         self.listed: Listed | None = None
+        self.offer_at = -inf
+        self.refusals = 0
         self.unlisted_polls = 0
         self.gone_at: float | None = None
         self.stop_asked_at = time.monotonic() if folder.stop_asked() else None

@@ -41,7 +41,7 @@ def _try(options: list[str]) -> _Answer:
     try:
         _, said = run(["sbatch", *options, "--test-only", "--wrap=true"], _PATIENCE_S)
     except SlurmError as error:
-        refused = kind_of(str(error)) is Failure.REFUSED
+        refused = kind_of(str(error)) in (Failure.REFUSED, Failure.NO_NODE)
         return _Answer(time.monotonic(), refusal=str(error) if refused else None)
     start = re.search(r"to start at (\d+) ", said)
     return _Answer(time.monotonic(), start_at=float(start[1]) if start else None)

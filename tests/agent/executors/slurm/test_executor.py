@@ -139,12 +139,14 @@ def test_an_unanswered_submit_that_never_arrived_is_lost_not_repeated(executor, 
     assert (gone.reason, (tmp_path / "calls").read_text()) == ("attempt_lost", "\n")
 
 
-def test_jobs_wait_out_a_controller_that_is_down(slurm, executor):
+def test_jobs_wait_out_a_controller_that_is_down(slurm, open_executor):
+    executor = open_executor(poll_s=3)
     slurm.stop("slurmctld")
-    job = start(executor, "echo once")
+    job = start(executor, "echo once", claim=ONE_CARD)
     until_waiting(executor, job, "cannot take it yet")
     slurm.start_controller()
-    assert (job.end().exit_code, job.log, len(slurm.jobs())) == (0, "once\n", 1)
+    assert (job.end().exit_code, job.log) == (0, "once\n")
+    assert len(slurm.jobs(states="pending,running,completing,completed")) == 1
 
 
 def test_a_silent_controller_is_a_warning_and_a_running_job_still_ends(slurm, executor):
@@ -174,10 +176,9 @@ def test_a_refusal_is_in_slurms_words_before_and_after_the_submit(slurm, executo
     assert slurm.jobs(states="pending,running") == []
 
 
-def test_a_job_that_was_turned_away_once_is_not_taken_for_failed(slurm, executor, spy, tmp_path):
+def test_a_job_that_found_no_node_at_first_is_offered_again(slurm, executor, spy, tmp_path):
     slurm.fill()
-    turn_away = '"$@" --gres=gpu:5 2>/dev/null; echo QOSMaxSubmitJobPerUserLimit >&2; exit 1'
-    spy("sbatch", f'mkdir {tmp_path}/once 2>/dev/null || exec "$@"; {turn_away}')
+    spy("sbatch", f'mkdir {tmp_path}/once 2>/dev/null || exec "$@"; exec "$@" --gres=gpu:5')
     until_waiting(executor, start(executor, "true", claim=ONE_CARD), "Resources")
     assert sorted(slurm.jobs("%T")) == ["FAILED", "PENDING", "RUNNING"]
 
