@@ -84,6 +84,11 @@ class ThreadBroker:
             self._thread.join()
             self._thread = None
 
+    def take_faults(self):
+        """The tracebacks logged so far, which then do not fail the test."""
+        seen, self._faults.seen = self._faults.seen, []
+        return seen
+
     def restart(self):
         self.stop()
         self.start()

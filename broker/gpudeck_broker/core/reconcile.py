@@ -34,7 +34,7 @@ def has_news(worker: Worker, report: Report) -> bool:
 def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
     """Brings back into memory what the database knows of `unfamiliar` keys."""
     for key, attempt in found.items():
-        if key in cluster.attempts or attempt.host != worker.host:
+        if key in cluster.attempts or key in cluster.closed_keys or attempt.host != worker.host:
             continue
         if attempt.reason == Ending.WORKER_GIVEN_UP:
             attempt.job = cluster.find(attempt.job.id) or attempt.job

@@ -89,10 +89,10 @@ async def _tidy(broker: Broker) -> None:
     while True:
         await asyncio.sleep(0.5)
         due = abs(broker.writer.clock() - last) >= retention.pause_s(broker.config.broker)
-        # Also while the disk is full: removing old logs may be what makes room.
         if due and broker.writer.cluster:
             last = broker.writer.clock()
-            await _try(broker, retention.tidy)
+            for step in retention.STEPS:
+                await _try(broker, step)
 
 
 async def _ring_alarms(broker: Broker) -> None:

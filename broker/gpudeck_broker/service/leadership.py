@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 STANDBY = "This broker is a standby; list the leader in GPUDECK_URL too, with a comma."
 _STOPPING = "The broker is stopping; try again shortly."
+_UNLOADABLE = "The broker cannot load its state, and keeps trying; see its log."
 _CHECK_EVERY_S = 0.25
 # Less than the silence after which a standby takes over.
 _TRUSTED_FOR_S = 2.5
@@ -48,6 +49,10 @@ class Leadership:
                 await self._check()
             except GpudeckError as error:
                 self._writer.drop(str(error))
+            except Exception:
+                if self._writer.fault != _UNLOADABLE:
+                    log.exception("The state could not be loaded.")
+                self._writer.drop(_UNLOADABLE)
             self._tell()
             await asyncio.sleep(_CHECK_EVERY_S)
 
@@ -119,6 +124,7 @@ def _carry_over(old: Cluster, new: Cluster) -> None:
         if (was := old.workers.get(host)) and was.agent_id == worker.agent_id:
             worker.state, worker.last_heartbeat = was.state, was.last_heartbeat
             worker.reading, worker.strangers = was.reading, was.strangers
+            worker.unaccounted = was.unaccounted
 
 
 def _nonce() -> str:

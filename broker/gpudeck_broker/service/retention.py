@@ -19,26 +19,33 @@ def pause_s(settings: BrokerSettings) -> float:
     return max(1, min(_LONGEST_PAUSE_S, *(time / 10 for time in times if time is not None)))
 
 
-async def tidy(broker: Broker) -> None:
-    settings, now, database = broker.config.broker, broker.writer.clock(), broker.writer.database
-    run = broker.writer.between_commits
-    await _erase_env(broker, now - settings.keep_env_s)
-    while logs := await run(database.logs_to_prune, now - settings.keep_logs_s):
+async def _prune_logs(broker: Broker) -> None:
+    database, run = broker.writer.database, broker.writer.between_commits
+    before = broker.writer.clock() - broker.config.broker.keep_logs_s
+    while logs := await run(database.logs_to_prune, before):
         await asyncio.to_thread(_remove_logs, broker, logs)
         await run(database.mark_pruned, [key for _, key in logs])
         broker.records.reset()
-    if settings.keep_jobs_s is not None:
-        await _prune_jobs(broker, now - settings.keep_jobs_s)
+
+
+async def _prune_records(broker: Broker) -> None:
+    now, database = broker.writer.clock(), broker.writer.database
+    run = broker.writer.between_commits
     while await run(database.prune_receipts, now - RECEIPTS_KEPT_S):
         pass
     while await run(database.prune_worker_samples, now - _WORKER_SAMPLES_KEPT_S):
         pass
-    in_use = await asyncio.to_thread(broker.history.manifests_in_use, now - settings.keep_files_s)
+
+
+async def _collect_blobs(broker: Broker) -> None:
+    now, kept_s = broker.writer.clock(), broker.config.broker.keep_files_s
+    in_use = await asyncio.to_thread(broker.history.manifests_in_use, now - kept_s)
     await asyncio.to_thread(broker.blobs.collect, in_use, now - _UPLOAD_GRACE_S)
 
 
-async def _erase_env(broker: Broker, before: float) -> None:
+async def _erase_env(broker: Broker) -> None:
     writer = broker.writer
+    before = writer.clock() - broker.config.broker.keep_env_s
     while erased := set(await writer.between_commits(writer.database.erase_env, before)):
         broker.records.reset()
         for spec in {job.spec for job in (await writer.settled()).recent.values()}:
@@ -46,8 +53,11 @@ async def _erase_env(broker: Broker, before: float) -> None:
                 spec.request.env, spec.env_erased = dict.fromkeys(spec.request.env, ""), True
 
 
-async def _prune_jobs(broker: Broker, before: float) -> None:
-    writer = broker.writer
+async def _prune_jobs(broker: Broker) -> None:
+    writer, kept_s = broker.writer, broker.config.broker.keep_jobs_s
+    if kept_s is None:
+        return
+    before = writer.clock() - kept_s
     while True:
         cluster = await writer.settled()
         counted = Counter(cluster.state_counts)
@@ -72,3 +82,7 @@ def _prune_batch(broker: Broker, before: float) -> tuple[list[tuple[int, str]], 
 def _remove_logs(broker: Broker, logs: Iterable[tuple[int, str]]) -> None:
     for _, key in logs:
         broker.logs.files.remove(key)
+
+
+STEPS = (_erase_env, _prune_logs, _prune_jobs, _prune_records, _collect_blobs)
+"""Each is tried though another fails: on a full disk, removing files may be what makes room."""

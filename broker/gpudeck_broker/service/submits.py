@@ -50,13 +50,14 @@ async def prepare(broker: Broker, request: JobRequest, owner: str, watch: Stopwa
     watch.lap("validate")
     cluster = await broker.writer.readable()
     draft = preflight.begin(cluster, broker.config.settings.presets, request, owner)
-    draft.parents = await broker.records.parents(draft.spec.request)
     watch.lap("resolve settings")
     if request.files or request.snapshot:
         await _store_files(broker, draft, dry=request.dry_run)
     watch.lap("store files")
     draft.answers = await broker.probes.ask(_questions(await broker.writer.readable(), draft))
     watch.lap("probe hosts")
+    # Last, since parents that were found before a reload would never be seen to end.
+    draft.parents = await broker.records.parents(draft.spec.request)
     return draft
 
 
