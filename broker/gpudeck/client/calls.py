@@ -178,9 +178,11 @@ def edit(job_id: int, /, **changes: Any) -> Call[Job]:
     return Call("PATCH", f"/jobs/{job_id}", one(Job), body=changes)
 
 
-def rerun(job_id: int, /, **changes: Any) -> Call[Job]:
+def rerun(job_id: int, /, *, idempotency_key: str | None = None, **changes: Any) -> Call[Job]:
     """A new job like this one."""
-    return Call("POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_once(None))
+    if changes.get("count") or changes.get("sweep") or changes.get("dry_run"):
+        raise BadValue('Use bulk("rerun") for count or sweep, and preflight_rerun() for a dry run.')
+    return Call("POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_once(idempotency_key))
 
 
 def preflight_edit(job_id: int, /, **changes: Any) -> Call[Preflight]:

@@ -51,7 +51,7 @@ class SweepAxis(Typed):
     """Each value replaces {key} in one member of an array."""
 
     key: str = Field(pattern=r"^[^{}]+$", max_length=limits.LABEL_CHARS)
-    values: list[str] = Field(min_length=1, max_length=limits.ARRAY_SIZE)
+    values: list[str] = Field(min_length=1, max_length=limits.ARRAY_SIZE, fail_fast=True)
 
     @field_validator("values", mode="before")
     @classmethod
@@ -64,7 +64,9 @@ class SweepAxis(Typed):
 class JobOptions(Message):
     """The fields that a request and the job made from it have in common."""
 
-    cmd: list[str] = Field(min_length=1, description="An argument list, run without a shell.")
+    cmd: list[str] = Field(
+        min_length=1, fail_fast=True, description="An argument list, run without a shell."
+    )
     cwd: PathText | None = Field(None, description="Unset: a private folder on the worker.")
     env: dict[str, str] = Field({}, description="Laid over the agent's own environment.")
     name: Label | None = None

@@ -35,8 +35,13 @@ def act(cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str
         set_held(cluster, [job for job in jobs if job.held != held], held, by=by)
 
 
+def orphans(cluster: Cluster) -> list[Job]:
+    """The jobs that were given up and may still run on their silent hosts."""
+    return [a.job for a in cluster.attempts.values() if a.given_up and not a.stop]
+
+
 def stop_orphan(cluster: Cluster, job_id: int) -> None:
-    """An orphaned job may still run on its silent host; this stops it when the host returns."""
+    """It is stopped when its host returns."""
     for attempt in cluster.attempts.values():
         if attempt.job.id == job_id and not attempt.stop:
             attempt.stop = "cancelled"

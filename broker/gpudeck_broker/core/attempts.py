@@ -43,6 +43,8 @@ def dispatch(cluster: Cluster, job: Job, placement: Placement) -> Attempt:
     )
     move(cluster, job, State.ASSIGNED)
     job.live, job.worker, job.gpu_indices = attempt, attempt.host, tuple(attempt.claim.gpu_indices)
+    if not job.attempt:
+        job.warning = None  # all that it can say so far is that no worker could run it
     cluster.changes.new_attempts[attempt.key] = attempt
     attach(cluster, attempt)
     cluster.suspects.dispatched(attempt)

@@ -48,6 +48,8 @@ async def bulk(broker: Broker, caller: Caller, action: Action, selection: Select
     if action == "rerun":
         await reruns.rerun_many(broker, caller, ids, selection, tally)
         return tally.outcome()
+    if action == "cancel":
+        ids = await _stop_orphans(broker, caller, ids, tally)
     jobs = await live_jobs(broker, ids, action, tally)
     if action == "edit":
         await _edit_many(broker, _permitted(caller, action, jobs, tally), selection, tally)
@@ -67,6 +69,21 @@ def _check(action: Action, selection: Selection) -> None:
         raise Refused("A bulk action has no dry run; try the change on one job.")
     if action == "edit" and not selection.changes:
         raise Refused("changes is empty; give the fields to change.")
+
+
+async def _stop_orphans(broker: Broker, caller: Caller, ids: list[int], tally: Tally) -> list[int]:
+    """Returns the other ids."""
+    orphans = actions.orphans(await broker.writer.settled())
+    stopped = {job.id for job in orphans if not not_theirs(caller, job)}.intersection(ids)
+
+    def change(cluster: Cluster) -> None:
+        for job_id in stopped:
+            actions.stop_orphan(cluster, job_id)
+
+    if stopped:
+        await broker.writer.write(change)
+        tally.job_ids += stopped
+    return [job_id for job_id in ids if job_id not in stopped]
 
 
 def _act_on(

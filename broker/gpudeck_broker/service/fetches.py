@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from gpudeck.wire.agent import Fetch
 from gpudeck_broker.service.bells import Bells
 
 _PATIENCE_S = 45
+_RESEND_AFTER_S = 1
 
 
 @dataclass(eq=False)
@@ -18,7 +20,7 @@ class _Relay:
     order: Fetch
     chunks: asyncio.Queue[bytes | Refused] = field(default_factory=lambda: asyncio.Queue(8))
     """An empty chunk is the end."""
-    sent: bool = False
+    send_at: float = 0
     answered: bool = False
 
 
@@ -39,9 +41,12 @@ class Fetches:
             raise
 
     def take(self, host: str) -> list[Fetch]:
-        due = [r for r in self._relays.values() if r.host == host and not r.sent]
+        """Those to send now. One whose order may have been lost is sent again."""
+        now = time.monotonic()
+        awaited = (r for r in self._relays.values() if r.host == host and not r.answered)
+        due = [relay for relay in awaited if relay.send_at <= now]
         for relay in due:
-            relay.sent = True
+            relay.send_at = now + _RESEND_AFTER_S
         return [relay.order for relay in due]
 
     def host_of(self, fetch_id: str) -> str:

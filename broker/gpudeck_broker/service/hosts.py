@@ -72,10 +72,11 @@ async def fetch(
     check_owner(caller, job)
     if cwd := job.spec.request.cwd:
         raise Refused(f"Job {job_id} has no private folder; what it wrote is in {cwd}.", 409)
-    if job.worker is None:
+    hosts = [attempt.host for attempt in await broker.records.attempts(job) if attempt.accepted]
+    if not hosts:
         raise Refused(f"Job {job_id} has not run, so it has written nothing.", 409)
-    _check_online(broker.writer.peek(), job.worker)
-    return await broker.fetches.open(job.worker, job_key(job), path)
+    _check_online(broker.writer.peek(), hosts[-1])
+    return await broker.fetches.open(hosts[-1], job_key(job), path)
 
 
 async def _show(broker: Broker, host: str) -> Raw:

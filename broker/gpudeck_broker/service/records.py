@@ -45,7 +45,8 @@ class Records:
         return [live.get(attempt.key, attempt) for attempt in stored]
 
     async def attempt(self, job: Job, number: int) -> Attempt | None:
-        if number > job.attempt:
+        # A job that ends in the queue never makes the attempt that its followers wait for.
+        if number > job.attempt + (job.state.is_final and job.worker is None):
             raise Refused(f"Job {job.id} has no attempt {number}; its last is {job.attempt}.", 404)
         for known in (job.live, self._last_attempts.get(job.id)):
             if known and known.number == number:

@@ -13,6 +13,7 @@ from gpudeck_broker.core import actions, submission
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Job, Spec
+from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.service import submits
 from gpudeck_broker.service.access import check_owner
 from gpudeck_broker.service.broker import Broker
@@ -106,9 +107,7 @@ async def rerun_draft(
 
 async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str]) -> JobRequest:
     """What the user gave then, so that today's profiles and projects lie under it."""
-    fields = spec.request.model_dump(include=set(spec.given) - without)
-    if fields.get("vram_gb", 0) is None:
-        fields["vram_gb"] = "auto"
+    fields = _as_given(spec, broker.config.settings.presets, without)
     if fields.get("files") and "files" not in changes:
         fields["files"] = await asyncio.to_thread(inline_text, broker.blobs, fields["files"])
     _check_env(spec, fields.get("env", {}), changes.get("env", {}))
@@ -117,6 +116,21 @@ async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str
             both = fields.get(name, {}) | _unmasked(changes[name])
             changes = changes | {name: {k: v for k, v in both.items() if v is not None}}
     return validated(JobRequest, fields | changes)
+
+
+def _as_given(spec: Spec, presets: Presets, without: set[str]) -> Fields:
+    """Undoes what the preflight has merged into the fields that the user set."""
+    request = spec.request
+    fields = request.model_dump(include=set(spec.given) - without)
+    if fields.get("vram_gb", 0) is None:
+        fields["vram_gb"] = "auto"
+    if fields.get("cwd", "") is None:  # staged files replaced the folder that implied its project
+        fields["project"] = request.project
+    bare = JobRequest(cmd=["true"], project=request.project, profile=request.profile)
+    for name, laid in presets.resolve(bare).request.model_dump(include=set(_MERGED)).items():
+        if name in fields:
+            fields[name] = {k: v for k, v in fields[name].items() if laid.get(k) != v}
+    return fields
 
 
 def _unmasked(values: Fields) -> Fields:

@@ -42,13 +42,14 @@ class Tally:
 async def named_ids(broker: Broker, selection: Selection, tally: Tally) -> list[int]:
     """In order, each once. A range may reach beyond the last job."""
     ids: set[int] = set()
+    named = 0
     for ref in dict.fromkeys(map(parse_ref, selection.jobs)):
         first, end = ref.first, min(ref.last + 1, broker.writer.next_saved_id)
         if ref.is_array:
             end = first + (await broker.records.array(first)).size
         if end <= max(first, 1):
             tally.skip(first, str(no_such_job(first)))
-        if len(ids) + end - first > _MOST_NAMED:
+        if (named := named + max(0, end - first)) > _MOST_NAMED:
             raise Refused(f"One action takes at most {_MOST_NAMED:,} jobs; name fewer.")
         ids.update(range(max(first, 1), end))
     return sorted(ids)

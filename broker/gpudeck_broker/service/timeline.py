@@ -3,6 +3,7 @@
 import asyncio
 import shlex
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from gpudeck.wire.state import State
 from gpudeck_broker.core.arrays import filler
@@ -14,6 +15,8 @@ from gpudeck_broker.service.views.encoding import View, moment
 
 _LABEL_CHARS = 300
 _BARS_PER_TURN = 500
+# A job's own progress can promise an end that no calendar has.
+_LAST_DATE = datetime(3000, 1, 1, tzinfo=UTC).timestamp()
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ async def timeline(broker: Broker, period: Period, limit: int) -> View:
         await asyncio.sleep(0)
         cluster = await broker.writer.readable()
     plans = [p for p in forecast.planned if p.job.state is State.QUEUED] if forecast else []
-    bars += [_future(plan, cluster.now) for plan in plans if period.includes(plan.job)]
+    plans = [plan for plan in plans if plan.start < _LAST_DATE and period.includes(plan.job)]
+    bars += [_future(plan, cluster.now) for plan in plans]
     return {"now": moment(cluster.now), "bars": bars[:limit], "truncated": len(bars) >= limit}
 
 
@@ -55,7 +59,7 @@ def _past(attempt: Attempt, forecast: Forecast | None) -> View:
         "worker": attempt.host,
         "gpu_indices": attempt.claim.gpu_indices,
         "start": moment(attempt.started_at or attempt.assigned_at),
-        "end": moment(end),
+        "end": _foreseeable(end),
         "forecast": False,
     }
 
@@ -68,9 +72,13 @@ def _future(plan: Planned, now: float) -> View:
         "worker": plan.host,
         "gpu_indices": plan.gpu_indices,
         "start": moment(plan.start + delay),
-        "end": moment(None if plan.end is None else plan.end + delay),
+        "end": _foreseeable(plan.end and plan.end + delay),
         "forecast": True,
     }
+
+
+def _foreseeable(end: float | None) -> str | None:
+    return moment(end) if end and end < _LAST_DATE else None
 
 
 def _bar(job: Job) -> View:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpudeck import JobRequest, Refused
+from gpudeck import GpudeckError, JobRequest, Refused
+from tests.support.waiting import until
 
 
 def submit(broker, *cmd, **fields):
@@ -150,3 +151,66 @@ def test_the_timeline_has_the_past_and_the_forecast(broker):
         ("a", 0, "python train.py")
     }
     assert broker.client.timeline(project="other").bars == []
+
+
+def test_a_follower_ends_with_a_job_that_is_cancelled_between_two_attempts(broker):
+    agent = broker.agent()
+    job = submit(broker, max_retries=1, retry_delay_s=3600)
+    agent.finish(job.id, 1, output="first\n")
+    following = broker.client.follow(job.id)
+    assert next(following) == b"first\n"
+    broker.client.cancel(job.id)
+    assert list(following) == []
+
+
+def test_a_bulk_cancel_stops_an_orphan_when_its_host_returns(broker):
+    agent = broker.agent()
+    job = submit(broker)
+    agent.running(job.id)
+    agent.fall_silent()
+    until(lambda: broker.let_pass(2 * 86400) or broker.client.job(job.id).state == "orphaned")
+    assert broker.client_as("ana").bulk("cancel", [job.id]).job_ids == []
+    assert broker.client.bulk("cancel", [job.id]).job_ids == [job.id]
+    agent.report()
+    assert [stop.reason for stop in agent.stops] == ["cancelled"]
+
+
+def test_ranges_that_overlap_cannot_name_jobs_without_end(broker):
+    broker.client.submit_array(JobRequest(cmd=["t"], count=1000, hold=True))
+    with pytest.raises(Refused, match="name fewer"):
+        broker.client.bulk("hold", [f"1-{1000 + n}" for n in range(2000)])
+
+
+def test_a_new_profile_lies_under_what_the_user_gave_and_replaces_the_old_one(broker):
+    broker.configure(
+        '[profiles.old]\nenv = {A = "old", B = "old"}\nrequires = {needs = ["slow"]}\n'
+        '[profiles.new]\nenv = {A = "new"}\nrequires = {needs = ["fast"]}'
+    )
+    agent = broker.agent(tags=["slow", "fast"])
+    job = submit(broker, profile="old", env={"C": "mine"}, requires={"idempotent": True})
+    again = broker.client.rerun(job.id, profile="new")
+    assert (again.requires.needs, again.requires.idempotent) == (["fast"], True)
+    assert agent.running(again.id).env == {"A": "new", "C": "mine"}
+
+
+def test_an_edit_keeps_the_project_that_the_folder_of_staged_files_implied(broker):
+    broker.configure('[projects.vision]\npriority = 7\nfolders = ["/data/vision"]')
+    job = submit(broker, cwd="/data/vision", files={"a.txt": "a"})
+    edited = broker.client.edit(job.id, name="renamed")
+    assert (edited.project, edited.priority) == ("vision", 7)
+
+
+def test_a_rerun_that_is_repeated_with_its_key_makes_one_job(broker):
+    job = submit(broker)
+    assert [broker.client.rerun(job.id, idempotency_key="k", cpus=2).id for _ in "ab"] == [2, 2]
+    with pytest.raises(GpudeckError, match="bulk"):
+        broker.client.rerun(job.id, count=3)
+    assert broker.client.jobs().total == 2
+
+
+def test_the_timeline_bears_a_job_that_expects_to_run_for_ever(broker):
+    agent = broker.agent("a", [24])
+    submit(broker, gpus=1), submit(broker, gpus=1)
+    agent.use(1, progress=1e-12, remaining_s=1e12)
+    broker.let_pass(2)
+    assert broker.client.timeline().bars[0].end is None

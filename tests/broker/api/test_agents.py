@@ -194,3 +194,35 @@ def test_a_card_that_is_held_and_unused_is_flagged(broker):
     broker.ahead_s += 400
     agent.beat()
     assert broker.client.workers()[0].gpus[0].idle_s >= 400
+
+
+@pytest.mark.parametrize("odd", [{"cwd": ""}, {"cmd": ["python", "-c", "x" * 200_000]}])
+def test_a_process_that_no_request_could_describe_is_adopted(broker, odd):
+    agent = manual(broker)
+    with ThreadPoolExecutor() as pool:
+        adopting = pool.submit(broker.client.adopt, "a", 4242)
+        [probe] = raw_report(agent, 1, wait_s=60).json()["probes"]
+        found = {"id": probe["id"], "process": {"cmd": ["python"]} | odd}
+        raw_report(agent, 2, probe_results=[found])
+    assert adopting.result().cmd[0] == "python"
+
+
+def test_a_fetch_goes_to_the_last_host_and_its_order_is_repeated_if_lost(broker):
+    agent = manual(broker)
+    job = submit(broker, max_retries=1, retry_delay_s=3600)
+    agent.end(agent.report().start[0].key, exit_code=1)
+    agent.report()
+    with ThreadPoolExecutor() as pool:
+        fetching = pool.submit(broker.http.get, f"/jobs/{job.id}/files")
+        until(lambda: agent.report(wait_s=1).fetches or fetching.done())
+        assert not fetching.done()
+        [order] = until(lambda: agent.report().fetches)
+        agent.http.put(f"/agent/v1/fetch/{order.id}", content=b"a tar")
+    assert fetching.result().content == b"a tar"
+
+
+def test_a_job_that_has_found_a_worker_no_longer_warns_that_there_is_none(broker):
+    job = submit(broker)
+    assert "No worker" in job.warning
+    manual(broker)
+    assert broker.client.job(job.id).warning is None

@@ -66,7 +66,7 @@ class Rerun(Purpose):
         return await self.client.preflight_rerun(self._id, **reading.fields)
 
     async def send(self, reading: Reading, key: str) -> int:
-        return (await self.client.rerun(self._id, **reading.fields)).id
+        return (await self.client.rerun(self._id, idempotency_key=key, **reading.fields)).id
 
 
 class Edit(Purpose):
