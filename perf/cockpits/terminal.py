@@ -13,30 +13,32 @@ from contextlib import contextmanager, suppress
 import psutil
 
 _STYLE = re.compile(rb"\x1b\[[0-9;]*m")
-_KEPT_BYTES = 2**20
 _PATIENCE_S = 300
 
 
 class Terminal:
     def __init__(self, descriptor: int, pid: int, started_at: float) -> None:
         self._descriptor, self._process = descriptor, psutil.Process(pid)
-        self._output, self._since, self._heard_at = b"", started_at, started_at
+        self._output, self._since = bytearray(), started_at
+        self._arrivals: list[tuple[int, float]] = []
+        """How long the output was at each moment."""
         self._news = threading.Condition()
         threading.Thread(target=self._read, daemon=True).start()
 
     def press(self, keys: str) -> None:
         with self._news:
-            self._output, self._since = b"", time.perf_counter()
+            self._output, self._arrivals, self._since = bytearray(), [], time.perf_counter()
         os.write(self._descriptor, keys.encode())
 
     def wait_for(self, pattern: str) -> tuple[float, re.Match[bytes]]:
         """Seconds from the last key, or the start, until the text was written to the terminal."""
         wanted = re.compile(pattern.encode())
         with self._news:
-            found = self._news.wait_for(lambda: wanted.search(self._output), _PATIENCE_S)
+            found = self._news.wait_for(lambda: wanted.search(bytes(self._output)), _PATIENCE_S)
             if not found:
                 raise SystemExit(f"The cockpit never showed {pattern!r}.")
-            return self._heard_at - self._since, found
+            moment = next(at for length, at in self._arrivals if length >= found.end())
+            return moment - self._since, found
 
     def cpu_seconds(self) -> float:
         return float(sum(self._process.cpu_times()[:2]))
@@ -48,8 +50,8 @@ class Terminal:
         with suppress(OSError):
             while data := os.read(self._descriptor, 2**16):
                 with self._news:
-                    self._heard_at = time.perf_counter()
-                    self._output = (self._output + _STYLE.sub(b"", data))[-_KEPT_BYTES:]
+                    self._output += _STYLE.sub(b"", data)
+                    self._arrivals.append((len(self._output), time.perf_counter()))
                     self._news.notify()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from copy import copy
 from functools import partial
@@ -145,6 +146,9 @@ def run_cockpit(connection: Connection, home: Home) -> None:
 
     # What is loaded by now stays for good; scanning it again and again would delay keys.
     gc.freeze()
+    gc.set_threshold(10_000)
+    # Textual writes to the terminal from a thread, which would wait 5 ms for each of its turns.
+    sys.setswitchinterval(0.001)
     if asyncio.run(run()):
         raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
 

@@ -25,6 +25,7 @@ from gpudeck_tui.workers.pane import WorkersPane
 _MOST_PINS = 3
 _GATHER_S = 0.2
 _TICK_S = 1.0
+_FEW_HOSTS = 10
 
 
 class Dashboard(JobKeys):
@@ -60,7 +61,7 @@ class Dashboard(JobKeys):
         self._pane: Pane = self.queue
         """The one in use, also while the prompt has the focus."""
         self._zoomed = False
-        self._most_lines = 0
+        self._most_lines = self._ticks = 0
         self._is_due = False
         self._keys_for: object = None
         feed.subscribe(self._changed)
@@ -71,7 +72,7 @@ class Dashboard(JobKeys):
     def on_mount(self) -> None:
         self.run_worker(self._outlooks.run())
         self.run_worker(self._totals.run())
-        self.set_interval(_TICK_S, self._redraw)
+        self.set_interval(_TICK_S, self._tick)
 
     def on_resize(self) -> None:
         self._arrange()
@@ -222,6 +223,14 @@ class Dashboard(JobKeys):
             self._arrange()
             self._cursor_moved()
             self._header.redraw()
+
+    def _tick(self) -> None:
+        """A large fleet is most of an idle cockpit's work, and its readings come no faster."""
+        self._ticks += 1
+        if self._ticks % 2 and len(self._feed.workers) > _FEW_HOSTS:
+            self._redraw_jobs()
+        else:
+            self._redraw()
 
     def _redraw(self) -> None:
         self._redraw_jobs()

@@ -56,7 +56,7 @@ def fit(text: str, width: int, *, right: bool = False) -> str:
 
 
 def width_of(line: Iterable[Segment]) -> int:
-    return sum(cell_len(segment.text) for segment in line)
+    return sum(len(text) if text.isascii() else cell_len(text) for text, _, _ in line)
 
 
 def fit_line(line: Line, width: int, *, right: bool = False) -> Line:

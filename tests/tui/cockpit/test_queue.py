@@ -128,3 +128,17 @@ async def test_a_wrong_token_is_said_plainly(broker):
     async with open_cockpit(broker, token="wrong") as seat:
         await seat.sees("✗ refused", "token")
         assert "new job" not in seat.text()
+
+
+async def test_a_long_queue_is_filtered_in_the_background_and_no_key_hits_the_wrong_job(
+    broker, submit
+):
+    submit("other")
+    submit("member", "n={i}", count=2000, hold=True)
+    async with open_cockpit(broker) as seat:
+        await seat.sees("2,000 held")
+        await seat.burst("/n=1999", "enter", "p")
+        await lists(seat, "A2", 2001)
+        await seat.press("p")
+        await seat.sees("Released job 2001")
+    assert not broker.client.job(1).held

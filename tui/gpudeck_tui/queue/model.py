@@ -6,7 +6,7 @@ from gpudeck_tui.feed import Change, Feed, Row
 from gpudeck_tui.queue.listing import Entry, Listing
 from gpudeck_tui.queue.query import Query
 
-_JOBS_IN_A_STEP = 250
+_JOBS_IN_A_STEP = 200
 
 
 class QueueModel:
@@ -84,8 +84,9 @@ class QueueModel:
         """What an action is for: the marked lines, or else the one under the cursor."""
         if self.marks:
             return sorted(self.marks, key=abs)
-        # A job that was just submitted may not have arrived; its keys must not hit another.
-        return [] if self.selected is None or self._awaited else [self.selected]
+        # Keys typed after a submit or a filter must not hit the job that was selected before.
+        is_unsettled = self._awaited or self.wanted is not self.listing
+        return [] if self.selected is None or is_unsettled else [self.selected]
 
     def _fill(self, listing: Listing, is_refiltered: bool) -> Iterator[None]:
         ids = list(self.feed.jobs)

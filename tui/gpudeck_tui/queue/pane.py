@@ -1,7 +1,7 @@
 """The queue pane: its keys, its mouse, and the history that it pages in."""
 
 import asyncio
-import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from textual import events, work
@@ -20,7 +20,9 @@ from gpudeck_tui.queue.view import QueueView
 from gpudeck_tui.widgets.pane import Frame, Pane
 from gpudeck_tui.widgets.prompt import Ask, Prompt
 
-_AT_ONCE_S = 0.008
+_ARRANGED_AT_ONCE = 1500
+_ECHO_S = 0.03
+"""Time for the key that was pressed to be drawn first."""
 _TYPING_PAUSE_S = 0.2
 _PAGES_AT_A_TIME = 30
 
@@ -136,6 +138,9 @@ the members that pass the filter."""
             self.action_step(1)
 
     def action_mark_all(self) -> None:
+        if self.model.wanted is not self.model.listing:
+            self.notify("The filter is still at work; press a again.")
+            return
         entries = set(self.model.listing.top_entries())
         self.model.marks = set() if entries <= self.model.marks else entries
         self._moved()
@@ -179,15 +184,16 @@ the members that pass the filter."""
         self._moved()
 
     def _arrange(self, text: str, order: str, reverse: bool) -> None:
-        steps, deadline = self.model.arrange(text, order, reverse), time.monotonic() + _AT_ONCE_S
-        for _ in steps:
-            if time.monotonic() > deadline:
-                self._finish_arranging(steps)
-                break
+        steps = self.model.arrange(text, order, reverse)
+        if len(self._feed.jobs) > _ARRANGED_AT_ONCE:
+            self._finish_arranging(steps)
+        else:
+            deque(steps, maxlen=0)
         self._moved()
 
     @work(group="arranging", exclusive=True)
     async def _finish_arranging(self, steps: Iterator[None]) -> None:
+        await asyncio.sleep(_ECHO_S)
         for _ in steps:
             await asyncio.sleep(0)
         self._moved()

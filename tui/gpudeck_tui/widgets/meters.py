@@ -42,13 +42,16 @@ def progress_bar(fraction: float, width: int, style: Style, ink: Palette) -> Lin
 
 
 def vram_bar(card: Gpu, width: int, ink: Palette) -> Line:
-    return pooled_vram_bar([card], width, ink)
+    return list(_vram_bar(_amounts(card), width, ink))
 
 
 def pooled_vram_bar(cards: Sequence[Gpu], width: int, ink: Palette) -> Line:
-    parts = [(card.used_gb, card.reserved_gb, card.outside_gb, card.free_gb) for card in cards]
-    amounts = tuple(round(sum(part), 1) for part in zip((0, 0, 0, 0), *parts, strict=True))
-    return list(_vram_bar(amounts, width, ink))
+    totals = tuple(map(sum, zip((0, 0, 0, 0), *map(_amounts, cards), strict=True)))
+    return list(_vram_bar(totals, width, ink))
+
+
+def _amounts(card: Gpu) -> tuple[float, ...]:
+    return card.used_gb, card.reserved_gb, card.outside_gb, card.free_gb
 
 
 @lru_cache(maxsize=2048)

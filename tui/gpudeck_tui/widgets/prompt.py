@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal
+from textual.geometry import Size
+from textual.reactive import Reactive
 from textual.widget import Widget
 from textual.widgets import Input, Label
 
@@ -82,6 +84,9 @@ class Prompt(Horizontal):
 
 class _Field(Input):
     """Tells its prompt at once, not by message, so that the next key meets the result."""
+
+    # Its width is fixed, so a letter need not lay the whole screen out again.
+    virtual_size = Reactive(Size(0, 0), layout=False)
 
     def __init__(self, prompt: Prompt) -> None:
         super().__init__(compact=True, select_on_focus=False, max_length=500)

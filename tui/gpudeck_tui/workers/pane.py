@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from rich.segment import Segment
 from textual import events
@@ -193,6 +194,7 @@ CPU shows the cores reserved, and the load."""
         ]
 
 
+@lru_cache(maxsize=4096)
 def _natural(name: str) -> list[str]:
     """gpu2 before gpu10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name.lower())]
