@@ -11,7 +11,7 @@ from gpudeck.wire.agent import FoundProcess, Probe, ProbeResult
 from gpudeck.wire.readings import CardReading
 from gpudeck_agent.attempt import Attempt, printable
 from gpudeck_agent.executors.adopted import age_s
-from gpudeck_agent.supervisor.launch import find_program
+from gpudeck_agent.supervisor.launch import WINDOWS_LINE_ENDS, find_program, has_windows_shebang
 from gpudeck_agent.supervisor.system import family, processes
 
 T = TypeVar("T")
@@ -31,13 +31,25 @@ def look_for_files(probe: Probe, result: ProbeResult) -> ProbeResult:
     path = os.environ.get("PATH") if probe.path is None else probe.path
     with suppress(ValueError):
         found = find_program(name, path, cwd or _NO_FOLDER)
-        result.program_found = bool(found and os.access(found, os.X_OK))
+        result.program_flaw = _flaw(name, found, cwd or _NO_FOLDER)
+        result.program_found = bool(found) and not result.program_flaw
         result.program_path = printable(found) if result.program_found else None
     if result.program_found and any("ctest" in word for word in probe.cmd):
         from gpudeck_agent.ctest import expected_seconds
 
         result.expected_run_s = expected_seconds(probe.cmd, cwd)
     return result
+
+
+def _flaw(name: str, found: str | None, cwd: str) -> str | None:
+    """Why a file that the user can see would not run."""
+    if found and not os.access(found, os.X_OK):
+        return "it is not executable, so put its interpreter before it, or run chmod +x on it"
+    if found:
+        return WINDOWS_LINE_ENDS if has_windows_shebang(found) else None
+    if "/" not in name and os.path.isfile(os.path.join(cwd, name)):
+        return "the job's folder is not on its PATH, so put ./ or its interpreter before it"
+    return None
 
 
 def look_for_process(

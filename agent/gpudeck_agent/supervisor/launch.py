@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import sys
@@ -16,6 +17,9 @@ from gpudeck_agent.supervisor.system import read_text
 # An agent that was itself started from a job has these, and they are not for its own jobs.
 NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT")
 CGROUPS = "/sys/fs/cgroup"
+# The kernel, and `env` after it, take the CR for the last letter of the interpreter's name.
+_WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
+WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -43,6 +47,13 @@ def find_program(name: str, path: str | None, cwd: str) -> str | None:
                 return candidate
             fallback = fallback or candidate
     return fallback
+
+
+def has_windows_shebang(program: str) -> bool:
+    try:
+        return os.path.isfile(program) and bool(_WINDOWS_SHEBANG.match(_first_line(program)))
+    except OSError:
+        return False
 
 
 class Launch:
@@ -150,7 +161,8 @@ class Launch:
             if error.errno == errno.ENOEXEC and "\0" not in _first_line(program):
                 return self._exec("/bin/sh", ["sh", program, *cmd[1:]], actions)
             if error.errno == errno.ENOENT:
-                detail = f"The interpreter of {program!r} was not found; check its first line."
+                fix = WINDOWS_LINE_ENDS if has_windows_shebang(program) else "check its first line"
+                detail = f"The interpreter of {program!r} was not found; {fix}."
                 raise CannotStart(detail, "program_missing", 127) from None
             raise CannotStart(f"Cannot run {program!r}: {error.strerror}.", code=126) from None
 

@@ -136,6 +136,9 @@ class ProbeResult(Message):
     folder_found: bool | None = None
     program_found: bool | None = None
     program_path: str | None = Field(None, description="Where on PATH; links are not followed.")
+    program_flaw: str | None = Field(
+        None, description="Why a file that is there counts as not found."
+    )
     refusal: str | None = Field(None, description="Why Slurm would refuse, or why not to adopt.")
     start_in_s: Amount | None = None
     expected_run_s: Amount | None = Field(None, description="From CTest's cost file.")

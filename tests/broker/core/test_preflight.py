@@ -47,6 +47,13 @@ def test_every_fault_is_reported_at_once(deck, hosts):
     assert answer.validation.problems[1].offers[0].changes == {"cwd": None}
 
 
+def test_ways_out_are_changes_to_the_request_and_name_no_flag(deck, hosts):
+    answers = {"alpha": NOTHING, "beta": NOTHING}
+    validation = deck.dry_run(cmd=["python x.py"], cwd="/nowhere", answers=answers).validation
+    assert "--" not in " ".join(validation.errors)
+    assert validation.problems[1].offers[0].changes == {"cmd": ["bash", "-c", "python x.py"]}
+
+
 def test_a_job_runs_where_its_folder_is(deck, hosts):
     asks = {"cwd": "/data", "gpus": 1, "answers": {"alpha": NO_FOLDER, "beta": FOUND}}
     assert deck.dry_run(**asks).would_route_to == ["beta"]
@@ -85,6 +92,7 @@ def test_agents_are_not_asked_about_what_differs_between_members(deck, hosts):
         ({"host_pin": "alhpa"}, "did you mean 'alpha'"),
         ({"requires": {"needs": ["nvlnk"]}}, "did you mean 'nvlink'"),
         ({"gpus": 2, "vram_gb": 40}, "beta has at most 48G, 24G"),
+        ({"gpus": 3}, "No worker can run it: needs 3 cards; alpha has 1; beta has 2."),
         ({"gpus": 1, "requires": {"gpu": False}}, "drop one"),
         ({"retry_codes": [3], "fail_codes": [3]}, "Exit code 3 is in two lists"),
         ({"count": 11, "max_queued": 10}, "may hold 10"),

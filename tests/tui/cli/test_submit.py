@@ -112,7 +112,9 @@ def test_a_dry_run_says_where_and_where_the_time_went(deck):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["--cwd", "/no/such", "--", "true"], ["/no/such", "box", "--no-cwd"]),
+        (["--cwd", "/no/such", "--", "true"], ["/no/such", "box", "--no-cwd", "--snapshot"]),
+        (["--", "A=1", "true"], ["with env"]),
+        (["--", "source", "x.sh"], ["only a shell"]),
         (["--host", "bxo", "--", "true"], ["'box'"]),
         (["--", "echo a | wc"], ["--shell"]),
         (["--gpus", "3", "--", "true"], ["--force"]),
@@ -122,6 +124,29 @@ def test_a_dry_run_says_where_and_where_the_time_went(deck):
 def test_a_refusal_names_the_way_out(deck, words, said):
     sentence = deck.fails("submit", *words)
     assert all(part in sentence for part in said), sentence
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "typed", "said"),
+    [
+        (b"#!/bin/sh\r\ntrue\r\n", 0o755, "./run", "Windows line ends"),
+        (b"#!/usr/bin/env sh\r\ntrue\r\n", 0o755, "./run", "Windows line ends"),
+        (b"#!/bin/sh\n", 0o644, "./run", "chmod +x"),
+        (b"#!/bin/sh\n", 0o755, "run", "put ./"),
+    ],
+)
+def test_a_script_that_is_there_but_cannot_run_is_told_why(deck, tmp_path, text, mode, typed, said):
+    (tmp_path / "run").write_bytes(text)
+    (tmp_path / "run").chmod(mode)
+    sentence = deck.fails("submit", "--cwd", tmp_path, "--", typed)
+    assert "cannot run on box" in sentence and said in sentence
+
+
+def test_a_sent_script_with_windows_line_ends_fails_with_that_cause(deck, tmp_path):
+    (tmp_path / "run").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    (tmp_path / "run").chmod(0o755)
+    ended = deck("submit", "--wait", "--file", f"{tmp_path}/run:run", "--", "./run")
+    assert ended.code == 127 and "Windows line ends" in ended.err
 
 
 def test_a_dry_run_says_where_each_setting_came_from(deck):

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpudeck.submitting.equivalent import equivalent_command
 from gpudeck.submitting.options import OPTIONS
+from gpudeck.submitting.shell import shell_command
 from gpudeck.wire.preflight import Problem
 from gpudeck_cli.terminal import say, warn
 
@@ -17,6 +18,8 @@ def say_problems(problems: Iterable[Problem]) -> None:
         else:
             warn(_in_flags(problem))
         flags = [(flags_for(offer.changes), offer.label) for offer in problem.offers]
+        if any("cwd" in offer.changes for offer in problem.offers):
+            flags.append(("--snapshot", "Send this git work tree along"))
         size = max((len(typed) for typed, _ in flags), default=0)
         for typed, label in flags:
             say(f"  {typed:{size}}  {label}", "cyan")
@@ -32,6 +35,8 @@ def _in_flags(problem: Problem) -> str:
 
 
 def flags_for(changes: Mapping[str, Any]) -> str:
+    if "cmd" in changes and changes["cmd"] == shell_command(changes["cmd"][-1]):
+        return "--shell"
     extra = []
     if changes.get("snapshot"):
         extra.append("--snapshot")

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Callable
 
+from gpudeck.submitting.shell import needs_shell, shell_command
 from gpudeck.wire.agent import Claim, Probe, ProbeResult
 from gpudeck.wire.preflight import Offer
 from gpudeck_broker.core.arrays import varies
@@ -70,16 +71,27 @@ def _tell(draft: Draft, field: str | None, fact: str, nowhere: bool, forgiven: b
     elif not nowhere:
         draft.warn(field, f"{fact}, so it will run elsewhere.")
     elif field == "cwd":
-        ways = "give another folder (--cwd), none (--no-cwd), or send this one (--snapshot)"
-        draft.refuse(field, f"{fact}; {ways}.", offers)
+        draft.refuse(field, f"{fact}; give another folder or none, or send its files.", offers)
+    elif field == "cmd":
+        advice, offers = _advice(draft)
+        draft.refuse(field, f"{fact}; {advice}.", offers)
     else:
-        draft.refuse(field, f"{fact}{_advice(draft) if field == 'cmd' else ''}.")
+        draft.refuse(field, f"{fact}.")
 
 
-def _advice(draft: Draft) -> str:
-    if " " in draft.spec.request.cmd[0].strip():
-        return "; for a whole command line, use --shell"
-    return "; check its name, and that it is executable and on the job's PATH"
+def _advice(draft: Draft) -> tuple[str, list[Offer]]:
+    """In words that fit a command line, the form and the API alike."""
+    program, *arguments = draft.spec.request.cmd
+    if flaw := next(filter(None, (a.program_flaw for a in draft.answers.values())), None):
+        return flaw, []
+    if not arguments and (" " in program.strip() or needs_shell(program)):
+        offer = Offer(label="Run it through a shell", changes={"cmd": shell_command(program)})
+        return "a whole command line needs a shell", [offer]
+    if "=" in program:
+        return "to set a variable, start the command with env", []
+    if needs_shell(program):
+        return "only a shell knows that word, so run the command through one", []
+    return "check its name, and that it is on the job's PATH", []
 
 
 def _faults(draft: Draft) -> list[tuple[str | None, str, list[str]]]:
@@ -97,8 +109,9 @@ def _faults(draft: Draft) -> list[tuple[str | None, str, list[str]]]:
         (
             "cmd",
             f"the program {request.cmd[0]!r} is not found",
-            where(lambda a: a.program_found is False),
+            where(lambda a: a.program_found is False and not a.program_flaw),
         ),
+        ("cmd", f"the program {request.cmd[0]!r} cannot run", where(lambda a: a.program_flaw)),
         *_outside_environment(draft),
     ]
     for refusal in {answer.refusal for answer in answers.values() if answer.refusal}:

@@ -19,6 +19,7 @@ _FIELD_OF = {
     "ram": "ram_gb",
     "container": "image",
 }
+_MOST_CLAUSES = 5
 _FORCE = Offer(label="Queue it anyway", changes={"force": True})
 
 
@@ -60,18 +61,22 @@ def _faults(cluster: Cluster, draft: Draft) -> list[tuple[str | None, str, list[
     pinned = [v for v in verdicts if v.host == draft.spec.request.host_pin]
     for field, texts in _reasons(pinned or verdicts).items():
         if field not in told:
-            parts = [f"{name_hosts(hosts, 3)}: {text}" for text, hosts in texts.items()]
-            faults.append((field, f"No worker can run it ({'; '.join(parts[:4])}).", []))
+            faults.append((field, f"No worker can run it: {_in_short(texts)}.", []))
     return faults or [(None, "No known worker can run it.", [])]
 
 
-def _reasons(verdicts: list[HostVerdict]) -> dict[str | None, dict[str, list[str]]]:
-    """By field, each sentence with the hosts that it is true of."""
-    by_field: dict[str | None, dict[str, list[str]]] = {}
+def _in_short(texts: list[str]) -> str:
+    """Each host's reason begins with the same need, which is said once."""
+    clauses = list(dict.fromkeys(clause for text in texts for clause in text.split("; ")))
+    rest = len(clauses) - _MOST_CLAUSES
+    return "; ".join(clauses[:_MOST_CLAUSES]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def _reasons(verdicts: list[HostVerdict]) -> dict[str | None, list[str]]:
+    by_field: dict[str | None, list[str]] = {}
     for verdict in verdicts:
         for reason in verdict.reasons:
-            texts = by_field.setdefault(_FIELD_OF.get(reason.code), {})
-            texts.setdefault(reason.text, []).append(verdict.host)
+            by_field.setdefault(_FIELD_OF.get(reason.code), []).append(reason.text)
     return by_field
 
 
