@@ -5,11 +5,10 @@ from math import inf, isfinite
 from gpudeck_broker.core.estimate.band import LEVELS, Estimate
 from gpudeck_broker.core.estimate.calibration import Tail
 from gpudeck_broker.core.estimate.history import History, Run
-from gpudeck_broker.core.estimate.profile import Profile, profile_of
+from gpudeck_broker.core.estimate.profile import SHORTEST_RUN_S, Profile, profile_of
 from gpudeck_broker.core.estimate.sample import Sample
 from gpudeck_broker.core.estimate.traits import Traits
 
-_SHORTEST_RUN_S = 0.001
 _CHECK_EVERY = 5
 _CLOCK_STEP_S = 60
 _MOST_CACHED = 4096
@@ -38,7 +37,7 @@ class Estimator:
         self._cache.clear()
         if not isfinite(run_s):
             return
-        job, run_s = profile_of(traits), max(run_s, _SHORTEST_RUN_S)
+        job, run_s = profile_of(traits), max(run_s, SHORTEST_RUN_S)
         run = Run(job, run_s, completed, submitted_at, ended_at, peak_vram_gb, self.version)
         if self.version % _CHECK_EVERY == 0:
             self._calibrate(run)

@@ -8,6 +8,9 @@ from math import log
 from gpudeck.commands import command_kind, inner_command
 from gpudeck_broker.core.estimate.traits import Traits
 
+SHORTEST_RUN_S = 0.001
+"""Times are divided by one another, so none may come near zero."""
+
 _MOST_ARGUMENTS = 100
 _DIGITS = re.compile(r"\d+")
 _SEED = re.compile(r"[\w.-]{0,40}seed=")
@@ -53,7 +56,7 @@ def profile_of(traits: Traits) -> Profile:
         arguments=frozenset(map(hash, settings[:_MOST_ARGUMENTS])),
         work=work,
         log_size=log(size),
-        limit_s=traits.limit_s or None,
+        limit_s=max(traits.limit_s, SHORTEST_RUN_S) if traits.limit_s else None,
         array_id=traits.array_id,
         card_model=traits.card_model,
         identity=hash((traits.owner, kind, traits.name, place, size, traits.limit_s, *settings)),
