@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from litestar.response import Stream
 
-from gpudeck.errors import Refused, Unreachable
+from gpudeck.errors import GpudeckError, Refused
 from gpudeck_broker.service.broker import Broker
 
 EVENTS = "text/event-stream"
@@ -27,7 +27,8 @@ def event_stream(broker: Broker, events: AsyncIterator[bytes]) -> Stream:
 async def _counted(broker: Broker, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     broker.open_streams += 1
     try:
-        with suppress(Unreachable):
+        # It is too late for a status; the client hears the cause when it connects again.
+        with suppress(GpudeckError):
             async for event in events:
                 yield event
     finally:

@@ -1,7 +1,8 @@
 """Lets a request sleep until the thing that it watches has changed."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
@@ -14,13 +15,19 @@ class Bells:
         self._sleepers: dict[Hashable, set[asyncio.Future[None]]] = {}
 
     async def wait(self, timeout_s: float, *keys: Hashable) -> None:
+        with self.listening(timeout_s, *keys) as rung:
+            await rung
+
+    @contextmanager
+    def listening(self, timeout_s: float, *keys: Hashable) -> Iterator[asyncio.Future[None]]:
+        """For one who awaits other things between looking and sleeping, and must miss no ring."""
         loop = asyncio.get_running_loop()
         sleeper = loop.create_future()
         timer = loop.call_later(timeout_s, wake, sleeper)
         for key in keys:
             self._sleepers.setdefault(key, set()).add(sleeper)
         try:
-            await sleeper
+            yield sleeper
         finally:
             timer.cancel()
             for key in keys:

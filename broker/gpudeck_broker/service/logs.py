@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import logging
 import time
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from gpudeck.limits import MIB
 from gpudeck.wire.agent import End
 from gpudeck.wire.job import LogChunk, Output
 from gpudeck.wire.state import State
-from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.model import Attempt
 from gpudeck_broker.service.bells import Bells
 from gpudeck_broker.service.records import Records
 from gpudeck_broker.store import LogFiles, StoreUnavailable
@@ -43,7 +42,6 @@ class Logs:
         self.files = files
         self.fault: str | None = None
         self._records, self._bells = records, bells
-        self._written = 0
 
     async def append(self, attempt: Attempt, offset: int, data: bytes) -> int:
         try:
@@ -51,7 +49,6 @@ class Logs:
         except StoreUnavailable as error:
             self._note(str(error))
             raise
-        self._written += 1
         self._bells.ring(("log", attempt.job.id))
         return size
 
@@ -76,8 +73,9 @@ class Logs:
         folder = self.files.folder
         self._note(f"The disk under {folder} is full; free some space there." if full else None)
 
-    async def locate(self, job: Job, number: int | None) -> Place:
+    async def locate(self, job_id: int, number: int | None) -> Place:
         """With no `number`, the latest attempt that has been made."""
+        job = await self._records.job(job_id)
         latest, state = job.attempt, job.state
         if number is None:
             number = max(0, latest - (state is State.QUEUED))
@@ -92,14 +90,13 @@ class Logs:
         """A negative offset counts from the end. Waits while there is nothing to tell."""
         deadline = time.monotonic() + wait_s
         while True:
-            written, job = self._written, await self._records.job(job_id)
-            place = await self.locate(job, number)
-            chunk = await self.read(place, offset, limit)
-            more = place.attempt < place.latest_attempt or place.state.is_final
-            if chunk.data or more or (left_s := deadline - time.monotonic()) <= 0:
-                return chunk
-            if (written, place.state) == (self._written, job.state):
-                await self._bells.wait(left_s, ("log", job_id), ("job", job_id))
+            left_s = deadline - time.monotonic()
+            with self._bells.listening(left_s, ("log", job_id), ("job", job_id)) as rung:
+                place = await self.locate(job_id, number)
+                chunk = await self.read(place, offset, limit)
+                if chunk.data or place.complete or left_s <= 0:
+                    return chunk
+                await rung
 
     async def read(self, place: Place, offset: int, limit: int) -> LogChunk:
         size, data = 0, b""
@@ -141,7 +138,7 @@ class Logs:
     def _seal(self, key: str, end: End) -> int | None:
         try:
             tail = base64.b64decode(end.log_tail)
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise Refused("log_tail is not base64.") from None
         try:
             size = self.files.write(key, end.log_size - len(tail), tail)

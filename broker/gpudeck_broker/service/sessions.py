@@ -81,10 +81,12 @@ class Sessions:
 
     def forget(self, host: str) -> None:
         self._by_host.pop(host, None)
+        self._given_up.discard(host)
 
     def forget_all(self) -> None:
         """Agents have spoken to another broker since."""
         self._by_host.clear()
+        self._given_up.clear()
         self._since = self.awake_s
 
     def _admit(self, cluster: Cluster, sender: Sender, patience_s: float) -> None:

@@ -23,6 +23,7 @@ ROWS_PER_UPDATE = 1000
 _PAUSE_S = 0.05
 # Further behind than this, a viewer is better served by a new snapshot.
 _MOST_OWED = 300_000
+_MOST_ENDED_ROWS = 20_000
 
 
 @dataclass(eq=False)
@@ -68,9 +69,7 @@ class Stream:
                 if not viewer.is_owed and not viewer.dropped:
                     await self._bells.wait(KEEPALIVE_S, self)
         finally:
-            self._viewers.discard(viewer)
-            if not self._viewers:
-                self._rows.clear()
+            self._drop(viewer)
 
     def worker_changed(self, host: str) -> None:
         self._workers.changed(host)
@@ -98,7 +97,6 @@ class Stream:
     def reset(self) -> None:
         for viewer in list(self._viewers):
             self._drop(viewer)
-        self._rows.clear()
 
     def _join(self, cluster: Cluster) -> _Viewer:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]
@@ -109,8 +107,11 @@ class Stream:
         return viewer
 
     def _drop(self, viewer: _Viewer) -> None:
-        viewer.dropped = True
+        """A suspended client may keep its request open for weeks, so nothing is kept for it."""
+        viewer.dropped, viewer.jobs, viewer.backlog = True, {}, deque()
         self._viewers.discard(viewer)
+        if not self._viewers:
+            self._rows.clear()  # nothing keeps them true while nobody looks
 
     async def _next_update(self, viewer: _Viewer, most: int, extra: View) -> bytes:
         # One viewer for each turn of the event loop, so that twenty do not add up to a stall.
@@ -137,7 +138,7 @@ class Stream:
     def _row(self, cluster: Cluster, job: Job) -> Raw:
         if job.id not in self._rows:
             # Ended jobs stay here only until there are many: each viewer needs them once.
-            if len(self._rows) > len(cluster.jobs) + _MOST_OWED // 2:
+            if len(self._rows) > len(cluster.jobs) + _MOST_ENDED_ROWS:
                 self._rows.clear()
             self._rows[job.id] = Raw(encode(row_view(job)))
         return self._rows[job.id]

@@ -48,7 +48,7 @@ async def get_usage(call: Call, query: UsageQuery) -> Any:
 @route("GET", "/jobs/{job_id}/samples", list[Sample])
 async def get_job_samples(call: Call, job_id: int, query: OfAttempt) -> Any:
     """An attempt's CPU, memory and GPU use over time."""
-    place = await call.broker.logs.locate(await call.broker.records.job(job_id), query.attempt)
+    place = await call.broker.logs.locate(job_id, query.attempt)
     return await call.broker.telemetry.of_attempt(place.key) if place.key else []
 
 

@@ -26,7 +26,7 @@ _BLOCK_BYTES = limits.MIB
 async def get_output(call: Call, job_id: int, query: OutputQuery) -> Any:
     """The end of a log, as text."""
     logs = call.broker.logs
-    place = await logs.locate(await call.broker.records.job(job_id), query.attempt)
+    place = await logs.locate(job_id, query.attempt)
     return await logs.output(place, min(query.tail, limits.LOG_CHUNK_BYTES), query.lines)
 
 
@@ -42,7 +42,7 @@ async def get_log(call: Call, job_id: int, query: LogQuery) -> Any:
         limit = most if query.limit is None else min(query.limit, most)
         chunk = await logs.chunk(job_id, query.attempt, query.offset or 0, limit, query.wait_s)
         return Response(chunk.data, media_type=BYTES, headers=_headers(chunk))
-    place = await logs.locate(await call.broker.records.job(job_id), query.attempt)
+    place = await logs.locate(job_id, query.attempt)
     return _span(logs, place, await logs.read(place, 0, 0), call.request.headers.get("Range", ""))
 
 
