@@ -39,6 +39,11 @@ def _once(key: str | None) -> dict[str, Any]:
     return {"headers": {"Idempotency-Key": key or os.urandom(16).hex()}, "repeatable": True}
 
 
+def _page(response: httpx.Response) -> JobPage:
+    total = int(response.headers["X-Total-Count"])
+    return JobPage.model_construct(jobs=many(Job)(response), total=total)
+
+
 def _segment(name: str) -> str:
     return quote(name, safe="").replace(".", "%2E") or "%20"
 
@@ -83,11 +88,6 @@ def jobs(
     offset: int = 0,
 ) -> Call[JobPage]:
     """A page of jobs, newest first."""
-
-    def read(response: httpx.Response) -> JobPage:
-        total = int(response.headers["X-Total-Count"])
-        return JobPage.model_construct(jobs=many(Job)(response), total=total)
-
     params = {
         "state_filter": ",".join(states) or None,
         "project": project,
@@ -99,7 +99,12 @@ def jobs(
         "limit": limit,
         "offset": offset or None,
     }
-    return Call("GET", "/jobs", read, params)
+    return Call("GET", "/jobs", _page, params)
+
+
+def dependants(job_id: int, *, limit: int = 100) -> Call[JobPage]:
+    """The jobs that wait for this one or its array, or that its end cancelled; newest first."""
+    return Call("GET", f"/jobs/{job_id}/dependants", _page, {"limit": limit})
 
 
 def array(array_id: int, *, wait_s: float = 0) -> Call[ArrayStatus]:

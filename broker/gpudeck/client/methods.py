@@ -41,6 +41,7 @@ class Methods:
     jobs = _Method(calls.jobs)
     array = _Method(calls.array)
     why = _Method(calls.why)
+    dependants = _Method(calls.dependants)
     attempts = _Method(calls.attempts)
     timings = _Method(calls.timings)
     outlooks = _Method(calls.outlooks)

@@ -58,6 +58,8 @@ class JobStatus(Message):
 class Job(Outlook, JobOptions, JobStatus):
     """`env` values and the text of `files` are masked. An array member shows its own command."""
 
+    simulated: bool = Field(False, description="Its cards are simulated.")
+
     # Without a request's limits: a member's values may have made them longer.
     name: str | None = None
     project: str | None = None

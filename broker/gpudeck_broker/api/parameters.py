@@ -56,7 +56,11 @@ class JobQuery(Waiting):
     lines: Lines | None = Field(None, description="Adds an ended job's last lines as `output`.")
 
 
-class JobsQuery(Message):
+class Limited(Message):
+    limit: Limit = limits.PAGE_SIZE
+
+
+class JobsQuery(Limited):
     state_filter: States = []
     project: str | None = None
     owner: str | None = None
@@ -64,7 +68,6 @@ class JobsQuery(Message):
     array_id: Number | None = None
     warnings_only: bool = False
     before_id: Number | None = None
-    limit: Limit = limits.PAGE_SIZE
     offset: Number = 0
 
 

@@ -31,6 +31,12 @@ class Waiting:
     """A heap of times at which to look at a job again. An entry may be out of date."""
     spillable: dict[int, Job] = field(default_factory=dict)
 
+    def waiting_for(self, parent: Job) -> dict[int, Job]:
+        """By id, the jobs that wait for it or for its array."""
+        keys = ("job", parent.id), ("array", parent.array_id or 0)
+        gates = (gate for key in keys for gate in self.gates_on.get(key, {}).values())
+        return {job_id: job for gate in gates for job_id, job in gate.jobs.items()}
+
     def add_gate(self, gate: Gate) -> None:
         self.gates[gate.spec_id] = gate
         for key in gate.awaited():

@@ -1,6 +1,7 @@
 """Answers about jobs and arrays."""
 
 import asyncio
+import heapq
 import time
 from collections.abc import Sequence
 
@@ -52,6 +53,20 @@ async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tu
     jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
     if jobs is None or total is None:
         jobs, total = await asyncio.to_thread(broker.history.page, wanted, limit, offset, total)
+    return await _list(broker, jobs), total
+
+
+async def dependants(broker: Broker, job_id: int, limit: int) -> tuple[list[Raw], int]:
+    found = await broker.records.job(job_id)
+    if found.state.is_final:
+        return await page(broker, JobFilter(cause_id=job_id), limit, 0)
+    cluster = await broker.writer.settled()
+    waiting = cluster.waiting.waiting_for(found)
+    newest = [waiting[n] for n in heapq.nlargest(limit, waiting)]
+    return await _list(broker, newest), len(waiting)
+
+
+async def _list(broker: Broker, jobs: Sequence[Job]) -> list[Raw]:
     views: list[Raw] = []
     for at in range(0, len(jobs), _VIEWS_PER_TURN):
         if at:
@@ -61,7 +76,7 @@ async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tu
         some = [job for job in some if job.state.is_final or job.id in cluster.jobs]
         forecast = _forecast_for(broker, cluster, some)
         views += [_listed(job_view(cluster, job, forecast)) for job in some]
-    return views, total
+    return views
 
 
 async def outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[int]) -> View:

@@ -47,10 +47,12 @@ class JobFilter:
     array_id: int | None = None
     warnings_only: bool = False
     before_id: int | None = None
+    cause_id: int | None = None
 
     def conditions(self) -> Conditions:
         found = matching(
             jobs,
+            cause_id=self.cause_id,
             array_id=self.array_id,
             worker=storable(self.worker),
             owner=storable(self.owner),

@@ -214,3 +214,22 @@ def test_a_delayed_start_and_a_scheduling_timeout_come_by_themselves(broker):
     impatient = submit(broker, scheduling_timeout_s=60)
     broker.ahead_s += 61
     assert broker.client.wait(impatient.id).state == "scheduling_timeout"
+
+
+def test_dependants_are_those_that_wait_and_then_those_that_were_cancelled(broker):
+    def dependants(job_id, **options):
+        page = broker.client.dependants(job_id, **options)
+        return [job.id for job in page.jobs], page.total
+
+    broker.client.submit_array(JobRequest(cmd=["parent"], count=2))
+    for parents in ([1], ["A1"], [1, "A1"], [3]):
+        broker.client.submit(JobRequest(cmd=["child"], depends_on=parents))
+    assert (dependants(1), dependants(2, limit=1)) == (([5, 4, 3], 3), ([5], 2))
+    broker.client.cancel(1)
+    assert (dependants(1), dependants(2)) == (([6, 5, 4, 3], 4), ([], 0))
+
+
+def test_a_time_limit_next_to_zero_breaks_no_estimate(broker):
+    agent = broker.agent()
+    agent.finish(broker.client.submit(JobRequest(cmd=["train"], max_wall_s=10**8)).id)
+    assert broker.client.submit(JobRequest(cmd=["train"], max_wall_s=1e-320)).eta_p90_s == 0

@@ -34,6 +34,8 @@ def test_list_filters(deck):
     assert ids() == ids("--mine") == ids("--all") == [second, first]
     assert ids("--state", "failed,cancelled") == ids("--host", "box") == [first]
     assert ids("--state", "live") == ids("-n", 1) == [second]
+    assert ids("--state", "held") == [second] and ids("--state", "ended") == [first]
+    assert ids("--state", "held,failed") == [second, first]
     assert ids("--owner", "nobody") == ids("--warnings") == []
 
 
@@ -90,7 +92,8 @@ def test_status(deck):
     job_id = done(deck, "--gpus", 1, "--env", "KEY=hush", "--shell", "--", "exit 3")
     shown = deck.ok("status", job_id).out
     assert re.search(r"State +failed\n", shown) and re.search(r"Exit code +3\n", shown)
-    assert re.search(r"box:\d \(simulated\)", shown)
+    for text in (shown, deck.ok("list", "-n", 1, columns=200).out):
+        assert re.search(r"box:\d \(simulated\)", text)
     assert "hush" not in shown + deck.ok("status", job_id, "--json").out
     assert len(deck.ok("status", f"{job_id}-{job_id + 9}", "--json").json) == 1
 

@@ -70,6 +70,16 @@ async def test_a_large_terminal_shows_the_panes_together_until_it_shrinks(broker
         await seat.sees("Request", "5 Timings")
 
 
+async def test_dependants_are_listed_while_they_wait_and_once_they_are_cancelled(broker):
+    submit(broker, "prepare", hold=True)
+    submit(broker, "evaluate", depends_on=[1])
+    async with open_cockpit(broker, size=(200, 60)) as seat:
+        await seat.app.push_screen(JobScreen(seat.feed, 1))
+        await seat.sees("Waiting for it", "queued evaluate")
+        broker.client.cancel(1)
+        await seat.sees("Cancelled because of it", "cancelled evaluate")
+
+
 async def test_parents_are_listed_and_the_keys_act_on_the_job_in_view(broker):
     submit(broker, "prepare", hold=True)
     submit(broker, "train", depends_on=[1])

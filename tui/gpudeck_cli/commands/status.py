@@ -1,8 +1,6 @@
 """Show jobs in full, with their attempts, or how far an array has come."""
 
 from argparse import Namespace
-from collections.abc import Callable
-from functools import cache
 
 from gpudeck.client.blocking import Client
 from gpudeck.wire.job import ArrayStatus, Job
@@ -37,23 +35,19 @@ def run(args: Namespace) -> None:
             shown = [_timed(client, item) if args.timings else item for item in found]
             print_json(shown[0] if is_single(refs) else shown)
             return
-        simulated = cache(lambda: {w.host for w in client.workers() if w.simulated})
         for at, item in enumerate(found):
             if at:
                 line()
-            _show(client, item, simulated, timings=args.timings)
+            _show(client, item, timings=args.timings)
 
 
-def _show(
-    client: Client, item: Job | ArrayStatus, simulated: Callable[[], set[str]], *, timings: bool
-) -> None:
+def _show(client: Client, item: Job | ArrayStatus, *, timings: bool) -> None:
     if isinstance(item, ArrayStatus):
         states = [state for state in ENDED_BADLY if state is not State.CANCELLED]
         bad = client.jobs(array_id=item.array_id, states=states, limit=_MOST_FAILURES)
         print_array(item, bad.jobs)
     else:
-        is_simulated = bool(item.gpu_indices) and item.worker in simulated()
-        print_job(item, client.attempts(item.id), simulated=is_simulated)
+        print_job(item, client.attempts(item.id))
     if timings:
         for text in ["", *timing_lines(client.timings(_id(item)))]:
             line(text)

@@ -25,8 +25,7 @@ _ATTEMPT_COLUMNS = (
 )
 
 
-def print_job(job: Job, attempts: Sequence[Attempt], *, simulated: bool) -> None:
-    where = values.place(job.worker, job.gpu_indices)
+def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
     member = f"A{job.array_id}, index {job.array_index} of {job.array_size}"
     print_fields(
         [
@@ -42,7 +41,7 @@ def print_job(job: Job, attempts: Sequence[Attempt], *, simulated: bool) -> None
             ("Variables", len(job.env) or None),
             ("Owner", job.owner),
             ("Array", None if job.array_id is None else member),
-            ("Where", f"{where} (simulated)" if simulated else where),
+            ("Where", jobs.where(job)),
             *described(job),
             ("Submitted", values.dated(job.submitted_at)),
             ("Started", values.dated(job.started_at)),

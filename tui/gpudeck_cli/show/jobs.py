@@ -52,6 +52,11 @@ def state(job: Job) -> Styled:
     return Styled(job.state.value, _STYLES.get(job.state, "red"))
 
 
+def where(job: Job) -> str | None:
+    place = values.place(job.worker, job.gpu_indices)
+    return f"{place} (simulated)" if job.simulated else place
+
+
 def elapsed(job: Job) -> str | None:
     if job.started_at is None or job.state is State.QUEUED:
         return None
@@ -83,7 +88,7 @@ def _row(job: Job) -> list[Cell]:
         None if job.array_id is None else f"A{job.array_id}[{job.array_index}]",
         job.owner,
         _gpu(job),
-        values.place(job.worker, job.gpu_indices),
+        where(job),
         elapsed(job),
         _eta(job),
         label(job),

@@ -8,13 +8,13 @@ from typing import TypeVar
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.errors import Refused
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck.wire.job import ArrayStatus, Attempt, Event, Job, Output, Timing
+from gpudeck.wire.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
 from gpudeck.wire.preflight import Why
 from gpudeck.wire.state import State
 
 T = TypeVar("T")
 
-_PARENTS_SHOWN = 12
+_RELATIVES_SHOWN = 12
 _EVENTS_SHOWN = 200
 
 
@@ -28,25 +28,26 @@ class Dossier:
     output: Output | None
     parents: dict[JobRef, Job | ArrayStatus | None]
     """The first few. None for a range, and for one that the broker has forgotten."""
+    dependants: JobPage
 
 
 async def load(client: AsyncClient, job_id: int, last_lines: int) -> Dossier:
     job = await client.job(job_id)
-    attempts, events, timings, why = await asyncio.gather(
+    attempts, events, timings, why, dependants = await asyncio.gather(
         client.attempts(job_id),
         client.events(job_id=job_id, limit=_EVENTS_SHOWN),
         client.timings(job_id),
         _if_there(client.why(job_id)),
+        client.dependants(job_id, limit=_RELATIVES_SHOWN),
     )
     output = None
     if attempts and job.state is not State.ASSIGNED:
         latest = attempts[-1].number
         output = await _if_there(client.output(job_id, lines=last_lines, attempt=latest))
-    refs = [parse_ref(parent) for parent in job.depends_on[:_PARENTS_SHOWN]]
-    parents = await asyncio.gather(*(_parent(client, ref) for ref in refs))
-    return Dossier(
-        job, attempts, events, timings, why, output, dict(zip(refs, parents, strict=True))
-    )
+    refs = [parse_ref(parent) for parent in job.depends_on[:_RELATIVES_SHOWN]]
+    found = await asyncio.gather(*(_parent(client, ref) for ref in refs))
+    parents = dict(zip(refs, found, strict=True))
+    return Dossier(job, attempts, events, timings, why, output, parents, dependants)
 
 
 async def _parent(client: AsyncClient, ref: JobRef) -> Job | ArrayStatus | None:

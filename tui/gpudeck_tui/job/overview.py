@@ -1,4 +1,4 @@
-"""A job's state, its request, what it depends on and its last lines."""
+"""A job's state, its request, its parents and dependants, and its last lines."""
 
 from datetime import datetime
 
@@ -9,7 +9,7 @@ from gpudeck.refs import JobRef
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import typed_command
 from gpudeck.units import format_duration
-from gpudeck.wire.job import ArrayStatus, Job, Output
+from gpudeck.wire.job import ArrayStatus, Job, JobPage, Output
 from gpudeck.wire.state import State
 from gpudeck_tui.job.dossier import Dossier
 from gpudeck_tui.job.layout import facts, hanging, job_line, section, stacked
@@ -23,12 +23,12 @@ _BAR = 16
 _NAMES_SHOWN = 3
 
 
-def headline(job: Job, now: float, simulated: bool, ink: Palette) -> Line:
+def headline(job: Job, now: float, ink: Palette) -> Line:
     state = _look(job)
     parts = [[Segment(str(state), state.style(ink))]]
     if job.worker:
         parts.append([Segment(place(job.worker, job.gpu_indices), ink.text)])
-        parts[-1] += [Segment(" simulated", ink.muted)] * simulated
+        parts[-1] += [Segment(" simulated", ink.muted)] * job.simulated
     if job.started_at:
         ran = (job.finished_at.timestamp() if job.finished_at else now) - job.started_at.timestamp()
         parts.append([Segment(format_duration(ran), ink.text)])
@@ -48,12 +48,14 @@ def overview_lines(dossier: Dossier, now: float, width: int, ink: Palette) -> li
     job = dossier.job
     output = section("Last lines", _last_lines(dossier.output, width, ink), width, ink)
     went_wrong = job.state.is_final and job.state is not State.COMPLETED
+    needed_by = "Cancelled because of it" if job.state.is_final else "Waiting for it"
     return stacked(
         [
             _alerts(job, width, ink),
             output if went_wrong else [],
             section("Request", facts(_request(job), width, ink), width, ink),
             section("Depends on", _parents(dossier, width, ink), width, ink),
+            section(needed_by, _dependants(dossier.dependants, width, ink), width, ink),
             section("Times", facts(_times(job, now), width, ink), width, ink),
             [] if went_wrong else output,
         ]
@@ -133,14 +135,25 @@ def _times(job: Job, now: float) -> list[tuple[str, str | None]]:
 
 def _parents(dossier: Dossier, width: int, ink: Palette) -> list[Line]:
     lines = [_parent(ref, found, width, ink) for ref, found in dossier.parents.items()]
-    if more := len(dossier.job.depends_on) - len(lines):
-        lines.append([Segment(f"and {more:,} more", ink.muted)])
-    return lines
+    return _some_of(lines, len(dossier.job.depends_on), ink)
+
+
+def _dependants(page: JobPage, width: int, ink: Palette) -> list[Line]:
+    return _some_of([_relative(job, width, ink) for job in reversed(page.jobs)], page.total, ink)
+
+
+def _some_of(lines: list[Line], total: int, ink: Palette) -> list[Line]:
+    more = total - len(lines)
+    return lines + [[Segment(f"and {more:,} more", ink.muted)]] * (more > 0)
+
+
+def _relative(job: Job, width: int, ink: Palette) -> Line:
+    return job_line(job.id, _look(job), job.name or command(job.cmd), width, ink)
 
 
 def _parent(ref: JobRef, found: Job | ArrayStatus | None, width: int, ink: Palette) -> Line:
     if isinstance(found, Job):
-        return job_line(found.id, _look(found), found.name or command(found.cmd), width, ink)
+        return _relative(found, width, ink)
     counts = found.states.items() if found else ()
     tally = ", ".join(f"{count:,} {look(state).word}" for state, count in counts if count)
     return [Segment(f"{ref} ", ink.strong), Segment(tally, ink.muted)]

@@ -142,9 +142,8 @@ class JobScreen(JobKeys):
         if not (self._dossier and self.is_current):
             return
         dossier, job, now = self._dossier, self._dossier.job, self._feed.data_time()
-        worker = self._feed.workers.get(job.worker or "")
         title = f"Job {job.id}: {Row.of(job).label}"
-        self._banner.show(title, partial(headline, job, now, bool(worker and worker.simulated)))
+        self._banner.show(title, partial(headline, job, now))
         self._overview.show(partial(overview_lines, dossier, now))
         self._why.show(partial(why_lines, dossier, now))
         self._history.show(partial(history_lines, dossier, now))

@@ -9,7 +9,7 @@ from gpudeck.wire.request import Action, Cancel, JobRequest, Selection
 from gpudeck.wire.stream import Outlooks, Update
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import USERS, Routes, json_response
-from gpudeck_broker.api.parameters import JobQuery, JobsQuery, OutlooksQuery, Waiting
+from gpudeck_broker.api.parameters import JobQuery, JobsQuery, Limited, OutlooksQuery, Waiting
 from gpudeck_broker.api.streams import EVENTS, event_stream
 from gpudeck_broker.service import actions, queries, revisions, submits
 from gpudeck_broker.store import JobFilter
@@ -31,8 +31,7 @@ async def list_jobs(call: Call, query: JobsQuery) -> Any:
     """Jobs, newest first. `X-Total-Count` says how many match."""
     others = query.model_dump(exclude={"state_filter", "limit", "offset"})
     wanted = JobFilter(tuple(query.state_filter), **others)
-    jobs, total = await queries.page(call.broker, wanted, query.limit, query.offset)
-    return json_response(jobs, headers={"X-Total-Count": str(total)})
+    return _counted(*await queries.page(call.broker, wanted, query.limit, query.offset))
 
 
 @route("GET", "/jobs/{job_id}", Job)
@@ -41,8 +40,7 @@ async def get_job(call: Call, job_id: int, query: JobQuery) -> Any:
     view = await queries.job(call.broker, job_id, query.wait_s)
     if query.lines and view["state"].is_final:
         logs = call.broker.logs
-        place = await logs.locate(await call.broker.records.job(job_id), None)
-        view["output"] = await logs.output(place, 0, query.lines)
+        view["output"] = await logs.output(await logs.locate(job_id, None), 0, query.lines)
     return view
 
 
@@ -56,6 +54,12 @@ async def get_array(call: Call, array_id: int, query: Waiting) -> Any:
 async def why(call: Call, job_id: int) -> Any:
     """What a job waits for, by host and card."""
     return await queries.why(call.broker, job_id)
+
+
+@route("GET", "/jobs/{job_id}/dependants", list[Job])
+async def list_dependants(call: Call, job_id: int, query: Limited) -> Any:
+    """The jobs that wait for this one or its array, or that its end cancelled; newest first."""
+    return _counted(*await queries.dependants(call.broker, job_id, query.limit))
 
 
 @route("GET", "/jobs/{job_id}/attempts", list[Attempt])
@@ -126,3 +130,7 @@ async def bulk(call: Call, action: Action, body: Selection) -> Any:
     if action not in (known := get_args(Action)):
         raise Refused(f"There is no action {action[:40]!r}{did_you_mean(action, known)}.", 404)
     return await actions.bulk(call.broker, call.caller, action, body)
+
+
+def _counted(jobs: object, total: int) -> Any:
+    return json_response(jobs, headers={"X-Total-Count": str(total)})

@@ -20,6 +20,8 @@ _TEMPLATES = ("name", "cwd", "stdin", "stdout", "stderr")
 
 def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
     view = _status(job) | _options(job.spec) | _NO_OUTLOOK | outlook(cluster, job, forecast)
+    worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
+    view["simulated"] = worker is not None and worker.facts.simulated
     if job.array_index is not None:
         values = member_values(job.spec.request, job.array_index)
         view["sweep"] = [{"key": key, "values": [value]} for key, value in values.items()]
