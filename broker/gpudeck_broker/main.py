@@ -21,6 +21,7 @@ from gpudeck.home import Home, private_folder, write_private
 from gpudeck_broker.api.server import Server, Tls, listen
 from gpudeck_broker.service.access import new_secret
 from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.garbage import Freezer
 from gpudeck_broker.service.settings import BrokerSettings, Config
 from gpudeck_broker.store import Database
 
@@ -56,6 +57,7 @@ def run_broker(
     host, port = host or settings.host, settings.port if port is None else port
     listener = listen(host, port, or_any_port=or_any_port)
     broker = Broker(config, database, private_folder(folder), _admin_secret(home))
+    broker.writer.listeners.append(Freezer())
 
     def announce() -> None:
         address = _address(listener, host, tls)

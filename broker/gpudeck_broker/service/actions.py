@@ -1,5 +1,6 @@
 """Cancel, hold, release, preempt and edit, for one job or for many."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,7 +20,7 @@ from gpudeck_broker.service.stopwatch import Stopwatch
 from gpudeck_broker.service.views.encoding import View
 
 # Other requests get their turn between the commits of a large action.
-_JOBS_PER_COMMIT = 2000
+_JOBS_PER_COMMIT, _PAUSE_S = 2000, 0.01
 
 
 async def act(
@@ -59,6 +60,7 @@ async def bulk(broker: Broker, caller: Caller, action: Action, selection: Select
     for at in range(0, len(jobs), _JOBS_PER_COMMIT):
         some = jobs[at : at + _JOBS_PER_COMMIT]
         await broker.writer.write(partial(_act_on, caller, action, some, selection.reason, tally))
+        await asyncio.sleep(_PAUSE_S if len(some) == _JOBS_PER_COMMIT else 0)
     return tally.outcome()
 
 

@@ -1,4 +1,4 @@
-"""Keeps a forecast that is as fresh as a fifth of the broker's time can make it."""
+"""Keeps a forecast that is as fresh as a tenth of the broker's time can make it."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from gpudeck_broker.service.writer import Writer
 log = logging.getLogger(__name__)
 
 _INLINE_SLICES = 3
-_REST_PER_WORK = 4
+_REST_PER_WORK = 9
 _GOOD_FOR_S = 1
 
 

@@ -1,7 +1,6 @@
 """Takes the lead of the database, loads it, and does so again after any failure."""
 
 import asyncio
-import gc
 import logging
 import os
 import time
@@ -98,8 +97,6 @@ class Leadership:
             _carry_over(self._last, cluster)
         self.configure(cluster)
         fault = await writer.between_commits(self._write_fault) if self._last else None
-        if self._last is None:
-            gc.freeze()  # or each full collection would walk all that was just loaded
         self._last = cluster
         writer.install(cluster, fault)
 

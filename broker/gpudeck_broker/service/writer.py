@@ -27,6 +27,10 @@ STARTING = "The broker is starting; try again shortly."
 _UNSURE = "The broker is checking that it still leads; try again shortly."
 _OWN_FAULT = "The broker met a fault of its own and reloads its state; see its log."
 
+# On a large fleet, changes share a pass, so that passes leave most of the time to requests.
+_SLOW_PASS_S, _LONG_QUEUE = 0.002, 1000
+_REST_PER_PASS, _LONGEST_REST_S = 15, 0.25
+
 
 class Listener(Protocol):
     def committed(self, cluster: Cluster, changes: Changes) -> None: ...
@@ -59,7 +63,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
         self._pending: deque[_Write] = deque()
         self._called = asyncio.Event()
-        self._pass_wanted = False
+        self._pass_wanted = self._pass_owed = self._resting = False
         self._committing = self._only_adding = False
         self._readers: list[asyncio.Future[None]] = []
 
@@ -158,9 +162,21 @@ class Writer:
         self._answer(batch)
 
     def _schedule(self, cluster: Cluster) -> None:
+        if self._resting:
+            self._pass_owed = True
+            return
         began = time.perf_counter()
         attempts.schedule(cluster)
-        self.on_pass(time.perf_counter() - began)
+        self.on_pass(spent_s := time.perf_counter() - began)
+        if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
+            self._resting = True
+            rest_s = min(_REST_PER_PASS * spent_s, _LONGEST_REST_S)
+            asyncio.get_running_loop().call_later(rest_s, self._end_rest)
+
+    def _end_rest(self) -> None:
+        if self._pass_owed:
+            self.want_pass()
+        self._resting = self._pass_owed = False
 
     async def _commit(self, cluster: Cluster, alone: bool) -> None:
         if not (changes := cluster.take_changes()):

@@ -102,7 +102,8 @@ class Lane:
                 del self.entries[self.position(entry)]
         else:
             gone = {entry[1] for entry in batch}
-            self.entries = [entry for entry in self.entries if entry[1] not in gone]
+            span = slice(self.position(min(batch)), self.position(max(batch)) + 1)
+            self.entries[span] = [entry for entry in self.entries[span] if entry[1] not in gone]
         for _, _, job in batch:
             if job.array_id is not None:
                 self.members[job.array_id] -= 1
