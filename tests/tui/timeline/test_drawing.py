@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpudeck.lanes import lay_out
 from gpudeck.wire.history import Bar
 from gpudeck_tui.text import as_text, width_of
 from gpudeck_tui.theme import THEMES, _palette
 from gpudeck_tui.timeline.bars import Painter
 from gpudeck_tui.timeline.caption import lane_outlook
-from gpudeck_tui.timeline.lanes import lay_out
 from gpudeck_tui.timeline.looks import Colours, label
 from gpudeck_tui.timeline.window import Window
 

@@ -7,14 +7,13 @@ from typing import Any
 from bokeh import models
 
 from gpudeck.drawn import one_line
+from gpudeck.lanes import LaneKey, Span, Track, brief, lay_out
 from gpudeck.units import format_duration
 from gpudeck.wire.history import Bar
 from gpudeck_cli.naming import ENDED_BADLY
 from gpudeck_cli.report.canvas import BAD, INK, Canvas
 from gpudeck_cli.report.gathering import Run
 from gpudeck_cli.show.values import place
-from gpudeck_tui.timeline.lanes import LaneKey, Span, Track, lay_out
-from gpudeck_tui.timeline.looks import label
 
 _ROW_PX = 22
 _TALLEST_PX = 900
@@ -69,7 +68,7 @@ def _row(span: Span, y: int, canvas: Canvas) -> dict[str, Any]:
         "left": canvas.x(span.start),
         "right": canvas.x(span.end),
         "colour": canvas.kinds[bar.kind],
-        "brief": label(bar, _TEXT_CHARS),
+        "brief": _shorten(brief(bar, _TEXT_CHARS), _TEXT_CHARS),
         "job": job_name(bar),
         "label": job_label(bar),
         "owner": one_line(bar.owner),

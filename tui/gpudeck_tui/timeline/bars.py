@@ -7,12 +7,12 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
+from gpudeck.lanes import Span, Track
 from gpudeck.wire.state import State
 from gpudeck_tui.job.layout import tinted
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.timeline.lanes import Span, Track
 from gpudeck_tui.timeline.looks import Colours, label
 from gpudeck_tui.timeline.window import Window
 

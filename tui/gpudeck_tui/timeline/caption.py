@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from rich.segment import Segment
 
 from gpudeck.drawn import one_line
+from gpudeck.lanes import LaneKey, Span, Track
 from gpudeck.units import format_duration
 from gpudeck_tui.job.verdicts import ahead
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line, clock_time, fit_line, joined, place, width_of
 from gpudeck_tui.theme import Palette
 from gpudeck_tui.timeline.chart import Lanes
-from gpudeck_tui.timeline.lanes import LaneKey, Span, Track
 from gpudeck_tui.timeline.window import Window
 from gpudeck_tui.widgets.canvas import Canvas
 

@@ -6,11 +6,11 @@ from textual import events
 from textual.binding import Binding
 from textual.message import Message
 
+from gpudeck.lanes import Span, Track
 from gpudeck_tui.job.layout import hanging
 from gpudeck_tui.text import Line
 from gpudeck_tui.timeline.bars import Painter
 from gpudeck_tui.timeline.grid import Grid, Stripe
-from gpudeck_tui.timeline.lanes import Span, Track
 from gpudeck_tui.timeline.looks import Colours
 from gpudeck_tui.timeline.window import Window
 from gpudeck_tui.widgets.canvas import Canvas

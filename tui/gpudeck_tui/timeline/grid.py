@@ -7,10 +7,10 @@ from rich.cells import cell_len
 from rich.segment import Segment
 
 from gpudeck.drawn import one_line
+from gpudeck.lanes import Track
 from gpudeck_tui.job.axis import ruler, ticks
 from gpudeck_tui.text import Line, fit
 from gpudeck_tui.timeline.bars import Painter
-from gpudeck_tui.timeline.lanes import Track
 
 _LONGEST_HOST = 16
 

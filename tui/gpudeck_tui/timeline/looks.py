@@ -3,16 +3,14 @@
 import zlib
 from collections.abc import Iterable
 
-from rich.cells import cell_len
 from rich.style import Style
 
-from gpudeck.drawn import one_line
+from gpudeck.lanes import brief
 from gpudeck.wire.history import Bar
 from gpudeck_tui.text import clip
 from gpudeck_tui.theme import Palette
 
 _COLOURS = 8
-_LEAST_LETTERS = 5
 
 
 class Colours:
@@ -35,13 +33,4 @@ class Colours:
 
 
 def label(bar: Bar, room: int) -> str:
-    """Drops launchers and folders, then the middle: a sweep's members differ at the end."""
-    number, whole, kind = str(bar.job_id), one_line(bar.label), one_line(bar.kind)
-    rest = room - len(number) - 1
-    if rest < min(_LEAST_LETTERS, cell_len(whole)):
-        return number if rest >= -1 else ""
-    is_command = kind and (f" {kind}" in f" {whole}" or f"/{kind}" in whole)
-    text = whole[whole.index(kind) :] if is_command else whole
-    head, *words = text.split() or [""]
-    options = [text, *(f"{head} …{' '.join(words[n:])}" for n in range(1, min(len(words), 40)))]
-    return f"{number} {next((o for o in options if cell_len(o) <= rest), None) or clip(head, rest)}"
+    return clip(brief(bar, room), room)

@@ -10,6 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from gpudeck.errors import GpudeckError
+from gpudeck.lanes import lay_out
 from gpudeck.units import format_duration
 from gpudeck.wire.history import Timeline
 from gpudeck_tui.feed import Feed
@@ -17,7 +18,6 @@ from gpudeck_tui.job import JobScreen
 from gpudeck_tui.text import clock_time, plain
 from gpudeck_tui.timeline.caption import Caption, Legend
 from gpudeck_tui.timeline.chart import Lanes
-from gpudeck_tui.timeline.lanes import lay_out
 from gpudeck_tui.timeline.looks import Colours
 from gpudeck_tui.timeline.window import Window
 from gpudeck_tui.widgets.inorder import InOrder
