@@ -8,10 +8,35 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
-from gpudeck.errors import BadValue, GpudeckError, did_you_mean
+from gpudeck.errors import BadValue, GpudeckError, near_miss
 from gpudeck.units import parse_moment
 
 T = TypeVar("T")
+
+# What Slurm and others call our flags. They are only suggested, since an alias would have to last.
+_ELSEWHERE = {
+    "--gpus": "--gres --gpus-per-node -G",
+    "--vram": "--vram-required --gpu-memory",
+    "--cpus": "--cpus-per-task -c",
+    "--ram": "--mem --memory",
+    "--host": "--nodelist --node --worker",
+    "--tag": "--constraint --needs --partition -C",
+    "--name": "--job-name --label -J",
+    "--project": "--account --group -A",
+    "--priority": "--nice --qos",
+    "--not-before": "--begin --delay",
+    "--depends-on": "--dependency --after",
+    "--count": "--array",
+    "--max-wall": "--time --time-limit --timeout -t",
+    "--cwd": "--chdir -D",
+    "--env": "--export",
+    "--shell": "--wrap",
+    "--stdout": "--output -o",
+    "--stderr": "--error -e",
+    "--dry-run": "--test-only --explain",
+    "--owner": "--user -u",
+    "--mine": "--me",
+}
 
 
 class UsageError(GpudeckError):
@@ -48,8 +73,12 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def error(self, message: str) -> NoReturn:
-        message = re.sub(r"^argument (?:-\w/)?", "", message)
-        message = re.sub(r"the following arguments are required: (.*)", r"give \1", message)
+        message = re.sub(r"^argument (?:-\w/|[A-Z]+: )?", "", message)
+        if lacking := re.match(r"the following arguments are required: (.*)", message):
+            about = {
+                a.metavar: f", {a.help}" for a in self._actions if not a.option_strings and a.help
+            }
+            message = f"give {lacking[1]}{about.get(lacking[1], '')}"
         fix = "" if "; " in message else f"; see `{self.prog} --help`"
         raise UsageError(f"{message[0].upper()}{message[1:].rstrip('.')}{fix}.")
 
@@ -57,7 +86,16 @@ class Parser(argparse.ArgumentParser):
         if not word.startswith("-"):
             self.error(f"{word!r} is one word too many")
         flag = word.partition("=")[0]
-        self.error(f"there is no flag {flag}{did_you_mean(flag, self._option_string_actions)}")
+        guess = self._nearest(flag)
+        self.error(f"there is no flag {flag}" + (f" (did you mean {guess!r}?)" if guess else ""))
+
+    def _nearest(self, typed: str) -> str | None:
+        # Compared with their dashes, any two short flags would look alike.
+        flags = {flag.lstrip("-"): flag for flag in self._option_string_actions}
+        for flag, others in _ELSEWHERE.items():
+            if typed in others.split() and flag in flags.values():
+                return flag
+        return flags.get(near_miss(typed.lstrip("-"), flags) or "")
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):

@@ -1,5 +1,6 @@
 """The flags that describe a job. Most come from the table that the cockpit's form uses too."""
 
+import re
 from argparse import SUPPRESS, Namespace, _ArgumentGroup
 from typing import Any
 
@@ -25,6 +26,7 @@ def given_fields(args: Namespace) -> dict[str, Any]:
     """Only what was typed. None stands for a field that is to be unset."""
     fields = read_options({option.field: getattr(args, option.field) for option in OPTIONS})
     if args.cmd:
+        _check_first_word(args)
         in_container = bool(fields.get("image"))
         fields["cmd"] = shell_command(" ".join(args.cmd), in_container) if args.shell else args.cmd
     if args.env:
@@ -34,6 +36,16 @@ def given_fields(args: Namespace) -> dict[str, Any]:
     if args.cwd is not None or has_files(args):
         fields["cwd"] = full_path(args.cwd) if args.cwd else None
     return fields
+
+
+def _check_first_word(args: Namespace) -> None:
+    """The command begins at the first word that no flag takes, so a slip in the flags ends here."""
+    word = args.cmd[0]
+    if word.startswith(("\u2013", "\u2014")):
+        raise UsageError(f"{word!r} begins with a typeset dash; type two hyphens in its place.")
+    for size in filter(None, (args.vram_gb, args.ram_gb)):
+        if size[-1].isdigit() and re.fullmatch(r"[KMGT]i?B?", word, re.IGNORECASE):
+            raise UsageError(f"Write a size as one word or in quotes, like {size}{word}.")
 
 
 def has_files(args: Namespace) -> bool:
