@@ -28,7 +28,13 @@ gpudeck list --all --json
 """
 
 _SCREENFUL = 50
-_STATES = {state.value: [state] for state in State} | {"live": sorted(LIVE_STATES)}
+_HELD = "held"
+_STATES: dict[str, list[str]] = {state.value: [state] for state in State} | {
+    _HELD: [_HELD],
+    "live": sorted(LIVE_STATES),
+    "ended": [state for state in State if state.is_final],
+}
+_ELSEWHERE = {"pending": "queued", "waiting": "queued", "done": "completed", "active": "live"}
 
 
 def arguments(parser: Parser) -> None:
@@ -71,6 +77,9 @@ def run(args: Namespace) -> None:
 
 def _fetch(client: Glance, args: Namespace, filters: dict[str, Any]) -> tuple[list[Job], int]:
     limit = args.limit or (limits.PAGE_SIZE if args.json else _SCREENFUL)
+    if _HELD in args.state:
+        found = _with_held({*args.state} - {_HELD}, client, filters)
+        return found[:limit], len(found)
     page = client.jobs(states=args.state, limit=min(limit, limits.PAGE_SIZE), **filters)
     jobs = page.jobs
     if 0 < len(jobs) < page.total:
@@ -83,9 +92,16 @@ def _fetch(client: Glance, args: Namespace, filters: dict[str, Any]) -> tuple[li
     return jobs, page.total
 
 
-def _states(text: str) -> list[State]:
+def _with_held(others: set[str], client: Glance, filters: dict[str, Any]) -> list[Job]:
+    """To the broker, a held job is a queued one."""
+    jobs = newest_first(client, states=sorted({*others, State.QUEUED}), **filters)
+    return [job for job in jobs if job.held or job.state in others]
+
+
+def _states(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     for name in names:
         if name not in _STATES:
-            raise BadValue(f"{name!r} is not a state{did_you_mean(name, _STATES)}")
+            guess = did_you_mean(_ELSEWHERE.get(name, name), _STATES)
+            raise BadValue(f"{name!r} is not a state{guess}")
     return [state for name in names for state in _STATES[name]]

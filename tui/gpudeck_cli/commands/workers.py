@@ -49,7 +49,8 @@ def _chosen(workers: list[Worker], hosts: list[str]) -> list[Worker]:
 
 
 def _say_remarks(worker: Worker, *, with_notes: bool) -> None:
-    drained = [f"drained: {worker.drain_reason}"] if worker.drain_reason else []
+    reason = worker.drain_reason
+    drained = [reason if reason.startswith("drained") else f"drained: {reason}"] if reason else []
     for warning in [*drained, *worker.warnings]:
         say(f"{worker.host}: {warning}", "yellow")
     for note in worker.notes if with_notes else ():

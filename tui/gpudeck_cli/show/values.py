@@ -69,5 +69,6 @@ def eta_fields(etas: Etas) -> list[tuple[str, str | None]]:
 def _band(likely: float | None, late: float | None) -> str | None:
     if likely is None:
         return None
-    bound = "" if late is None else f", 9 times in 10 under {format_duration(late)}"
+    differs = late is not None and format_duration(late) != format_duration(likely)
+    bound = f", 9 times in 10 under {format_duration(late)}" if differs else ""
     return f"about {format_duration(likely)}{bound}"
