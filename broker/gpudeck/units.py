@@ -1,7 +1,7 @@
 """Sizes and times, read as people type them and written as people read them."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from gpudeck.errors import BadValue
 
@@ -42,14 +42,27 @@ def parse_duration(text: str) -> float:
 
 
 def parse_moment(text: str, now: float, *, ahead: bool = False) -> datetime:
-    """An ISO date, in local time if it has no offset, or a length of time back from `now`."""
+    """An ISO date or a time of day, local if it has no offset, or a length of time from `now`."""
     try:
+        if clock := re.fullmatch(r"\s*(\d\d?):(\d\d)\s*", text, re.ASCII):
+            return _time_of_day(int(clock[1]), int(clock[2]), now, ahead)
         if re.match(r"\s*\d{4}-\d\d-", text):
             return datetime.fromisoformat(text.strip()).astimezone(UTC)
         seconds = parse_duration(text)
         return datetime.fromtimestamp(now + seconds if ahead else max(0, now - seconds), UTC)
     except (ValueError, OverflowError, OSError):
-        raise BadValue(f"{text!r} is not a time; write it like 2h or 2031-05-01T18:00") from None
+        raise BadValue(
+            f"{text!r} is not a time; write it like 2h, 18:00 or 2031-05-01T18:00"
+        ) from None
+
+
+def _time_of_day(hour: int, minute: int, now: float, ahead: bool) -> datetime:
+    """The next time that the local clock shows it, or the last."""
+    here = datetime.fromtimestamp(now, UTC).astimezone().replace(tzinfo=None)
+    moment = here.replace(hour=hour, minute=minute, second=0, microsecond=0)
+    if ahead != (moment > here):
+        moment += timedelta(days=1 if ahead else -1)
+    return moment.astimezone(UTC)
 
 
 def format_size(gib: float | None) -> str:

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 
 from gpudeck.errors import BadValue
@@ -30,6 +32,16 @@ def test_a_moment_is_a_date_or_a_distance_from_now():
     assert parse_moment("2h", 10_000).timestamp() == 2800
     assert parse_moment("2h", 10_000, ahead=True).timestamp() == 17_200
     assert parse_moment("1971-01-01T01:00+01:00", 0).timestamp() == 365 * 86400
+
+
+@pytest.mark.parametrize(
+    ("text", "ahead", "day"),
+    [("18:00", True, 5), ("9:30", True, 6), ("18:00", False, 4), ("9:30", False, 5)],
+)
+def test_a_time_of_day_is_the_next_one_or_the_last(text, ahead, day):
+    noon = datetime(2031, 6, 5, 12).astimezone()
+    moment = parse_moment(text, noon.timestamp(), ahead=ahead).astimezone()
+    assert (moment.day, f"{moment.hour}:{moment.minute:02}") == (day, text)
 
 
 def test_a_missing_value_is_a_dash_and_never_zero():

@@ -58,7 +58,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
          "Added to the project's priority; higher runs first."),
         ("hold", "--hold/--no-hold", "Hold", SWITCH, "Keep it queued until it is released."),
         ("not_before", "--not-before", "Not before", kinds.MOMENT,
-         "The earliest start, like 2h or 2031-05-01T18:00."),
+         "The earliest start, like 2h, 18:00 or 2031-05-01T18:00."),
         ("depends_on", "--depends-on", "Depends on", kinds.JOBS,
          "Start once these have completed: 7, 3-9 or A42."),
         ("depends_on_any_exit", "--any-exit/--no-any-exit", "Any exit", SWITCH,
