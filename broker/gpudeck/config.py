@@ -106,5 +106,9 @@ def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if any(quote in line for quote in "“”‘’"):
         return '; use straight quotes (")'
+    if odd := next((c for c in line if not c.isprintable() and c != "\t"), None):
+        return f"; that line has an invisible character (U+{ord(odd):04X}), so type it again"
+    if line.startswith("```"):
+        return "; delete the ``` lines"
     key = re.match(r"\s*([\w.-]+)\s*=", line)
     return f"; check the value of {key[1]}, and put text, sizes and times in quotes" if key else ""

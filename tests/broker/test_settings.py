@@ -37,6 +37,8 @@ def test_any_editors_file_reads_the_same(home, encoding, line_end):
         ("[projects.a]\n[projects.b]\npriority = 'high'", "line 3, in .projects.b.: priority"),
         ("[profiles.big]\nvram_gb = 16G", "line 2.*vram_gb.*in quotes"),
         ("url = “http://a”", "straight quotes"),
+        ('url =\u00a0"http://a"', "invisible character"),
+        ('```toml\nurl = "http://a"\n```', "delete the ``` lines"),
         ("[projects]\nvision = 3", "line 2, in .projects.vision."),
         ("[notify.team]\nevents = ['job_ended']", "line 1, .*url is required"),
     ],
