@@ -104,6 +104,15 @@ def test_new_flags_restart_the_agent_under_its_jobs_and_are_kept(deck, tmp_path)
 
 
 @pytest.mark.slow
+def test_what_up_was_given_stays_until_it_is_reset(deck):
+    deck.ok("up", "--cpus", 3)
+    assert "3 CPUs and 1× Simulated" in deck.ok("up", "--simulate-gpus", "8G").out
+    deck.ok("down")
+    assert "3 CPUs and 1× Simulated" in deck.ok("up").out
+    assert "Simulated" not in deck.ok("up", "--reset").out
+
+
+@pytest.mark.slow
 def test_only_a_first_start_takes_the_admin_token_from_the_shell(deck):
     deck.ok("up", env={"GPUDECK_TOKEN": "the-first-one"})
     ana = {"GPUDECK_TOKEN": deck.ok("token", "create", "ana").out.strip()}

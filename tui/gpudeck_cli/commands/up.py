@@ -1,7 +1,8 @@
 """Start this user's broker and agent in the background, if they are down.
 
-Other commands do so too when no URL is set, with the flags last given here. New flags restart the
-agent, and its jobs go on. The agent uses only the cards in CUDA_VISIBLE_DEVICES, if that is set.
+Other commands do so too when no URL is set. The agent uses only the cards in CUDA_VISIBLE_DEVICES,
+if that is set. That and the flags are kept for later starts. New ones restart the agent, and its
+jobs go on.
 """
 
 import os
@@ -25,17 +26,20 @@ gpudeck up --cpus 4 --simulate-gpus 24G,24G
 
 def arguments(parser: Parser) -> None:
     add_worker_flags(parser)
+    parser.add_argument("--reset", action="store_true", help="forget what was given before")
 
 
 def run(args: Namespace) -> None:
     home = Home.find()
-    flags = agent.Flags(
+    given = agent.Flags(
         name=args.name,
         cpus=args.cpus,
         tags=args.tags,
         simulate_gpus=args.simulate_gpus,
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
+    kept = agent.Flags() if args.reset else agent.last_flags(home)
+    flags = kept.model_copy(update=given.model_dump(exclude_defaults=True))
     started = setup.bring_up(home, flags)
     if started.agent_fault:
         raise started.agent_fault
@@ -47,6 +51,8 @@ def run(args: Namespace) -> None:
                 line(f"The agent {_verb(started.agent)} as {name}, with {offer(worker)}.")
                 for warning in worker.warnings:
                     warn(warning)
+        if flags != given:
+            line("It keeps settings from an earlier `gpudeck up`; --reset forgets them.")
         line(f"Their logs are in {places.folder(home)}.")
         if (version := client.health().version) != __version__:
             warn(f"The broker is version {version}; restart it (`gpudeck down`) for {__version__}.")

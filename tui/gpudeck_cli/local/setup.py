@@ -42,7 +42,7 @@ def bring_up(home: Home, flags: Flags) -> Started:
     from gpudeck_cli.local import agent
 
     with places.alone(home):
-        if flags not in (agent.Flags(), agent.last_flags(home)):
+        if flags != agent.last_flags(home):
             places.claim(home, "agent").stop_holder()
         return _start(home, flags)
 
