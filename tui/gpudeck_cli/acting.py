@@ -41,11 +41,20 @@ def say_skipped(outcome: Outcome, refs: Sequence[JobRef]) -> int:
     """The exit code: 1 if nothing changed, or a job named by its own id was passed over."""
     named = {ref.first for ref in refs if ref.first == ref.last and not ref.is_array}
     missed = [skip for skip in outcome.skipped if skip.job_id in named]
+    if outcome.job_ids and outcome.skipped and not missed:
+        first = outcome.skipped[0]
+        passed = plural(outcome.skipped_count, "job")
+        say(f"Passed over {passed}. {_sentence(first.job_id, first.detail)}", "dim")
+        return 0
     skips = missed[:_MOST_SKIPS_SAID] or outcome.skipped[:1]
     for skip in skips:
-        say(skip.detail if str(skip.job_id) in skip.detail else f"Job {skip.job_id}: {skip.detail}")
+        say(_sentence(skip.job_id, skip.detail))
     if (more := outcome.skipped_count - len(skips)) > 0:
         say(f"{plural(more, 'more job')} stayed the same.", "dim")
     if not (outcome.job_ids or skips):
         say("It applies to none of those jobs; see `gpudeck list`.")
     return int(not outcome.job_ids or bool(missed))
+
+
+def _sentence(job_id: int, detail: str) -> str:
+    return detail if str(job_id) in detail else f"Job {job_id}: {detail}"

@@ -19,7 +19,9 @@ def test_a_range_passes_over_what_has_ended(deck):
     ended = deck.submit("--", "true")
     deck.ok("wait", ended)
     held = deck.submit("--hold", "--", "true")
-    assert deck.ok("cancel", f"{ended}-{held}", "--json").json["job_ids"] == [held]
+    ran = deck.ok("cancel", f"{ended}-{held}", "--json")
+    assert ran.json["job_ids"] == [held]
+    assert ran.err.startswith(f"Passed over 1 job. Job {ended} has already ended")
 
 
 def test_hold_and_release(deck):

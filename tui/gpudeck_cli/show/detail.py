@@ -27,6 +27,7 @@ _ATTEMPT_COLUMNS = (
 
 def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
     member = f"A{job.array_id}, index {job.array_index} of {job.array_size}"
+    warning = None if job.warning == jobs.cause(job) else job.warning
     print_fields(
         [
             ("Job", job.id),
@@ -35,7 +36,7 @@ def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
             ("Stopping", None if job.state.is_final else job.stopping),
             ("Cause", jobs.cause(job)),
             ("Exit code", job.exit_code),
-            ("Warning", job.warning and Styled(job.warning, "yellow")),
+            ("Warning", warning and Styled(warning, "yellow")),
             ("Command", show_command(job.cmd)),
             ("Folder", job.cwd or "a private one on the worker"),
             ("Variables", len(job.env) or None),
