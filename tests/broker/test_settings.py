@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpudeck import GpudeckError
+from gpudeck import GpudeckError, JobRequest
 from gpudeck.connection import Connection
 from gpudeck.home import Home, on_network_file_system, write_private
 from gpudeck_broker.core.scheduling import Policy
@@ -54,6 +54,11 @@ def test_the_manual_names_every_key():
     named = set(re.findall(r"\w+", "".join(page.read_text() for page in docs.glob("*.md"))))
     keys = {key for model in (BrokerSettings, Policy, Target) for key in model.model_fields}
     assert keys - named == set()
+
+
+def test_the_manual_names_every_field_of_a_request():
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    assert [field for field in JobRequest.model_fields if f"`{field}`" not in page] == []
 
 
 def test_an_argument_beats_a_variable_which_beats_the_config(home, monkeypatch):
