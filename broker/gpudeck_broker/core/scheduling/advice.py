@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from gpudeck.wire.preflight import HostVerdict, Reason
 from gpudeck_broker.core.model import Job, Worker
@@ -16,17 +17,23 @@ from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.scheduling.rounds import Round
 from gpudeck_broker.core.scheduling.simulation import Simulation
 
-_SHORTAGE_KEPT_S = 1
 # In a fleet this small, every answer is worked out afresh after a change.
 _SMALL_FLEET = 16
+_KEPT_S_PER_HOST = 0.02
+_MOST_SHORTAGES = 5000
+
+
+class _Shortage(NamedTuple):
+    text: str
+    version: int
+    good_until: float
 
 
 class Adviser:
     def __init__(self, board: Board, workers: dict[str, Worker]) -> None:
         self.last_round = Round(board, 0)
         self._board, self._workers = board, workers
-        self._shortages: dict[Need, str] = {}
-        self._shortages_of = (-1, 0.0)
+        self._shortages: dict[Need, _Shortage] = {}
 
     def try_out(self, job: Job, now: float) -> Placement | None:
         need = key_of(job).need
@@ -127,18 +134,21 @@ class Adviser:
 
     def _shortage(self, need: Need, now: float) -> str:
         fleet = self._board.fleet
-        version, at = self._shortages_of
-        recent = len(fleet.rooms) > _SMALL_FLEET and 0 <= now - at < _SHORTAGE_KEPT_S
-        if version != fleet.rooms.version and not recent:
-            self._shortages, self._shortages_of = {}, (fleet.rooms.version, now)
-        if need not in self._shortages:
+        known = self._shortages.get(need)
+        if known is None or (known.version != fleet.rooms.version and known.good_until <= now):
             rooms = [fleet.rooms[host] for host in fleet.able(need)]
-            self._shortages[need] = (
+            text = (
                 explain.shortage(need.shape, rooms, self._workers)
                 if rooms
                 else explain.nowhere(need, fleet)
             )
-        return self._shortages[need]
+            if len(self._shortages) >= _MOST_SHORTAGES:
+                self._shortages.clear()
+            # Unequal times, or one page of jobs would have to work them all out again.
+            spread = 1 + (fleet.rooms.version + len(self._shortages)) % 7 / 7
+            kept_s = max(0, len(rooms) - _SMALL_FLEET) * _KEPT_S_PER_HOST * spread
+            known = self._shortages[need] = _Shortage(text, fleet.rooms.version, now + kept_s)
+        return known.text
 
 
 def _join(reasons: list[Reason]) -> str:
