@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import time
 
 from gpudeck.errors import GpudeckError
 from gpudeck_broker.core.cluster import Cluster
@@ -19,8 +18,6 @@ STANDBY = "This broker is a standby; list the leader in GPUDECK_URL too, with a 
 _STOPPING = "The broker is stopping; try again shortly."
 _UNLOADABLE = "The broker cannot load its state, and keeps trying; see its log."
 _CHECK_EVERY_S = 0.25
-# Less than the silence after which a standby takes over.
-_TRUSTED_FOR_S = 2.5
 
 
 class Leadership:
@@ -59,14 +56,11 @@ class Leadership:
         self._writer.drop(_STOPPING)
 
     async def notice_freezes(self) -> None:
-        writer = self._writer
         while self._database.shared:
-            if time.monotonic() > writer.trusted_until and writer.cluster:
-                try:
-                    await writer.between_commits(self._database.ping)
-                except GpudeckError as error:
-                    writer.drop(str(error))
-            writer.trusted_until = time.monotonic() + _TRUSTED_FOR_S
+            try:
+                await self._writer.renew_trust()
+            except GpudeckError as error:
+                self._writer.drop(str(error))
             await asyncio.sleep(_CHECK_EVERY_S)
 
     def configure(self, cluster: Cluster) -> None:

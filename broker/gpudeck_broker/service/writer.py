@@ -26,6 +26,8 @@ T = TypeVar("T")
 STARTING = "The broker is starting; try again shortly."
 _UNSURE = "The broker is checking that it still leads; try again shortly."
 _OWN_FAULT = "The broker met a fault of its own and reloads its state; see its log."
+# Less than the silence after which a standby takes over.
+_TRUSTED_FOR_S = 2.5
 
 # On a large fleet, changes share a pass, so that passes leave most of the time to requests.
 _SLOW_PASS_S, _LONG_QUEUE = 0.002, 1000
@@ -110,6 +112,13 @@ class Writer:
         """Runs other work on the database's one writing connection."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
+    async def renew_trust(self) -> None:
+        """After a stall or a freeze, asks the database whether this broker still leads."""
+        if self.cluster and time.monotonic() > self.trusted_until:
+            await self.between_commits(self.database.ping)
+        if self.database.shared:
+            self.trusted_until = time.monotonic() + _TRUSTED_FOR_S
+
     def install(self, cluster: Cluster, fault: str | None) -> None:
         self.cluster, self.fault, self.next_saved_id = cluster, fault, cluster.next_job_id
 
@@ -184,6 +193,7 @@ class Writer:
         self._committing, self._only_adding = True, alone
         try:
             await self.between_commits(self.database.commit, changes)
+            await self.renew_trust()  # or what was just stored might be answered with a 503
         finally:
             self._committing = self._only_adding = False
         if cluster is self.cluster:

@@ -1,12 +1,15 @@
 """A commit fails, and the broker loads its state again under requests that are still open."""
 
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
 
 from gpudeck import JobRequest, Unreachable
+from tests.support.broker import ThreadBroker
+from tests.support.postgres import shared_server
 from tests.support.waiting import until
 
 
@@ -81,3 +84,11 @@ def test_old_logs_go_though_the_database_takes_no_write(broker):
     refuse(broker, "UPDATE ON specs")
     broker.ahead_s += 7200
     until(lambda: not list(broker.home.broker_dir.glob("logs/*/*.log")))
+
+
+@pytest.mark.slow
+def test_a_job_that_was_stored_after_a_stall_is_acknowledged(tmp_path):
+    with ThreadBroker(tmp_path, db=shared_server().new_database()) as broker:
+        stalls = iter([3])
+        broker.service.writer.on_pass = lambda _: time.sleep(next(stalls, 0))
+        assert broker.http.post("/submit", json={"cmd": ["train"]}).status_code == 200
