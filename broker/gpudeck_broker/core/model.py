@@ -18,6 +18,9 @@ from gpudeck.wire.worker import WorkerState
 
 StopReason = Literal["cancelled", "preempted", "superseded"]
 
+LATE_TIMINGS = "late_timings"
+"""The key in a spec's memo for stages that end after it is stored; its attempts keep them."""
+
 
 @dataclass(eq=False)
 class Spec:

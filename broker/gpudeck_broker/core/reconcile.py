@@ -7,7 +7,7 @@ from gpudeck.wire.state import Ending
 from gpudeck_broker.core import attempts
 from gpudeck_broker.core.arrays import filler
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import Attempt, Job, Worker
+from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Job, Worker
 
 
 def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
@@ -107,7 +107,7 @@ def _just_started(attempt: Attempt, item: AttemptReport) -> bool:
 
 
 def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
-    attempt.timings_ms = item.timings_ms | attempt.job.spec.memo.get("late_timings", {})
+    attempt.timings_ms = item.timings_ms | attempt.job.spec.memo.get(LATE_TIMINGS, {})
     if not attempt.accepted:
         attempt.accepted = attempt.offered = True
         cluster.touch_attempt(attempt)

@@ -4,14 +4,18 @@ import asyncio
 import heapq
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 from msgspec import Raw
 
+from gpudeck import limits
 from gpudeck.wire.preflight import Why
 from gpudeck.wire.state import State
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.outlook import outlook
+from gpudeck_broker.core.preflight import hold_back
 from gpudeck_broker.core.scheduling import Forecast
 from gpudeck_broker.service import timings
 from gpudeck_broker.service.broker import Broker
@@ -49,6 +53,8 @@ async def array(broker: Broker, array_id: int, wait_s: float) -> View:
 
 async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Raw], int]:
     cluster = await broker.writer.readable()
+    if wanted.warnings_only:
+        wanted = replace(wanted, also_warned=_unreachable(cluster))
     total = _known_total(cluster, wanted, broker.writer.next_saved_id)
     jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
     if jobs is None or total is None:
@@ -99,9 +105,7 @@ async def why(broker: Broker, job_id: int) -> Why:
     queued = found.state is State.QUEUED
     hosts = cluster.scheduler.verdicts(found, cluster.now, cards=True) if queued else []
     if found.held or found.id in cluster.waiting.blocked:
-        for verdict in (verdict for verdict in hosts if verdict.verdict == "now"):
-            verdict.verdict, verdict.gpu_indices = "wait", []
-            verdict.summary = f"has room, but: {summary}"
+        hold_back(hosts, summary)
     return Why(job_id=job_id, state=found.state, summary=summary, hosts=hosts, **seen)
 
 
@@ -121,6 +125,12 @@ def _listed(view: View) -> Raw:
     # jobd's `job list` cannot show a null project.
     view["project"] = view["project"] or ""
     return Raw(encode(view))
+
+
+def _unreachable(cluster: Cluster) -> list[int]:
+    silent = (worker for worker in cluster.workers.values() if worker.state != "online")
+    attempts = (a for worker in silent for a in worker.attempts.values() if not a.given_up)
+    return [attempt.job.id for attempt in islice(attempts, limits.PAGE_SIZE)]
 
 
 def _past_waiting(job: Job) -> str:

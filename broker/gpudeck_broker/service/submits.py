@@ -13,6 +13,7 @@ from gpudeck.wire.request import JobRequest
 from gpudeck_broker.core import preflight, submission
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.model import LATE_TIMINGS
 from gpudeck_broker.service import timings
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.queries import show_job
@@ -96,7 +97,7 @@ async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: St
         watch.lap("match")
         draft.spec.timings = [{"name": k, "ms": round(ms, 3)} for k, ms in watch.laps_ms.items()]
         first = submission.submit(cluster, draft)[0]
-        first.spec.memo[timings.LATE] = watch.laps_ms
+        first.spec.memo[LATE_TIMINGS] = watch.laps_ms
         queued = Queued(first.id, draft.messages("warning"))
         if ticket:
             ticket.redeem(cluster, first.id, queued.warnings)
@@ -129,10 +130,6 @@ async def show(broker: Broker, queued: Queued) -> View:
 
 async def _store_files(broker: Broker, draft: Draft, *, dry: bool) -> None:
     request = draft.spec.request
-    if dry and request.snapshot and broker.blobs.missing([request.snapshot]):
-        # A form previews a snapshot before it sends it.
-        draft.warn("snapshot", "The snapshot is not on the broker yet; upload it first.")
-        request = request.model_copy(update={"snapshot": None})
     try:
         stored = await asyncio.to_thread(store_files, broker.blobs, request, dry=dry)
     except Refused as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Job
 from gpudeck_broker.service.views.encoding import View
 
 SUBMIT_STAGES = (
@@ -17,9 +17,6 @@ SUBMIT_STAGES = (
 ON_THE_HOST = ("stage files", "get the image", "spawn")
 START_STAGES = ("queue wait", "dispatch", *ON_THE_HOST, "first output")
 
-LATE = "late_timings"
-"""The key in a spec's memo for stages that end after it is stored; its attempts keep them."""
-
 
 def branch(name: str, stages: Iterable[str], laps_ms: Mapping[str, float]) -> View:
     children = [leaf(stage, laps_ms[stage]) for stage in stages if stage in laps_ms]
@@ -32,7 +29,7 @@ def leaf(name: str, ms: float) -> View:
 
 def tree(job: Job, attempt: Attempt | None, now: float) -> list[View]:
     laps_ms = {stage["name"]: stage["ms"] for stage in job.spec.timings}
-    laps_ms |= job.spec.memo.get(LATE, {})
+    laps_ms |= job.spec.memo.get(LATE_TIMINGS, {})
     if attempt:
         laps_ms |= attempt.timings_ms | start_laps(attempt)
     else:

@@ -48,6 +48,8 @@ class JobFilter:
     warnings_only: bool = False
     before_id: int | None = None
     cause_id: int | None = None
+    also_warned: Collection[int] = ()
+    """For `warnings_only`, the jobs whose warning is not stored."""
 
     def conditions(self) -> Conditions:
         found = matching(
@@ -59,7 +61,8 @@ class JobFilter:
             project_key=project_key(self.project),
         )
         if self.warnings_only:
-            found.append(jobs.c.warning.is_not(None))
+            warned = jobs.c.warning.is_not(None)
+            found.append(warned | jobs.c.id.in_(self.also_warned) if self.also_warned else warned)
         if self.states:
             state = _Unindexed(jobs.c.state) if found else jobs.c.state
             found.append(state.in_(sorted(map(str, self.states))))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select, union_all
+from sqlalchemy import Connection, func, select, union_all
 
 from gpudeck.wire.history import Sample, UsageKey, UsageRow
 from gpudeck.wire.state import State
@@ -38,7 +38,6 @@ _STATES = select(
         )
     ).subquery()
 )
-_RECEIPT = select(receipts).filter_by(owner=bindparam("owner"), key=bindparam("key"))
 
 
 class History:
@@ -53,16 +52,6 @@ class History:
         """Those that exist, by id."""
         with self._reading() as connection:
             return self._jobs(connection, fetch_among(connection, queries.JOBS_BY_ID, ids))
-
-    def jobs_in(self, first: int, last: int, limit: int | None = None) -> list[Job]:
-        return self._select_jobs(_JOBS.where(jobs.c.id.between(first, last)).limit(limit))
-
-    def array_jobs(self, array_id: int, failed_only: bool = False) -> list[Job]:
-        """With `failed_only`, the members that ended in any way but completed."""
-        query = _JOBS.where(jobs.c.array_id == array_id)
-        if failed_only:
-            query = query.where(jobs.c.state.not_in([*LIVE, State.COMPLETED.value]))
-        return self._select_jobs(query)
 
     def cancelled_because_of(self, ids: Iterable[int]) -> list[Job]:
         query = select(jobs).where(among(jobs.c.cause_id))
@@ -152,10 +141,6 @@ class History:
         found = self._all(select(events).where(*wanted.conditions()).order_by(order).limit(limit))
         return sorted(map(rows.read_event, found), key=lambda event: event.id)
 
-    def receipt(self, owner: str, key: str) -> Receipt | None:
-        found = self._all(_RECEIPT, owner=storable(owner), key=storable(key))
-        return next(map(rows.read_receipt, found), None)
-
     def receipts_since(self, at: float) -> list[Receipt]:
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
         return [rows.read_receipt(row) for row in self._all(query)]
@@ -176,9 +161,9 @@ class History:
         query = select(manifest).where(manifest.is_not(None), queries.spec_is_in_use(ended_after))
         return {digest for (digest,) in self._all(query.distinct())}
 
-    def _all(self, query: Query, **parameters: Any) -> Rows:
+    def _all(self, query: Query) -> Rows:
         with self._reading() as connection:
-            return connection.execute(query, parameters).all()
+            return connection.execute(query).all()
 
     def _select_jobs(self, query: Query) -> list[Job]:
         with self._reading() as connection:

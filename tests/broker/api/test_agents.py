@@ -226,3 +226,15 @@ def test_a_job_that_has_found_a_worker_no_longer_warns_that_there_is_none(broker
     assert "No worker" in job.warning
     manual(broker)
     assert broker.client.job(job.id).warning is None
+
+
+def test_an_unreachable_job_is_among_those_with_a_warning(broker):
+    agent = manual(broker)
+    ended, running = submit(broker), submit(broker)
+    agent.end(agent.report().start[0].key, exit_code=0)
+    agent.report()
+    assert broker.client.job(ended.id).state == "completed"
+    assert broker.client.jobs(warnings_only=True).jobs == []
+    broker.let_pass(20)
+    until(lambda: state_of(broker, "a") == "stale")
+    assert [job.id for job in broker.client.jobs(warnings_only=True).jobs] == [running.id]

@@ -201,6 +201,7 @@ def test_inline_files_become_a_manifest_and_are_never_shown(broker):
 
 
 def test_a_snapshot_that_was_not_uploaded_is_refused(broker):
+    assert not broker.client.preflight(JobRequest(cmd=["t"], snapshot="0" * 64)).ok
     with pytest.raises(Refused, match="does not have the snapshot"):
         submit(broker, snapshot="0" * 64)
 

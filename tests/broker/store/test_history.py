@@ -52,16 +52,12 @@ def test_pages(history):
 
 def test_lookups(history):
     assert ids(history.jobs([3, 1, 99, 1, *range(100, 20_000)])) == [1, 3]
-    assert ids(history.jobs_in(2, 2**53, limit=2)) == [2, 3]
-    assert ids(history.array_jobs(5)) == [5, 6, 7]
-    assert ids(history.array_jobs(5, failed_only=True)) == [5]
     assert (history.array(5).size, history.array(6)) == (3, None)
     assert ids(history.cancelled_because_of([1, 2])) == [3]
     assert (ids(history.failures_on("a", 15)), history.failures_on("a", 25)) == ([2], [])
     assert history.final_states([2, 4, 99]) == {2: State.FAILED}
     assert history.known_attempts(["1.0.n", "1.0.other", "\0"]) == {"1.0.n"}
     assert history.manifests_in_use(15) == {"new", "live"}
-    assert history.receipt("ada", "none") is None
 
 
 def test_attempts_in_a_period(history):

@@ -65,11 +65,11 @@ def test_pruning_spares_a_live_array_and_a_job_whose_attempt_is_open(db):
     given_up = job(3, 5.0, State.ORPHANED)
     db.commit(adding(end(first, 5.0), last, given_up, attempt(given_up, finished_at=None)))
     db.prune_jobs(10)
-    assert ids(db.history.jobs_in(1, 9)) == [1, 2, 3]
+    assert ids(db.history.jobs(range(9))) == [1, 2, 3]
 
     db.commit(changing(end(last, 50.0, State.FAILED)))
     db.prune_jobs(10)
-    assert ids(db.history.jobs_in(1, 9)) == [2, 3]
+    assert ids(db.history.jobs(range(9))) == [2, 3]
     assert db.history.array(1).states == {State.COMPLETED: 1, State.FAILED: 1}
 
 

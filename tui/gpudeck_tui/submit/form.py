@@ -20,6 +20,8 @@ from gpudeck_tui.submit.reading import Reading, read_form
 from gpudeck_tui.submit.shipping import Shipping
 from gpudeck_tui.submit.verdict import Verdict
 
+# Files go up only on submit. To the preflight, any file is as good: the job has a private folder.
+_STAND_IN = {"snapshot": None, "files": {"stand-in": ""}}
 _NO_COMMAND = Problem(field="cmd", message="Type the command to run.")
 
 
@@ -69,12 +71,11 @@ class Form:
         try:
             if reading.is_staged:
                 bundle = await self._shipping.survey(reading)
-                reading.fields["snapshot"] = bundle.digest
+                reading.fields.update(_STAND_IN)
             preflight = await self.purpose.check(reading)
         except GpudeckError as error:
             return self.verdict_on(error)
-        # The files go up only on submit, so it is no news that the broker lacks them.
-        problems = [p for p in preflight.validation.problems if not (bundle and _is_unsent(p))]
+        problems = preflight.validation.problems
         return replace(self._verdict(problems), preflight=preflight, bundle=bundle)
 
     async def send(self, show_upload: Callable[[int, int], None]) -> int:
@@ -110,7 +111,3 @@ def _here() -> str:
         return current_folder()
     except GpudeckError:
         return ""
-
-
-def _is_unsent(problem: Problem) -> bool:
-    return problem.field == "snapshot" and problem.severity == "warning"

@@ -35,10 +35,8 @@ def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflig
     hosts = _verdicts(cluster, draft, job)
     routes = [verdict.host for verdict in hosts if verdict.verdict != "never"]
     outcome = _outcome(cluster, draft, job, forecast) if draft.ok else {}
-    if outcome.get("wait_reason"):
-        for verdict in (verdict for verdict in hosts if verdict.verdict == "now"):
-            verdict.verdict, verdict.gpu_indices = "wait", []
-            verdict.summary = f"has room, but: {outcome['wait_reason']}"
+    if reason := outcome.get("wait_reason"):
+        hold_back(hosts, reason)
     hosts.sort(key=lambda v: (v.host != outcome.get("would_use_worker"), _ORDER[v.verdict], v.host))
     effective = shown_request(request) | {"priority": draft.spec.priority}
     return Preflight(
@@ -56,6 +54,13 @@ def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflig
         **outlook.run_time(cluster, job),
         **outcome,
     )
+
+
+def hold_back(hosts: list[HostVerdict], reason: str) -> None:
+    """For a job that waits for something other than room."""
+    for verdict in (verdict for verdict in hosts if verdict.verdict == "now"):
+        verdict.verdict, verdict.gpu_indices = "wait", []
+        verdict.summary = f"has room, but: {reason}"
 
 
 def _verdicts(cluster: Cluster, draft: Draft, job: Job) -> list[HostVerdict]:
