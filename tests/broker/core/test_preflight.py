@@ -154,3 +154,24 @@ def test_a_job_that_a_reservation_keeps_out_is_told_so(deck, history, start_s):
     earlier = deck.forecast()
     start = earlier.start_at(deck.submit(cmd=["other"], gpus=1))
     assert start == (start_s and deck.now + start_s)
+
+
+@pytest.mark.parametrize(("priority", "start_s"), [(5, 900), (9, 50)])
+def test_small_jobs_elsewhere_do_not_hide_a_wide_one_ahead(deck, priority, start_s):
+    deck.host("big", [80] * 4)
+    deck.host("small", [24])
+    for name, run_s, gpus in (
+        ("long", 600, 2),
+        ("short", 50, 1),
+        ("wide", 300, 4),
+        ("tiny", 10, 1),
+    ):
+        deck.run_once(run_s, cmd=[name], gpus=gpus)
+    deck.submit(cmd=["long"], gpus=2)
+    deck.submit(cmd=["short"], gpus=1, vram_gb=70)
+    deck.submit(cmd=["wide"], gpus=4, priority_delta=5)
+    deck.array(cmd=["tiny"], count=12, gpus=1)
+    asks = {"cmd": ["long"], "gpus": 2, "priority_delta": priority}
+    foretold = deck.dry_run(**asks).eta_start_p50_s
+    job = deck.submit(**asks)
+    assert foretold == deck.forecast().start_at(job) - deck.now == start_s

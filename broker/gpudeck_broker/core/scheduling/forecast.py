@@ -38,6 +38,8 @@ class Forecast:
         """For blocked jobs beyond the horizon: when, and the id of the first of them."""
         self._blocked_jobs: dict[int, Job] = {}
         self._openings: dict[tuple[Need, bool], float] = {}
+        self._wide: dict[str, list[tuple[float, Planned]]] = {}
+        """By host, the planned jobs that take several whole cards, with their ranks."""
         self._steps = self._work()
 
     def advance(self) -> bool:
@@ -79,8 +81,10 @@ class Forecast:
         yield from sim.play()
         self._known = sim.live | sim.planned
         self.planned = list(sim.planned.values())
-        for key, rank, at in sim.served:
+        for (key, rank, at), plan in zip(sim.served, self.planned, strict=True):
             self._backlog.pools[pool_of(key)].note(rank, at)
+            if key.need.shape.exclusive and len(plan.gpu_indices) > 1:
+                self._wide.setdefault(plan.host, []).append((rank, plan))
         for plan in self._known.values():
             end, array_id = inf if plan.end is None else plan.end, plan.job.array_id
             self._array_ends[array_id] = max(self._array_ends.get(array_id, end), end)
@@ -192,10 +196,14 @@ class Forecast:
         if since == inf:
             return inf
         pool = self._backlog.pools[pool_of(key)]
-        turn = bisect_right(pool.ranks, Order(self._live, self.made_at).rank(key, job, since))
+        rank = Order(self._live, self.made_at).rank(key, job, since)
+        turn = bisect_right(pool.ranks, rank)
         soonest = self._opening(key.need, at_horizon=False)
         if turn < len(pool.times):
-            return max(soonest, pool.times[turn])
+            start = max(soonest, pool.times[turn])
+            if start > self.made_at or waits:
+                return self._after_wide_jobs(job, key.need, rank, start)
+            return start
         has_room = soonest <= self.made_at
         kept_out = waits or self._live.cap_on(key)
         if (has_room and not kept_out) or (not has_room and not pool.times):
@@ -204,6 +212,22 @@ class Forecast:
             return max(soonest, pool.at)
         later = self._opening(key.need, at_horizon=True)
         return inf if kept_out and later <= self.made_at else later
+
+    def _after_wide_jobs(self, job: Job, need: Need, rank: float, start: float) -> float:
+        """Small jobs pass a wide one on other hosts, which a newcomer may not fit."""
+        if not (need.shape.gpus and self._wide):
+            return start
+        rooms, best = self._live.fleet.emptied, inf
+        for host in rooms.spots(need):
+            at, spare = start, len(rooms[host].frame.cards) - need.shape.gpus
+            for its_rank, plan in self._wide.get(host, ()):
+                in_the_way = its_rank <= rank and len(plan.gpu_indices) > spare
+                if in_the_way and at + self._backlog.length_s(job) > plan.start:
+                    at = max(at, inf if plan.end is None else plan.end)
+            if at == start:
+                return start
+            best = min(best, at)
+        return best
 
     def _opening(self, need: Need, *, at_horizon: bool) -> float:
         board, now = (self._sim.board, self._sim.now) if at_horizon else (self._live, self.made_at)
