@@ -10,7 +10,7 @@ import httpx
 from gpudeck.client import calls
 from gpudeck.client.call import Call, nothing
 from gpudeck.client.following import POLL_S, LogCursor
-from gpudeck.client.link import RETRY_PAUSE_S, Link, Tries
+from gpudeck.client.link import RETRY_PAUSE_S, Tries
 from gpudeck.client.methods import Methods
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
@@ -23,25 +23,7 @@ T = TypeVar("T")
 class AsyncClient(Methods):
     """Like `Client`, with each method awaited."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        *,
-        ca_file: str | None = None,
-        timeout_s: float = 15,
-    ) -> None:
-        self._attach(Connection.find(url, token, ca_file), timeout_s)
-
-    @classmethod
-    def of(cls, connection: Connection, *, timeout_s: float = 15) -> Self:
-        """For gpudeck's own parts, which have found their broker already."""
-        client = cls.__new__(cls)
-        client._attach(connection, timeout_s)
-        return client
-
-    def _attach(self, connection: Connection, timeout_s: float) -> None:
-        self._link = Link(connection, timeout_s)
+    def _open_http(self) -> None:
         self._http = httpx.AsyncClient(**self._link.http_options())
 
     async def __aenter__(self) -> Self:
@@ -52,10 +34,6 @@ class AsyncClient(Methods):
 
     async def close(self) -> None:
         await self._http.aclose()
-
-    @property
-    def url(self) -> str:
-        return self._link.url
 
     async def wait(self, job_id: int) -> Job:
         """The job once it has ended. Outlasts outages; bound it with `asyncio.timeout`."""

@@ -9,9 +9,8 @@ import httpx
 from gpudeck.client import calls
 from gpudeck.client.call import Call, nothing
 from gpudeck.client.following import POLL_S, LogCursor
-from gpudeck.client.link import RETRY_PAUSE_S, Link, Tries
+from gpudeck.client.link import RETRY_PAUSE_S, Tries
 from gpudeck.client.methods import Methods
-from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
 from gpudeck.wire.job import ArrayStatus, Job
 
@@ -22,25 +21,7 @@ OnOutage = Callable[[Unreachable], object] | None
 class Client(Methods):
     """With no arguments, it finds the broker and the token as the `gpudeck` command does."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        token: str | None = None,
-        *,
-        ca_file: str | None = None,
-        timeout_s: float = 15,
-    ) -> None:
-        self._attach(Connection.find(url, token, ca_file), timeout_s)
-
-    @classmethod
-    def of(cls, connection: Connection, *, timeout_s: float = 15) -> Self:
-        """For gpudeck's own parts, which have found their broker already."""
-        client = cls.__new__(cls)
-        client._attach(connection, timeout_s)
-        return client
-
-    def _attach(self, connection: Connection, timeout_s: float) -> None:
-        self._link = Link(connection, timeout_s)
+    def _open_http(self) -> None:
         self._http = httpx.Client(**self._link.http_options())
 
     def __enter__(self) -> Self:
@@ -51,10 +32,6 @@ class Client(Methods):
 
     def close(self) -> None:
         self._http.close()
-
-    @property
-    def url(self) -> str:
-        return self._link.url
 
     def wait(
         self, job_id: int, *, timeout_s: float | None = None, on_outage: OnOutage = None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from gpudeck.client import calls
 from gpudeck.client.call import Call
+from gpudeck.client.link import Link
+from gpudeck.connection import Connection
 
 if TYPE_CHECKING:
     from gpudeck.client.asynchronous import AsyncClient
@@ -33,7 +36,37 @@ class _Method(Generic[P, T]):
         return method
 
 
-class Methods:
+class Methods(ABC):
+    """What the two clients share."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        ca_file: str | None = None,
+        timeout_s: float = 15,
+    ) -> None:
+        self._attach(Connection.find(url, token, ca_file), timeout_s)
+
+    @classmethod
+    def of(cls, connection: Connection, *, timeout_s: float = 15) -> Self:
+        """For gpudeck's own parts, which have found their broker already."""
+        client = cls.__new__(cls)
+        client._attach(connection, timeout_s)
+        return client
+
+    @property
+    def url(self) -> str:
+        return self._link.url
+
+    def _attach(self, connection: Connection, timeout_s: float) -> None:
+        self._link = Link(connection, timeout_s)
+        self._open_http()
+
+    @abstractmethod
+    def _open_http(self) -> None: ...
+
     submit = _Method(calls.submit)
     submit_array = _Method(calls.submit_array)
     preflight = _Method(calls.preflight)

@@ -95,7 +95,7 @@ async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: St
             return Queued(receipt.first_job_id, receipt.warnings)
         check(broker, cluster, draft)
         watch.lap("match")
-        draft.spec.timings = [{"name": k, "ms": round(ms, 3)} for k, ms in watch.laps_ms.items()]
+        draft.spec.timings = watch.stages()
         first = submission.submit(cluster, draft)[0]
         first.spec.memo[LATE_TIMINGS] = watch.laps_ms
         queued = Queued(first.id, draft.messages("warning"))
