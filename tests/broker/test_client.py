@@ -82,3 +82,11 @@ async def test_both_clients_move_on_to_the_broker_that_answers(broker):
         async with AsyncClient(urls, broker.token) as client:
             assert (await client.cancel(1)).state == "cancelled"
             assert client.url == broker.url
+
+
+def test_a_bare_command_is_told_what_to_be_and_one_state_needs_no_list(broker):
+    for call in (broker.client.submit, broker.client.submit_array, broker.client.preflight):
+        with pytest.raises(TypeError, match="Give a JobRequest"):
+            call(["echo", "hi"])
+    broker.client.submit(JobRequest(cmd=["echo", "hi"]))
+    assert broker.client.jobs(states=gpudeck.State.QUEUED).total == 1

@@ -48,9 +48,15 @@ def _segment(name: str) -> str:
     return quote(name, safe="").replace(".", "%2E") or "%20"
 
 
+def _checked(request: object) -> JobRequest:
+    if not isinstance(request, JobRequest):
+        raise TypeError('Give a JobRequest, like JobRequest(cmd=["python", "train.py"]).')
+    return request
+
+
 def submit(request: JobRequest, *, idempotency_key: str | None = None) -> Call[Job]:
     """Queues one job."""
-    if request.array_count or request.dry_run:
+    if _checked(request).array_count or request.dry_run:
         raise BadValue("Use submit_array() for count or sweep, and preflight() for a dry run.")
     return Call("POST", "/submit", one(Job), body=request, **_once(idempotency_key))
 
@@ -59,14 +65,14 @@ def submit_array(
     request: JobRequest, *, idempotency_key: str | None = None
 ) -> Call[ArraySubmitted]:
     """Queues a request that has `count` or `sweep`."""
-    if not request.array_count or request.dry_run:
+    if not _checked(request).array_count or request.dry_run:
         raise BadValue("Use submit() for a single job, and preflight() for a dry run.")
     return Call("POST", "/submit", one(ArraySubmitted), body=request, **_once(idempotency_key))
 
 
 def preflight(request: JobRequest) -> Call[Preflight]:
     """What would happen if this were submitted now."""
-    dry = request.model_copy(update={"dry_run": True})
+    dry = _checked(request).model_copy(update={"dry_run": True})
     return Call("POST", "/submit", one(Preflight), body=dry, repeatable=True)
 
 
@@ -89,7 +95,7 @@ def jobs(
 ) -> Call[JobPage]:
     """A page of jobs, newest first."""
     params = {
-        "state_filter": ",".join(states) or None,
+        "state_filter": (states if isinstance(states, str) else ",".join(states)) or None,
         "project": project,
         "owner": owner,
         "worker": worker,
