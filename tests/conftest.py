@@ -1,8 +1,8 @@
 import os
 
 import pytest
+from rig.fleet import Fleet
 
-from perf.rig.fleet import Fleet
 from tests.support.broker import ThreadBroker
 
 

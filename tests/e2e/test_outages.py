@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from rig.wire import Wire
 
 from gpudeck import JobRequest
-from perf.rig.wire import Wire
 from tests.support.agent import is_alive, wait_for
 from tests.support.waiting import until
 

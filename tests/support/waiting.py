@@ -1,3 +1,3 @@
-from perf.rig.waiting import until
+from rig.waiting import until
 
 __all__ = ["until"]
