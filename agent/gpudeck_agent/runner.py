@@ -8,7 +8,17 @@ from functools import partial
 from gpudeck.wire.state import Ending
 from gpudeck_agent.attempt import Attempt, Phase
 from gpudeck_agent.executors.adopted import Adopted
-from gpudeck_agent.executors.base import Alive, Executor, Gone, Starter, StartFailed, Unstarted
+from gpudeck_agent.executors.base import (
+    FILES_REMOVED,
+    Alive,
+    Executor,
+    Gone,
+    Sighting,
+    Starter,
+    StartFailed,
+    Unstarted,
+)
+from gpudeck_agent.executors.leftovers import first_process, terminate_supervisor
 from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.preparation import Preparer
 from gpudeck_agent.spool import Spool
@@ -80,7 +90,7 @@ class Runner:
 
     def _seek(self, attempt: Attempt) -> None:
         self._pass_stop_on(attempt)
-        match self._starter(attempt).find(attempt.folder):
+        match self._find(attempt):
             case Alive(wait_reason, start_in_s):
                 attempt.wait_reason, attempt.start_in_s = wait_reason, start_in_s
             case Unstarted() if attempt.stop_wanted.is_set():
@@ -89,6 +99,14 @@ class Runner:
                 self.begin(attempt)
             case Gone() as gone if not self._read(attempt):
                 self.end(attempt, gone)
+
+    def _find(self, attempt: Attempt) -> Sighting:
+        """One whose files someone has removed must neither start again nor free its cards early."""
+        sighting = self._starter(attempt).find(attempt.folder)
+        has_run = attempt.status.boot or attempt.log_size
+        if sighting is FILES_REMOVED or (isinstance(sighting, Unstarted) and has_run):
+            return Alive() if first_process(attempt.status) else FILES_REMOVED
+        return sighting
 
     def _starter(self, attempt: Attempt) -> Starter:
         return self._adopted if attempt.assignment.adopt_pid else self._executor
@@ -126,10 +144,12 @@ class Runner:
 
     def _pass_stop_on(self, attempt: Attempt) -> None:
         if attempt.stop_wanted.is_set() and not attempt.stop_passed_on:
-            with suppress(OSError):
+            try:
                 attempt.folder.ask_to_stop()
-                self._starter(attempt).stop(attempt.folder)
                 attempt.stop_passed_on = True
+            except OSError:  # as when this very job has filled the disk
+                terminate_supervisor(attempt.status)
+            self._starter(attempt).stop(attempt.folder)
 
     def _read(self, attempt: Attempt) -> bool:
         """Whether it has ended."""
@@ -141,8 +161,10 @@ class Runner:
             if attempt.status.started_at != known.started_at:
                 self._on_news(attempt)
             return False
-        failed = status.exit_code != 0 and not status.stopped
-        if failed and (cause := self._executor.explain(attempt.folder)):
+        failed = (status.exit_code != 0 or status.reason) and not status.stopped
+        if status.reason == Ending.SUPERVISOR_KILLED and attempt.stop_wanted.is_set():
+            attempt.status = status._replace(stopped=True, reason=None, detail=None)
+        elif failed and (cause := self._executor.explain(attempt.folder)):
             attempt.status = status._replace(reason=cause.reason, detail=cause.detail)
         self._finish(attempt)
         return True

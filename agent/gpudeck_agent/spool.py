@@ -12,7 +12,7 @@ from gpudeck.wire.state import Ending
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.executors.base import Gone
 from gpudeck_agent.folder import HIDDEN, AttemptFolder
-from gpudeck_agent.supervisor.launch import remove_traces, remove_tree
+from gpudeck_agent.supervisor.removal import remove_traces, remove_tree
 from gpudeck_agent.supervisor.system import boot_id
 from gpudeck_agent.threads import aside
 

@@ -22,7 +22,11 @@ def say(text: str) -> None:
 
 
 def aside(work: Callable[..., object], *args: object) -> None:
-    Thread(target=work, args=args, daemon=True).start()
+    """Where a job has used up the user's processes, the caller must do the work itself."""
+    try:
+        Thread(target=work, args=args, daemon=True).start()
+    except RuntimeError:
+        work(*args)
 
 
 class Doorbell:
@@ -64,7 +68,7 @@ class Doorbell:
                     say(f"A part of the agent failed, and will start again.\n{format_exc()}")
                     time.sleep(_AFTER_A_FAULT_S)
 
-        aside(run)
+        Thread(target=run, daemon=True).start()
 
 
 def _raise(error: Exception) -> None:

@@ -8,7 +8,7 @@ import psutil
 from gpudeck.wire.agent import Assignment
 from gpudeck.wire.state import Ending
 from gpudeck_agent.executors.base import Alive, Gone, Sighting, StartFailed, Unstarted
-from gpudeck_agent.executors.leftovers import Clearing, Tree
+from gpudeck_agent.executors.leftovers import Clearing, Tree, first_process
 from gpudeck_agent.folder import AttemptFolder
 from gpudeck_agent.supervisor.journal import Journal, Status
 from gpudeck_agent.supervisor.plan import Plan
@@ -41,10 +41,10 @@ class Adopted:
         if status.pid is None:
             return Unstarted()
         if not folder.stop_asked():
-            return Alive() if _lives(status) else Gone(Ending.ADOPTED_ENDED, _ENDED)
+            return Alive() if first_process(status) else Gone(Ending.ADOPTED_ENDED, _ENDED)
         if not self._clearing.is_done(folder.key, lambda: _stop(folder, status)):
             return Alive()
-        return Gone(Ending.ADOPTED_ENDED, _ENDED, note=_NOT_OURS if _lives(status) else None)
+        return Gone(Ending.ADOPTED_ENDED, _ENDED, note=_NOT_OURS if first_process(status) else None)
 
     def stop(self, folder: AttemptFolder) -> None:
         """`find`, which follows, begins the stop."""
@@ -55,11 +55,6 @@ def age_s(pid: int) -> float:
         return max(0, time.time() - psutil.Process(pid).create_time())
     except psutil.Error:
         return 0
-
-
-def _lives(status: Status) -> bool:
-    found = process(status.pid or 0)
-    return found is not None and found.born == status.pid_born and not found.zombie
 
 
 def _stop(folder: AttemptFolder, status: Status) -> None:

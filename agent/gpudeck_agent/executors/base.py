@@ -50,6 +50,7 @@ class Gone:
 
 
 Sighting = Unstarted | Alive | Gone
+FILES_REMOVED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was removed.")
 
 
 class Starter(Protocol):
@@ -62,7 +63,7 @@ class Starter(Protocol):
         """Asked after a restart, then each second until the attempt ends."""
 
     def stop(self, folder: AttemptFolder) -> None:
-        """The folder has its stop file, which a supervisor sees in a second."""
+        """The folder has its stop file, if the disk took it. A supervisor sees that in a second."""
 
 
 class Executor(Starter, Protocol):

@@ -10,7 +10,7 @@ from gpudeck.units import GIB
 from gpudeck.wire.agent import Assignment, Probe, ProbeResult
 from gpudeck.wire.readings import HostFacts
 from gpudeck.wire.state import Ending
-from gpudeck_agent.executors.base import Alive, Gone, Sighting, Unstarted
+from gpudeck_agent.executors.base import FILES_REMOVED, Alive, Gone, Sighting, Unstarted
 from gpudeck_agent.executors.leftovers import Clearing, clear_after_supervisor
 from gpudeck_agent.executors.memory import MemoryLimits
 from gpudeck_agent.executors.supervisors import Supervisors
@@ -54,7 +54,7 @@ class LocalExecutor:
         except BlockingIOError:
             return self._alive(key)
         except FileNotFoundError:
-            return Gone(Ending.ATTEMPT_LOST, "Its folder on the worker was removed.")
+            return FILES_REMOVED
         except OSError as error:
             return Alive(f"The worker cannot use its disk: {error.strerror}")
         journal.close()

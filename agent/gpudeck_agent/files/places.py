@@ -13,7 +13,7 @@ from gpudeck.wire.agent import Assignment
 from gpudeck.wire.base import Message
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.settings import AgentSettings
-from gpudeck_agent.supervisor.launch import remove_tree
+from gpudeck_agent.supervisor.removal import remove_tree
 
 _STAGED = ".staged.json"
 _EXPIRED = ".expired"

@@ -9,6 +9,7 @@ from gpudeck_agent.supervisor.launch import CannotStart, Launch
 from gpudeck_agent.supervisor.log import LogWriter
 from gpudeck_agent.supervisor.output import Output
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.removal import remove_traces
 from gpudeck_agent.supervisor.senses import Senses, ring
 from gpudeck_agent.supervisor.system import boot_id, process
 from gpudeck_agent.supervisor.verdict import exit_code, judge
@@ -39,9 +40,11 @@ def supervise(plan: Plan, senses: Senses) -> None:
         if plan.shared:
             log.sync()  # or the agent could see the end before the last bytes
         journal.add(**end)
+        ring(plan.doorbell, os.path.basename(plan.folder))
+        # Only now, since a large folder takes minutes, and a kill meanwhile would cost the end.
+        remove_traces(plan.tmp_dir, plan.cgroup)
         while not journal.flush() and os.path.exists(plan.folder):
             time.sleep(_RETRY_S)
-        ring(plan.doorbell, os.path.basename(plan.folder))
         if plan.shared or time.monotonic() - began_at > _WORTH_A_SYNC_S:
             log.sync()
             journal.sync()

@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import shutil
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,8 @@ CGROUPS = "/sys/fs/cgroup"
 # The kernel, and `env` after it, take the CR for the last letter of the interpreter's name.
 _WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
 WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
+# As a job's output these mean the job's own streams. Opened here, they would be the supervisor's.
+STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -83,7 +84,6 @@ class Launch:
 
     def close(self) -> None:
         self._undo.close()
-        remove_traces(self._plan.tmp_dir, self._plan.cgroup)
 
     def _make_folders(self) -> None:
         for folder in self._plan.make_dirs:
@@ -118,11 +118,13 @@ class Launch:
         plan = self._plan
         source = self._open(plan.stdin or os.devnull, os.O_RDONLY)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if plan.append else os.O_TRUNC)
-        for target, path in ((1, plan.stdout), (2, plan.stderr)):
-            if path:
+        streams = {0: source, 1: output, 2: output}
+        paths = {1: plan.stdout or "", 2: plan.stderr or ""}
+        for target, path in paths.items():
+            if path and path not in STREAMS:
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-                self.files[target] = self._open(path, flags)
-        streams = {0: source, 1: output, 2: output, **self.files}
+                streams[target] = self.files[target] = self._open(path, flags)
+        streams |= {to: streams[STREAMS[path]] for to, path in paths.items() if path in STREAMS}
         return [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in streams.items()]
 
     def _open(self, path: str, flags: int) -> int:
@@ -180,33 +182,6 @@ class Launch:
 def own_cgroup(mount: str = CGROUPS) -> str:
     place = f"\n{read_text('/proc/self/cgroup')}".partition("\n0::")[2].partition("\n")[0]
     return f"{mount}{place}".rstrip("/")
-
-
-def remove_traces(tmp_dir: str | None, cgroup: str | None) -> None:
-    if tmp_dir:
-        remove_tree(tmp_dir)
-    if cgroup:
-        with suppress(OSError):
-            os.rmdir(cgroup)
-
-
-def remove_tree(path: str) -> None:
-    """Read-only folders go too. No link is followed."""
-    with suppress(OSError):
-        return os.rmdir(path)
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.isdir(path) and not os.path.islink(path):
-        _make_writable(path)
-        shutil.rmtree(path, ignore_errors=True)
-    return None
-
-
-def _make_writable(top: str) -> None:
-    folders = [top]
-    for folder in folders:
-        with suppress(OSError):
-            os.chmod(folder, 0o700)
-            folders += [e.path for e in os.scandir(folder) if e.is_dir(follow_symlinks=False)]
 
 
 def _set(cgroup: str, name: str, value: object) -> None:

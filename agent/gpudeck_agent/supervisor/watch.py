@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import deque
 from math import inf
 
 from gpudeck_agent.supervisor.journal import stop_asked
@@ -17,6 +18,8 @@ _TICK_S = 1.0
 _FIRST_TICK_S = 0.02
 # Helpers such as `tee` or Python's resource tracker leave by themselves just after the job.
 _LINGER_S = 0.2
+# A killed process that holds much RAM, or a GPU, takes many seconds to give it back.
+_TICKS_TO_DIE = 30
 _RSS_UNITS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
 _TERMINATED = "Its supervisor was told to end (SIGTERM), as happens when a host shuts down."
 
@@ -32,7 +35,7 @@ class Watch:
         self._stopper: Stopper | None = None
         self._killing = False
         self._has_children = True
-        self._oom_kills: list[int] = []
+        self._oom_kills: deque[int] = deque(maxlen=_TICKS_TO_DIE)
         self.wait_status: int | None = None
         self.peak_ram_gb: float | None = None
         self.stopped = False
@@ -49,7 +52,7 @@ class Watch:
 
     @property
     def kernel_killed(self) -> bool:
-        """The count is host-wide, so only a rise in the job's last two seconds is believed."""
+        """The count is host-wide, so only a rise shortly before the job's end is believed."""
         return bool(self._oom_kills) and oom_kills() > self._oom_kills[0]
 
     def _wait(self, until: float) -> None:
@@ -71,7 +74,7 @@ class Watch:
         self._look_for_stop()
         self._reap()
         if self.wait_status is None:
-            self._oom_kills = [*self._oom_kills[-1:], oom_kills()]
+            self._oom_kills.append(oom_kills())
 
     def _look_for_stop(self) -> None:
         if self.wait_status is None and stop_asked(self._plan.folder, shared=self._plan.shared):

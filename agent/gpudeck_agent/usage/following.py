@@ -9,6 +9,7 @@ from contextlib import suppress
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.files.places import JobPlaces, Staged
 from gpudeck_agent.progress import Progress, ProgressReader
+from gpudeck_agent.supervisor.launch import STREAMS
 
 _PAUSE_S = 0.25
 _IDLE_PAUSE_S = 1.0
@@ -37,7 +38,7 @@ class Follower:
     def _open(self, attempt: Attempt) -> list["_Output"]:
         """The log, and the job's own stdout and stderr files."""
         assignment, paths = attempt.assignment, [attempt.folder.log]
-        if files := list(filter(None, (assignment.stderr, assignment.stdout))):
+        if files := [f for f in (assignment.stderr, assignment.stdout) if f and f not in STREAMS]:
             work = self._places.work(assignment.job_key)
             private = assignment.manifest or not assignment.cwd
             cwd = f"{work}/{Staged.read(work).workdir}" if private else assignment.cwd or ""

@@ -108,3 +108,29 @@ def test_kills_in_the_midst_of_short_jobs_start_none_twice(desk, launch, tmp_pat
     ids = [key.split(".")[0] for key in keys]
     assert [desk.output(key).strip() for key in keys] == ids
     assert sorted((tmp_path / "ran").read_text().split()) == sorted(ids)
+
+
+def test_a_job_whose_status_was_removed_is_not_started_again(desk, launch, tmp_path):
+    agent = launch()
+    key = desk.sh(f"echo >> {tmp_path}/ran; echo $$; exec sleep 999")
+    pid = desk.line(key)
+    agent.kill()
+    agent.start()
+    until(lambda: len({report.instance for report in desk.reports}) == 2)
+    (agent.folder(key) / "status").unlink()
+    until((agent.folder(key) / "status").exists)  # the agent has looked
+    assert desk.output(desk.assign("echo", "later")) == "later\n"
+    assert is_alive(pid) and key not in desk.ends
+    desk.stop(key)
+    assert desk.end(key).reason == "attempt_lost"
+    assert (tmp_path / "ran").read_text() == "\n"
+    assert not is_alive(pid)
+
+
+def test_an_agent_that_can_start_no_thread_goes_on(desk, launch):
+    starve = "signal.signal(signal.SIGUSR1, lambda *_: threading.stack_size(2**60))"
+    agent = launch(before=f"import signal, threading; {starve}")
+    desk.end(desk.assign("true"))
+    agent.process.send_signal(signal.SIGUSR1)
+    assert desk.probe(cwd="/").folder_found
+    assert desk.output(desk.assign("cat", "a", manifest=desk.manifest({"a": b"fine"}))) == "fine"

@@ -26,7 +26,7 @@ def test_an_acknowledged_attempt_leaves_nothing(shared):
     folders = shared.output(key).strip().split(":")
     until(lambda: not shared.agent.folder(key).exists())
     assert len(folders) == 3
-    assert not any(map(os.path.exists, folders))
+    until(lambda: not any(map(os.path.exists, folders)))
 
 
 def test_the_jobs_variables_lie_over_the_agents(shared):

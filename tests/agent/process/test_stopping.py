@@ -51,6 +51,15 @@ def test_a_stop_that_comes_first_keeps_the_job_from_starting(shared, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_stop_works_where_the_disk_takes_no_new_file(shared):
+    key = shared.sh("trap 'exit 7' TERM; echo up; sleep 999 & wait")
+    shared.line(key), shared.started(key)
+    (shared.agent.folder(key) / "stop").symlink_to("no/room")
+    shared.stop(key)
+    end = shared.end(key)
+    assert (end.exit_code, end.stopped, end.reason) == (7, True, None)
+
+
 def test_an_adopted_process_is_watched_until_it_ends(shared, tmp_path):
     with subprocess.Popen(["sh", "-c", wait_for(tmp_path / "go")], cwd=tmp_path) as outside:
         found = shared.probe(pid=outside.pid).process
