@@ -55,6 +55,12 @@ def test_a_broker_that_is_down_and_a_wrong_token_each_get_a_sentence(broker):
         broker.client.workers()
 
 
+def test_https_to_a_plain_broker_is_named_as_the_fault(broker):
+    named = pytest.raises(Unreachable, match="write its URL with http://")
+    with Client(broker.url.replace("http:", "https:"), "t") as client, named:
+        client.workers()
+
+
 def test_a_submit_whose_reply_is_lost_makes_one_job(broker):
     replies = []
 

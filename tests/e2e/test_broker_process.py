@@ -48,6 +48,9 @@ def test_tls_with_a_certificate_that_clients_and_agents_trust(fleet, tmp_path):
     url = fleet.start_broker("--tls-cert", pem).url
     with pytest.raises(Unreachable, match="GPUDECK_CA_FILE"):
         fleet.client.workers()
+    plain = Client(url.replace("https:", "http:"), fleet.token)
+    with plain, pytest.raises(Unreachable, match="https:// if it serves TLS"):
+        plain.workers()
     fleet.start_agent(env={"GPUDECK_CA_FILE": str(ca)}, wait=False)
     with Client(url, fleet.token, ca_file=str(ca)) as client:
         job = client.submit(JobRequest(cmd=["echo", "hi"]))

@@ -96,13 +96,17 @@ class Link:
             return Unreachable(
                 f"The certificate of {self.url} is not trusted; set GPUDECK_CA_FILE to it."
             )
+        if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
+            return Unreachable(f"{self.url} does not speak TLS; write its URL with http://.")
         if isinstance(error, httpx.RemoteProtocolError) and "disconnected" not in str(error):
             return Unreachable(f"Another program, not a gpudeck broker, answers at {self.url}.")
         cause = "it did not answer in time" if isinstance(error, httpx.TimeoutException) else ""
         cause = cause or ("no connection" if isinstance(error, _NEVER_SENT) else "it hung up")
+        # A broker that serves TLS hangs up on plain HTTP.
+        tls = cause == "it hung up" and self.url.startswith("http:")
         return Unreachable(
             f"Cannot reach the broker at {self.url} ({cause}); check that it runs and that "
-            "GPUDECK_URL is right."
+            f"GPUDECK_URL is right{', with https:// if it serves TLS' if tls else ''}."
         )
 
     def move_on(self, failed: str) -> None:
