@@ -143,6 +143,14 @@ async def test_keys_that_arrive_in_one_piece_land_in_their_fields(broker):
     assert (job.cmd, job.vram_gb, job.name, job.ram_gb) == (["ls"], 2, "x", 8)
 
 
+async def test_the_help_line_follows_a_burst_of_tabs(broker):
+    async with open_cockpit(broker, size=SMALL) as seat:
+        await seat.press("n")
+        await seat.sees("New job")
+        await seat.burst(*["tab"] * 11)
+        await seat.sees("Where it runs on the worker")
+
+
 async def test_a_slow_reply_about_older_text_is_dropped(broker):
     broker.agent("atlas", [24])
     async with open_cockpit(broker) as seat:

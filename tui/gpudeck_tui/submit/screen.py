@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from textual import events, on, work
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container, Horizontal
@@ -94,9 +94,10 @@ class SubmitScreen(InOrder[int | None]):
         if self.app.size.height >= _TALL:
             self.call_after_refresh(self._sheet.open, True)
 
-    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+    def on_descendant_focus(self) -> None:
+        # After a burst of keys these events arrive out of order.
         entries = self._sheet.entries.values()
-        option = next((e.option for e in entries if e.field is event.widget), COMMAND)
+        option = next((e.option for e in entries if e.field is self.focused), COMMAND)
         line = help_line(option, self._names.get(option.field, []))
         self._help.update(plain(line), layout=False)
 
