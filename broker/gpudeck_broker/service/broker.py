@@ -13,6 +13,7 @@ from gpudeck_broker.service.logs import Logs
 from gpudeck_broker.service.metrics import Metrics
 from gpudeck_broker.service.notify import Notifier
 from gpudeck_broker.service.probes import Probes
+from gpudeck_broker.service.receipts import FirstAnswers
 from gpudeck_broker.service.records import Records
 from gpudeck_broker.service.sessions import Sessions
 from gpudeck_broker.service.settings import Config
@@ -50,6 +51,7 @@ class Broker:
         self.stream = Stream(self.writer, self.bells, self.worker_views)
         self.metrics = Metrics(self.writer)
         self.notifier = Notifier(config)
+        self.first_answers = FirstAnswers()
         self.open_streams = 0
         self.writer.listeners += [
             self.records,

@@ -1,13 +1,25 @@
 """A submit that is repeated with its Idempotency-Key makes nothing new."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpudeck.errors import Refused
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Receipt
+from gpudeck_broker.service.views.encoding import View
 
 RECEIPTS_KEPT_S = 86400
+_ANSWERS_KEPT = 2000
+
+
+class FirstAnswers(OrderedDict[int, View]):
+    """By job id, the latest answers to submits, so that a repeat gets the very same."""
+
+    def first(self, job_id: int, answer: View) -> View:
+        if len(self) >= _ANSWERS_KEPT:
+            self.popitem(last=False)
+        return self.setdefault(job_id, answer)
 
 
 @dataclass(frozen=True, slots=True)

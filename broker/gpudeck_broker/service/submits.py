@@ -122,9 +122,11 @@ async def show(broker: Broker, queued: Queued) -> View:
     if job.array_size in (None, 1):
         view = show_job(broker, job)
         view["warning"] = " ".join(queued.warnings) or view["warning"]
+        view = broker.first_answers.first(job.id, view)
     if job.array_size:
         ids = list(range(job.id, job.id + job.array_size))
-        view |= {"array_id": job.id, "count": len(ids), "job_ids": ids, "warnings": queued.warnings}
+        members = {"array_id": job.id, "count": len(ids), "job_ids": ids}
+        view = view | members | {"warnings": queued.warnings}
     return view
 
 

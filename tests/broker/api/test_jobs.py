@@ -106,6 +106,13 @@ def test_a_repeated_submit_makes_one_job_even_across_a_restart(broker):
         broker.client.submit(JobRequest(cmd=["other"]), idempotency_key="k")
 
 
+def test_a_repeat_gets_the_first_answer_though_the_job_has_moved_on(broker):
+    agent, request = broker.agent(), JobRequest(cmd=["train"])
+    first = broker.client.submit(request, idempotency_key="k")
+    agent.finish(first.id)
+    assert broker.client.submit(request, idempotency_key="k") == first
+
+
 def test_a_member_shows_its_own_command_and_values(broker):
     sweep = [{"key": "lr", "values": [0.1, 0.01]}]
     made = broker.client.submit_array(JobRequest(cmd=["t", "{lr}"], name="r{i}", sweep=sweep))
