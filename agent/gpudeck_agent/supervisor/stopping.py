@@ -58,6 +58,17 @@ class Stopper:
                 self.out_of_reach.add(pid)
 
 
+def kill_group_of_dead_child() -> None:
+    """One that forks and exits again and again is in no list, but its group can be killed.
+
+    Until the dead child is waited for, the number of that group cannot pass to a stranger.
+    """
+    with suppress(OSError):
+        dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if dead and os.getsid(dead.si_pid) != os.getsid(0):
+            os.killpg(os.getpgid(dead.si_pid), signal.SIGKILL)
+
+
 def run_quietly(cmd: Sequence[str], env: Mapping[str, str]) -> bool:
     """Whether there was a command and it succeeded."""
     if not cmd:

@@ -10,7 +10,7 @@ from gpudeck_agent.supervisor.journal import stop_asked
 from gpudeck_agent.supervisor.output import Output
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.senses import POKE, Senses
-from gpudeck_agent.supervisor.stopping import Stopper, run_quietly
+from gpudeck_agent.supervisor.stopping import Stopper, kill_group_of_dead_child, run_quietly
 from gpudeck_agent.supervisor.system import Process, family, oom_kills, processes
 from gpudeck_agent.supervisor.verdict import Verdict
 
@@ -34,6 +34,7 @@ class Watch:
         self._tick_at = self._started_at + _FIRST_TICK_S
         self._stopper: Stopper | None = None
         self._killing = False
+        self._kill_groups_at = inf
         self._has_children = True
         self._oom_kills: deque[int] = deque(maxlen=_TICKS_TO_DIE)
         self.wait_status: int | None = None
@@ -81,6 +82,8 @@ class Watch:
             self.stopped = True
 
     def _reap(self) -> None:
+        if time.monotonic() >= self._kill_groups_at:
+            kill_group_of_dead_child()
         try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if child[0] == self._pid:
@@ -145,7 +148,9 @@ class Watch:
             self.notes.append(f"Processes of another user could not be stopped: {pids}.")
 
     def _see_out(self, stopper: Stopper) -> None:
-        # One that forks and exits again and again can hide from a list, but not from `wait`.
+        if self._senses.is_subreaper:
+            self._kill_groups_at = stopper.kill_at
+        # A process can hide from a list, but not from `wait`.
         while not stopper.step() or (self._has_children and not stopper.out_of_reach):
             until, had_children = time.monotonic() + stopper.pause_s(), self._has_children
             while time.monotonic() < until and self._has_children == had_children:
