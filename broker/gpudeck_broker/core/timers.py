@@ -34,7 +34,7 @@ def spill(cluster: Cluster, forecast: Forecast | None) -> None:
     turn = list(islice(spillable.values(), SPILL_CHECKS_PER_TICK))
     for job in turn:
         spillable[job.id] = spillable.pop(job.id)
-    starts = {job: forecast.start_at(job) for job in turn} if forecast else {}
+    starts = {job: forecast.soonest_start_at(job) for job in turn} if forecast else {}
     jobs = [job for job in turn if should_spill(cluster, job, starts.get(job))]
     readiness.withdraw(cluster, jobs)
     for job in jobs:

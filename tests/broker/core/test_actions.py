@@ -122,6 +122,18 @@ def test_a_job_spills_to_slurm_once_the_wait_at_home_is_too_long(deck):
     assert [job.worker for job in [*jobs, too_wide]] == ["a", None, "hpc", None, "hpc"]
 
 
+def test_behind_a_job_of_unknown_length_only_the_known_wait_counts_for_a_spill(deck):
+    deck.host("a", [24])
+    deck.host("hpc", partition=Partition(name="gpu", gpus_per_node=4))
+    deck.run_once(1000, gpus=1)
+    deck.submit(cmd=["never-seen"], project="other", gpus=1)
+    jobs = [deck.submit(gpus=1, spill_after_s=after_s) for after_s in (500, 500, 50_000)]
+    assert deck.forecast().start_at(jobs[1]) is None
+    timers.spill(deck.cluster, deck.forecast())
+    deck.settle()
+    assert [job.worker for job in jobs] == [None, "hpc", None]
+
+
 def test_a_job_that_has_yet_to_spill_says_what_it_waits_for(deck):
     deck.host("a", [24])
     deck.host("hpc", partition=Partition(name="gpu", gpus_per_node=4))

@@ -40,6 +40,7 @@ class Forecast:
         self._openings: dict[tuple[Need, bool], float] = {}
         self._wide: dict[str, list[tuple[float, Planned]]] = {}
         """By host, the planned jobs that take several whole cards, with their ranks."""
+        self._hopeful: Simulation | None = None
         self._steps = self._work()
 
     def advance(self) -> bool:
@@ -53,6 +54,14 @@ class Forecast:
 
     def start_at(self, job: Job) -> float | None:
         return _told(self._start(job))
+
+    def soonest_start_at(self, job: Job) -> float | None:
+        """Behind a job of unknown length: the start if that one took no time."""
+        if (start := self.start_at(job)) is not None or self._hopeful is None:
+            return start
+        if plan := self._hopeful.planned.get(job.id):
+            return plan.start
+        return None
 
     def finish_at(self, job: Job) -> float | None:
         return _told(self._finish(job))
@@ -92,6 +101,17 @@ class Forecast:
         yield from self._backlog.spread(sim.now, moving=sim.cut_short)
         yield from self._release_blocked()
         yield from self._find_last_end()
+        yield from self._hope()
+
+    def _hope(self) -> Steps:
+        """Only the choice to spill needs it, so only a fleet with Slurm pays for it."""
+        board = self._sim.board
+        has_slurm = any(room.frame.site.slurm for room in board.fleet.rooms.values())
+        if has_slurm and board.queue.groups and None in board.ends.values():
+            self._hopeful = Simulation(self._live, self.made_at, hopeful=True)
+            yield from self._hopeful.load()
+            yield from self._hopeful.warm(self._live)
+            yield from self._hopeful.play()
 
     def _count_blocked(self) -> Steps:
         for at in range(0, len(self._blocked), _CHUNK):

@@ -36,7 +36,9 @@ class Planned(NamedTuple):
 
 
 class Simulation:
-    def __init__(self, live: Board, now: float) -> None:
+    def __init__(self, live: Board, now: float, *, hopeful: bool = False) -> None:
+        """A job of unknown length never ends, or if `hopeful` ends at once."""
+        self._hopeful = hopeful
         self.board = live.fork()
         self.now = self.began = now
         self.live: dict[int, Planned] = {}
@@ -149,6 +151,7 @@ class Simulation:
         self.planned[job.id] = Planned(job, spot.host, indices, now, end)
 
     def _end_at(self, end: float | None, host: str, hold: Hold, tenancy: Tenancy) -> None:
+        end = self.now if end is None and self._hopeful else end
         if end is not None:
             heappush(self._events, (end, next(self._serial), (host, hold, tenancy)))
 
