@@ -96,3 +96,8 @@ def test_a_bare_command_is_told_what_to_be_and_one_state_needs_no_list(broker):
             call(["echo", "hi"])
     broker.client.submit(JobRequest(cmd=["echo", "hi"]))
     assert broker.client.jobs(states=gpudeck.State.QUEUED).total == 1
+
+
+def test_a_command_in_one_string_is_shown_how_to_be_a_list(broker):
+    answer = broker.http.post("/submit", json={"cmd": "ls -l"})
+    assert answer.status_code == 422 and 'like ["ls", "-l"]' in answer.json()["detail"]

@@ -149,6 +149,13 @@ class JobRequest(JobOptions, Typed):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
+    @field_validator("cmd", mode="before")
+    @classmethod
+    def _refuse_a_line(cls, cmd: Any) -> Any:
+        if isinstance(cmd, str):
+            raise ValueError('give a list of words, like ["ls", "-l"] or ["bash", "-c", "ls | wc"]')
+        return cmd
+
     @field_validator("cmd")
     @classmethod
     def _check_cmd(cls, cmd: list[str]) -> list[str]:

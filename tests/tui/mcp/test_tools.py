@@ -175,7 +175,7 @@ def test_an_error_says_what_to_do_next(ai, broker):
     broker.agent("gpu1").missing.add("/data")
     viewer = ai.with_token(broker.client.create_token("eyes", "viewer").secret)
     assert "did you mean 'vram_gb'" in ai.fails("submit", cmd=["a"], vram=4)
-    assert "cmd must be a valid list" in ai.fails("submit", cmd="echo hi")
+    assert "give a list of words" in ai.fails("submit", cmd="echo hi")
     assert '"cwd": null' in ai.fails("submit", cmd=["a"], cwd="/data")
     assert "Call list" in ai.fails("status", job_id=99)
     assert "call list" in ai.fails("status", job_id="1-9")
