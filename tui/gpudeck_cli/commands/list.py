@@ -29,7 +29,8 @@ gpudeck list --all --json
 
 _SCREENFUL = 50
 _HELD = "held"
-_STATES: dict[str, list[str]] = {state.value: [state] for state in State} | {
+_STATES: dict[str, list[str]] = {
+    **{state.value: [state] for state in State},
     _HELD: [_HELD],
     "live": sorted(LIVE_STATES),
     "ended": [state for state in State if state.is_final],
