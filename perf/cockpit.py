@@ -73,7 +73,7 @@ def vast_log(terminal: Terminal, place: Lab, gigabytes: float) -> None:
     terminal.press(f"/id:{job_id}\r")
     tail_s = terminal.wait_for("last line")[0]
     terminal.press("l/first line\r")
-    search_s = terminal.wait_for(r"│ first line")[0]
+    search_s = terminal.wait_for("│ first line", patience_s=600)[0]
     print(
         f"  a {gigabytes:g} GB log: tail in {tail_s:.2f} s, searched through in {search_s:.1f} s, "
         f"memory {before:.0f} to {terminal.memory_mb():.0f} MB"

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 _STYLE = re.compile(rb"\x1b\[[0-9;]*m")
-_PATIENCE_S = 300
+_CUT_STYLE = re.compile(rb"\x1b(\[[0-9;]*)?\Z")
+_PATIENCE_S = 30
 
 
 class Terminal:
@@ -30,13 +31,16 @@ class Terminal:
             self._output, self._arrivals, self._since = bytearray(), [], time.perf_counter()
         os.write(self._descriptor, keys.encode())
 
-    def wait_for(self, pattern: str) -> tuple[float, re.Match[bytes]]:
+    def wait_for(
+        self, pattern: str, patience_s: float = _PATIENCE_S
+    ) -> tuple[float, re.Match[bytes]]:
         """Seconds from the last key, or the start, until the text was written to the terminal."""
         wanted = re.compile(pattern.encode())
         with self._news:
-            found = self._news.wait_for(lambda: wanted.search(bytes(self._output)), _PATIENCE_S)
+            found = self._news.wait_for(lambda: wanted.search(bytes(self._output)), patience_s)
             if not found:
-                raise SystemExit(f"The cockpit never showed {pattern!r}.")
+                last = self._output[-4000:].decode(errors="replace")
+                raise SystemExit(f"The cockpit never showed {pattern!r}. It last wrote {last!r}")
             moment = next(at for length, at in self._arrivals if length >= found.end())
             return moment - self._since, found
 
@@ -47,8 +51,12 @@ class Terminal:
         return self._process.memory_info().rss / 2**20
 
     def _read(self) -> None:
+        rest = b""
         with suppress(OSError):
             while data := os.read(self._descriptor, 2**16):
+                data = rest + data
+                cut = found.start() if (found := _CUT_STYLE.search(data)) else len(data)
+                data, rest = data[:cut], data[cut:]
                 with self._news:
                     self._output += _STYLE.sub(b"", data)
                     self._arrivals.append((len(self._output), time.perf_counter()))

@@ -1,5 +1,7 @@
 """The main screen: header, queue, workers and logs."""
 
+from time import monotonic
+
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -23,7 +25,7 @@ from gpudeck_tui.widgets.prompt import Prompt
 from gpudeck_tui.workers.pane import WorkersPane
 
 _MOST_PINS = 3
-_GATHER_S = 0.2
+_GATHER_S = 0.33
 _TICK_S = 1.0
 _FEW_HOSTS = 10
 
@@ -62,7 +64,7 @@ class Dashboard(JobKeys):
         """The one in use, also while the prompt has the focus."""
         self._zoomed = False
         self._most_lines = self._ticks = 0
-        self._is_due = False
+        self._is_due, self._drawn_at = False, 0.0
         self._keys_for: object = None
         feed.subscribe(self._changed)
 
@@ -205,7 +207,7 @@ class Dashboard(JobKeys):
             self.call_next(self._redraw)
         elif is_news and not self._is_due and self.is_attached:
             self._is_due = True
-            self.set_timer(_GATHER_S, self._redraw_jobs)
+            self.set_timer(max(0.01, self._drawn_at + _GATHER_S - monotonic()), self._redraw_jobs)
 
     def _cursor_moved(self) -> None:
         model = self.queue.model
@@ -218,7 +220,7 @@ class Dashboard(JobKeys):
             self.refresh_bindings()
 
     def _redraw_jobs(self) -> None:
-        self._is_due = False
+        self._is_due, self._drawn_at = False, monotonic()
         if self.is_current:
             self._arrange()
             self._cursor_moved()

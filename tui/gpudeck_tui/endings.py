@@ -12,7 +12,7 @@ from gpudeck_tui.states import LOOKS
 from gpudeck_tui.text import clip
 
 _GATHER_S = 0.5
-_BURST_PAUSE_S = 5.0
+_BURST_PAUSE_S = 20.0
 _MOST_TOASTS = 2
 _LONGEST_LABEL = 80
 

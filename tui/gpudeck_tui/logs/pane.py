@@ -86,7 +86,6 @@ tmux needs `set -g set-clipboard on`."""
             self._view, self._match = LogView(self._reader), None
             # A cursor that runs down the queue should not ask for each log that it passes.
             self._read(_SETTLE_S)
-            self.redraw()
 
     def frame(self, width: int, height: int) -> Frame:
         ink, reader, view = self.palette, self._reader, self._view
@@ -208,7 +207,9 @@ tmux needs `set -g set-clipboard on`."""
     @work(exclusive=True)
     async def _read(self, pause_s: float = 0) -> None:
         await asyncio.sleep(pause_s)
-        self._changed()
+        # The last job's log stays until the next has come, so that the pane does not flash.
+        if self._reader.latest or self.job_id is None:
+            self._changed()
         if self.job_id is not None:
             await self._reader.run()
 
