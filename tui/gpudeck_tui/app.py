@@ -32,6 +32,12 @@ from gpudeck_tui.widgets.inorder import InOrder
 
 _CHANGING = ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain")
 _SAVE_EVERY_S = 10
+_IN_OTHER_PANES = {
+    "Drain a host or card: choose it, then press D": ("2",),
+    "Switch the workers between full and compact": ("2", "v"),
+    "Search the selected job's log": ("3", "slash"),
+    "Wrap the log's long lines, or cut them": ("3", "w"),
+}
 _FILTERS = {"running": "state:running", "waiting": "state:queued,held", "failed": "state:failed"}
 
 
@@ -107,6 +113,9 @@ class Cockpit(App[None]):
                 yield SystemCommand(f"Sort by {order}", "", partial(queue.action_sort, order))
             for word, text in _FILTERS.items():
                 yield SystemCommand(f"Show {word} jobs", "", partial(queue.set_filter, text))
+            for title, keys in _IN_OTHER_PANES.items():
+                if self._allows(title.lower()):
+                    yield SystemCommand(title, "", partial(self._press, keys))
 
     async def action_help(self) -> None:
         from gpudeck_tui.help import HelpScreen
@@ -125,6 +134,10 @@ class Cockpit(App[None]):
         if self.theme != PLAIN.name:
             self.preferences.theme = "light" if self.theme == "dark" else "dark"
             self.theme = self.preferences.theme
+
+    def _press(self, keys: tuple[str, ...]) -> None:
+        for key in keys:
+            self.simulate_key(key)
 
     def _keep_preferences(self) -> None:
         if self.preferences != self._saved:

@@ -138,10 +138,8 @@ class Header(Canvas):
 
     def _drains(self) -> Line:
         moment = self._outlooks.drains_at()
-        if not self._feed.live_counts.total():
+        if moment is None or not self._feed.live_counts.total():
             return []
-        if moment is None:
-            return [Segment("drains –", self.palette.muted)]
         when = eta(moment, self._feed.data_time(), self._preferences.clock_times)
         return [Segment("drains ", self.palette.muted), Segment(when, self.palette.info)]
 

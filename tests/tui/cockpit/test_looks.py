@@ -85,3 +85,21 @@ async def test_no_color_leaves_every_colour_to_the_terminal(tmp_path, monkeypatc
         assert all(colour.is_default for colour in colours)
         assert any(style.reverse for style in styles)
         await seat.sees("✗ failed", "‖ held", "! idle", "stale")
+
+
+async def test_the_palette_reaches_into_other_panes(tmp_path):
+    async with still_cockpit(tmp_path) as seat:
+        await seat.press("ctrl+p")
+        await seat.sees("Drain a host or card")
+        await seat.burst("search the selected")
+        await seat.sees_no("Drain a host or card")
+        await seat.sees("Search the selected job's log")
+        await seat.press("enter")
+        await seat.sees("Search /")
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("stat:failed", "state"), ("state:faild", "failed")])
+async def test_a_mistyped_filter_gets_a_suggestion(tmp_path, typed, meant):
+    async with still_cockpit(tmp_path, (80, 24)) as seat:
+        await seat.burst(f"/{typed}")
+        await seat.sees(f"(did you mean '{meant}'?)")

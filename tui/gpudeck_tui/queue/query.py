@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from gpudeck.errors import BadValue
+from gpudeck.errors import BadValue, did_you_mean
 from gpudeck.refs import parse_ref
 from gpudeck.wire.state import LIVE_STATES, State
 from gpudeck_tui.feed import Feed, Row
@@ -53,13 +53,15 @@ class Query:
         readers = {"state": self._state, "owner": self._owner, "project": self._project}
         readers |= {"on": self._place, "host": self._place, "id": self._ids}
         if not (colon and key.lower() in readers):
+            if colon and (guess := did_you_mean(key, readers)):
+                self.problem = f"There is no filter {key!r}{guess}."
             return _words(term.casefold()) if term else None
         return readers[key.lower()](value) if value.strip(",") else None
 
     def _state(self, typed: str) -> Test:
         words = _named(typed, _STATES) & _STATES.keys()
         if not words:
-            self.problem = f"There is no state {typed!r}; try queued, running, failed or ended."
+            self.problem = f"There is no state {typed!r}{did_you_mean(typed, _STATES)}."
         states = {state for word in words for state in _STATES[word]}
         self._narrow(states=tuple(state for state in self.scope.states if state in states))
         return lambda row: row.standing in states
