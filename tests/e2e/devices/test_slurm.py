@@ -80,6 +80,16 @@ def test_the_queue_shows_slurms_wait_and_keeps_the_rest_at_home(fleet, slurm):
     assert len(names) == len(set(names)) == 6
 
 
+def test_a_job_that_saves_and_exits_with_0_is_still_told_why_slurm_ended_it(fleet, slurm):
+    start_cluster(fleet)
+    script = """trap 'trap "" TERM; sleep 2; sleep 1; exit 0' TERM; echo up; sleep 170 & wait"""
+    job_id = fleet.client.submit(pinned(script)).id
+    until(lambda: fleet.client.output(job_id).tail)
+    slurm.run("scancel", *slurm.jobs())
+    job = fleet.client.wait(job_id)
+    assert (job.exit_code, job.termination_reason) == (0, "attempt_lost")
+
+
 def test_slurms_refusal_is_told_before_the_submit(fleet):
     fleet.start_agent("cluster", "--slurm", PARTITION, config=CONFIG + 'sbatch_args = ["-C", "x"]')
     answer = fleet.client.preflight(pinned("true"))
