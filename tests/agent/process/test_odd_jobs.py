@@ -90,3 +90,10 @@ def test_a_large_environment_arrives_and_one_beyond_the_kernel_is_named(shared):
     assert shared.output(shared.sh("echo ${#V7}", env=env)) == "100000\n"
     end = shared.end(shared.assign("true", env={"V": "x" * 3_000_000}))
     assert (end.reason, "too long" in end.detail) == ("start_failed", True)
+
+
+def test_a_script_with_windows_line_ends_is_told_so(shared, tmp_path):
+    (script := tmp_path / "run.sh").write_bytes(b"#!/bin/sh\r\necho hi\r\n")
+    script.chmod(0o755)
+    end = shared.end(shared.assign(str(script)))
+    assert (end.reason, "dos2unix" in end.detail) == ("program_missing", True)
