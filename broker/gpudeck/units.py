@@ -69,7 +69,8 @@ def format_size(gib: float | None) -> str:
     if gib is None:
         return "–"
     if 0 < gib < 1:
-        return f"{gib * 1024:.0f}M" if gib >= 2**-10 else f"{max(1, gib * 2**20):.0f}K"
+        unit = next((unit for unit in "mk" if gib >= _GIB_PER[unit]), "b")
+        return f"{gib / _GIB_PER[unit]:.0f}{unit.upper()}"
     return f"{gib:.1f}".removesuffix(".0") + "G"
 
 

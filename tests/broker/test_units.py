@@ -46,6 +46,7 @@ def test_a_time_of_day_is_the_next_one_or_the_last(text, ahead, day):
 
 def test_a_missing_value_is_a_dash_and_never_zero():
     assert [format_size(gib) for gib in (None, 0, 0.5, 23.96)] == ["–", "0G", "512M", "24G"]
+    assert [format_size(size / 2**30) for size in (40, 2048)] == ["40B", "2K"]
     times = [format_duration(s) for s in (None, 0, 185, 7200, 100_000)]
     assert times == ["–", "0s", "3m05s", "2h", "1d03h"]
 

@@ -10,7 +10,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from gpudeck.drawn import one_line, strip_controls
+from gpudeck.drawn import one_line
 from gpudeck.units import format_duration
 
 Line = list[Segment]
@@ -23,11 +23,6 @@ _USUAL_START = re.compile(r"(?:\S*/)?(?:python[\d.]* (?:-u )?([^-].*)|(?:ba)?sh 
 def plain(text: str, style: Style | str = "") -> Text:
     """One line, for any widget, title or option that would read a `str` as markup."""
     return Text(one_line(text), style)
-
-
-def paragraph(text: str, style: Style | str = "") -> Text:
-    """Like `plain`, with its line breaks kept."""
-    return Text(strip_controls(text), style)
 
 
 def command(cmd: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from gpudeck import limits
 from gpudeck.errors import GpudeckError
@@ -16,6 +17,9 @@ from gpudeck.staging.sources import Source
 from gpudeck.units import GIB, format_size
 from gpudeck.wire.problems import validated
 from gpudeck.wire.staging import Manifest, StagedFile
+
+STAND_IN: dict[str, Any] = {"snapshot": None, "files": {"stand-in": ""}}
+"""For a dry run, which sends no files: request fields that give a private folder all the same."""
 
 _LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
 

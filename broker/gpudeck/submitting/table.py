@@ -117,8 +117,3 @@ OPTIONS = tuple(
     for group, rows in _GROUPS.items()
     for field, flags, label, kind, help in rows
 )
-
-# These are worked out from the user's surroundings, not typed as one value.
-GATHERED = ("cmd", "cwd", "env", "files", "snapshot", "dry_run", "submitted_via")
-# Only programs send these: `requires.gpu` says no more than `gpus` does.
-FOR_PROGRAMS = ("requires.gpu", "session_id", "fast_path")

@@ -6,7 +6,6 @@ import pytest
 from gpudeck.errors import Refused
 from gpudeck.submitting.equivalent import equivalent_command
 from gpudeck.submitting.options import OPTIONS, build_request, described, read_options
-from gpudeck.submitting.table import FOR_PROGRAMS, GATHERED
 from gpudeck.wire.request import JobRequest, Requires
 from gpudeck_cli.asking.flags import given_fields
 from gpudeck_cli.commands import submit
@@ -24,6 +23,11 @@ SAMPLES = {
     "KEY=A,B": [["lr=0.1,0.01", 'text="a,b", "say ""hi""",""']],
 }
 TEXTS = ["plain", "two words", "-x", "[/b] it's"]
+
+# These are worked out from the user's surroundings, not typed as one value.
+GATHERED = ("cmd", "cwd", "env", "files", "snapshot", "dry_run", "submitted_via")
+# Only programs send these: `requires.gpu` says no more than `gpus` does.
+FOR_PROGRAMS = ("requires.gpu", "session_id", "fast_path")
 
 
 def fields_from_command_line(line):

@@ -24,5 +24,5 @@ def with_surroundings(
     if has_files(args):
         from gpudeck_cli.asking.files import stage
 
-        changes["snapshot"] = stage(client, args)
+        changes |= stage(client, args)
     return changes

@@ -5,22 +5,24 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from gpudeck.client.blocking import Client
-from gpudeck.staging.bundle import gather
+from gpudeck.staging.bundle import STAND_IN, gather
 from gpudeck.staging.upload import Progress, upload
 from gpudeck.submitting.folder import current_folder
 
 
-def stage(client: Client, args: Namespace) -> str:
-    """The digest for the request. A dry run sends nothing."""
-    bundle = gather(args.files, snapshot=args.snapshot, folder=Path(current_folder()))
+def stage(client: Client, args: Namespace) -> dict[str, Any]:
+    """The request's fields for the files. A dry run checks them, and sends nothing."""
+    here = Path(current_folder())
+    bundle = gather(args.files, snapshot=args.snapshot, folder=here, hashed=not args.dry_run)
     if args.dry_run:
-        return bundle.digest
+        return STAND_IN
     if not sys.stderr.isatty():
-        return upload(client, bundle)
+        return {"snapshot": upload(client, bundle)}
     with _bar() as progress:
-        return upload(client, bundle, progress)
+        return {"snapshot": upload(client, bundle, progress)}
 
 
 @contextmanager

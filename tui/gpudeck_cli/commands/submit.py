@@ -56,7 +56,7 @@ def run(args: Namespace) -> int:
         if has_files(args):
             from gpudeck_cli.asking.files import stage
 
-            fields["snapshot"] = stage(client, args)
+            fields |= stage(client, args)
         request = build_request(fields)
         if args.dry_run:
             return show_dry_run(client.preflight(request), args, timings=args.timings)

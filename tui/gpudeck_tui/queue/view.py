@@ -19,7 +19,6 @@ _ROWS_AHEAD = 8
 class QueueView:
     def __init__(self, model: QueueModel) -> None:
         self.top = 0
-        self.shows_end = False
         self._model = model
         self._width = 0
         self._needs: dict[str, int] = {}
@@ -34,7 +33,6 @@ class QueueView:
         model, ink = self._model, painter.ink
         count, rows = len(model.listing), max(1, height - 1)
         self._scroll(rows, count + bool(below))
-        self.shows_end = self.top + rows >= count
         entries = [model.listing.at(i) for i in range(self.top, min(count, self.top + rows))]
         self._watch(painter, rows)
         if not entries:

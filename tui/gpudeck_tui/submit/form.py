@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpudeck.client.asynchronous import connection_of
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
+from gpudeck.staging.bundle import STAND_IN
 from gpudeck.submitting.equivalent import equivalent_command
 from gpudeck.submitting.folder import current_folder
 from gpudeck.wire.job import Job
@@ -20,8 +21,6 @@ from gpudeck_tui.submit.reading import Reading, read_form
 from gpudeck_tui.submit.shipping import Shipping
 from gpudeck_tui.submit.verdict import Verdict
 
-# Files go up only on submit. To the preflight, any file is as good: the job has a private folder.
-_STAND_IN = {"snapshot": None, "files": {"stand-in": ""}}
 _NO_COMMAND = Problem(field="cmd", message="Type the command to run.")
 
 
@@ -71,7 +70,7 @@ class Form:
         try:
             if reading.is_staged:
                 bundle = await self._shipping.survey(reading)
-                reading.fields.update(_STAND_IN)
+                reading.fields.update(STAND_IN)
             preflight = await self.purpose.check(reading)
         except GpudeckError as error:
             return self.verdict_on(error)
