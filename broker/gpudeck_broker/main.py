@@ -21,7 +21,7 @@ from gpudeck.home import Home, private_folder, write_private
 from gpudeck_broker.api.server import Server, Tls, listen
 from gpudeck_broker.service.access import new_secret
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.garbage import Freezer
+from gpudeck_broker.service.garbage import Sweeper
 from gpudeck_broker.service.settings import BrokerSettings, Config
 from gpudeck_broker.store import Database
 
@@ -57,9 +57,10 @@ def run_broker(
     host, port = host or settings.host, settings.port if port is None else port
     listener = listen(host, port, or_any_port=or_any_port)
     broker = Broker(config, database, private_folder(folder), _admin_secret(home))
-    broker.writer.listeners.append(Freezer())
+    broker.writer.listeners.append(sweeper := Sweeper())
 
-    def announce() -> None:
+    def begin() -> None:
+        sweeper.sweep()
         address = _address(listener, host, tls)
         if has_home:
             write_private(home.address_file, json.dumps({"url": address, "pid": os.getpid()}))
@@ -71,7 +72,7 @@ def run_broker(
             )
 
     with suppress(KeyboardInterrupt):
-        uvloop.run(Server(broker, tls).serve_on(listener, announce))
+        uvloop.run(Server(broker, tls).serve_on(listener, begin))
 
 
 def locate(home: Home, db: str | None, data_dir: Path | None) -> tuple[str, Path]:

@@ -10,7 +10,7 @@ from gpudeck.errors import Refused
 _TOO_DEEP = f"The body is nested more than {limits.JSON_DEPTH} deep, which no request needs."
 
 
-def parse(body: bytes, *, allow_nul: bool = False) -> Any:
+def parse(body: bytes, *, from_agent: bool = False) -> Any:
     """An empty body is an empty object."""
     try:
         value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
@@ -18,9 +18,12 @@ def parse(body: bytes, *, allow_nul: bool = False) -> Any:
         raise Refused(_TOO_DEEP, 400) from None
     except ValueError as error:
         raise Refused(f"The body is not valid JSON: {_cause(error, body)}.", 400) from None
+    # An agent repeats its report until it is taken, so odd text in it must not be refused.
+    if from_agent:
+        return value
     if body.count(b"[") + body.count(b"{") > limits.JSON_DEPTH:
         _check_depth(value)
-    if not allow_nul and b"\\u0000" in body and (field := _field_with_nul(value)):
+    if b"\\u0000" in body and (field := _field_with_nul(value)):
         raise Refused(f"{field} holds a NUL character, which no command or path can; remove it.")
     return value
 

@@ -123,9 +123,8 @@ def _body(model: Any, raw: bytes) -> Any:
         if isinstance(fields := bodies.parse(raw), dict):
             return fields
         raise Refused("The body must be an object of named fields.")
-    # An agent repeats its report until it is taken, so odd text in it must not be refused.
     from_agent = issubclass(model, Sender)
-    data = bodies.parse(raw, allow_nul=from_agent)
+    data = bodies.parse(raw, from_agent=from_agent)
     try:
         return validated(model, data)
     except Refused:

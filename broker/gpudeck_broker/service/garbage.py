@@ -1,33 +1,45 @@
-"""Keeps Python's cycle collector from walking the whole queue, which stops every request."""
+"""Runs Python's cycle collector by the clock.
 
+Left to itself it walks the whole queue and every reading again and again, and each walk stops all
+requests. The broker makes few cycles, so it looks often at new objects, and seldom at all of them.
+"""
+
+import asyncio
 import gc
+import time
 
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
 
-_YOUNG_OBJECTS = 20_000
-_JOBS_PER_FREEZE = 10_000
-# A freeze also catches the garbage of open requests, so all is looked at again now and then.
-_FREEZES_PER_SWEEP = 20
+_YOUNG_EVERY_S = 0.25
+_ALL_EVERY_S = 3600
+_AFTER_A_RELOAD_S = 30
+# This many new objects are an array or a restart, and no garbage.
+_TOO_MANY_TO_WALK = 50_000
 
 
-class Freezer:
-    """It sets the collector of the whole process. Frozen jobs are still freed when they end."""
+class Sweeper:
+    """It takes over the collector of the whole process."""
 
     def __init__(self) -> None:
-        gc.set_threshold(_YOUNG_OBJECTS)
-        self._frozen_jobs = self._freezes = 0
+        gc.disable()
+        self._all_due = time.monotonic() + _ALL_EVERY_S
+
+    def sweep(self) -> None:
+        """Goes on for as long as the event loop does."""
+        if time.monotonic() >= self._all_due:
+            gc.collect()
+            self._all_due = time.monotonic() + _ALL_EVERY_S
+        elif gc.get_count()[0] > _TOO_MANY_TO_WALK:
+            gc.freeze()
+            gc.unfreeze()  # which leaves them among the oldest
+        else:
+            gc.collect(1)
+        asyncio.get_running_loop().call_later(_YOUNG_EVERY_S, self.sweep)
 
     def committed(self, cluster: Cluster, changes: Changes) -> None:
-        self._frozen_jobs = min(self._frozen_jobs, len(cluster.jobs))
-        if len(cluster.jobs) >= self._frozen_jobs + _JOBS_PER_FREEZE:
-            self._freezes += 1
-            if self._freezes % _FREEZES_PER_SWEEP == 0:
-                gc.unfreeze()
-                gc.collect()
-            gc.freeze()
-            self._frozen_jobs = len(cluster.jobs)
+        """Ended jobs are freed without it."""
 
     def reset(self) -> None:
-        """The next freeze is a sweep, for the old cluster has cycles."""
-        self._frozen_jobs, self._freezes = 0, -1
+        """The old cluster has cycles."""
+        self._all_due = min(self._all_due, time.monotonic() + _AFTER_A_RELOAD_S)
