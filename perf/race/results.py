@@ -28,7 +28,7 @@ ROWS = [
     Row("cpu", "idle agent, % of a core", None),
 ]
 _COLOURS = {"gpudeck": "#2f9e6e", "jobd": "#8b93a3", "HyperQueue": "#5b8def", "tsp": "#d9a441"}
-_LEFT, _WIDTH, _BAR, _DECADES = 270, 470, 15, (-1, 3)
+_LEFT, _WIDTH, _BAR, _DECADES = 270, 470, 15, (-1, 3.5)
 
 
 def table(results: Results) -> Iterator[str]:
@@ -57,7 +57,7 @@ def chart(results: Results) -> str:
         for name, figures in results.items():
             if row.key in figures:
                 ratio = figures[row.key] / results["gpudeck"][row.key]
-                parts += _bar(y, ratio, _COLOURS[name], f"{name} {figures[row.key]:.3g}")
+                parts += _bar(y, ratio, _COLOURS[name], f"{name} {_short(figures[row.key])}")
                 y += _BAR + 2
         y += 10
     head = (
@@ -76,6 +76,10 @@ def _bar(y: int, ratio: float, colour: str, label: str) -> list[str]:
 
 def _text(x: int, y: int, text: str) -> str:
     return f'<text x="{x}" y="{y}" fill="#222">{text}</text>'
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _cell(value: float | None) -> str:
