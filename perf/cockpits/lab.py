@@ -14,7 +14,8 @@ import httpx
 from rig.fleet import Fleet
 from rig.waiting import until
 
-from gpudeck import Client, JobRequest
+from gpudeck import JobRequest
+from gpudeck.client.blocking import client_of
 from gpudeck.version import __version__
 from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Orders, Report, Welcome
 from gpudeck.wire.readings import CardReading, HostFacts, HostReading
@@ -75,7 +76,7 @@ class Lab:
         self.home = fleet.broker.home
         self.env = fleet.env | {"GPUDECK_HOME": str(fleet.folder / "cockpit")}
         self._busy_since: float | None = None
-        self._client = Client.of(fleet.connection, timeout_s=120)
+        self._client = client_of(fleet.connection, timeout_s=120)
         headers = {"Authorization": f"Bearer {fleet.token}"}
         self._http = httpx.Client(base_url=fleet.url, headers=headers, timeout=120, trust_env=False)
         self.workers = [Worker(f"gpu{n}", self._http) for n in range(workers)]

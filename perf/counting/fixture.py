@@ -102,7 +102,7 @@ async def fixture(folder: Path) -> AsyncIterator[Fixture]:
         headers = {"Authorization": f"Bearer {_TOKEN}"}
         http = httpx.AsyncClient(base_url=url, headers=headers, verify=False, trust_env=False)
         made.http = await held.enter_async_context(http)
-        for_tools = await held.enter_async_context(McpBroker.of(Connection((url,), _TOKEN)))
+        for_tools = await held.enter_async_context(McpBroker(Connection((url,), _TOKEN)))
         made.tools = await held.enter_async_context(mcp.Client(build_server(for_tools)))
         await made.tools.list_tools()
         await made.fill()

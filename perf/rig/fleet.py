@@ -8,6 +8,7 @@ from typing import Self
 import psutil
 
 from gpudeck import Client, GpudeckError
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 
 from .processes import BrokerProcess, Process
@@ -61,7 +62,7 @@ class Fleet:
     @property
     def client(self) -> Client:
         if self.url not in self._clients:
-            self._clients[self.url] = Client.of(self.connection)
+            self._clients[self.url] = client_of(self.connection)
         return self._clients[self.url]
 
     def start_broker(self, *words: object, config: str = "", env: Env = None) -> BrokerProcess:

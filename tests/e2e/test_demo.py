@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpudeck import Client
+from gpudeck.client.blocking import client_of
 from gpudeck_cli.demo.fleet import demo_fleet
 from tests.support.cli import COMMAND, Cli, is_alive
 from tests.support.waiting import until
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_demo_shows_a_lab_at_work():
     before = set(psutil.Process().children(recursive=True))
-    with demo_fleet(pace=5) as fleet, Client.of(fleet.connection) as client:
+    with demo_fleet(pace=5) as fleet, client_of(fleet.connection) as client:
 
         def jobs():
             return client.jobs(limit=500).jobs

@@ -8,7 +8,7 @@ import time
 import httpx
 import uvloop
 
-from gpudeck import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 from gpudeck.home import Home, private_folder
 from gpudeck_broker.api.server import Server, listen
@@ -119,7 +119,7 @@ class ThreadBroker:
         return agent
 
     def client_with(self, token):
-        self._to_close.append(client := Client.of(Connection((self.url,), token)))
+        self._to_close.append(client := client_of(Connection((self.url,), token)))
         return client
 
     def http_with(self, token):

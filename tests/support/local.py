@@ -5,7 +5,7 @@ Import both fixtures into a test module or a conftest.
 
 import pytest
 
-from gpudeck import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection, local_url
 from gpudeck.home import Home
 from gpudeck.wire.state import LIVE_STATES
@@ -29,7 +29,7 @@ class Local(Cli):
         return local_url(self.home)
 
     def client(self):
-        return Client.of(Connection((self.url,), self.home.admin_token_file.read_text().strip()))
+        return client_of(Connection((self.url,), self.home.admin_token_file.read_text().strip()))
 
     def submit(self, *words, **options):
         """The id, or the array's name."""

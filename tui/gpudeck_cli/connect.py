@@ -38,9 +38,9 @@ def find_broker(url: str | None, need: Need = "both") -> Connection:
 
 
 def _client(connection: Connection) -> Client:
-    from gpudeck.client.blocking import Client
+    from gpudeck.client.blocking import client_of
 
-    return Client.of(connection)
+    return client_of(connection)
 
 
 def _has_worker(connection: Connection) -> bool:

@@ -49,9 +49,9 @@ class Glance:
 
     @cached_property
     def client(self) -> Client:
-        from gpudeck.client.blocking import Client
+        from gpudeck.client.blocking import client_of
 
-        return Client.of(self._connection)
+        return client_of(self._connection)
 
     def close(self) -> None:
         if "client" in vars(self):

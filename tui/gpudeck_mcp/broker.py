@@ -7,6 +7,8 @@ from typing import TypeVar
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.client.call import Call, one
 from gpudeck.client.following import POLL_S
+from gpudeck.client.methods import TIMEOUT_S
+from gpudeck.connection import Connection
 from gpudeck.wire.job import ArrayStatus, Job, Output
 
 T = TypeVar("T")
@@ -21,6 +23,9 @@ class JobWithOutput(Job):
 
 
 class Broker(AsyncClient):
+    def __init__(self, connection: Connection) -> None:
+        self._attach(connection, TIMEOUT_S)
+
     async def job_within(self, job_id: int, wait_s: float) -> JobWithOutput:
         """The job as soon as it ends, with its last lines, or as it is after `wait_s`."""
 

@@ -52,7 +52,7 @@ def build_server(broker: Broker) -> Server[Any]:
 
 
 async def _serve(connection: Connection) -> None:
-    async with Broker.of(connection) as broker, stdio_server() as (incoming, outgoing):
+    async with Broker(connection) as broker, stdio_server() as (incoming, outgoing):
         server = build_server(broker)
         await server.run(incoming, outgoing, server.create_initialization_options())
 

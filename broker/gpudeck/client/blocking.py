@@ -10,7 +10,8 @@ from gpudeck.client import calls
 from gpudeck.client.call import Call, nothing
 from gpudeck.client.following import POLL_S, LogCursor
 from gpudeck.client.link import RETRY_PAUSE_S, Tries
-from gpudeck.client.methods import Methods
+from gpudeck.client.methods import TIMEOUT_S, Methods
+from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
 from gpudeck.wire.job import ArrayStatus, Job
 
@@ -108,3 +109,10 @@ class Client(Methods):
             except (httpx.HTTPError, Unreachable) as error:
                 tries.failed(url, error, sent=sent)
             time.sleep(RETRY_PAUSE_S)
+
+
+def client_of(connection: Connection, *, timeout_s: float = TIMEOUT_S) -> Client:
+    """For gpudeck's own parts, which have found their broker; a method would be public API."""
+    client = Client.__new__(Client)
+    client._attach(connection, timeout_s)
+    return client

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from gpudeck.client import calls
 from gpudeck.client.call import Call
@@ -15,6 +15,8 @@ from gpudeck.connection import Connection
 if TYPE_CHECKING:
     from gpudeck.client.asynchronous import AsyncClient
     from gpudeck.client.blocking import Client
+
+TIMEOUT_S = 15
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,16 +47,9 @@ class Methods(ABC):
         token: str | None = None,
         *,
         ca_file: str | None = None,
-        timeout_s: float = 15,
+        timeout_s: float = TIMEOUT_S,
     ) -> None:
         self._attach(Connection.find(url, token, ca_file), timeout_s)
-
-    @classmethod
-    def of(cls, connection: Connection, *, timeout_s: float = 15) -> Self:
-        """For gpudeck's own parts, which have found their broker already."""
-        client = cls.__new__(cls)
-        client._attach(connection, timeout_s)
-        return client
 
     @property
     def url(self) -> str:

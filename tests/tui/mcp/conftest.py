@@ -42,7 +42,7 @@ class Assistant:
 
         async def run():
             self.requests = []
-            async with Broker.of(self.connection) as broker:
+            async with Broker(self.connection) as broker:
                 broker._http.event_hooks["request"].append(note)
                 async with mcp.Client(build_server(broker)) as client:
                     return await act(client)

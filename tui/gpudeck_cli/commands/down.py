@@ -6,7 +6,7 @@ Their output and exit codes are collected when the two start again.
 from argparse import Namespace
 from contextlib import suppress
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.units import plural
@@ -49,6 +49,6 @@ def run(args: Namespace) -> None:
 
 def _running(home: Home) -> JobPage | None:
     if places.claim(home, "broker").holder() is not None:
-        with suppress(GpudeckError), Client.of(setup.as_admin(home), timeout_s=3) as client:
+        with suppress(GpudeckError), client_of(setup.as_admin(home), timeout_s=3) as client:
             return client.jobs(states=["assigned", "running"], limit=_MOST_NAMED)
     return None

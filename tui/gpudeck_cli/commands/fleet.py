@@ -6,7 +6,7 @@ if that Python is like this one. Run it again to upgrade a host: its jobs go on.
 
 from argparse import Namespace
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import parse_urls
 from gpudeck.errors import GpudeckError
 from gpudeck.units import format_duration, plural
@@ -68,7 +68,7 @@ def _add(args: Namespace) -> int:
     broker_url = args.broker_url and ",".join(parse_urls(args.broker_url))
     settings = {name: value for name in _AGENT_SETTINGS if (value := getattr(args, name))}
     broker = find_broker(args.url, "broker")
-    with Client.of(broker) as admin:
+    with client_of(broker) as admin:
         if (caller := admin.whoami()).role != "admin":
             raise GpudeckError(f"Adding a host takes an admin's token, and {caller.name}'s is not.")
         build, flags = Build.running(), _ssh_flags(args)

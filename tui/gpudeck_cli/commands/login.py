@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection, parse_urls
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
@@ -75,7 +75,7 @@ def _token() -> str:
 
 
 def _caller(connection: Connection) -> Caller:
-    with Client.of(connection) as client:
+    with client_of(connection) as client:
         try:
             return client.whoami()
         except Refused as refusal:

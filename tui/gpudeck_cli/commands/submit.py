@@ -7,7 +7,7 @@ from argparse import REMAINDER, Namespace
 from pathlib import Path
 from typing import Any
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import Client, client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.submitting.environment import capture_env
@@ -52,7 +52,7 @@ def run(args: Namespace) -> int:
     connection = find_broker(args.url, "worker")
     if not args.no_env:
         fields["env"] = capture_env(Home.find(), connection.token) | fields.get("env", {})
-    with Client.of(connection) as client:
+    with client_of(connection) as client:
         if has_files(args):
             from gpudeck_cli.asking.files import stage
 

@@ -8,7 +8,7 @@ jobs go on.
 import os
 from argparse import Namespace
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import configured_url
 from gpudeck.home import Home
 from gpudeck.version import __version__
@@ -44,7 +44,7 @@ def run(args: Namespace) -> None:
     if started.agent_fault:
         raise started.agent_fault
     name = agent.worker_name(home, agent.last_flags(home))
-    with Client.of(setup.as_admin(home)) as client:
+    with client_of(setup.as_admin(home)) as client:
         line(f"The broker {_verb(started.broker)} at {client.url}.")
         for worker in client.workers():
             if worker.host == name:

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.home import private_folder
@@ -22,11 +22,11 @@ _LOOK_EVERY_S = 3
 
 class Director:
     def __init__(self, broker: Connection, folder: Path, pace: float) -> None:
-        self._admin = Client.of(broker)
+        self._admin = client_of(broker)
         self._pace = pace
         self._work = _furnish(folder / "work")
         self._people = {
-            owner: Client.of(Connection(broker.urls, self._admin.create_token(owner).secret))
+            owner: client_of(Connection(broker.urls, self._admin.create_token(owner).secret))
             for owner in sorted({part.owner for part in PARTS})
         }
         self._turns: Counter[int] = Counter()

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 from gpudeck.home import Home, private_folder, write_private
 from gpudeck_cli.local import agent, setup
@@ -46,7 +46,7 @@ def start(folder: Path) -> Connection:
         launches = {name: stack.enter_context(_prepare(folder, name)) for name in _HOSTS}
         setup.ensure_broker(home)
         broker = setup.connection(home)
-        admin = stack.enter_context(Client.of(broker))
+        admin = stack.enter_context(client_of(broker))
         arrivals = {name: agent.heard_from(admin, name) for name in _HOSTS}
         for name, launch in launches.items():
             token = admin.create_token(name, "agent").secret

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.client.call import Call, nothing
 from gpudeck.client.link import is_loopback
 from gpudeck.config import ConfigFile
@@ -104,7 +104,7 @@ def _findings(home: Home, url: str | None) -> Iterator[Finding]:
         yield Finding("connection", "warning", f"The local broker is not running; {fix}.")
         return
     connection = Connection.find(url, home=home)
-    with Client.of(connection, timeout_s=_PATIENCE_S) as client:
+    with client_of(connection, timeout_s=_PATIENCE_S) as client:
         try:
             caller = client.whoami()
         except Refused as refusal:
@@ -137,7 +137,7 @@ def _reached(url: str) -> Finding:
 
 def _standbys(connection: Connection, serving: str) -> Iterator[Finding]:
     for url in (url for url in connection.urls if url != serving):
-        with Client.of(replace(connection, urls=(url,)), timeout_s=_PATIENCE_S) as client:
+        with client_of(replace(connection, urls=(url,)), timeout_s=_PATIENCE_S) as client:
             try:
                 client._send(Call("GET", "/livez", nothing))
             except Unreachable as outage:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import Client, client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.units import plural
@@ -14,7 +14,7 @@ from gpudeck.wire.problems import validated
 def known_as(broker: Connection, token: str | None) -> str | None:
     """The worker that a host's saved token is for, if this broker still takes it."""
     if token:
-        with suppress(Refused), Client.of(replace(broker, token=token)) as client:
+        with suppress(Refused), client_of(replace(broker, token=token)) as client:
             caller = client.whoami()
             return caller.name if caller.role == "agent" else None
     return None

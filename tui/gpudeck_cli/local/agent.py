@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import Client, client_of
 from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection
 from gpudeck.errors import Refused
@@ -47,7 +47,7 @@ def prepare(home: Home, flags: Flags) -> Launch:
 def start(home: Home, launch: Launch, flags: Flags, broker: Connection) -> None:
     """Returns once it has registered."""
     name = worker_name(home, flags)
-    with Client.of(broker) as admin:
+    with client_of(broker) as admin:
         token = _token(admin, name, _read(home).token, broker)
         _write(home, _Record(flags=last_flags(home), token=token))
         has_registered = heard_from(admin, name)
@@ -62,7 +62,7 @@ def start(home: Home, launch: Launch, flags: Flags, broker: Connection) -> None:
 def await_return(home: Home, broker: Connection) -> None:
     """Gives a running agent a moment to find its restarted broker."""
     deadline = time.monotonic() + _RETURN_PATIENCE_S
-    with Client.of(broker) as admin:
+    with client_of(broker) as admin:
         is_back = heard_from(admin, worker_name(home, last_flags(home)))
         while not is_back() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -83,7 +83,7 @@ def heard_from(admin: Client, name: str) -> Callable[[], bool]:
 
 def _token(admin: Client, name: str, saved: str | None, broker: Connection) -> str | None:
     if saved:
-        with suppress(Refused), Client.of(Connection(broker.urls, saved, broker.ca_file)) as agent:
+        with suppress(Refused), client_of(Connection(broker.urls, saved, broker.ca_file)) as agent:
             if agent.whoami().name == name:
                 return saved
     # A person's token that happens to have this host's name is not ours to replace.

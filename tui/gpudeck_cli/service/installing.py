@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.client.link import login_name
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError
@@ -128,6 +128,6 @@ def _await(unit: Unit) -> None:
 
 
 def _broker_answers(home: Home) -> bool:
-    with suppress(GpudeckError), Client.of(setup.connection(home), timeout_s=2) as client:
+    with suppress(GpudeckError), client_of(setup.connection(home), timeout_s=2) as client:
         return places.broker_runs(home) and bool(client.health())
     return False

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpudeck.client.asynchronous import AsyncClient, connection_of
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.staging.bundle import Bundle, gather
 from gpudeck.staging.upload import upload
@@ -48,8 +48,8 @@ class Shipping:
             task.cancel()
 
     def _upload(self, reading: Reading, note: Callable[[int, int], None]) -> str:
-        bundle, to = self._gather(reading, hashed=True), self._connection
-        with Client(",".join(to.urls), to.token, ca_file=to.ca_file) as client:
+        bundle = self._gather(reading, hashed=True)
+        with client_of(self._connection) as client:
             return upload(client, bundle, note)
 
     def _gather(self, reading: Reading, *, hashed: bool) -> Bundle:
