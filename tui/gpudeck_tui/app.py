@@ -99,7 +99,6 @@ class Cockpit(App[None]):
         def closed(job_id: int | None) -> None:
             if job_id is not None:
                 self.dashboard.reveal(job_id)
-                self.notify(f"{'Edited' if edit else 'Submitted'} job {job_id}.", timeout=3)
 
         await self.push_screen(SubmitScreen(self.feed, self.home, rerun=rerun, edit=edit), closed)
 

@@ -81,6 +81,7 @@ async def test_every_field_is_behind_more_and_a_sweep_makes_an_array(broker):
         await seat.press("tab", "q", "n")
         await seat.sees("2 jobs", "--sweep lr=0.1,0.01 --env 'A=x y' --no-env")
         await submit(seat)
+        await seat.sees("Submitted A1, an array of 2.")
     jobs = broker.client.jobs().jobs
     assert [(job.cmd[1], list(job.env)) for job in jobs] == [("0.01", ["A"]), ("0.1", ["A"])]
 

@@ -16,7 +16,7 @@ from gpudeck_tui.feed import Feed
 from gpudeck_tui.submit.fields import Texts, in_own_words
 from gpudeck_tui.submit.memory import Draft, Memory, drafts
 from gpudeck_tui.submit.offers import WayOut, way_back, ways_out
-from gpudeck_tui.submit.purpose import Edit, NewJob, Purpose, Rerun
+from gpudeck_tui.submit.purpose import Edit, NewJob, Purpose, Rerun, Sent
 from gpudeck_tui.submit.reading import Reading, read_form
 from gpudeck_tui.submit.shipping import Shipping
 from gpudeck_tui.submit.verdict import Verdict
@@ -77,18 +77,18 @@ class Form:
         problems = preflight.validation.problems
         return replace(self._verdict(problems), preflight=preflight, bundle=bundle)
 
-    async def send(self, show_upload: Callable[[int, int], None]) -> int:
+    async def send(self, show_upload: Callable[[int, int], None]) -> Sent:
         reading, key, texts = self.read(), self.draft.key(), dict(self.draft.texts)
         if problems := reading.problems + [_NO_COMMAND] * (not self.has_command):
             raise refusal(problems)
         if reading.is_staged:
             reading.fields["snapshot"] = await self._shipping.send(reading, show_upload)
-        job_id = await self.purpose.send(reading, key)
+        sent = await self.purpose.send(reading, key)
         self._drafts.pop(self.purpose.title, None)
         self._memory.add_command(texts["cmd"].strip())
         if self._remembered and not self._remembered.items() <= texts.items():
             self._remember_folder({})
-        return job_id
+        return sent
 
     def verdict_on(self, error: GpudeckError) -> Verdict:
         problems = error.problems if isinstance(error, Refused) else []

@@ -1,7 +1,7 @@
 """What the form is for: a new job, a rerun or an edit."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudeck.client.asynchronous import AsyncClient, connection_of
 from gpudeck.home import Home
@@ -12,6 +12,12 @@ from gpudeck.wire.preflight import Preflight
 from gpudeck.wire.request import JobRequest
 from gpudeck_tui.submit.fields import Texts
 from gpudeck_tui.submit.reading import Reading, texts_of
+
+
+class Sent(NamedTuple):
+    job_id: int
+    """For an array, that of its first member."""
+    news: str
 
 
 class Purpose(ABC):
@@ -28,8 +34,7 @@ class Purpose(ABC):
     async def check(self, reading: Reading) -> Preflight: ...
 
     @abstractmethod
-    async def send(self, reading: Reading, key: str) -> int:
-        """The job's id, or that of an array's first member."""
+    async def send(self, reading: Reading, key: str) -> Sent: ...
 
 
 class NewJob(Purpose):
@@ -43,11 +48,14 @@ class NewJob(Purpose):
     async def check(self, reading: Reading) -> Preflight:
         return await self.client.preflight(self._request(reading))
 
-    async def send(self, reading: Reading, key: str) -> int:
+    async def send(self, reading: Reading, key: str) -> Sent:
         request = self._request(reading)
         if request.array_count:
-            return (await self.client.submit_array(request, idempotency_key=key)).array_id
-        return (await self.client.submit(request, idempotency_key=key)).id
+            array = await self.client.submit_array(request, idempotency_key=key)
+            return Sent(
+                array.array_id, f"Submitted A{array.array_id}, an array of {array.count:,}."
+            )
+        return _submitted(await self.client.submit(request, idempotency_key=key))
 
     def _request(self, reading: Reading) -> JobRequest:
         token = connection_of(self.client).token
@@ -65,8 +73,8 @@ class Rerun(Purpose):
     async def check(self, reading: Reading) -> Preflight:
         return await self.client.preflight_rerun(self._id, **reading.fields)
 
-    async def send(self, reading: Reading, key: str) -> int:
-        return (await self.client.rerun(self._id, idempotency_key=key, **reading.fields)).id
+    async def send(self, reading: Reading, key: str) -> Sent:
+        return _submitted(await self.client.rerun(self._id, idempotency_key=key, **reading.fields))
 
 
 class Edit(Purpose):
@@ -78,10 +86,14 @@ class Edit(Purpose):
     async def check(self, reading: Reading) -> Preflight:
         return await self.client.preflight_edit(self._id, **reading.fields)
 
-    async def send(self, reading: Reading, key: str) -> int:
+    async def send(self, reading: Reading, key: str) -> Sent:
         if reading.fields:
             await self.client.edit(self._id, **reading.fields)
-        return self._id
+        return Sent(self._id, f"Edited job {self._id}.")
+
+
+def _submitted(job: Job) -> Sent:
+    return Sent(job.id, f"Submitted job {job.id}.")
 
 
 def _kept(job: Job) -> Texts:

@@ -166,12 +166,13 @@ class SubmitScreen(InOrder[int | None]):
     async def _send(self) -> None:
         self._page.tell("submitting…")
         try:
-            job_id = await self._form.send(self._show_upload)
+            sent = await self._form.send(self._show_upload)
         except GpudeckError as error:
             self._sending = False
             await self._show_refusal(error)
         else:
-            self.dismiss(job_id)
+            self.app.notify(sent.news, timeout=3)
+            self.dismiss(sent.job_id)
 
     @work(group="choices")
     async def _load_choices(self) -> None:
