@@ -21,6 +21,10 @@ from gpudeck_broker.service.writer import Writer
 
 ROWS_PER_UPDATE = 1000
 _PAUSE_S = 0.05
+# Readings alone are sent in batches: a large fleet's would wake each viewer many times a second.
+_GATHER_A_HOST_S = 0.02
+_LONGEST_GATHER_S = 1.0
+_READINGS = "readings"
 # Further behind than this, a viewer is better served by a new snapshot.
 _MOST_OWED = 300_000
 _MOST_ENDED_ROWS = 20_000
@@ -34,6 +38,8 @@ class _Viewer:
     """The queue at the snapshot, and large arrays since: sent when nothing else is owed."""
     loading: bool = True
     dropped: bool = False
+    has_news: bool = False
+    """More than readings has changed since its last update."""
 
     @property
     def is_owed(self) -> bool:
@@ -55,6 +61,7 @@ class Stream:
         self._viewers: set[_Viewer] = set()
         self._rows: dict[int, Raw] = {}
         self._turn = asyncio.Lock()
+        self._host_count = 0
 
     async def follow(self, caller: Caller, allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
         viewer = self._join(await self._writer.settled())
@@ -65,9 +72,7 @@ class Stream:
                 yield await self._next_update(viewer, most, extra)
                 most, seq = ROWS_PER_UPDATE, seq + 1
                 if not viewer.jobs and not viewer.backlog:
-                    await asyncio.sleep(_PAUSE_S)
-                if not viewer.is_owed and not viewer.dropped:
-                    await self._bells.wait(KEEPALIVE_S, self)
+                    await self._pause(viewer)
         finally:
             self._drop(viewer)
 
@@ -75,7 +80,7 @@ class Stream:
         self._workers.changed(host)
         for viewer in self._viewers:
             viewer.hosts.add(host)
-        self._bells.ring(self)
+        self._bells.ring(_READINGS)
 
     def committed(self, cluster: Cluster, changes: Changes) -> None:
         if not self._viewers:
@@ -84,6 +89,7 @@ class Stream:
             self._rows.pop(job_id, None)
         hosts, many = hosts_in(changes), len(changes.new_jobs) > ROWS_PER_UPDATE
         for viewer in list(self._viewers):
+            viewer.has_news |= bool(hosts or changes.jobs or changes.new_jobs)
             viewer.hosts |= hosts
             viewer.jobs |= changes.jobs
             if many:
@@ -97,6 +103,14 @@ class Stream:
     def reset(self) -> None:
         for viewer in list(self._viewers):
             self._drop(viewer)
+
+    async def _pause(self, viewer: _Viewer) -> None:
+        await asyncio.sleep(_PAUSE_S)
+        gather_s = min(_LONGEST_GATHER_S, _GATHER_A_HOST_S * self._host_count)
+        if not viewer.has_news and not viewer.dropped:
+            await self._bells.wait(gather_s, self)
+        if not viewer.is_owed and not viewer.dropped:
+            await self._bells.wait(KEEPALIVE_S - gather_s, self, _READINGS)
 
     def _join(self, cluster: Cluster) -> _Viewer:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]
@@ -120,11 +134,12 @@ class Stream:
             cluster = await self._writer.readable()
             if viewer.dropped:
                 return b""
+            self._host_count = len(cluster.workers)
             return b"data: " + encode(extra | self._update(cluster, viewer, most)) + b"\n\n"
 
     def _update(self, cluster: Cluster, viewer: _Viewer, most: int) -> View:
         jobs = viewer.take_jobs(most)
-        hosts, viewer.hosts = sorted(viewer.hosts), set()
+        hosts, viewer.hosts, viewer.has_news = sorted(viewer.hosts), set(), False
         arrays = (cluster.arrays.get(n) for n in {job.array_id for job in jobs} if n is not None)
         return {
             "now": moment(cluster.now),

@@ -59,6 +59,16 @@ def test_changes_follow_the_snapshot(broker):
         viewer.read_until(lambda: len(viewer.jobs) == 2101)
 
 
+def test_readings_follow_though_nothing_else_changes(broker):
+    agent = broker.agent("a", [24])
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: True)
+        agent.reading.cards[0].temperature_c = 71
+        agent.beat()
+        viewer.read_until(lambda: viewer.workers["a"].gpus[0].temperature_c == 71)
+    assert not any(update.jobs for update in viewer.updates)
+
+
 def test_a_stream_ends_when_the_broker_stops(broker):
     with watching(broker) as viewer:
         viewer.read_until(lambda: True)
