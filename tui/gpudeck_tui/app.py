@@ -9,6 +9,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import textual.screen
 from textual import events
 from textual.app import App, SystemCommand
 from textual.binding import Binding
@@ -161,6 +162,9 @@ def run_cockpit(connection: Connection, home: Home) -> None:
     gc.set_threshold(10_000)
     # Textual writes to the terminal from a thread, which would wait 5 ms for each of its turns.
     sys.setswitchinterval(0.001)
+    # After a frame Textual waits up to two of its periods, and a key pressed then waits with it.
+    if "TEXTUAL_FPS" not in os.environ:
+        textual.screen.UPDATE_PERIOD = 1 / 240  # type: ignore[misc]
     if asyncio.run(run()):
         raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
 

@@ -2,8 +2,8 @@
 
 import re
 import shlex
+import time
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
@@ -51,7 +51,10 @@ def fit(text: str, width: int, *, right: bool = False) -> str:
 
 
 def width_of(line: Iterable[Segment]) -> int:
-    return sum(len(text) if text.isascii() else cell_len(text) for text, _, _ in line)
+    width = 0
+    for text, _, _ in line:
+        width += len(text) if text.isascii() else cell_len(text)
+    return width
 
 
 def fit_line(line: Line, width: int, *, right: bool = False) -> Line:
@@ -109,10 +112,11 @@ def place(host: str | None, indices: Sequence[int] | None) -> str:
 
 def clock_time(moment: float, now: float) -> str:
     """Local time, as exact as is useful at that distance from now."""
-    then, today = (datetime.fromtimestamp(t).astimezone() for t in (moment, now))
-    if then.date() == today.date():
-        return f"{then:%H:%M}"
-    return f"{then:%a %H:%M}" if abs(moment - now) < 6 * 86400 else f"{then:%b} {then.day}"
+    then = time.localtime(moment)
+    if then[:3] == time.localtime(now)[:3]:
+        return f"{then.tm_hour:02}:{then.tm_min:02}"
+    is_near = abs(moment - now) < 6 * 86400
+    return time.strftime("%a %H:%M" if is_near else f"%b {then.tm_mday}", then)
 
 
 def eta(moment: float, now: float, as_clock_time: bool, lead: str = "in ") -> str:

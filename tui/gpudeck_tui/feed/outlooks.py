@@ -55,10 +55,13 @@ class OutlookPoll:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), _PAUSE_S)
+            is_awaited = self._due.is_set()
             self._due.clear()
             if self._feed.connected and self._feed.live_counts.total():
                 with suppress(GpudeckError):
                     await self._ask()
+                if is_awaited:  # Otherwise the screen's next tick is soon enough.
+                    self._feed.publish(Change())
                 await asyncio.sleep(_LEAST_PAUSE_S)
 
     async def _ask(self) -> None:
@@ -66,4 +69,3 @@ class OutlookPoll:
         self._answer = await self._feed.client.outlooks(rows, array_ids)
         self._asked, self._asked_arrays = rows, array_ids
         self._answered_at = self._feed.now()
-        self._feed.publish(Change())

@@ -45,10 +45,14 @@ class Canvas(Widget):
         if changed:
             self.refresh(*changed)
 
-    def render_lines(self, crop: Region) -> list[Strip]:
+    def lines(self) -> list[Line]:
         if self._drawn_for != self._conditions():
             self._draw_now()
             self._styles_cache.clear()
+        return self._drawn
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self.lines()
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:

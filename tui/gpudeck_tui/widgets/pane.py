@@ -6,10 +6,12 @@ from rich.segment import Segment
 from rich.style import Style
 from textual import events
 from textual.binding import Binding
-from textual.geometry import Offset
+from textual.geometry import Offset, Region
+from textual.strip import Strip
 
 from gpudeck_tui.text import Line, fit_line, width_of
 from gpudeck_tui.widgets.canvas import Canvas
+from gpudeck_tui.widgets.strips import Strips
 
 _WHEEL_ROWS = 3
 
@@ -42,6 +44,7 @@ class Pane(Canvas, can_focus=True):
     def __init__(self, digit: int | None, heading: str, *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.digit, self.heading = digit, heading
+        self._strips: Strips | None = None
 
     @property
     def body_height(self) -> int:
@@ -68,6 +71,15 @@ class Pane(Canvas, can_focus=True):
 
     def on_mouse_scroll_up(self) -> None:
         self.action_step(-_WHEEL_ROWS)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        lines, filters = self.lines(), tuple(self.get_line_filters())
+        if len(lines) < crop.bottom:
+            return super().render_lines(crop)
+        strips = Strips(self.size.width, self.rich_style, self.background_colors[1], filters)
+        if self._strips is None or self._strips != strips:
+            self._strips = strips
+        return [self._strips.row(y, lines[y]).crop(*crop.column_span) for y in crop.line_range]
 
     def draw(self, width: int, height: int) -> list[Line]:
         if width < 12 or height < 3:
