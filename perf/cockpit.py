@@ -92,7 +92,7 @@ def measure(jobs: int, options: argparse.Namespace) -> float:
         place.set_busy(True)
         began = time.monotonic()
         moving = p95_ms(cursor_keys(terminal, options.keys))
-        typing = p95_ms(filter_keys(terminal, options.keys // 4))
+        typing = p95_ms(filter_keys(terminal, options.keys))
         rate = place.ended / (time.monotonic() - began)
         print(f"  key to screen, p95: cursor {moving:.0f} ms, filter {typing:.0f} ms", end="")
         print(f", while {rate:.0f} jobs a second ended and as many were queued and started")
