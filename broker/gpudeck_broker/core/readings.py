@@ -3,6 +3,7 @@
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck.version import __version__
 from gpudeck.wire.agent import Heartbeat
+from gpudeck.wire.readings import CardReading
 from gpudeck_broker.core.attempts import peak
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Worker
@@ -45,8 +46,12 @@ def worker_warnings(worker: Worker) -> list[str]:
 
 def new_flags(worker: Worker) -> list[tuple[Attempt, str]]:
     """Attempts that misbehave and have not been flagged for it."""
+    seen_on: dict[str | None, list[CardReading]] = {}
+    for card in worker.reading.cards:
+        for process in card.processes:
+            seen_on.setdefault(process.attempt, []).append(card)
     live = (a for a in worker.attempts.values() if not a.given_up)
-    found = ((attempt, _misbehaviour(worker, attempt)) for attempt in live)
+    found = ((attempt, _misbehaviour(attempt, seen_on.get(attempt.key, []))) for attempt in live)
     return [(attempt, text) for attempt, text in found if text and text != attempt.job.warning]
 
 
@@ -58,10 +63,10 @@ def flag(cluster: Cluster, flags: list[tuple[Attempt, str]]) -> None:
             cluster.emit("job_warning", attempt.job, source="worker", warning=text)
 
 
-def _misbehaviour(worker: Worker, attempt: Attempt) -> str | None:
+def _misbehaviour(attempt: Attempt, seen_on: list[CardReading]) -> str | None:
     claim = attempt.claim
-    for card in worker.reading.cards:
-        if card.uuid not in claim.cards and any(p.attempt == attempt.key for p in card.processes):
+    for card in seen_on:
+        if card.uuid not in claim.cards:
             given = ",".join(map(str, claim.gpu_indices)) or "none"
             return f"It uses card {card.index}, which it was not given (it has: {given})."
     over = (attempt.peak_vram_gb or 0) > claim.vram_gb + VRAM_SLACK_GB

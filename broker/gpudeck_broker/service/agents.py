@@ -16,7 +16,7 @@ from gpudeck_broker.service.access import check_host
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.sessions import Session
 
-_HEARTBEATS_PER_S = 100
+_HEARTBEATS_PER_S = 70
 _SHORTEST_HEARTBEAT_S = 2
 _RETRY_DISK_S = 1
 
@@ -31,8 +31,14 @@ async def heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
         cluster = await writer.readable()
     if worker := cluster.workers.get(beat.host):
         await _take_readings(broker, cluster, worker, beat)
-    interval_s = max(_SHORTEST_HEARTBEAT_S, len(broker.sessions) / _HEARTBEATS_PER_S)
-    return Welcome(version=__version__, heartbeat_s=min(interval_s, stale_after_s / 3))
+    interval_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
+    return Welcome(version=__version__, heartbeat_s=interval_s)
+
+
+def heartbeat_interval_s(hosts: int, stale_after_s: float) -> float:
+    """Readings are a large fleet's main cost. One lost heartbeat still leaves a host online."""
+    usual_s = min(_SHORTEST_HEARTBEAT_S, stale_after_s / 3)
+    return max(usual_s, min(hosts / _HEARTBEATS_PER_S, stale_after_s * 0.45))
 
 
 async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:

@@ -1,6 +1,7 @@
 """The live stream. A viewer is owed ids, not messages, so a slow one just skips states."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,10 +21,9 @@ from gpudeck_broker.service.views.workers import WorkerViews, hosts_in
 from gpudeck_broker.service.writer import Writer
 
 ROWS_PER_UPDATE = 1000
-_PAUSE_S = 0.05
-# Readings alone are sent in batches: a large fleet's would wake each viewer many times a second.
-_GATHER_A_HOST_S = 0.02
-_LONGEST_GATHER_S = 1.0
+# The larger the fleet, the longer changes are gathered, and readings alone longer still.
+_LEAST_PAUSE_S, _PAUSE_A_HOST_S, _LONGEST_PAUSE_S = 0.05, 0.001, 0.5
+_GATHER_A_HOST_S, _LONGEST_GATHER_S = 0.02, 1.0
 _READINGS = "readings"
 # Further behind than this, a viewer is better served by a new snapshot.
 _MOST_OWED = 300_000
@@ -105,12 +105,14 @@ class Stream:
             self._drop(viewer)
 
     async def _pause(self, viewer: _Viewer) -> None:
-        await asyncio.sleep(_PAUSE_S)
+        pause_s = min(_LONGEST_PAUSE_S, max(_LEAST_PAUSE_S, _PAUSE_A_HOST_S * self._host_count))
+        # Viewers wake together, so that a worker is encoded once for them all.
+        await asyncio.sleep(pause_s - time.monotonic() % pause_s)
         gather_s = min(_LONGEST_GATHER_S, _GATHER_A_HOST_S * self._host_count)
         if not viewer.has_news and not viewer.dropped:
             await self._bells.wait(gather_s, self)
         if not viewer.is_owed and not viewer.dropped:
-            await self._bells.wait(KEEPALIVE_S - gather_s, self, _READINGS)
+            await self._bells.wait(KEEPALIVE_S - gather_s - pause_s, self, _READINGS)
 
     def _join(self, cluster: Cluster) -> _Viewer:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]

@@ -7,6 +7,7 @@ import pytest
 
 from gpudeck import JobRequest, Refused
 from gpudeck.wire.agent import AttemptReport, Claim, Report
+from gpudeck_broker.service.agents import heartbeat_interval_s
 from tests.support.waiting import until
 
 
@@ -238,3 +239,10 @@ def test_an_unreachable_job_is_among_those_with_a_warning(broker):
     broker.let_pass(20)
     until(lambda: state_of(broker, "a") == "stale")
     assert [job.id for job in broker.client.jobs(warnings_only=True).jobs] == [running.id]
+
+
+@pytest.mark.parametrize("stale_after_s", [3, 15, 120])
+def test_a_larger_fleet_beats_less_often_and_may_still_lose_a_beat(stale_after_s):
+    intervals = [heartbeat_interval_s(hosts, stale_after_s) for hosts in (1, 50, 500, 50_000)]
+    assert intervals == sorted(intervals)
+    assert intervals[0] < intervals[-1] < stale_after_s / 2
