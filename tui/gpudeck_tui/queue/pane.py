@@ -22,6 +22,8 @@ from gpudeck_tui.widgets.prompt import Ask, Prompt
 
 _ARRANGED_AT_ONCE = 1500
 _ECHO_S = 0.03
+# A key takes several turns of the event loop; with no pause, each would wait for a step.
+_BETWEEN_STEPS_S = 0.001
 """Time for the key that was pressed to be drawn first."""
 _TYPING_PAUSE_S = 0.2
 _PAGES_AT_A_TIME = 30
@@ -195,7 +197,7 @@ the members that pass the filter."""
     async def _finish_arranging(self, steps: Iterator[None]) -> None:
         await asyncio.sleep(_ECHO_S)
         for _ in steps:
-            await asyncio.sleep(0)
+            await asyncio.sleep(_BETWEEN_STEPS_S)
         self._moved()
 
     @work(group="history", exclusive=True)
