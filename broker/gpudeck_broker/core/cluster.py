@@ -36,7 +36,7 @@ class Cluster:
         # The attempts of a deleted worker may still run, and are reopened if it returns.
         ended = (a for a in stored.recent_attempts if a.reason != Ending.WORKER_GIVEN_UP)
         self.closed_keys = dict.fromkeys(attempt.key for attempt in ended)
-        self.workers = {worker.host: worker for worker in stored.workers}
+        self.workers: dict[str, Worker] = {}
         self.tokens = {token.digest: token for token in stored.tokens}
         self.receipts: dict[tuple[str, str], Receipt] = {}
 

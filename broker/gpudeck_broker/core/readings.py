@@ -7,6 +7,7 @@ from gpudeck.wire.readings import CardReading
 from gpudeck_broker.core.attempts import peak
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Worker
+from gpudeck_broker.core.scheduling import budgets_stay
 
 CLOCK_SKEW_S = 60
 # A CUDA context alone takes a few hundred MB that nobody thinks of asking for.
@@ -15,19 +16,20 @@ VRAM_SLACK_GB = 0.5
 
 def take_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
     """Returns whether the room on this host may have changed."""
-    worker.reading, worker.last_heartbeat = beat.reading, cluster.now
+    doubted = cluster.suspects.doubts(worker.host, cluster.now)
+    changed = doubted != worker.doubted or not budgets_stay(worker.reading, beat.reading)
+    worker.reading, worker.last_heartbeat, worker.doubted = beat.reading, cluster.now, doubted
     for usage in beat.usage:
         if attempt := worker.attempts.get(usage.key):
             attempt.usage, attempt.usage_at = usage, cluster.now
             attempt.peak_vram_gb = peak(attempt.peak_vram_gb, usage.vram_gb)
             attempt.peak_ram_gb = peak(attempt.peak_ram_gb, usage.ram_gb)
-    worker.doubted = cluster.suspects.doubts(worker.host, cluster.now)
     skew = beat.clock - cluster.now
     worker.warnings.pop("clock", None)
     if abs(skew) > CLOCK_SKEW_S:
         gap, side = format_duration(min(abs(skew), 1e10)), "ahead of" if skew > 0 else "behind"
         worker.warnings["clock"] = f"Its clock is {gap} {side} the broker's; jobs are not affected."
-    return cluster.scheduler.worker_changed(worker.host)
+    return changed and cluster.scheduler.worker_changed(worker.host)
 
 
 def worker_warnings(worker: Worker) -> list[str]:

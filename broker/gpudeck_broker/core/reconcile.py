@@ -113,7 +113,7 @@ def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
         cluster.touch_attempt(attempt)
     if _just_started(attempt, item):
         attempts.mark_started(cluster, attempt, item.started_ago_s or 0, item.pid)
-        cluster.scheduler.worker_changed(attempt.host)
+        cluster.scheduler.running(attempt)
     if item.end:
         attempts.end_attempt(cluster, attempt, item.end)
 

@@ -1,6 +1,12 @@
 """Which job starts where, and when. docs/scheduling.md has the rules."""
 
-from gpudeck_broker.core.scheduling.budget import CardBudget, HostBudget, card_budgets, host_budget
+from gpudeck_broker.core.scheduling.budget import (
+    CardBudget,
+    HostBudget,
+    budgets_stay,
+    card_budgets,
+    host_budget,
+)
 from gpudeck_broker.core.scheduling.forecast import Forecast
 from gpudeck_broker.core.scheduling.placement import Placement
 from gpudeck_broker.core.scheduling.policy import Policy
@@ -15,6 +21,7 @@ __all__ = [
     "Planned",
     "Policy",
     "Scheduler",
+    "budgets_stay",
     "card_budgets",
     "host_budget",
 ]

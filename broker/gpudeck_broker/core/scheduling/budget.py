@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import CardProcess, CardReading
+from gpudeck.wire.readings import CardProcess, CardReading, HostReading
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.core.scheduling.policy import Policy
+
+_NO_LOAD = dict.fromkeys(("utilization", "temperature_c", "power_w"))
 
 
 @dataclass(slots=True)
@@ -69,6 +71,19 @@ def card_budgets(worker: Worker, policy: Policy) -> list[CardBudget]:
     return [
         _budget(card, worker, claims, given.get(card.uuid, {}), policy)
         for card in worker.reading.cards
+    ]
+
+
+def budgets_stay(old: HostReading, new: HostReading) -> bool:
+    """Whether the readings differ in load and heat alone, as most do."""
+    unified = any(card.unified for card in new.cards)  # then the jobs' RAM counts too
+    return not unified and old.gpu_fault == new.gpu_fault and _memory(old) == _memory(new)
+
+
+def _memory(reading: HostReading) -> list[object]:
+    return [
+        vars(card) | _NO_LOAD | {"processes": list(map(vars, card.processes))}
+        for card in reading.cards
     ]
 
 

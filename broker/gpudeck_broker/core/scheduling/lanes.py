@@ -88,8 +88,9 @@ class Lane:
             for entry in batch:
                 insort(self.entries, entry)
         else:
-            self.entries += batch
-            self.entries.sort()
+            batch.sort()
+            later = slice(self.position(batch[0]), None)
+            self.entries[later] = sorted(self.entries[later] + batch)
         for entry in batch:
             if (array_id := entry[2].array_id) is not None:
                 self.members[array_id] += 1

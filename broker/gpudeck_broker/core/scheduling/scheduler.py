@@ -16,7 +16,12 @@ from gpudeck_broker.core.scheduling.policy import Policy
 from gpudeck_broker.core.scheduling.preemption import Preemption
 from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.scheduling.rounds import Round
-from gpudeck_broker.core.scheduling.survey import room_of, room_with, room_without
+from gpudeck_broker.core.scheduling.survey import (
+    room_of,
+    room_once_started,
+    room_with,
+    room_without,
+)
 from gpudeck_broker.core.shape import Shape
 
 
@@ -63,6 +68,10 @@ class Scheduler:
         if attempt.job.spec.request.preemptible:
             self._preemption.candidates[attempt.key] = attempt
         self._amend(attempt, room_with)
+
+    def running(self, attempt: Attempt) -> None:
+        """Its process has begun."""
+        self._amend(attempt, room_once_started)
 
     def ended(self, attempt: Attempt, now: float) -> None:
         if tenancy := self._tenancies.pop(attempt.key, None):
@@ -120,8 +129,9 @@ class Scheduler:
         return Forecast(self._board, now, blocked)
 
     def _amend(self, attempt: Attempt, change: Callable[[Room, Attempt], Room | None]) -> None:
-        room = self._board.fleet.rooms.get(attempt.host)
-        if room and (amended := change(room, attempt)):
+        if (room := self._board.fleet.rooms.get(attempt.host)) is None:
+            return
+        if amended := change(room, attempt):
             self._board.fleet.put(amended)
         else:
             self.worker_changed(attempt.host)

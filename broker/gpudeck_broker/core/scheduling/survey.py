@@ -35,7 +35,8 @@ def room_of(worker: Worker, policy: Policy) -> Room:
 
 def room_with(room: Room, attempt: Attempt) -> Room | None:
     """What `room_of` would give now that the attempt has come. None if only that can tell."""
-    if not _adds_up(room, attempt) or any(hold.attempt is attempt for hold in room.holds):
+    unseen = room.seen is not None and attempt.key not in room.seen
+    if not unseen or any(hold.attempt is attempt for hold in room.holds):
         return None
     claim, given = attempt.claim, set(attempt.claim.cards)
     cards = [at for at, card in enumerate(room.frame.cards) if card.uuid in given]
@@ -45,14 +46,14 @@ def room_with(room: Room, attempt: Attempt) -> Room | None:
     return room.copy().add(Hold(claim.cpus, claim.ram_gb, *who, cards, locks, charges))
 
 
+def room_once_started(room: Room, attempt: Attempt) -> Room | None:
+    """A start matters only in Slurm, and where readings cannot tell attempts apart."""
+    return None if room.seen is None or room.frame.site.slurm else room
+
+
 def room_without(room: Room, attempt: Attempt) -> Room | None:
     hold = next((hold for hold in room.holds if hold.attempt is attempt), None)
-    return room.copy().remove(hold) if hold and _adds_up(room, attempt) else None
-
-
-def _adds_up(room: Room, attempt: Attempt) -> bool:
-    """Whether the attempt takes just what it claims, and changes nothing else in the budgets."""
-    return room.seen is not None and attempt.key not in room.seen
+    return room.copy().remove(hold) if hold and room.seen is not None else None
 
 
 def _frame(worker: Worker, budgets: list[CardBudget]) -> Frame:
