@@ -15,6 +15,9 @@ from gpudeck_broker.service import chores
 from gpudeck_broker.service.broker import Broker
 
 _BACKLOG = 4096
+# libuv accepts one connection on each socket in a turn of the loop. After a restart a thousand
+# wait, and the turns are long.
+_DOORS = 16
 # Longer than any client keeps an idle connection, so that it never closes under a request.
 _KEEP_ALIVE_S = 120
 
@@ -58,7 +61,7 @@ class Server(uvicorn.Server):
     async def serve_on(self, listener: socket.socket, ready: Callable[[], None]) -> None:
         async with chores.running(self._broker):
             ready()
-            await self.serve([listener])
+            await self.serve([listener, *(listener.dup() for _ in range(_DOORS - 1))])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await chores.stop(self._broker)

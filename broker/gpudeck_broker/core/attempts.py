@@ -41,7 +41,7 @@ def dispatch(cluster: Cluster, job: Job, placement: Placement) -> Attempt:
         vram_reserved_gb=placement.vram_reserved_gb,
         offered=False,
     )
-    move(cluster, job, State.ASSIGNED)
+    move(cluster, [job], State.ASSIGNED)
     job.live, job.worker, job.gpu_indices = attempt, attempt.host, tuple(attempt.claim.gpu_indices)
     if not job.attempt:
         job.warning = None  # all that it can say so far is that no worker could run it
@@ -66,7 +66,7 @@ def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | No
     cluster.touch_attempt(attempt)
     if job.live is attempt:
         attempt.state = State.RUNNING
-        move(cluster, job, State.RUNNING)
+        move(cluster, [job], State.RUNNING)
         job.started_at = attempt.started_at
         cluster.emit("job_started", job, source="worker", worker=attempt.host, pid=pid)
 
@@ -168,7 +168,7 @@ def _move_on(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
 
 
 def _requeue(cluster: Cluster, job: Job, step: Requeue, fate: Fate) -> None:
-    move(cluster, job, State.QUEUED)
+    move(cluster, [job], State.QUEUED)
     cluster.emit("job_requeued", job, attempt=job.attempt, why=step.why, reason=fate.reason)
     job.attempt += 1
     job.preemptions += fate.state is State.PREEMPTED

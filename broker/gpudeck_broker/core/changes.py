@@ -9,7 +9,7 @@ from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Spec,
 
 @dataclass
 class Changes:
-    """One transaction. Nothing that it names is modified while it is being committed."""
+    """One transaction. While it is being committed, only readings change in what it names."""
 
     specs: list[Spec] = field(default_factory=list)
     new_jobs: dict[int, Job] = field(default_factory=dict)

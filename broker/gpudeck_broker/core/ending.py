@@ -74,8 +74,8 @@ def _close(cluster: Cluster, jobs: Sequence[Job], fate: Fate) -> None:
         for job in queued:
             # The attempt that it was waiting to make will not happen.
             job.attempt = max(0, job.attempt - 1)
+    move(cluster, jobs, fate.state)
     for job in jobs:
-        move(cluster, job, fate.state)
         job.held, job.reason, job.detail = False, fate.reason, fate.detail
         if fate.cause_id is not None:
             job.cause_id, job.warning = fate.cause_id, fate.detail

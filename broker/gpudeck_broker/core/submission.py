@@ -1,38 +1,44 @@
 """Turns a draft that has passed the preflight into queued jobs, or into their new spec."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from gpudeck.wire.state import State
 from gpudeck_broker.core import readiness
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.ending import emit_each, finish
+from gpudeck_broker.core.ending import Fate, emit_each, finish
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Array, Job, Spec
 from gpudeck_broker.core.parents import doom
 
+JOBS_PER_PART = 5000
+
 
 def submit(cluster: Cluster, draft: Draft) -> list[Job]:
+    return [job for part in submit_in_parts(cluster, draft) for job in part]
+
+
+def submit_in_parts(cluster: Cluster, draft: Draft) -> Iterator[list[Job]]:
+    """Between two parts the cluster may be read, but not changed."""
     spec = _store_spec(cluster, draft.spec, cluster.nonce())
     first, size = cluster.next_job_id, len(draft.indices)
-    array_id, array_size = (first, size) if draft.is_array else (None, None)
-    now, held, warning = cluster.now, spec.request.hold, " ".join(draft.lasting_warnings()) or None
-    jobs = [
-        Job(job_id, spec, now, State.QUEUED, array_id, index, array_size, held, warning=warning)
-        for job_id, index in enumerate(draft.indices, first)
-    ]
-    by_id = {job.id: job for job in jobs}
     cluster.next_job_id += size
-    cluster.jobs.update(by_id)
-    cluster.changes.new_jobs.update(by_id)
     cluster.state_counts[State.QUEUED] += size
     if draft.is_array:
         cluster.arrays[first] = Array(first, size, Counter({State.QUEUED: size}))
+    fate = doom(spec.request, draft.parents)
+    unmade = _jobs(draft, spec, first, cluster.now)
+    facts = {"owner": spec.owner, "priority": spec.priority}
     origin = {"rerun_of": draft.rerun_of} if draft.rerun_of else {}
-    emit_each(cluster, "job_submitted", jobs, owner=spec.owner, priority=spec.priority, **origin)
-    _file(cluster, jobs, draft)
-    return jobs
+    jobs: list[Job] = []
+    while part := _enter(cluster, islice(unmade, None if fate else JOBS_PER_PART)):
+        jobs += part
+        if len(jobs) == size:
+            emit_each(cluster, "job_submitted", jobs, **facts, **origin)
+        _file(cluster, part, fate)
+        yield part
 
 
 def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]) -> None:
@@ -49,7 +55,7 @@ def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[s
             job.adjustments = replace(NO_ADJUSTMENTS, resume_on=resume_on, vram_gb=vram_gb)
         cluster.touch(job)
     emit_each(cluster, "job_edited", jobs, fields=list(fields))
-    _file(cluster, jobs, draft)
+    _file(cluster, jobs, doom(spec.request, draft.parents))
 
 
 def _store_spec(cluster: Cluster, draft: Spec, nonce: str) -> Spec:
@@ -59,8 +65,22 @@ def _store_spec(cluster: Cluster, draft: Spec, nonce: str) -> Spec:
     return spec
 
 
-def _file(cluster: Cluster, jobs: Sequence[Job], draft: Draft) -> None:
-    if fate := doom(draft.spec.request, draft.parents):
+def _jobs(draft: Draft, spec: Spec, first: int, now: float) -> Iterator[Job]:
+    array_id, size = (first, len(draft.indices)) if draft.is_array else (None, None)
+    held, warning = spec.request.hold, " ".join(draft.lasting_warnings()) or None
+    for job_id, index in enumerate(draft.indices, first):
+        yield Job(job_id, spec, now, State.QUEUED, array_id, index, size, held, warning=warning)
+
+
+def _enter(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:
+    by_id = {job.id: job for job in jobs}
+    cluster.jobs.update(by_id)
+    cluster.changes.new_jobs.update(by_id)
+    return list(by_id.values())
+
+
+def _file(cluster: Cluster, jobs: Sequence[Job], fate: Fate | None) -> None:
+    if fate:
         finish(cluster, jobs, fate)
     else:
         readiness.admit(cluster, jobs)

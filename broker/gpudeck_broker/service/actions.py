@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from gpudeck.errors import Refused
@@ -20,7 +21,7 @@ from gpudeck_broker.service.stopwatch import Stopwatch
 from gpudeck_broker.service.views.encoding import View
 
 # Other requests get their turn between the commits of a large action.
-_JOBS_PER_COMMIT, _PAUSE_S = 2000, 0.01
+_JOBS_PER_COMMIT, _PAUSE_S = 5000, 0.01
 
 
 async def act(
@@ -57,10 +58,11 @@ async def bulk(broker: Broker, caller: Caller, action: Action, selection: Select
         return tally.outcome()
     # Those that would start next go last, lest stopping them make room for the rest.
     jobs = jobs if action == "release" else jobs[::-1]
-    for at in range(0, len(jobs), _JOBS_PER_COMMIT):
-        some = jobs[at : at + _JOBS_PER_COMMIT]
-        await broker.writer.write(partial(_act_on, caller, action, some, selection.reason, tally))
-        await asyncio.sleep(_PAUSE_S if len(some) == _JOBS_PER_COMMIT else 0)
+    act_on = partial(_act_on, caller, action, selection.reason, tally)
+    with broker.writer.rush() if len(jobs) > _JOBS_PER_COMMIT else nullcontext():
+        for at in range(0, len(jobs), _JOBS_PER_COMMIT):
+            await asyncio.sleep(_PAUSE_S if at else 0)
+            await broker.writer.write(partial(act_on, jobs[at : at + _JOBS_PER_COMMIT]))
     return tally.outcome()
 
 
@@ -91,9 +93,9 @@ async def _stop_orphans(broker: Broker, caller: Caller, ids: list[int], tally: T
 def _act_on(
     caller: Caller,
     action: str,
-    jobs: Sequence[Job],
     reason: str | None,
     tally: Tally,
+    jobs: Sequence[Job],
     cluster: Cluster,
 ) -> None:
     jobs = _permitted(caller, action, [cluster.find(job.id) or job for job in jobs], tally)

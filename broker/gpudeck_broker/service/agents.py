@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from zlib import crc32
 
 from gpudeck.errors import Refused
 from gpudeck.units import GIB
@@ -24,21 +25,29 @@ _RETRY_DISK_S = 1
 async def heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
     """Most change nothing that is stored, and so wait for no commit."""
     writer, stale_after_s = broker.writer, broker.config.broker.stale_after_s
-    broker.sessions.greet(writer.peek(), beat, stale_after_s)
-    cluster = await writer.readable()
+    broker.sessions.greet(cluster := writer.peek(), beat, stale_after_s)
     if workers.needs_commit(cluster.workers.get(beat.host), beat):
         await writer.write(lambda cluster: workers.register(cluster, beat))
         cluster = await writer.readable()
     if worker := cluster.workers.get(beat.host):
         await _take_readings(broker, cluster, worker, beat)
-    interval_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
-    return Welcome(version=__version__, heartbeat_s=interval_s)
+    pause_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
+    if pause_s > _SHORTEST_HEARTBEAT_S:
+        pause_s = until_its_turn_s(beat.host, pause_s, time.monotonic())
+    return Welcome(version=__version__, heartbeat_s=pause_s)
 
 
 def heartbeat_interval_s(hosts: int, stale_after_s: float) -> float:
     """Readings are a large fleet's main cost. One lost heartbeat still leaves a host online."""
     usual_s = min(_SHORTEST_HEARTBEAT_S, stale_after_s / 3)
     return max(usual_s, min(hosts / _HEARTBEATS_PER_S, stale_after_s * 0.45))
+
+
+def until_its_turn_s(host: str, interval_s: float, now: float) -> float:
+    """Agents that all came back after a restart would otherwise go on beating together."""
+    turn = interval_s * crc32(host.encode()) / 2**32
+    left_s = (turn - now) % interval_s
+    return left_s if left_s > interval_s / 10 else interval_s
 
 
 async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
@@ -40,8 +41,8 @@ class Bells:
             wake(sleeper)
 
     def committed(self, cluster: Cluster, changes: Changes) -> None:
-        for job in changes.jobs.values():
-            self.ring(("job", job.id))
+        for key in self._sleepers.keys() & zip(repeat("job"), changes.jobs):
+            self.ring(key)
         for array_id in {job.array_id for job in changes.jobs.values()}:
             self.ring(("array", array_id))
         for attempt in (*changes.new_attempts.values(), *changes.attempts.values()):

@@ -9,7 +9,7 @@ from gpudeck.errors import Unreachable
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.scheduling import Forecast
-from gpudeck_broker.service.writer import Writer
+from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Forecasts:
         try:
             with suppress(Unreachable):
                 while not finished:
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(PAUSE_IN_A_RUSH_S if self._writer.rushes else 0)
                     await self._writer.readable()
                     began = time.monotonic()
                     finished = forecast.advance()

@@ -1,5 +1,6 @@
 """Questions for agents, and their answers for a short while."""
 
+import asyncio
 import os
 import time
 from collections import OrderedDict
@@ -14,6 +15,8 @@ PATIENCE_S = 1.5
 _FOUND_KEPT_S, _MISSING_KEPT_S, _OTHER_KEPT_S = 60, 0.5, 10
 _RESEND_AFTER_S = 0.5
 _QUESTIONS_KEPT = 200
+# Hundreds of answers at once would keep every other request waiting.
+_HOSTS_PER_WAVE, _WAVE_S = 50, 0.02
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +41,11 @@ class Probes:
         asked: dict[str, _Asked] = {}
         for probe, hosts in questions:
             asked |= self._pose(probe, hosts, patience_s)
+        unsent = (host for host, item in asked.items() if not item.sent_at)
+        for count, host in enumerate(unsent):
+            if count and count % _HOSTS_PER_WAVE == 0:
+                await asyncio.sleep(_WAVE_S)
+            self._bells.ring(("host", host))
         for item in [item for item in asked.values() if item.result is None]:
             if item.result is None and (left_s := item.deadline - time.monotonic()) > 0:
                 await self._bells.wait(left_s, item)
@@ -69,7 +77,6 @@ class Probes:
             for host in unasked:
                 item = known[host] = _Asked(probe, now + patience_s, now + _OTHER_KEPT_S)
                 self._open.setdefault(host, {})[probe.id] = item
-                self._bells.ring(("host", host))
         return {host: known[host] for host in hosts}
 
     def _answers_to(self, probe: Probe) -> dict[str, _Asked]:

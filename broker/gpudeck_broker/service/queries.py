@@ -19,6 +19,7 @@ from gpudeck_broker.core.preflight import hold_back
 from gpudeck_broker.core.scheduling import Forecast
 from gpudeck_broker.service import timings
 from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.threads import promptly
 from gpudeck_broker.service.views.encoding import View, encode
 from gpudeck_broker.service.views.jobs import array_view, attempt_view, job_view, seconds_until
 from gpudeck_broker.store import JobFilter
@@ -58,7 +59,7 @@ async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tu
     total = _known_total(cluster, wanted, broker.writer.next_saved_id)
     jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
     if jobs is None or total is None:
-        jobs, total = await asyncio.to_thread(broker.history.page, wanted, limit, offset, total)
+        jobs, total = await promptly(broker.history.page, wanted, limit, offset, total)
     return await _list(broker, jobs), total
 
 

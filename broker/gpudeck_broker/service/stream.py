@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from itertools import islice
 
 from msgspec import Raw
@@ -18,14 +18,14 @@ from gpudeck_broker.service.bells import Bells
 from gpudeck_broker.service.views.encoding import View, encode, moment
 from gpudeck_broker.service.views.jobs import array_view, row_view
 from gpudeck_broker.service.views.workers import WorkerViews, hosts_in
-from gpudeck_broker.service.writer import Writer
+from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
 
 ROWS_PER_UPDATE = 1000
 # The larger the fleet, the longer changes are gathered, and readings alone longer still.
 _LEAST_PAUSE_S, _PAUSE_A_HOST_S, _LONGEST_PAUSE_S = 0.05, 0.001, 0.5
 _GATHER_A_HOST_S, _LONGEST_GATHER_S = 0.02, 1.0
 _READINGS = "readings"
-# Further behind than this, a viewer is better served by a new snapshot.
+# Further behind than this and the whole queue, a viewer is better served by a new snapshot.
 _MOST_OWED = 300_000
 _MOST_ENDED_ROWS = 20_000
 
@@ -34,9 +34,9 @@ _MOST_ENDED_ROWS = 20_000
 class _Viewer:
     hosts: set[str]
     jobs: dict[int, Job]
-    backlog: deque[Iterator[Job]] = field(default_factory=deque)
-    """The queue at the snapshot, and large arrays since: sent when nothing else is owed."""
-    loading: bool = True
+    backlog: deque[Job]
+    """The queue at the snapshot, and large changes since: sent when nothing else is owed."""
+    left_to_load: int
     dropped: bool = False
     has_news: bool = False
     """More than readings has changed since its last update."""
@@ -47,12 +47,15 @@ class _Viewer:
 
     def take_jobs(self, most: int) -> list[Job]:
         jobs = [self.jobs.pop(job_id) for job_id in list(islice(self.jobs, most))]
-        while self.backlog and len(jobs) < most:
-            jobs += islice(self.backlog[0], most - len(jobs))
-            if len(jobs) < most:
-                self.backlog.popleft()
-                self.loading = False
-        return jobs
+        more = min(most - len(jobs), len(self.backlog))
+        self.left_to_load -= more
+        return jobs + [self.backlog.popleft() for _ in range(more)]
+
+    def owe(self, jobs: dict[int, Job]) -> None:
+        if len(jobs) > ROWS_PER_UPDATE:
+            self.backlog.extend(jobs.values())
+        else:
+            self.jobs |= jobs
 
 
 class Stream:
@@ -71,7 +74,9 @@ class Stream:
                 extra = {"seq": seq, "caller": None if seq else caller}
                 yield await self._next_update(viewer, most, extra)
                 most, seq = ROWS_PER_UPDATE, seq + 1
-                if not viewer.jobs and not viewer.backlog:
+                if self._writer.rushes:
+                    await _with_the_others(PAUSE_IN_A_RUSH_S)
+                elif not viewer.jobs and not viewer.backlog:
                     await self._pause(viewer)
         finally:
             self._drop(viewer)
@@ -87,16 +92,13 @@ class Stream:
             return
         for job_id in changes.jobs:
             self._rows.pop(job_id, None)
-        hosts, many = hosts_in(changes), len(changes.new_jobs) > ROWS_PER_UPDATE
+        hosts = hosts_in(changes)
         for viewer in list(self._viewers):
             viewer.has_news |= bool(hosts or changes.jobs or changes.new_jobs)
             viewer.hosts |= hosts
-            viewer.jobs |= changes.jobs
-            if many:
-                viewer.backlog.append(iter(changes.new_jobs.values()))
-            else:
-                viewer.jobs |= changes.new_jobs
-            if len(viewer.jobs) > _MOST_OWED:
+            viewer.owe(changes.jobs)
+            viewer.owe(changes.new_jobs)
+            if len(viewer.jobs) + len(viewer.backlog) > len(cluster.jobs) + _MOST_OWED:
                 self._drop(viewer)
         self._bells.ring(self)
 
@@ -106,8 +108,7 @@ class Stream:
 
     async def _pause(self, viewer: _Viewer) -> None:
         pause_s = min(_LONGEST_PAUSE_S, max(_LEAST_PAUSE_S, _PAUSE_A_HOST_S * self._host_count))
-        # Viewers wake together, so that a worker is encoded once for them all.
-        await asyncio.sleep(pause_s - time.monotonic() % pause_s)
+        await _with_the_others(pause_s)
         gather_s = min(_LONGEST_GATHER_S, _GATHER_A_HOST_S * self._host_count)
         if not viewer.has_news and not viewer.dropped:
             await self._bells.wait(gather_s, self)
@@ -117,8 +118,9 @@ class Stream:
     def _join(self, cluster: Cluster) -> _Viewer:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]
         running = [a.job for a in cluster.attempts.values() if not a.given_up]
-        viewer = _Viewer(set(cluster.workers), {job.id: job for job in (*recent, *running)})
-        viewer.backlog.append(iter([job for job in cluster.jobs.values() if not job.live]))
+        first = {job.id: job for job in (*recent, *running)}
+        queue = deque([job for job in cluster.jobs.values() if not job.live])
+        viewer = _Viewer(set(cluster.workers), first, queue, len(queue))
         self._viewers.add(viewer)
         return viewer
 
@@ -145,7 +147,7 @@ class Stream:
         arrays = (cluster.arrays.get(n) for n in {job.array_id for job in jobs} if n is not None)
         return {
             "now": moment(cluster.now),
-            "loading": viewer.loading,
+            "loading": viewer.left_to_load > 0,
             "jobs": [self._row(cluster, job) for job in jobs],
             "arrays": [array_view(cluster, array, None) for array in arrays if array],
             "workers": [self._workers.encoded(cluster, h) for h in hosts if h in cluster.workers],
@@ -159,3 +161,8 @@ class Stream:
                 self._rows.clear()
             self._rows[job.id] = Raw(encode(row_view(job)))
         return self._rows[job.id]
+
+
+async def _with_the_others(period_s: float) -> None:
+    """Viewers wake together, so that a worker is encoded once for them all."""
+    await asyncio.sleep(period_s - time.monotonic() % period_s)

@@ -23,7 +23,7 @@ from gpudeck_broker.service.stopwatch import Stopwatch
 from gpudeck_broker.service.views.encoding import View
 
 # Storing this many takes long enough that readers should not wait for it.
-_LARGE_ARRAY = 2000
+_LARGE_ARRAY = min(2000, submission.JOBS_PER_PART)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +90,16 @@ async def dry_run(broker: Broker, draft: Draft, watch: Stopwatch) -> Preflight:
 
 
 async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: Stopwatch) -> Queued:
-    def change(cluster: Cluster) -> Queued:
+    async def change(cluster: Cluster) -> Queued:
         if ticket and (receipt := ticket.redeemed(cluster)):
             return Queued(receipt.first_job_id, receipt.warnings)
         check(broker, cluster, draft)
         watch.lap("match")
         draft.spec.timings = watch.stages()
-        first = submission.submit(cluster, draft)[0]
+        parts = submission.submit_in_parts(cluster, draft)
+        first = next(parts)[0]
+        for _ in parts:
+            await asyncio.sleep(0)
         first.spec.memo[LATE_TIMINGS] = watch.laps_ms
         queued = Queued(first.id, draft.messages("warning"))
         if ticket:
@@ -104,7 +107,7 @@ async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: St
         return queued
 
     broker.logs.check()
-    queued = await broker.writer.write(change, alone=len(draft.indices) >= _LARGE_ARRAY)
+    queued = await broker.writer.add_jobs(change, many=len(draft.indices) >= _LARGE_ARRAY)
     watch.lap("commit")
     return queued
 

@@ -12,6 +12,7 @@ from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.service.series import Point, Series, as_sample, mean, mean_of
+from gpudeck_broker.service.threads import promptly
 from gpudeck_broker.service.writer import Writer
 
 _IDLE_PERCENT = 2
@@ -65,15 +66,9 @@ class Telemetry:
         return (track and track.cards.get(uuid)) or CardTrack()
 
     async def of_attempt(self, key: str) -> list[Sample]:
-        track = self._attempts.get(key)
-        if track is None:
-            return await asyncio.to_thread(self._history.attempt_samples, key)
-        if not track.joined:
-            earlier = await asyncio.to_thread(self._history.attempt_samples, key)
-            if earlier and not track.joined:
-                track.series = Series([*earlier, *track.series.samples()])
-            track.joined = True
-        return track.series.samples()
+        if key in self._attempts:
+            return (await self._joined([key]))[key]
+        return (await promptly(self._history.attempt_samples, [key])).get(key, [])
 
     async def of_worker(self, host: str, since: float | None, until: float | None) -> list[Sample]:
         stored = await asyncio.to_thread(self._history.worker_samples, host, since, until)
@@ -86,7 +81,7 @@ class Telemetry:
         now = float("inf") if everything else self._writer.clock()
         due = (key for key, track in self._attempts.items() if track.save_at <= now)
         keys = list(islice(due, None if everything else _ATTEMPTS_PER_SAVE))
-        series = {key: await self.of_attempt(key) for key in keys}
+        series = await self._joined(keys)
         hosts = {
             host: samples
             for host, track in self._hosts.items()
@@ -111,6 +106,16 @@ class Telemetry:
 
     def reset(self) -> None:
         """Readings stay true."""
+
+    async def _joined(self, keys: list[str]) -> dict[str, list[Sample]]:
+        tracks = {key: self._attempts[key] for key in keys}
+        if new := [key for key, track in tracks.items() if not track.joined]:
+            stored = await promptly(self._history.attempt_samples, new)
+            for key, track in tracks.items():
+                if key in stored and not track.joined:
+                    track.series = Series([*stored[key], *track.series.samples()])
+                track.joined = True
+        return {key: track.series.samples() for key, track in tracks.items()}
 
     def _record_attempt(self, attempt: Attempt, usage: AttemptUsage, now: float) -> None:
         if attempt.key not in self._attempts:

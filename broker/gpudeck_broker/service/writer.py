@@ -7,16 +7,19 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from inspect import iscoroutine
+from typing import Any, Protocol, TypeVar, cast
 
 from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck_broker.core import attempts
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.service.bells import wake
+from gpudeck_broker.service.threads import promptly
 from gpudeck_broker.store import Database, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ _TRUSTED_FOR_S = 2.5
 # On a large fleet, changes share a pass, so that passes leave most of the time to requests.
 _SLOW_PASS_S, _LONG_QUEUE = 0.002, 1000
 _REST_PER_PASS, _LONGEST_REST_S = 15, 0.25
+PAUSE_IN_A_RUSH_S = 1.5
 
 
 class Listener(Protocol):
@@ -62,6 +66,7 @@ class Writer:
         """No job from this id on is in the database yet."""
         self.trusted_until = float("inf")
         """A broker that wakes from a freeze after this may have been replaced."""
+        self.rushes = 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
         self._pending: deque[_Write] = deque()
         self._called = asyncio.Event()
@@ -89,16 +94,22 @@ class Writer:
         """Does not wait for a large array to be stored; hide ids from `next_saved_id` on."""
         return self.peek() if self._only_adding else await self.settled()
 
-    async def write(self, change: Callable[[Cluster], T], *, alone: bool = False) -> T:
-        """Returns once committed. `change` may raise a GpudeckError before it changes anything.
+    async def write(self, change: Callable[[Cluster], T]) -> T:
+        """Returns once committed. `change` may raise a GpudeckError before it changes anything."""
+        return cast(T, await self._ask(change, alone=False))
 
-        With `alone` it does nothing but add jobs, so that readers need not wait for it.
-        """
-        self.check()
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._pending.append(_Write(change, done, alone))
-        self._called.set()
-        return await done
+    async def add_jobs(self, change: Callable[[Cluster], Awaitable[T]], *, many: bool) -> T:
+        """A write that does nothing else. Only with `many` may it pause; readers then go on."""
+        return cast(T, await self._ask(change, alone=many))
+
+    @contextmanager
+    def rush(self) -> Iterator[None]:
+        """For a long series of writes. Work that can wait looks at `rushes`, and makes way."""
+        self.rushes += 1
+        try:
+            yield
+        finally:
+            self.rushes -= 1
 
     def check(self) -> None:
         if self.fault:
@@ -110,7 +121,9 @@ class Writer:
 
     async def between_commits(self, work: Callable[..., T], *args: Any) -> T:
         """Runs other work on the database's one writing connection."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+        result = await promptly(work, *args, threads=self._thread)
+        await asyncio.sleep(0)  # or a long series of short calls would keep the loop to itself
+        return result
 
     async def renew_trust(self) -> None:
         """After a stall or a freeze, asks the database whether this broker still leads."""
@@ -141,6 +154,13 @@ class Writer:
         self._thread.submit(self.database.close)
         self._thread.shutdown()
 
+    def _ask(self, change: Callable[[Cluster], Any], *, alone: bool) -> asyncio.Future[Any]:
+        self.check()
+        done = asyncio.get_running_loop().create_future()
+        self._pending.append(_Write(change, done, alone))
+        self._called.set()
+        return done
+
     def _next_batch(self) -> list[_Write]:
         if self._pending and self._pending[0].alone:
             return [self._pending.popleft()]
@@ -155,11 +175,14 @@ class Writer:
         try:
             self.check()
             cluster = self.peek()
-            for write in batch:
-                _apply(write, cluster)
-            if not alone and (wanted or cluster.changes):
-                self._schedule(cluster)
-            await self._commit(cluster, alone)
+            with self._ahead(only_adding=alone):
+                for write in batch:
+                    await _apply(write, cluster)
+                if cluster is not self.cluster:  # it was dropped during a pause
+                    raise Unreachable(self.fault or STARTING)
+                if not alone and (wanted or cluster.changes):
+                    self._schedule(cluster)
+                await self._commit(cluster)
         except Unreachable as outage:
             for write in batch:
                 write.result = outage
@@ -187,15 +210,20 @@ class Writer:
             self.want_pass()
         self._resting = self._pass_owed = False
 
-    async def _commit(self, cluster: Cluster, alone: bool) -> None:
-        if not (changes := cluster.take_changes()):
-            return
-        self._committing, self._only_adding = True, alone
+    @contextmanager
+    def _ahead(self, *, only_adding: bool) -> Iterator[None]:
+        """While memory may be ahead of the database."""
+        self._committing, self._only_adding = True, only_adding
         try:
-            await self.between_commits(self.database.commit, changes)
-            await self.renew_trust()  # or what was just stored might be answered with a 503
+            yield
         finally:
             self._committing = self._only_adding = False
+
+    async def _commit(self, cluster: Cluster) -> None:
+        if not (changes := cluster.take_changes()):
+            return
+        await promptly(self.database.commit, changes, threads=self._thread)
+        await self.renew_trust()  # or what was just stored might be answered with a 503
         if cluster is self.cluster:
             self.next_saved_id = cluster.next_job_id
             for listener in self.listeners:
@@ -217,8 +245,9 @@ class Writer:
         self._readers.clear()
 
 
-def _apply(write: _Write, cluster: Cluster) -> None:
+async def _apply(write: _Write, cluster: Cluster) -> None:
     try:
-        write.result = write.change(cluster)
+        result = write.change(cluster)
+        write.result = await result if iscoroutine(result) else result
     except GpudeckError as refusal:
         write.result = refusal

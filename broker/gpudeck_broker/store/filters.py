@@ -63,9 +63,12 @@ class JobFilter:
         if self.warnings_only:
             warned = jobs.c.warning.is_not(None)
             found.append(warned | jobs.c.id.in_(self.also_warned) if self.also_warned else warned)
-        if self.states:
-            state = _Unindexed(jobs.c.state) if found else jobs.c.state
-            found.append(state.in_(sorted(map(str, self.states))))
+        # The indexes of workers, owners and projects give ids in order within each state only.
+        named = any(name is not None for name in (self.worker, self.owner, self.project))
+        by_state = named and self.cause_id is None and self.array_id is None
+        if self.states or by_state:
+            state = _Unindexed(jobs.c.state) if found and not by_state else jobs.c.state
+            found.append(state.in_(sorted(map(str, self.states or State))))
         if self.before_id is not None:
             found.append(jobs.c.id < self.before_id)
         return found

@@ -68,17 +68,14 @@ class History:
     ) -> tuple[list[Job], int]:
         """Newest first, and how many match. Counting costs by matches, so give `total` if known."""
         conditions = wanted.conditions()
-        count = select(func.count()).select_from(jobs).where(*conditions)
         query = select(jobs).where(*conditions).order_by(jobs.c.id.desc())
-        if total is None:
-            query = query.add_columns(count.correlate(None).scalar_subquery())
         with self._reading() as connection:
             found = connection.execute(query.limit(limit).offset(offset)).all()
-            if total is None and found:
-                total = found[0][-1]
-            elif total is None and (offset or not limit):
-                total = connection.scalar(count)
-            return self._jobs(connection, found), total or 0
+            page, seen = self._jobs(connection, found), offset + len(found) if found else 0
+            if total is None and (len(found) == limit or (offset and not found)):
+                count = select(func.count()).select_from(jobs).where(*conditions)
+                total = max(connection.scalar(count) or 0, seen)
+        return page, seen if total is None else total
 
     def state_counts(self) -> Counter[State]:
         with self._reading() as connection:
@@ -145,9 +142,12 @@ class History:
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
         return [rows.read_receipt(row) for row in self._all(query)]
 
-    def attempt_samples(self, key: str) -> list[Sample]:
-        found = self._all(select(attempt_samples.c.series).filter_by(key=key))
-        return [rows.read_sample(row) for (series,) in found for row in json.loads(series)]
+    def attempt_samples(self, keys: Iterable[str]) -> dict[str, list[Sample]]:
+        """Of those that have any."""
+        query = select(attempt_samples).where(among(attempt_samples.c.key))
+        with self._reading() as connection:
+            found = list(fetch_among(connection, query, keys))
+        return {key: list(map(rows.read_sample, json.loads(series))) for key, series in found}
 
     def worker_samples(
         self, host: str, since: float | None = None, until: float | None = None

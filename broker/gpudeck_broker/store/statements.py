@@ -36,6 +36,10 @@ def _upsert_sql(table: Table, fixed: Sequence[str] = ()) -> str:
     return f"{insert_sql(table)} ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {updates}"
 
 
+def _update_sql(names: Sequence[str]) -> str:
+    return f"UPDATE jobs SET {', '.join(f'{name} = ?' for name in names)} WHERE id BETWEEN ? AND ?"
+
+
 _SAVE_SPEC = _upsert_sql(tables.specs, fixed=["unused_before"])
 _INSERT_JOB = insert_sql(tables.jobs)
 _INSERT_MEMBERS = (
@@ -43,9 +47,8 @@ _INSERT_MEMBERS = (
     "WITH RECURSIVE steps(step) AS (SELECT 0 UNION ALL SELECT step + 1 FROM steps WHERE step < ?) "
     f"SELECT CAST(? AS BIGINT) + step, ? + step, {_marks(len(tables.jobs.c) - 2)} FROM steps"
 )
-_UPDATE_JOBS = "UPDATE jobs SET {} WHERE id BETWEEN ? AND ?".format(
-    ", ".join(f"{name} = ?" for name in tables.jobs.c.keys()[rows.SPEC_ID :])
-)
+_UPDATE_JOBS = _update_sql(tables.jobs.c.keys()[rows.SPEC_ID :])
+_UPDATE_STATUS = _update_sql(tables.jobs.c.keys()[rows.SPEC_ID + 1 :])
 _SAVE_ATTEMPT = _upsert_sql(tables.attempts, fixed=["job_id"])
 _SAVE_WORKER = _upsert_sql(tables.workers)
 _SAVE_TOKEN = _upsert_sql(tables.tokens)
@@ -63,7 +66,7 @@ def for_changes(changes: Changes) -> list[Batch]:
     batches = [
         (_SAVE_SPEC, _spec_rows(changes)),
         *_new_jobs(changes.new_jobs),
-        (_UPDATE_JOBS, _changed_jobs(changes.jobs)),
+        _changed_jobs(changes),
         (_SAVE_ATTEMPT, [rows.attempt_row(attempt) for attempt in attempts.values()]),
         (_SAVE_WORKER, [rows.worker_row(worker) for worker in workers.values() if worker]),
         ("DELETE FROM workers WHERE host = ?", [(host,) for host in workers if not workers[host]]),
@@ -103,8 +106,11 @@ def _new_jobs(jobs: Mapping[int, Job]) -> list[Batch]:
     ]
 
 
-def _changed_jobs(jobs: Mapping[int, Job]) -> list[Row]:
-    return [(*rows.job_changes(job), job.id, last) for job, last in _runs(jobs, rows.job_status)]
+def _changed_jobs(changes: Changes) -> Batch:
+    """Only a new spec can replace a job's; setting it anyway would rewrite its index."""
+    sql, first = (_UPDATE_JOBS, 0) if changes.specs else (_UPDATE_STATUS, 1)
+    runs = _runs(changes.jobs, rows.job_status)
+    return sql, [(*rows.job_changes(job)[first:], job.id, last) for job, last in runs]
 
 
 def _as_member(job: Job) -> object:

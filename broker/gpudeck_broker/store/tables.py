@@ -64,10 +64,10 @@ class JobRow(SQLModel, table=True):
     __tablename__ = "jobs"
     __table_args__ = (
         Index("jobs_by_state", "state", "id"),
-        Index("jobs_by_owner", "owner", "id", "state"),
+        Index("jobs_by_owner", "owner", "state", "id"),
         Index("jobs_by_spec", "spec_id"),
-        _partial("jobs_by_project", "project_key", "id", "state"),
-        _partial("jobs_by_worker", "worker", "id", "state"),
+        _partial("jobs_by_project", "project_key", "state", "id"),
+        _partial("jobs_by_worker", "worker", "state", "id"),
         _partial("jobs_by_array", "array_id", "id"),
         _partial("jobs_by_cause", "cause_id"),
         _partial("jobs_by_end", "finished_at", "id"),

@@ -1,13 +1,14 @@
 """The broker's side of the agent protocol, when messages are lost, late or doubled."""
 
 import base64
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gpudeck import JobRequest, Refused
 from gpudeck.wire.agent import AttemptReport, Claim, Report
-from gpudeck_broker.service.agents import heartbeat_interval_s
+from gpudeck_broker.service.agents import heartbeat_interval_s, until_its_turn_s
 from tests.support.waiting import until
 
 
@@ -188,6 +189,17 @@ def test_a_job_over_its_share_is_flagged_and_its_samples_are_kept(broker):
     assert broker.client.usage()[0].attempts == 1
 
 
+def test_a_plot_goes_on_across_a_restart(broker):
+    agent = broker.agent("a", [24], runtimes=["podman"])
+    job = submit(broker, gpus=1)
+    agent.use(job.id, vram_gb=3)
+    broker.restart()
+    agent.use(job.id, vram_gb=5)
+    agent.finish(job.id)
+    broker.restart()
+    assert {sample.vram_gb for sample in broker.client.job_samples(job.id)} == {3, 5}
+
+
 def test_a_card_that_is_held_and_unused_is_flagged(broker):
     agent = broker.agent("a", [{"total_gb": 24, "utilization": 0}], runtimes=["podman"])
     agent.use(submit(broker, gpus=1).id)
@@ -239,6 +251,14 @@ def test_an_unreachable_job_is_among_those_with_a_warning(broker):
     broker.let_pass(20)
     until(lambda: state_of(broker, "a") == "stale")
     assert [job.id for job in broker.client.jobs(warnings_only=True).jobs] == [running.id]
+
+
+def test_agents_that_beat_together_drift_apart_and_then_keep_their_turns():
+    pauses = {f"gpu{n}": until_its_turn_s(f"gpu{n}", 7, 1000) for n in range(500)}
+    assert max(pauses.values()) <= 7
+    assert max(Counter(map(int, pauses.values())).values()) < 100
+    for host, pause_s in pauses.items():
+        assert pause_s == 7 or until_its_turn_s(host, 7, 1000.1 + pause_s) == pytest.approx(6.9)
 
 
 @pytest.mark.parametrize("stale_after_s", [3, 15, 120])

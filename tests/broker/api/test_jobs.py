@@ -127,12 +127,15 @@ def test_an_array_of_one_answers_as_a_job_too(broker):
 
 
 def test_a_large_array_is_stored_whole_and_cancelled(broker):
-    broker.client.submit_array(JobRequest(cmd=["t"], count=4500))
+    with ThreadPoolExecutor() as pool:
+        submitting = pool.submit(broker.client.submit_array, JobRequest(cmd=["t"], count=12_000))
+        while not submitting.done():
+            assert broker.http.get("/jobs?limit=1").headers["X-Total-Count"] in ("0", "12000")
     broker.restart()
-    assert broker.client.array(1).states == {"queued": 4500}
-    assert len(broker.client.bulk("cancel", ["A1"]).job_ids) == 4500
-    assert broker.client.wait_array(1).states == {"cancelled": 4500}
-    assert broker.client.job(4500).state == broker.client.job(1).state == "cancelled"
+    assert broker.client.array(1).states == {"queued": 12_000}
+    assert len(broker.client.bulk("cancel", ["A1"]).job_ids) == 12_000
+    assert broker.client.wait_array(1).states == {"cancelled": 12_000}
+    assert broker.client.job(12_000).state == broker.client.job(1).state == "cancelled"
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -59,6 +59,15 @@ def test_changes_follow_the_snapshot(broker):
         viewer.read_until(lambda: len(viewer.jobs) == 2101)
 
 
+def test_every_member_of_a_large_cancel_is_shown_as_cancelled(broker):
+    broker.client.submit_array(JobRequest(cmd=["t"], count=6500))
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: True)
+        broker.client.bulk("cancel", ["A1"])
+        viewer.read_until(lambda: sum(j.state == "cancelled" for j in viewer.jobs.values()) == 6500)
+    assert not viewer.updates[-1].loading
+
+
 def test_readings_follow_though_nothing_else_changes(broker):
     agent = broker.agent("a", [24])
     with watching(broker) as viewer:

@@ -28,9 +28,10 @@ def test_placeholders_are_replaced_literally_and_once(deck, shape, words):
 
 
 def test_an_array_is_stored_once_and_announced_once(deck):
-    jobs = deck.array(count=3000, hold=True)
+    jobs = deck.array(count=7000)
+    assert [job.id for job in jobs if job.live] == [1, 2, 3, 4]
     assert (len(deck.disk.specs), deck.events().count("job_submitted")) == (1, 1)
-    assert (jobs[-1].array_id, jobs[-1].array_index, jobs[-1].array_size) == (1, 2999, 3000)
+    assert (jobs[-1].array_id, jobs[-1].array_index, jobs[-1].array_size) == (1, 6999, 7000)
 
 
 def test_max_parallel_holds_across_an_edit(deck):

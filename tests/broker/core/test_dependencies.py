@@ -60,6 +60,12 @@ def test_a_parent_that_has_already_failed_cancels_at_once(deck):
     assert deck.submit(depends_on=[parent.id]).cause_id == parent.id
 
 
+def test_a_large_array_with_a_failed_parent_ends_once(deck):
+    parent = deck.run_once(1, {"exit_code": 1})
+    assert {job.cause_id for job in deck.array(count=7000, depends_on=[parent.id])} == {parent.id}
+    assert deck.events()[-3:] == ["job_submitted", "job_cancelled", "array_ended"]
+
+
 def test_an_unknown_parent_is_refused(deck):
     [error] = deck.draft(depends_on=[deck.submit().id, 99, "A7"]).messages("error")
     assert "99, A7" in error

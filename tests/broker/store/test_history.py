@@ -114,7 +114,7 @@ def test_samples_are_kept_and_long_series_thinned(db):
     many = [Sample(at=at, ram_gb=at % 2) for at in range(2000)]
     db.save_samples({"1.0.n": many[:3]}, {"a": many, "b": many[:1]})
     db.save_samples({"1.0.n": many[:2]}, {"a": many[-1:]})
-    assert db.history.attempt_samples("1.0.n") == many[:2]
+    assert db.history.attempt_samples(["1.0.n", "9.0.n"]) == {"1.0.n": many[:2]}
     assert db.history.worker_samples("a", 10, 12) == many[10:13]
     assert db.history.worker_samples("unknown") == []
     thinned = db.history.worker_samples("a")

@@ -53,7 +53,8 @@ def test_a_pruned_job_leaves_its_fate_and_never_its_id(db):
 
     assert db.prune_jobs(10) == [(2, "2.0.n")]
     history, stored = db.history, db.load()
-    assert (history.job(2), history.attempts(2), history.attempt_samples("2.0.n")) == (None, [], [])
+    assert (history.job(2), history.attempts(2)) == (None, [])
+    assert history.attempt_samples(["2.0.n"]) == {}
     assert ids(history.events(EventFilter(), 9)) == [1]
     assert history.final_states([1, 2, 3]) == {1: State.COMPLETED, 2: State.FAILED}
     assert (stored.next_job_id, stored.next_spec_id, stored.next_event_id) == (3, 3, 4)

@@ -14,6 +14,7 @@ from gpudeck_broker.api.parameters import (
     TimelineQuery,
     UsageQuery,
 )
+from gpudeck_broker.service.threads import promptly
 from gpudeck_broker.service.timeline import Period, timeline
 from gpudeck_broker.service.views.jobs import event_view
 from gpudeck_broker.store import EventFilter
@@ -26,7 +27,7 @@ async def list_events(call: Call, query: EventsQuery) -> Any:
     """The latest events, or with `after_id` the next ones; oldest first."""
     call.broker.writer.peek()
     wanted = EventFilter(**query.model_dump(exclude={"limit"}))
-    events = await asyncio.to_thread(call.broker.history.events, wanted, query.limit)
+    events = await promptly(call.broker.history.events, wanted, query.limit)
     return [event_view(event) for event in events]
 
 

@@ -100,11 +100,11 @@ def _jobs() -> None:
     _partial("jobs_by_array", "jobs", ["array_id", "id"], "array_id IS NOT NULL")
     _partial("jobs_by_cause", "jobs", ["cause_id"], "cause_id IS NOT NULL")
     _partial("jobs_by_end", "jobs", ["finished_at", "id"], "finished_at IS NOT NULL")
-    op.create_index("jobs_by_owner", "jobs", ["owner", "id", "state"])
-    _partial("jobs_by_project", "jobs", ["project_key", "id", "state"], "project_key IS NOT NULL")
+    op.create_index("jobs_by_owner", "jobs", ["owner", "state", "id"])
+    _partial("jobs_by_project", "jobs", ["project_key", "state", "id"], "project_key IS NOT NULL")
     op.create_index("jobs_by_spec", "jobs", ["spec_id"])
     op.create_index("jobs_by_state", "jobs", ["state", "id"])
-    _partial("jobs_by_worker", "jobs", ["worker", "id", "state"], "worker IS NOT NULL")
+    _partial("jobs_by_worker", "jobs", ["worker", "state", "id"], "worker IS NOT NULL")
     _partial("jobs_with_warning", "jobs", ["id"], "warning IS NOT NULL")
 
 

@@ -1,0 +1,25 @@
+import asyncio
+
+from gpudeck.wire.agent import Probe, ProbeResult
+from gpudeck_broker.service.bells import Bells
+from gpudeck_broker.service.probes import Probes
+
+
+async def test_a_large_fleet_is_asked_in_waves_and_every_answer_counts():
+    probes = Probes(bells := Bells())
+    hosts, open_at_once = [f"gpu{n}" for n in range(120)], []
+
+    async def agent(host):
+        await bells.wait(30, ("host", host))
+        [probe] = probes.take(host)
+        open_at_once.append(host)
+        await asyncio.sleep(0)
+        assert len(open_at_once) <= 50
+        probes.answer(host, [ProbeResult(id=probe.id, program_found=True)])
+        open_at_once.remove(host)
+
+    async def ask():
+        return await probes.ask([(Probe(id="", cmd=["train"]), hosts)], patience_s=30)
+
+    *_, answers = await asyncio.gather(*map(agent, hosts), ask())
+    assert list(answers) == hosts
