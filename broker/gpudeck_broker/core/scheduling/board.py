@@ -63,6 +63,9 @@ class Board:
             return None
         if not late or hold.stopping:
             return self.lengths.end(hold.attempt, now)
+        usage = hold.attempt.usage
+        if usage and usage.remaining_s is not None:  # its own progress, which any reading may move
+            return self.lengths.end(hold.attempt, now, late=True)
         if hold.late_end[0] <= now:
             end = self.lengths.end(hold.attempt, now, late=True)
             hold.late_end = now + _LATE_END_KEPT * ((end or now) - now), end

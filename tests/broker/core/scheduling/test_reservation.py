@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gpudeck.wire.readings import AttemptUsage
 from tests.support.lab import running, where
 
 HOUR = 3600
@@ -66,6 +67,15 @@ def test_only_what_should_end_in_time_is_backfilled(lab):
     short, quick = lab.submit(gpus=1, max_wall_s=600), lab.submit(gpus=1, cmd="quick", owner="ben")
     assert running([wide, unknown, long, short, quick]) == [short, quick]
     assert lab.why(long) == f"cards are reserved for job {wide.id}"
+
+
+def test_backfill_follows_the_progress_of_the_job_that_is_waited_for(lab):
+    lab.host(cards=[24] * 4)
+    first = lab.submit(gpus=1, max_wall_s=24 * HOUR)
+    lab.submit(gpus=4)
+    assert lab.submit(gpus=1, max_wall_s=10 * HOUR).live
+    first.live.usage, first.live.usage_at = AttemptUsage(key="", remaining_s=300), lab.now
+    assert not lab.submit(gpus=1, max_wall_s=12 * HOUR).live
 
 
 def test_what_the_wide_job_will_not_need_is_open_to_all(lab):
