@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec import Raw
@@ -13,7 +13,7 @@ from gpudeck.wire.access import Caller
 from gpudeck.wire.stream import KEEPALIVE_S
 from gpudeck_broker.core.changes import Changes
 from gpudeck_broker.core.cluster import RECENT_JOBS, Cluster
-from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.model import Array, Job
 from gpudeck_broker.service.bells import Bells
 from gpudeck_broker.service.views.encoding import View, encode, moment
 from gpudeck_broker.service.views.jobs import array_view, row_view
@@ -37,6 +37,8 @@ class _Viewer:
     backlog: deque[Job]
     """The queue at the snapshot, and large changes since: sent when nothing else is owed."""
     left_to_load: int
+    arrays: dict[int, Array] = field(default_factory=dict)
+    """Those of the jobs that it is owed, as the cluster may let them go first."""
     dropped: bool = False
     has_news: bool = False
     """More than readings has changed since its last update."""
@@ -92,10 +94,12 @@ class Stream:
             return
         for job_id in changes.jobs:
             self._rows.pop(job_id, None)
-        hosts = hosts_in(changes)
+        hosts, arrays = hosts_in(changes), _arrays_of(changes.jobs.values(), cluster.arrays)
+        arrays |= _arrays_of(changes.new_jobs.values(), cluster.arrays)
         for viewer in list(self._viewers):
             viewer.has_news |= bool(hosts or changes.jobs or changes.new_jobs)
             viewer.hosts |= hosts
+            viewer.arrays |= arrays
             viewer.owe(changes.jobs)
             viewer.owe(changes.new_jobs)
             if len(viewer.jobs) + len(viewer.backlog) > len(cluster.jobs) + _MOST_OWED:
@@ -126,7 +130,7 @@ class Stream:
 
     def _drop(self, viewer: _Viewer) -> None:
         """A suspended client may keep its request open for weeks, so nothing is kept for it."""
-        viewer.dropped, viewer.jobs, viewer.backlog = True, {}, deque()
+        viewer.dropped, viewer.jobs, viewer.arrays, viewer.backlog = True, {}, {}, deque()
         self._viewers.discard(viewer)
         if not self._viewers:
             self._rows.clear()  # nothing keeps them true while nobody looks
@@ -144,12 +148,14 @@ class Stream:
     def _update(self, cluster: Cluster, viewer: _Viewer, most: int) -> View:
         jobs = viewer.take_jobs(most)
         hosts, viewer.hosts, viewer.has_news = sorted(viewer.hosts), set(), False
-        arrays = (cluster.arrays.get(n) for n in {job.array_id for job in jobs} if n is not None)
+        arrays = _arrays_of(jobs, cluster.arrays) | _arrays_of(jobs, viewer.arrays)
+        if not viewer.is_owed:
+            viewer.arrays.clear()
         return {
             "now": moment(cluster.now),
             "loading": viewer.left_to_load > 0,
             "jobs": [self._row(cluster, job) for job in jobs],
-            "arrays": [array_view(cluster, array, None) for array in arrays if array],
+            "arrays": [array_view(cluster, array, None) for array in arrays.values()],
             "workers": [self._workers.encoded(cluster, h) for h in hosts if h in cluster.workers],
             "removed_workers": [host for host in hosts if host not in cluster.workers],
         }
@@ -161,6 +167,10 @@ class Stream:
                 self._rows.clear()
             self._rows[job.id] = Raw(encode(row_view(job)))
         return self._rows[job.id]
+
+
+def _arrays_of(jobs: Iterable[Job], known: dict[int, Array]) -> dict[int, Array]:
+    return {n: known[n] for n in {job.array_id for job in jobs} if n in known}
 
 
 async def _with_the_others(period_s: float) -> None:

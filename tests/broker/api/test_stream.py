@@ -68,6 +68,17 @@ def test_every_member_of_a_large_cancel_is_shown_as_cancelled(broker):
     assert not viewer.updates[-1].loading
 
 
+def test_the_last_tally_of_an_array_comes_though_the_broker_has_let_it_go(broker):
+    for count in (1000, 10_000):
+        broker.client.submit_array(JobRequest(cmd=["t"], count=count))
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: not viewer.updates[-1].loading)
+        broker.client.bulk("cancel", ["A1", "A1001"])
+        viewer.read_until(lambda: all(job.state == "cancelled" for job in viewer.jobs.values()))
+    tallies = {array.array_id: array.states for update in viewer.updates for array in update.arrays}
+    assert tallies == {1: {"cancelled": 1000}, 1001: {"cancelled": 10_000}}
+
+
 def test_readings_follow_though_nothing_else_changes(broker):
     agent = broker.agent("a", [24])
     with watching(broker) as viewer:
