@@ -4,7 +4,6 @@ It fails when a count rises or a witness changes. Each workload gets a fresh bro
 """
 
 import argparse
-import asyncio
 import json
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import uvloop
 from counting.fixture import fixture
 from counting.meter import Meter
 from counting.workloads import WORKLOADS, Workload
@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accept", action="store_true", help="make these counts the baseline")
     accept = parser.parse_args().accept
-    counts = asyncio.run(measure_all())
+    counts = uvloop.run(measure_all())
     print_table(counts)
     if accept:
         BASELINE.write_text(json.dumps({"workloads": counts}, indent=1) + "\n")
