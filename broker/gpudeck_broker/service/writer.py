@@ -121,9 +121,7 @@ class Writer:
 
     async def between_commits(self, work: Callable[..., T], *args: Any) -> T:
         """Runs other work on the database's one writing connection."""
-        result = await promptly(work, *args, threads=self._thread)
-        await asyncio.sleep(0)  # or a long series of short calls would keep the loop to itself
-        return result
+        return await promptly(work, *args, threads=self._thread)
 
     async def renew_trust(self) -> None:
         """After a stall or a freeze, asks the database whether this broker still leads."""
@@ -250,4 +248,4 @@ async def _apply(write: _Write, cluster: Cluster) -> None:
         result = write.change(cluster)
         write.result = await result if iscoroutine(result) else result
     except GpudeckError as refusal:
-        write.result = refusal
+        write.result = refusal.with_traceback(None)  # which would be a cycle

@@ -15,3 +15,11 @@ async def test_work_that_waits_leaves_the_loop_to_others():
 async def test_an_error_reaches_the_caller():
     with pytest.raises(ValueError, match="seven"):
         await promptly(int, "seven")
+
+
+async def test_a_long_series_of_quick_calls_lets_others_in():
+    others = []
+    asyncio.get_running_loop().call_soon(others.append, "ran")
+    for _ in range(10):
+        await promptly(int, "7")
+    assert others == ["ran"]

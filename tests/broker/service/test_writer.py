@@ -1,10 +1,13 @@
 """What others see while a large array is added in parts."""
 
 import asyncio
+import gc
+import weakref
+from contextlib import suppress
 
 import pytest
 
-from gpudeck import Unreachable
+from gpudeck import Refused, Unreachable
 from gpudeck_broker.core.recovery import recover
 from gpudeck_broker.service.writer import Writer
 from gpudeck_broker.store import Database, EventFilter
@@ -57,3 +60,19 @@ async def test_nothing_is_stored_from_a_state_that_was_replaced_meanwhile(writer
     with pytest.raises(Unreachable):
         await adding
     assert writer.database.history.events(EventFilter(), 9) == []
+
+
+async def test_a_refused_change_is_freed_without_the_cycle_collector(writer):
+    def change(cluster):
+        raise Refused("The queue is full.")
+
+    watched = weakref.ref(change)
+    gc.disable()
+    try:
+        with suppress(Refused):
+            await writer.write(change)
+        del change
+        await writer.write(lambda cluster: None)
+        assert watched() is None
+    finally:
+        gc.enable()
