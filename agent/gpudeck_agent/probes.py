@@ -25,6 +25,7 @@ def look_for_files(probe: Probe, result: ProbeResult) -> ProbeResult:
     cwd = probe.cwd and os.path.expanduser(probe.cwd)
     if cwd:
         result.folder_found = os.path.isdir(cwd) and os.access(cwd, os.X_OK)
+    result.missing_folders = [folder for folder in probe.folders if not os.path.isdir(folder)]
     if not probe.cmd:
         return result
     name = probe.cmd[0]

@@ -12,6 +12,7 @@ from typing import Any
 from gpudeck import units
 from gpudeck.errors import BadValue
 from gpudeck.refs import parse_ref
+from gpudeck.signals import parse_signal
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,12 @@ def _write_moment(value: datetime | str) -> str:
     return moment.astimezone().replace(tzinfo=None).isoformat(timespec="seconds")
 
 
+def _read_warning(typed: str) -> str:
+    """Check `USR1` or `USR1@90`. `read_options` moves the time to a field of its own."""
+    name, at, before = typed.partition("@")
+    return parse_signal(name) + (f"@{_write_number(units.parse_duration(before))}" if at else "")
+
+
 def _read_axis(typed: str) -> dict[str, Any]:
     key, _, values = typed.partition("=")
     try:
@@ -110,6 +117,7 @@ SIZE = _single("SIZE", units.parse_size, _write_size)
 VRAM = _single("SIZE", _read_vram, _write_size)
 DURATION = _single("TIME", units.parse_duration, _write_duration)
 MOMENT = _single("WHEN", _read_moment, _write_moment)
+WARNING = _single("SIGNAL[@TIME]", _read_warning)
 TAGS = _listed("TAG", str)
 CODES = _listed("CODES", _read_whole)
 JOBS = _listed("JOBS", lambda typed: str(parse_ref(typed)))

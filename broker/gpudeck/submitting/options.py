@@ -34,6 +34,9 @@ def read_options(given: Mapping[str, Given]) -> dict[str, Any]:
             problems.append(Problem(field=option.field, message=f"{option.label}: {error}."))
     if problems:
         raise refusal(problems)
+    signal, at, before_s = (fields.get("warn_signal") or "").partition("@")
+    if at:
+        fields |= {"warn_signal": signal, "warn_before_s": float(before_s)}
     return fields
 
 

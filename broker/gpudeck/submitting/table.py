@@ -80,6 +80,10 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
     ],
     "Limits": [
         ("max_wall_s", "--max-wall", "Max wall", DURATION, "Stop it after this long, like 1h30m."),
+        ("warn_signal", "--warn-signal", "Warn signal", kinds.WARNING,
+         "A signal to send before the time limit: USR1, or USR1@90 for 90 seconds before."),
+        ("warn_before_s", "--warn-before", "Warn before", DURATION,
+         "How long before the time limit that signal is sent; 60s unless given."),
         ("idle_timeout_s", "--idle-timeout", "Idle timeout", DURATION,
          "Stop it after this long without output."),
         ("scheduling_timeout_s", "--scheduling-timeout", "Max wait", DURATION,
@@ -89,6 +93,8 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
     ],
     "Retries": [
         ("max_retries", "--retries", "Retries", WHOLE, "How often to try again after a failure."),
+        ("max_timeout_retries", "--timeout-retries", "Timeout retries", WHOLE,
+         "How often to queue the job again, with its checkpoint, after a stop at its time limit."),
         ("retry_delay_s", "--retry-delay", "Retry delay", DURATION, "The pause before a retry."),
         ("retry_on_oom", "--retry-on-oom/--no-retry-on-oom", "Retry on OOM", SWITCH,
          "After CUDA runs out of memory, try again with more VRAM."),

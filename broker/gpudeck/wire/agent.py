@@ -62,14 +62,23 @@ class Assignment(Message):
     job_id: int
     attempt: int
     job_key: str = Field(description="The same for each attempt of a job; names its folders.")
+    resumes: bool = Field(False, description="An earlier run left files in these folders.")
     array_index: int | None = None
     name: str | None = None
     cmd: list[str]
     cwd: str | None = Field(None, description="May begin with ~. None: a private folder.")
     env: dict[str, str] = {}
+    umask: int | None = Field(None, description="None: the agent's own.")
+    rlimits: dict[str, int] = Field({}, description='Soft limits, like "NOFILE"; -1 is unlimited.')
+    nice: int | None = Field(None, description="The submitter's niceness; None: the agent's own.")
+    snapshot_root: str | None = Field(
+        None, description="Where the snapshot was taken. Paths below it in `env` mean the copy."
+    )
     claim: Claim
     grace_s: float = 30
     max_wall_s: float | None = None
+    warn_signal: str | None = Field(None, description="A name without SIG.")
+    warn_before_s: float = 0
     idle_timeout_s: float | None = None
     log_cap_bytes: int
     manifest: Digest | None = None
@@ -92,6 +101,8 @@ class End(Message):
     log_size: int = Field(0, ge=0, lt=2**53)
     log_tail: str = Field("", description="Base64 of the log's last bytes, up to 64 KiB.")
     checkpointed: bool = Field(False, description="Its checkpoint folder is not empty.")
+    checkpoint_dir: str | None = Field(None, description="That folder's path, if `checkpointed`.")
+    wrote_files: bool = Field(False, description="Its private folder has files that it wrote.")
     peak_vram_gb: Amount | None = None
     peak_ram_gb: Amount | None = None
 
@@ -104,6 +115,10 @@ class AttemptReport(Message):
     started_ago_s: Amount | None = Field(None, description="None until its process starts.")
     pid: Count | None = None
     stopping: bool = Field(False, description="The agent has a stop order for it.")
+    accepts: list[str] = Field(
+        [], description='The orders that it can take once started: "signal", "time_limit".'
+    )
+    max_wall_s: float | None = Field(None, description='In force, if it accepts "time_limit".')
     timings_ms: dict[str, Amount] = Field(
         {}, description='"stage files", "get the image", "spawn", "first output".'
     )
@@ -117,6 +132,8 @@ class Probe(Message):
     cmd: list[str] = Field([], description="Empty when the program is not to be looked for.")
     cwd: str | None = None
     path: str | None = Field(None, description="The job's PATH; None, the agent's own.")
+    folders: list[str] = Field([], description="Others that the job needs, such as its venv.")
+    job_key: str | None = Field(None, description="Asks what that job has left on this host.")
     claim: Claim | None = Field(None, description="For Slurm's own test.")
     max_wall_s: float | None = None
     pid: int | None = None
@@ -139,10 +156,26 @@ class ProbeResult(Message):
     program_flaw: str | None = Field(
         None, description="Why a file that is there counts as not found."
     )
+    missing_folders: list[str] = Field([], description="Those of `folders` that are not there.")
+    has_checkpoint: bool | None = Field(None, description="For `job_key`; None if not looked for.")
+    has_private_folder: bool | None = None
     refusal: str | None = Field(None, description="Why Slurm would refuse, or why not to adopt.")
     start_in_s: Amount | None = None
     expected_run_s: Amount | None = Field(None, description="From CTest's cost file.")
     process: FoundProcess | None = None
+
+
+class SendSignal(Message):
+    """Asks for a signal to a running attempt. An agent acts on each `id` at most once."""
+
+    id: str
+    key: AttemptKey
+    signal: str = Field(description="A name without SIG.")
+
+
+class SignalResult(Message):
+    id: str
+    error: str | None = Field(None, description="Why it was not sent, as a sentence.")
 
 
 class Report(Sender):
@@ -151,6 +184,7 @@ class Report(Sender):
     serial: int = Field(description="Rises with each report of this instance.")
     attempts: list[AttemptReport] = []
     probe_results: list[ProbeResult] = []
+    signal_results: list[SignalResult] = []
     ignoring: list[str] = Field([], description="The keys that it has been told to `ignore`.")
     wait_s: float = Field(0, ge=0, le=60)
 
@@ -168,6 +202,7 @@ class Fetch(Message):
     id: str
     job_key: str
     path: str | None = None
+    checkpoint: bool = Field(False, description="From its checkpoint folder instead.")
 
 
 class Orders(Message):
@@ -182,6 +217,10 @@ class Orders(Message):
     )
     probes: list[Probe] = []
     fetches: list[Fetch] = []
+    signals: list[SendSignal] = []
+    time_limits: dict[str, float | None] = Field(
+        {}, description="A new `max_wall_s` by key, repeated until a report shows it."
+    )
 
 
 class LogSize(Message):

@@ -59,6 +59,10 @@ class Job(Outlook, JobOptions, JobStatus):
     """`env` values and the text of `files` are masked. An array member shows its own command."""
 
     simulated: bool = Field(False, description="Its cards are simulated.")
+    checkpoint_dir: str | None = Field(None, description="Set once an attempt has saved there.")
+    resume_on: str | None = Field(None, description="The host that has the files it left.")
+    resumed_from: int | None = Field(None, description="The job whose folders it continues in.")
+    timeout_retries: int = Field(0, description="How often it was requeued at its time limit.")
 
     # Without a request's limits: a member's values may have made them longer.
     name: str | None = None

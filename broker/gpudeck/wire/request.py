@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from gpudeck import limits
 from gpudeck.refs import parse_ref
+from gpudeck.signals import DEFAULT_WARNING_S, parse_signal
 from gpudeck.units import parse_moment
 from gpudeck.wire.base import Digest, Gib, Label, Message, PathText, Seconds, TimeLimit, Typed
 from gpudeck.wire.staging import RelativePath
@@ -34,6 +35,12 @@ def _read_parent(value: int | str) -> int | str:
 Moment = Annotated[datetime, BeforeValidator(_read_moment), AfterValidator(_check_moment)]
 Parent = Annotated[int | str, AfterValidator(_read_parent)]
 ExitCodes = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(max_length=256)]
+SignalName = Annotated[
+    str,
+    Field(max_length=32),
+    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+    AfterValidator(parse_signal),
+]
 ArrayCount = Annotated[int, Field(ge=1, le=limits.ARRAY_SIZE)]
 
 
@@ -107,10 +114,15 @@ class JobOptions(Message):
     max_failures: ArrayCount | None = Field(None, description="This many hold the rest.")
 
     max_wall_s: TimeLimit | None = None
+    warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
+    warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
     idle_timeout_s: TimeLimit | None = Field(None, description="Stop after this long unheard.")
     scheduling_timeout_s: TimeLimit | None = Field(None, description="The longest wait.")
 
     max_retries: int = Field(0, ge=0, le=1000)
+    max_timeout_retries: int = Field(
+        0, ge=0, le=1000, description="How often to queue it again after a stop at `max_wall_s`."
+    )
     retry_delay_s: Seconds = 0
     retry_on_oom: bool = Field(False, description="After CUDA out-of-memory, ask for more VRAM.")
     success_codes: ExitCodes = [0]
@@ -225,3 +237,15 @@ class Selection(Cancel):
     failed: bool = Field(False, description="For rerun: only those that did not complete.")
     failed_on: Label | None = Field(None, description="For rerun: this host's latest failures.")
     chain: bool = Field(False, description="For rerun: also the jobs cancelled because of these.")
+    resume: bool = Field(
+        False, description="For rerun: continue in the old job's checkpoint and private folders."
+    )
+    drop_checkpoint: bool = Field(
+        False, description="For edit: allow a change of host that leaves a checkpoint behind."
+    )
+
+
+class SignalRequest(Typed):
+    """A signal to send to a running job."""
+
+    signal: SignalName = Field(description="A name such as USR1.")

@@ -41,6 +41,8 @@ class Spec:
     adopt_pid: int | None = None
     env_erased: bool = False
     """The values of `request.env` are gone; its names remain."""
+    plain_placeholders: bool = False
+    """It was accepted when every `{key}` was replaced as plain text, and keeps that meaning."""
     timings: list[dict[str, Any]] = field(default_factory=list)
 
     memo: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -53,6 +55,14 @@ class Adjustments:
 
     lacking: frozenset[str] = frozenset()
     resume_on: str | None = None
+    """The host that has its checkpoint or the files in its private folder."""
+    checkpoint_dir: str | None = None
+    """The path of its checkpoint folder on `resume_on`, if that folder is not empty."""
+    resumed_from: int | None = None
+    """The ended job that `rerun --resume` made it from."""
+    resumed_key: str | None = None
+    """The name of that job's folders, which this job uses as its own."""
+    timeout_retries: int = 0
     vram_gb: float | None = None
     spilled: bool = False
 
@@ -131,6 +141,8 @@ class Attempt:
 
     offered: bool = True
     """False only while we know that no agent has been told of it."""
+    accepts: frozenset[str] = frozenset()
+    """The orders that its agent last said it can take while it runs."""
     usage: AttemptUsage | None = None
     usage_at: float = 0
 

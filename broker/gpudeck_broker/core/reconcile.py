@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from gpudeck.wire.agent import Assignment, AttemptReport, End, Orders, Report, Stop
+from gpudeck.wire.agent import AttemptReport, End, Orders, Report, Stop
 from gpudeck.wire.state import Ending
 from gpudeck_broker.core import attempts
-from gpudeck_broker.core.arrays import filler
+from gpudeck_broker.core.assignment import build_assignment
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Job, Worker
+from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Worker
 
 
 def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
@@ -76,15 +76,11 @@ def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int)
             result.stop.append(Stop(key=key, reason="superseded"))
         elif not item and not attempt.accepted:
             attempt.offered = True
-            result.start.append(_assignment(attempt, log_cap_bytes))
+            result.start.append(build_assignment(attempt, log_cap_bytes))
     _settle_others(
         cluster, [i for i in held.values() if i.key not in worker.attempts], report.ignoring, result
     )
     return result
-
-
-def job_key(job: Job) -> str:
-    return f"{job.id}.{job.spec.nonce}"
 
 
 def _settle_others(
@@ -116,30 +112,3 @@ def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
         cluster.scheduler.running(attempt)
     if item.end:
         attempts.end_attempt(cluster, attempt, item.end)
-
-
-def _assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
-    job, request = attempt.job, attempt.job.spec.request
-    fill = filler(request, job.array_index)
-    return Assignment(
-        key=attempt.key,
-        job_id=job.id,
-        attempt=attempt.number,
-        job_key=job_key(job),
-        array_index=job.array_index,
-        name=request.name and fill(request.name),
-        cmd=[fill(word) for word in request.cmd],
-        cwd=request.cwd and fill(request.cwd),
-        env={name: fill(value) for name, value in request.env.items()},
-        claim=attempt.claim,
-        grace_s=request.checkpoint_grace_s,
-        max_wall_s=request.max_wall_s,
-        idle_timeout_s=request.idle_timeout_s,
-        log_cap_bytes=log_cap_bytes,
-        manifest=job.spec.manifest,
-        image=request.image,
-        stdin=request.stdin and fill(request.stdin),
-        stdout=request.stdout and fill(request.stdout),
-        stderr=request.stderr and fill(request.stderr),
-        adopt_pid=job.spec.adopt_pid,
-    )

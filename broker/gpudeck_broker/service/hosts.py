@@ -10,8 +10,8 @@ from gpudeck.wire.agent import Probe
 from gpudeck.wire.preflight import Choices
 from gpudeck.wire.worker import Adopt, Drain
 from gpudeck_broker.core import adoption, workers
+from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.reconcile import job_key
 from gpudeck_broker.service.access import check_owner
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.queries import show_job

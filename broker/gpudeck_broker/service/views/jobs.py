@@ -22,6 +22,10 @@ def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
     view = _status(job) | _options(job.spec) | _NO_OUTLOOK | outlook(cluster, job, forecast)
     worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
     view["simulated"] = worker is not None and worker.facts.simulated
+    view["checkpoint_dir"] = job.adjustments.checkpoint_dir
+    view["resume_on"] = job.adjustments.resume_on
+    view["resumed_from"] = job.adjustments.resumed_from
+    view["timeout_retries"] = job.adjustments.timeout_retries
     if job.array_index is not None:
         values = member_values(job.spec.request, job.array_index)
         view["sweep"] = [{"key": key, "values": [value]} for key, value in values.items()]
