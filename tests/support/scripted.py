@@ -9,7 +9,15 @@ from itertools import count
 import httpx
 
 from gpudeck.version import __version__
-from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Orders, ProbeResult, Report
+from gpudeck.wire.agent import (
+    AttemptReport,
+    End,
+    Heartbeat,
+    Orders,
+    ProbeResult,
+    Report,
+    SignalResult,
+)
 from gpudeck.wire.readings import AttemptUsage, CardReading, HostFacts, HostReading
 from tests.support.waiting import until
 
@@ -34,6 +42,11 @@ class ScriptedAgent:
         self.missing = set()
         """The folders and programs that this host lacks."""
         self.obeys_stops = True
+        self.accepts = ["signal", "time_limit"]
+        self.checkpoints = set()
+        """The job keys that have a checkpoint folder here."""
+        self.signals = {}
+        """By order id, the job's attempt key and the signal's name."""
         self.held, self.usage, self.assignments, self.stops = {}, {}, [], []
         headers = {"Authorization": f"Bearer {token}"}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=60, verify=False)
@@ -107,6 +120,8 @@ class ScriptedAgent:
         with self._lock:
             self.held[key].end = End(**{"log_size": self._logs.get(key, 0)} | end)
             self.usage.pop(key, None)
+            if end.get("checkpointed"):
+                self.checkpoints |= {a.job_key for a in self.assignments if a.key == key}
 
     def _key(self, job_id):
         with self._lock:
@@ -117,6 +132,7 @@ class ScriptedAgent:
         with self._lock:
             serial, answers, self._answers = next(self._serials), self._answers, []
             said = {"attempts": list(self.held.values()), "ignoring": self._ignoring}
+            said["signal_results"] = [SignalResult(id=order_id) for order_id in self.signals]
             report = Report(
                 **self.identity, **said, serial=serial, probe_results=answers, wait_s=wait_s
             )
@@ -133,8 +149,16 @@ class ScriptedAgent:
             for order in (order for order in orders.start if order.key not in self.held):
                 self.assignments.append(order)
                 self.held[order.key] = AttemptReport(
-                    key=order.key, claim=order.claim, started_ago_s=0, pid=10_000 + order.job_id
+                    key=order.key,
+                    claim=order.claim,
+                    started_ago_s=0,
+                    pid=10_000 + order.job_id,
+                    accepts=self.accepts,
+                    max_wall_s=order.max_wall_s,
                 )
+            for key, limit_s in orders.time_limits.items():
+                self.held[key].max_wall_s = limit_s
+            self.signals |= {order.id: (order.key, order.signal) for order in orders.signals}
             for order in orders.stop:
                 self._stop(order)
             for key in orders.forget:
@@ -152,6 +176,7 @@ class ScriptedAgent:
             id=probe.id,
             folder_found=probe.cwd not in self.missing if probe.cwd else None,
             program_found=probe.cmd[0] not in self.missing if probe.cmd else None,
+            has_checkpoint=probe.job_key in self.checkpoints if probe.job_key else None,
         )
 
     def _poll(self, silent):

@@ -57,11 +57,12 @@ class AsyncClient(Methods):
             if data := cursor.advance(await self._persist(cursor.next_call())):
                 yield data
 
-    def fetch(self, job_id: int, path: str | None = None) -> AsyncGenerator[bytes]:
-        """A tar of what the job wrote in its private folder, or of `path` there."""
-        return self._stream(
-            Call("GET", f"/jobs/{job_id}/files", nothing, {"path": path}, wait_s=60)
-        )
+    def fetch(
+        self, job_id: int, path: str | None = None, *, checkpoint: bool = False
+    ) -> AsyncGenerator[bytes]:
+        """A tar of what the job wrote in its private or checkpoint folder, or of `path` there."""
+        params = {"path": path, "checkpoint": checkpoint or None}
+        return self._stream(Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60))
 
     async def updates(self) -> AsyncGenerator[Update]:
         """The live stream. Raises `Unreachable` when it breaks; a new call starts afresh."""

@@ -67,9 +67,12 @@ class Client(Methods):
             if data := cursor.advance(self._persist(cursor.next_call(), on_outage)):
                 yield data
 
-    def fetch(self, job_id: int, path: str | None = None) -> Iterator[bytes]:
-        """A tar of what the job wrote in its private folder, or of `path` there."""
-        call = Call("GET", f"/jobs/{job_id}/files", nothing, {"path": path}, wait_s=60)
+    def fetch(
+        self, job_id: int, path: str | None = None, *, checkpoint: bool = False
+    ) -> Iterator[bytes]:
+        """A tar of what the job wrote in its private or checkpoint folder, or of `path` there."""
+        params = {"path": path, "checkpoint": checkpoint or None}
+        call = Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60)
         response = self._open(call, stream=True)
         try:
             yield from response.iter_bytes()

@@ -184,13 +184,21 @@ def preempt(job_id: int) -> Call[Job]:
     return Call("POST", f"/jobs/{job_id}/preempt", one(Job))
 
 
+def signal(job_id: int, name: str | int) -> Call[Job]:
+    """Sends a signal, such as "USR1", to a running job."""
+    return Call("POST", f"/jobs/{job_id}/signal", one(Job), body={"signal": name})
+
+
 def edit(job_id: int, /, **changes: Any) -> Call[Job]:
-    """Changes a queued job. None resets a field; `env` and `requires` are merged."""
+    """Changes a job. None resets a field; `env` and `requires` are merged.
+
+    Of a running job, only `max_wall_s`, `name` and `priority_delta` can change.
+    """
     return Call("PATCH", f"/jobs/{job_id}", one(Job), body=changes)
 
 
 def rerun(job_id: int, /, *, idempotency_key: str | None = None, **changes: Any) -> Call[Job]:
-    """A new job like this one."""
+    """A new job like this one. With `resume=True` it continues in the old job's folders."""
     if changes.get("count") or changes.get("sweep") or changes.get("dry_run"):
         raise BadValue('Use bulk("rerun") for count or sweep, and preflight_rerun() for a dry run.')
     return Call("POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_once(idempotency_key))
@@ -213,10 +221,13 @@ def bulk(
     failed: bool = False,
     failed_on: str | None = None,
     chain: bool = False,
+    resume: bool = False,
 ) -> Call[Outcome]:
     """One action on ids, ranges ("3-9") and arrays ("A42")."""
     body = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
     rerun_options = {"failed": failed, "failed_on": failed_on, "chain": chain}
+    if resume:  # left out otherwise, since an older broker refuses a field that it does not know
+        rerun_options["resume"] = True
     return Call("POST", f"/bulk/{action}", one(Outcome), body=body | rerun_options, wait_s=30)
 
 

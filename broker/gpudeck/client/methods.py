@@ -79,6 +79,7 @@ class Methods(ABC):
     hold = _Method(calls.hold)
     release = _Method(calls.release)
     preempt = _Method(calls.preempt)
+    signal = _Method(calls.signal)
     edit = _Method(calls.edit)
     rerun = _Method(calls.rerun)
     preflight_edit = _Method(calls.preflight_edit)

@@ -94,6 +94,7 @@ class LogQuery(OfAttempt, Waiting):
 
 class FilesQuery(Message):
     path: RelativePath | None = None
+    checkpoint: bool = False
 
 
 class PeriodQuery(Message):

@@ -1,19 +1,22 @@
 """What a user can do to jobs that exist."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpudeck.wire.state import Ending, State
 from gpudeck_broker.core import attempts
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.ending import Fate, finish, set_held
 from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.running import EDITABLE_FIELDS
 
 
-def obstacle(action: str, job: Job) -> str | None:
-    """Why the action does not apply to the job as it is."""
+def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
+    """Why the action does not apply to the job as it is. `fields` are those that an edit sets."""
     if job.state.is_final:
         return f"Job {job.id} has already ended as {job.state}."
-    if action in ("hold", "release", "edit") and job.state is not State.QUEUED:
+    if action == "edit" and job.live and set(fields) - EDITABLE_FIELDS - {"dry_run"}:
+        return f"Job {job.id} is {job.state}, so only its time limit, name and priority can change."
+    if action in ("hold", "release") and job.state is not State.QUEUED:
         return f"Job {job.id} is {job.state}, and {action} is only for queued jobs."
     if action == "preempt" and not job.live:
         return f"Job {job.id} is not running; hold or cancel it instead."

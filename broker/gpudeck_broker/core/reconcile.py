@@ -67,9 +67,14 @@ def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
 
 def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
     held = {item.key: item for item in report.attempts}
-    result = Orders(start=[], stop=[], forget=[], resend={}, ignore=[], probes=[], fetches=[])
+    result = Orders(start=[], stop=[], forget=[], resend={}, ignore=[], time_limits={})
     for key, attempt in worker.attempts.items():
         item = held.get(key)
+        if item:
+            # Not stored, so each report has to bring it back after a restart of the broker.
+            attempt.accepts = frozenset(item.accepts)
+        if item and _has_stale_time_limit(attempt, item):
+            result.time_limits[key] = attempt.job.spec.request.max_wall_s
         if attempt.stop and not (item and (item.stopping or item.end)):
             result.stop.append(Stop(key=key, reason=attempt.stop))
         elif not item and not attempt.accepted and attempt.given_up:
@@ -81,6 +86,11 @@ def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int)
         cluster, [i for i in held.values() if i.key not in worker.attempts], report.ignoring, result
     )
     return result
+
+
+def _has_stale_time_limit(attempt: Attempt, item: AttemptReport) -> bool:
+    is_changeable = "time_limit" in item.accepts and not (item.end or item.stopping)
+    return is_changeable and item.max_wall_s != attempt.job.spec.request.max_wall_s
 
 
 def _settle_others(
@@ -104,6 +114,7 @@ def _just_started(attempt: Attempt, item: AttemptReport) -> bool:
 
 def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
     attempt.timings_ms = item.timings_ms | attempt.job.spec.memo.get(LATE_TIMINGS, {})
+    attempt.accepts = frozenset(item.accepts)
     if not attempt.accepted:
         attempt.accepted = attempt.offered = True
         cluster.touch_attempt(attempt)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from gpudeck.wire.state import State
-from gpudeck_broker.core import readiness
+from gpudeck_broker.core import readiness, resuming
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.ending import Fate, emit_each, finish
@@ -50,12 +50,35 @@ def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[s
         job.spec, job.warning = spec, warning
         job.held = spec.request.hold if "hold" in fields else job.held
         if job.adjustments is not NO_ADJUSTMENTS:
-            resume_on = None if "host_pin" in fields else job.adjustments.resume_on
-            vram_gb = None if "vram_gb" in fields else job.adjustments.vram_gb
-            job.adjustments = replace(NO_ADJUSTMENTS, resume_on=resume_on, vram_gb=vram_gb)
+            _readjust(job, fields)
         cluster.touch(job)
     emit_each(cluster, "job_edited", jobs, fields=list(fields))
     _file(cluster, jobs, doom(spec.request, draft.parents))
+
+
+def edit_running(
+    cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]
+) -> None:
+    """Give running jobs their new spec. A new time limit goes out with the host's next orders."""
+    spec = _store_spec(cluster, draft.spec, jobs[0].spec.nonce)
+    for job in jobs:
+        assert job.live
+        job.spec = spec
+        cluster.touch(job)
+        cluster.touch_attempt(job.live)
+        cluster.scheduler.running(job.live)
+    emit_each(cluster, "job_edited", jobs, fields=list(fields))
+
+
+def _readjust(job: Job, fields: Sequence[str]) -> None:
+    """Forget what earlier attempts showed about the settings that an edit has replaced."""
+    learned = replace(job.adjustments, lacking=frozenset(), spilled=False)
+    if "vram_gb" in fields:
+        learned = replace(learned, vram_gb=None)
+    if warning := resuming.left_behind(job, job.spec.request.host_pin):
+        job.warning = " ".join(filter(None, (job.warning, warning)))
+        learned = replace(learned, resume_on=None, checkpoint_dir=None)
+    job.adjustments = learned
 
 
 def _store_spec(cluster: Cluster, draft: Spec, nonce: str) -> Spec:
@@ -69,7 +92,10 @@ def _jobs(draft: Draft, spec: Spec, first: int, now: float) -> Iterator[Job]:
     array_id, size = (first, len(draft.indices)) if draft.is_array else (None, None)
     held, warning = spec.request.hold, " ".join(draft.lasting_warnings()) or None
     for job_id, index in enumerate(draft.indices, first):
-        yield Job(job_id, spec, now, State.QUEUED, array_id, index, size, held, warning=warning)
+        job = Job(job_id, spec, now, State.QUEUED, array_id, index, size, held, warning=warning)
+        if old_jobs := draft.spec.memo.get("resumes"):
+            job.adjustments = resuming.resumed_adjustments(old_jobs[job_id - first])
+        yield job
 
 
 def _enter(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:

@@ -1,7 +1,7 @@
-"""Cancel, hold, release, preempt and edit, for one job or for many."""
+"""Cancel, hold, release, preempt, signal and edit, for one job or for many."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -9,7 +9,7 @@ from gpudeck.errors import Refused
 from gpudeck.wire.access import Caller
 from gpudeck.wire.job import Outcome
 from gpudeck.wire.request import Action, Selection
-from gpudeck_broker.core import actions
+from gpudeck_broker.core import actions, running
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.service import reruns, revisions
@@ -43,6 +43,18 @@ async def act(
     return show_job(broker, await broker.records.job(job_id))
 
 
+async def send_signal(broker: Broker, caller: Caller, job_id: int, signal: str) -> View:
+    """Send a signal to a running job, and record it once the agent has confirmed it."""
+    job = await broker.records.job(job_id)
+    check_owner(caller, job)
+    if obstacle := running.signal_obstacle(broker.writer.peek(), job):
+        raise Refused(obstacle, 409)
+    assert job.live
+    await broker.signals.send(job.live.host, job.live.key, signal)
+    await broker.writer.write(lambda c: c.emit("job_signalled", job, signal=signal, by=caller.name))
+    return show_job(broker, await broker.records.job(job_id))
+
+
 async def bulk(broker: Broker, caller: Caller, action: Action, selection: Selection) -> Outcome:
     _check(action, selection)
     tally = Tally()
@@ -54,7 +66,8 @@ async def bulk(broker: Broker, caller: Caller, action: Action, selection: Select
         ids = await _stop_orphans(broker, caller, ids, tally)
     jobs = await live_jobs(broker, ids, action, tally)
     if action == "edit":
-        await _edit_many(broker, _permitted(caller, action, jobs, tally), selection, tally)
+        jobs = _permitted(caller, action, jobs, tally, selection.changes)
+        await _edit_many(broker, jobs, selection, tally)
         return tally.outcome()
     # Those that would start next go last, lest stopping them make room for the rest.
     jobs = jobs if action == "release" else jobs[::-1]
@@ -104,10 +117,12 @@ def _act_on(
     tally.job_ids += [job.id for job in jobs]
 
 
-def _permitted(caller: Caller, action: str, jobs: Sequence[Job], tally: Tally) -> list[Job]:
+def _permitted(
+    caller: Caller, action: str, jobs: Sequence[Job], tally: Tally, fields: Collection[str] = ()
+) -> list[Job]:
     kept = []
     for job in jobs:
-        if why := not_theirs(caller, job) or actions.obstacle(action, job):
+        if why := not_theirs(caller, job) or actions.obstacle(action, job, fields):
             tally.skip(job.id, why)
         else:
             kept.append(job)
@@ -115,7 +130,8 @@ def _permitted(caller: Caller, action: str, jobs: Sequence[Job], tally: Tally) -
 
 
 async def _edit_many(broker: Broker, jobs: list[Job], selection: Selection, tally: Tally) -> None:
-    groups = by_spec(jobs)
+    # Each running job is checked alone, since a time limit may suit one and not the next.
+    groups = by_spec(job for job in jobs if not job.live) + [[job] for job in jobs if job.live]
     for group in groups:
         try:
             _, draft = await revisions.edit_draft(broker, group, selection.changes, Stopwatch())

@@ -53,6 +53,7 @@ def until_its_turn_s(host: str, interval_s: float, now: float) -> float:
 async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:
     session = broker.sessions.find(broker.writer.peek(), report)
     broker.probes.answer(report.host, report.probe_results)
+    broker.signals.answer(report.host, report.signal_results)
     if report.serial < session.serial:
         return Orders()
     session.serial, session.is_listening = report.serial, is_listening
@@ -138,6 +139,7 @@ async def _await_orders(
         orders.resend = {key: size for key, size in short.items() if size is not None}
         orders.probes = broker.probes.take(report.host)
         orders.fetches = broker.fetches.take(report.host)
+        orders.signals = broker.signals.take(report.host)
         if any(vars(orders).values()) or (left_s := deadline - time.monotonic()) <= 0:
             return orders
         await broker.bells.wait(left_s, ("host", report.host))

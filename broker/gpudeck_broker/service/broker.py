@@ -17,6 +17,7 @@ from gpudeck_broker.service.receipts import FirstAnswers
 from gpudeck_broker.service.records import Records
 from gpudeck_broker.service.sessions import Sessions
 from gpudeck_broker.service.settings import Config
+from gpudeck_broker.service.signals import SignalRelay
 from gpudeck_broker.service.stream import Stream
 from gpudeck_broker.service.telemetry import Telemetry
 from gpudeck_broker.service.views.workers import WorkerViews
@@ -43,6 +44,7 @@ class Broker:
         self.sessions = Sessions()
         self.probes = Probes(self.bells)
         self.fetches = Fetches(self.bells)
+        self.signals = SignalRelay(self.bells)
         self.records = Records(self.writer)
         self.logs = Logs(LogFiles(data_dir / "logs"), self.records, self.bells)
         self.forecasts = Forecasts(self.writer)

@@ -29,9 +29,12 @@ class Fetches:
         self._bells = bells
         self._relays: dict[str, _Relay] = {}
 
-    async def open(self, host: str, job_key: str, path: str | None) -> AsyncIterator[bytes]:
+    async def open(
+        self, host: str, job_key: str, path: str | None, *, checkpoint: bool
+    ) -> AsyncIterator[bytes]:
         """Waits for the first chunk, so that a refusal is still a plain error."""
-        relay = _Relay(host, Fetch(id=os.urandom(12).hex(), job_key=job_key, path=path))
+        order = Fetch(id=os.urandom(12).hex(), job_key=job_key, path=path, checkpoint=checkpoint)
+        relay = _Relay(host, order)
         self._relays[relay.order.id] = relay
         self._bells.ring(("host", host))
         try:

@@ -17,7 +17,7 @@ from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.queries import show_job
 from gpudeck_broker.service.views.encoding import View
 
-_ADOPT_PATIENCE_S = 8
+_PROBE_PATIENCE_S = 8
 
 
 async def list_workers(broker: Broker) -> list[Raw]:
@@ -55,7 +55,7 @@ async def delete(broker: Broker, caller: Caller, host: str) -> None:
 async def adopt(broker: Broker, caller: Caller, wish: Adopt) -> View:
     _check_online(await broker.writer.readable(), wish.host)
     question = Probe(id="", pid=wish.pid), [wish.host]
-    answer = (await broker.probes.ask([question], _ADOPT_PATIENCE_S)).get(wish.host)
+    answer = (await broker.probes.ask([question], _PROBE_PATIENCE_S)).get(wish.host)
     if answer is None:
         raise Refused(f"{wish.host} did not answer in time; try again.", 409)
     process = answer.process
@@ -66,17 +66,32 @@ async def adopt(broker: Broker, caller: Caller, wish: Adopt) -> View:
 
 
 async def fetch(
-    broker: Broker, caller: Caller, job_id: int, path: str | None
+    broker: Broker, caller: Caller, job_id: int, path: str | None, *, checkpoint: bool
 ) -> AsyncIterator[bytes]:
+    """Stream a tar of the job's private folder or of its checkpoint folder."""
     job = await broker.records.job(job_id)
     check_owner(caller, job)
-    if cwd := job.spec.request.cwd:
-        raise Refused(f"Job {job_id} has no private folder; what it wrote is in {cwd}.", 409)
+    if not checkpoint and (cwd := job.spec.request.cwd):
+        hint = " --checkpoint fetches its checkpoint." if job.adjustments.checkpoint_dir else ""
+        raise Refused(f"Job {job_id} has no private folder; what it wrote is in {cwd}.{hint}", 409)
     hosts = [attempt.host for attempt in await broker.records.attempts(job) if attempt.accepted]
-    if not hosts:
+    host = job.adjustments.resume_on or (hosts[-1] if hosts else None)
+    if host is None:
         raise Refused(f"Job {job_id} has not run, so it has written nothing.", 409)
-    _check_online(broker.writer.peek(), hosts[-1])
-    return await broker.fetches.open(hosts[-1], job_key(job), path)
+    _check_online(broker.writer.peek(), host)
+    if checkpoint:
+        await _check_sends_checkpoints(broker, host, job_key(job))
+    return await broker.fetches.open(host, job_key(job), path, checkpoint=checkpoint)
+
+
+async def _check_sends_checkpoints(broker: Broker, host: str, key: str) -> None:
+    """An agent that does not know checkpoint fetches would send the private folder instead."""
+    question = Probe(id="", job_key=key), [host]
+    answer = (await broker.probes.ask([question], _PROBE_PATIENCE_S)).get(host)
+    if answer is None:
+        raise Refused(f"{host} did not answer in time; try again.", 409)
+    if answer.has_checkpoint is None:
+        raise Refused(f"The agent on {host} is too old to send a checkpoint; upgrade it.", 409)
 
 
 async def _show(broker: Broker, host: str) -> Raw:

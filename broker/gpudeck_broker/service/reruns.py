@@ -43,9 +43,10 @@ async def rerun_many(
         else:
             jobs.append(job)
     successors, groups = _Successors(), by_spec(jobs)
+    changes = selection.changes | ({"resume": True} if selection.resume else {})
     for group in groups:
         try:
-            await _rerun(broker, group, selection.changes, successors, tally)
+            await _rerun(broker, group, changes, successors, tally)
         except Refused as refusal:
             if len(groups) == 1:
                 raise

@@ -6,10 +6,12 @@ from typing import Any
 
 from gpudeck.errors import Refused
 from gpudeck.wire.access import Caller
+from gpudeck.wire.agent import Probe
 from gpudeck.wire.preflight import Preflight, Problem
 from gpudeck.wire.problems import refusal, validated
-from gpudeck.wire.request import MASK, JobRequest
-from gpudeck_broker.core import actions, submission
+from gpudeck.wire.request import MASK, JobRequest, Selection
+from gpudeck_broker.core import actions, resuming, running, submission
+from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Job, Spec
@@ -34,14 +36,18 @@ async def edit_job(
 ) -> View | Preflight:
     job = await broker.records.job(job_id)
     check_owner(caller, job)
-    if obstacle := actions.obstacle("edit", job):
+    if obstacle := actions.obstacle("edit", job, changes):
         raise Refused(obstacle, 409)
     request, draft = await edit_draft(broker, [job], changes, watch)
+    if request.dry_run and job.live:
+        running.check_edit(broker.writer.peek(), draft, [job])
+        return running.dry_run_answer(draft)
     if request.dry_run:
         return await submits.dry_run(broker, draft, watch)
     if not await edit(broker, [job], draft, changes):
         raise Refused(f"Job {job_id} started or changed meanwhile; look at it again.", 409)
-    return show_job(broker, await broker.records.job(job_id))
+    view = show_job(broker, await broker.records.job(job_id))
+    return view | {"warning": view["warning"] or " ".join(draft.messages("warning")) or None}
 
 
 async def rerun_job(
@@ -63,7 +69,9 @@ async def rerun_job(
 async def edit_draft(
     broker: Broker, jobs: Sequence[Job], changes: Fields, watch: Stopwatch
 ) -> tuple[JobRequest, Draft]:
-    """The jobs share a spec."""
+    """The jobs share a spec, and either all of them run or none does."""
+    if jobs[0].live:
+        return _running_edit_draft(broker, jobs, changes)
     if fixed := sorted(_ARRAY_SHAPE & changes.keys()):
         text = f"{fixed[0]} cannot be edited; cancel the job and submit or rerun it."
         raise refusal([Problem(field=fixed[0], message=text)])
@@ -73,18 +81,36 @@ async def edit_draft(
     draft.indices, draft.is_array = [job.array_index for job in jobs], len(jobs) > 1
     draft.edit_of, draft.spec.timings = jobs[0], spec.timings
     draft.revises = spec
+    resuming.check_edit(broker.writer.peek(), draft, jobs)
     return request, draft
+
+
+def _running_edit_draft(
+    broker: Broker, jobs: Sequence[Job], changes: Fields
+) -> tuple[JobRequest, Draft]:
+    old = jobs[0].spec.request
+    context = {"cmd": ["true"], "project": old.project, "profile": old.profile}
+    request = validated(JobRequest, context | changes)
+    return request, running.draft_edit(broker.config.settings.presets, jobs, request, changes)
 
 
 async def edit(broker: Broker, jobs: Sequence[Job], draft: Draft, changes: Fields) -> list[int]:
     """Returns the ids of those that were still as the draft found them."""
+    fields = sorted(changes.keys() - {"dry_run"})
+    were_running = draft.spec.id != 0  # a queued job's draft has a new spec, with no id yet
 
     def change(cluster: Cluster) -> list[int]:
         same = [j for j in jobs if cluster.jobs.get(j.id) is j and j.spec is draft.revises]
-        if queued := [job for job in same if not actions.obstacle("edit", job)]:
+        same = [job for job in same if bool(job.live) == were_running]
+        if same and were_running:
+            running.check_edit(cluster, draft, same)
+            if not draft.ok:
+                raise refusal(draft.problems)
+            submission.edit_running(cluster, same, draft, fields)
+        elif same:
             submits.check(broker, cluster, draft)
-            submission.edit(cluster, queued, draft, sorted(changes.keys() - {"dry_run"}))
-        return [job.id for job in queued]
+            submission.edit(cluster, same, draft, fields)
+        return [job.id for job in same]
 
     return await broker.writer.write(change)
 
@@ -96,13 +122,30 @@ async def rerun_draft(
     spec, reshaped = jobs[0].spec, bool(_ARRAY_SHAPE & changes.keys())
     if spec.adopt_pid:
         raise Refused(f"Job {jobs[0].id} was adopted, so its environment is unknown.", 409)
+    changes = dict(changes)
+    resume = validated(Selection, {"resume": changes.pop("resume", None) or False}).resume
+    if resume and reshaped:
+        text = "A resumed job keeps its place in its array; leave out count and sweep."
+        raise refusal([Problem(field="resume", message=text)])
     without = {"hold", "not_before", *(_ARRAY_SHAPE if reshaped else ())}
     request = await _revised(broker, spec, changes, without)
     draft = await submits.prepare(broker, request, spec.owner, watch)
     if not reshaped:
         draft.indices, draft.is_array = [job.array_index for job in jobs], as_array
     draft.rerun_of = jobs[0].id
+    if resume:
+        await _plan_resume(broker, draft, jobs)
     return request, draft
+
+
+async def _plan_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> None:
+    """For one job, ask its host whether the files are still there. For many, the agent tells."""
+    found = None
+    if len(jobs) == 1 and jobs[0].state.is_final and (host := resuming.host_of_files(jobs[0])):
+        question = Probe(id="", job_key=job_key(jobs[0])), [host]
+        found = (await broker.probes.ask([question])).get(host)
+    resuming.plan_resume(draft, jobs, found)
+    resuming.check_resume(broker.writer.peek(), draft)
 
 
 async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str]) -> JobRequest:

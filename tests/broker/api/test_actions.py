@@ -46,8 +46,8 @@ def test_an_edit_changes_only_what_it_names(broker):
     broker.restart()
     broker.client.release(job.id)
     assert agent.running(job.id).env == {"A": "1", "C": "3"}
-    with pytest.raises(Refused, match="only for queued"):
-        broker.client.edit(job.id, name="late")
+    with pytest.raises(Refused, match="only its time limit"):
+        broker.client.edit(job.id, gpus=2)
 
 
 @pytest.mark.parametrize(

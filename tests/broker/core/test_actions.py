@@ -60,10 +60,10 @@ def test_only_the_wait_for_room_counts_towards_the_time_out(deck, blocker):
 
 @pytest.mark.parametrize(
     ("action", "words"),
-    [("hold", "only for queued"), ("edit", "only for queued"), ("preempt", "not submitted as")],
+    [("hold", "only for queued"), ("edit", "only its time limit"), ("preempt", "not submitted as")],
 )
 def test_what_does_not_apply_is_explained(deck, blocker, action, words):
-    assert words in actions.obstacle(action, blocker)
+    assert words in actions.obstacle(action, blocker, ["gpus"])
     deck.end(blocker)
     assert "already ended as completed" in actions.obstacle(action, blocker)
 

@@ -135,3 +135,15 @@ async def test_an_action_while_the_broker_is_away_says_so(broker, submit):
         await seat.until(lambda: [toast.severity for toast in seat.app._notifications] == ["error"])
         broker.start()
     assert not broker.client.job(1).held
+
+
+async def test_a_running_job_is_sent_the_signal_that_is_typed(broker, agent, submit):
+    agent.running(submit("train"))
+    async with open_cockpit(broker) as seat:
+        await seat.sees("running")
+        await seat.burst("K", "[/b]", "enter")
+        await seat.sees("Send which signal to job 1?", "'[/b]' is not a signal")
+        await seat.press("ctrl+u")
+        await seat.burst("usr1", "enter")
+        await seat.sees("Sent SIGUSR1 to job 1.")
+    assert [name for _, name in agent.signals.values()] == ["USR1"]

@@ -29,9 +29,10 @@ GROUPS = {
         "cancel": "Stop jobs, or take them out of the queue",
         "hold": "Keep queued jobs from starting",
         "release": "Let held jobs start",
-        "edit": "Change queued jobs",
+        "edit": "Change queued jobs, or extend or rename running ones",
         "rerun": "Queue jobs again as new ones",
         "preempt": "Stop running jobs and put them back in the queue",
+        "signal": "Send a signal to running jobs",
         "adopt": "Count a process from outside the queue as a job",
     },
     "Run the fleet": {

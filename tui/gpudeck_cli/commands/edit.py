@@ -1,4 +1,7 @@
-"""Change queued jobs. Only what you give changes, and an empty value ('') unsets an option."""
+"""Change jobs. Only what you give changes, and an empty value ('') unsets an option.
+
+Of a running job, --max-wall, --name and --priority can change.
+"""
 
 from argparse import Namespace
 
@@ -14,6 +17,7 @@ from gpudeck_cli.terminal import warn
 
 EXAMPLES = """
 gpudeck edit 7 --vram 24G --priority 10
+gpudeck edit 7 --max-wall 3d
 gpudeck edit A42 --max-parallel 8
 gpudeck edit 7 --host '' -- python train.py --lr 1e-4
 """

@@ -14,7 +14,8 @@ from gpudeck.errors import GpudeckError
 from gpudeck.submitting.shell import show_command
 from gpudeck.wire.job import Job
 from gpudeck.wire.state import State
-from gpudeck_tui.acting.verbs import VERBS, Verb, naming
+from gpudeck_tui.acting.signals import SignalDialog
+from gpudeck_tui.acting.verbs import SIGNAL, VERBS, Verb, naming
 from gpudeck_tui.feed import Row
 from gpudeck_tui.states import look
 from gpudeck_tui.text import as_text, fit
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 6
 _PATIENCE_S = 5
-_VERB_OF_ACTION = {"priority": "edit", "hold": "edit"}
+_VERB_OF_ACTION = {"priority": "edit"}
 
 
 class JobKeys(InOrder[None]):
@@ -37,10 +38,11 @@ class JobKeys(InOrder[None]):
         Binding("x", "cancel", "cancel", tooltip="Cancel, after a question"),
         Binding("r", "rerun", "rerun", tooltip="Run again, through the form"),
         Binding("p", "hold", "hold/release", tooltip="Hold what is queued, or release it"),
-        Binding("E", "edit", "edit", tooltip="Edit a queued job in the form"),
+        Binding("E", "edit", "edit", tooltip="Edit a job, or extend a running one"),
         Binding("plus,equals_sign", "priority(1)", "sooner", show=False, tooltip="Raise priority"),
         Binding("minus", "priority(-1)", "later", show=False, tooltip="Lower priority"),
         Binding("P", "preempt", "preempt", tooltip="Preempt, after a question"),
+        Binding("K", "signal", "signal", show=False, tooltip="Send a signal to a running job"),
     ]
 
     @property
@@ -57,6 +59,10 @@ class JobKeys(InOrder[None]):
         """Called once an action has been sent."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "hold":
+            return self.offers(VERBS["hold"]) or self.offers(VERBS["release"])
+        if action == "signal":
+            return self.offers(SIGNAL)
         verb = VERBS.get(_VERB_OF_ACTION.get(action, action))
         return self.offers(verb) if verb else True
 
@@ -65,6 +71,17 @@ class JobKeys(InOrder[None]):
 
     async def action_preempt(self) -> None:
         await self._ask(VERBS["preempt"], self._targets_of("preempt"))
+
+    async def action_signal(self) -> None:
+        ids = [row.id for row in SIGNAL.among(self.targets(), self.cockpit.feed.caller)]
+
+        def chosen(name: str | None) -> None:
+            if name:
+                self.cockpit.orders.send_signal(ids, name)
+                self.acted()
+
+        if ids:
+            await self.app.push_screen(SignalDialog(f"Send which signal to {naming(ids)}?"), chosen)
 
     def action_hold(self) -> None:
         verb = "hold" if self._targets_of("hold") else "release"

@@ -8,7 +8,7 @@ from typing import Any
 from textual.app import App
 
 from gpudeck.client.asynchronous import AsyncClient
-from gpudeck.errors import GpudeckError
+from gpudeck.errors import GpudeckError, Refused
 from gpudeck.units import plural
 from gpudeck.wire.job import Outcome
 from gpudeck_tui.acting.verbs import Verb, naming
@@ -37,6 +37,9 @@ class Orders:
         for row in rows:
             alike[row.priority_delta].append(row.id)
         self._send(self._shift(list(alike.values()), step))
+
+    def send_signal(self, ids: Sequence[int], name: str) -> None:
+        self._send(self._signal(ids, name))
 
     def set_draining(self, host: str, card: int | None, draining: bool) -> None:
         self._send(self._drain(host, card, draining))
@@ -70,6 +73,16 @@ class Orders:
             delta = (await self._client.job(ids[0])).priority_delta + step
             changes = {"priority_delta": delta}
             self._tell_skipped(await self._client.bulk("edit", runs(ids), changes=changes))
+
+    async def _signal(self, ids: Sequence[int], name: str) -> None:
+        sent = []
+        for job_id in ids:
+            try:
+                sent.append((await self._client.signal(job_id, name)).id)
+            except Refused as refusal:
+                self._app.notify(str(refusal), severity="warning")
+        if sent:
+            self._app.notify(f"Sent SIG{name} to {naming(sent)}.")
 
     async def _drain(self, host: str, card: int | None, draining: bool) -> None:
         await (self._client.drain if draining else self._client.undrain)(host, gpu=card)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from gpudeck.errors import Refused, did_you_mean
 from gpudeck.wire.job import ArrayStatus, ArraySubmitted, Attempt, Job, Outcome, Timing
 from gpudeck.wire.preflight import Preflight, Why
-from gpudeck.wire.request import Action, Cancel, JobRequest, Selection
+from gpudeck.wire.request import Action, Cancel, JobRequest, Selection, SignalRequest
 from gpudeck.wire.stream import Outlooks, Update
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import USERS, Routes, json_response
@@ -99,6 +99,12 @@ async def preempt(call: Call, job_id: int) -> Any:
     return await actions.act(call.broker, call.caller, "preempt", job_id)
 
 
+@route("POST", "/jobs/{job_id}/signal", Job, USERS)
+async def send_signal(call: Call, job_id: int, body: SignalRequest) -> Any:
+    """Send a signal to a running job. The answer comes once its agent has sent it."""
+    return await actions.send_signal(call.broker, call.caller, job_id, body.signal)
+
+
 @route("POST", "/jobs/{job_id}/hold", Job, USERS)
 async def hold(call: Call, job_id: int) -> Any:
     """Keep a queued job from starting."""
@@ -113,13 +119,19 @@ async def release(call: Call, job_id: int) -> Any:
 
 @route("PATCH", "/jobs/{job_id}", Job | Preflight, USERS)
 async def edit(call: Call, job_id: int, body: dict[str, Any]) -> Any:
-    """Change fields of a queued job's request. Null resets one; `env` and `requires` are merged."""
+    """Change fields of a job's request. Null resets one; `env` and `requires` are merged.
+
+    Of a running job, only `max_wall_s`, `name` and `priority_delta` can change.
+    """
     return await revisions.edit_job(call.broker, call.caller, job_id, body, call.watch)
 
 
 @route("POST", "/jobs/{job_id}/rerun", Job | ArraySubmitted | Preflight, USERS)
 async def rerun(call: Call, job_id: int, body: dict[str, Any]) -> Any:
-    """Queue a new job like this one, with the given fields changed."""
+    """Queue a new job like this one, with the given fields changed.
+
+    With `"resume": true` it continues in the old job's checkpoint folder and private folder.
+    """
     ticket = call.ticket()
     return await revisions.rerun_job(call.broker, call.caller, job_id, body, ticket, call.watch)
 

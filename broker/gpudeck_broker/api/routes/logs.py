@@ -55,8 +55,10 @@ async def wait(call: Call, job_id: int) -> Any:
 
 @route("GET", "/jobs/{job_id}/files", "application/x-tar", USERS)
 async def fetch(call: Call, job_id: int, query: FilesQuery) -> Any:
-    """A tar of what a job wrote in its private folder, or of `path` there."""
-    chunks = await hosts.fetch(call.broker, call.caller, job_id, query.path)
+    """A tar of what a job wrote in its private or `checkpoint` folder, or of `path` there."""
+    chunks = await hosts.fetch(
+        call.broker, call.caller, job_id, query.path, checkpoint=query.checkpoint
+    )
     return Stream(chunks, media_type="application/x-tar")
 
 

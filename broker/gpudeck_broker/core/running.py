@@ -1,0 +1,110 @@
+"""What may be changed about a job that already has a host, and when it can take a signal."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from gpudeck.units import format_duration
+from gpudeck.wire.preflight import Preflight, Validation
+from gpudeck.wire.request import JobRequest
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.presets import Presets
+from gpudeck_broker.core.shown import shown_request
+
+EDITABLE_FIELDS = frozenset({"max_wall_s", "name", "priority_delta"})
+
+
+def draft_edit(
+    presets: Presets, jobs: Sequence[Job], asked: JobRequest, fields: Collection[str]
+) -> Draft:
+    """Lay `fields` of `asked` over the spec that the running jobs share.
+
+    Every other setting stays as it was resolved at submit, because the jobs hold those resources.
+    """
+    spec, resolved = jobs[0].spec, presets.resolve(asked)
+    changed = EDITABLE_FIELDS.intersection(fields)
+    values = {name: getattr(resolved.request, name) for name in changed}
+    edited = replace(
+        spec,
+        request=spec.request.model_copy(update=values),
+        given=(spec.given - changed) | (resolved.given & changed),
+        priority=resolved.priority if "priority_delta" in changed else spec.priority,
+        memo={},
+    )
+    indices = [job.array_index for job in jobs]
+    return Draft(edited, indices, len(jobs) > 1, edit_of=jobs[0], revises=spec)
+
+
+def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
+    """Refuse a new time limit that cannot take effect, or that has already passed."""
+    limit_s = draft.spec.request.max_wall_s
+    for job in jobs:
+        # An attempt that no agent has been told of gets the new limit with its assignment.
+        if not job.live or not job.live.offered or limit_s == job.spec.request.max_wall_s:
+            continue
+        if obstacle := _time_limit_obstacle(cluster, job.live, limit_s):
+            draft.refuse("max_wall_s", obstacle)
+            return
+        if cluster.workers[job.live.host].state != "online":
+            text = f"{job.live.host} does not answer; the old limit holds until its agent is back."
+            draft.warn("max_wall_s", text)
+            return
+
+
+def dry_run_answer(draft: Draft) -> Preflight:
+    """Describe an edit of a running job, which stays where it is."""
+    job = draft.edit_of
+    assert job and job.worker
+    return Preflight(
+        ok=draft.ok,
+        would_route_to=[job.worker],
+        would_use_worker=job.worker,
+        gpu_indices=list(job.gpu_indices),
+        validation=Validation(
+            errors=draft.messages("error"),
+            warnings=draft.messages("warning"),
+            problems=draft.problems,
+            effective=shown_request(draft.spec.request) | {"priority": draft.spec.priority},
+        ),
+    )
+
+
+def signal_obstacle(cluster: Cluster, job: Job) -> str | None:
+    """Return why the job cannot be sent a signal now, or None if it can."""
+    attempt = job.live
+    if attempt is None or attempt.started_at is None:
+        return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
+    if (state := cluster.workers[attempt.host].state) != "online":
+        return f"{attempt.host} is {state}; try again when its agent is back."
+    if "signal" not in attempt.accepts:
+        return f"Job {job.id} cannot be sent a signal: {_why_not_accepted(cluster, attempt)}."
+    return None
+
+
+def _time_limit_obstacle(cluster: Cluster, attempt: Attempt, limit_s: float | None) -> str | None:
+    job = attempt.job
+    ran_s = cluster.now - attempt.started_at if attempt.started_at else 0
+    if attempt.stop or ran_s >= (job.spec.request.max_wall_s or float("inf")):
+        return f"Job {job.id} is already stopping; after its end, rerun it with --resume."
+    if "time_limit" not in attempt.accepts:
+        why = _why_not_accepted(cluster, attempt)
+        return f"The time limit of job {job.id} cannot be changed: {why}."
+    if limit_s is not None and limit_s <= ran_s:
+        return (
+            f"Job {job.id} has already run for {format_duration(ran_s)}, and the limit counts "
+            "from its start; give a longer one, or cancel the job."
+        )
+    return None
+
+
+def _why_not_accepted(cluster: Cluster, attempt: Attempt) -> str:
+    if attempt.job.spec.adopt_pid:
+        return "it was adopted, so gpudeck did not start it"
+    if cluster.workers[attempt.host].facts.partition:
+        return "it runs in Slurm"
+    if attempt.started_at is None:
+        return "it is just starting, so try again in a moment"
+    if cluster.workers[attempt.host].state != "online":
+        return f"{attempt.host} does not answer"
+    return f"it was started by an earlier version of the agent on {attempt.host}"
