@@ -42,6 +42,9 @@ SignalName = Annotated[
     AfterValidator(parse_signal),
 ]
 ArrayCount = Annotated[int, Field(ge=1, le=limits.ARRAY_SIZE)]
+GitCommit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
+ResourceName = Annotated[str, Field(pattern=r"^[A-Z]{1,16}$")]
+SoftLimit = Annotated[int, Field(ge=-1, lt=2**63)]
 
 
 class Requires(Typed):
@@ -131,6 +134,11 @@ class JobOptions(Message):
 
     files: dict[RelativePath, str] = Field({}, description="Path to text, for a private folder.")
     snapshot: Digest | None = Field(None, description="The digest of an uploaded manifest.")
+    snapshot_root: PathText | None = Field(
+        None, description="The work tree that was sent. Paths below it in `env` mean the copy."
+    )
+    git_commit: GitCommit | None = Field(None, description="HEAD when the snapshot was taken.")
+    git_dirty: bool | None = Field(None, description="Whether the snapshot differs from HEAD.")
     image: Annotated[str, Field(pattern=r"^[^\s-]\S*$", max_length=limits.PATH_CHARS)] | None = None
     stdin: PathText | None = None
     stdout: PathText | None = None
@@ -146,6 +154,18 @@ class JobRequest(JobOptions, Typed):
 
     dry_run: bool = Field(False, description="Say what would happen, and queue nothing.")
     force: bool = Field(False, description="Queue it though no known worker can run it.")
+
+    literal_env: list[str] = Field(
+        [], max_length=10_000, description="Variables in `env` that an array does not fill in."
+    )
+    umask: int | None = Field(None, ge=0, le=0o777, description="Unset: the agent's own.")
+    rlimits: dict[ResourceName, SoftLimit] = Field(
+        {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
+    )
+    nice: int | None = Field(None, ge=0, le=19, description="Unset: the agent's own.")
+    local_warnings: list[Annotated[str, Field(max_length=10_000)]] = Field(
+        [], max_length=100, description="What the client found in its own files; not stored."
+    )
 
     @property
     def array_count(self) -> int | None:

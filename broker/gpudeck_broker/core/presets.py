@@ -14,7 +14,10 @@ from gpudeck.wire.request import JobOptions, JobRequest, Requires
 
 RETRIES_FOR_RETRY_CODES = 3
 
-_ONLY_IN_A_REQUEST = {"cmd", "project", "count", "sweep", "depends_on", "files", "snapshot"}
+_ONLY_IN_A_REQUEST = {
+    *("cmd", "project", "count", "sweep", "depends_on", "files"),
+    *("snapshot", "snapshot_root", "git_commit", "git_dirty"),
+}
 
 
 class Defaults(JobOptions, Typed):

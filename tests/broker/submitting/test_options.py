@@ -26,7 +26,10 @@ SAMPLES = {
 TEXTS = ["plain", "two words", "-x", "[/b] it's"]
 
 # These are worked out from the user's surroundings, not typed as one value.
-GATHERED = ("cmd", "cwd", "env", "files", "snapshot", "dry_run", "submitted_via")
+GATHERED = (
+    *("cmd", "cwd", "env", "literal_env", "umask", "rlimits", "nice", "local_warnings"),
+    *("files", "snapshot", "snapshot_root", "git_commit", "git_dirty", "dry_run", "submitted_via"),
+)
 # Only programs send these: `requires.gpu` says no more than `gpus` does.
 FOR_PROGRAMS = ("requires.gpu", "session_id", "fast_path")
 
