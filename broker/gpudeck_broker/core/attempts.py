@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpudeck.wire.agent import End
 from gpudeck.wire.state import Ending, State
-from gpudeck_broker.core import outcome, readiness
+from gpudeck_broker.core import outcome, readiness, saved_files
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.ending import Fate, finish
 from gpudeck_broker.core.lifecycle import move
@@ -43,8 +43,12 @@ def dispatch(cluster: Cluster, job: Job, placement: Placement) -> Attempt:
     )
     move(cluster, [job], State.ASSIGNED)
     job.live, job.worker, job.gpu_indices = attempt, attempt.host, tuple(attempt.claim.gpu_indices)
-    if not job.attempt:
+    saved = job.adjustments
+    lost_its_files = saved.resumed_from is not None and saved.resume_on is None
+    if not job.attempt and not lost_its_files:
         job.warning = None  # all that it can say so far is that no worker could run it
+    if saved.resume_on not in (None, attempt.host):
+        saved_files.leave_behind(cluster, job, "where it failed as soon as it started")
     cluster.changes.new_attempts[attempt.key] = attempt
     attach(cluster, attempt)
     cluster.suspects.dispatched(attempt)
@@ -80,13 +84,20 @@ def order_stop(cluster: Cluster, attempt: Attempt, reason: StopReason, **payload
 
 def end_attempt(cluster: Cluster, attempt: Attempt, end: End) -> None:
     fate = outcome.attempt_fate(attempt, end)
+    never_ran = attempt.started_at is None and not end.log_size
+    if fate.state is State.PREEMPTED and never_ran and not attempt.given_up:
+        take_back(cluster, attempt, "it was preempted before it started")
+        return
     close(cluster, attempt, end, fate)
     if attempt.given_up:
+        if attempt.job.state is State.ORPHANED and attempt.number == attempt.job.attempt:
+            saved_files.record(cluster, attempt, end)
         facts = {"attempt": attempt.number, "exit_code": end.exit_code, "state": fate.state}
         cluster.emit("late_result", attempt.job, source="worker", worker=attempt.host, **facts)
         return
-    learn_from(cluster, attempt)
     _judge_host(cluster, attempt)
+    saved_files.record(cluster, attempt, end)
+    learn_from(cluster, attempt)
     _move_on(cluster, attempt, end, fate)
 
 
@@ -104,19 +115,25 @@ def give_up(cluster: Cluster, attempt: Attempt, detail: str) -> None:
         attempt.stop = "superseded"
 
 
-def take_back(cluster: Cluster, attempt: Attempt) -> None:
-    """Undoes a dispatch that no agent has been told of."""
-    job, why = attempt.job, f"{attempt.host} fell silent before it was told"
+def take_back(cluster: Cluster, attempt: Attempt, why: str | None = None) -> None:
+    """Undo an assignment that never ran, leaving the job as if it had not been assigned."""
+    job, why = attempt.job, why or f"{attempt.host} fell silent before it was told"
     if job.cancel_wish:
         fate = Fate(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
     else:
         fate = Fate(State.ORPHANED, Ending.ATTEMPT_LOST, f"It never started: {why}.")
     close(cluster, attempt, End(), fate)
     job.live = None
-    if job.cancel_wish or job.spec.adopt_pid:
+    if job.spec.adopt_pid:
+        finish(cluster, [job], fate)
+        return
+    attempt.state = State.QUEUED
+    _back_to_queue(cluster, job)
+    if job.cancel_wish:
         finish(cluster, [job], fate)
     else:
-        _requeue(cluster, job, Requeue(why, job.adjustments), fate)
+        cluster.emit("job_requeued", job, attempt=job.attempt, why=why, reason=fate.reason)
+        readiness.admit(cluster, [job])
 
 
 def close(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
@@ -161,6 +178,9 @@ def _move_on(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
     job.live, job.warning = None, end.note or job.warning
     if isinstance(step, Requeue):
         _requeue(cluster, job, step, fate)
+        unreported = end.reason in (Ending.ATTEMPT_LOST, Ending.WORKER_GIVEN_UP)
+        if unreported and attempt.started_at is not None and not job.adjustments.resume_on:
+            saved_files.warn_of_unknown_files(cluster, attempt)
     else:
         job.exit_code = end.exit_code
         finish(cluster, [job], step)
@@ -168,16 +188,22 @@ def _move_on(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:
 
 
 def _requeue(cluster: Cluster, job: Job, step: Requeue, fate: Fate) -> None:
-    move(cluster, [job], State.QUEUED)
+    _back_to_queue(cluster, job)
     cluster.emit("job_requeued", job, attempt=job.attempt, why=step.why, reason=fate.reason)
     job.attempt += 1
     job.preemptions += fate.state is State.PREEMPTED
     job.adjustments = NO_ADJUSTMENTS if step.adjustments == NO_ADJUSTMENTS else step.adjustments
-    job.worker, job.gpu_indices, job.started_at = None, (), None
+    if not step.keeps_place:
+        job.ready_at = cluster.now
     if step.is_retry:
         job.retries += 1
-        job.ready_at, job.retry_at = cluster.now, cluster.now + step.delay_s
+        job.retry_at = cluster.now + step.delay_s
     readiness.admit(cluster, [job])
+
+
+def _back_to_queue(cluster: Cluster, job: Job) -> None:
+    move(cluster, [job], State.QUEUED)
+    job.worker, job.gpu_indices, job.started_at = None, (), None
 
 
 def _judge_host(cluster: Cluster, attempt: Attempt) -> None:
@@ -187,6 +213,7 @@ def _judge_host(cluster: Cluster, attempt: Attempt) -> None:
         worker.drain_reason = verdict.reason
         cluster.touch_worker(worker)
         cluster.emit("worker_taken_out", host=worker.host, reason=verdict.reason)
+        saved_files.release_crashed(cluster, worker.host)
     for host in {worker.host, *verdict.forgiven} & cluster.workers.keys():
         _set_doubt(cluster, cluster.workers[host])
     for host, reason in verdict.cleared.items():

@@ -58,13 +58,26 @@ class Adjustments:
     """The host that has its checkpoint or the files in its private folder."""
     checkpoint_dir: str | None = None
     """The path of its checkpoint folder on `resume_on`, if that folder is not empty."""
+    files_only: bool = False
+    """`resume_on` has files in its private folder, but no checkpoint."""
+    from_crashes: bool = False
+    """Those files all come from attempts that failed within seconds."""
+    may_move: bool = False
+    """It does not wait for `resume_on`, since that host may be the cause of its crashes."""
     resumed_from: int | None = None
     """The ended job that `rerun --resume` made it from."""
     resumed_key: str | None = None
     """The name of that job's folders, which this job uses as its own."""
     timeout_retries: int = 0
+    failed_on: tuple[str, ...] = ()
+    """The last few hosts where it failed, the latest last. A retry prefers other hosts."""
     vram_gb: float | None = None
     spilled: bool = False
+
+    @property
+    def required_host(self) -> str | None:
+        """The host that the job must wait for because its files are there."""
+        return None if self.may_move else self.resume_on
 
 
 NO_ADJUSTMENTS = Adjustments()
@@ -127,7 +140,7 @@ class Attempt:
     """Its job has moved on without it. It keeps its cards until its host reports the end."""
     finished_at: float | None = None
     state: State = State.ASSIGNED
-    """How it went, whether or not the job was then tried again."""
+    """How it went, whether or not the job was then tried again; QUEUED if taken back."""
     exit_code: int | None = None
     reason: str | None = None
     detail: str | None = None
@@ -145,6 +158,11 @@ class Attempt:
     """The orders that its agent last said it can take while it runs."""
     usage: AttemptUsage | None = None
     usage_at: float = 0
+
+    @property
+    def taken_back(self) -> bool:
+        """Whether it was undone before it ran. Its row is deleted and its number is used again."""
+        return self.state is State.QUEUED and self.finished_at is not None
 
 
 @dataclass(eq=False, slots=True)

@@ -19,12 +19,12 @@ LOST = {
 }
 MISSING = {Ending.FOLDER_MISSING, Ending.PROGRAM_MISSING}
 _DECIDED_BY_CODE = {None, Ending.EXIT_CODE, Ending.SIGNAL, Ending.CUDA_OUT_OF_MEMORY}
-_NEVER_RETRIED = {Ending.WALL_TIMEOUT, *MISSING}
 
 # Bounds on a job that takes its host down each time, or that no card is large enough for.
 RERUNS_AFTER_LOSS = 3
 RERUNS_AFTER_OOM = 3
 VRAM_GROWTH = 1.5
+FAILED_HOSTS_KEPT = 8
 
 CouldRun = Callable[[Shape], bool]
 
@@ -34,6 +34,8 @@ class Requeue:
     why: str
     adjustments: Adjustments
     is_retry: bool = False
+    keeps_place: bool = False
+    """The job has not used up its turn, so its time in the queue still counts."""
     delay_s: float = 0
 
 
@@ -57,6 +59,7 @@ def attempt_fate(attempt: Attempt, end: End) -> Fate:
 
 
 def next_step(attempt: Attempt, end: End, fate: Fate, could_run: CouldRun) -> Fate | Requeue:
+    """Decide between a final state and another attempt. The job's files are already recorded."""
     job = attempt.job
     requeue = None if job.spec.adopt_pid else _requeue(attempt, end, fate, could_run)
     if job.cancel_wish and (requeue or fate.state in (State.ORPHANED, State.PREEMPTED)):
@@ -67,18 +70,20 @@ def next_step(attempt: Attempt, end: End, fate: Fate, could_run: CouldRun) -> Fa
 def _requeue(attempt: Attempt, end: End, fate: Fate, could_run: CouldRun) -> Requeue | None:
     job, request = attempt.job, attempt.job.spec.request
     learned = job.adjustments
-    if end.checkpointed:
-        learned = replace(learned, resume_on=attempt.host)
     if fate.state is State.PREEMPTED:
-        return Requeue("preempted", learned) if request.requeue else None
+        return Requeue("preempted", learned, keeps_place=True) if request.requeue else None
     if fate.state is State.ORPHANED:
         allowed = job.retries < max(RERUNS_AFTER_LOSS, request.max_retries)
-        again = Requeue("its attempt was lost", replace(learned, resume_on=None), is_retry=True)
+        again = Requeue("its attempt was lost", learned, is_retry=True)
         return again if request.requires.idempotent and allowed else None
     if fate.state is not State.FAILED:
         return None
     if end.reason in MISSING and attempt.started_at is None:
         return _elsewhere(attempt, could_run)
+    if end.reason == Ending.WALL_TIMEOUT:
+        return _after_time_limit(request, learned)
+    others = [host for host in learned.failed_on if host != attempt.host]
+    learned = replace(learned, failed_on=(*others, attempt.host)[-FAILED_HOSTS_KEPT:])
     larger = end.reason == Ending.CUDA_OUT_OF_MEMORY and _more_vram(attempt, learned, could_run)
     if larger or not _may_retry(request, job.retries, end):
         return larger or None
@@ -86,19 +91,30 @@ def _requeue(attempt: Attempt, end: End, fate: Fate, could_run: CouldRun) -> Req
     return Requeue(why, learned, is_retry=True, delay_s=request.retry_delay_s)
 
 
+def _after_time_limit(request: JobRequest, learned: Adjustments) -> Requeue | None:
+    count = learned.timeout_retries + 1
+    if count > request.max_timeout_retries:
+        return None
+    why = f"time limit reached; timeout retry {count} of {request.max_timeout_retries}"
+    return Requeue(why, replace(learned, timeout_retries=count))
+
+
 def _may_retry(request: JobRequest, retries: int, end: End) -> bool:
-    if retries >= request.max_retries or end.reason in _NEVER_RETRIED:
+    if retries >= request.max_retries or end.reason in MISSING:
         return False
     temporary = not request.retry_codes or end.exit_code in request.retry_codes
     return temporary and end.exit_code not in request.fail_codes
 
 
 def _elsewhere(attempt: Attempt, could_run: CouldRun) -> Requeue | None:
+    """A job that is tied to this host fails here instead, and so keeps its files."""
     shape, learned = shape_of(attempt.job), attempt.job.adjustments
     if not could_run(replace(shape, lacking=shape.lacking | {attempt.host})):
         return None
     why = f"{attempt.host} lacks its folder or program"
-    return Requeue(why, replace(learned, lacking=learned.lacking | {attempt.host}))
+    return Requeue(
+        why, replace(learned, lacking=learned.lacking | {attempt.host}), keeps_place=True
+    )
 
 
 def _more_vram(attempt: Attempt, learned: Adjustments, could_run: CouldRun) -> Requeue | None:
@@ -109,7 +125,7 @@ def _more_vram(attempt: Attempt, learned: Adjustments, could_run: CouldRun) -> R
     had = max(attempt.vram_reserved_gb / claim.gpus, claim.vram_gb, attempt.peak_vram_gb or 0)
     # A whole card can only give way to a larger one; a share grows as far as some card allows.
     steps = (1.1,) if claim.exclusive else (VRAM_GROWTH, 1.25, 1.1)
-    shape = replace(shape_of(job), host=learned.resume_on or shape_of(job).host)
+    shape = shape_of(job)
     for vram_gb in (round(max(had, 1) * step, 1) for step in steps):
         if could_run(replace(shape, vram_gb=vram_gb)):
             why = f"out of GPU memory; it now asks for {format_size(vram_gb)}"

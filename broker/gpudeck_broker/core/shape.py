@@ -60,7 +60,7 @@ def shape_of(job: Job) -> Shape:
     return replace(
         shape,
         lacking=shape.lacking | learned.lacking,
-        host=learned.resume_on or shape.host,
+        host=learned.required_host or shape.host,
         vram_gb=learned.vram_gb or shape.vram_gb,
         spilled=learned.spilled,
     )

@@ -69,7 +69,7 @@ class Suspects:
 
     def ended(self, attempt: Attempt) -> Verdict:
         host, now = attempt.host, attempt.finished_at or 0
-        if attempt.state is not State.FAILED or now - attempt.assigned_at > AT_ONCE_S:
+        if not failed_at_once(attempt):
             if attempt.state in (State.COMPLETED, State.FAILED):
                 self.forgive(host)
             return Verdict()
@@ -119,6 +119,12 @@ class Suspects:
                 del self._records[next(iter(self._records))]
             self._records[kind] = _Record()
         return self._records[kind]
+
+
+def failed_at_once(attempt: Attempt) -> bool:
+    """Whether a closed attempt failed so soon that its host may be the cause."""
+    took_s = (attempt.finished_at or 0) - attempt.assigned_at
+    return attempt.state is State.FAILED and took_s <= AT_ONCE_S
 
 
 def _kind(attempt: Attempt) -> Kind:

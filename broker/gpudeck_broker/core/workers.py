@@ -1,14 +1,12 @@
 """A worker's life: it joins, falls silent, comes back, is drained or is forgotten."""
 
-from dataclasses import replace
-
 from gpudeck.errors import Refused, did_you_mean
 from gpudeck.units import format_duration
 from gpudeck.wire.agent import End, Heartbeat
 from gpudeck.wire.readings import HostReading
 from gpudeck.wire.state import State
 from gpudeck.wire.worker import WorkerState
-from gpudeck_broker.core import attempts, readiness
+from gpudeck_broker.core import attempts, saved_files
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.ending import Fate
 from gpudeck_broker.core.model import Worker
@@ -116,15 +114,7 @@ def undrain(cluster: Cluster, host: str, gpu: int | None) -> None:
 def _give_up(cluster: Cluster, worker: Worker, detail: str) -> None:
     for attempt in [attempt for attempt in worker.attempts.values() if not attempt.given_up]:
         attempts.give_up(cluster, attempt, detail)
-    # A checkpoint on a host that is gone is no reason to wait for it.
-    pinned = [job for job in cluster.jobs.values() if job.adjustments.resume_on == worker.host]
-    queued = [job for job in pinned if job.state is State.QUEUED]
-    readiness.withdraw(cluster, queued)
-    for job in pinned:
-        job.adjustments = replace(job.adjustments, resume_on=None)
-        job.warning = f"Its checkpoint is on {worker.host}, which was given up; it starts afresh."
-        cluster.touch(job)
-    readiness.admit(cluster, queued)
+    saved_files.release_all(cluster, worker.host)
 
 
 def _shows_unknown_attempts(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:

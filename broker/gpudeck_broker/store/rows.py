@@ -90,7 +90,9 @@ def read_job(row: Sequence[Any], spec: Spec) -> Job:
 
 def _read_adjustments(text: str) -> Adjustments:
     fields = json.loads(text)
-    return Adjustments(**fields | {"lacking": frozenset(fields["lacking"])})
+    fields["lacking"] = frozenset(fields["lacking"])
+    fields["failed_on"] = tuple(fields.get("failed_on", ()))
+    return Adjustments(**fields)
 
 
 def attempt_row(attempt: Attempt) -> Row:

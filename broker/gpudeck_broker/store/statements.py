@@ -61,13 +61,14 @@ _submitted_at = attrgetter("submitted_at")
 
 
 def for_changes(changes: Changes) -> list[Batch]:
-    attempts = changes.new_attempts | changes.attempts
+    attempts = (changes.new_attempts | changes.attempts).values()
     workers, tokens = changes.workers, changes.tokens
     batches = [
         (_SAVE_SPEC, _spec_rows(changes)),
         *_new_jobs(changes.new_jobs),
         _changed_jobs(changes),
-        (_SAVE_ATTEMPT, [rows.attempt_row(attempt) for attempt in attempts.values()]),
+        (_SAVE_ATTEMPT, [rows.attempt_row(a) for a in attempts if not a.taken_back]),
+        ("DELETE FROM attempts WHERE key = ?", [(a.key,) for a in attempts if a.taken_back]),
         (_SAVE_WORKER, [rows.worker_row(worker) for worker in workers.values() if worker]),
         ("DELETE FROM workers WHERE host = ?", [(host,) for host in workers if not workers[host]]),
         (_SAVE_TOKEN, [rows.token_row(token) for token in tokens.values() if token]),

@@ -36,6 +36,8 @@ OPTIONS = [
     {"requires": {"idempotent": True}},
     {"scheduling_timeout_s": 50},
     {"max_wall_s": 100},
+    {"max_wall_s": 100, "max_timeout_retries": 1},
+    {"count": 4, "max_failures": 1, "max_retries": 2},
     {"depends_on_any_exit": True},
     {"owner": "ben"},
 ]
@@ -45,6 +47,8 @@ ENDS = [
     {"exit_code": 1, "checkpointed": True},
     {"exit_code": 1, "reason": "cuda_out_of_memory"},
     {"reason": "host_rebooted"},
+    {"exit_code": 1, "wrote_files": True},
+    {"exit_code": 0, "reason": "wall_timeout", "checkpointed": True},
 ]
 PICK = st.integers(0, 60)
 HOST = st.sampled_from(sorted(HOSTS))

@@ -47,7 +47,10 @@ class Adviser:
         chosen, reserved = self._rehearse(job, key.need, now)
         verdicts = []
         for host, room in sorted(self._board.fleet.rooms.items()):
-            verdict = self._verdict(key, room, chosen, reserved.get(host))
+            if job.adjustments.required_host in (None, host):
+                verdict = self._verdict(key, room, chosen, reserved.get(host))
+            else:
+                verdict = _never(host, [explain.saved_on_reason(job.adjustments)])
             worker = self._workers[host]
             verdict.simulated = worker.facts.simulated
             if cards:
@@ -67,13 +70,19 @@ class Adviser:
             cap := self._cap(key, min(spots.values(), default=None))
         ):
             return cap.text
+        tied_to = job.adjustments.required_host
+        if not spots and tied_to:
+            worker = self._workers.get(tied_to)
+            return explain.waits_for_files(job.adjustments, key.need, board.fleet, worker)
         if not spots:
             return self._shortage(key.need, now)
         # No pass has seen a job that is not queued, and so none has had to keep it out.
         chosen, reserved = (None, {}) if lane else self._rehearse(job, key.need, now)
         for host, kept in (self.last_round.reserved if lane else reserved).items():
             if host in spots and kept.job is not job and not chosen:
-                return explain.reserved_reason(kept.job.id, key.need.shape, kept.need.shape).text
+                text = explain.reserved_reason(kept.job.id, key.need.shape, kept.need.shape).text
+                saved_on = explain.saved_on_reason(job.adjustments).text
+                return f"{saved_on}, where {text}" if tied_to else text
         return "about to start" if chosen or (lane and lane.head is job) else "waits for its turn"
 
     def _rehearse(
@@ -104,7 +113,7 @@ class Adviser:
     ) -> HostVerdict:
         host, need = room.frame.host, key.need
         if reasons := explain.never_reasons(need, room):
-            return HostVerdict(host=host, verdict="never", summary=_join(reasons), reasons=reasons)
+            return _never(host, reasons)
         spot = self._board.fleet.rooms.spots(need).get(host)
         reasons = [] if spot else explain.wait_reasons(need.shape, room, self._workers[host])
         if chosen and chosen.host == host:
@@ -149,6 +158,10 @@ class Adviser:
             kept_s = max(0, len(rooms) - _SMALL_FLEET) * _KEPT_S_PER_HOST * spread
             known = self._shortages[need] = _Shortage(text, fleet.rooms.version, now + kept_s)
         return known.text
+
+
+def _never(host: str, reasons: list[Reason]) -> HostVerdict:
+    return HostVerdict(host=host, verdict="never", summary=_join(reasons), reasons=reasons)
 
 
 def _join(reasons: list[Reason]) -> str:

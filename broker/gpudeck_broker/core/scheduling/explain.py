@@ -5,7 +5,7 @@ from collections import Counter
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck.wire.preflight import CardVerdict, Reason
 from gpudeck.wire.readings import CardProcess
-from gpudeck_broker.core.model import Worker
+from gpudeck_broker.core.model import Adjustments, Worker
 from gpudeck_broker.core.scheduling.board import Cap
 from gpudeck_broker.core.scheduling.budget import CardBudget
 from gpudeck_broker.core.scheduling.fit import (
@@ -25,6 +25,7 @@ from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.shape import Shape
 
 _MOST_NAMED = 4
+_AMOUNTS = ("gpus", "vram", "cpus", "ram")
 
 
 def never_reasons(need: Need, room: Room) -> list[Reason]:
@@ -53,6 +54,30 @@ def reserved_reason(job_id: int, shape: Shape, holder: Shape) -> Reason:
     return Reason(code="reserved", text=f"{what} reserved for job {job_id}")
 
 
+def saved_on_reason(saved: Adjustments) -> Reason:
+    """Say why a job that is tied to one host cannot run on the others."""
+    what = "its files are" if saved.files_only else "its checkpoint is"
+    return Reason(code="host", text=f"{what} on {saved.resume_on}")
+
+
+def waits_for_files(saved: Adjustments, need: Need, fleet: Fleet, worker: Worker | None) -> str:
+    """Name the host that a job waits for, what the job has there, and why it cannot start."""
+    host = saved.resume_on
+    waits = f"waits for {host}, which has its {'files' if saved.files_only else 'checkpoint'}"
+    if worker is None:
+        return f"{waits} but is not a known worker"
+    room = fleet.rooms[worker.host]
+    if reasons := never_reasons(need, room):
+        return f"{waits} but can never run it: {reasons[0].text}"
+    if not room.frame.open:
+        return f"{waits} and is {_closed_as(worker)}"
+    if not fleet.emptied.spots(need):
+        # Our own jobs are not the obstacle: it is a fault, a drained card or an outside process.
+        obstacles = wait_reasons(need.shape, fleet.emptied[worker.host], worker)
+        return f"{waits} but cannot run it now: {obstacles[0].text}"
+    return f"{waits} and is busy"
+
+
 def nowhere(need: Need, fleet: Fleet) -> str:
     """Why no host could ever run it, from the host that comes closest."""
     if not fleet.rooms:
@@ -79,7 +104,11 @@ def shortage(shape: Shape, rooms: list[Room], workers: dict[str, Worker]) -> str
 
     room = min(rooms, key=distance)
     reasons = wait_reasons(shape, room, workers[room.frame.host])
-    return reasons[0].text if reasons else "about to start"
+    if not reasons:
+        return "about to start"
+    # Other hosts may have room, so a shortage on the one host that it may use must name that host.
+    unnamed = shape.host and len(workers) > 1 and reasons[0].code in _AMOUNTS
+    return f"pinned to {shape.host}: {reasons[0].text}" if unnamed else reasons[0].text
 
 
 def card_verdicts(

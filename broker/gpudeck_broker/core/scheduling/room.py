@@ -80,6 +80,9 @@ class Hold:
     late_end: tuple[float, float | None] = (-inf, None)
     """Until when that is good, and the value."""
 
+    def forget_late_end(self) -> None:
+        self.late_end = (-inf, None)
+
     @property
     def stopping(self) -> bool:
         return self.attempt is not None and self.attempt.stop is not None

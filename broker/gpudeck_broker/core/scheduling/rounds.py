@@ -1,12 +1,12 @@
 """One scheduling pass: in order, with reservations for those that cannot start, then backfill."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduling.board import Awaited, Board
-from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
+from gpudeck_broker.core.scheduling.fit import Spot, fit
 from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
 from gpudeck_broker.core.scheduling.lengths import NO_SPAN, Span
 from gpudeck_broker.core.scheduling.order import Order
@@ -95,7 +95,7 @@ class Round:
         elif not self._board.fleet.rooms.spots(lane.key.need):
             self._blocked.append(lane)
             heap.clear()
-        elif spot := self._spot_in_turn(lane.key.need):
+        elif spot := self._spot_in_turn(lane):
             if self._within_caps(lane, spot):
                 yield Start(lane.head, lane, spot)
                 if lane.entries:
@@ -105,15 +105,15 @@ class Round:
                 heap.clear()
             self._held_back.append(lane)
 
-    def _spot_in_turn(self, need: Need) -> Spot | None:
+    def _spot_in_turn(self, lane: Lane) -> Spot | None:
         """Room on a reserved host is left to the backfill, unless that has plenty to do."""
         self._reserve()
-        spots = self._board.fleet.rooms.spots(need)
+        spots = self._board.fleet.rooms.spots(lane.key.need)
         if self.reserved.keys().isdisjoint(spots.keys()):
-            return min(spots.values())
+            return _best_for(lane.head, spots.values())
         if len(self._held_back) >= _MOST_BACKFILL_LANES:
-            return self._spot_beside(need, NO_SPAN)
-        return min((s for host, s in spots.items() if host not in self.reserved), default=None)
+            return self._spot_beside(lane, NO_SPAN)
+        return _best_for(lane.head, (s for host, s in spots.items() if host not in self.reserved))
 
     def _backfill(self) -> Iterator[Start]:
         """Jobs that take nothing reserved, or should be gone in time; short ones first."""
@@ -125,21 +125,22 @@ class Round:
             if (ranked := self._backfill_ranked(lane))[1] > rank:
                 heappush(heap, ranked)
                 continue
-            spot = self._spot_beside(lane.key.need, self._board.lengths.span(lane.head, self._now))
+            spot = self._spot_beside(lane, self._board.lengths.span(lane.head, self._now))
             if spot and self._within_caps(lane, spot):
                 yield Start(lane.head, lane, spot)
                 if lane.entries:
                     heappush(heap, self._backfill_ranked(lane))
 
-    def _spot_beside(self, need: Need, span: Span) -> Spot | None:
+    def _spot_beside(self, lane: Lane, span: Span) -> Spot | None:
         """The best spot that delays no reservation."""
+        need = lane.key.need
         spots = (
             fit(need, kept.spare)
             if (kept := self.reserved.get(host)) and not kept.lends_to(span)
             else spot
             for host, spot in self._board.fleet.rooms.spots(need).items()
         )
-        return min(filter(None, spots), default=None)
+        return _best_for(lane.head, filter(None, spots))
 
     def _is_capped(self, lane: Lane) -> bool:
         """The first job that waits under a cap keeps its place, as a reservation does on a host."""
@@ -196,3 +197,14 @@ class Round:
     def _backfill_ranked(self, lane: Lane) -> tuple[int, float, int, Lane]:
         rank, job_id, _ = self._ranked(lane)
         return -lane.key.priority, rank + self._order.for_length(lane.head), job_id, lane
+
+
+def _best_for(job: Job, spots: Iterable[Spot]) -> Spot | None:
+    """Choose the tightest spot, avoiding the hosts where the job failed, above all the latest.
+
+    This is not part of the job's shape, or each retry would need a lane of its own.
+    """
+    if not job.adjustments.failed_on:
+        return min(spots, default=None)
+    recency = {host: at for at, host in enumerate(job.adjustments.failed_on, start=1)}
+    return min(spots, key=lambda spot: (recency.get(spot.host, 0), spot), default=None)

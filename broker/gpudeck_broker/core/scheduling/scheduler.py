@@ -65,12 +65,16 @@ class Scheduler:
         if attempt.key not in self._tenancies:
             tenancy = self._tenancies[attempt.key] = _tenancy(attempt)
             self._board.ledger.open(tenancy, attempt.assigned_at, now)
-        if attempt.job.spec.request.preemptible:
-            self._preemption.candidates[attempt.key] = attempt
+        self._note_preemptible(attempt)
         self._amend(attempt, room_with)
 
     def running(self, attempt: Attempt) -> None:
-        """Its process has begun."""
+        """Note that the attempt's process has begun, or that its job has a new spec."""
+        self._note_preemptible(attempt)
+        if room := self._board.fleet.rooms.get(attempt.host):
+            for hold in room.holds:
+                if hold.attempt is attempt:
+                    hold.forget_late_end()
         self._amend(attempt, room_once_started)
 
     def ended(self, attempt: Attempt, now: float) -> None:
@@ -127,6 +131,12 @@ class Scheduler:
 
     def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
         return Forecast(self._board, now, blocked)
+
+    def _note_preemptible(self, attempt: Attempt) -> None:
+        if attempt.job.spec.request.preemptible:
+            self._preemption.candidates[attempt.key] = attempt
+        else:
+            self._preemption.candidates.pop(attempt.key, None)
 
     def _amend(self, attempt: Attempt, change: Callable[[Room, Attempt], Room | None]) -> None:
         if (room := self._board.fleet.rooms.get(attempt.host)) is None:
