@@ -1,6 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
-VENV := .venv/.ready
+VENV_DIR ?= .venv
+BIN := $(VENV_DIR)/bin
+VENV := $(VENV_DIR)/.ready
 
 .PHONY: run demo test test-slow counts lint format lock screenshots bench
 
@@ -40,7 +41,7 @@ lock:
 		--no-header --no-annotate --quiet -o requirements.lock
 
 $(VENV): requirements.lock pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV_DIR)
 	$(BIN)/pip install --quiet --no-deps -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
 	touch $@
