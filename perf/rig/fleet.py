@@ -1,5 +1,6 @@
 """Brokers and agents in one folder."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -65,20 +66,28 @@ class Fleet:
             self._clients[self.url] = client_of(self.connection)
         return self._clients[self.url]
 
-    def start_broker(self, *words: object, config: str = "", env: Env = None) -> BrokerProcess:
+    def start_broker(
+        self, *words: object, config: str = "", env: Env = None, python: str = sys.executable
+    ) -> BrokerProcess:
         folder = self.folder / f"broker-{len(self.brokers)}"
         env = {"GPUDECK_TOKEN": self.token, **(env or {})}
-        broker = BrokerProcess(folder, ["broker", "--port", "0", *words], env, config)
+        broker = BrokerProcess(folder, ["broker", "--port", "0", *words], env, config, python)
         self.brokers.append(broker)
         return broker.start()
 
     def start_agent(
-        self, name: str = "a", *words: object, config: str = "", env: Env = None, wait: bool = True
+        self,
+        name: str = "a",
+        *words: object,
+        config: str = "",
+        env: Env = None,
+        wait: bool = True,
+        python: str = sys.executable,
     ) -> Process:
         """`words` are more arguments, such as "--cpus", 4, "--simulate-gpus", "24G,24G"."""
         folder = self.folder / f"agent-{len(self.agents)}-{name}"
         own = {"TEST_FLEET": str(self.folder), "GPUDECK_RUNTIMES": "", **(env or {})}
-        agent = Process(folder, ["agent", "--name", name, *words], self.env | own, config)
+        agent = Process(folder, ["agent", "--name", name, *words], self.env | own, config, python)
         self.agents.append(agent.start())
         if wait:
             until(lambda: self.is_online(name) or agent.process.poll() is not None, 120)

@@ -23,8 +23,15 @@ class Process:
     process: subprocess.Popen[bytes]
 
     def __init__(
-        self, folder: Path, words: Iterable[object], env: Mapping[str, str], config: str
+        self,
+        folder: Path,
+        words: Iterable[object],
+        env: Mapping[str, str],
+        config: str,
+        python: str = sys.executable,
     ) -> None:
+        self.python = python
+        """The interpreter, and so the installed version of gpudeck, for the next start."""
         self.home = Home.at(private_folder(folder))
         self.home.config_file.write_text(config)
         self.words, self.env = list(words), {"GPUDECK_HOME": str(folder), **env}
@@ -44,7 +51,7 @@ class Process:
     def launch(self) -> Self:
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "gpudeck_cli", *map(str, self.words)],
+                [self.python, "-m", "gpudeck_cli", *map(str, self.words)],
                 env=os.environ | self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

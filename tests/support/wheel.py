@@ -17,20 +17,20 @@ from tests.support.services import unavailable
 CHECKOUT = Path(__file__).parents[2]
 
 
-def build_wheel(folder):
+def build_wheel(folder, source=CHECKOUT):
     cmd = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    subprocess.run(cmd, cwd=CHECKOUT, check=True, capture_output=True)
+    subprocess.run(cmd, cwd=source, check=True, capture_output=True)
     return next(Path(folder).glob("gpudeck-*.whl"))
 
 
-def install(wheel, folder, extras=()):
+def install(wheel, folder, extras=(), source=CHECKOUT):
     """Returns the environment's bin folder. Dependencies come from the index, as locked."""
     uv, python = shutil.which("uv"), folder / "bin/python"
     venv.create(folder, with_pip=not uv, symlinks=True)
     wanted = f"{wheel}[{','.join(extras)}]" if extras else wheel
     pip = [uv, "pip", "install", "--python", python] if uv else [python, "-m", "pip", "install"]
     done = subprocess.run(
-        [*pip, "--quiet", "--constraint", CHECKOUT / "requirements.lock", wanted],
+        [*pip, "--quiet", "--constraint", source / "requirements.lock", wanted],
         cwd=folder,
         env={"UV_NATIVE_TLS": "1", **os.environ},
         capture_output=True,

@@ -108,7 +108,9 @@ def test_a_run_that_ended_at_its_time_limit_is_fetched_and_resumed(deck, trainer
     assert Path(f"job-{old}/last.pt").stat().st_size
 
     reached = steps_in(log_of(deck, old, 0))[-1]
-    resumed = deck.ok("rerun", old, "--resume", "--wait", "--max-wall", "", "--", *train, reached + 99)
+    resumed = deck.ok(
+        "rerun", old, "--resume", "--wait", "--max-wall", "", "--", *train, reached + 99
+    )
     assert first_step(resumed.out) >= reached > 0
 
 
