@@ -6,6 +6,8 @@ plan.json     for a supervisor on another machine, which removes it
 status        see supervisor/journal.py
 log           only ever added to
 stop          asks the supervisor to stop the job
+
+supervisor/control.py describes the files for a new time limit and for signals.
 """
 
 import json
@@ -16,6 +18,7 @@ from typing import Literal, Self
 
 from gpudeck.wire.agent import Assignment
 from gpudeck.wire.base import Message
+from gpudeck_agent.supervisor.control import read_time_limit
 from gpudeck_agent.supervisor.journal import ENV, LOG, PLAN, STOP, Journal, Status, read_status
 from gpudeck_agent.supervisor.plan import Plan
 
@@ -58,6 +61,7 @@ class AttemptFolder:
         record = Record.model_validate_json(Path(self.path, RECORD).read_bytes())
         with suppress(FileNotFoundError):
             record.assignment.env = json.loads(Path(self.path, ENV).read_bytes())
+        record.assignment.max_wall_s = read_time_limit(self.path, record.assignment.max_wall_s)
         return record
 
     def status(self) -> Status:

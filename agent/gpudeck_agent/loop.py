@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gpudeck.limits import REQUEST_BYTES
-from gpudeck.wire.agent import AttemptReport, Orders, ProbeResult, Report
+from gpudeck.wire.agent import AttemptReport, Orders, ProbeResult, Report, SignalResult
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.errands import Errands
 from gpudeck_agent.executors.base import Executor
@@ -46,7 +46,7 @@ class Loop:
         self._uploader = Uploader(link, lambda each: doorbell.post(partial(self._note, each)))
         cards = preparer.planner.cards
         self._errands = Errands(link, executor, spool, places, cards, self._post_answer)
-        self._answers: list[ProbeResult] = []
+        self._answers: list[ProbeResult | SignalResult] = []
         self._has_new_end = self._is_in_a_run = False
         self.on_tick: list[Callable[[], None]] = []
         self.on_failure: list[Callable[[], None]] = []
@@ -109,10 +109,10 @@ class Loop:
         more_to_come = any(at is None or each.age_s(at) < _SHORT_JOB_S for each, at in starts)
         return _END_CAN_WAIT_S if more_to_come else 0
 
-    def _post_answer(self, answer: ProbeResult) -> None:
+    def _post_answer(self, answer: ProbeResult | SignalResult) -> None:
         self._doorbell.post(partial(self._keep_answer, answer))
 
-    def _keep_answer(self, answer: ProbeResult) -> None:
+    def _keep_answer(self, answer: ProbeResult | SignalResult) -> None:
         self._answers.append(answer)
         self._poller.tell()
 
@@ -136,7 +136,8 @@ class Loop:
             **self._identity,
             serial=serial,
             attempts=self._attempt_reports(),
-            probe_results=self._answers,
+            probe_results=[each for each in self._answers if isinstance(each, ProbeResult)],
+            signal_results=[each for each in self._answers if isinstance(each, SignalResult)],
             ignoring=[attempt.key for attempt in self._spool.all() if attempt.ignored],
             wait_s=0 if self._has_new_end else WAIT_S,
         )
@@ -160,6 +161,9 @@ class Loop:
             if is_new and (attempt := self._spool.accept(assignment)):
                 self._runner.begin(attempt)
                 changes.append(True)
+        for key, max_wall_s in orders.time_limits.items():
+            if attempt := self._spool.attempts.get(key):
+                self._runner.change_time_limit(attempt, max_wall_s)
         changes += [self._resend(key, size) for key, size in orders.resend.items()]
         changes += [self._ignore(key) for key in orders.ignore]
         changes += [self._forget(key) for key in orders.forget]

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from gpudeck.wire.agent import Assignment
 from gpudeck.wire.readings import CardReading
 from gpudeck_agent.files.places import JobPlaces
+from gpudeck_agent.files.snapshot import map_to_copy
 from gpudeck_agent.folder import AttemptFolder
 from gpudeck_agent.readings import visible_devices
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.stopping import torchrun_settings
 
 
 @dataclass(frozen=True)
@@ -33,21 +35,31 @@ class Planner:
             log_cap_bytes=assignment.log_cap_bytes,
             grace_s=assignment.grace_s,
             max_wall_s=assignment.max_wall_s,
+            warn_signal=assignment.warn_signal,
+            warn_before_s=assignment.warn_before_s,
             idle_timeout_s=assignment.idle_timeout_s,
+            umask=assignment.umask,
+            rlimits=assignment.rlimits,
+            nice=assignment.nice,
+            notice=self.places.resume_warning(assignment),
             stdin=_expanded(assignment.stdin),
             stdout=_expanded(assignment.stdout),
             stderr=_expanded(assignment.stderr),
-            append=assignment.attempt > 0,
-            make_dirs=[checkpoints] if cwd else [checkpoints, private],
+            append=assignment.attempt > 0 or assignment.resumes,
+            make_dirs=[checkpoints, private] if staged_cwd or not cwd else [checkpoints],
             tmp_dir=tmp_dir,
             doorbell=self.doorbell,
         )
 
     def _env(self, assignment: Assignment, checkpoints: str, tmp_dir: str) -> dict[str, str]:
+        own = assignment.env
+        if assignment.snapshot_root and assignment.manifest:
+            own = map_to_copy(own, assignment.snapshot_root, self.places.work(assignment.job_key))
         env = {
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": tmp_dir,
-            **assignment.env,
+            **torchrun_settings(assignment.grace_s),
+            **own,
             "GPUDECK_JOB_ID": str(assignment.job_id),
             "GPUDECK_ATTEMPT": str(assignment.attempt),
             "GPUDECK_CHECKPOINT_DIR": checkpoints,

@@ -17,14 +17,16 @@ from gpudeck_agent.executors.base import (
     Starter,
     StartFailed,
     Unstarted,
+    supervisor_fault,
 )
 from gpudeck_agent.executors.leftovers import first_process, terminate_supervisor
 from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.preparation import Preparer
 from gpudeck_agent.spool import Spool
+from gpudeck_agent.supervisor.control import TIME_LIMIT
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.system import boot_id
-from gpudeck_agent.threads import Doorbell, aside
+from gpudeck_agent.threads import Doorbell, aside, say
 
 STOPPED_UNSTARTED = Gone(Ending.CANCELLED, "It was stopped before it started.")
 
@@ -55,6 +57,14 @@ class Runner:
         attempt.stop_wanted.set()
         self.look(attempt)
 
+    def change_time_limit(self, attempt: Attempt, max_wall_s: float | None) -> None:
+        """Obey an order for a new time limit. The broker repeats it until a report shows it."""
+        if TIME_LIMIT in attempt.accepts and attempt.assignment.max_wall_s != max_wall_s:
+            with suppress(OSError):
+                attempt.change_time_limit(max_wall_s)
+                if attempt.max_wall_s == max_wall_s:  # it has no supervisor yet
+                    self._on_news(attempt)
+
     def hear(self, attempt: Attempt) -> None:
         """Its supervisor rang, so it lives, and only the folder need be read."""
         if attempt.phase is Phase.WATCHED:
@@ -70,6 +80,9 @@ class Runner:
     def end(self, attempt: Attempt, gone: Gone) -> None:
         """For one whose supervisor wrote no end. Once written, it can never start."""
         status = attempt.status
+        if status.fault:
+            say(f"The supervisor of attempt {attempt.key} failed.\n{status.fault.rstrip()}")
+            gone = supervisor_fault(status.fault, has_started=status.started_at is not None)
         if status.boot is None:
             status = status._replace(boot=boot_id(), clock=time.time() - time.monotonic())
         # An end in an earlier boot came before this one began.
@@ -153,12 +166,13 @@ class Runner:
 
     def _read(self, attempt: Attempt) -> bool:
         """Whether it has ended."""
-        status, known = attempt.folder.status(), attempt.status
+        status = attempt.folder.status()
+        known = attempt.status.started_at, attempt.accepts, attempt.max_wall_s
         attempt.log_size = attempt.folder.log_size()
         if status.boot is not None:
             attempt.status = status
         if status.ended_at is None:
-            if attempt.status.started_at != known.started_at:
+            if (attempt.status.started_at, attempt.accepts, attempt.max_wall_s) != known:
                 self._on_news(attempt)
             return False
         failed = (status.exit_code != 0 or status.reason) and not status.stopped
@@ -173,17 +187,18 @@ class Runner:
         job_key = attempt.assignment.job_key
         others = (other for other in self._spool.all() if other is not attempt)
         if any(o.assignment.job_key == job_key and not o.has_ended for o in others):
+            attempt.saved = self._places.saved_by(attempt.assignment)
             self._tidied(attempt)
         elif attempt.assignment.manifest:
             attempt.phase = Phase.TIDYING
             aside(self._tidy_aside, attempt)
         else:
-            attempt.checkpointed = self._places.tidy(attempt.assignment)
+            attempt.saved = self._places.tidy(attempt)
             self._tidied(attempt)
 
     def _tidy_aside(self, attempt: Attempt) -> None:
         try:
-            attempt.checkpointed = self._places.tidy(attempt.assignment)
+            attempt.saved = self._places.tidy(attempt)
         finally:
             self._doorbell.post(partial(self._tidied, attempt))
 

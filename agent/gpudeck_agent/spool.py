@@ -90,7 +90,7 @@ class Spool:
 
     def _hold(self, assignment: Assignment, folder: AttemptFolder) -> Attempt:
         self.refused.pop(folder.key, None)
-        self.attempts[folder.key] = Attempt(assignment, folder)
+        self.attempts[folder.key] = Attempt(assignment, folder, in_slurm=self._remote)
         return self.attempts[folder.key]
 
     def _recover(self, key: str) -> Gone | None:

@@ -18,6 +18,7 @@ from gpudeck.wire.agent import (
     Orders,
     Probe,
     Report,
+    SendSignal,
     Stop,
 )
 from gpudeck.wire.staging import Manifest, StagedFile
@@ -32,7 +33,8 @@ class Dispatcher:
         self.beats, self.reports, self.downloads = [], [], []
         # A path's beginning, and the status that it is refused with.
         self.refusing = {}
-        self._probes, self._fetches = [], []
+        self.time_limits = {}
+        self._probes, self._fetches, self._signals = [], [], []
         self._ids = itertools.count(1)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.dispatcher = self
@@ -50,10 +52,9 @@ class Dispatcher:
     def assign(self, *cmd, job=None, attempt=0, **fields):
         job = job or next(self._ids)
         fields = {"claim": Claim(cpus=1), "log_cap_bytes": 2**32, "grace_s": 5} | fields
+        fields.setdefault("job_key", f"{job}.b")
         key = f"{job}.{attempt}.a"
-        order = Assignment(
-            key=key, job_id=job, attempt=attempt, job_key=f"{job}.b", cmd=cmd, **fields
-        )
+        order = Assignment(key=key, job_id=job, attempt=attempt, cmd=cmd, **fields)
         with self.changed:
             self.wanted[key], self.logs[key] = order, bytearray()
             self.changed.notify_all()
@@ -93,9 +94,23 @@ class Dispatcher:
     def probe(self, **fields):
         return self._ask(self._probes, Probe(id=str(next(self._ids)), **fields), self.answers)
 
-    def fetch(self, key, path=None):
+    def signal(self, key, name, order_id=None):
+        """Returns why the signal was not sent, or None if it was."""
+        order = SendSignal(id=order_id or str(next(self._ids)), key=key, signal=name)
+        self.answers.pop(order.id, None)
+        return self._ask(self._signals, order, self.answers).error
+
+    def set_time_limit(self, key, max_wall_s):
+        """Returns once a report shows the new limit."""
+        with self.changed:
+            self.time_limits[key] = max_wall_s
+            self.changed.notify_all()
+        until(lambda: key in self.seen and self.seen[key].max_wall_s == max_wall_s)
+
+    def fetch(self, key, path=None, **fields):
         """A tar, or the agent's refusal as text."""
-        order = Fetch(id=str(next(self._ids)), job_key=self.wanted[key].job_key, path=path)
+        job_key = self.wanted[key].job_key
+        order = Fetch(id=str(next(self._ids)), job_key=job_key, path=path, **fields)
         return self._ask(self._fetches, order, self.fetched)
 
     def blob(self, data):
@@ -149,7 +164,8 @@ class Dispatcher:
         with self.changed:
             self.reports.append(report)
             self.changed.notify_all()
-            self.answers.update({answer.id: answer for answer in report.probe_results})
+            answers = (*report.probe_results, *report.signal_results)
+            self.answers.update({answer.id: answer for answer in answers})
             self.changed.wait_for(
                 lambda: self.reports[-1] is not report or self._orders(report) != Orders(),
                 report.wait_s,
@@ -157,11 +173,13 @@ class Dispatcher:
             if self.reports[-1] is not report:
                 return Orders()
             orders = self._orders(report)
-            self._probes, self._fetches = [], []
+            self._probes, self._fetches, self._signals = [], [], []
             return orders
 
     def _orders(self, report):
-        orders = Orders(probes=list(self._probes), fetches=list(self._fetches))
+        orders = Orders(
+            probes=list(self._probes), fetches=list(self._fetches), signals=list(self._signals)
+        )
         held = {item.key: item for item in report.attempts}
         for key, item in held.items():
             self._take(item, orders, key in report.ignoring)
@@ -178,6 +196,9 @@ class Dispatcher:
             orders.ignore += [] if is_ignored else [key]
             return
         self.seen[key] = item
+        wanted_s = self.time_limits.get(key, item.max_wall_s)
+        if "time_limit" in item.accepts and wanted_s != item.max_wall_s and not end:
+            orders.time_limits[key] = wanted_s
         if end:
             tail = base64.b64decode(end.log_tail)
             if (size := self._append(key, end.log_size - len(tail), tail)) < end.log_size:

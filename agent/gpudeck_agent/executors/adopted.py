@@ -57,7 +57,10 @@ def age_s(pid: int) -> float:
         return 0
 
 
+def process_tree(status: Status) -> Tree:
+    """Find an adopted process and its descendants, but not its session: some user's terminal."""
+    return Tree(lambda each: (each.pid, each.born) == (status.pid, status.pid_born))
+
+
 def _stop(folder: AttemptFolder, status: Status) -> None:
-    """Its descendants too, but not its session, which is some user's terminal."""
-    tree = Tree(lambda each: (each.pid, each.born) == (status.pid, status.pid_born))
-    Stopper(tree, folder.record().assignment.grace_s).run()
+    Stopper(process_tree(status), folder.record().assignment.grace_s).run()

@@ -53,6 +53,13 @@ Sighting = Unstarted | Alive | Gone
 FILES_REMOVED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was removed.")
 
 
+def supervisor_fault(error: str, *, has_started: bool) -> Gone:
+    """Return the end of an attempt whose supervisor crashed, given a traceback or its last line."""
+    cause = error.strip().splitlines()[-1]
+    detail = f"gpudeck's supervisor failed ({cause}); the agent's log has the traceback."
+    return Gone(Ending.SUPERVISOR_KILLED if has_started else Ending.START_FAILED, detail)
+
+
 class Starter(Protocol):
     """Called on the agent's loop, so none of these may wait."""
 

@@ -10,7 +10,14 @@ from gpudeck.units import GIB
 from gpudeck.wire.agent import Assignment, Probe, ProbeResult
 from gpudeck.wire.readings import HostFacts
 from gpudeck.wire.state import Ending
-from gpudeck_agent.executors.base import FILES_REMOVED, Alive, Gone, Sighting, Unstarted
+from gpudeck_agent.executors.base import (
+    FILES_REMOVED,
+    Alive,
+    Gone,
+    Sighting,
+    Unstarted,
+    supervisor_fault,
+)
 from gpudeck_agent.executors.leftovers import Clearing, clear_after_supervisor
 from gpudeck_agent.executors.memory import MemoryLimits
 from gpudeck_agent.executors.supervisors import Supervisors
@@ -78,6 +85,7 @@ class LocalExecutor:
         return ProbeResult(id=probe.id)
 
     def tick(self, held: Mapping[str, object]) -> None:
+        self._supervisors.log_errors()
         self._supervisors.dismiss_idle()
         self._seen_alive.intersection_update(held)
         for notes in (self._failed_tries, self._supervisors.refusals):
@@ -98,6 +106,9 @@ class LocalExecutor:
             return Alive(f"The worker cannot start it yet: {cause}")
         self._failed_tries[key] += 1
         if self._failed_tries[key] > _MOST_TRIES:
+            self._supervisors.log_errors()
+            if error := self._supervisors.last_error:
+                return supervisor_fault(error, has_started=False)
             detail = "No supervisor could be started; the worker may be out of memory or processes."
             return Gone(Ending.START_FAILED, detail)
         return Unstarted()

@@ -1,5 +1,6 @@
 """The fork server, and the supervisors that it has made for this run of the agent."""
 
+import os
 import select
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck_agent.supervisor.plan import READY, Plan
+from gpudeck_agent.threads import say
 
 _SERVE = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -32,11 +34,18 @@ class Supervisors:
         self._used_at = 0.0
         # Why a supervisor could not take an attempt, by its key.
         self.refusals: dict[str, str] = {}
+        # Their standard error. They outlive the agent, so they must not hold the agent's own.
+        self._errors, self._errors_writer = os.pipe()
+        os.set_blocking(self._errors, False)
+        os.set_blocking(self._errors_writer, False)
+        # The last line that one wrote there, since an attempt was last handed over.
+        self.last_error: str | None = None
 
     def hand_over(self, key: str, plan: Plan) -> None:
         """Raises OSError. One that gets only part of a plan does nothing with it."""
         line, self._used_at = plan.encode() + b"\n", time.monotonic()
         self._collect()
+        self.last_error = None
         while self._spare:
             with suppress(OSError):
                 return self._send(key, self._spare.pop()[0], line)
@@ -45,6 +54,13 @@ class Supervisors:
     def is_busy_with(self, key: str) -> bool:
         self._collect()
         return any(key == busy for busy, _ in self._busy.values())
+
+    def log_errors(self) -> None:
+        """Copy to the agent's log the errors of supervisors that had no attempt to put them in."""
+        with suppress(BlockingIOError):
+            if text := os.read(self._errors, 2**16).decode(errors="replace").strip():
+                say(f"A supervisor failed.\n{text}")
+                self.last_error = text.splitlines()[-1]
 
     def dismiss_idle(self) -> None:
         self._collect()
@@ -59,6 +75,8 @@ class Supervisors:
         for channel in (*(c for _, c in self._busy.values()), *(c for c, _ in self._spare)):
             channel.close()
         self._end_server()
+        os.close(self._errors)
+        os.close(self._errors_writer)
 
     def _collect(self) -> None:
         for fd, _ in self._answering.poll(0):
@@ -105,7 +123,7 @@ class Supervisors:
                 [sys.executable, "-I", "-S", "-Xutf8", "-c", _SERVE, _IMPORT_ROOT],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=self._errors_writer,
                 cwd="/",
                 env=self._environ,
                 start_new_session=True,

@@ -1,4 +1,4 @@
-"""What a job wrote in its private folder, as a tar stream. No link is followed out of it."""
+"""A job's private folder or checkpoint folder as a tar stream. No link is followed out of it."""
 
 import os
 import stat
@@ -8,16 +8,19 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from gpudeck.errors import GpudeckError
-from gpudeck_agent.files.places import JobPlaces, Staged
+from gpudeck.wire.agent import Fetch
+from gpudeck_agent.files.places import JobPlaces, Staged, is_job_key
 
 _CHUNK_BYTES = 2**20
 
 
-def pack(places: JobPlaces, job_key: str, path: str | None) -> Iterator[bytes]:
+def pack(places: JobPlaces, fetch: Fetch) -> Iterator[bytes]:
     """Raises GpudeckError before the first byte, if at all."""
-    work = places.work(job_key)
-    if "/" in job_key or job_key.startswith(".") or not os.path.isdir(work):
-        raise GpudeckError("The worker has no files of this job: it wrote none, or they expired.")
+    job_key, path = fetch.job_key, fetch.path
+    work = places.checkpoints(job_key) if fetch.checkpoint else places.work(job_key)
+    if not (is_job_key(job_key) and os.path.isdir(work)):
+        what = "checkpoint files" if fetch.checkpoint else "files"
+        raise GpudeckError(f"The worker has no {what} of this job: it wrote none, or they expired.")
     staged, root = Staged.read(work), os.path.realpath(work)
     if path is None or (os.path.normpath(path) == "." and not staged.workdir):
         names = (name for name in _walk(root, "") if _was_written(root, name, staged))

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -11,7 +11,7 @@ from typing import Literal, Self
 from gpudeck.home import private_folder
 from gpudeck.wire.agent import Assignment
 from gpudeck.wire.base import Message
-from gpudeck_agent.attempt import Attempt
+from gpudeck_agent.attempt import NOTHING_SAVED, Attempt, SavedFiles
 from gpudeck_agent.settings import AgentSettings
 from gpudeck_agent.supervisor.removal import remove_tree
 
@@ -27,6 +27,7 @@ class Staged(Message):
     stamp_s: int = 0
     paths: set[str] = set()
     workdir: str = ""
+    manifest: str | None = None
 
     @classmethod
     def read(cls, work: str) -> Self:
@@ -44,10 +45,17 @@ class Staged(Message):
         return found.st_mtime == self.stamp_s and path in self.paths
 
 
+def is_job_key(text: str) -> bool:
+    """Return whether this can be the name of a job's folders, and leads nowhere else."""
+    return bool(text) and not ("/" in text or "\0" in text or text.startswith("."))
+
+
 class JobPlaces:
     def __init__(self, root: Path, settings: AgentSettings) -> None:
         self._work = str(private_folder(root / "work"))
         self._checkpoints = str(private_folder(root / "checkpoints"))
+        # Has an empty file for each folder that expired while its job still had the other one.
+        self._expired = str(private_folder(root / "expired"))
         self._settings = settings
 
     def work(self, job_key: str) -> str:
@@ -56,15 +64,55 @@ class JobPlaces:
     def checkpoints(self, job_key: str) -> str:
         return f"{self._checkpoints}/{job_key}"
 
-    def tidy(self, assignment: Assignment) -> bool:
-        """Leaves only what the job wrote. Returns whether that includes a checkpoint."""
-        work = self.work(assignment.job_key)
+    def saved(self, job_key: str, outputs: Collection[str] = ()) -> SavedFiles:
+        """Return what a job has on this host, apart from the files that hold its output."""
+        if not is_job_key(job_key):
+            return NOTHING_SAVED
+        checkpoints = self.checkpoints(job_key)
+        return SavedFiles(
+            checkpoint_dir=checkpoints if _has_entries(checkpoints) else None,
+            wrote_files=_has_written_files(self.work(job_key), outputs),
+        )
+
+    def saved_by(self, assignment: Assignment) -> SavedFiles:
+        outputs = [path for path in (assignment.stdout, assignment.stderr) if path]
+        return self.saved(assignment.job_key, outputs)
+
+    def resume_warning(self, assignment: Assignment) -> str | None:
+        """Return a sentence for a job that is to resume from files that are no longer here."""
+        if not assignment.resumes:
+            return None
+        if self.saved_by(assignment) == NOTHING_SAVED:
+            return (
+                "The files of the earlier run have expired or were removed from this host, "
+                "so the job starts without them."
+            )
+        for folder, name, setting in (
+            (self.work(assignment.job_key), "private", "keep_outputs_s"),
+            (self.checkpoints(assignment.job_key), "checkpoint", "keep_checkpoints_s"),
+        ):
+            if os.path.exists(self._expiry_mark(folder)):
+                return (
+                    f"The {name} folder of the earlier run has expired ({setting}), "
+                    "so the job resumes without it."
+                )
+        return None
+
+    def tidy(self, attempt: Attempt) -> SavedFiles:
+        """Remove all but what the job wrote from the folders of an ended attempt."""
+        assignment = attempt.assignment
+        work, checkpoints = self.work(assignment.job_key), self.checkpoints(assignment.job_key)
         if assignment.manifest:
-            _remove_unchanged(work)
+            remove_unchanged(work)
         if (assignment.manifest or not assignment.cwd) and not _keep_if_used(work):
             with suppress(OSError):
                 os.unlink(work + _STAGED)
-        return _keep_if_used(self.checkpoints(assignment.job_key))
+        _keep_if_used(checkpoints)
+        if assignment.resumes and attempt.status.started_at is not None:
+            for folder in (work, checkpoints):
+                with suppress(OSError):
+                    os.unlink(self._expiry_mark(folder))
+        return self.saved_by(assignment)
 
     def has_expired(self, attempt: Attempt) -> bool:
         return attempt.age_s(attempt.status.ended_at or 0) > self._settings.keep_outputs_s
@@ -74,11 +122,23 @@ class JobPlaces:
         for top, keep_s in (
             (self._work, keep.keep_outputs_s),
             (self._checkpoints, keep.keep_checkpoints_s),
+            (self._expired, max(keep.keep_outputs_s, keep.keep_checkpoints_s)),
         ):
             with suppress(OSError):
                 for name in os.listdir(top):
                     if _is_old(f"{top}/{name}", keep_s) and name not in in_use():
+                        self._mark_as_expired(top, name)
                         _remove(f"{top}/{name}")
+
+    def _mark_as_expired(self, top: str, job_key: str) -> None:
+        """Record the loss of one of a job's two folders, which `resume_warning` could not see."""
+        folders = (self.work(job_key), self.checkpoints(job_key))
+        if top != self._expired and all(map(os.path.isdir, folders)):
+            with suppress(OSError):
+                Path(self._expiry_mark(f"{top}/{job_key}")).touch()
+
+    def _expiry_mark(self, folder: str) -> str:
+        return f"{self._expired}/{'-'.join(folder.split('/')[-2:])}"
 
     def expire_for_ever(self, in_use: Callable[[], Iterable[str]]) -> None:
         shortest_s = min(self._settings.keep_outputs_s, self._settings.keep_checkpoints_s)
@@ -98,7 +158,33 @@ def _keep_if_used(folder: str) -> bool:
     return False
 
 
-def _remove_unchanged(work: str) -> None:
+def _has_entries(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
+
+
+def _has_written_files(work: str, outputs: Collection[str]) -> bool:
+    """Return whether a private folder has a file that the job may need in order to continue."""
+    if not os.path.isdir(work):
+        return False
+    staged = Staged.read(work)
+    ignored = {os.path.normpath(os.path.join(work, staged.workdir, path)) for path in outputs}
+    folders = [work]
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    folders += [] if entry.name == "__pycache__" else [entry.path]
+                elif entry.path not in ignored and not staged.is_unchanged(
+                    entry.path.removeprefix(f"{work}/"), entry.stat(follow_symlinks=False)
+                ):
+                    return True
+    return False
+
+
+def remove_unchanged(work: str) -> None:
+    """Remove the staged files that the job left as they were, and the folders that this empties."""
     staged, real = Staged.read(work), os.path.realpath(work)
     parents = {os.path.dirname(path) for path in staged.paths}
     # The job may have put a link to somewhere else in a folder's place.

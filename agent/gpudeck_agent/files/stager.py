@@ -13,7 +13,7 @@ from gpudeck.wire.agent import Assignment
 from gpudeck.wire.staging import Manifest, StagedFile
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.files.cache import BlobCache
-from gpudeck_agent.files.places import JobPlaces, Staged
+from gpudeck_agent.files.places import JobPlaces, Staged, remove_unchanged
 from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.channel import Channel
 
@@ -56,14 +56,21 @@ class _Build:
         self._channel, self._cache, self._work = channel, cache, work
         self._stop_wanted = stop_wanted
         self._folders: set[str] = set()
-        self._stamp_s = Staged.read(work).stamp_s or int(time.time()) - _STAMP_AGE_S
+        self._stamp_s = 0
 
     def run(self, digest: str) -> str:
         manifest = self._manifest(digest)
         workdir = manifest.workdir or ""
+        earlier = Staged.read(self._work)
+        self._stamp_s = earlier.stamp_s
+        if earlier.manifest != digest:
+            remove_unchanged(self._work)
+            # With the old time, Python could take the old code's bytecode for the new code's.
+            self._stamp_s = max(int(time.time()) - _STAMP_AGE_S, earlier.stamp_s + 1)
         os.makedirs(self._work, 0o700, exist_ok=True)
         paths = {file.path for file in manifest.files}
-        Staged(stamp_s=self._stamp_s, paths=paths, workdir=workdir).write(self._work)
+        staged = Staged(stamp_s=self._stamp_s, paths=paths, workdir=workdir, manifest=digest)
+        staged.write(self._work)
         for file in manifest.files:
             if self._stop_wanted.is_set():
                 raise _Stopped

@@ -82,7 +82,7 @@ class Poller:
             self._fail(error)
             return
         if flight.serial < self._obeyed:
-            orders = Orders(probes=orders.probes, fetches=orders.fetches)
+            orders = Orders(probes=orders.probes, fetches=orders.fetches, signals=orders.signals)
         self._obeyed, self._failures = max(self._obeyed, flight.serial), 0
         if self._obey(orders) or flight.is_prompt:
             self._poll_at = time.monotonic() + (_AFTER_ORDERS_S if orders.start else 0)

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import ExitStack, closing, suppress
 
+from gpudeck_agent.supervisor.control import accepted_orders, read_time_limit
 from gpudeck_agent.supervisor.journal import ENV, LOG, PLAN, Journal, stop_asked
 from gpudeck_agent.supervisor.launch import CannotStart, Launch
 from gpudeck_agent.supervisor.log import LogWriter
@@ -21,6 +22,10 @@ _RETRY_S = 0.25
 _LOG_PATIENCE_S = 10
 # The broker has a short job's end sooner than the disk would, so only longer ones are synced.
 _WORTH_A_SYNC_S = 1
+_COMPLETED_WHEN_WARNED = (
+    "The job exited with code 0 after the warning of its time limit, so it counts as completed. "
+    "A job that stops early should exit with another code."
+)
 
 
 def supervise(plan: Plan, senses: Senses) -> None:
@@ -34,9 +39,18 @@ def supervise(plan: Plan, senses: Senses) -> None:
         held.callback(journal.close)
         if not journal.is_new:
             return
+        plan = plan._replace(max_wall_s=read_time_limit(plan.folder, plan.max_wall_s))
         _mark(plan, journal)
         log = held.enter_context(closing(LogWriter(f"{plan.folder}/{LOG}", plan.log_cap_bytes)))
-        end = _run(plan, senses, journal, log, began_at)
+        try:
+            end = _run(plan, senses, journal, log, began_at)
+        except Exception:
+            # Not at the top, since it would add to the memory of every supervisor.
+            from traceback import format_exc
+
+            # No end is written, so the agent stops what is left of the job, and reports this.
+            journal.add(fault=format_exc())
+            raise SystemExit(1) from None
         if plan.shared:
             log.sync()  # or the agent could see the end before the last bytes
         journal.add(**end)
@@ -64,6 +78,8 @@ def _mark(plan: Plan, journal: Journal) -> None:
         cgroup=plan.cgroup,
         cleanup_cmd=plan.cleanup_cmd,
         checkpoint_dir=plan.env.get("GPUDECK_CHECKPOINT_DIR"),
+        accepts=accepted_orders(in_slurm=plan.shared),
+        max_wall_s=plan.max_wall_s,
     ):
         raise OSError(0, "the disk is full or broken")
     for name in (ENV, PLAN):
@@ -74,6 +90,8 @@ def _mark(plan: Plan, journal: Journal) -> None:
 def _run(plan: Plan, senses: Senses, journal: Journal, log: LogWriter, began_at: float) -> _Facts:
     if stop_asked(plan.folder, shared=plan.shared):
         return {"ended_at": time.monotonic(), "stopped": True}
+    if plan.notice:
+        log.add(f"[gpudeck: {plan.notice}]\n".encode())
     pipe, job_end = os.pipe()
     with closing(Launch(plan)) as launch, open(pipe, "rb", buffering=0):
         try:
@@ -87,7 +105,7 @@ def _run(plan: Plan, senses: Senses, journal: Journal, log: LogWriter, began_at:
         spawn_ms = (now - began_at) * 1000
         journal.add(pid=pid, pid_born=first and first.born, started_at=now, spawn_ms=spawn_ms)
         output = Output(plan, journal, log, pipe, launch.files.values())
-        watch = Watch(plan, senses, pid, output, launch.env)
+        watch = Watch(plan, senses, journal, pid, output, launch.env)
         watch.run()
         return _end(plan, watch, log)
 
@@ -104,6 +122,11 @@ def _end(plan: Plan, watch: Watch, log: LogWriter) -> _Facts:
     if not (watch.limit or watch.stopped):
         outputs = filter(None, (f"{plan.folder}/{LOG}", plan.stderr, plan.stdout))
         reason, detail = judge(status, outputs, kernel_killed=kernel_killed)
+        # Only its exit code tells a job that saved and left from one that finished just in time.
+        if watch.ended_when_warned and not status:
+            watch.notes.append(_COMPLETED_WHEN_WARNED)
+        elif watch.ended_when_warned and reason in (None, "signal"):
+            reason, detail = watch.time_limit.ended_on_warning()
     return {
         "ended_at": ended_at,
         "clock": time.time() - time.monotonic(),

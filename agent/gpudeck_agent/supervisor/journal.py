@@ -9,7 +9,7 @@ import fcntl
 import json
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 STATUS = "status"
 LOG = "log"
@@ -40,6 +40,13 @@ class Status(NamedTuple):
     cgroup: str | None = None
     cleanup_cmd: list[str] | None = None
     checkpoint_dir: str | None = None
+    # The orders that the supervisor takes (see control.py), and the time limit that is in force.
+    accepts: list[str] | None = None
+    max_wall_s: float | None = None
+    # By the id of each request for a signal: None if it was sent, or else why not.
+    signal_results: dict[str, str | None] | None = None
+    # The traceback of an error in the supervisor itself.
+    fault: str | None = None
 
 
 _KNOWN = frozenset(Status._fields)
@@ -51,12 +58,15 @@ def read_status(folder: str) -> Status:
             lines = file.readall().decode(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
         return Status()
-    facts = {}
+    facts: dict[str, Any] = {}
     for line in lines:
         try:
-            facts.update(json.loads(line))
+            added = dict(json.loads(line))
         except (ValueError, TypeError):
             continue  # torn by a crash
+        if earlier := facts.get("signal_results"):
+            added["signal_results"] = earlier | (added.get("signal_results") or {})
+        facts.update(added)
     return Status(**{name: facts[name] for name in facts.keys() & _KNOWN})
 
 

@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,17 +10,17 @@ from functools import cache
 
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.ports import reserve_port
+from gpudeck_agent.supervisor.spawn import spawn
 from gpudeck_agent.supervisor.system import read_text
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
-NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT")
+NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT", "PET_MASTER_PORT")
 CGROUPS = "/sys/fs/cgroup"
 # The kernel, and `env` after it, take the CR for the last letter of the interpreter's name.
 _WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
 WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
 # As a job's output these mean the job's own streams. Opened here, they would be the supervisor's.
 STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class CannotStart(Exception):
@@ -73,9 +72,10 @@ class Launch:
             self._enter_cwd()
             program = self._program()
             self._reserve_port()
-            actions = self._streams(output)
+            with _umask(self._plan.umask):
+                streams = self._streams(output)
             with self._in_cgroup():
-                return self._execute(program, actions)
+                return self._execute(program, streams)
         except OSError as error:
             what = f" {error.filename!r}" if error.filename else " what it needs"
             raise CannotStart(f"The job cannot use{what}: {error.strerror}.") from None
@@ -113,8 +113,11 @@ class Launch:
         if "MASTER_PORT" not in self.env and (token := reserve_port()):
             self._undo.callback(token.close)
             self.env["MASTER_PORT"] = str(token.getsockname()[1])
+        # torchrun reads this one instead, and fails on a value that is not a number.
+        if self.env.get("MASTER_PORT", "").isdecimal():
+            self.env.setdefault("PET_MASTER_PORT", self.env["MASTER_PORT"])
 
-    def _streams(self, output: int) -> list[tuple[int, int, int]]:
+    def _streams(self, output: int) -> dict[int, int]:
         plan = self._plan
         source = self._open(plan.stdin or os.devnull, os.O_RDONLY)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if plan.append else os.O_TRUNC)
@@ -125,7 +128,7 @@ class Launch:
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
                 streams[target] = self.files[target] = self._open(path, flags)
         streams |= {to: streams[STREAMS[path]] for to, path in paths.items() if path in STREAMS}
-        return [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in streams.items()]
+        return streams
 
     def _open(self, path: str, flags: int) -> int:
         # Opening a named pipe would otherwise wait, deaf to a cancel.
@@ -153,30 +156,34 @@ class Launch:
             with suppress(OSError):
                 _set(home, "cgroup.procs", os.getpid())
 
-    def _execute(self, program: str, actions: list[tuple[int, int, int]]) -> int:
+    def _execute(self, program: str, streams: dict[int, int]) -> int:
         cmd, launcher = self._plan.cmd, self._plan.launcher
         try:
             if launcher:
-                return self._exec(launcher[0], [*launcher, program, *cmd[1:]], actions)
-            return self._exec(program, cmd, actions)
+                return self._exec(launcher[0], [*launcher, program, *cmd[1:]], streams)
+            return self._exec(program, cmd, streams)
         except OSError as error:
             if error.errno == errno.ENOEXEC and "\0" not in _first_line(program):
-                return self._exec("/bin/sh", ["sh", program, *cmd[1:]], actions)
+                return self._exec("/bin/sh", ["sh", program, *cmd[1:]], streams)
             if error.errno == errno.ENOENT:
                 fix = WINDOWS_LINE_ENDS if has_windows_shebang(program) else "check its first line"
                 detail = f"The interpreter of {program!r} was not found; {fix}."
                 raise CannotStart(detail, "program_missing", 127) from None
             raise CannotStart(f"Cannot run {program!r}: {error.strerror}.", code=126) from None
 
-    def _exec(self, path: str, cmd: Sequence[str], actions: list[tuple[int, int, int]]) -> int:
-        return os.posix_spawn(
-            path,
-            list(cmd),
-            self.env,
-            file_actions=actions,
-            setsid=True,
-            setsigdef=_IGNORED_BY_PYTHON,
-        )
+    def _exec(self, path: str, cmd: Sequence[str], streams: dict[int, int]) -> int:
+        return spawn(path, cmd, self.env, streams, self._plan)
+
+
+@contextmanager
+def _umask(mask: int | None) -> Iterator[None]:
+    """Create files under the job's umask for a while, as its shell would for a redirection."""
+    before = None if mask is None else os.umask(mask & 0o777)
+    try:
+        yield
+    finally:
+        if before is not None:
+            os.umask(before)
 
 
 def own_cgroup(mount: str = CGROUPS) -> str:

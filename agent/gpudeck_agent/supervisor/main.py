@@ -41,6 +41,8 @@ def serve() -> None:
                 try:
                     control.close()
                     _take_plans(channel)
+                except Exception:
+                    sys.excepthook(*sys.exc_info())  # the agent copies this to its log
                 finally:
                     os._exit(0)
 

@@ -17,7 +17,15 @@ class Plan(NamedTuple):
     log_cap_bytes: int
     grace_s: float = 30
     max_wall_s: float | None = None
+    warn_signal: str | None = None
+    warn_before_s: float = 0
     idle_timeout_s: float | None = None
+    # The settings of the submitter's shell; None leaves the supervisor's.
+    umask: int | None = None
+    rlimits: dict[str, int] | None = None
+    nice: int | None = None
+    # A sentence for the first line of the log, and for the job's warning.
+    notice: str | None = None
     stdin: str | None = None
     stdout: str | None = None
     stderr: str | None = None
@@ -33,8 +41,10 @@ class Plan(NamedTuple):
     launcher: Sequence[str] = ()
     cgroup: str | None = None
     ram_bytes: int | None = None
-    # For a job whose processes are not ours to signal, as in a container. `term_cmd` takes the
-    # place of SIGTERM, `kill_cmd` comes before SIGKILL, and `cleanup_cmd` follows every end.
+    # For a job in a container: the file by which its first process is found and told of a stop.
+    container_stop_file: str | None = None
+    # `term_cmd` takes the place of SIGTERM where the container's processes are not ours to signal,
+    # `kill_cmd` comes before SIGKILL, and `cleanup_cmd` follows every end.
     term_cmd: Sequence[str] = ()
     kill_cmd: Sequence[str] = ()
     cleanup_cmd: Sequence[str] = ()

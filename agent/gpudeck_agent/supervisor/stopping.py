@@ -1,39 +1,71 @@
-"""The one way in which processes are stopped: TERM, a grace time, KILL."""
+"""Stops a job so that its trainers can save: SIGTERM in stages, and SIGKILL after the grace time.
+
+1. The trainers get SIGTERM (targets.py says which processes those are). Until they have exited
+   nothing else does. The shells above them are paused, so that a script can neither forward a
+   second SIGTERM, nor clean up under a trainer, nor go on to its next command.
+2. The wrappers get SIGTERM, innermost first, and each may run its trap to the end.
+3. Whatever is left gets SIGTERM.
+
+No process gets SIGTERM from us twice, since a second one often means "do not save".
+"""
 
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from math import ceil, inf
 
-from gpudeck_agent.supervisor.system import Process
+from gpudeck_agent.supervisor.system import Process, family, process
+from gpudeck_agent.supervisor.targets import JobProcess, Targets, build_tree, deliver, send
+
+Finder = Callable[[], list[Process]]
 
 _COMMAND_PATIENCE_S = 60
 _TO_NOWHERE = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
+# A wrapper ends by itself after its child, and `conda run` prints the job's output only then.
+_WRAPPER_EXIT_S = 2
+# For `tee` to write the last of what it has read.
+_HELPER_EXIT_S = 0.3
+# Once one rank exits with an error, torchrun sends SIGTERM to the others and kills them 30 s
+# later, unless it is already shutting down. This signal makes it shut down: it forwards the signal
+# to its ranks, which ignore it, and waits for them. A launcher without a handler ignores it too.
+_TORCHRUN_SHUTDOWN = signal.SIGURG
+
+
+def torchrun_settings(grace_s: float) -> dict[str, str]:
+    """Return the variables that make torchrun wait for its ranks for the whole grace time."""
+    return {
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(grace_s)),
+        "PET_SIGNALS_TO_HANDLE": f"SIGTERM,SIGINT,SIGHUP,SIGQUIT,{_TORCHRUN_SHUTDOWN.name}",
+    }
 
 
 class Stopper:
-    def __init__(self, find: Callable[[], list[Process]], grace_s: float) -> None:
+    """One stop of one job. `terminate` begins it, and `step` carries it on without waiting."""
+
+    def __init__(self, find: Finder, grace_s: float) -> None:
         self._find = find
         self._told: set[int] = set()
+        self._stages: Iterator[None] = iter(())
         self.began_at = time.monotonic()
         self.kill_at = self.began_at + grace_s
         # Those that run as another user, as under sudo. Waiting for them could last for ever.
         self.out_of_reach: set[int] = set()
 
-    def terminate(self) -> int:
-        """Each process hears it once, since a second TERM often means "do not save"."""
-        pids = [each.pid for each in self._find() if each.pid not in self._told]
-        self._told.update(pids)
-        self._send(signal.SIGTERM, pids)
-        self._send(signal.SIGCONT, pids)
-        return len(pids)
+    def terminate(self, find: Finder | None = None) -> None:
+        """Begin sending SIGTERM, to the processes that `find` gives if they are not the usual."""
+        self._stages = self._run_stages(find or self._find)
+        next(self._stages, None)
 
     def step(self) -> bool:
-        """Kills once the grace is over. True when none is left."""
+        """Begin the next stage if it is due, or kill after the grace. True when none is left."""
+        is_overdue = time.monotonic() >= self.kill_at
+        if not is_overdue:
+            next(self._stages, None)
         pids = [each.pid for each in self._find() if each.pid not in self.out_of_reach]
-        if time.monotonic() >= self.kill_at:
-            self._send(signal.SIGKILL, pids)
+        if is_overdue:
+            self.out_of_reach |= send(signal.SIGKILL, pids)
         return not pids
 
     def pause_s(self) -> float:
@@ -48,14 +80,52 @@ class Stopper:
         while not self.step():
             time.sleep(self.pause_s())
 
-    def _send(self, number: int, pids: list[int]) -> None:
-        for pid in pids:
-            try:
-                os.kill(pid, number)
-            except ProcessLookupError:
-                continue
-            except PermissionError:
-                self.out_of_reach.add(pid)
+    def _run_stages(self, find: Finder) -> Iterator[None]:
+        """Go through the stages, yielding whenever there is something to wait for."""
+        processes = find()
+        targets = Targets(build_tree(processes), signal.SIGTERM)
+        paused = [each.pid for each in targets.wrappers if each.can_be_paused]
+        # A process that someone has stopped could not save.
+        send(signal.SIGCONT, (each.pid for each in processes if each.pid not in paused))
+        send(signal.SIGSTOP, reversed(paused))
+        send(_TORCHRUN_SHUTDOWN, (each.pid for each in targets.wrappers if each.launches_ranks))
+        self.out_of_reach |= deliver(targets, signal.SIGTERM)
+        trainers = [*targets.receivers, *targets.forwarded_to]
+        self._told.update(each.pid for each in trainers)
+        yield from self._wait_for_handlers(trainers)
+
+        for wrapper in targets.wrappers:
+            if wrapper.pid not in paused:
+                yield from self._wait_for([wrapper.process], _WRAPPER_EXIT_S)
+            if _is_alive(wrapper.process):
+                for root in build_tree(family(find(), [wrapper.pid])):
+                    self._terminate(each.pid for each in root.without_helpers())
+                yield from self._wait_for_handlers([wrapper])
+
+        yield from self._wait_for(find(), _HELPER_EXIT_S)
+        self._terminate(each.pid for each in find())
+
+    def _terminate(self, pids: Iterable[int]) -> None:
+        pids = list(pids)
+        self.out_of_reach |= send(signal.SIGTERM, (pid for pid in pids if pid not in self._told))
+        self._told.update(pids)
+        send(signal.SIGCONT, pids)
+
+    def _wait_for_handlers(self, told: list[JobProcess]) -> Iterator[None]:
+        return self._wait_for([each.process for each in told if each.handles(signal.SIGTERM)])
+
+    def _wait_for(self, processes: list[Process], timeout_s: float = inf) -> Iterator[None]:
+        deadline = time.monotonic() + timeout_s
+        for each in processes:
+            while each.pid not in self.out_of_reach and _is_alive(each):
+                if time.monotonic() >= deadline:
+                    return
+                yield
+
+
+def _is_alive(known: Process) -> bool:
+    found = process(known.pid)
+    return found is not None and found.born == known.born and not found.zombie
 
 
 def kill_group_of_dead_child() -> None:

@@ -6,12 +6,16 @@ import time
 from collections import deque
 from math import inf
 
-from gpudeck_agent.supervisor.journal import stop_asked
+from gpudeck_agent.supervisor import control
+from gpudeck_agent.supervisor.container import Container
+from gpudeck_agent.supervisor.journal import Journal, stop_asked
 from gpudeck_agent.supervisor.output import Output
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.senses import POKE, Senses
+from gpudeck_agent.supervisor.senses import POKE, Senses, ring
 from gpudeck_agent.supervisor.stopping import Stopper, kill_group_of_dead_child, run_quietly
 from gpudeck_agent.supervisor.system import Process, family, oom_kills, processes
+from gpudeck_agent.supervisor.targets import signal_job
+from gpudeck_agent.supervisor.time_limit import TimeLimit
 from gpudeck_agent.supervisor.verdict import Verdict
 
 _TICK_S = 1.0
@@ -26,13 +30,24 @@ _TERMINATED = "Its supervisor was told to end (SIGTERM), as happens when a host 
 
 class Watch:
     def __init__(
-        self, plan: Plan, senses: Senses, pid: int, output: Output, env: dict[str, str]
+        self,
+        plan: Plan,
+        senses: Senses,
+        journal: Journal,
+        pid: int,
+        output: Output,
+        env: dict[str, str],
     ) -> None:
         self._plan, self._senses, self._pid = plan, senses, pid
-        self._output, self._env = output, env
+        self._journal, self._output, self._env = journal, output, env
         self._started_at = time.monotonic()
         self._tick_at = self._started_at + _FIRST_TICK_S
+        self._container = Container(plan.container_stop_file) if plan.container_stop_file else None
+        self._answered_signals: set[str] = set()
+        self.time_limit = TimeLimit(plan, self._started_at)
+        self.ended_when_warned = False
         self._stopper: Stopper | None = None
+        self._step_at = 0.0
         self._killing = False
         self._kill_groups_at = inf
         self._has_children = True
@@ -41,11 +56,12 @@ class Watch:
         self.peak_ram_gb: float | None = None
         self.stopped = False
         self.limit: Verdict | None = None
-        self.notes: list[str] = []
+        self.notes = [plan.notice] if plan.notice else []
 
     def run(self) -> None:
         while self.wait_status is None:
             self._wait(self._enforce())
+        self.ended_when_warned = self.time_limit.is_warned(time.monotonic())
         if self.wait_status and self._senses.terminated and not self.limit:
             self._bow_out()  # the job got the same SIGTERM, and went first
         self._clear()
@@ -67,19 +83,39 @@ class Watch:
         if signals:
             self._reap()
         if POKE in signals:
-            self._look_for_stop()
+            self._take_orders()
 
     def _tick(self, now: float) -> None:
         self._tick_at = now + _TICK_S
         self._output.tick()
-        self._look_for_stop()
+        self._take_orders()
         self._reap()
         if self.wait_status is None:
             self._oom_kills.append(oom_kills())
 
-    def _look_for_stop(self) -> None:
-        if self.wait_status is None and stop_asked(self._plan.folder, shared=self._plan.shared):
-            self.stopped = True
+    def _take_orders(self) -> None:
+        """Act on what the agent has put in the attempt's folder."""
+        folder = self._plan.folder
+        if self.wait_status is None:
+            self.stopped = self.stopped or stop_asked(folder, shared=self._plan.shared)
+            self._take_time_limit()
+        for request_id, name in control.requested_signals(folder):
+            if request_id not in self._answered_signals:
+                self._answered_signals.add(request_id)
+                error = signal_job(self._job_processes(), name)
+                self._tell_agent(signal_results={request_id: error})
+            control.withdraw_signal(folder, request_id)
+
+    def _take_time_limit(self) -> None:
+        current = self.time_limit.max_wall_s
+        ordered = control.read_time_limit(self._plan.folder, current)
+        if ordered != current and not self._stopper:
+            self.time_limit.change(ordered, time.monotonic())
+            self._tell_agent(max_wall_s=ordered)
+
+    def _tell_agent(self, **facts: object) -> None:
+        self._journal.add(**facts)
+        ring(self._plan.doorbell, os.path.basename(self._plan.folder))
 
     def _reap(self) -> None:
         if time.monotonic() >= self._kill_groups_at:
@@ -98,30 +134,43 @@ class Watch:
             due = self._check_limits()
             if not (self.limit or self.stopped):
                 return due
-            self._stopper = Stopper(self._tree, self._plan.grace_s)
-            if not run_quietly(self._plan.term_cmd, self._env):
-                self._stopper.terminate()
-        if time.monotonic() < self._stopper.kill_at:
-            return self._stopper.kill_at
-        if not self._killing:
+            self._stopper = self._begin_stop()
+        if time.monotonic() >= self._stopper.kill_at and not self._killing:
             self._killing = True
             run_quietly(self._plan.kill_cmd, self._env)
-        self._stopper.step()
-        return time.monotonic() + self._stopper.pause_s()
+        if time.monotonic() >= self._step_at:
+            self._stopper.step()
+            self._step_at = time.monotonic() + self._stopper.pause_s()
+        return self._step_at
+
+    def _begin_stop(self) -> Stopper:
+        stopper = Stopper(self._tree, self._plan.grace_s)
+        if self._container and self._container.take_over_stop():
+            stopper.terminate(self._container.processes)
+        elif not run_quietly(self._plan.term_cmd, self._env):
+            stopper.terminate()
+        if self.limit:
+            self._tell_agent(accepts=[control.SIGNAL])  # it is too late for a new time limit
+        return stopper
 
     def _check_limits(self) -> float:
-        plan, now = self._plan, time.monotonic()
-        wall_at = self._started_at + (plan.max_wall_s or inf)
+        plan, time_limit, now = self._plan, self.time_limit, time.monotonic()
         if now >= self._idle_at():
             self._output.tick()
             self._output.copy()
+        if now >= min(time_limit.ends_at, time_limit.warn_at):
+            self._take_time_limit()
         if self._senses.terminated:
             self._bow_out()
-        elif now >= wall_at:
-            self.limit = "wall_timeout", f"It reached its time limit of {plan.max_wall_s:,.10g} s."
+        elif now >= time_limit.ends_at:
+            self.limit = time_limit.reached()
         elif now >= self._idle_at():
             self.limit = "idle_timeout", f"It printed nothing for {plan.idle_timeout_s:,.10g} s."
-        return min(wall_at, self._idle_at())
+        elif now >= time_limit.warn_at and not self.stopped:
+            time_limit.note_warning()
+            if error := signal_job(self._job_processes(), plan.warn_signal or ""):
+                self.notes.append(f"The warning signal was not sent. {error}")
+        return min(time_limit.ends_at, time_limit.warn_at, self._idle_at())
 
     def _bow_out(self) -> None:
         self.stopped = self.stopped or stop_asked(self._plan.folder, shared=self._plan.shared)
@@ -138,7 +187,9 @@ class Watch:
         if self._senses.is_subreaper and not self._has_children:
             return
         stopper = self._stopper or Stopper(self._tree, self._plan.grace_s)
-        left = stopper.terminate()
+        left = len(self._tree())
+        if self._container or not self._stopper:
+            stopper.terminate()
         if left and not (self._stopper or self._plan.cleanup_cmd):
             what = "1 process, which was" if left == 1 else f"{left} processes, which were"
             self.notes.append(f"The job left behind {what} stopped.")
@@ -155,6 +206,10 @@ class Watch:
             until, had_children = time.monotonic() + stopper.pause_s(), self._has_children
             while time.monotonic() < until and self._has_children == had_children:
                 self._wait(until)
+
+    def _job_processes(self) -> list[Process]:
+        """Return the job's own processes, which leaves out those of a container runtime."""
+        return self._container.processes() if self._container else self._tree()
 
     def _tree(self) -> list[Process]:
         table, me = processes(), os.getpid()

@@ -6,26 +6,39 @@ import re
 from collections.abc import Mapping
 from math import ceil
 
+from gpudeck_agent.supervisor.container import SCRIPT_NAME
 from gpudeck_agent.supervisor.plan import Plan
 
 # A runtime signals only a container's first process, which is deaf to TERM unless it listens, and
-# kills the rest when that one ends. This script is that process, so that each of the job's gets
-# TERM and the grace time, as outside. Arguments: the stop file, the grace in naps, the command.
+# kills the rest when that one ends. This script is that process, so that the job's get the grace
+# time, as outside. Arguments: the stop file, the grace in naps, the command.
+# A supervisor that can signal the job's processes itself makes the stop file a folder. One that
+# cannot makes it a plain file, and the script then sends TERM to them all.
 _FIRST_PROCESS = """\
-exec 3>&2 2>/dev/null
 nap() { sleep 0.2 || sleep 1; }
 if [ $$ != 1 ]; then
     (until [ -e "$1" ]; do nap || exit; done; kill -TERM $$) >/dev/null 3>&- &
-    shift 2; exec "$@" 2>&3 3>&-
+    shift 2; settings; exec "$@" 2>&3 3>&-
 fi
-(until [ -e "$1" ]; do nap || exit; done; kill -TERM -1) &
-(shift 2; exec "$@" 2>&3 3>&-)
+(until [ -e "$1" ]; do nap || exit; done; [ -d "$1" ] || kill -TERM -1) &
+(shift 2; settings; exec "$@" 2>&3 3>&-)
 set -- "$1" "$2" $?
 nap; [ -e "$1" ] || kill -TERM -1
 naps=$2
 while [ $((naps -= 1)) -gt 0 ] && kill -0 -1; do nap; done
 exit "$3"
 """
+# The limits for which every /bin/sh has the same option of `ulimit`, with the bytes in its unit.
+_ULIMIT_OPTIONS = {
+    "AS": ("-v", 1024),
+    "CORE": ("-c", 512),
+    "CPU": ("-t", 1),
+    "DATA": ("-d", 1024),
+    "FSIZE": ("-f", 512),
+    "MEMLOCK": ("-l", 1024),
+    "NOFILE": ("-n", 1),
+    "STACK": ("-s", 1024),
+}
 _NAP_S = 0.2
 
 # These describe the submitter's machine. They would hide the image's own programs and libraries,
@@ -42,10 +55,31 @@ _OF_THE_HOST = re.compile(
 def command(plan: Plan) -> list[str]:
     """The arguments of the image's /bin/sh."""
     naps = str(ceil(plan.grace_s / _NAP_S))
-    return ["-c", _FIRST_PROCESS, "gpudeck", _stop_file(plan), naps, *plan.cmd]
+    script = f"exec 3>&2 2>/dev/null\nsettings() {{ {_shell_settings(plan)}; }}\n{_FIRST_PROCESS}"
+    return ["-c", script, SCRIPT_NAME, _stop_file(plan), naps, *plan.cmd]
 
 
-def term_command(plan: Plan) -> list[str]:
+def _shell_settings(plan: Plan) -> str:
+    """Return the commands that give the job its umask and limits, as far as the container may."""
+    commands = [] if plan.umask is None else [f"umask {plan.umask & 0o777:03o}"]
+    for name, soft in (plan.rlimits or {}).items():
+        if name in _ULIMIT_OPTIONS:
+            option, unit = _ULIMIT_OPTIONS[name]
+            value = "unlimited" if soft < 0 else soft // unit
+            commands.append(
+                f"ulimit -S {option} {value} || ulimit -S {option} $(ulimit -H {option})"
+            )
+    return "; ".join(commands) or ":"
+
+
+def runtime_plan(plan: Plan) -> Plan:
+    """Return what the plans of all runtimes share. The job's limits are not for the runtime."""
+    return plan._replace(
+        rlimits=None, container_stop_file=_stop_file(plan), term_cmd=_term_command(plan)
+    )
+
+
+def _term_command(plan: Plan) -> list[str]:
     return ["/bin/sh", "-c", ': > "$0"', _stop_file(plan)]
 
 

@@ -17,6 +17,8 @@ from gpudeck_agent.supervisor.plan import Plan
 
 _PATIENCE_S = 60
 _LEAST_MEMORY = 16 * 2**20
+# The supervisor sets these after the plan is made.
+_PORTS = ("MASTER_PORT", "PET_MASTER_PORT")
 
 
 class Runtime(ABC):
@@ -74,16 +76,15 @@ class Docker(Runtime):
             f"--env=TMPDIR={tmp_dir}",
             f"--workdir={plan.cwd}",
             *inside.mounts(plan),
-            *(f"--env={variable}" for variable in sorted({*env, "MASTER_PORT"})),
+            *(f"--env={variable}" for variable in sorted({*env, *_PORTS})),
             *([] if self._user == "0:0" else [f"--env=HOME={plan.tmp_dir}"]),
             *(self._cards(cards) if cards else ["--env=NVIDIA_VISIBLE_DEVICES=void"]),
             *(["--interactive"] if plan.stdin else []),
             *self._memory(assignment.claim),
         ]
-        return plan._replace(
+        return inside.runtime_plan(plan)._replace(
             cmd=self._run(options, image, inside.command(plan)),
             env=env,
-            term_cmd=inside.term_command(plan),
             kill_cmd=[self._program, "kill", name],
             cleanup_cmd=[self._program, "rm", "--force", "--volumes", name],
         )
@@ -153,13 +154,10 @@ class Apptainer(Runtime):
             *self._memory(assignment.claim),
         ]
         env = {f"APPTAINERENV_{name}": value for name, value in inside.portable(plan.env).items()}
-        # The supervisor chooses the port after this plan is made.
-        pass_port = 'export APPTAINERENV_MASTER_PORT="${APPTAINERENV_MASTER_PORT:-$MASTER_PORT}"'
+        exports = (f'export APPTAINERENV_{n}="${{APPTAINERENV_{n}:-${n}}}"' for n in _PORTS)
         run = self._exec(options, image, inside.command(plan))
-        return plan._replace(
-            cmd=["/bin/sh", "-c", f'{pass_port}; exec "$@"', "gpudeck", *run],
-            env=env,
-            term_cmd=inside.term_command(plan),
+        return inside.runtime_plan(plan)._replace(
+            cmd=["/bin/sh", "-c", f'{"; ".join(exports)}; exec "$@"', "gpudeck", *run], env=env
         )
 
     def _exec(self, options: list[str], image: str, arguments: list[str]) -> list[str]:

@@ -1,0 +1,220 @@
+"""Decides which of a job's processes get a signal that is meant for its trainer.
+
+A job is a tree: wrappers (shells, `uv run`, `conda run`, torchrun) above the trainers, and helpers
+(DataLoader workers, resource trackers, `tee`) below or beside them. A signal to the whole tree
+kills the helpers that a trainer needs in order to save, and reaches the trainer a second time
+through each wrapper that forwards it. A signal to the first process alone often reaches no trainer.
+
+So the signal goes to the topmost processes that have a handler for it, as /proc shows:
+
+- What such a process has started is its own business, and gets nothing. Lightning's rank 0, for
+  one, passes SIGTERM on to the other ranks.
+- Known launchers are looked through, although they have handlers. torchrun forwards to each rank's
+  whole process group, which kills the DataLoader workers, and `uv run` may forward to a shell.
+- A shell with a trap gets the signal only if nothing below it has a handler.
+- A process that has a handler but only waits for its children may or may not forward the signal.
+  Both it and they get it; `deliver` makes sure that they see it once.
+- DataLoader workers have a handler too, but it only makes them exit, so it does not count.
+
+If nothing has a handler, or there is no /proc to say so, all but the helpers get the signal.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from gpudeck_agent.supervisor import system
+from gpudeck_agent.supervisor.system import Process, read_text
+
+_SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "zsh", "csh", "tcsh"))
+_LAUNCHERS = frozenset(("uv", "uvx", "conda", "mamba", "micromamba", "pixi", "timeout"))
+# These ask a job to end. A shell runs its trap only once its current command has ended too.
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# No process can handle the first two, and the third undoes the second.
+_FOR_EVERY_PROCESS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
+_TIME_TO_FORWARD_S = 0.5
+
+
+class JobProcess:
+    """One process of a job, with what /proc says about its part in the job."""
+
+    def __init__(self, process: Process) -> None:
+        self.process, self.pid = process, process.pid
+        self.children: list[JobProcess] = []
+        lines = (line.partition(":\t") for line in self._read("status").splitlines())
+        status = {name: value for name, _, value in lines}
+        self._name = status.get("Name", "")
+        self._threads = int(status.get("Threads", 0))
+        self._caught = int(status.get("SigCgt", "0"), 16)
+        self._argv = self._read("cmdline").split("\0")
+        self._blocked_in = self._read("wchan")
+        rank = f"\0{self._read('environ')}".partition("\0LOCAL_RANK=")[2]
+        self._local_rank = rank.partition("\0")[0]
+
+    def handles(self, number: int) -> bool:
+        return bool(self._caught >> (number - 1) & 1)
+
+    @property
+    def is_shell(self) -> bool:
+        return os.path.basename(self._argv[0]).lstrip("-") in _SHELLS
+
+    @property
+    def is_launcher(self) -> bool:
+        return self._name in _LAUNCHERS or self.launches_ranks
+
+    @property
+    def launches_ranks(self) -> bool:
+        """Whether this is torchrun or the like, which starts every rank and is none itself."""
+        return self._name == "pt_elastic" or any(r._local_rank == "0" for r in self.ranks())
+
+    @property
+    def is_data_loader_worker(self) -> bool:
+        """Older PyTorch does not name them, but has always given them this set of handlers."""
+        crashes = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE)
+        has_their_handlers = all(map(self.handles, crashes)) and not self.handles(signal.SIGILL)
+        return self._name == "pt_data_worker" or has_their_handlers
+
+    @property
+    def reads_a_pipe(self) -> bool:
+        with suppress(OSError):
+            return os.readlink(f"/proc/{self.pid}/fd/0").startswith("pipe:")
+        return False
+
+    @property
+    def waits_for_children(self) -> bool:
+        return self._blocked_in == "do_wait" or self._joins_spawned_children
+
+    @property
+    def can_be_paused(self) -> bool:
+        """Whether its children can do without it. They may need `conda run` to read their output,
+        and torchrun to serve their key-value store."""
+        only_waits = self._blocked_in == "do_wait" and self._threads == 1
+        return self.is_shell or only_waits or self._joins_spawned_children
+
+    def ranks(self) -> list["JobProcess"]:
+        """Return the children that it started as ranks of a distributed run."""
+        return [each for each in self.children if each._local_rank not in ("", self._local_rank)]
+
+    def without_helpers(self) -> Iterator["JobProcess"]:
+        """Yield this process and its descendants, less those that serve another process."""
+        pending = [self]
+        for each in pending:
+            yield each
+            pending += [c for c in each.children if not (c.is_data_loader_worker or c.reads_a_pipe)]
+
+    @property
+    def _joins_spawned_children(self) -> bool:
+        """Whether it looks like the caller of `mp.spawn`, which polls a pipe from each child."""
+        has_spawned = any("--multiprocessing-fork" in child._argv for child in self.children)
+        trains = any(child.is_data_loader_worker for child in self.children)
+        return "poll" in self._blocked_in and has_spawned and not trains
+
+    def _read(self, name: str) -> str:
+        return read_text(f"/proc/{self.pid}/{name}") if system.HAS_PROC else ""
+
+
+def build_tree(processes: Iterable[Process]) -> list[JobProcess]:
+    """Link a job's processes to their children, and return those that have no parent among them."""
+    by_pid = {each.pid: JobProcess(each) for each in processes}
+    roots: list[JobProcess] = []
+    for each in by_pid.values():
+        parent = by_pid.get(each.process.parent)
+        (parent.children if parent else roots).append(each)
+    return roots
+
+
+class Targets:
+    """The result of this module's policy, for one signal and one job."""
+
+    def __init__(self, roots: list[JobProcess], number: int) -> None:
+        self._number = number
+        self.receivers: list[JobProcess] = []
+        # The receivers that may also get the signal from a parent.
+        self.at_risk_of_two: list[JobProcess] = []
+        # The ranks that get it from their rank 0 instead.
+        self.forwarded_to: list[JobProcess] = []
+        # The processes above the receivers, innermost first.
+        self.wrappers: list[JobProcess] = []
+        self.has_handler = self._search_all(roots)
+        if not self.has_handler:
+            self.receivers = [each for root in roots for each in root.without_helpers()]
+
+    def _search_all(self, processes: list[JobProcess]) -> bool:
+        found = [self._search(each) for each in processes]
+        return any(found)
+
+    def _search(self, process: JobProcess) -> bool:
+        """Collect the receivers at or below a process, and return whether there are any."""
+        if process.is_data_loader_worker:
+            return False
+        handles = process.handles(self._number)
+        if handles and not (process.is_shell or process.is_launcher):
+            self._add_trainer(process)
+        elif self._search_all(process.children):
+            self.wrappers.append(process)
+        elif handles and process.is_shell:
+            ends_job = self._number in _ENDING_SIGNALS
+            self.receivers += process.without_helpers() if ends_job else [process]
+        else:
+            return False
+        return True
+
+    def _add_trainer(self, process: JobProcess) -> None:
+        self.receivers.append(process)
+        if process.waits_for_children:
+            count = len(self.receivers)
+            self._search_all(process.children)
+            self.at_risk_of_two += self.receivers[count:]
+            return
+        ranks = [rank for rank in process.ranks() if rank.handles(self._number)]
+        # Lightning forwards no other signal.
+        (self.forwarded_to if self._number == signal.SIGTERM else self.receivers).extend(ranks)
+
+
+def send(number: int, pids: Iterable[int]) -> set[int]:
+    """Send a signal to each process that still exists. Return those of another user."""
+    refused = set()
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except ProcessLookupError:
+            continue
+        except PermissionError:
+            refused.add(pid)
+    return refused
+
+
+def deliver(targets: Targets, number: int) -> set[int]:
+    """Send a signal to its receivers, once each. Return those of another user.
+
+    The kernel keeps one pending signal of a kind. So a process whose parent may forward the signal
+    is paused for a moment, in which the parent's copy merges with ours.
+    """
+    paused = [each.pid for each in targets.at_risk_of_two]
+    send(signal.SIGSTOP, paused)
+    if paused:
+        time.sleep(0.05)  # a process that has yet to stop would take the first copy at once
+    refused = send(number, (each.pid for each in targets.receivers))
+    if paused:
+        time.sleep(_TIME_TO_FORWARD_S)
+        send(signal.SIGCONT, paused)
+    return refused
+
+
+def signal_job(processes: list[Process], name: str) -> str | None:
+    """Send a signal, named without SIG, to a job. Return why not, as a sentence, if it failed."""
+    if not (number := signal.Signals.__members__.get(f"SIG{name}")):
+        return f"The job's host has no signal {name}."
+    if not processes:
+        return "The job has no process that its supervisor can reach."
+    if number in _FOR_EVERY_PROCESS:
+        count, refused = len(processes), send(number, (each.pid for each in processes))
+    else:
+        roots = build_tree(processes)
+        targets = Targets(roots, number)
+        if not targets.has_handler:
+            targets = Targets(roots, signal.SIGTERM)
+        count, refused = len(targets.receivers), deliver(targets, number)
+    return "The job's processes belong to another user." if len(refused) == count else None

@@ -1,0 +1,81 @@
+"""A running job's time limit can be changed, and a signal can warn of it."""
+
+import pytest
+
+from tests.support.agent import wait_for
+from tests.support.waiting import until
+
+LOOP = "echo up; while :; do sleep 0.05; done"
+
+
+def test_a_limit_can_be_set_on_a_running_job(shared):
+    key = shared.assign("sleep", "999")
+    shared.started(key)
+    assert shared.seen[key].accepts == ["signal", "time_limit"]
+    shared.set_time_limit(key, 0.5)
+    assert shared.end(key).reason == "wall_timeout"
+    assert "0.5 s" in shared.end(key).detail
+
+
+@pytest.mark.parametrize("new_limit", [999, None])
+def test_an_extended_limit_holds_through_a_restart_of_the_agent(desk, launch, new_limit):
+    agent = launch()
+    key = desk.sh("sleep 3; echo done", max_wall_s=2)
+    desk.started(key)
+    desk.set_time_limit(key, new_limit)
+    agent.kill()
+    desk.time_limits.clear()
+    agent.start()
+    assert (desk.output(key), desk.end(key).reason) == ("done\n", None)
+    assert desk.seen[key].max_wall_s == new_limit
+
+
+def test_the_limit_of_a_job_that_has_not_started_can_be_changed(desk, launch):
+    agent, desk.refusing = launch(), {"/blobs": 503}
+    key = desk.assign("sleep", "999", manifest=desk.manifest({"file": b""}), max_wall_s=999)
+    desk.set_time_limit(key, 0.3)
+    assert desk.signal(key, "USR1") == "The job has not started yet."
+    agent.kill()
+    desk.time_limits.clear()
+    desk.refusing = {}
+    agent.start()
+    assert "0.3 s" in desk.end(key).detail
+
+
+def test_a_job_that_is_past_its_limit_says_that_it_takes_no_new_one(shared, tmp_path):
+    key = shared.sh(f"trap '' TERM; {wait_for(tmp_path / 'go')}", max_wall_s=0.3, grace_s=99)
+    until(lambda: key in shared.seen and shared.seen[key].accepts == ["signal"])
+    (tmp_path / "go").touch()
+    assert shared.end(key).reason == "wall_timeout"
+
+
+def test_the_warning_comes_once_and_again_after_an_extension(shared):
+    script = f"trap 'echo warned' USR1; {LOOP}"
+    key = shared.sh(script, max_wall_s=999, warn_signal="USR1", warn_before_s=998.5)
+    until(lambda: "warned" in shared.text(key))
+    shared.set_time_limit(key, 998.9)  # the new time for the warning has passed too
+    shared.set_time_limit(key, 1001)
+    until(lambda: shared.text(key).count("warned") == 2)
+    shared.stop(key)
+    assert shared.output(key).count("warned") == 2
+
+
+@pytest.mark.parametrize(("code", "reason"), [(0, None), (3, "wall_timeout")])
+def test_an_exit_after_the_warning_is_a_timeout_unless_the_code_is_0(shared, code, reason):
+    script = f"trap 'exit {code}' USR2; {LOOP}"
+    end = shared.end(shared.sh(script, max_wall_s=999, warn_signal="USR2", warn_before_s=998.5))
+    assert (end.exit_code, end.reason, end.stopped) == (code, reason, False)
+    assert ("SIGUSR2" in end.detail) if code else ("counts as completed" in end.note)
+
+
+def test_a_failure_before_the_warning_is_no_timeout(shared):
+    end = shared.end(shared.sh("exit 3", max_wall_s=999, warn_signal="USR1", warn_before_s=60))
+    assert (end.exit_code, end.reason) == (3, None)
+
+
+def test_a_warning_that_would_precede_the_start_comes_half_way(shared):
+    script = f"sleep 0.3; trap 'exit 3' USR1; {LOOP}"
+    assert (
+        shared.end(shared.sh(script, max_wall_s=3, warn_signal="USR1", warn_before_s=60)).exit_code
+        == 3
+    )
