@@ -23,6 +23,7 @@ def schedule(cluster: Cluster) -> None:
     def preempt(attempt: Attempt, beneficiary: Job) -> None:
         order_stop(cluster, attempt, "preempted", for_job=beneficiary.id)
 
+    cluster.scheduler.pause_arrays(readiness.paused_arrays(cluster))
     cluster.scheduler.plan(cluster.now, start, preempt)
 
 

@@ -29,6 +29,8 @@ def admit(cluster: Cluster, jobs: Iterable[Job]) -> None:
             spec, gate = job.spec, _gate_of(cluster, job.spec)
         if gate:
             gate.jobs[job.id] = job
+        if job.adjustments.failed_on and not job.held:
+            _note_retry(cluster, job)
         if not job.held and not _block(cluster, job, gate):
             ready.append(job)
             _watch(cluster, job)
@@ -42,6 +44,10 @@ def withdraw(cluster: Cluster, jobs: Sequence[Job]) -> None:
     for job in jobs:
         waiting.blocked.pop(job.id, None)
         waiting.spillable.pop(job.id, None)
+        if job.array_id in waiting.retrying:
+            waiting.retrying[job.array_id].pop(job.id, None)
+            if not waiting.retrying[job.array_id]:
+                del waiting.retrying[job.array_id]
         if gate := waiting.gates.get(job.spec.id):
             gate.jobs.pop(job.id, None)
             if not gate.jobs:
@@ -68,6 +74,23 @@ def ring_alarms(cluster: Cluster) -> list[Job]:
     wake(cluster, [b.job for b in blocked if b.until is not None and b.until <= cluster.now])
     ready = (job for job in due.values() if job.id not in waiting.blocked)
     return [job for job in ready if (limit := _deadline(job)) and limit <= cluster.now]
+
+
+def paused_arrays(cluster: Cluster) -> dict[int, int]:
+    """Return the arrays that must start no untried member, each with its number of failures.
+
+    A member that waits for a retry has not failed for good, so it cannot put the rest on hold.
+    But it counts towards `max_failures` until its retry starts. Otherwise every member of a broken
+    array would have its first run before any had its last.
+    """
+    paused = {}
+    for array_id, members in cluster.waiting.retrying.items():
+        most = next(iter(members.values())).spec.request.max_failures
+        failed = cluster.arrays[array_id].states[State.FAILED]
+        # Each release of the hold allows as many failures again.
+        if most and failed % most + len(members) >= most:
+            paused[array_id] = failed + len(members)
+    return paused
 
 
 def earliest_start(job: Job) -> float | None:
@@ -108,6 +131,11 @@ def _block(cluster: Cluster, job: Job, gate: Gate | None) -> bool:
     parents, arrays = (gate.parents, gate.arrays) if gate else (set(), set())
     cluster.waiting.blocked[job.id] = Blocked(job, parents, arrays, until)
     return True
+
+
+def _note_retry(cluster: Cluster, job: Job) -> None:
+    if job.array_id is not None and job.spec.request.max_failures:
+        cluster.waiting.retrying.setdefault(job.array_id, {})[job.id] = job
 
 
 def _watch(cluster: Cluster, job: Job) -> None:

@@ -30,6 +30,8 @@ class Waiting:
     alarms: list[tuple[float, int]] = field(default_factory=list)
     """A heap of times at which to look at a job again. An entry may be out of date."""
     spillable: dict[int, Job] = field(default_factory=dict)
+    retrying: dict[int, dict[int, Job]] = field(default_factory=dict)
+    """For each array with `max_failures`, the members that have failed and wait for a retry."""
 
     def waiting_for(self, parent: Job) -> dict[int, Job]:
         """By id, the jobs that wait for it or for its array."""

@@ -259,3 +259,31 @@ def test_a_running_jobs_new_limit_and_priority_count_at_once(deck):
     deck.wait(10)
     deck.end(job, 143)
     assert (job.state, wide.state) == ("queued", "running")
+
+
+@pytest.mark.parametrize("delay_s", [0, 60])
+@pytest.mark.parametrize(("slots", "most_tried"), [(1, 3), (4, 6)])
+def test_max_failures_holds_the_rest_early_despite_retries(deck, slots, most_tried, delay_s):
+    deck.host(cpus=slots)
+    jobs = deck.array(count=100, max_failures=3, max_retries=1, retry_delay_s=delay_s)
+    for _ in range(30):
+        if running := [job for job in jobs if job.live]:
+            deck.end(running[0], 1)
+        else:
+            deck.wait(60)
+    assert 3 <= len({start.job_id for start in deck.assignments}) <= most_tried
+    assert all(job.held or job.state == "failed" for job in jobs)
+
+
+def test_members_whose_retry_succeeds_hold_nothing(deck):
+    deck.host(cpus=2)
+    jobs = deck.array(count=20, max_failures=2, max_retries=1, retry_delay_s=60)
+    deck.end(jobs[0], 1)
+    deck.end(jobs[1], 1)
+    assert deck.why(jobs[-1]) == "2 of its array failed or wait for a retry; retries go first"
+    for _ in range(100):
+        if running := [job for job in jobs if job.live]:
+            deck.end(running[0], int(running[0].attempt == 0))
+        else:
+            deck.wait(60)
+    assert {job.state for job in jobs} == {"completed"}

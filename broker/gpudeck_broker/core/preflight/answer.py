@@ -30,6 +30,13 @@ def stand_in(cluster: Cluster, draft: Draft) -> Job:
     return job
 
 
+def check_caps(cluster: Cluster, draft: Draft) -> None:
+    """Warn of a job above a GPU cap. It is still accepted, since the cap may be raised."""
+    if reason := cluster.scheduler.above_cap(stand_in(cluster, draft)):
+        fix = "Ask for fewer GPUs, or have the cap raised."
+        draft.warn("gpus", f"The job can never start: it {reason}. {fix}", lasts=True)
+
+
 def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflight:
     job, request = stand_in(cluster, draft), draft.spec.request
     hosts = _verdicts(cluster, draft, job)

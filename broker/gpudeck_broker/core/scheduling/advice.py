@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpudeck.wire.preflight import HostVerdict, Reason
 from gpudeck_broker.core.model import Job, Worker
-from gpudeck_broker.core.scheduling import explain
+from gpudeck_broker.core.scheduling import caps, explain
 from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.budget import card_budgets
 from gpudeck_broker.core.scheduling.fit import Need, Spot, fit
@@ -48,7 +48,7 @@ class Adviser:
         verdicts = []
         for host, room in sorted(self._board.fleet.rooms.items()):
             if job.adjustments.required_host in (None, host):
-                verdict = self._verdict(key, room, chosen, reserved.get(host))
+                verdict = self._verdict(job, key, room, chosen, reserved.get(host))
             else:
                 verdict = _never(host, [explain.saved_on_reason(job.adjustments)])
             worker = self._workers[host]
@@ -67,7 +67,7 @@ class Adviser:
         if job in board.promises:
             return f"waits for preempted jobs to stop on {board.promises[job]}"
         if board.fleet.able(key.need) and (
-            cap := self._cap(key, min(spots.values(), default=None))
+            cap := self._cap(job, key, min(spots.values(), default=None))
         ):
             return cap.text
         tied_to = job.adjustments.required_host
@@ -84,6 +84,12 @@ class Adviser:
                 saved_on = explain.saved_on_reason(job.adjustments).text
                 return f"{saved_on}, where {text}" if tied_to else text
         return "about to start" if chosen or (lane and lane.head is job) else "waits for its turn"
+
+    def above_cap(self, key: LaneKey) -> Reason | None:
+        """Say why such a job can never start, if it asks for more than a GPU cap allows."""
+        if cap := caps.exceeded_alone(self._board, key):
+            return explain.above_cap_reason(cap, key, self._board.fleet.gpu_range(key.need).least)
+        return None
 
     def _rehearse(
         self, job: Job, need: Need, now: float
@@ -109,18 +115,20 @@ class Adviser:
             self._board.queue.remove(guests)
 
     def _verdict(
-        self, key: LaneKey, room: Room, chosen: Spot | None, kept: Reservation | None
+        self, job: Job, key: LaneKey, room: Room, chosen: Spot | None, kept: Reservation | None
     ) -> HostVerdict:
         host, need = room.frame.host, key.need
         if reasons := explain.never_reasons(need, room):
             return _never(host, reasons)
+        if reason := self.above_cap(key):
+            return _never(host, [reason])
         spot = self._board.fleet.rooms.spots(need).get(host)
         reasons = [] if spot else explain.wait_reasons(need.shape, room, self._workers[host])
         if chosen and chosen.host == host:
             spot = chosen
         elif spot and kept and not (spot := fit(need, kept.spare)):
             reasons.append(explain.reserved_reason(kept.job.id, need.shape, kept.need.shape))
-        if cap := self._cap(key, spot):
+        if cap := self._cap(job, key, spot):
             reasons.append(cap)
         if not reasons and not chosen:
             reasons.append(Reason(code="queue", text="jobs ahead of it take the room"))
@@ -132,11 +140,15 @@ class Adviser:
         summary += cards if indices else ""
         return HostVerdict(host=host, verdict="now", summary=summary, gpu_indices=indices)
 
-    def _cap(self, key: LaneKey, spot: Spot | None) -> Reason | None:
+    def _cap(self, job: Job, key: LaneKey, spot: Spot | None) -> Reason | None:
+        if reason := self.above_cap(key):
+            return reason
         cap = self._board.cap_at(key, spot) if spot else self._board.cap_on(key)
         if cap:
             return explain.cap_reason(cap, key)
         first = self.last_round.ahead_under_cap(key)
+        if spot and not first:
+            first = self.last_round.reserving_under_cap(job, key, spot)
         if first and (lane := self._board.queue.lane_of(first)) and lane.key != key:
             return Reason(code="cap", text=f"job {first.id} is first in line under the GPU cap")
         return None

@@ -81,7 +81,9 @@ class Backlog:
     def width(self, key: LaneKey) -> float:
         """How many jobs of the lane can run at once."""
         shape, cap = key.need.shape, self._board.gpu_cap(key)
-        under_cap = cap // shape.gpus if cap is not None and shape.exclusive else inf
+        under_cap = inf
+        if cap is not None and shape.gpus:
+            under_cap = (cap + SLACK) // self._board.fleet.gpu_range(key.need).least
         return min(self.slots(key.need), key.max_parallel or inf, under_cap)
 
     def slots(self, need: Need) -> float:

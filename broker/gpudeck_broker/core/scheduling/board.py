@@ -18,7 +18,7 @@ from gpudeck_broker.core.scheduling.room import Hold
 # As a part of the time that is left.
 _LATE_END_KEPT = 0.05
 
-Cap = tuple[Literal["array", "owner", "project"], int]
+Cap = tuple[Literal["array", "failures", "owner", "project"], int]
 
 
 class Awaited(NamedTuple):
@@ -38,6 +38,8 @@ class Board:
     fleet: Fleet = field(default_factory=Fleet)
     queue: Queue = field(default_factory=Queue)
     project_caps: dict[str | None, int] = field(default_factory=dict)
+    paused_arrays: dict[int, int] = field(default_factory=dict)
+    """The arrays that start only retries for now, each with its number of failed members."""
     awaited: dict[Job, Awaited] = field(default_factory=dict)
     promises: dict[Job, str] = field(default_factory=dict)
     """The host where jobs were preempted for each job."""
@@ -72,14 +74,16 @@ class Board:
         return hold.late_end[1]
 
     def cap_on(self, key: LaneKey, gpus: float | None = None) -> Cap | None:
-        """The cap that one more job of the lane would break. A share needs some part of a card."""
+        """The cap that one more job of the lane would break, with `gpus` or else its least."""
         ledger, shape = self.ledger, key.need.shape
         if key.max_parallel and ledger.array_members.get(key.array_id, 0) >= key.max_parallel:
             return "array", key.max_parallel
-        if not shape.gpus:
+        if key.untried_in in self.paused_arrays:
+            return "failures", self.paused_arrays[key.untried_in]
+        if not shape.gpus or self.gpu_cap(key) is None:
             return None
         if gpus is None:
-            gpus = shape.gpus if shape.exclusive else 2 * SLACK
+            gpus = self.fleet.gpu_range(key.need).least
         cap = self.owner_cap(key.owner)
         if cap is not None and ledger.owner_gpus(key.owner) + gpus > cap + SLACK:
             return "owner", cap

@@ -39,14 +39,22 @@ def wait_reasons(shape: Shape, room: Room, worker: Worker) -> list[Reason]:
 
 def cap_reason(cap: Cap, key: LaneKey) -> Reason:
     kind, most = cap
-    who = key.owner if kind == "owner" else f"project {key.project}"
     if kind == "array":
         text = f"its array runs at most {most} at a time"
-    elif key.need.shape.exclusive and key.need.shape.gpus > most:
-        text = f"needs {plural(key.need.shape.gpus, 'GPU')}, and {who} has a cap of {most}"
+    elif kind == "failures":
+        text = f"{most} of its array failed or wait for a retry; retries go first"
     else:
-        text = f"{who} is at the cap of {plural(most, 'GPU')}"
+        text = f"{_capped(cap, key)} is at the cap of {plural(most, 'GPU')}"
     return Reason(code="cap", text=text)
+
+
+def above_cap_reason(cap: Cap, key: LaneKey, gpus: float) -> Reason:
+    needs = plural(round(gpus, 2), "GPU")
+    return Reason(code="cap", text=f"needs {needs}, and {_capped(cap, key)} has a cap of {cap[1]}")
+
+
+def _capped(cap: Cap, key: LaneKey) -> str:
+    return key.owner if cap[0] == "owner" else f"project {key.project}"
 
 
 def reserved_reason(job_id: int, shape: Shape, holder: Shape) -> Reason:

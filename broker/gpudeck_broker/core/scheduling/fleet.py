@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gpudeck_broker.core.scheduling.fit import Need, Spot, fit, never
+from gpudeck_broker.core.scheduling.fit import SLACK, Need, Spot, fit, never
+from gpudeck_broker.core.scheduling.placement import part_of_card
 from gpudeck_broker.core.scheduling.room import Room
 from gpudeck_broker.core.shape import Shape
 
@@ -15,6 +17,13 @@ _MOST_NEEDS = 20_000
 class _Offers:
     version: int = 0
     spots: dict[str, Spot] = field(default_factory=dict)
+
+
+class GpuRange(NamedTuple):
+    """How many GPUs a job counts as. For a share that depends on the size of its cards."""
+
+    least: float
+    most: float
 
 
 class Rooms(dict[str, Room]):
@@ -88,6 +97,7 @@ class Fleet:
         self.cpus = 0.0
         self._able: dict[Need, list[str]] = {}
         self._largest: tuple[int, float] | None = None
+        self._card_sizes: set[float] | None = None
 
     def put(self, room: Room) -> bool:
         """Whether anything that a fit depends on has changed."""
@@ -116,6 +126,17 @@ class Fleet:
             )
         return self._able[need]
 
+    def gpu_range(self, need: Need) -> GpuRange:
+        shape = need.shape
+        if shape.exclusive or not shape.vram_gb:
+            return GpuRange(shape.gpus, shape.gpus)
+        if self._card_sizes is None:
+            frames = (room.frame for room in self.rooms.values())
+            self._card_sizes = {card.size_gb for frame in frames for card in frame.cards}
+        large_enough = (size for size in self._card_sizes if size + SLACK >= shape.vram_gb)
+        counts = [shape.gpus * part_of_card(shape, size) for size in large_enough] or [shape.gpus]
+        return GpuRange(max(min(counts), 2 * SLACK), max(counts))
+
     def width(self, shape: Shape) -> float:
         """The part of the largest host that it takes. One card or CPU is never hard to find."""
         if shape.gpus <= 1 and shape.cpus <= 1:
@@ -133,7 +154,7 @@ class Fleet:
         return twin
 
     def _resize(self, old: Room | None, new: Room | None) -> None:
-        self._able, self._largest = {}, None
+        self._able, self._largest, self._card_sizes = {}, None, None
         for room, sign in ((old, -1), (new, 1)):
             if room is not None:
                 self.gpus += sign * len(room.frame.cards)

@@ -32,6 +32,8 @@ class LaneKey(NamedTuple):
     max_parallel: int | None
     limit_class: int | None
     """Limits within a factor of two share a lane, so that short jobs are seen for backfill."""
+    untried_in: int | None
+    """The id of an array with `max_failures` and retries, if the job has not failed yet."""
 
 
 @dataclass(slots=True)
@@ -120,6 +122,8 @@ def key_of(job: Job) -> LaneKey:
     spec, request = job.spec, job.spec.request
     limit_s = request.max_wall_s
     max_parallel = request.max_parallel if job.array_id is not None else None
+    retries = request.max_retries or request.retry_on_oom
+    untried = request.max_failures and retries and not job.adjustments.failed_on
     return LaneKey(
         need_of(shape_of(job), limit_s),
         spec.owner,
@@ -128,6 +132,7 @@ def key_of(job: Job) -> LaneKey:
         job.array_id if max_parallel else None,
         max_parallel,
         frexp(limit_s)[1] if limit_s else None,
+        job.array_id if untried else None,
     )
 
 

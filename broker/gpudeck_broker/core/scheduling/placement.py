@@ -38,7 +38,14 @@ def placement_at(spot: Spot, frame: Frame, shape: Shape) -> Placement:
 def gpu_share(spot: Spot, frame: Frame, shape: Shape) -> float:
     if shape.exclusive or frame.site.slurm:
         return shape.gpus
-    return sum(min(shape.vram_gb / (frame.cards[at].size_gb or 1), 1) for at in spot.cards)
+    return sum(part_of_card(shape, frame.cards[at].size_gb) for at in spot.cards)
+
+
+def part_of_card(shape: Shape, size_gb: float) -> float:
+    """Return how much of each card a job counts as. With no VRAM given, it may use all of it."""
+    if shape.exclusive or not shape.vram_gb:
+        return 1
+    return min(shape.vram_gb / (size_gb or 1), 1)
 
 
 def hold_at(spot: Spot, frame: Frame, shape: Shape, job: Job, now: float) -> Hold:

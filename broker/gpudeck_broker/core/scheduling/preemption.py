@@ -1,12 +1,16 @@
 """Which preemptible jobs to stop so that a job of higher priority can start."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
+from math import inf
 
 from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.scheduling import caps
 from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import Need, fit
-from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
+from gpudeck_broker.core.scheduling.lanes import Entry, Lane, LaneKey, key_of
 from gpudeck_broker.core.scheduling.order import Order
 from gpudeck_broker.core.scheduling.reservation import Reservation, host_to_await, once_cleared
 from gpudeck_broker.core.scheduling.room import Hold, Room
@@ -26,9 +30,11 @@ class Preemption:
         self._board = board
         self._looked_at = -float("inf")
         self._in_vain: dict[tuple[Need, int], tuple[float, Job]] = {}
+        self._by_cap: dict[caps.CapName, list[Hold]] | None = None
 
     def victims(self, now: float) -> Iterator[tuple[Attempt, Job]]:
         """The caller marks each as stopping before it asks for the next."""
+        self._by_cap = None
         self._drop_broken_promises(now)
         if not self.candidates or 0 <= now - self._looked_at < _EVERY_S:
             return
@@ -52,28 +58,51 @@ class Preemption:
                 broken = [job for job, promised in board.promises.items() if promised == host]
             for job in broken:
                 del board.promises[job]
+        for job in list(board.promises):
+            # Its cap may have been lowered, or taken by a job that was adopted.
+            if self._cap_victims(key_of(job), [], now) != []:
+                del board.promises[job]
 
     def _claimants(self, now: float) -> Iterator[tuple[LaneKey, Job]]:
         board, order = self._board, Order(self._board, now)
         lowest = min(attempt.job.spec.priority for attempt in self.candidates.values())
         lanes = [lane for lane in board.queue.lanes() if lane.key.priority > lowest]
         lanes.sort(key=order.of_head)
+        stuck: dict[caps.CapName, int] = {}
         for lane in lanes:
             key = lane.key
-            for since, _, job in self._front(lane):
+            for since, _, job in self._front(lane, now, stuck):
                 waited = now - since >= board.policy.preempt_after_s
                 if not waited or (key.need, key.priority) in self._in_vain:
                     break
                 if job not in board.promises:
                     yield key, job
 
-    def _front(self, lane: Lane) -> list[tuple[float, int, Job]]:
-        """Under a cap one job at a time preempts, as the next might not be allowed to start."""
+    def _front(self, lane: Lane, now: float, stuck: dict[caps.CapName, int]) -> list[Entry]:
+        """Return the jobs of a lane that may preempt.
+
+        Under a cap one job at a time preempts, as the next might not be allowed to start.
+        `stuck` collects the caps for which a job has to wait, each with that job's priority;
+        no job of a lower priority may preempt its way past it.
+        """
         board, key = self._board, lane.key
+        cap = board.cap_on(key)
+        if (cap and cap[0] in ("array", "failures")) or caps.exceeded_alone(board, key):
+            return []
         if not key.max_parallel and board.gpu_cap(key) is None:
             return lane.entries[: len(board.promises) + _MOST_SEARCHES]
-        others = any(job.spec.owner == key.owner for job in board.promises)
-        return [] if others or board.cap_on(key, key.need.shape.gpus) else lane.entries[:1]
+        names: list[caps.CapName] = [("owner", key.owner)]
+        if key.project in board.project_caps:
+            names.append(("project", key.project))
+        if any(name in names for job in board.promises for name in caps.names_of(job)):
+            return []
+        if key.need.shape.gpus and any(stuck.get(name, -inf) > key.priority for name in names):
+            return []
+        if self._cap_victims(key, [], now) is None:
+            if cap and board.fleet.emptied.spots(key.need):
+                stuck.setdefault(caps.name_of(cap, key), key.priority)
+            return []
+        return lane.entries[:1]
 
     def _kept_from(self, key: LaneKey, job: Job, now: float) -> set[str]:
         """The hosts where it would delay a job of still higher priority that has to wait."""
@@ -89,13 +118,20 @@ class Preemption:
         return hosts
 
     def _cheapest(self, key: LaneKey, job: Job, now: float) -> tuple[str, list[Hold]] | None:
-        able = self._board.fleet.emptied.spots(key.need).keys() - self._kept_from(key, job, now)
+        board = self._board
+        able = board.fleet.emptied.spots(key.need).keys() - self._kept_from(key, job, now)
         hosts = {
             attempt.host: None
             for attempt in reversed(self.candidates.values())
             if attempt.job.spec.priority < key.priority and attempt.host in able
         }
-        options = ((host, self._cheapest_on(host, key, now)) for host in hosts)
+        spots = board.fleet.rooms.spots(key.need)
+        if spots and not board.cap_at(key, min(spots.values())):
+            # It has room, and is kept out by a job ahead of it; that is no reason to preempt there.
+            hosts = {host: None for host in hosts if host not in spots}
+        else:
+            hosts |= {spot.host: None for spot in sorted(spots.values()) if spot.host in able}
+        options = ((host, self._victims_for(host, key, now)) for host in hosts)
         found = ((host, holds) for host, holds in options if holds is not None)
         return min(
             islice(found, _HOSTS_COMPARED),
@@ -103,11 +139,74 @@ class Preemption:
             default=None,
         )
 
-    def _cheapest_on(self, host: str, key: LaneKey, now: float) -> list[Hold] | None:
-        """Empty if the jobs that are stopping anyway make room enough."""
-        room, _ = once_cleared(self._board, host, now)
-        if room.frame.site.slurm or fit(key.need, self._board.fleet.rooms[host]):
+    def _victims_for(self, host: str, key: LaneKey, now: float) -> list[Hold] | None:
+        """Choose the jobs to stop for room on a host and, on any host, for room under the caps."""
+        for_room = self._cheapest_on(host, key, [], now)
+        for_caps = None if for_room is None else self._cap_victims(key, for_room, now)
+        if for_room is None or for_caps is None:
             return None
+        if not for_caps:
+            return for_room
+        # Those that must go for the cap's sake may make room enough, so try that order too.
+        first = self._cap_victims(key, [], now, near=host) or []
+        then = self._cheapest_on(host, key, first, now) or []
+        return min(for_room + for_caps, first + then, key=lambda holds: _cost(holds, now))
+
+    def _cap_victims(
+        self, key: LaneKey, leaving: list[Hold], now: float, near: str | None = None
+    ) -> list[Hold] | None:
+        """Choose the jobs to stop, beside `leaving`, so that the caps allow one job of the lane.
+
+        None if that cannot be done. Jobs on the host `near` are the last to be spared.
+        """
+        board = self._board
+        if not key.need.shape.gpus or board.gpu_cap(key) is None:
+            return []
+        gpus = board.fleet.gpu_range(key.need).most
+        names = caps.excess(board, key, gpus, ())
+        holds = dict.fromkeys(hold for name in names for hold in self._holds_under(name))
+        gone = caps.freed_by(h for h in holds if h.stopping or h in leaving)
+        victims = [
+            hold
+            for hold in holds
+            if not hold.stopping and hold not in leaving and self._may_stop(hold, key.priority, now)
+        ]
+        there = board.fleet.rooms[near].holds if near else []
+        victims.sort(key=lambda hold: (hold not in there, _cost([hold], now)))
+
+        def suffices(stopped: list[Hold]) -> bool:
+            return not caps.excess(board, key, gpus, gone + caps.freed_by(stopped))
+
+        count = bisect_left(range(len(victims) + 1), True, key=lambda n: suffices(victims[:n]))
+        if count > len(victims):
+            return None
+        chosen = victims[:count]
+        for hold in reversed(victims[:count]):
+            if suffices(others := [other for other in chosen if other is not hold]):
+                chosen = others
+        return chosen
+
+    def _holds_under(self, name: caps.CapName) -> list[Hold]:
+        """Return the live attempts that count towards a cap."""
+        if self._by_cap is None:
+            self._by_cap = defaultdict(list)
+            for room in self._board.fleet.rooms.values():
+                for hold in room.holds:
+                    if hold.attempt and hold.attempt.gpu_share:
+                        for its_name in caps.names_of(hold.attempt.job):
+                            self._by_cap[its_name].append(hold)
+        return self._by_cap[name]
+
+    def _cheapest_on(
+        self, host: str, key: LaneKey, leaving: list[Hold], now: float
+    ) -> list[Hold] | None:
+        """Empty if `leaving` and the jobs that are stopping anyway make room enough."""
+        room, _ = once_cleared(self._board, host, now)
+        if room.frame.site.slurm:
+            return None
+        for hold in leaving:
+            if hold in room.holds:
+                room.remove(hold)
         holds = [hold for hold in room.holds if self._may_stop(hold, key.priority, now)]
         for hold in holds:
             room.remove(hold)

@@ -135,6 +135,11 @@ class Reservation:
         hold = hold_at(found.spot, room.frame, self.need.shape, self.job, self._now)
         return room.shared_with(found.room.add(hold))
 
+    @property
+    def holds_in_the_way(self) -> list[Hold]:
+        """What must end on the host before the job can start."""
+        return list(self._opening.awaits) if self._opening else []
+
     @cached_property
     def _opening(self) -> Opening | None:
         room = self._board.fleet.rooms[self.host]

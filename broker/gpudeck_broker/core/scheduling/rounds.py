@@ -5,11 +5,13 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduling.board import Awaited, Board
-from gpudeck_broker.core.scheduling.fit import Spot, fit
-from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey
+from gpudeck_broker.core.scheduling import caps
+from gpudeck_broker.core.scheduling.board import Awaited, Board, Cap
+from gpudeck_broker.core.scheduling.fit import SLACK, Spot, fit
+from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey, key_of
 from gpudeck_broker.core.scheduling.lengths import NO_SPAN, Span
 from gpudeck_broker.core.scheduling.order import Order
+from gpudeck_broker.core.scheduling.placement import gpu_share
 from gpudeck_broker.core.scheduling.reservation import (
     Promise,
     Reservation,
@@ -35,13 +37,15 @@ class Round:
     def __init__(self, board: Board, now: float) -> None:
         self.reserved: dict[str, Reservation] = {}
         self.awaited: dict[Job, Awaited] = {}
-        self.under_caps: dict[tuple[str, str | None], Job] = {}
+        self.under_caps: dict[caps.CapName, Job] = {}
+        """The first job in line under each GPU cap that is full."""
         self.looked_at = 0
         """A count of the work done."""
         self._board, self._now = board, now
         self._order = Order(board, now)
         self._blocked: list[Lane] = []
         self._tries_left = _MOST_RESERVATIONS
+        self._capped_tries_left = _MOST_RESERVATIONS
         self._held_back: list[Lane] = []
         self._contested = True
 
@@ -65,7 +69,7 @@ class Round:
         for job, host in list(board.promises.items()):
             lane = board.queue.lane_of(job)
             spot = lane and board.fleet.rooms.spots(lane.key.need).get(host)
-            if lane and spot and self._within_caps(lane, spot):
+            if lane and spot and not board.cap_at(lane.key, spot):
                 yield Start(job, lane, spot)
         for job, host in board.promises.items():
             lane = board.queue.lane_of(job)
@@ -143,20 +147,45 @@ class Round:
         return _best_for(lane.head, filter(None, spots))
 
     def _is_capped(self, lane: Lane) -> bool:
-        """The first job that waits under a cap keeps its place, as a reservation does on a host."""
-        board, key = self._board, lane.key
-        if (cap := board.cap_on(key)) is None:
-            return bool(self.under_caps) and self.ahead_under_cap(key) is not None
-        shape = key.need.shape
-        several = cap[0] != "array" and shape.exclusive and shape.gpus > 1
-        if (
-            several
-            and shape.gpus <= (board.gpu_cap(key) or 0)
-            and board.fleet.emptied.spots(key.need)
-        ):
-            name = key.owner if cap[0] == "owner" else key.project
-            self.under_caps.setdefault((cap[0], name), lane.head)
+        """Whether a cap keeps the lane's first job from starting anywhere."""
+        if self.under_caps and self.ahead_under_cap(lane.key):
+            return True
+        if (cap := self._board.cap_on(lane.key)) is None:
+            return False
+        if self._take_first_place(lane, cap) and not self._board.fleet.rooms.spots(lane.key.need):
+            self._blocked.append(lane)
         return True
+
+    def _take_first_place(self, lane: Lane, cap: Cap) -> bool:
+        """Keep later jobs under the same GPU cap from passing this one, if it could ever start.
+
+        Otherwise smaller jobs would take each part of the cap as it came free.
+        """
+        board, key = self._board, lane.key
+        if cap[0] not in ("owner", "project") or caps.exceeded_alone(board, key):
+            return False
+        ledger = board.ledger
+        used = (
+            ledger.owner_gpus(key.owner) if cap[0] == "owner" else ledger.project_gpus[key.project]
+        )
+        if used <= SLACK or not board.fleet.emptied.spots(key.need):
+            return False
+        return self.under_caps.setdefault(caps.name_of(cap, key), lane.head) is lane.head
+
+    def reserving_under_cap(self, job: Job, key: LaneKey, spot: Spot) -> Job | None:
+        """Return a job with a reservation that would lose its part of a cap if `job` started."""
+        board = self._board
+        if not key.need.shape.gpus or board.gpu_cap(key) is None:
+            return None
+        needs = {other: key_of(other).need for other in board.promises}
+        for kept in self.reserved.values():
+            if not kept.lends_to(board.lengths.span(job, self._now)):
+                needs[kept.job] = kept.need
+        needs.pop(job, None)
+        uses = [caps.Use(other, board.fleet.gpu_range(need).most) for other, need in needs.items()]
+        gpus = gpu_share(spot, board.fleet.rooms[spot.host].frame, key.need.shape)
+        over = caps.excess(board, key, gpus, uses)
+        return next((u.job for u in uses if u.gpus and over.keys() & caps.names_of(u.job)), None)
 
     def ahead_under_cap(self, key: LaneKey) -> Job | None:
         if not key.need.shape.gpus:
@@ -173,14 +202,27 @@ class Round:
                 break
             if job in board.promises:
                 continue
+            capped = board.cap_on(lane.key) is not None
+            if capped and not self._capped_tries_left:
+                continue
+            self._capped_tries_left -= capped
             if choice := host_to_await(board, job, need, now, self.reserved):
-                self._tries_left -= 1
-                self.awaited[job] = choice
-                self.reserved[choice.host] = Reservation(board, job, need, choice.host, now)
+                kept = Reservation(board, job, need, choice.host, now)
+                if not capped or self._cap_frees_in_time(lane.key, kept):
+                    self._tries_left -= 1
+                    self.awaited[job], self.reserved[choice.host] = choice, kept
         self._blocked.clear()
 
+    def _cap_frees_in_time(self, key: LaneKey, kept: Reservation) -> bool:
+        """Whether the ends that free the host also free the cap. If not, cards would stand idle."""
+        gpus = self._board.fleet.gpu_range(key.need).least
+        return not caps.excess(self._board, key, gpus, caps.freed_by(kept.holds_in_the_way))
+
     def _within_caps(self, lane: Lane, spot: Spot) -> bool:
-        return not self._board.cap_at(lane.key, spot)
+        if cap := self._board.cap_at(lane.key, spot):
+            self._take_first_place(lane, cap)
+            return False
+        return not self.reserving_under_cap(lane.head, lane.key, spot)
 
     def _heap(self, lanes: list[Lane]) -> list[Ranked]:
         self.looked_at += len(lanes)

@@ -9,6 +9,7 @@ from gpudeck_broker.core.scheduling.advice import Adviser
 from gpudeck_broker.core.scheduling.board import Board
 from gpudeck_broker.core.scheduling.fit import need_of
 from gpudeck_broker.core.scheduling.forecast import Forecast
+from gpudeck_broker.core.scheduling.lanes import key_of
 from gpudeck_broker.core.scheduling.ledger import Ledger, Tenancy, tenancy_of
 from gpudeck_broker.core.scheduling.lengths import SHOWN_FOR_S, Lengths
 from gpudeck_broker.core.scheduling.placement import Placement, placement_at
@@ -61,6 +62,10 @@ class Scheduler:
         if board.promises:
             board.promises = {job: at for job, at in board.promises.items() if job in board.queue}
 
+    def pause_arrays(self, failures: Mapping[int, int]) -> None:
+        """Start only the retries of these arrays, given with their numbers of failed members."""
+        self._board.paused_arrays = dict(failures)
+
     def started(self, attempt: Attempt, now: float) -> None:
         if attempt.key not in self._tenancies:
             tenancy = self._tenancies[attempt.key] = _tenancy(attempt)
@@ -110,6 +115,11 @@ class Scheduler:
     def could_run(self, shape: Shape, limit_s: float | None) -> list[str]:
         """The hosts that could ever run it, whatever their state."""
         return self._board.fleet.able(need_of(shape, limit_s))[:]
+
+    def above_cap(self, job: Job) -> str | None:
+        """Say why the job can never start, if it asks for more than a GPU cap allows."""
+        reason = self._adviser.above_cap(key_of(job))
+        return reason.text if reason else None
 
     def verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
         return self._adviser.verdicts(job, now, cards=cards)

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.lab import Lab, running
 
 
@@ -54,3 +56,102 @@ def test_an_array_runs_at_most_max_parallel(lab):
     assert len(running(lab.submit_many(5, max_parallel=3))) == 3
     lab.finish(jobs[1])
     assert running(jobs) == [jobs[0], jobs[2]]
+
+
+@pytest.fixture(params=["owner", "project"])
+def capped(request):
+    """Makes a lab where ana's jobs in the project `vision` are under a cap of either kind."""
+
+    def capped(gpus, **hosts):
+        lab = Lab(owner_max_gpus={"ana": gpus} if request.param == "owner" else {})
+        lab.scheduler.configure(lab.policy, {"vision": gpus} if request.param == "project" else {})
+        for name, cards in hosts.items():
+            lab.host(name, [24] * cards)
+        return lab
+
+    return capped
+
+
+@pytest.mark.parametrize("asks", [{"gpus": 1}, {"vram_gb": 20}])
+def test_a_stream_of_shares_does_not_starve_an_urgent_job_under_a_cap(capped, asks):
+    lab = capped(1, a=4)
+    shares = lab.submit_many(20, vram_gb=6, project="vision")
+    urgent = lab.submit(priority=100, project="vision", **asks)
+    for job in running(shares):
+        lab.finish(job)
+    assert lab.started[4:] == [urgent]
+
+
+@pytest.mark.parametrize("cards", [1, 4])
+def test_a_preemptible_job_that_fills_the_cap_is_preempted(capped, cards):
+    lab = capped(1, a=cards, b=1)
+    bystander = lab.submit(gpus=1, owner="ben", preemptible=True, priority=-5)
+    victim = lab.submit(gpus=1, project="vision", preemptible=True)
+    urgent = lab.submit(gpus=1, project="vision", priority=5)
+    for _ in range(3):
+        lab.wait(10)
+    assert lab.preempted == [victim]
+    lab.finish(victim, requeue=True)
+    assert running([bystander, victim, urgent]) == [bystander, urgent]
+
+
+def test_victims_are_found_for_both_the_cap_and_the_host(capped):
+    lab = capped(2, a=2, b=2)
+    own = lab.submit_many(2, gpus=1, project="vision", preemptible=True, host_pin="b")
+    other = lab.submit(gpus=2, owner="ben", preemptible=True)
+    urgent = lab.submit(gpus=1, project="vision", priority=5, host_pin="a")
+    lab.wait(10)
+    first, second = lab.preempted
+    assert (first, second in own) == (other, True)
+    lab.finish(second, requeue=True)
+    lab.wait(10)
+    lab.finish(first, requeue=True)
+    assert (running(lab.preempted), bool(urgent.live)) == ([], True)
+
+
+def test_nothing_is_preempted_if_the_cap_would_still_be_full(capped):
+    lab = capped(2, a=4)
+    lab.submit(gpus=1, project="vision")
+    lab.submit(gpus=1, project="vision", preemptible=True)
+    lab.submit(gpus=2, project="vision", priority=5)
+    lab.submit(gpus=1, project="vision", priority=3)
+    lab.wait(10)
+    assert lab.preempted == []
+
+
+def test_cards_that_are_shared_with_no_vram_count_in_full(capped):
+    lab = capped(1, a=4)
+    wide = lab.submit(gpus=4, exclusive=False, project="vision")
+    assert lab.why(wide).startswith("needs 4 GPUs, and ")
+    assert lab.verdict(wide).verdict == "never"
+    assert len(running(lab.submit_many(3, gpus=1, exclusive=False, project="vision"))) == 1
+
+
+def test_a_capped_job_reserves_the_host_where_the_jobs_under_its_cap_run(capped):
+    lab = capped(4, a=4)
+    own = lab.submit_many(4, gpus=1, project="vision")
+    wide = lab.submit(gpus=4, project="vision", priority=5)
+    lab.submit_many(9, gpus=1, owner="ben")
+    for job in own:
+        lab.finish(job)
+    assert running(lab.started) == [wide]
+
+
+def test_a_job_that_reserves_a_host_keeps_its_part_of_the_cap(capped):
+    lab = capped(4, a=4, b=2)
+    other = lab.submit(gpus=4, owner="ben", max_wall_s=3600)
+    wide = lab.submit(gpus=4, project="vision", priority=5)
+    long = lab.submit(gpus=1, project="vision")
+    short = lab.submit(gpus=1, project="vision", max_wall_s=60)
+    assert running([long, short]) == [short]
+    assert lab.why(long) == f"job {wide.id} is first in line under the GPU cap"
+    lab.finish(short, other)
+    assert wide.live
+
+
+def test_a_job_that_waits_for_its_cap_keeps_no_other_host_idle(capped):
+    lab = capped(2, a=2, b=2)
+    lab.submit(gpus=2, project="vision", host_pin="a")
+    lab.submit(gpus=1, owner="ben", max_wall_s=60)
+    lab.submit(gpus=2, project="vision", priority=5)
+    assert lab.submit(gpus=1, owner="ben").live
