@@ -157,16 +157,24 @@ def peak(old: float | None, new: float | None) -> float | None:
 
 
 def learn_from(cluster: Cluster, attempt: Attempt) -> None:
-    """A run that was cut short from outside says nothing about how long such jobs take."""
+    """Add an ended attempt to the history of run times, unless it was preempted or lost."""
     job, started, finished = attempt.job, attempt.started_at, attempt.finished_at
     if started is None or finished is None or attempt.state in (State.PREEMPTED, State.ORPHANED):
         return
     traits = replace(traits_of(job), card_model=attempt.card_model)
     completed = attempt.state is State.COMPLETED
     run_s = finished - started
+    partial = attempt.state is State.CANCELLED or _may_have_resumed(attempt)
     cluster.estimator.learn(
-        traits, run_s, completed, job.submitted_at, finished, attempt.peak_vram_gb
+        traits, run_s, completed, job.submitted_at, finished, attempt.peak_vram_gb, partial=partial
     )
+
+
+def _may_have_resumed(attempt: Attempt) -> bool:
+    """A job that was stopped may also have saved to a folder of its own, which we cannot see."""
+    job, saved = attempt.job, attempt.job.adjustments
+    interrupted = job.preemptions or saved.timeout_retries or saved.resume_on
+    return saved.resumed_from is not None or bool(attempt.number and interrupted)
 
 
 def _move_on(cluster: Cluster, attempt: Attempt, end: End, fate: Fate) -> None:

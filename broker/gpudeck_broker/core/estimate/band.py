@@ -23,6 +23,8 @@ class Estimate:
     limit_s: float | None = None
     curve: tuple[float, ...] = field(default=(), compare=False, repr=False)
     """The run time at each of `LEVELS`, where history gave more than three points."""
+    full_curve: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    """The same if the job does not crash; infinite where no run and no limit gives a bound."""
 
     def remaining(self, elapsed_s: float) -> tuple[float, float]:
         """The p50 and p90 of the time left, for a job that has already run `elapsed_s`."""

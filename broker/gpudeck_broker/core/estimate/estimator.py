@@ -5,6 +5,7 @@ from math import inf, isfinite
 from gpudeck_broker.core.estimate.band import LEVELS, Estimate
 from gpudeck_broker.core.estimate.calibration import Tail
 from gpudeck_broker.core.estimate.history import History, Run
+from gpudeck_broker.core.estimate.likeness import is_lower_bound
 from gpudeck_broker.core.estimate.profile import SHORTEST_RUN_S, Profile, profile_of
 from gpudeck_broker.core.estimate.sample import Sample
 from gpudeck_broker.core.estimate.traits import Traits
@@ -32,14 +33,19 @@ class Estimator:
         submitted_at: float,
         ended_at: float,
         peak_vram_gb: float | None = None,
+        *,
+        partial: bool = False,
     ) -> None:
+        """Remember an ended run. It is `partial` if it was cancelled or continued earlier work."""
         self.version += 1
         self._cache.clear()
         if not isfinite(run_s):
             return
         job, run_s = profile_of(traits), max(run_s, SHORTEST_RUN_S)
-        run = Run(job, run_s, completed, submitted_at, ended_at, peak_vram_gb, self.version)
-        if self.version % _CHECK_EVERY == 0:
+        run = Run(
+            job, run_s, completed, submitted_at, ended_at, peak_vram_gb, self.version, partial
+        )
+        if self.version % _CHECK_EVERY == 0 and not partial:
             self._calibrate(run)
         self._history.add(run)
 
@@ -64,15 +70,19 @@ class Estimator:
 
     def _predict(self, job: Profile, now: float, hint_s: float | None) -> Estimate | None:
         runs, limit_s = _evidence(job, self._history.kin(job)), job.limit_s
-        if hint_s and 0 < hint_s < inf and not any(_is_same_work(job, run.job) for run in runs):
+        if hint_s and 0 < hint_s < inf and not any(_is_same_work(job, run) for run in runs):
             low, guess, high = (min(hint_s * scale, limit_s or inf) for scale in (0.5, 1, 2))
             return Estimate(low, guess, high, "CTest's cost file", limit_s)
-        if runs:
-            sample = Sample(job, runs, now)
+        sample = Sample(job, runs, now) if runs else None
+        least_s = sample.lower_bound_s() if sample else 0
+        if sample and least_s is None:
             basis = _basis(job, runs, sample.weights)
-            return Estimate(*self._band(job, sample), basis, limit_s, sample.quantiles(LEVELS))
+            curves = sample.quantiles(LEVELS), sample.full_quantiles(LEVELS)
+            return Estimate(*self._band(job, sample), basis, limit_s, *curves)
         if limit_s:
-            return Estimate(limit_s / 100, limit_s / 2, limit_s, "time limit", limit_s)
+            least_s = min(least_s or 0, limit_s)
+            low, guess = max(limit_s / 100, least_s), (least_s + limit_s) / 2
+            return Estimate(low, guess, limit_s, "time limit", limit_s)
         return None
 
     def _band(self, job: Profile, sample: Sample) -> tuple[float, float, float]:
@@ -93,11 +103,12 @@ class Estimator:
 def _evidence(job: Profile, kin: list[Run]) -> list[Run]:
     """Once a member of an array has completed, its members say more than any other run."""
     members = [run for run in kin if run.job.array_id == job.array_id] if job.array_id else []
-    return members if any(run.completed for run in members) else kin
+    return members if any(run.completed and not run.partial for run in members) else kin
 
 
-def _is_same_work(job: Profile, past: Profile) -> bool:
-    return job.place == past.place and job.arguments == past.arguments
+def _is_same_work(job: Profile, run: Run) -> bool:
+    same = job.place == run.job.place and job.arguments == run.job.arguments
+    return same and not is_lower_bound(job, run)
 
 
 def _basis(job: Profile, runs: list[Run], weights: list[float]) -> str:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from math import inf
 
 from gpudeck_broker.core.estimate.profile import Profile
 
@@ -18,6 +19,12 @@ class Run:
     ended_at: float
     peak_vram_gb: float | None
     serial: int
+    partial: bool = False
+    """It was cancelled, or it continued earlier work, so it was only a part of a whole run."""
+
+    @property
+    def crashed(self) -> bool:
+        return not (self.completed or self.partial) and self.run_s < (self.job.limit_s or inf)
 
 
 class _Index:

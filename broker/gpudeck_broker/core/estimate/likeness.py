@@ -72,6 +72,15 @@ def _limit_likeness(one: float | None, other: float | None) -> float:
     return float((one / other if one < other else other / one) ** _LIMIT_POWER)
 
 
+def is_lower_bound(job: Profile, run: Run) -> bool:
+    """Whether the run shows only that the job takes at least that long.
+
+    A run that met its time limit says more to a job that has a limit too: it will meet its own.
+    """
+    met_limit = run.run_s >= (run.job.limit_s or inf)
+    return job.limit_s is None if met_limit else run.partial or not run.completed
+
+
 def implied_s(job: Profile, run: Run) -> float:
     """How long the job would run if it went as that run did."""
     past, run_s, limit_s = run.job, run.run_s, job.limit_s

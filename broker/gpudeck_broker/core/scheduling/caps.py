@@ -7,6 +7,7 @@ from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduling.board import Board, Cap
 from gpudeck_broker.core.scheduling.fit import SLACK
 from gpudeck_broker.core.scheduling.lanes import LaneKey, project_of
+from gpudeck_broker.core.scheduling.placement import gpu_share
 from gpudeck_broker.core.scheduling.room import Hold
 
 CapName = tuple[str, str | None]
@@ -38,6 +39,17 @@ def exceeded_alone(board: Board, key: LaneKey) -> Cap | None:
     if project_cap is not None and board.fleet.gpu_range(key.need).least > project_cap + SLACK:
         return "project", project_cap
     return None
+
+
+def fits_once_others_end(board: Board, key: LaneKey, cap: Cap) -> bool:
+    """Whether waiting for the other jobs under a full cap would let such a job start."""
+    ledger, rooms = board.ledger, board.fleet.emptied
+    used = ledger.owner_gpus(key.owner) if cap[0] == "owner" else ledger.project_gpus[key.project]
+    most = (board.gpu_cap(key) or 0) + SLACK
+    return used > SLACK and any(
+        gpu_share(spot, rooms[host].frame, key.need.shape) <= most
+        for host, spot in rooms.spots(key.need).items()
+    )
 
 
 def excess(board: Board, key: LaneKey, gpus: float, changes: Iterable[Use]) -> dict[CapName, float]:

@@ -16,14 +16,15 @@ _OVERDUE_S = 60
 
 
 class Span(NamedTuple):
-    """How long a queued job would keep its room."""
+    """How long a queued job would keep its room, if it did not crash."""
 
     likely_s: float
     longest_s: float
-    from_history: bool
+    usual_s: float | None
+    """Its mean run time, crashes included, if history tells. Backfill must not rely on this."""
 
 
-NO_SPAN = Span(inf, inf, False)
+NO_SPAN = Span(inf, inf, None)
 
 
 @dataclass(slots=True)
@@ -91,8 +92,8 @@ class Lengths:
         traits = replace(traits_of(job), card_model=card_model) if card_model else traits_of(job)
         estimate = self._estimator.predict(traits, now, spec.expected_run_s)
         span, good_for_s = _span(estimate), 0.0
-        if span.from_history:
-            good_for_s = max(_LEAST_KEPT_S, span.likely_s / 4, now - job.submitted_at)
+        if span.usual_s is not None:
+            good_for_s = max(_LEAST_KEPT_S, span.usual_s / 4, now - job.submitted_at)
         kept = memo[card_model] = _Kept(estimate, span, version, now, good_for_s)
         return kept
 
@@ -101,9 +102,10 @@ def _span(estimate: Estimate | None) -> Span:
     if estimate is None:
         return NO_SPAN
     if not estimate.curve:
-        return Span(estimate.p90_s, estimate.p90_s, False)
-    mean_s, limit_s = sum(estimate.curve) / len(estimate.curve), estimate.limit_s or inf
-    return Span(min(mean_s, limit_s), min(estimate.curve[-1], limit_s), True)
+        return Span(estimate.p90_s, estimate.p90_s, None)
+    usual, full, limit_s = estimate.curve, estimate.full_curve, estimate.limit_s or inf
+    mean_s, usual_s = sum(full) / len(full), sum(usual) / len(usual)
+    return Span(min(mean_s, limit_s), min(full[-1], limit_s), min(usual_s, limit_s))
 
 
 def _elapsed_s(attempt: Attempt, now: float) -> float:

@@ -51,8 +51,8 @@ class Order(dict[str, float]):
 
     def for_length(self, job: Job) -> float:
         """Only history counts, so that giving a time limit never sets a job back."""
-        span = self._board.lengths.span(job, self._now)
-        return _LENGTH_WEIGHT * max(span.likely_s - _SHORT_RUN_S, 0) if span.from_history else 0
+        usual_s = self._board.lengths.span(job, self._now).usual_s
+        return _LENGTH_WEIGHT * max((usual_s or 0) - _SHORT_RUN_S, 0)
 
     def _now_of(self, standing: Standing) -> float:
         gain_s = standing.pace * max(self._now - standing.since - _SHORT_WAIT_S, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduling import caps
 from gpudeck_broker.core.scheduling.board import Awaited, Board, Cap
-from gpudeck_broker.core.scheduling.fit import SLACK, Spot, fit
+from gpudeck_broker.core.scheduling.fit import Spot, fit
 from gpudeck_broker.core.scheduling.lanes import Lane, LaneKey, key_of
 from gpudeck_broker.core.scheduling.lengths import NO_SPAN, Span
 from gpudeck_broker.core.scheduling.order import Order
@@ -114,10 +114,10 @@ class Round:
         self._reserve()
         spots = self._board.fleet.rooms.spots(lane.key.need)
         if self.reserved.keys().isdisjoint(spots.keys()):
-            return _best_for(lane.head, spots.values())
+            return self._best_for(lane, spots.values())
         if len(self._held_back) >= _MOST_BACKFILL_LANES:
             return self._spot_beside(lane, NO_SPAN)
-        return _best_for(lane.head, (s for host, s in spots.items() if host not in self.reserved))
+        return self._best_for(lane, (s for host, s in spots.items() if host not in self.reserved))
 
     def _backfill(self) -> Iterator[Start]:
         """Jobs that take nothing reserved, or should be gone in time; short ones first."""
@@ -144,7 +144,22 @@ class Round:
             else spot
             for host, spot in self._board.fleet.rooms.spots(need).items()
         )
-        return _best_for(lane.head, filter(None, spots))
+        return self._best_for(lane, filter(None, spots))
+
+    def _best_for(self, lane: Lane, spots: Iterable[Spot]) -> Spot | None:
+        """Choose the tightest spot, avoiding the hosts where the job failed, above all the latest.
+
+        Those hosts are not part of the job's shape, or each retry would need a lane of its own.
+        """
+        board, key, failed_on = self._board, lane.key, lane.head.adjustments.failed_on
+        if not key.need.shape.exclusive and key.need.shape.gpus and board.gpu_cap(key) is not None:
+            # A share counts for less on a larger card, so a cap may allow only some of the spots.
+            spots = list(spots)
+            spots = [spot for spot in spots if not board.cap_at(key, spot)] or spots
+        if not failed_on:
+            return min(spots, default=None)
+        recency = {host: at for at, host in enumerate(failed_on, start=1)}
+        return min(spots, key=lambda spot: (recency.get(spot.host, 0), spot), default=None)
 
     def _is_capped(self, lane: Lane) -> bool:
         """Whether a cap keeps the lane's first job from starting anywhere."""
@@ -162,13 +177,7 @@ class Round:
         Otherwise smaller jobs would take each part of the cap as it came free.
         """
         board, key = self._board, lane.key
-        if cap[0] not in ("owner", "project") or caps.exceeded_alone(board, key):
-            return False
-        ledger = board.ledger
-        used = (
-            ledger.owner_gpus(key.owner) if cap[0] == "owner" else ledger.project_gpus[key.project]
-        )
-        if used <= SLACK or not board.fleet.emptied.spots(key.need):
+        if cap[0] not in ("owner", "project") or not caps.fits_once_others_end(board, key, cap):
             return False
         return self.under_caps.setdefault(caps.name_of(cap, key), lane.head) is lane.head
 
@@ -239,14 +248,3 @@ class Round:
     def _backfill_ranked(self, lane: Lane) -> tuple[int, float, int, Lane]:
         rank, job_id, _ = self._ranked(lane)
         return -lane.key.priority, rank + self._order.for_length(lane.head), job_id, lane
-
-
-def _best_for(job: Job, spots: Iterable[Spot]) -> Spot | None:
-    """Choose the tightest spot, avoiding the hosts where the job failed, above all the latest.
-
-    This is not part of the job's shape, or each retry would need a lane of its own.
-    """
-    if not job.adjustments.failed_on:
-        return min(spots, default=None)
-    recency = {host: at for at, host in enumerate(job.adjustments.failed_on, start=1)}
-    return min(spots, key=lambda spot: (recency.get(spot.host, 0), spot), default=None)

@@ -99,9 +99,20 @@ def test_one_crash_does_not_set_the_estimate(lab):
     assert lab.predict(job()).p50_s == 600
 
 
+def test_crashes_alone_are_no_basis(lab):
+    lab.ran(job(), 0, 5, 5, completed=False)
+    assert lab.predict(job()) is None
+
+
+def test_a_crash_shows_that_the_job_takes_at_least_that_long(lab):
+    lab.ran(job(limit_s=1000), 800, completed=False)
+    estimate = lab.predict(job(limit_s=1000))
+    assert (estimate.p10_s, estimate.p50_s, estimate.basis) == (800, 900, "time limit")
+
+
 def test_the_basis_says_when_all_runs_failed(lab):
-    lab.ran(job(), 0, completed=False)
-    assert lab.predict(job()).basis == "1 failed run of train.py"
+    lab.ran(job(limit_s=60), 60, completed=False)
+    assert lab.predict(job(limit_s=60)).basis == "1 failed run of train.py"
 
 
 def test_a_job_that_outlasts_the_crashes_is_expected_to_run_as_the_successes_did(lab):

@@ -155,3 +155,9 @@ def test_a_job_that_waits_for_its_cap_keeps_no_other_host_idle(capped):
     lab.submit(gpus=1, owner="ben", max_wall_s=60)
     lab.submit(gpus=2, project="vision", priority=5)
     assert lab.submit(gpus=1, owner="ben").live
+
+
+def test_a_share_goes_to_larger_cards_if_only_those_keep_it_under_the_cap(capped):
+    lab = capped(1, a=2)
+    lab.host("b", [80, 80])
+    assert lab.submit(gpus=2, exclusive=False, vram_gb=20, project="vision").live.host == "b"
