@@ -1,3 +1,6 @@
+import random
+from collections import Counter
+
 import pytest
 
 from tests.support.lab import Lab, running
@@ -161,3 +164,34 @@ def test_a_share_goes_to_larger_cards_if_only_those_keep_it_under_the_cap(capped
     lab = capped(1, a=2)
     lab.host("b", [80, 80])
     assert lab.submit(gpus=2, exclusive=False, vram_gb=20, project="vision").live.host == "b"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_under_random_load_the_caps_hold_and_every_job_runs(seed):
+    chance, lab = random.Random(seed), Lab(max_gpus_per_owner=3, preempt_shield_s=0)
+    lab.scheduler.configure(lab.policy, {"vision": 2})
+    lab.host("a", [24] * 4)
+    lab.host("b", [48] * 2)
+    sizes = [{}, {"gpus": 1}, {"gpus": 2}, {"vram_gb": 6}, {"vram_gb": 20}, {"vram_gb": 40}]
+    for step in range(400):
+        if step < 80:
+            lab.submit(
+                owner=chance.choice(["ana", "ben"]),
+                project=chance.choice(["vision", None]),
+                priority=chance.randrange(3),
+                preemptible=chance.random() < 0.5,
+                max_wall_s=chance.choice([None, 60, 600]),
+                **chance.choice(sizes),
+            )
+        lab.wait(7)
+        live = list(dict.fromkeys(running(lab.started)))
+        held = Counter()
+        for job in live:
+            held[job.spec.owner] += job.live.gpu_share
+            held[job.spec.request.project] += job.live.gpu_share
+        assert max(held["ana"], held["ben"], held["vision"] + 1) < 3.001
+        if live and chance.random() < 0.6:
+            job = min(live, key=lambda job: (not job.live.stop, chance.random()))
+            lab.finish(job, requeue=bool(job.live.stop))
+    assert len(set(lab.started)) == 80
+    assert lab.preempted
