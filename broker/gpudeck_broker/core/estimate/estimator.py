@@ -42,9 +42,9 @@ class Estimator:
         if not isfinite(run_s):
             return
         job, run_s = profile_of(traits), max(run_s, SHORTEST_RUN_S)
-        run = Run(
-            job, run_s, completed, submitted_at, ended_at, peak_vram_gb, self.version, partial
-        )
+        crashed = not (completed or partial) and run_s < (job.limit_s or inf)
+        times = submitted_at, ended_at
+        run = Run(job, run_s, completed, *times, peak_vram_gb, self.version, partial, crashed)
         if self.version % _CHECK_EVERY == 0 and not partial:
             self._calibrate(run)
         self._history.add(run)

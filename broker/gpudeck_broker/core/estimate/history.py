@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from math import inf
 
 from gpudeck_broker.core.estimate.profile import Profile
 
@@ -21,10 +20,8 @@ class Run:
     serial: int
     partial: bool = False
     """It was cancelled, or it continued earlier work, so it was only a part of a whole run."""
-
-    @property
-    def crashed(self) -> bool:
-        return not (self.completed or self.partial) and self.run_s < (self.job.limit_s or inf)
+    crashed: bool = False
+    """It failed by itself, before its time limit."""
 
 
 class _Index:
