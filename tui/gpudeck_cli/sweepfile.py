@@ -21,7 +21,9 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SEPARATORS = "\t;,|"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _NAME = re.compile(r"-{0,2}[^\W\d][^{}\n,;|\t:]*")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+(?:\.\d{3})*,\d+(?:[eE][-+]?\d+)?")
+_NO_LIKELY_LIST = re.compile(r"[-+]?(?:0|[1-9]\d*),0\d+(?:[eE][-+]?\d+)?")
+_DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+")
 _DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+(?:[eE][-+]?\d+)?")
 _SPACED_NUMBER = re.compile(r"[-+]?\d{1,3}(?:[\xa0\u202f]\d{3})+(?:[.,]\d+)?")
 _RULE = re.compile(r":?[-=]+:?|\(\w*\)")
@@ -60,21 +62,32 @@ def read_sweep_file(path: Path) -> dict[str, list[str]]:
     if data.startswith(_WORKBOOKS):
         raise GpudeckError(f"{path} is a workbook; save its sheet as CSV and pass that.")
     try:
-        return _table(_decode(data))
+        return _table(_CODE_FENCE.sub("", _decode(data)))
     except _Fault as fault:
         raise GpudeckError(f"{path}, {fault}") from None
 
 
 def read_command_lines(data: bytes) -> list[str]:
     """One command a line. Blank lines and comments are left out; a final backslash continues."""
-    try:
-        text = re.sub(r"(?m)^[ \t]*#.*", "", _decode(data))
-    except _Fault as fault:
-        raise GpudeckError(f"Standard input, {fault}") from None
+    text = re.sub(r"(?m)^[ \t]*#.*", "", _CODE_FENCE.sub("", _decode_input(data)))
     lines = map(_trim, re.sub(r"(?<!\\)((?:\\\\)*)\\\n", r"\1", text).split("\n"))
     if commands := [line for line in lines if line]:
         return commands
     raise GpudeckError("Standard input holds no command; give one command a line.")
+
+
+def read_value_lines(data: bytes) -> list[str]:
+    """Return each line that is not blank exactly as it is, since it may be the name of a file."""
+    if values := [line for line in _decode_input(data).split("\n") if line.strip()]:
+        return values
+    raise GpudeckError("Standard input is empty; give one value a line.")
+
+
+def _decode_input(data: bytes) -> str:
+    try:
+        return _decode(data)
+    except _Fault as fault:
+        raise GpudeckError(f"Standard input, {fault}") from None
 
 
 def _decode(data: bytes) -> str:
@@ -91,7 +104,7 @@ def _decode(data: bytes) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise _Fault(line, "this is binary data, not text; save it as UTF-8 text")
-    return _CODE_FENCE.sub("", text)
+    return text
 
 
 def _trim(text: str) -> str:
@@ -208,9 +221,15 @@ def _check_row(row: _Row, header: _Row, is_last: bool) -> None:
 
 def _check_decimals(body: list[_Row]) -> None:
     """A spreadsheet that separates with semicolons writes 0.1 as 0,1, which is also a list."""
-    if any(_DECIMAL_POINT.fullmatch(cell) for row in body for cell in row.cells):
-        return
+    # Such a spreadsheet also writes three thousand as 3.000, so that shows no decimal point.
+    has_decimal_points = any(
+        _DECIMAL_POINT.fullmatch(cell) and not _DOTTED_THOUSANDS.fullmatch(cell)
+        for row in body
+        for cell in row.cells
+    )
+    suspect = _NO_LIKELY_LIST if has_decimal_points else _DECIMAL_COMMA
     for row in body:
-        if cell := next(filter(_DECIMAL_COMMA.fullmatch, row.cells), None):
-            fix = f"write {cell.replace(',', '.')} for a number, or separate the cells with commas"
+        if cell := next(filter(suspect.fullmatch, row.cells), None):
+            number = cell.replace(".", "").replace(",", ".")
+            fix = f"write {number} if that is a decimal comma, or separate the cells with commas"
             raise _Fault(row.line, f"{cell!r} may be a number or a list; {fix}")

@@ -25,10 +25,29 @@ _LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """The git work tree that a bundle was taken from."""
+
+    root: str
+    commit: str | None
+    is_dirty: bool
+
+
+@dataclass(frozen=True)
 class Bundle:
     manifest: Manifest
     origins: dict[str, Path]
     """Where each path of the manifest is on this machine."""
+    snapshot: Snapshot | None = None
+
+    def origin_fields(self) -> dict[str, Any]:
+        """Return a request's fields about the work tree. None resets those of an earlier job."""
+        taken = self.snapshot
+        return {
+            "snapshot_root": taken and taken.root,
+            "git_commit": taken and taken.commit,
+            "git_dirty": taken and taken.is_dirty,
+        }
 
     @cached_property
     def encoded(self) -> bytes:
@@ -55,7 +74,14 @@ def gather(files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool =
         _check_sizes(found.values())
         entries = [_entry(found[path], hashed) for path in sorted(found)]
     manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
-    return Bundle(manifest, {path: source.local for path, source in found.items()})
+    origins = {path: source.local for path, source in found.items()}
+    return Bundle(manifest, origins, _describe(top, folder) if top else None)
+
+
+def _describe(top: Path, folder: Path) -> Snapshot:
+    # git resolves links, but the paths in the user's variables are built from the shell's $PWD.
+    root = next((each for each in (folder, *folder.parents) if each.resolve() == top), top)
+    return Snapshot(str(root), sources.head_commit(top), sources.is_dirty(top))
 
 
 @contextmanager

@@ -25,6 +25,18 @@ def work_tree(folder: Path) -> tuple[Path, str]:
     return top.resolve(), inside.rstrip("/")
 
 
+def head_commit(top: Path) -> str | None:
+    """Return the commit that is checked out, or None in a repository that has none yet."""
+    return _git(top, "rev-list", "--ignore-missing", "-1", "HEAD", "--").decode().strip() or None
+
+
+def is_dirty(top: Path) -> bool:
+    """Whether a snapshot would differ from HEAD. New files count, since a snapshot holds them."""
+    status = ("status", "--porcelain", "--untracked-files=normal", "--ignore-submodules=none")
+    # Without that option git would lock the index, and could fail the user's own git command.
+    return bool(_git(top, "--no-optional-locks", *status))
+
+
 def in_work_tree(top: Path) -> Iterator[Source]:
     return (Source(local, local.relative_to(top).as_posix(), top) for local in _listed(top))
 

@@ -14,6 +14,11 @@ from gpudeck.errors import BadValue
 from gpudeck.refs import parse_ref
 from gpudeck.signals import parse_signal
 
+# No argument of a command can hold this character.
+_HIDDEN_COMMA = "\0"
+# A quoted value is one token, so that its brackets do not count.
+_AXIS_TOKEN = re.compile(r'(?:^|(?<=,)) *"(?:[^"]|"")*"|.', re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -90,8 +95,9 @@ def _read_warning(typed: str) -> str:
 
 def _read_axis(typed: str) -> dict[str, Any]:
     key, _, values = typed.partition("=")
+    text = io.StringIO(_hide_bracketed_commas(values), newline="")
     try:
-        rows = list(csv.reader(io.StringIO(values, newline=""), skipinitialspace=True, strict=True))
+        rows = list(csv.reader(text, skipinitialspace=True, strict=True))
     except csv.Error:
         rows = []
     if not key.strip() or len(rows) != 1 or not rows[0]:
@@ -99,12 +105,27 @@ def _read_axis(typed: str) -> dict[str, Any]:
             f"{typed!r} is not a key with values; write it like lr=0.1,0.01, "
             'with a value that holds a comma in "quotes"'
         )
-    return {"key": key.strip(), "values": rows[0]}
+    return {"key": key.strip(), "values": [cell.replace(_HIDDEN_COMMA, ",") for cell in rows[0]]}
+
+
+def _hide_bracketed_commas(values: str) -> str:
+    """Keep `[64,64]` in one piece for the CSV reader. An unclosed bracket is ordinary text."""
+    tokens = _AXIS_TOKEN.findall(values)
+    commas_by_open_bracket: list[list[int]] = []
+    for place, token in enumerate(tokens):
+        if token in ("(", "[", "{"):
+            commas_by_open_bracket.append([])
+        elif commas_by_open_bracket and token in (")", "]", "}"):
+            for comma in commas_by_open_bracket.pop():
+                tokens[comma] = tokens[comma].replace(",", _HIDDEN_COMMA)
+        elif commas_by_open_bracket and "," in token:
+            commas_by_open_bracket[-1].append(place)
+    return "".join(tokens)
 
 
 def _write_axis(axis: dict[str, Any]) -> str:
     def cell(value: str) -> str:
-        plain = re.fullmatch(r'[^\s,"]+', value)
+        plain = re.fullmatch(r'[^\s,"()\[\]{}]+', value)
         return value if plain else '"' + value.replace('"', '""') + '"'
 
     return f"{axis['key']}={','.join(map(cell, axis['values']))}"

@@ -8,7 +8,14 @@ from gpudeck.errors import BadValue
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 # {i} and {key} are an array's placeholders; only {a,b} and {1..9} are the shell's.
-_SYNTAX = re.compile(r"[|&;<>()$`*?\[\n]|(?:^|[\s=])~|(?:^|\s)#|\{[^{}\s]*(?:,|\.\.)[^{}\s]*\}")
+# {key:raw} asks for its value to be read as shell code.
+_SYNTAX = re.compile(
+    r"[|&;<>()$`*?\[\n]|(?:^|[\s=])~|(?:^|\s)#|\{[^{}\s]*(?:,|\.\.)[^{}\s]*\}|\{\w+:raw\}"
+)
+_SHELLS = frozenset({"ash", "bash", "dash", "ksh", "sh", "zsh"})
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
+_MOST_SHELL_OPTIONS = 32
+_LONGEST_LINE_SPLIT = 16384
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
 _SHELL_WORDS = re.compile(
     r"[.:!{]|alias|case|cd|command|coproc|do|done|elif|else|esac|eval|exec|exit|export|fi|for"
@@ -29,6 +36,38 @@ def needs_shell(line: str) -> bool:
 def shell_command(line: str, in_container: bool = False) -> list[str]:
     """People type bash (`source`, `{1..9}`), but an image may have only sh."""
     return ["sh" if in_container else "bash", "-c", line]
+
+
+def shell_line_index(cmd: Sequence[str]) -> int | None:
+    """Return the place of the argument that a shell runs as code, as in `bash -lc LINE`.
+
+    The shell may follow a launcher, as in `env A=1 sh -c LINE`.
+    """
+    for start, program in enumerate(cmd):
+        if program.rpartition("/")[2] not in _SHELLS:
+            continue
+        place, has_c = start + 1, False
+        while place < min(len(cmd), start + _MOST_SHELL_OPTIONS) and _is_option(cmd[place]):
+            has_c = has_c or (not cmd[place].startswith("--") and "c" in cmd[place])
+            place += 2 if _SHELL_OPTION_WITH_VALUE.fullmatch(cmd[place]) else 1
+        if has_c and place < len(cmd):
+            return place
+    return None
+
+
+def command_words(cmd: Sequence[str]) -> list[str]:
+    """Return a command's words, with a shell line split into its own. Good enough for warnings."""
+    place = shell_line_index(cmd)
+    if place is None:
+        return list(cmd)
+    line = cmd[place][:_LONGEST_LINE_SPLIT].replace("\\\n", " ")
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split = True
+    try:
+        words = list(lexer)
+    except ValueError:
+        words = line.split()
+    return [*cmd[:place], *words, *cmd[place + 1 :]]
 
 
 def parse_command(line: str, in_container: bool = False) -> list[str]:
@@ -66,6 +105,10 @@ def quote(word: str) -> str:
     if "'" in word and not re.search(r'["$`\\!]', word):
         return f'"{word}"'
     return "'" + word.replace("'", r"'\''") + "'"
+
+
+def _is_option(word: str) -> bool:
+    return bool(re.fullmatch(r"[-+][-\w]*", word))
 
 
 def _expands(quoted: str) -> bool:

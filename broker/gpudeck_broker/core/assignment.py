@@ -1,8 +1,9 @@
 """What an agent is told to run: a job's request, resolved for one attempt."""
 
 from gpudeck.wire.agent import Assignment
-from gpudeck_broker.core.arrays import filler
-from gpudeck_broker.core.model import Attempt, Job
+from gpudeck.wire.request import JobRequest
+from gpudeck_broker.core.arrays import Member
+from gpudeck_broker.core.model import Attempt, Job, Spec
 
 
 def job_key(job: Job) -> str:
@@ -13,7 +14,8 @@ def job_key(job: Job) -> str:
 def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
     """Describe an attempt to its agent, with an array member's placeholders filled in."""
     job, request = attempt.job, attempt.job.spec.request
-    fill = filler(request, job.array_index)
+    member = Member(job.spec, job.array_index)
+    fill = member.text
     return Assignment(
         key=attempt.key,
         job_id=job.id,
@@ -22,9 +24,13 @@ def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
         resumes=bool(job.adjustments.resume_on),
         array_index=job.array_index,
         name=request.name and fill(request.name),
-        cmd=[fill(word) for word in request.cmd],
+        cmd=member.command(),
         cwd=request.cwd and fill(request.cwd),
-        env={name: fill(value) for name, value in request.env.items()},
+        env=_thread_count(job.spec) | member.env() | _git_variables(request),
+        umask=request.umask,
+        rlimits=request.rlimits,
+        nice=request.nice,
+        snapshot_root=request.snapshot_root if request.snapshot else None,
         claim=attempt.claim,
         grace_s=request.checkpoint_grace_s,
         max_wall_s=request.max_wall_s,
@@ -39,3 +45,21 @@ def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
         stderr=request.stderr and fill(request.stderr),
         adopt_pid=job.spec.adopt_pid,
     )
+
+
+def _thread_count(spec: Spec) -> dict[str, str]:
+    """Keep numeric libraries to the CPUs that were asked for; they would use every core.
+
+    A job that only has the default of one CPU is left alone, as it would be in a shell.
+    """
+    cpus = spec.request.cpus
+    is_default = "cpus" not in spec.given and cpus == JobRequest.model_fields["cpus"].default
+    return {} if is_default else {"OMP_NUM_THREADS": str(max(1, int(cpus)))}
+
+
+def _git_variables(request: JobRequest) -> dict[str, str]:
+    """Tell a snapshot job its commit, since its copy of the work tree has no `.git`."""
+    if not (request.snapshot and request.git_commit):
+        return {}
+    dirty = "1" if request.git_dirty else "0"
+    return {"GPUDECK_GIT_COMMIT": request.git_commit, "GPUDECK_GIT_DIRTY": dirty}

@@ -25,7 +25,7 @@ class Draft:
     """By host, what it lacks."""
     edit_of: Job | None = None
     revises: Spec | None = None
-    """For an edit, the spec that the changes were laid over."""
+    """For an edit or a rerun, the spec that the changes were laid over."""
     rerun_of: int | None = None
     _lasting: list[str] = field(default_factory=list)
 

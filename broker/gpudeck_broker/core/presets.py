@@ -57,7 +57,7 @@ class Presets:
 
     def resolve(self, request: JobRequest) -> Resolved:
         """Field by field, the request beats its profile, which beats its project."""
-        given = frozenset(request.model_fields_set - {"dry_run"})
+        given = frozenset(request.model_fields_set - {"dry_run", "local_warnings"})
         values: dict[str, Any] = {}
         sources: dict[str, str] = {}
         problems: list[Problem] = []
@@ -74,6 +74,7 @@ class Presets:
         if values.get("retry_codes") and "max_retries" not in values:
             values["max_retries"], sources["max_retries"] = RETRIES_FOR_RETRY_CODES, "retry_codes"
         values |= {"project": project_name, "profile": profile_name, "dry_run": False}
+        values["local_warnings"] = []
         request = request.model_copy(update=values)
         problems += self._name_problems(request)
         sources["priority"] = f"project {project_name} + priority_delta" if project else "request"

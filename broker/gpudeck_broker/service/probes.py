@@ -90,6 +90,6 @@ class Probes:
 def _kept_s(probe: Probe, result: ProbeResult) -> float:
     if probe.pid:
         return 0
-    if result.folder_found is False or result.program_found is False:
+    if result.folder_found is False or result.program_found is False or result.missing_folders:
         return _MISSING_KEPT_S
     return _OTHER_KEPT_S if probe.claim else _FOUND_KEPT_S

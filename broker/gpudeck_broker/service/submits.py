@@ -75,6 +75,7 @@ async def conclude(
 
 
 async def dry_run(broker: Broker, draft: Draft, watch: Stopwatch) -> Preflight:
+    await _find_revised_spec(broker, draft)
     cluster = await broker.writer.readable()
     forecast = broker.forecasts.current(cluster)
     watch.lap("forecast")
@@ -107,6 +108,7 @@ async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: St
         return queued
 
     broker.logs.check()
+    await _find_revised_spec(broker, draft)
     queued = await broker.writer.add_jobs(change, many=len(draft.indices) >= _LARGE_ARRAY)
     watch.lap("commit")
     return queued
@@ -133,6 +135,12 @@ async def show(broker: Broker, queued: Queued) -> View:
     return view
 
 
+async def _find_revised_spec(broker: Broker, draft: Draft) -> None:
+    """Give a rerun's draft the spec that it starts from, as an edit's draft has it."""
+    if draft.rerun_of and not draft.revises:
+        draft.revises = (await broker.records.job(draft.rerun_of)).spec
+
+
 async def _store_files(broker: Broker, draft: Draft, *, dry: bool) -> None:
     request = draft.spec.request
     try:
@@ -149,4 +157,4 @@ def _questions(cluster: Cluster, draft: Draft) -> list[tuple[Probe, list[str]]]:
     groups = [[worker] for worker in workers if worker.facts.partition]
     groups.append([worker for worker in workers if not worker.facts.partition])
     questions = [(preflight.question(draft, g[0]), [w.host for w in g]) for g in groups if g]
-    return [(probe, hosts) for probe, hosts in questions if probe.cmd or probe.cwd or probe.claim]
+    return [(p, hosts) for p, hosts in questions if p.cmd or p.cwd or p.folders or p.claim]

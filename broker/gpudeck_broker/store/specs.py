@@ -24,6 +24,8 @@ def spec_row(spec: Spec, unused_before: float) -> Row:
         "lacking": sorted(spec.lacking) or None,
         "expected_run_s": spec.expected_run_s,
         "adopt_pid": spec.adopt_pid,
+        # Stored when false, so that a row from before this key existed loads as true.
+        "plain_placeholders": None if spec.plain_placeholders else False,
         "timings": spec.timings or None,
     }
     env = to_json(request.env) if request.env else None
@@ -43,10 +45,11 @@ def without_values(env: str) -> str:
 
 
 def read_specs(rows: Iterable[Sequence[Any]]) -> Iterator[Spec]:
-    """Equal environments and sets of names come back as one object, to save memory."""
+    """Equal environments, limits and sets of names come back as one object, to save memory."""
     blank = JobRequest(cmd=["true"])
     envs: dict[str | None, dict[str, str]] = {None: {}}
     sets: dict[tuple[str, ...], frozenset[str]] = {}
+    rlimits: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
     for spec_id, _, manifest, env_erased, details_text, request_text, env in rows:
         if env not in envs:
             envs[env] = from_json(env)
@@ -54,7 +57,11 @@ def read_specs(rows: Iterable[Sequence[Any]]) -> Iterator[Spec]:
         for field in ("given", "lacking"):
             names = tuple(details.get(field, ()))
             details[field] = sets.setdefault(names, frozenset(names))
-        request = _request(blank, from_json(request_text), envs[env])
+        details.setdefault("plain_placeholders", True)
+        fields = from_json(request_text)
+        if limits := fields.get("rlimits"):
+            fields["rlimits"] = rlimits.setdefault(tuple(limits.items()), limits)
+        request = _request(blank, fields, envs[env])
         yield Spec(spec_id, request=request, manifest=manifest, env_erased=env_erased, **details)
 
 

@@ -175,3 +175,50 @@ def test_small_jobs_elsewhere_do_not_hide_a_wide_one_ahead(deck, priority, start
     foretold = deck.dry_run(**asks).eta_start_p50_s
     job = deck.submit(**asks)
     assert foretold == deck.forecast().start_at(job) - deck.now == start_s
+
+
+@pytest.mark.parametrize("waits", [{}, {"hold": True}])
+def test_a_script_avoids_a_host_without_the_active_environment(deck, hosts, waits):
+    lacks = FOUND.model_copy(update={"missing_folders": ["/conda"]})
+    asks = {"cmd": ["bash", "run.sh"], "env": {"CONDA_PREFIX": "/conda"}, **waits}
+    assert deck.dry_run(**asks, answers={"alpha": lacks, "beta": FOUND}).would_route_to == ["beta"]
+
+    nowhere = deck.dry_run(**asks, answers={"alpha": lacks, "beta": lacks})
+    assert nowhere.would_route_to == ["alpha", "beta"]
+    assert "another Python will be used" in nowhere.validation.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("deepspeed --num_gpus 2 train.py", "--num_gpus"),
+        (
+            "uv run deepspeed --no_local_rank --master_port 1 --include=localhost:1 t.py",
+            "--include",
+        ),
+        ("cd a && ds --num_nodes 2 train.py", "--num_nodes"),
+        ("deepspeed --num_nodes=1 train.py --num_gpus 2", None),
+        ("python train.py --deepspeed ds.json --num_gpus 2", None),
+    ],
+)
+def test_deepspeed_flags_that_discard_the_jobs_cards_are_warned_of(deck, hosts, line, flag):
+    for cmd in (line.split(), ["bash", "-c", line]):
+        warnings = deck.draft(cmd=cmd, gpus=2).messages("warning")
+        assert [text.split(",")[0] for text in warnings] == ([f"With {flag}"] if flag else [])
+
+
+@pytest.mark.parametrize(
+    ("asks", "words"),
+    [
+        ({"cmd": ["bash", "-c", "train --lr '{lr}'; ls"]}, "no sweep, so {lr} stays"),
+        ({"cmd": ["train", "{i}"]}, "not an array"),
+        ({"cmd": ["a", "{seed}{sed}"], "sweep": [{"key": "seed", "values": [1]}]}, "mean 'seed'"),
+        ({"cmd": ["sh", "-c", "a ${x}"], "sweep": [{"key": "x", "values": [1]}]}, "Nothing uses"),
+        ({"cmd": ["sh", "./a"], "files": {"a": "#SBATCH -t 5\n"}}, "#SBATCH lines in ./a"),
+        ({"cmd": ["python", "-c", "print(f'{x}')"]}, None),
+        ({"cmd": ["bash", "-c", "curl -w %{http_code} ${url} | awk '{print}'"]}, None),
+    ],
+)
+def test_text_that_will_not_take_effect_is_warned_of(deck, hosts, asks, words):
+    warnings = deck.draft(**asks).messages("warning")
+    assert [words in text for text in warnings] == ([True] if words else [])

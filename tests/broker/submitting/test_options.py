@@ -77,3 +77,19 @@ def test_every_fault_is_told_at_once_with_its_field():
 def test_a_job_is_described_by_what_differs_from_a_bare_command():
     request = JobRequest(cmd=["x"], vram_gb=0.5, cpus=1, requeue=False, max_wall_s=5400)
     assert described(request) == [("VRAM", "512M"), ("Requeue", "no"), ("Max wall", "1h30m")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "values"),
+    [
+        ("[64,64], [1, [2,3]]", ["[64,64]", "[1, [2,3]]"]),
+        ('(0.9,0.99),{"a": 1, "b": "x,y"},none', ["(0.9,0.99)", '{"a": 1, "b": "x,y"}', "none"]),
+        ('["a","b"],["c"]', ['["a","b"]', '["c"]']),
+        ('"[a","b]"', ["[a", "b]"]),
+        (":),:(,[1,2]", [":)", ":(", "[1,2]"]),
+    ],
+)
+def test_commas_in_brackets_do_not_separate_sweep_values(typed, values):
+    fields = read_options({"sweep": [f"k={typed}"]})
+    assert fields == {"sweep": [{"key": "k", "values": values}]}
+    assert fields_from_command_line(equivalent_command(fields)) == fields

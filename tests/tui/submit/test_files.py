@@ -61,3 +61,36 @@ async def test_a_script_edited_while_queued_runs_as_it_was_submitted(fleet, scri
 def test_an_upload_shows_how_far_it_is():
     lines = [as_text(line).plain for line in progress_lines(2**20, 2**22, 8, _palette("dark"))]
     assert lines == ["Sending files: 1M of 4M", "━━──────"]
+
+
+async def test_a_rerun_says_that_it_runs_the_old_code_and_offers_a_new_snapshot(broker, script):
+    broker.agent("atlas")
+    async with open_cockpit(broker) as seat:
+        await open_form(seat)
+        await fill(seat, f"sh {script}", files="run.sh")
+        await submit(seat)
+        script.write_text("echo later\n")
+        await open_form(seat, "r")
+        await seat.sees("runs the old code", "f2 Send a new snapshot")
+        await seat.press("f2")
+        await seat.sees("$ gpudeck rerun 1 --snapshot", "The command names")
+        assert "old code" not in seat.text()
+        await submit(seat)
+    old, new = broker.client.job(1), broker.client.job(2)
+    assert new.snapshot != old.snapshot
+    assert (new.snapshot_root, new.git_dirty) == (str(script.parent), True)
+
+
+async def test_the_form_sends_what_the_job_inherits(broker, here, monkeypatch):
+    agent = broker.agent("atlas")
+    monkeypatch.setenv("FORMAT", "{i}")
+    (here / "job.sh").write_text("#SBATCH -t 5\n")
+    async with open_cockpit(broker) as seat:
+        await open_form(seat)
+        await fill(seat, "sh job.sh", count="1", env="MINE={i}")
+        await seat.sees("#SBATCH lines")
+        await submit(seat)
+    order = agent.running(1)
+    assert (order.env["FORMAT"], order.env["MINE"]) == ("{i}", "0")
+    assert order.umask == int(subprocess.check_output(["sh", "-c", "umask"]), 8)
+    assert order.rlimits["NOFILE"] == int(subprocess.check_output(["sh", "-c", "ulimit -n"]))

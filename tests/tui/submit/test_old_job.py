@@ -1,4 +1,7 @@
+import pytest
+
 from gpudeck import JobRequest
+from gpudeck_tui.submit import SubmitScreen
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, submit
 
@@ -34,8 +37,39 @@ async def test_an_edit_of_a_job_that_started_meanwhile_is_refused_in_the_form(br
     broker.client.submit(JobRequest(cmd=["train"]))
     async with open_cockpit(broker) as seat:
         await open_form(seat, "E")
-        await fill(seat, name="late")
+        await fill(seat, cpus="2")
         broker.agent("atlas").running(1)
         await seat.press("ctrl+s")
-        await seat.sees("Not submitted", "--name late")
-    assert broker.client.job(1).name is None
+        await seat.sees("Not submitted", "--cpus 2")
+    assert broker.client.job(1).cpus == 1
+
+
+async def test_a_job_that_left_a_checkpoint_can_be_resumed(broker):
+    agent = broker.agent("atlas")
+    broker.client.submit(JobRequest(cmd=["train"]))
+    old_folders = agent.running(1).job_key
+    agent.finish(1, 1, checkpointed=True)
+    async with open_cockpit(broker) as seat:
+        await open_form(seat, "r")
+        await seat.press("tab", "y")
+        await seat.sees("Resume", "$ gpudeck rerun 1 --resume")
+        await submit(seat)
+        await open_form(seat)
+        assert "Resume" not in seat.text()
+    assert (agent.running(2).job_key, broker.client.job(2).resumed_from) == (old_folders, 1)
+
+
+@pytest.mark.parametrize(("value", "is_refused"), [("a; b", False), ("out{i}", True)])
+async def test_a_members_changed_command_is_not_filled_in_twice(broker, value, is_refused):
+    sweep = [{"key": "x", "values": [value]}]
+    broker.client.submit_array(JobRequest(cmd=["bash", "-c", "ls | train {x}"], sweep=sweep))
+    async with open_cockpit(broker) as seat:
+        await seat.app.push_screen(
+            SubmitScreen(seat.app.feed, broker.home, rerun=broker.client.job(1))
+        )
+        await fill(seat, " --fast")
+        if is_refused:
+            await seat.sees("comes from a sweep value")
+        else:
+            await submit(seat)
+            assert broker.client.job(2).cmd[2] == "ls | train 'a; b' --fast"

@@ -21,8 +21,12 @@ def with_surroundings(
         if job_id is None:
             raise UsageError("--no-env with --env is for one job; give a single id.")
         changes["env"] = dict.fromkeys(client.job(job_id).env) | fields["env"]
+    if args.no_env:
+        changes |= {"rlimits": None, "nice": None}
     if has_files(args):
         from gpudeck_cli.asking.files import stage
 
-        changes |= stage(client, args)
+        cmd = fields.get("cmd") or (client.job(job_id).cmd if job_id else [])
+        # The job's earlier variables are masked, so only those given now can be checked.
+        changes |= stage(client, args, cmd, fields.get("env", {}))
     return changes

@@ -2,27 +2,34 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gpudeck.client.blocking import Client
 from gpudeck.staging.bundle import STAND_IN, gather
+from gpudeck.staging.live_tree import live_tree_warnings
 from gpudeck.staging.upload import Progress, upload
 from gpudeck.submitting.folder import current_folder
 
 
-def stage(client: Client, args: Namespace) -> dict[str, Any]:
-    """The request's fields for the files. A dry run checks them, and sends nothing."""
+def stage(
+    client: Client, args: Namespace, cmd: Sequence[str], env: Mapping[str, str]
+) -> dict[str, Any]:
+    """Send the files of a job with this command and these variables, and return its fields.
+
+    A dry run checks the files, and sends nothing.
+    """
     here = Path(current_folder())
     bundle = gather(args.files, snapshot=args.snapshot, folder=here, hashed=not args.dry_run)
+    fields = bundle.origin_fields() | {"local_warnings": live_tree_warnings(bundle, cmd, env)}
     if args.dry_run:
-        return STAND_IN
+        return fields | STAND_IN
     if not sys.stderr.isatty():
-        return {"snapshot": upload(client, bundle)}
+        return fields | {"snapshot": upload(client, bundle)}
     with _bar() as progress:
-        return {"snapshot": upload(client, bundle, progress)}
+        return fields | {"snapshot": upload(client, bundle, progress)}
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def _add_surroundings(group: _ArgumentGroup) -> None:
     add("--no-cwd", dest="cwd", action="store_const", const="", help=about)
     about = "Set a variable; a bare NAME takes its value from here."
     add("--env", action="append", default=[], metavar="NAME=VALUE", help=about)
-    add("--no-env", action="store_true", help="Send no variables but those given by --env.")
+    add("--no-env", action="store_true", help="Inherit no variables, limits or niceness.")
     add("--shell", action="store_true", help="Run the command as a line of bash.")
     about = "Send a file or a folder along."
     add("--file", dest="files", action="append", default=[], metavar="SRC[:DEST]", help=about)

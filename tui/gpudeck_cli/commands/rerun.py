@@ -1,6 +1,7 @@
 """Queue jobs again as new ones, with any changes that you give, and print the new ids.
 
-They keep the folder, the variables and the files that they were first submitted with.
+They keep the folder, the variables and the files that they were first submitted with, so a
+job with a snapshot runs the old code unless you give --snapshot again.
 """
 
 from argparse import Namespace
@@ -17,14 +18,21 @@ from gpudeck_cli.connect import connect
 from gpudeck_cli.naming import add_jobs, only_id, refs_of
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.show.values import id_ranges
-from gpudeck_cli.terminal import line, print_json, warn
+from gpudeck_cli.terminal import line, print_json, say, warn
 
 EXAMPLES = """
 gpudeck rerun 7 --vram 24G
+gpudeck rerun 7 --resume
+gpudeck rerun 7 --snapshot
 gpudeck rerun A42 --failed
 gpudeck rerun 7 --chain
 gpudeck rerun --failed-on gpu1
 """
+
+_NEW_SNAPSHOT_HINT = (
+    "To run the current code, rerun with --snapshot (or --file) in the folder of the first submit."
+)
+_JOBS_CHECKED = 20
 
 
 def arguments(parser: Parser) -> None:
@@ -34,6 +42,7 @@ def arguments(parser: Parser) -> None:
     add("--failed", action="store_true", help="only those that did not complete")
     add("--chain", action="store_true", help="also the jobs that were cancelled because of these")
     add("--failed-on", metavar="HOST", help="the jobs that this host failed last")
+    add("--resume", action="store_true", help="continue in its checkpoint and private folders")
     add_answer_flags(parser, can_wait=True)
     add_job_flags(parser)
 
@@ -46,6 +55,8 @@ def run(args: Namespace) -> int:
     job_id = only_id(refs) if is_plain else None
     with connect(args.url, "worker") as client:
         changes = with_surroundings(client, args, fields, job_id)
+        if job_id is not None and args.resume:
+            changes["resume"] = True
         if job_id is not None and args.dry_run:
             return show_dry_run(client.preflight_rerun(job_id, **changes), args)
         outcome = _one(client, job_id, changes) if job_id else _many(client, refs, changes, args)
@@ -66,9 +77,22 @@ def _one(client: Client, job_id: int, changes: dict[str, Any]) -> Outcome:
     job = client.rerun(job_id, **changes)
     if job.warning:
         warn(job.warning)
+    if job.snapshot and "snapshot" not in changes:
+        say(_NEW_SNAPSHOT_HINT)
     return Outcome(job_ids=[job.id])
 
 
 def _many(client: Client, refs: list[JobRef], changes: dict[str, Any], args: Namespace) -> Outcome:
     options = {"failed": args.failed, "failed_on": args.failed_on, "chain": args.chain}
-    return client.bulk("rerun", [str(ref) for ref in refs], changes=changes, **options)
+    names = [str(ref) for ref in refs]
+    outcome = client.bulk("rerun", names, changes=changes, resume=args.resume, **options)
+    if "snapshot" not in changes and _any_has_snapshot(client, outcome):
+        warn("These reruns run the old code: the files as they were sent with the first jobs.")
+        say(_NEW_SNAPSHOT_HINT)
+    return outcome
+
+
+def _any_has_snapshot(client: Client, outcome: Outcome) -> bool:
+    """Look at the first few jobs and the first member of each array, to stay quick."""
+    ids = {*outcome.job_ids[:_JOBS_CHECKED], *outcome.array_ids[:_JOBS_CHECKED]}
+    return any(client.job(job_id).snapshot for job_id in ids)

@@ -10,9 +10,10 @@ from typing import Any
 from gpudeck.client.blocking import Client, client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
-from gpudeck.submitting.environment import capture_env
 from gpudeck.submitting.folder import current_folder
+from gpudeck.submitting.inheriting import inherited_fields
 from gpudeck.submitting.options import build_request
+from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck.wire.job import ArraySubmitted, Job
 from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
 from gpudeck_cli.asking.arrays import array_fields
@@ -50,14 +51,15 @@ def run(args: Namespace) -> int:
     fields = _fields(args)
     build_request(fields)  # a fault in the flags is said before anything is started or sent
     connection = find_broker(args.url, "worker")
-    if not args.no_env:
-        fields["env"] = capture_env(Home.find(), connection.token) | fields.get("env", {})
+    written_env = fields.get("env", {})
+    fields |= inherited_fields(Home.find(), connection.token, written_env, with_env=not args.no_env)
     with client_of(connection) as client:
         if has_files(args):
             from gpudeck_cli.asking.files import stage
 
-            fields |= stage(client, args)
-        request = build_request(fields)
+            fields |= stage(client, args, fields["cmd"], fields.get("env", {}))
+        warnings = script_warnings(fields) + fields.get("local_warnings", [])
+        request = build_request(fields | {"local_warnings": warnings})
         if args.dry_run:
             return show_dry_run(client.preflight(request), args, timings=args.timings)
         made = client.submit_array(request) if request.array_count else client.submit(request)

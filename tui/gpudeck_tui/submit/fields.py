@@ -37,12 +37,20 @@ FILES = Option(
 )
 ENV = Option("env", "--env", "Variables", "Environment variables, as NAME=value.", _TEXT, _GROUP)
 INHERIT = Option(
-    "inherit", "", "Inherit env", "Send this shell's environment too.", kinds.SWITCH, _GROUP
+    "inherit", "", "Inherit env", "Send this shell's variables and limits.", kinds.SWITCH, _GROUP
+)
+RESUME = Option(
+    "resume",
+    "--resume",
+    "Resume",
+    "Continue in the old job's checkpoint folder and private folder.",
+    kinds.SWITCH,
+    _GROUP,
 )
 
-BY_FIELD = {o.field: o for o in (COMMAND, FOLDER, SNAPSHOT, FILES, ENV, INHERIT, *OPTIONS)}
+BY_FIELD = {o.field: o for o in (COMMAND, RESUME, FOLDER, SNAPSHOT, FILES, ENV, INHERIT, *OPTIONS)}
 COMMON = (
-    *("gpus", "vram_gb", "cpus", "ram_gb", "name", "project", "profile", "host_pin"),
+    *("resume", "gpus", "vram_gb", "cpus", "ram_gb", "name", "project", "profile", "host_pin"),
     *("priority_delta", "max_wall_s", "cwd", "snapshot"),
 )
 _WHILE_EMPTY = {

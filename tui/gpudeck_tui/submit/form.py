@@ -1,5 +1,6 @@
 """What the form does, apart from how it looks: check the texts, and send them."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from gpudeck.client.asynchronous import connection_of
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
 from gpudeck.staging.bundle import STAND_IN
+from gpudeck.staging.live_tree import live_tree_warnings
 from gpudeck.submitting.equivalent import equivalent_command
 from gpudeck.submitting.folder import current_folder
 from gpudeck.wire.job import Job
@@ -17,7 +19,7 @@ from gpudeck_tui.submit.fields import Texts, in_own_words
 from gpudeck_tui.submit.memory import Draft, Memory, drafts
 from gpudeck_tui.submit.offers import WayOut, way_back, ways_out
 from gpudeck_tui.submit.purpose import Edit, NewJob, Purpose, Rerun, Sent
-from gpudeck_tui.submit.reading import Reading, read_form
+from gpudeck_tui.submit.reading import Reading, read_form, refilled_values
 from gpudeck_tui.submit.shipping import Shipping
 from gpudeck_tui.submit.verdict import Verdict
 
@@ -28,7 +30,7 @@ class Form:
     def __init__(self, feed: Feed, home: Home, rerun: Job | None, edit: Job | None) -> None:
         client, old = feed.client, rerun or edit
         self._here = _here()
-        self.is_new = old is None
+        self._old, self.is_new = old, old is None
         self.purpose: Purpose = NewJob(client, home, self._here)
         if old:
             self.purpose = Rerun(client, old) if rerun else Edit(client, old)
@@ -43,7 +45,10 @@ class Form:
         return {**self.purpose.before, **self._remembered}
 
     def read(self) -> Reading:
-        return read_form(self.draft.texts, self.purpose.before)
+        reading = read_form(self.draft.texts, self.purpose.before)
+        if self._old:
+            reading.problems += refilled_values(self._old, reading.fields.get("cmd", []))
+        return reading
 
     @property
     def has_command(self) -> bool:
@@ -70,7 +75,10 @@ class Form:
         try:
             if reading.is_staged:
                 bundle = await self._shipping.survey(reading)
-                reading.fields.update(STAND_IN)
+                reading.fields |= bundle.origin_fields() | STAND_IN
+                cmd, env = self.purpose.command_and_env(reading)
+                warnings = await asyncio.to_thread(live_tree_warnings, bundle, cmd, env)
+                reading.fields["local_warnings"] = warnings
             preflight = await self.purpose.check(reading)
         except GpudeckError as error:
             return self.verdict_on(error)
@@ -82,7 +90,7 @@ class Form:
         if problems := reading.problems + [_NO_COMMAND] * (not self.has_command):
             raise refusal(problems)
         if reading.is_staged:
-            reading.fields["snapshot"] = await self._shipping.send(reading, show_upload)
+            reading.fields |= await self._shipping.send(reading, show_upload)
         sent = await self.purpose.send(reading, key)
         self._drafts.pop(self.purpose.title, None)
         self._memory.add_command(texts["cmd"].strip())

@@ -30,6 +30,8 @@ def ways_out(problems: Sequence[Problem], here: str) -> list[WayOut]:
     if any(way.is_about_folder for way in ways) and _in_git(here):
         snapshot = WayOut("Send a snapshot of this work tree", {"cwd": "", "snapshot": "yes"})
         ways.insert(sum("force" not in way.texts for way in ways), snapshot)
+    if any(map(_is_about_old_code, problems)) and _in_git(here):
+        ways.insert(0, WayOut("Send a new snapshot of this work tree", {"snapshot": "yes"}))
     return [way for way in ways if way.texts][: len(KEYS)]
 
 
@@ -42,6 +44,11 @@ def _way(offer: Offer) -> WayOut:
     values = {field: value_in(offer.changes, field, _UNTOUCHED) for field in BY_FIELD}
     texts = {f: text_of(BY_FIELD[f], v) for f, v in values.items() if v is not _UNTOUCHED}
     return WayOut(offer.label, texts)
+
+
+def _is_about_old_code(problem: Problem) -> bool:
+    """The preflight's only warning about the snapshot is that a rerun reuses it."""
+    return problem.field == "snapshot" and problem.severity == "warning"
 
 
 def _in_git(here: str) -> bool:

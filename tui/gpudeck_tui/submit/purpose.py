@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from gpudeck.client.asynchronous import AsyncClient, connection_of
 from gpudeck.home import Home
-from gpudeck.submitting.environment import capture_env
+from gpudeck.submitting.inheriting import inherited_fields
 from gpudeck.submitting.options import build_request
+from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck.wire.job import Job
 from gpudeck.wire.preflight import Preflight
 from gpudeck.wire.request import JobRequest
-from gpudeck_tui.submit.fields import Texts
+from gpudeck_tui.submit.fields import ONLY_WHEN_NEW, Texts
 from gpudeck_tui.submit.reading import Reading, texts_of
 
 
@@ -29,6 +30,12 @@ class Purpose(ABC):
     """What the fields hold if nothing is asked for."""
     kept: Texts
     """For empty fields that stand for something which cannot be shown."""
+    left_out: tuple[str, ...]
+    """The fields that the form does not offer."""
+
+    @abstractmethod
+    def command_and_env(self, reading: Reading) -> tuple[list[str], dict[str, str]]:
+        """Return what the job would run, and those of its variables that are known here."""
 
     @abstractmethod
     async def check(self, reading: Reading) -> Preflight: ...
@@ -40,10 +47,15 @@ class Purpose(ABC):
 class NewJob(Purpose):
     title = "New job"
     verb = ("submit",)
+    left_out = ("resume",)
 
     def __init__(self, client: AsyncClient, home: Home, here: str) -> None:
         self.client, self._home = client, home
         self.before, self.kept = {"cwd": here}, {}
+
+    def command_and_env(self, reading: Reading) -> tuple[list[str], dict[str, str]]:
+        request = self._request(reading)
+        return request.cmd, request.env
 
     async def check(self, reading: Reading) -> Preflight:
         return await self.client.preflight(self._request(reading))
@@ -59,14 +71,30 @@ class NewJob(Purpose):
 
     def _request(self, reading: Reading) -> JobRequest:
         token = connection_of(self.client).token
-        env = capture_env(self._home, token) if reading.inherit else {}
         fields: dict[str, Any] = {"cwd": self.before["cwd"] or None, **reading.fields}
-        return build_request(fields | {"env": env | fields.get("env", {}), "submitted_via": "tui"})
+        written_env = fields.get("env", {})
+        fields |= inherited_fields(self._home, token, written_env, with_env=reading.inherit)
+        fields["local_warnings"] = script_warnings(fields) + fields.get("local_warnings", [])
+        return build_request(fields | {"submitted_via": "tui"})
 
 
-class Rerun(Purpose):
+class Revision(Purpose):
+    """A form that starts from an existing job."""
+
     def __init__(self, client: AsyncClient, job: Job) -> None:
         self.client, self._id, self.kept = client, job.id, _kept(job)
+        self._cmd = job.cmd
+        self.left_out = (*ONLY_WHEN_NEW, "resume")
+
+    def command_and_env(self, reading: Reading) -> tuple[list[str], dict[str, str]]:
+        return reading.fields.get("cmd", self._cmd), reading.fields.get("env", {})
+
+
+class Rerun(Revision):
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        super().__init__(client, job)
+        if job.state.is_final and job.resume_on:
+            self.left_out = ONLY_WHEN_NEW
         self.before = texts_of(job) | {"hold": "", "not_before": ""}
         self.title, self.verb = f"Rerun job {job.id}", ("rerun", str(job.id))
 
@@ -77,9 +105,9 @@ class Rerun(Purpose):
         return _submitted(await self.client.rerun(self._id, idempotency_key=key, **reading.fields))
 
 
-class Edit(Purpose):
+class Edit(Revision):
     def __init__(self, client: AsyncClient, job: Job) -> None:
-        self.client, self._id, self.kept = client, job.id, _kept(job)
+        super().__init__(client, job)
         self.before = texts_of(job) | {"hold": "yes" * job.held}
         self.title, self.verb = f"Edit job {job.id}", ("edit", str(job.id))
 

@@ -1,6 +1,6 @@
 """Reads the form into the fields to send: all of them, or those that differ from an old job's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from gpudeck.submitting.environment import read_assignments
 from gpudeck.submitting.equivalent import flagged
 from gpudeck.submitting.folder import full_path
 from gpudeck.submitting.options import OPTIONS, Given, Option, chosen_values, read_options
+from gpudeck.submitting.placeholders import keys_in
 from gpudeck.submitting.shell import parse_command, split_words, typed_command
 from gpudeck.wire.job import Job
 from gpudeck.wire.preflight import Problem
@@ -60,6 +61,9 @@ def read_form(texts: Texts, before: Texts) -> Reading:
             in_container = bool(texts.get("image", "").strip())
             reading.fields["cmd"] = parse_command(texts["cmd"], in_container)
     _read_surroundings(reading, texts)
+    if texts.get("resume") == "yes":
+        reading.fields["resume"] = True
+        reading.flags.append("--resume")
     if reading.is_staged:
         reading.fields["cwd"] = None
     elif changed(FOLDER):
@@ -67,6 +71,24 @@ def read_form(texts: Texts, before: Texts) -> Reading:
         reading.fields["cwd"] = full_path(folder) if folder else None
         reading.flags += ["--cwd", reading.fields["cwd"]] if folder else ["--no-cwd"]
     return reading
+
+
+def refilled_values(member: Job, cmd: Sequence[str]) -> list[Problem]:
+    """Refuse an array member's changed command if the broker would fill in its values again.
+
+    The form shows the command with the values in it, and the broker takes a changed command for
+    a template. That goes wrong only if a value itself holds something like `{i}`.
+    """
+    keys = {"i", *(axis.key for axis in member.sweep)}
+    in_values = {key for axis in member.sweep for key in keys_in(axis.values[0], keys)}
+    refilled = {key for word in cmd for key in keys_in(word, in_values)}
+    if not refilled:
+        return []
+    message = (
+        f"Command: the {{{min(refilled)}}} comes from a sweep value, and in a changed command it "
+        "would be replaced. Leave the command as it was, or submit a new job."
+    )
+    return [Problem(field="cmd", message=message)]
 
 
 def _read_options(reading: Reading, texts: Texts, changed: Callable[[Option], bool]) -> None:

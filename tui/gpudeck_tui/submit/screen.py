@@ -19,7 +19,7 @@ from gpudeck.wire.job import Job
 from gpudeck.wire.preflight import Problem
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.job.page import Page
-from gpudeck_tui.submit.fields import COMMAND, ONLY_WHEN_NEW, Texts, field_of
+from gpudeck_tui.submit.fields import COMMAND, Texts, field_of
 from gpudeck_tui.submit.form import Form
 from gpudeck_tui.submit.hints import help_line, placeholders
 from gpudeck_tui.submit.inputs import CommandField, SwitchField
@@ -72,7 +72,7 @@ class SubmitScreen(InOrder[int | None]):
         self._box = Container(self._command, id="command")
         self._box.border_title = form.purpose.title
         self._help, self._equal = Static(id="help"), Static(id="equal")
-        self._sheet = Sheet(form.draft.texts, () if form.is_new else ONLY_WHEN_NEW)
+        self._sheet = Sheet(form.draft.texts, form.purpose.left_out)
         self._page = Page(None, "Preflight")
         self._verdict = Verdict()
         self._names: dict[str, list[str]] = {}

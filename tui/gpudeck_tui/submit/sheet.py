@@ -30,7 +30,8 @@ class Sheet(VerticalScroll, can_focus=False):
         self.border_title = "Options"
         self.is_open = False
         self.fields = [field for field in BY_FIELD if field not in ("cmd", *left_out)]
-        self.entries = {field: Entry(BY_FIELD[field], texts.get(field, "")) for field in COMMON}
+        self._common = [field for field in COMMON if field in self.fields]
+        self.entries = {f: Entry(BY_FIELD[f], texts.get(f, "")) for f in self._common}
         """The others are made only when they are first shown, so that the form opens at once."""
         self._unmade = {f: texts.get(f, "") for f in self.fields if f not in COMMON}
         self._problems: Mapping[str | None, list[Problem]] = {}
@@ -40,7 +41,7 @@ class Sheet(VerticalScroll, can_focus=False):
         self._rest: Widget | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self.entries[field] for field in COMMON)
+        yield from (self.entries[field] for field in self._common)
         self.count_hidden()
         yield self._more
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from gpudeck.client.asynchronous import AsyncClient, connection_of
 from gpudeck.client.blocking import client_of
@@ -27,8 +28,11 @@ class Shipping:
             self._surveyed = named, await asyncio.to_thread(self._gather, reading, hashed=False)
         return self._surveyed[1]
 
-    async def send(self, reading: Reading, show: Callable[[int, int], None]) -> str:
-        """The snapshot's digest. `show(sent, total)` is called here, ten times a second."""
+    async def send(self, reading: Reading, show: Callable[[int, int], None]) -> dict[str, Any]:
+        """Upload the files and return the request's fields for them.
+
+        `show(sent, total)` is called on this thread, ten times a second.
+        """
         latest = [0, 0]
         abandoned = False
 
@@ -47,10 +51,10 @@ class Shipping:
             abandoned = True
             task.cancel()
 
-    def _upload(self, reading: Reading, note: Callable[[int, int], None]) -> str:
+    def _upload(self, reading: Reading, note: Callable[[int, int], None]) -> dict[str, Any]:
         bundle = self._gather(reading, hashed=True)
         with client_of(self._connection) as client:
-            return upload(client, bundle, note)
+            return bundle.origin_fields() | {"snapshot": upload(client, bundle, note)}
 
     def _gather(self, reading: Reading, *, hashed: bool) -> Bundle:
         try:

@@ -1,9 +1,11 @@
 """Finds every fault of a request at once."""
 
 import math
+import posixpath
 from dataclasses import replace
 
 from gpudeck import limits
+from gpudeck.submitting.slurm_script import sbatch_warnings
 from gpudeck.units import format_size
 from gpudeck.wire.preflight import Offer
 from gpudeck.wire.request import JobRequest
@@ -12,8 +14,11 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Spec
 from gpudeck_broker.core.preflight.answer import stand_in
+from gpudeck_broker.core.preflight.command import check_command
+from gpudeck_broker.core.preflight.environment import check_environment
 from gpudeck_broker.core.preflight.files import check_files
 from gpudeck_broker.core.preflight.hosts import check_hosts, match_pin
+from gpudeck_broker.core.preflight.revision import carry_over
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.shape import cards_asked, traits_of
 
@@ -28,6 +33,7 @@ def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -
     indices = range(count) if count else [None]
     draft = Draft(spec, indices, bool(count), resolved.sources, resolved.problems)
     match_pin(cluster, draft)
+    _warn_of_files(draft, request)
     if spec.request.vram_gb == "auto":
         _choose_vram(cluster, draft)
     if spec.request.cwd and (request.files or request.snapshot):
@@ -41,17 +47,30 @@ def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -
 
 def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
     """Adds to `draft.problems`, once it has its parents and the agents' answers."""
+    if draft.revises:
+        carry_over(draft, draft.revises)
+    check_command(draft)
     _check_settings(draft)
     _check_parents(draft)
     _check_vram(cluster, draft)
     hosts = check_hosts(cluster, draft)
     check_files(cluster, draft, hosts)
+    check_environment(draft)
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
         draft.refuse(
             None,
             f"The queue holds {len(cluster.jobs):,} jobs and may hold {max_queued:,}; wait, "
             "cancel some, or raise max_queued_jobs in the broker's config.",
         )
+
+
+def _warn_of_files(draft: Draft, request: JobRequest) -> None:
+    """Pass on what the client found in its files, and check the inline ones."""
+    found = list(request.local_warnings)
+    if request.files:
+        found += sbatch_warnings(request.cmd, lambda p: request.files.get(posixpath.normpath(p)))
+    for warning in found:
+        draft.warn(None, warning)
 
 
 def _peak_vram(cluster: Cluster, draft: Draft) -> float | None:
@@ -98,8 +117,6 @@ def _check_settings(draft: Draft) -> None:
     codes = [*set(request.success_codes), *set(request.retry_codes), *set(request.fail_codes)]
     if twice := sorted({code for code in codes if codes.count(code) > 1}):
         draft.refuse("success_codes", f"Exit code {twice[0]} is in two lists; keep it in one.")
-    for key in arrays.unused_keys(request):
-        draft.warn("sweep", f"Nothing uses the sweep key {key!r}; write {{{key}}} in the command.")
     for name in ("stdout", "stderr"):
         path = getattr(request, name)
         if path and request.cwd and draft.is_array and not arrays.varies(request, path):

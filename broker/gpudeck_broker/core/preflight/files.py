@@ -10,6 +10,7 @@ from gpudeck_broker.core.arrays import varies
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Worker
+from gpudeck_broker.core.preflight.environment import active_environment
 from gpudeck_broker.core.preflight.hosts import name_hosts
 from gpudeck_broker.core.readiness import live_parents
 
@@ -35,6 +36,8 @@ def question(draft: Draft, worker: Worker) -> Probe:
     if cmd and posixpath.basename(program) == "ctest":
         cmd = request.cmd
     probe = Probe(id="", cmd=cmd, cwd=cwd, path=request.env.get("PATH"))
+    if environment := active_environment(request):
+        probe.folders = [environment]
     if worker.facts.partition:
         shape = draft.shape()
         probe.claim = Claim(
@@ -112,25 +115,8 @@ def _faults(draft: Draft) -> list[tuple[str | None, str, list[str]]]:
             where(lambda a: a.program_found is False and not a.program_flaw),
         ),
         ("cmd", f"the program {request.cmd[0]!r} cannot run", where(lambda a: a.program_flaw)),
-        *_outside_environment(draft),
     ]
     for refusal in {answer.refusal for answer in answers.values() if answer.refusal}:
         hosts = [host for host, answer in answers.items() if answer.refusal == refusal]
         faults.append((None, f"Slurm refuses it ({refusal.rstrip('.')})", hosts))
     return [fault for fault in faults if fault[2]]
-
-
-def _outside_environment(draft: Draft) -> list[tuple[str | None, str, list[str]]]:
-    """A host without the user's venv would find some other Python further down the PATH."""
-    request = draft.spec.request
-    prefix = request.env.get("VIRTUAL_ENV") or request.env.get("CONDA_PREFIX")
-    found = {host: a.program_path for host, a in draft.answers.items() if a.program_path}
-    if not prefix or "/" in request.cmd[0]:
-        return []
-    outside = [h for h, path in found.items() if not path.startswith(prefix.rstrip("/") + "/")]
-    text = f"the active environment's {request.cmd[0]} is missing"
-    if len(outside) < len(found):
-        return [("cmd", text, outside)]
-    if outside and request.cmd[0].startswith("python"):
-        draft.warn("cmd", f"{text.capitalize()} on {name_hosts(outside)}; another will be used.")
-    return []

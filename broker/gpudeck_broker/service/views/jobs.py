@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from gpudeck.wire.job import JobRow, Outlook
 from gpudeck.wire.request import JobOptions
-from gpudeck_broker.core.arrays import filler, member_values
+from gpudeck_broker.core.arrays import Member, member_values
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Array, Attempt, Event, Job, Spec
 from gpudeck_broker.core.outlook import outlook
@@ -117,9 +117,9 @@ def _own(job: Job, view: View) -> View:
     if job.adjustments.vram_gb:
         view["vram_gb"] = job.adjustments.vram_gb
     if job.array_index is not None:
-        fill = filler(job.spec.request, job.array_index)
-        view["cmd"] = [fill(word) for word in view["cmd"]]
+        member = Member(job.spec, job.array_index)
+        view["cmd"] = member.command()
         for name in _TEMPLATES:
             if view.get(name):
-                view[name] = fill(view[name]) or None
+                view[name] = member.text(view[name]) or None
     return view
