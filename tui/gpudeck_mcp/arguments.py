@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
+from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck.wire.base import Digest, Label, Name, Typed
 from gpudeck.wire.request import Cancel as Reason
 from gpudeck.wire.request import JobRequest, Parent
@@ -43,6 +44,8 @@ class Submit(JobRequest):
     def request(self) -> JobRequest:
         given = {name: getattr(self, name) for name in self.model_fields_set - {"wait_s"}}
         given.setdefault("submitted_via", "mcp")
+        if self.cwd and (warnings := script_warnings(given)):
+            given["local_warnings"] = warnings
         return JobRequest.model_construct(**given)
 
 

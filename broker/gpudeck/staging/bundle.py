@@ -44,7 +44,8 @@ class Bundle:
         """Return a request's fields about the work tree. None resets those of an earlier job."""
         taken = self.snapshot
         return {
-            "snapshot_root": taken and taken.root,
+            # A request holds only text, so no variable of a job can name such a folder anyway.
+            "snapshot_root": taken.root if taken and _is_utf8(taken.root) else None,
             "git_commit": taken and taken.commit,
             "git_dirty": taken and taken.is_dirty,
         }
@@ -93,10 +94,14 @@ def reading_files() -> Iterator[None]:
         raise GpudeckError(f"Cannot read {name} to send it: {error.strerror}.") from None
 
 
+def _is_utf8(path: str) -> bool:
+    return path == path.encode(errors="replace").decode()
+
+
 def _by_path(found: Iterable[Source]) -> dict[str, Source]:
     by_path = {}
     for source in found:
-        if source.path != source.path.encode(errors="replace").decode():
+        if not _is_utf8(source.path):
             raise GpudeckError(f"The name {source.path!a} is not UTF-8; rename it or {_LEAVE_OUT}.")
         by_path[source.path] = source
         if len(by_path) > limits.SNAPSHOT_FILES:
