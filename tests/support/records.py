@@ -82,10 +82,11 @@ def full_job():
     )
     timings = [{"name": "validate", "ms": 0.5, "children": []}]
     given, lacking = frozenset({"cmd"}), frozenset({"b"})
-    made = Spec(2**40, "n", ODD, request, given, -5, "ab" * 32, lacking, 9.5, 77, False, timings)
+    made = Spec(2**40, "n", ODD, request, given, -5, "ab" * 32, lacking, 9.5, 77, timings=timings)
+    learned = Adjustments(lacking, "c", "/ckpt", vram_gb=12.0, spilled=True, failed_on=("d",))
     return Job(
         *(2**41, made, 1_800_000_000.123456, State.RUNNING, 2**41, 0, 1, True, ODD, 3, 2, 1),
-        *(4.5, 5.5, Adjustments(lacking, "c", 12.0, True), "a", (1, 3), 6.5, None, 137),
+        *(4.5, 5.5, learned, "a", (1, 3), 6.5, None, 137),
         *("signal", ODD, 2**39, ODD),
     )
 

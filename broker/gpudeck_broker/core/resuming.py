@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpudeck.wire.agent import ProbeResult
+from gpudeck_broker.core import saved_files
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Job
+
+_MOVED = "as an edit moves the job to {}"
 
 
 def host_of_files(job: Job) -> str | None:
@@ -47,6 +50,7 @@ def resumed_adjustments(old: Job) -> Adjustments:
     return Adjustments(
         resume_on=host,
         checkpoint_dir=old.adjustments.checkpoint_dir,
+        files_only=old.adjustments.files_only,
         resumed_from=old.id,
         resumed_key=job_key(old),
     )
@@ -77,21 +81,20 @@ def check_resume(cluster: Cluster, draft: Draft) -> None:
 
 def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
     """Warn of an edit that leaves a checkpoint behind, and refuse one that strands its job."""
+    host_pin = draft.spec.request.host_pin
     for host, job in {job.adjustments.resume_on: job for job in jobs}.items():
-        if warning := left_behind(job, draft.spec.request.host_pin):
-            draft.warn("host_pin", warning)
-        elif host and not _could_run_on(cluster, draft, host):
+        if host and _moves_away(host_pin, host):
+            draft.warn("host_pin", saved_files.left_behind_warning(job, _MOVED.format(host_pin)))
+        elif host and job.adjustments.required_host and not _could_run_on(cluster, draft, host):
             text = f"Job {job.id} resumes from its files on {host}, which cannot run this request."
             draft.refuse(None, f"{text} Ask for less, or name another host to start afresh there.")
 
 
-def left_behind(job: Job, host_pin: str) -> str | None:
-    """Return the warning for a job that `host_pin` takes away from its files, or else None."""
-    host, folder = job.adjustments.resume_on, job.adjustments.checkpoint_dir
-    if host is None or not _moves_away(host_pin, host):
-        return None
-    what = f"its checkpoint in {host}:{folder}" if folder else f"the files that it wrote on {host}"
-    return f"Job {job.id} starts afresh on {host_pin}, and leaves {what} behind."
+def follow_new_host(cluster: Cluster, job: Job) -> None:
+    """Untie an edited job from the host with its files, if the edit named another host."""
+    host, host_pin = job.adjustments.resume_on, job.spec.request.host_pin
+    if host and _moves_away(host_pin, host):
+        saved_files.leave_behind(cluster, job, _MOVED.format(host_pin))
 
 
 def _moves_away(host_pin: str, host: str) -> bool:

@@ -49,21 +49,26 @@ def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
 
     `why` is a clause about the host. The job must not be in the scheduler's queue.
     """
-    saved = job.adjustments
-    if saved.files_only:
-        what = f"The files in its private folder ({_folder(job, 'work')}) were"
-    else:
-        what = f"Its checkpoint ({saved.checkpoint_dir or _folder(job, 'checkpoints')}) was"
+    _warn(cluster, job, left_behind_warning(job, why))
     job.adjustments = replace(
-        saved,
+        job.adjustments,
         resume_on=None,
         checkpoint_dir=None,
         files_only=False,
         from_crashes=False,
         may_move=False,
     )
-    left = f"{what} left behind on {saved.resume_on}, {why}"
-    _warn(cluster, job, f"{left}; on another host the job starts afresh.")
+
+
+def left_behind_warning(job: Job, why: str) -> str:
+    """Word the warning for a job that goes on without its files."""
+    saved = job.adjustments
+    if saved.files_only:
+        what = f"The files in its private folder ({_folder(job, 'work')}) stay"
+    else:
+        what = f"Its checkpoint ({saved.checkpoint_dir or _folder(job, 'checkpoints')}) stays"
+    left = f"{what} behind on {saved.resume_on}, {why}"
+    return f"{left}; on another host the job starts afresh."
 
 
 def warn_of_unknown_files(cluster: Cluster, attempt: Attempt) -> None:

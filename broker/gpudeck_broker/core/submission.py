@@ -51,6 +51,7 @@ def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[s
         job.held = spec.request.hold if "hold" in fields else job.held
         if job.adjustments is not NO_ADJUSTMENTS:
             _readjust(job, fields)
+            resuming.follow_new_host(cluster, job)
         cluster.touch(job)
     emit_each(cluster, "job_edited", jobs, fields=list(fields))
     _file(cluster, jobs, doom(spec.request, draft.parents))
@@ -75,9 +76,6 @@ def _readjust(job: Job, fields: Sequence[str]) -> None:
     learned = replace(job.adjustments, lacking=frozenset(), spilled=False)
     if "vram_gb" in fields:
         learned = replace(learned, vram_gb=None)
-    if warning := resuming.left_behind(job, job.spec.request.host_pin):
-        job.warning = " ".join(filter(None, (job.warning, warning)))
-        learned = replace(learned, resume_on=None, checkpoint_dir=None)
     job.adjustments = learned
 
 

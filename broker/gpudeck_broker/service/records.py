@@ -69,7 +69,7 @@ class Records:
 
     def committed(self, cluster: Cluster, changes: Changes) -> None:
         for attempt in changes.attempts.values():
-            if attempt.finished_at is not None:
+            if attempt.finished_at is not None and not attempt.taken_back:
                 self._last_attempts[attempt.job.id] = attempt
         while len(self._last_attempts) > _LAST_ATTEMPTS_KEPT:
             self._last_attempts.popitem(last=False)

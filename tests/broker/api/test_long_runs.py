@@ -183,7 +183,7 @@ def test_an_edit_of_the_host_says_which_checkpoint_it_leaves_behind(broker):
     for same_place in ("a", None):
         assert broker.client.edit(job_id, host_pin=same_place).resume_on == "a"
     [warning] = broker.client.preflight_edit(job_id, host_pin="b").validation.warnings
-    assert "a:/state/checkpoints/1" in warning
+    assert "(/state/checkpoints/1) stays behind on a" in warning
     assert broker.client.edit(job_id, host_pin="b").warning == warning
     assert not other.running(job_id).resumes
     assert broker.client.job(job_id).warning == warning

@@ -140,7 +140,7 @@ def test_files_on_a_forgotten_host_are_named(deck, end, folder):
     deck.settle()
     assert (job.worker, job.adjustments.checkpoint_dir) == ("b", None)
     assert folder in job.warning
-    assert "left behind on a" in job.warning
+    assert "behind on a" in job.warning
     assert "job_warning" in deck.events(job)
 
 
@@ -164,7 +164,7 @@ def test_a_resumed_job_keeps_its_folders_name_and_its_warning(deck):
     give_up(deck, "a")
     deck.end(job, 1)
     assert [start.job_key for start in deck.assignments] == ["9.f", "9.f"]
-    assert "left behind on a" in job.warning
+    assert "behind on a" in job.warning
 
 
 def test_each_retry_goes_to_the_host_that_failed_it_longest_ago(deck):
@@ -193,7 +193,7 @@ def test_the_files_of_two_crashes_at_the_start_are_left_with_a_warning(deck):
     deck.host("b")
     job = deck.submit(max_retries=2)
     assert fail_until_it_ends(deck, job, **FILES) == list("aab")
-    assert "left behind on a, where it failed as soon as it started" in job.warning
+    assert "behind on a, where it failed as soon as it started" in job.warning
 
 
 def test_no_retry_waits_for_a_broken_host_because_of_what_a_crash_left(deck):
@@ -205,7 +205,7 @@ def test_no_retry_waits_for_a_broken_host_because_of_what_a_crash_left(deck):
         deck.end(job, int(job.worker == "bad"), **FILES)
     assert bad.drain_reason
     assert all(job.state.is_final for job in jobs)
-    assert any("left behind on bad" in (job.warning or "") for job in jobs)
+    assert any("behind on bad" in (job.warning or "") for job in jobs)
 
 
 def assigned(deck, **asks):

@@ -30,7 +30,7 @@ from tests.support.records import (
     ("model", "table", "kept_otherwise"),
     [
         (Job, tables.jobs, {"spec", "live"}),
-        (Attempt, tables.attempts, {"job", "offered", "usage", "usage_at"}),
+        (Attempt, tables.attempts, {"job", "offered", "accepts", "usage", "usage_at"}),
         (
             Worker,
             tables.workers,
