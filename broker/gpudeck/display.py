@@ -16,3 +16,9 @@ def checkpoint_facts(job: Job) -> list[Fact]:
         ("Resumes", f"job {job.resumed_from}" if job.resumed_from else None),
         ("Requeued", requeued if job.timeout_retries else None),
     ]
+
+
+def commit_fact(job: Job) -> Fact:
+    """Name the git commit that a snapshot was taken at."""
+    changes = ", with uncommitted changes" if job.git_dirty else ""
+    return "Commit", job.git_commit and f"{job.git_commit[:12]}{changes}"

@@ -177,3 +177,9 @@ def test_the_released_python_examples_run_against_this_broker(release, fleet, wo
     python = release.python if client == "released" else sys.executable
     env = fleet.env | {"GPUDECK_HOME": os.environ["GPUDECK_HOME"]}
     assert re.search(r"training on card \d\n", run(python, "examples.py", env=env))
+
+
+def test_a_released_broker_that_refuses_a_newer_field_is_named_as_the_cause(release, fleet, work):
+    fleet.start_broker(python=release.python)
+    cli = Cli(fleet.env | {"GPUDECK_HOME": os.environ["GPUDECK_HOME"]})
+    assert "upgrade the broker" in cli.fails("submit", "--timeout-retries", 1, "--", "true")

@@ -9,7 +9,7 @@ from gpudeck import limits
 from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck.wire.base import Digest, Label, Name, Typed
 from gpudeck.wire.request import Cancel as Reason
-from gpudeck.wire.request import JobRequest, Parent
+from gpudeck.wire.request import JobRequest, Parent, SignalName
 from gpudeck.wire.state import State
 from gpudeck.wire.worker import WorkerState
 
@@ -82,10 +82,21 @@ class Preempt(Typed):
     job_id: Jobs
 
 
+class Signal(Typed):
+    job_id: Jobs
+    signal: SignalName = Field(description="Like USR1.")
+
+
+class Edit(Typed):
+    job_id: Jobs
+    changes: dict[str, Any] = Field(description="Fields of submit to change; null resets one.")
+
+
 class Rerun(Typed):
     job_id: Jobs
     changes: dict[str, Any] = Field({}, description="Fields of submit to change; null resets one.")
     failed: bool = Field(False, description="Only those that did not complete.")
+    resume: bool = Field(False, description="Continue from the old job's checkpoint and files.")
     dry_run: bool = Field(False, description="For one job: say what would happen.")
     wait_s: Wait = 0
 

@@ -45,6 +45,8 @@ TOOLS = {
         Tool("why", "reads", arguments.OneJob, looking.why),
         Tool("cancel", "destroys", arguments.Cancel, changing.cancel),
         Tool("preempt", "destroys", arguments.Preempt, changing.preempt),
+        Tool("edit", "destroys", arguments.Edit, changing.edit),
+        Tool("signal", "destroys", arguments.Signal, changing.signal),
         Tool("rerun", "adds", arguments.Rerun, changing.rerun),
         Tool("events", "reads", arguments.Events, looking.events),
         Tool("workers", "reads", arguments.Workers, looking.workers),

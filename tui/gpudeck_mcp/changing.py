@@ -28,6 +28,8 @@ async def submit(broker: Broker, asked: arguments.Submit) -> Answer:
 async def rerun(broker: Broker, asked: arguments.Rerun) -> Answer:
     """Queue jobs again as new ones, with new ids and any changes."""
     changes = dict(asked.changes)
+    if asked.resume:
+        changes["resume"] = True
     dry_run = changes.pop("dry_run", False) or asked.dry_run
     if dry_run and isinstance(asked.job_id, int):
         return hosts.preflight(await broker.preflight_rerun(asked.job_id, **changes))
@@ -54,6 +56,22 @@ async def preempt(broker: Broker, asked: arguments.Preempt) -> Answer:
     if isinstance(asked.job_id, int):
         return jobs.detail(await broker.preempt(asked.job_id))
     return jobs.outcome(await broker.bulk("preempt", [asked.job_id]))
+
+
+async def edit(broker: Broker, asked: arguments.Edit) -> Answer:
+    """Change queued jobs. Of running ones, max_wall_s, name and priority_delta can change."""
+    if "dry_run" in asked.changes:
+        raise BadValue("edit has no dry run; leave dry_run out.")
+    if isinstance(asked.job_id, int):
+        return jobs.detail(await broker.edit(asked.job_id, **asked.changes))
+    return jobs.outcome(await broker.bulk("edit", [asked.job_id], changes=asked.changes))
+
+
+async def signal(broker: Broker, asked: arguments.Signal) -> Answer:
+    """Send a signal to running jobs. One that does not handle the signal usually ends."""
+    if isinstance(asked.job_id, int):
+        return jobs.detail(await broker.signal(asked.job_id, asked.signal))
+    return jobs.outcome(await broker.bulk("signal", [asked.job_id], signal=asked.signal))
 
 
 async def worker_delete(broker: Broker, asked: arguments.WorkerDelete) -> Answer:

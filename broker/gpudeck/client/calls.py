@@ -222,12 +222,13 @@ def bulk(
     failed_on: str | None = None,
     chain: bool = False,
     resume: bool = False,
+    signal: str | None = None,
 ) -> Call[Outcome]:
     """One action on ids, ranges ("3-9") and arrays ("A42")."""
-    body = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
+    body: dict[str, Any] = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
     rerun_options = {"failed": failed, "failed_on": failed_on, "chain": chain}
-    if resume:  # left out otherwise, since an older broker refuses a field that it does not know
-        rerun_options["resume"] = True
+    # Left out unless given, since an older broker refuses a field that it does not know.
+    body |= {name: value for name, value in (("resume", resume), ("signal", signal)) if value}
     return Call("POST", f"/bulk/{action}", one(Outcome), body=body | rerun_options, wait_s=30)
 
 

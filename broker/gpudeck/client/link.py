@@ -15,8 +15,9 @@ import httpx
 from gpudeck.client.call import Call
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable
+from gpudeck.version import __version__
 from gpudeck.wire.access import USER_HEADER, VERSION_HEADER
-from gpudeck.wire.preflight import Failure
+from gpudeck.wire.preflight import Failure, Problem
 
 CONNECT_S = 3.0
 PROBE_S = 1.0
@@ -89,6 +90,10 @@ class Link:
         failure = _failure(response)
         if status == 503:
             raise Unreachable(failure.detail)
+        advice = _upgrade_advice(response.headers[VERSION_HEADER]) if status == 422 else None
+        if advice:
+            problems = [*failure.problems, Problem(message=advice)] if failure.problems else []
+            raise Refused(f"{failure.detail} {advice}", status, problems)
         raise Refused(failure.detail, status, failure.problems)
 
     def explain(self, error: httpx.HTTPError) -> Unreachable:
@@ -166,6 +171,18 @@ def is_loopback(host: str) -> bool:
 
 def _text(value: Any) -> Any:
     return value.astimezone().isoformat() if isinstance(value, datetime) else value
+
+
+def _upgrade_advice(broker_version: str) -> str | None:
+    """An older broker refuses fields that it does not know, which the user may not have typed."""
+    from packaging.version import Version
+
+    if broker_version == __version__ or Version(broker_version) > Version(__version__):
+        return None
+    return (
+        f"The broker is version {broker_version} and this client is {__version__}; upgrade the "
+        "broker, or restart a local one with `gpudeck down`."
+    )
 
 
 def _failure(response: httpx.Response) -> Failure:

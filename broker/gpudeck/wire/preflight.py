@@ -67,6 +67,7 @@ class Preflight(Etas):
     would_route_to: list[str] = Field(description="The hosts that could ever run it.")
     would_use_worker: str | None = Field(None, description="Where it would start right now.")
     gpu_indices: list[int] = []
+    already_running: bool = Field(False, description="It is an edit of a job that runs there.")
     wait_reason: str | None = None
     hosts: list[HostVerdict] = []
     array_count: int = 1

@@ -242,7 +242,7 @@ def _check_fits(strings: list[str], most: int, fix: str) -> None:
         raise ValueError(f"too large (at most {most // 1024} KiB, 128 KiB an item); {fix}")
 
 
-Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun"]
+Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun", "signal"]
 
 
 class Cancel(Typed):
@@ -260,9 +260,7 @@ class Selection(Cancel):
     resume: bool = Field(
         False, description="For rerun: continue in the old job's checkpoint and private folders."
     )
-    drop_checkpoint: bool = Field(
-        False, description="For edit: allow a change of host that leaves a checkpoint behind."
-    )
+    signal: SignalName | None = Field(None, description="For signal: a name such as USR1.")
 
 
 class SignalRequest(Typed):

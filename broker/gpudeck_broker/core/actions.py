@@ -18,6 +18,8 @@ def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
         return f"Job {job.id} is {job.state}, so only its time limit, name and priority can change."
     if action in ("hold", "release") and job.state is not State.QUEUED:
         return f"Job {job.id} is {job.state}, and {action} is only for queued jobs."
+    if action == "signal" and job.state is not State.RUNNING:
+        return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
     if action == "preempt" and not job.live:
         return f"Job {job.id} is not running; hold or cancel it instead."
     if action == "preempt" and not job.spec.request.preemptible:

@@ -1,8 +1,7 @@
 """An array's template, filled in for one member."""
 
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from gpudeck.submitting.placeholders import fill_text, keys_in
 from gpudeck.submitting.shell import shell_line_index
@@ -57,11 +56,6 @@ def member_values(request: JobRequest, index: int) -> dict[str, str]:
             position = index % len(axis.values)
         values[axis.key] = axis.values[position]
     return dict(reversed(values.items()))
-
-
-def filler(request: JobRequest, index: int | None) -> Callable[[str], str]:
-    """Return a function that fills in text for display. What runs comes from `Member`."""
-    return str if index is None else partial(fill_text, values=_values_and_index(request, index))
 
 
 def placeholder_keys(request: JobRequest) -> frozenset[str]:

@@ -26,7 +26,11 @@ class Draft:
     edit_of: Job | None = None
     revises: Spec | None = None
     """For an edit or a rerun, the spec that the changes were laid over."""
+    edits_running: bool = False
+    """The jobs to edit had a host when the draft was made."""
     rerun_of: int | None = None
+    resumes: Sequence[Job] = ()
+    """For `rerun --resume`, the ended job whose folders each new job takes over."""
     _lasting: list[str] = field(default_factory=list)
 
     @property

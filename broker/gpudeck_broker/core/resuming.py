@@ -39,7 +39,7 @@ def plan_resume(draft: Draft, jobs: Sequence[Job], found: ProbeResult | None) ->
         text = f"Job {jobs[0].id} left nothing in a checkpoint folder or a private folder."
         draft.warn("resume", f"{text} The new job starts without either.")
     else:
-        draft.spec.memo["resumes"] = list(jobs)
+        draft.resumes = jobs
 
 
 def resumed_adjustments(old: Job) -> Adjustments:
@@ -58,10 +58,9 @@ def resumed_adjustments(old: Job) -> Adjustments:
 
 def check_resume(cluster: Cluster, draft: Draft) -> None:
     """Refuse a resume whose folders are in use, or whose host cannot run the new job."""
-    old_jobs = draft.spec.memo.get("resumes", [])
     users = {job_key(job): job for job in cluster.jobs.values() if job.adjustments.resumed_key}
     users |= {job_key(attempt.job): attempt.job for attempt in cluster.attempts.values()}
-    for old in old_jobs:
+    for old in draft.resumes:
         user = cluster.jobs.get(old.id) or users.get(job_key(old))
         if user and user.id == old.id:
             text = f"Job {old.id} may still write to its folders; cancel it or wait for its end."
@@ -71,7 +70,7 @@ def check_resume(cluster: Cluster, draft: Draft) -> None:
             text = f"Job {user.id} already continues in the folders of job {old.id}."
             draft.refuse("resume", f"{text} Cancel it or wait for its end.")
             return
-    for host, old in {host_of_files(job): job for job in old_jobs}.items():
+    for host, old in {host_of_files(job): job for job in draft.resumes}.items():
         if host and not _could_run_on(cluster, draft, host):
             text = f"The files of job {old.id} are on {host}, which cannot run this request."
             fix = "Change the request, or rerun it without --resume."

@@ -33,7 +33,7 @@ def draft_edit(
         memo={},
     )
     indices = [job.array_index for job in jobs]
-    return Draft(edited, indices, len(jobs) > 1, edit_of=jobs[0], revises=spec)
+    return Draft(edited, indices, len(jobs) > 1, edit_of=jobs[0], revises=spec, edits_running=True)
 
 
 def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
@@ -61,6 +61,7 @@ def dry_run_answer(draft: Draft) -> Preflight:
         would_route_to=[job.worker],
         would_use_worker=job.worker,
         gpu_indices=list(job.gpu_indices),
+        already_running=True,
         validation=Validation(
             errors=draft.messages("error"),
             warnings=draft.messages("warning"),
@@ -70,11 +71,9 @@ def dry_run_answer(draft: Draft) -> Preflight:
     )
 
 
-def signal_obstacle(cluster: Cluster, job: Job) -> str | None:
-    """Return why the job cannot be sent a signal now, or None if it can."""
-    attempt = job.live
-    if attempt is None or attempt.started_at is None:
-        return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
+def signal_obstacle(cluster: Cluster, attempt: Attempt) -> str | None:
+    """Return why a running attempt cannot be sent a signal now, or None if it can."""
+    job = attempt.job
     if (state := cluster.workers[attempt.host].state) != "online":
         return f"{attempt.host} is {state}; try again when its agent is back."
     if "signal" not in attempt.accepts:

@@ -91,8 +91,8 @@ def _jobs(draft: Draft, spec: Spec, first: int, now: float) -> Iterator[Job]:
     held, warning = spec.request.hold, " ".join(draft.lasting_warnings()) or None
     for job_id, index in enumerate(draft.indices, first):
         job = Job(job_id, spec, now, State.QUEUED, array_id, index, size, held, warning=warning)
-        if old_jobs := draft.spec.memo.get("resumes"):
-            job.adjustments = resuming.resumed_adjustments(old_jobs[job_id - first])
+        if draft.resumes:
+            job.adjustments = resuming.resumed_adjustments(draft.resumes[job_id - first])
         yield job
 
 

@@ -46,13 +46,34 @@ async def act(
 async def send_signal(broker: Broker, caller: Caller, job_id: int, signal: str) -> View:
     """Send a signal to a running job, and record it once the agent has confirmed it."""
     job = await broker.records.job(job_id)
+    await _signal(broker, caller, job, signal)
+    return show_job(broker, await broker.records.job(job_id))
+
+
+async def _signal(broker: Broker, caller: Caller, job: Job, signal: str) -> None:
     check_owner(caller, job)
-    if obstacle := running.signal_obstacle(broker.writer.peek(), job):
+    if obstacle := actions.obstacle("signal", job):
         raise Refused(obstacle, 409)
     assert job.live
+    if obstacle := running.signal_obstacle(broker.writer.peek(), job.live):
+        raise Refused(obstacle, 409)
     await broker.signals.send(job.live.host, job.live.key, signal)
     await broker.writer.write(lambda c: c.emit("job_signalled", job, signal=signal, by=caller.name))
-    return show_job(broker, await broker.records.job(job_id))
+
+
+async def _signal_many(
+    broker: Broker, caller: Caller, jobs: list[Job], signal: str, tally: Tally
+) -> None:
+    """Signal all the jobs at once, so that one slow host does not delay the others."""
+
+    async def signal_one(job: Job) -> None:
+        try:
+            await _signal(broker, caller, job, signal)
+            tally.job_ids.append(job.id)
+        except Refused as refusal:
+            tally.skip(job.id, str(refusal))
+
+    await asyncio.gather(*map(signal_one, _permitted(caller, "signal", jobs, tally)))
 
 
 async def bulk(broker: Broker, caller: Caller, action: Action, selection: Selection) -> Outcome:
@@ -65,6 +86,9 @@ async def bulk(broker: Broker, caller: Caller, action: Action, selection: Select
     if action == "cancel":
         ids = await _stop_orphans(broker, caller, ids, tally)
     jobs = await live_jobs(broker, ids, action, tally)
+    if action == "signal" and selection.signal:
+        await _signal_many(broker, caller, jobs, selection.signal, tally)
+        return tally.outcome()
     if action == "edit":
         jobs = _permitted(caller, action, jobs, tally, selection.changes)
         await _edit_many(broker, jobs, selection, tally)
@@ -84,6 +108,8 @@ def _check(action: Action, selection: Selection) -> None:
         raise Refused("jobs is empty; name the jobs by id (7), range (3-9) or array (A42).")
     if "dry_run" in selection.changes:
         raise Refused("A bulk action has no dry run; try the change on one job.")
+    if action == "signal" and not selection.signal:
+        raise Refused("signal is missing; give its name, like USR1.")
     if action == "edit" and not selection.changes:
         raise Refused("changes is empty; give the fields to change.")
 

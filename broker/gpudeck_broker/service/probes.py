@@ -88,7 +88,7 @@ class Probes:
 
 
 def _kept_s(probe: Probe, result: ProbeResult) -> float:
-    if probe.pid:
+    if probe.pid or probe.job_key:
         return 0
     if result.folder_found is False or result.program_found is False or result.missing_folders:
         return _MISSING_KEPT_S

@@ -97,12 +97,11 @@ def _running_edit_draft(
 async def edit(broker: Broker, jobs: Sequence[Job], draft: Draft, changes: Fields) -> list[int]:
     """Returns the ids of those that were still as the draft found them."""
     fields = sorted(changes.keys() - {"dry_run"})
-    were_running = draft.spec.id != 0  # a queued job's draft has a new spec, with no id yet
 
     def change(cluster: Cluster) -> list[int]:
         same = [j for j in jobs if cluster.jobs.get(j.id) is j and j.spec is draft.revises]
-        same = [job for job in same if bool(job.live) == were_running]
-        if same and were_running:
+        same = [job for job in same if bool(job.live) == draft.edits_running]
+        if same and draft.edits_running:
             running.check_edit(cluster, draft, same)
             if not draft.ok:
                 raise refusal(draft.problems)
@@ -132,7 +131,7 @@ async def rerun_draft(
     draft = await submits.prepare(broker, request, spec.owner, watch)
     if not reshaped:
         draft.indices, draft.is_array = [job.array_index for job in jobs], as_array
-    draft.rerun_of = jobs[0].id
+    draft.rerun_of, draft.revises = jobs[0].id, spec
     if resume:
         await _plan_resume(broker, draft, jobs)
     return request, draft
@@ -145,7 +144,6 @@ async def _plan_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> Non
         question = Probe(id="", job_key=job_key(jobs[0])), [host]
         found = (await broker.probes.ask([question])).get(host)
     resuming.plan_resume(draft, jobs, found)
-    resuming.check_resume(broker.writer.peek(), draft)
 
 
 async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str]) -> JobRequest:

@@ -75,7 +75,6 @@ async def conclude(
 
 
 async def dry_run(broker: Broker, draft: Draft, watch: Stopwatch) -> Preflight:
-    await _find_revised_spec(broker, draft)
     cluster = await broker.writer.readable()
     forecast = broker.forecasts.current(cluster)
     watch.lap("forecast")
@@ -108,7 +107,6 @@ async def enqueue(broker: Broker, draft: Draft, ticket: Ticket | None, watch: St
         return queued
 
     broker.logs.check()
-    await _find_revised_spec(broker, draft)
     queued = await broker.writer.add_jobs(change, many=len(draft.indices) >= _LARGE_ARRAY)
     watch.lap("commit")
     return queued
@@ -133,12 +131,6 @@ async def show(broker: Broker, queued: Queued) -> View:
         members = {"array_id": job.id, "count": len(ids), "job_ids": ids}
         view = view | members | {"warnings": queued.warnings}
     return view
-
-
-async def _find_revised_spec(broker: Broker, draft: Draft) -> None:
-    """Give a rerun's draft the spec that it starts from, as an edit's draft has it."""
-    if draft.rerun_of and not draft.revises:
-        draft.revises = (await broker.records.job(draft.rerun_of)).spec
 
 
 async def _store_files(broker: Broker, draft: Draft, *, dry: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpudeck.wire.state import State
-from gpudeck_broker.core.arrays import filler
+from gpudeck_broker.core.arrays import Member
 from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.scheduling import Forecast, Planned
 from gpudeck_broker.core.shape import kind_of
@@ -83,8 +83,8 @@ def _foreseeable(end: float | None) -> str | None:
 
 def _bar(job: Job) -> View:
     request = job.spec.request
-    fill = filler(request, job.array_index)
-    label = fill(request.name) if request.name else shlex.join(map(fill, request.cmd))
+    member = Member(job.spec, job.array_index)
+    label = member.text(request.name) if request.name else shlex.join(member.command())
     return {
         "job_id": job.id,
         "label": label[:_LABEL_CHARS],

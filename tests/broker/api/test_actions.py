@@ -70,7 +70,7 @@ def test_a_rerun_has_the_owner_and_the_secrets_of_the_original(broker):
     job = broker.client_as("ana").submit(JobRequest(cmd=["t"], env={"KEY": "secret"}, hold=True))
     again = broker.client.rerun(job.id, cpus=2)
     assert (again.id, again.owner, again.held, again.cpus) == (2, "ana", False, 2)
-    assert agent.running(again.id).env == {"KEY": "secret"}
+    assert agent.running(again.id).env == {"KEY": "secret", "OMP_NUM_THREADS": "2"}
 
 
 def test_the_failed_members_of_an_array_run_again_with_their_values(broker):

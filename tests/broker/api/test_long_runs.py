@@ -104,6 +104,15 @@ def test_a_signal_is_sent_once_and_recorded(broker, typed):
     assert (event.job_id, event.payload["signal"]) == (job_id, "USR1")
 
 
+def test_a_signal_to_an_array_is_for_its_running_members(broker):
+    agent = broker.agent()
+    broker.client.submit_array(JobRequest(cmd=["train"], count=3, max_parallel=2))
+    agent.running(2)
+    outcome = broker.client.bulk("signal", ["A1"], signal="HUP")
+    assert (outcome.job_ids, [skip.job_id for skip in outcome.skipped]) == ([1, 2], [3])
+    assert [name for _, name in agent.signals.values()] == ["HUP", "HUP"]
+
+
 def test_a_signal_needs_a_real_name_a_running_job_and_its_owner(broker):
     job_id = start(broker, broker.agent())
     held = broker.client.submit(JobRequest(cmd=["train"], hold=True))
@@ -123,6 +132,7 @@ def test_a_resumed_job_runs_in_the_old_folders_on_the_old_host(broker):
     agent.finish(old, 143, reason="wall_timeout", **SAVED)
     broker.agent("a")
     broker.client.drain("b")
+    assert broker.client.preflight_rerun(old, resume=True).would_route_to == ["b"]
     new = broker.client.rerun(old, resume=True)
     assert (new.state, new.resume_on, new.resumed_from) == ("queued", "b", old)
     broker.restart()

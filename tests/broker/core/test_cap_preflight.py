@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck_broker.core.preflight.answer import answer, check_caps
+from gpudeck_broker.core.preflight.answer import answer
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,6 @@ def test_the_preflight_says_that_a_job_above_the_cap_can_never_start(deck, asks,
     deck.host(cards=[24] * 4)
     deck.cluster.scheduler.configure(deck.cluster.policy, {"vision": 1})
     draft = deck.draft(project="vision", **asks)
-    check_caps(deck.cluster, draft)
     said = f"The job can never start: it needs {needs}, and project vision has a cap of 1."
     assert draft.lasting_warnings()[0].startswith(said)
     seen = answer(deck.cluster, draft, deck.forecast())

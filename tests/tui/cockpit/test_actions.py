@@ -147,3 +147,13 @@ async def test_a_running_job_is_sent_the_signal_that_is_typed(broker, agent, sub
         await seat.burst("usr1", "enter")
         await seat.sees("Sent SIGUSR1 to job 1.")
     assert [name for _, name in agent.signals.values()] == ["USR1"]
+
+
+async def test_the_form_shows_that_an_edited_job_keeps_running(broker, agent, submit):
+    agent.running(submit("train", max_wall_s=60))
+    async with open_cockpit(broker) as seat:
+        await seat.sees("running")
+        await seat.press("E")
+        await seat.sees("Edit job 1", "Keeps running on atlas")
+        await seat.burst(" --more")
+        await seat.sees("only its time limit, name")

@@ -16,7 +16,7 @@ def test_tools_are_marked_and_submit_takes_the_apis_own_fields(ai):
     reading = {name for name, tool in tools.items() if tool.annotations.read_only_hint}
     destroying = {name for name, tool in tools.items() if tool.annotations.destructive_hint}
     assert reading == {"status", "logs", "list", "why", "events", "workers"}
-    assert destroying == {"cancel", "preempt", "worker_delete"}
+    assert destroying == {"cancel", "preempt", "edit", "signal", "worker_delete"}
     assert tools.keys() - reading - destroying == {"submit", "rerun"}
 
     schema = tools["submit"].input_schema
@@ -185,3 +185,15 @@ def test_an_error_says_what_to_do_next(ai, broker):
     assert "ask the user" in viewer.fails("submit", cmd=["a"])
     assert "not a time" in ai.fails("events", since="soon")
     assert viewer("list")["showing"] == "0 of 0"
+
+
+def test_a_long_run_is_extended_signalled_and_resumed(ai, broker):
+    agent = broker.agent("a")
+    ai("submit", cmd=["train"], max_wall_s=60, warn_signal="usr1", max_timeout_retries=2)
+    assert agent.running(1).warn_signal == "USR1"
+    assert ai("edit", job_id=1, changes={"max_wall_s": "1h"})["settings"]["max_wall_s"] == 3600
+    ai("signal", job_id=1, signal="USR2")
+    assert [name for _, name in agent.signals.values()] == ["USR2"]
+    agent.finish(1, 1, checkpointed=True, checkpoint_dir="/saved")
+    assert ai("status", job_id=1)["checkpoint_dir"] == "/saved"
+    assert ai("rerun", job_id=1, resume=True)["resumed_from"] == 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpudeck.display import checkpoint_facts
+from gpudeck.display import checkpoint_facts, commit_fact
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import GIB, format_duration, format_size, plural
@@ -44,6 +44,7 @@ def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
             ("Owner", job.owner),
             ("Array", None if job.array_id is None else member),
             ("Where", jobs.where(job)),
+            commit_fact(job),
             *checkpoint_facts(job),
             *described(job),
             ("Submitted", values.dated(job.submitted_at)),

@@ -39,7 +39,8 @@ def _headline(preflight: Preflight) -> Styled:
     if not preflight.ok:
         return Styled("It would be refused.", "red")
     if where := values.place(preflight.would_use_worker, preflight.gpu_indices):
-        return Styled(f"{subject} would start now on {where}.", "green")
+        verb = "keep running" if preflight.already_running else "start now"
+        return Styled(f"{subject} would {verb} on {where}.", "green")
     reason = f": {preflight.wait_reason.rstrip('.')}" if preflight.wait_reason else ""
     return Styled(f"{subject} would wait{reason}.", "yellow")
 

@@ -15,7 +15,7 @@ from gpudeck.submitting.shell import show_command
 from gpudeck.wire.job import Job
 from gpudeck.wire.state import State
 from gpudeck_tui.acting.signals import SignalDialog
-from gpudeck_tui.acting.verbs import SIGNAL, VERBS, Verb, naming
+from gpudeck_tui.acting.verbs import VERBS, Verb, naming
 from gpudeck_tui.feed import Row
 from gpudeck_tui.states import look
 from gpudeck_tui.text import as_text, fit
@@ -61,8 +61,6 @@ class JobKeys(InOrder[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "hold":
             return self.offers(VERBS["hold"]) or self.offers(VERBS["release"])
-        if action == "signal":
-            return self.offers(SIGNAL)
         verb = VERBS.get(_VERB_OF_ACTION.get(action, action))
         return self.offers(verb) if verb else True
 
@@ -73,7 +71,7 @@ class JobKeys(InOrder[None]):
         await self._ask(VERBS["preempt"], self._targets_of("preempt"))
 
     async def action_signal(self) -> None:
-        ids = [row.id for row in SIGNAL.among(self.targets(), self.cockpit.feed.caller)]
+        ids = [row.id for row in self._targets_of("signal")]
 
         def chosen(name: str | None) -> None:
             if name:

@@ -8,7 +8,7 @@ from typing import Any
 from textual.app import App
 
 from gpudeck.client.asynchronous import AsyncClient
-from gpudeck.errors import GpudeckError, Refused
+from gpudeck.errors import GpudeckError
 from gpudeck.units import plural
 from gpudeck.wire.job import Outcome
 from gpudeck_tui.acting.verbs import Verb, naming
@@ -75,14 +75,10 @@ class Orders:
             self._tell_skipped(await self._client.bulk("edit", runs(ids), changes=changes))
 
     async def _signal(self, ids: Sequence[int], name: str) -> None:
-        sent = []
-        for job_id in ids:
-            try:
-                sent.append((await self._client.signal(job_id, name)).id)
-            except Refused as refusal:
-                self._app.notify(str(refusal), severity="warning")
-        if sent:
-            self._app.notify(f"Sent SIG{name} to {naming(sent)}.")
+        outcome = await self._client.bulk("signal", runs(ids), signal=name)
+        if outcome.job_ids:
+            self._app.notify(f"Sent SIG{name} to {naming(outcome.job_ids)}.")
+        self._tell_skipped(outcome)
 
     async def _drain(self, host: str, card: int | None, draining: bool) -> None:
         await (self._client.drain if draining else self._client.undrain)(host, gpu=card)

@@ -49,6 +49,7 @@ VERBS = {
     "hold": Verb("hold", lambda row: _is_queued(row) and not row.held, "queued jobs", "Held"),
     "release": Verb("release", lambda row: _is_queued(row) and row.held, "held jobs", "Released"),
     "edit": Verb("edit", lambda row: not row.state.is_final, "jobs that have not ended", "Edited"),
+    "signal": Verb("signal", lambda row: row.state is State.RUNNING, "running jobs", "Sent"),
     "rerun": Verb(
         "rerun",
         lambda row: True,
@@ -57,7 +58,6 @@ VERBS = {
         "Each is queued again as a new job, with the same request.",
     ),
 }
-SIGNAL = Verb("edit", lambda row: row.state is State.RUNNING, "running jobs", "Signalled")
 
 
 def naming(ids: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from rich.segment import Segment
 
-from gpudeck.display import checkpoint_facts
+from gpudeck.display import checkpoint_facts, commit_fact
 from gpudeck.drawn import one_line
 from gpudeck.refs import JobRef
 from gpudeck.submitting.options import described
@@ -108,6 +108,7 @@ def _request(job: Job) -> list[tuple[str, str | None]]:
             "Files",
             _some(list(job.files)) or (job.snapshot and f"snapshot {job.snapshot[:12]}"),
         ),
+        commit_fact(job),
         *checkpoint_facts(job),
         ("Variables", _some(list(job.env))),
         ("Owner", job.owner),

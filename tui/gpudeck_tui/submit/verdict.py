@@ -67,7 +67,8 @@ def _headline(verdict: Verdict, width: int, ink: Palette) -> list[Line]:
         text = "Not submitted" if verdict.refused else "Cannot be submitted as it is"
     elif preflight.would_use_worker:
         glyph, style = "✓", ink.good
-        text = f"Starts now on {place(preflight.would_use_worker, preflight.gpu_indices)}"
+        verb = "Keeps running" if preflight.already_running else "Starts now"
+        text = f"{verb} on {place(preflight.would_use_worker, preflight.gpu_indices)}"
     else:
         glyph, style = "○", ink.warn
         text = f"Waits: {preflight.wait_reason}" if preflight.wait_reason else "Waits"
@@ -76,7 +77,7 @@ def _headline(verdict: Verdict, width: int, ink: Palette) -> list[Line]:
 
 def _outlook(verdict: Verdict, now: float, width: int, ink: Palette) -> list[Line]:
     preflight, bundle = verdict.preflight, verdict.bundle
-    if verdict.errors or not preflight:
+    if verdict.errors or not preflight or preflight.already_running:
         return []
     pairs = [
         (label, value)

@@ -138,7 +138,7 @@ async def rerun(call: Call, job_id: int, body: dict[str, Any]) -> Any:
 
 @route("POST", "/bulk/{action}", Outcome, USERS)
 async def bulk(call: Call, action: Action, body: Selection) -> Any:
-    """Cancel, hold, release, preempt, edit or rerun many jobs."""
+    """Cancel, hold, release, preempt, edit, rerun or signal many jobs."""
     if action not in (known := get_args(Action)):
         raise Refused(f"There is no action {action[:40]!r}{did_you_mean(action, known)}.", 404)
     return await actions.bulk(call.broker, call.caller, action, body)

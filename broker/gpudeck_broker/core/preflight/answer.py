@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpudeck.wire.preflight import HostVerdict, Preflight, Validation
-from gpudeck_broker.core import outlook, readiness
+from gpudeck_broker.core import outlook, readiness, resuming
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.model import NO_ADJUSTMENTS, Blocked, Job
+from gpudeck_broker.core.model import Blocked, Job
 from gpudeck_broker.core.parents import doom
 from gpudeck_broker.core.scheduling import Forecast
 from gpudeck_broker.core.shown import shown_request
@@ -25,8 +25,12 @@ def stand_in(cluster: Cluster, draft: Draft) -> Job:
     if edited := draft.edit_of:
         job.submitted_at, job.ready_at = edited.submitted_at, edited.ready_at
         job.held = spec.request.hold if "hold" in spec.given else edited.held
+        if spec.request.host_pin == "any" and edited.adjustments.resume_on:
+            job.adjustments = replace(edited.adjustments, lacking=frozenset(), vram_gb=None)
+    if draft.resumes:
+        job.adjustments = resuming.resumed_adjustments(draft.resumes[0])
     if spec.request.spill_after_s is not None:
-        job.adjustments = replace(NO_ADJUSTMENTS, spilled=True)
+        job.adjustments = replace(job.adjustments, spilled=True)
     return job
 
 
@@ -117,7 +121,7 @@ def _as_scheduled(cluster: Cluster, job: Job, forecast: Forecast | None) -> Job:
     """A stand-in is open to Slurm at once; the real job only if it would wait too long at home."""
     if not job.adjustments.spilled:
         return job
-    at_home = replace(job, adjustments=NO_ADJUSTMENTS)
+    at_home = replace(job, adjustments=replace(job.adjustments, spilled=False))
     start = forecast.start_if_added(at_home) if forecast else None
     return job if should_spill(cluster, at_home, start) else at_home
 

@@ -9,11 +9,11 @@ from gpudeck.submitting.slurm_script import sbatch_warnings
 from gpudeck.units import format_size
 from gpudeck.wire.preflight import Offer
 from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core import arrays, parents
+from gpudeck_broker.core import arrays, parents, resuming
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Spec
-from gpudeck_broker.core.preflight.answer import stand_in
+from gpudeck_broker.core.preflight.answer import check_caps, stand_in
 from gpudeck_broker.core.preflight.command import check_command
 from gpudeck_broker.core.preflight.environment import check_environment
 from gpudeck_broker.core.preflight.files import check_files
@@ -54,6 +54,9 @@ def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
     _check_parents(draft)
     _check_vram(cluster, draft)
     hosts = check_hosts(cluster, draft)
+    check_caps(cluster, draft)
+    if draft.resumes:
+        resuming.check_resume(cluster, draft)
     check_files(cluster, draft, hosts)
     check_environment(draft)
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
