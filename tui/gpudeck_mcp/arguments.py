@@ -7,9 +7,9 @@ from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck.wire.base import Digest, Label, Name, Typed
+from gpudeck.wire.base import Digest, Label, Name, PathText, Typed
 from gpudeck.wire.request import Cancel as Reason
-from gpudeck.wire.request import JobRequest, Parent, SignalName
+from gpudeck.wire.request import GitCommit, JobRequest, Parent, SignalName
 from gpudeck.wire.state import State
 from gpudeck.wire.worker import WorkerState
 
@@ -37,6 +37,10 @@ class Submit(JobRequest):
 
     # Accepted, but of no use to a model, so not worth their room in the schema.
     snapshot: SkipJsonSchema[Digest | None] = None
+    snapshot_root: SkipJsonSchema[PathText | None] = None
+    git_commit: SkipJsonSchema[GitCommit | None] = None
+    git_dirty: SkipJsonSchema[bool | None] = None
+    local_warnings: SkipJsonSchema[list[str]] = []
     session_id: SkipJsonSchema[Label | None] = None
     submitted_via: SkipJsonSchema[Label | None] = None
     fast_path: SkipJsonSchema[bool | None] = None

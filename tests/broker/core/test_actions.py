@@ -83,7 +83,8 @@ def test_an_edit_changes_what_it_needs_and_keeps_its_place(deck, blocker):
     deck.edit([first], cpus=1, cmd=["other"])
     deck.end(blocker)
     assert (first.state, first.warning) == ("running", None)
-    assert (deck.assignments[-1].cmd, deck.assignments[-1].env) == (["other"], {"A": "1"})
+    assert deck.assignments[-1].cmd == ["other"]
+    assert deck.assignments[-1].env == {"A": "1", "OMP_NUM_THREADS": "1"}
 
 
 def test_an_edit_of_one_member_leaves_the_others(deck, blocker):
