@@ -1,0 +1,33 @@
+"""An error in gpudeck's own supervisor is reported as that, and leaves nothing running."""
+
+import pytest
+
+from tests.support.agent import is_alive
+
+# No real plan makes a supervisor fail, so the agent is made to write a bad one.
+BAD_PLAN = """
+from gpudeck_agent.supervisor.plan import Plan
+encode = Plan.encode
+Plan.encode = lambda plan: encode(plan._replace(**{}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("flaw", "reason"),
+    [
+        ({"folder": "\0"}, "start_failed"),
+        ({"make_dirs": 5}, "start_failed"),
+        ({"grace_s": "long"}, "supervisor_killed"),
+    ],
+    ids=["before it has the attempt", "before the job starts", "while the job runs"],
+)
+def test_the_job_names_the_error_and_the_agent_logs_its_traceback(desk, launch, flaw, reason):
+    agent = launch(before=BAD_PLAN.format(flaw))
+    key = desk.assign("sleep", "999", max_wall_s=0.2)
+    end = desk.end(key)
+    said = agent.said()
+    (agent.home / "said").write_text("")  # or the traceback would fail the test at its end
+    assert end.reason == reason
+    assert "gpudeck's supervisor failed (" in end.detail and "Error: " in end.detail
+    assert "Traceback" in said and "gpudeck_agent/supervisor/" in said
+    assert not (desk.seen[key].pid and is_alive(desk.seen[key].pid))
