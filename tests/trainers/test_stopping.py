@@ -1,6 +1,7 @@
 """A real trainer saves when it is stopped, however it was started."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ class Runs:
             assert not self.client.job(self.id).state.is_final, self.log()
             return len(list(self.folder.glob("ready.*"))) == ranks
 
-        until(is_ready, 150)
+        until(is_ready, 90)
 
     def log(self):
         return self.client.read_log(self.id).data.decode()
@@ -50,8 +51,15 @@ class Runs:
 
 
 @pytest.fixture
-def runs(broker, join, trainers, tmp_path):
-    join("--simulate-gpus", "24G")
+def short_tmp():
+    """DataLoader workers put sockets in TMPDIR, and pytest's folder has too long a path."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield f"tmp_dir = {folder!r}"
+
+
+@pytest.fixture
+def runs(short_tmp, broker, join, trainers, tmp_path):
+    join("--simulate-gpus", "24G", config=short_tmp)
     (folder := tmp_path / "run").mkdir()
     return Runs(broker.client, folder, trainers)
 
@@ -107,13 +115,14 @@ def test_lightning(runs, strategy):
     assert list(runs.folder.glob("checkpoints/*.ckpt"))
 
 
-def test_torchrun_in_a_container(fleet, podman, trainers, tmp_path):
+def test_torchrun_in_a_container(short_tmp, fleet, podman, trainers, tmp_path):
     """The image is BusyBox, so it borrows Python and its libraries from the host."""
     venv = trainers.resolve().parent
     python = (venv / "bin/python").resolve().parents[1]
     borrowed = {venv, python, SCRIPTS, *filter(os.path.exists, ("/lib", "/lib64", "/usr"))}
     args = [*podman.args, *(f"--volume={path}:{path}:ro" for path in set(map(str, borrowed)))]
-    fleet.start_agent("boxed", config=f"[agent.containers]\npodman_args = {args!r}", env=podman.env)
+    config = f"[agent]\n{short_tmp}\n[agent.containers]\npodman_args = {args!r}"
+    fleet.start_agent("boxed", config=config, env=podman.env)
     (folder := tmp_path / "run").mkdir()
     runs = Runs(fleet.client, folder, trainers)
     torchrun = f"{venv}/bin/python -m torch.distributed.run --nproc-per-node 2"

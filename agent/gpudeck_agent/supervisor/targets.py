@@ -10,7 +10,8 @@ So the signal goes to the topmost processes that have a handler for it, as /proc
 - What such a process has started is its own business, and gets nothing. Lightning's rank 0, for
   one, passes SIGTERM on to the other ranks.
 - Known launchers are looked through, although they have handlers. torchrun forwards to each rank's
-  whole process group, which kills the DataLoader workers, and `uv run` may forward to a shell.
+  whole process group and accelerate to the whole tree, which kills the DataLoader workers, and
+  `uv run` may forward to a shell.
 - A shell with a trap gets the signal only if nothing below it has a handler.
 - A process that has a handler but only waits for its children may or may not forward the signal.
   Both it and they get it; `deliver` makes sure that they see it once.
@@ -29,7 +30,10 @@ from gpudeck_agent.supervisor import system
 from gpudeck_agent.supervisor.system import Process, read_text
 
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "zsh", "csh", "tcsh"))
-_LAUNCHERS = frozenset(("uv", "uvx", "conda", "mamba", "micromamba", "pixi", "timeout"))
+_LAUNCHERS = frozenset(("uv", "uvx", "mamba", "micromamba", "pixi", "timeout"))
+_PYTHON_LAUNCHERS = frozenset(
+    ("conda", "accelerate", "accelerate-launch", "accelerate.commands.launch")
+)
 # These ask a job to end. A shell runs its trap only once its current command has ended too.
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # No process can handle the first two, and the third undoes the second.
@@ -62,7 +66,9 @@ class JobProcess:
 
     @property
     def is_launcher(self) -> bool:
-        return self._name in _LAUNCHERS or self.launches_ranks
+        arguments = (word for word in self._argv[1:] if not word.startswith("-"))
+        script = os.path.basename(next(arguments, ""))
+        return self._name in _LAUNCHERS or script in _PYTHON_LAUNCHERS or self.launches_ranks
 
     @property
     def launches_ranks(self) -> bool:

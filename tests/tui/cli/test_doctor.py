@@ -3,6 +3,7 @@ import socket
 import pytest
 
 from gpudeck_cli.doctor.machine import check_folder
+from gpudeck_cli.doctor.trial import check_job_start
 from tests.support.cli import Cli
 from tests.support.nvml import Card, Code, driver
 from tests.support.waiting import until
@@ -29,6 +30,12 @@ def test_a_sound_set_up_passes_each_check(cli, broker):
         assert found(cli, check, broker.env).startswith("ok: ")
     narrow = cli("doctor", env=broker.env, columns=70).out
     assert "containers" in narrow and broker.token not in narrow
+
+
+def test_a_trial_job_runs_under_a_real_supervisor():
+    assert [each.status for each in check_job_start()] == ["ok"]
+    (finding,) = check_job_start(["/no/such/program"])
+    assert finding.status == "fault" and "'/no/such/program' was not found" in finding.detail
 
 
 def test_it_starts_nothing(cli, tmp_path):

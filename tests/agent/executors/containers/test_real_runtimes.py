@@ -1,5 +1,6 @@
 """A real supervisor runs each plan in a real container."""
 
+import os
 import subprocess
 import sys
 from threading import Event
@@ -11,6 +12,7 @@ from gpudeck.wire.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.executors.containers.host import HostContainers
 from gpudeck_agent.executors.containers.settings import ContainerSettings
+from gpudeck_agent.supervisor import control
 from gpudeck_agent.supervisor.bundle import write_bundle
 from tests.support.attempts import Attempt
 from tests.support.waiting import until
@@ -85,6 +87,27 @@ def test_a_stop_gives_every_process_its_term_and_the_time_to_save(start):
     end = job.end()
     assert (end.stopped, end.exit_code) == (True, 5)
     assert "child saved" in job.log
+
+
+def test_signals_reach_the_trainer_and_spare_its_script_and_pipeline(start):
+    traps = "trap 'echo usr1' USR1; trap 'sleep 1; echo saved; exit' TERM"
+    job = start(f'sh -c "{traps}; echo ready; while :; do sleep 0.1; done" | cat; echo next')
+    job.until_logged("ready")
+    control.request_signal(job.folder.path, "1", "USR1")
+    job.until_logged("usr1")
+    job.folder.ask_to_stop()
+    assert job.end().signal_results == {"1": None}
+    assert job.log.replace("Terminated\n", "") == "ready\nusr1\nsaved\n"
+
+
+def test_a_job_has_the_submitters_settings_and_torchruns_port(start):
+    script = "echo $(umask) $(ulimit -n) $(ulimit -s) $((MASTER_PORT - PET_MASTER_PORT))"
+    rlimits = {"NOFILE": 77, "STACK": 2**22, "RTPRIO": 0}
+    nice = min(19, os.nice(0) + 5)
+    job = start(
+        f"{script}; cut -d ' ' -f 19 /proc/self/stat", umask=0o027, rlimits=rlimits, nice=nice
+    )
+    assert (job.end().exit_code, job.log) == (0, f"0027 77 4096 0\n{nice}\n")
 
 
 def test_a_job_that_ignores_term_is_killed_at_its_limit(start, containers):

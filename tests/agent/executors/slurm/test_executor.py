@@ -13,6 +13,7 @@ from gpudeck.wire.readings import HostFacts
 from gpudeck_agent.executors.base import Gone, Unstarted
 from gpudeck_agent.executors.slurm.executor import SlurmExecutor
 from gpudeck_agent.executors.slurm.settings import SlurmSettings
+from gpudeck_agent.supervisor import control
 from tests.support.attempts import Attempt
 from tests.support.slurm import PARTITION
 from tests.support.waiting import until
@@ -81,6 +82,15 @@ def test_the_partition_is_the_worker(executor):
     part = facts.partition
     assert (facts.cpus, facts.ram_gb, facts.warnings) == (8, 8, [])
     assert (part.name, part.gpus_per_node, part.vram_gb, part.max_wall_s) == ("main", 4, 80, 7200)
+
+
+def test_a_job_has_the_submitters_settings_and_takes_signals_but_no_new_time_limit(executor):
+    script = "trap 'exit 7' USR1; echo $(umask) $(ulimit -n); while :; do sleep 0.1; done"
+    job = start(executor, script, umask=0o027, rlimits={"NOFILE": 77})
+    job.until_logged("0027 77\n")
+    control.request_signal(job.folder.path, "1", "USR1")
+    end = job.end()
+    assert (end.exit_code, end.accepts, end.signal_results) == (7, ["signal"], {"1": None})
 
 
 def test_a_job_gets_what_it_claims_and_its_true_exit_code_comes_back(slurm, executor):
