@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -64,16 +65,22 @@ def runs(short_tmp, broker, join, trainers, tmp_path):
     return Runs(broker.client, folder, trainers)
 
 
-@pytest.mark.parametrize("workers", ["fork", "spawn", "forkserver"])
-def test_a_preempted_trainer_keeps_its_data_loader_workers(runs, workers):
-    runs.start("python", TRAINER, "--workers", workers, gpus=1, preemptible=True, requeue=False)
-    runs.client.submit(JobRequest(cmd=["true"], gpus=1, priority=100))
+def test_a_preempted_trainer_keeps_its_data_loader_workers(runs):
+    runs.start("python", TRAINER, gpus=1, preemptible=True, requeue=False)
+    runs.client.submit(JobRequest(cmd=["true"], gpus=1, priority_delta=10))
     assert runs.check_saved().state == "preempted"
 
 
+@pytest.mark.parametrize("workers", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked_are_kept_too(runs, workers):
+    runs.start("python", TRAINER, "--workers", workers)
+    runs.cancel()
+
+
 def test_a_script_at_its_time_limit_keeps_its_pipeline_and_goes_no_further(runs):
+    submitted_at = time.monotonic()
     runs.start("bash", "-c", f"python {TRAINER} | tee copy; touch next")
-    runs.client.edit(runs.id, max_wall_s=1)
+    runs.client.edit(runs.id, max_wall_s=time.monotonic() - submitted_at + 1)
     assert runs.check_saved().termination_reason == "wall_timeout"
     assert "saving" in (runs.folder / "copy").read_text()
     assert not (runs.folder / "next").exists()

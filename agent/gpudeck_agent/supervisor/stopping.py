@@ -29,7 +29,7 @@ _WRAPPER_EXIT_S = 2
 _HELPER_EXIT_S = 0.3
 # Once one rank exits with an error, torchrun sends SIGTERM to the others and kills them 30 s
 # later, unless it is already shutting down. This signal makes it shut down: it forwards the signal
-# to its ranks, which ignore it, and waits for them. A launcher without a handler ignores it too.
+# to its ranks, which ignore it, and waits for them. An older torchrun ignores it too.
 _TORCHRUN_SHUTDOWN = signal.SIGURG
 
 
@@ -88,7 +88,7 @@ class Stopper:
         # A process that someone has stopped could not save.
         send(signal.SIGCONT, (each.pid for each in processes if each.pid not in paused))
         send(signal.SIGSTOP, reversed(paused))
-        send(_TORCHRUN_SHUTDOWN, (each.pid for each in targets.wrappers if each.launches_ranks))
+        send(_TORCHRUN_SHUTDOWN, (each.pid for each in targets.wrappers if each.is_torchrun))
         self.out_of_reach |= deliver(targets, signal.SIGTERM)
         trainers = [*targets.receivers, *targets.forwarded_to]
         self._told.update(each.pid for each in trainers)

@@ -32,7 +32,14 @@ from gpudeck_agent.supervisor.system import Process, read_text
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "zsh", "csh", "tcsh"))
 _LAUNCHERS = frozenset(("uv", "uvx", "mamba", "micromamba", "pixi", "timeout"))
 _PYTHON_LAUNCHERS = frozenset(
-    ("conda", "accelerate", "accelerate-launch", "accelerate.commands.launch")
+    (
+        "accelerate",
+        "accelerate-launch",
+        "accelerate.commands.launch",
+        "conda",
+        "deepspeed",
+        "deepspeed.launcher.launch",
+    )
 )
 # These ask a job to end. A shell runs its trap only once its current command has ended too.
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -54,8 +61,11 @@ class JobProcess:
         self._caught = int(status.get("SigCgt", "0"), 16)
         self._argv = self._read("cmdline").split("\0")
         self._blocked_in = self._read("wchan")
-        rank = f"\0{self._read('environ')}".partition("\0LOCAL_RANK=")[2]
-        self._local_rank = rank.partition("\0")[0]
+        self._is_spawned = "--multiprocessing-fork" in self._argv
+        # These are the variables that it was started with. Those that it set later do not show.
+        environ = f"\0{self._read('environ')}"
+        self._local_rank = environ.partition("\0LOCAL_RANK=")[2].partition("\0")[0]
+        self._under_torchrun = "\0TORCHELASTIC_RUN_ID=" in environ
 
     def handles(self, number: int) -> bool:
         return bool(self._caught >> (number - 1) & 1)
@@ -68,12 +78,14 @@ class JobProcess:
     def is_launcher(self) -> bool:
         arguments = (word for word in self._argv[1:] if not word.startswith("-"))
         script = os.path.basename(next(arguments, ""))
-        return self._name in _LAUNCHERS or script in _PYTHON_LAUNCHERS or self.launches_ranks
+        return self._name in _LAUNCHERS or script in _PYTHON_LAUNCHERS or self.is_torchrun
 
     @property
-    def launches_ranks(self) -> bool:
-        """Whether this is torchrun or the like, which starts every rank and is none itself."""
-        return self._name == "pt_elastic" or any(r._local_rank == "0" for r in self.ranks())
+    def is_torchrun(self) -> bool:
+        """Whether it runs torchrun's code, as `accelerate launch` also does for several GPUs."""
+        if self._under_torchrun or self._is_spawned:
+            return False
+        return self._name == "pt_elastic" or any(each._under_torchrun for each in self.children)
 
     @property
     def is_data_loader_worker(self) -> bool:
@@ -100,8 +112,10 @@ class JobProcess:
         return self.is_shell or only_waits or self._joins_spawned_children
 
     def ranks(self) -> list["JobProcess"]:
-        """Return the children that it started as ranks of a distributed run."""
-        return [each for each in self.children if each._local_rank not in ("", self._local_rank)]
+        """Return the other ranks that this process started as rank 0, as in Lightning's DDP."""
+        if self._is_spawned:
+            return []  # it set its own rank after its start, so its helpers seem to have another
+        return [e for e in self.children if e._local_rank not in ("", "0", self._local_rank)]
 
     def without_helpers(self) -> Iterator["JobProcess"]:
         """Yield this process and its descendants, less those that serve another process."""
@@ -113,7 +127,7 @@ class JobProcess:
     @property
     def _joins_spawned_children(self) -> bool:
         """Whether it looks like the caller of `mp.spawn`, which polls a pipe from each child."""
-        has_spawned = any("--multiprocessing-fork" in child._argv for child in self.children)
+        has_spawned = any(child._is_spawned for child in self.children)
         trains = any(child.is_data_loader_worker for child in self.children)
         return "poll" in self._blocked_in and has_spawned and not trains
 

@@ -66,6 +66,7 @@ def spawn(habit):
 
 def torchrun():
     """Like torchrun, it forwards to each rank's whole process group."""
+    os.environ["TORCHELASTIC_RUN_ID"] = "none"
     ranks = [start_rank(rank, start_new_session=True) for rank in range(2)]
     on_signals(lambda number: [os.killpg(rank.pid, number) for rank in ranks])
     while any(rank.poll() is None for rank in ranks):
@@ -74,8 +75,9 @@ def torchrun():
 
 def lightning():
     """Like Lightning's rank 0, it trains too, and forwards only SIGTERM."""
+    os.environ["LOCAL_RANK"] = "0"
     other = start_rank(1)
-    train(action=lambda number: number == signal.SIGTERM and other.terminate())
+    train("spawn", lambda number: number == signal.SIGTERM and other.terminate())
 
 
 def start_rank(rank, **options):

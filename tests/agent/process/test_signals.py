@@ -71,3 +71,18 @@ def test_an_adopted_process_takes_signals_but_no_time_limit(shared):
         assert shared.seen[key].accepts == ["signal"]
         assert shared.signal(key, "USR1") is None
     assert outside.returncode == -10
+
+
+def test_a_supervisor_that_has_not_said_what_it_accepts_is_given_no_orders(desk, launch):
+    """The status file of the first release's supervisor has no `accepts`."""
+    agent = launch()
+    key = desk.assign("sleep", "999", max_wall_s=999)
+    desk.started(key)
+    agent.kill()
+    status = agent.folder(key) / "status"
+    status.write_text(status.read_text().replace('"accepts"', '"unknown"'))
+    agent.start()
+    until(lambda: desk.seen[key].accepts == [])
+    assert "older gpudeck" in desk.signal(key, "USR1")
+    desk.stop(key)
+    assert desk.end(key).exit_code == 143
