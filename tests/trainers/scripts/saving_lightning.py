@@ -39,7 +39,13 @@ class Witness(lightning.Callback):
         # Lightning calls this handler after its own.
         signal.signal(signal.SIGTERM, lambda number, frame: terms.append(number))
 
-    def on_exception(self, trainer, module, exception):
+    def on_train_batch_end(self, trainer, *_):
+        # Under ddp_spawn, Lightning calls `on_exception` in the parent process alone.
+        if trainer.received_sigterm and sys.argv[1] == "ddp_spawn":
+            trainer.save_checkpoint("checkpoints/last.ckpt")
+            self.on_exception(trainer)
+
+    def on_exception(self, trainer, *_):
         time.sleep(1 + 2 * trainer.global_rank)
         Path(f"saved.{trainer.global_rank}").write_text(str(len(terms)))
 
