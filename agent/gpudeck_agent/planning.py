@@ -38,6 +38,7 @@ class Planner:
             warn_signal=assignment.warn_signal,
             warn_before_s=assignment.warn_before_s,
             idle_timeout_s=assignment.idle_timeout_s,
+            python_environment=assignment.python_environment,
             umask=assignment.umask,
             rlimits=assignment.rlimits,
             nice=assignment.nice,

@@ -1,5 +1,7 @@
 """Time limits and signals from the command line, with real processes."""
 
+import gzip
+import sys
 from pathlib import Path
 
 from tests.support.agent import wait_for
@@ -46,3 +48,20 @@ def test_a_job_is_requeued_at_its_limit_with_the_files_in_its_private_folder(dec
     job_id = deck.submit(*flags, "--shell", "--", script)
     deck.ok("wait", job_id)
     assert "2 of 2 times at its time limit" in deck.ok("status", job_id).out
+
+
+def test_a_trainer_that_writes_into_gzip_saves_and_its_output_is_whole(deck):
+    Path("train.py").write_text(
+        "import pathlib, signal, time\n"
+        "def save(*_):\n"
+        "    time.sleep(0.3)\n"
+        "    raise SystemExit(print('saved'))\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "pathlib.Path('ready').touch()\n"
+        "time.sleep(600)\n"
+    )
+    job_id = deck.submit("--shell", "--", f"{sys.executable} train.py | sort | gzip > log.gz")
+    until(Path("ready").exists)
+    deck.ok("cancel", job_id)
+    deck("wait", job_id)
+    assert gzip.decompress(Path("log.gz").read_bytes()) == b"saved\n"

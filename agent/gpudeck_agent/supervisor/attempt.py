@@ -24,7 +24,7 @@ _LOG_PATIENCE_S = 10
 _WORTH_A_SYNC_S = 1
 _COMPLETED_WHEN_WARNED = (
     "The job exited with code 0 after the warning of its time limit, so it counts as completed. "
-    "A job that stops early should exit with another code."
+    "A job that stops early should exit with another code; a pipeline needs `set -o pipefail`."
 )
 
 

@@ -101,6 +101,10 @@ class Launch:
             detail = f"The folder {self._plan.cwd!r} cannot be entered: {error.strerror}."
             raise CannotStart(detail, "folder_missing") from None
         self._undo.callback(os.chdir, "/")
+        environment = self._plan.python_environment
+        if environment and not os.path.isdir(environment):
+            detail = f"The job's Python environment {environment!r} is not on this host."
+            raise CannotStart(detail, "folder_missing")
 
     def _program(self) -> str:
         name = self._plan.cmd[0]

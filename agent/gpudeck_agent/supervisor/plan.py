@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     warn_before_s: float = 0
     idle_timeout_s: float | None = None
     # The settings of the submitter's shell; None leaves the supervisor's.
+    python_environment: str | None = None
     umask: int | None = None
     rlimits: dict[str, int] | None = None
     nice: int | None = None

@@ -16,6 +16,7 @@ So the signal goes to the topmost processes that have a handler for it, as /proc
 - A process that has a handler but only waits for its children may or may not forward the signal.
   Both it and they get it; `deliver` makes sure that they see it once.
 - DataLoader workers have a handler too, but it only makes them exit, so it does not count.
+  Nor do the handlers of filters such as `gzip` and `sort`, which only delete temporary files.
 
 If nothing has a handler, or there is no /proc to say so, all but the helpers get the signal.
 """
@@ -31,6 +32,9 @@ from gpudeck_agent.supervisor.system import Process, read_text
 
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "zsh", "csh", "tcsh"))
 _LAUNCHERS = frozenset(("uv", "uvx", "mamba", "micromamba", "pixi", "timeout"))
+_FILTERS = frozenset(
+    ("bzip2", "gzip", "lbzip2", "lz4", "lzop", "pbzip2", "pigz", "pv", "sort", "xz", "zstd")
+)
 _PYTHON_LAUNCHERS = frozenset(
     (
         "accelerate",
@@ -68,7 +72,7 @@ class JobProcess:
         self._under_torchrun = "\0TORCHELASTIC_RUN_ID=" in environ
 
     def handles(self, number: int) -> bool:
-        return bool(self._caught >> (number - 1) & 1)
+        return self._name not in _FILTERS and bool(self._caught >> (number - 1) & 1)
 
     @property
     def is_shell(self) -> bool:

@@ -60,9 +60,13 @@ class _Tree:
 
     def in_variables(self) -> Iterator[str]:
         for name, value in self._env.items():
-            for path in value.split(":"):
-                if os.path.isabs(path) and self._live_place(path) and not self._is_mapped(path):
-                    yield f"{name} has {path}, which the job reads from the live work tree."
+            entries = value.split(":")
+            # A folder that does not exist yet may be for output, but not if it is in a search path.
+            must_exist = name.endswith("PATH")
+            for path in filter(os.path.isabs, [*entries, *re.findall(r"[= ](/[^: ]+)", value)]):
+                is_mapped = path in entries and self._is_mapped(path)
+                if not is_mapped and self._live_place(path, must_exist=must_exist):
+                    yield f"{name} has {path}, which is in the live work tree, not the job's copy."
 
     def editable_installs(self, cmd: Sequence[str]) -> Iterator[str]:
         """An editable install imports from the live tree, unless PYTHONPATH comes before it."""
@@ -86,10 +90,10 @@ class _Tree:
             prefixes.append(Path(os.path.expanduser("~/.local")))
         return [site for prefix in prefixes for site in prefix.glob("lib/python*/site-packages")]
 
-    def _live_place(self, path: str) -> Path | None:
-        """Return where an existing path lies in the tree. An environment kept there is no code."""
+    def _live_place(self, path: str, *, must_exist: bool = True) -> Path | None:
+        """Return where a path lies in the tree. An environment kept there is no code."""
         real = Path(os.path.realpath(path))
-        if not real.is_relative_to(self._real_root) or not os.path.exists(real):
+        if not real.is_relative_to(self._real_root) or (must_exist and not os.path.exists(real)):
             return None
         place = real.relative_to(self._real_root)
         folders = (self._real_root / folder for folder in (place, *place.parents))

@@ -93,7 +93,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
     ],
     "Retries": [
         ("max_retries", "--retries", "Retries", WHOLE, "How often to try again after a failure."),
-        ("max_timeout_retries", "--timeout-retries", "Timeout retries", WHOLE,
+        ("max_timeout_retries", "--timeout-retries", "Wall retries", WHOLE,
          "How often to queue the job again, with its checkpoint, after a stop at its time limit."),
         ("retry_delay_s", "--retry-delay", "Retry delay", DURATION, "The pause before a retry."),
         ("retry_on_oom", "--retry-on-oom/--no-retry-on-oom", "Retry on OOM", SWITCH,

@@ -68,6 +68,9 @@ class Assignment(Message):
     cmd: list[str]
     cwd: str | None = Field(None, description="May begin with ~. None: a private folder.")
     env: dict[str, str] = {}
+    python_environment: str | None = Field(
+        None, description="A venv or conda folder. A host that lacks it must not start the job."
+    )
     umask: int | None = Field(None, description="None: the agent's own.")
     rlimits: dict[str, int] = Field({}, description='Soft limits, like "NOFILE"; -1 is unlimited.')
     nice: int | None = Field(None, description="The submitter's niceness; None: the agent's own.")

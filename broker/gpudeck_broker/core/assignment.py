@@ -27,6 +27,7 @@ def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
         cmd=member.command(),
         cwd=request.cwd and fill(request.cwd),
         env=_thread_count(job.spec) | member.env() | _git_variables(request),
+        python_environment=job.spec.python_environment,
         umask=request.umask,
         rlimits=request.rlimits,
         nice=request.nice,

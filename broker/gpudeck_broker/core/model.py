@@ -41,6 +41,8 @@ class Spec:
     adopt_pid: int | None = None
     env_erased: bool = False
     """The values of `request.env` are gone; its names remain."""
+    python_environment: str | None = None
+    """Its venv or conda folder, if some host has it. A host without it does not run the job."""
     plain_placeholders: bool = False
     """It was accepted when every `{key}` was replaced as plain text, and keeps that meaning."""
     timings: list[dict[str, Any]] = field(default_factory=list)

@@ -83,6 +83,8 @@ def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
     host_pin = draft.spec.request.host_pin
     for host, job in {job.adjustments.resume_on: job for job in jobs}.items():
         if host and _moves_away(host_pin, host):
+            if host_pin not in cluster.workers and not draft.spec.request.force:
+                return  # the preflight refuses an unknown host
             draft.warn("host_pin", saved_files.left_behind_warning(job, _MOVED.format(host_pin)))
         elif host and job.adjustments.required_host and not _could_run_on(cluster, draft, host):
             text = f"Job {job.id} resumes from its files on {host}, which cannot run this request."

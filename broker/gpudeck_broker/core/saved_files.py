@@ -54,6 +54,7 @@ def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
         job.adjustments,
         resume_on=None,
         checkpoint_dir=None,
+        resumed_from=None,
         files_only=False,
         from_crashes=False,
         may_move=False,

@@ -24,6 +24,7 @@ def spec_row(spec: Spec, unused_before: float) -> Row:
         "lacking": sorted(spec.lacking) or None,
         "expected_run_s": spec.expected_run_s,
         "adopt_pid": spec.adopt_pid,
+        "python_environment": spec.python_environment,
         # Stored when false, so that a row from before this key existed loads as true.
         "plain_placeholders": None if spec.plain_placeholders else False,
         "timings": spec.timings or None,

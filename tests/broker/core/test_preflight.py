@@ -222,3 +222,18 @@ def test_deepspeed_flags_that_discard_the_jobs_cards_are_warned_of(deck, hosts, 
 def test_text_that_will_not_take_effect_is_warned_of(deck, hosts, asks, words):
     warnings = deck.draft(**asks).messages("warning")
     assert [words in text for text in warnings] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    ("asks", "words"),
+    [
+        ({"warn_signal": "USR1"}, "no time limit"),
+        ({"max_timeout_retries": 2}, "no time limit"),
+        ({"warn_before_s": 5, "max_wall_s": 60}, "No warning signal is named"),
+        ({"warn_signal": "USR1", "max_wall_s": 30}, "comes half way"),
+        ({"warn_signal": "KILL", "max_wall_s": 600}, "No job can handle SIGKILL"),
+    ],
+)
+def test_an_option_of_the_time_limit_that_cannot_work_is_pointed_out(deck, hosts, asks, words):
+    [problem] = deck.draft(**asks).problems
+    assert words in problem.message

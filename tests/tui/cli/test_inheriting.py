@@ -67,3 +67,13 @@ def test_a_script_passes_over_a_host_that_lacks_the_active_venv(fleet, tmp_path,
     ran = cli.ok("submit", "--wait", "--count", 4, "--", "bash", "run.sh")
     assert "missing on lacks" in ran.err
     assert {job.worker for job in fleet.client.jobs().jobs} == {"has"}
+
+
+def test_a_host_that_lacks_the_venv_when_the_job_starts_does_not_run_it(deck):
+    prefix = Path("env").absolute()
+    prefix.mkdir()
+    job_id = deck.submit("--hold", "--", "touch", "ran", env={"VIRTUAL_ENV": str(prefix)})
+    prefix.rmdir()
+    deck.ok("release", job_id)
+    assert "is not on this host" in deck.fails("wait", job_id)
+    assert not Path("ran").exists()

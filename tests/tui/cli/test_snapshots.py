@@ -77,9 +77,14 @@ def test_a_resumed_rerun_finds_the_checkpoint(deck):
 
 def test_what_still_points_into_the_live_tree_is_warned_of(deck, project):
     words = ["true", f"{project}/src/model.py", "--config=local.yaml", "src", f"{project}/out"]
-    env = {"CONFIG": f"{project}/local.yaml"}
+    env = {
+        "CONFIG": f"{project}/local.yaml",
+        "OUT": f"{project}/src/new",
+        "FLAGS": f"--cfg={project}/src",
+    }
     for flags in ([], ["--dry-run"]):
         said = " ".join(deck.ok("submit", "--snapshot", *flags, "--", *words, env=env).err.split())
+        assert f"OUT has {project}/src/new," in said and f"FLAGS has {project}/src," in said
         assert f"names {project}/src/model.py, which is in the live work tree" in said
         assert "names local.yaml, which git ignores" in said
         assert f"CONFIG has {project}/local.yaml" in said

@@ -4,7 +4,7 @@ import pytest
 from textual import events
 
 from gpudeck import JobRequest
-from gpudeck_tui.submit.entry import Entry
+from gpudeck_tui.submit.entry import _LABEL_WIDTH, Entry
 from gpudeck_tui.submit.fields import BY_FIELD
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, paste, submit
@@ -76,7 +76,10 @@ async def test_every_field_is_behind_more_and_a_sweep_makes_an_array(broker):
     async with open_cockpit(broker, size=(110, 48)) as seat:
         await open_form(seat)
         await seat.sees("Inherit env")
-        assert {e.option.field for e in seat.app.screen.query(Entry)} == BY_FIELD.keys() - {"cmd"}
+        assert {e.option.field for e in seat.app.screen.query(Entry)} == BY_FIELD.keys() - {
+            "cmd",
+            "resume",
+        }
         await fill(seat, "train {lr}", sweep="lr=0.1,0.01", env="A='x y'")
         await seat.press("tab", "q", "n")
         await seat.sees("2 jobs", "--sweep lr=0.1,0.01 --env 'A=x y' --no-env")
@@ -199,3 +202,7 @@ async def test_brackets_stay_text_and_a_pasted_script_keeps_all_its_lines(broker
         await seat.sees("echo '[/data]' two; echo '[b x'", "No worker is named '[/'")
         await seat.press("ctrl+n")
         await seat.sees("Type a command")
+
+
+def test_every_label_leaves_a_gap_before_its_field():
+    assert [o.label for o in BY_FIELD.values() if len(o.label) >= _LABEL_WIDTH] == []

@@ -1,6 +1,7 @@
 """Check the config, the connection, the token, versions, the clock, GPUs, containers and disks.
 
-It starts and changes nothing. It exits with 1 if it finds a fault, and with 0 on warnings.
+It starts one trial process, as it would a job, and changes nothing. It exits with 1 if it finds a
+fault, and with 0 on warnings.
 """
 
 import sys
@@ -46,7 +47,7 @@ def run(args: Namespace) -> int:
 
 
 def _examine(home: Home, url: str | None) -> Iterator[Finding]:
-    from gpudeck_cli.doctor import broker, machine, settings
+    from gpudeck_cli.doctor import broker, machine, settings, trial
 
     yield from settings.check_config(home)
     yield from broker.check_broker(home, url)
@@ -54,6 +55,7 @@ def _examine(home: Home, url: str | None) -> Iterator[Finding]:
     agent = settings.agent_settings(home)
     yield from machine.check_containers(agent)
     yield from machine.check_disks(home, agent)
+    yield from trial.check_job_start()
     yield from machine.check_services(home)
 
 

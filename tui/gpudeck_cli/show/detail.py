@@ -70,6 +70,8 @@ def print_array(array: ArrayStatus, bad: Sequence[Job]) -> None:
         line()
         jobs.print_jobs(reversed(bad))
         line(f"`gpudeck rerun --failed A{array.array_id}` queues the failures again.", "dim")
+        if any(job.resume_on for job in bad):
+            line("With --resume they continue from what they saved.", "dim")
 
 
 def tally(array: ArrayStatus) -> str:

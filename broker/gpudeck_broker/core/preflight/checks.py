@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpudeck import limits
 from gpudeck.submitting.slurm_script import sbatch_warnings
-from gpudeck.units import format_size
+from gpudeck.units import format_duration, format_size
 from gpudeck.wire.preflight import Offer
 from gpudeck.wire.request import JobRequest
 from gpudeck_broker.core import arrays, parents, resuming
@@ -51,6 +51,7 @@ def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
         carry_over(draft, draft.revises)
     check_command(draft)
     _check_settings(draft)
+    _check_time_limit(draft)
     _check_parents(draft)
     _check_vram(cluster, draft)
     hosts = check_hosts(cluster, draft)
@@ -124,6 +125,23 @@ def _check_settings(draft: Draft) -> None:
         path = getattr(request, name)
         if path and request.cwd and draft.is_array and not arrays.varies(request, path):
             draft.warn(name, f"Every member writes to {path}; put {{i}} in the name.")
+
+
+def _check_time_limit(draft: Draft) -> None:
+    """Point out the options around the time limit that would not do what they seem to."""
+    request, limit_s = draft.spec.request, draft.spec.request.max_wall_s
+    if request.warn_signal in ("KILL", "STOP"):
+        draft.refuse("warn_signal", f"No job can handle SIG{request.warn_signal}; try USR1.")
+    if limit_s is None and request.warn_signal:
+        draft.warn("warn_signal", "The job has no time limit, so no warning signal is sent.")
+    if limit_s is None and request.max_timeout_retries:
+        draft.warn("max_timeout_retries", "The job has no time limit to be requeued at.")
+    if "warn_before_s" in draft.spec.given and not request.warn_signal:
+        draft.warn("warn_before_s", "No warning signal is named, so none is sent.")
+    if limit_s and request.warn_signal and request.warn_before_s >= limit_s:
+        notice, limit = format_duration(request.warn_before_s), format_duration(limit_s)
+        text = f"A notice of {notice} does not fit a limit of {limit}; the signal comes half way."
+        draft.warn("warn_before_s", text)
 
 
 def _check_parents(draft: Draft) -> None:

@@ -23,11 +23,15 @@ def check_environment(draft: Draft) -> None:
     """
     prefix = active_environment(draft.spec.request)
     lacking = _hosts_without(draft, prefix) if prefix else []
+    is_somewhere = bool(draft.answers.keys() - draft.spec.lacking - set(lacking))
+    if is_somewhere:
+        # A host that joins or answers later was not asked, so its agent looks at the start.
+        draft.spec.python_environment = prefix
     if not lacking:
         return
     missing = f"the active environment {prefix} is missing"
     fact = f"The active environment {prefix} is missing on {name_hosts(lacking)}"
-    if draft.answers.keys() - draft.spec.lacking - set(lacking):
+    if is_somewhere:
         draft.warn("env", f"{fact}, so the job will run elsewhere.")
         draft.missing = dict.fromkeys(lacking, missing) | draft.missing
         draft.spec.lacking |= frozenset(lacking)
