@@ -40,7 +40,7 @@ lock:
 	uv pip compile pyproject.toml --universal --all-extras --group dev --python-version 3.11 \
 		--no-header --no-annotate --quiet -o requirements.lock
 
-$(VENV): requirements.lock pyproject.toml
+$(VENV): requirements.lock pyproject.toml broker/gpudeck/version.py
 	$(PYTHON) -m venv $(VENV_DIR)
 	$(BIN)/pip install --quiet --no-deps -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .

@@ -9,15 +9,14 @@ from statistics import median
 from time import process_time
 from typing import Any
 
-from gpudeck.wire.agent import End, Heartbeat
-from gpudeck.wire.readings import CardReading, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core import attempts, preflight, submission, workers
-from gpudeck_broker.core.changes import Stored
-from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.outlook import outlook
+from gpudeck.models.agent import End, Heartbeat
+from gpudeck.models.request import JobRequest
+from gpudeck.models.worker import CardReading, HostFacts, HostReading
+from gpudeck_broker.core import lifecycle, preflight, submission, workers
+from gpudeck_broker.core.cluster import Cluster, StoredState
+from gpudeck_broker.core.eta import outlook
 from gpudeck_broker.core.presets import Presets
-from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.core.scheduler import Forecast
 
 OWNERS = 50
 SHAPES: list[dict[str, Any]] = [
@@ -30,7 +29,7 @@ TINY_JOBS = 1000
 
 class Bench:
     def __init__(self, hosts: int, cards: int, cpus: int) -> None:
-        self.cluster = Cluster(Stored(), 1.8e9, map("{:x}".format, count()).__next__)
+        self.cluster = Cluster(StoredState(), 1.8e9, map("{:x}".format, count()).__next__)
         self.random = random.Random(1)
         self.presets = Presets()
         for number in range(hosts):
@@ -52,13 +51,13 @@ class Bench:
         submission.submit(self.cluster, draft)
 
     def schedule(self) -> None:
-        attempts.schedule(self.cluster)
+        lifecycle.schedule(self.cluster)
         for attempt in self.cluster.take_changes().new_attempts.values():
-            attempts.mark_started(self.cluster, attempt, 0, 1)
+            lifecycle.mark_started(self.cluster, attempt, 0, 1)
 
     def end_oldest(self) -> None:
         attempt = next(iter(self.cluster.attempts.values()))
-        attempts.end_attempt(self.cluster, attempt, End(exit_code=0))
+        lifecycle.end_attempt(self.cluster, attempt, End(exit_code=0))
 
     def turn_over(self) -> None:
         self.cluster.now += 1

@@ -9,8 +9,7 @@ from race.events import median_ms
 from rig.api import Api
 from rig.fleet import Fleet
 
-from gpudeck_broker.service.stopwatch import Stopwatch
-from gpudeck_broker.service.timings import SUBMIT_STAGES
+from gpudeck_broker.service.timings import SUBMIT_STAGES, Stopwatch
 
 _ROUNDS = 20_000
 

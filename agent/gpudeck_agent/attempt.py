@@ -10,7 +10,7 @@ from threading import Event
 from typing import NamedTuple
 
 from gpudeck.limits import INLINE_LOG_BYTES
-from gpudeck.wire.agent import Assignment, AttemptReport, End
+from gpudeck.models.agent import Assignment, AttemptReport, End
 from gpudeck_agent.folder import AttemptFolder
 from gpudeck_agent.supervisor import control
 from gpudeck_agent.supervisor.journal import Status

@@ -5,7 +5,7 @@ from math import inf
 from os import cpu_count
 from pathlib import Path
 
-from gpudeck.commands import command_kind, inner_command
+from gpudeck.command_parsing import command_kind, inner_command
 
 _MOST_BYTES = 8 * 1024 * 1024
 _LONG_NAMES = {"--tests-regex": "-R", "--exclude-regex": "-E", "--parallel": "-j"}

@@ -6,8 +6,8 @@ from threading import Semaphore
 from urllib.parse import quote
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.agent import Fetch, Orders, Probe, ProbeResult, SendSignal, SignalResult
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.agent import Fetch, Orders, Probe, ProbeResult, SendSignal, SignalResult
+from gpudeck.models.worker import CardReading
 from gpudeck_agent.executors.base import Executor
 from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.link.brokers import Link

@@ -16,8 +16,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.base import Message
+from gpudeck.models.agent import Assignment
+from gpudeck.models.base import Message
 from gpudeck_agent.supervisor.control import read_time_limit
 from gpudeck_agent.supervisor.journal import ENV, LOG, PLAN, STOP, Journal, Status, read_status
 from gpudeck_agent.supervisor.plan import Plan

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import psutil
 
+from gpudeck.models.agent import Heartbeat
+from gpudeck.models.worker import HostFacts
 from gpudeck.units import GIB
 from gpudeck.version import __version__
-from gpudeck.wire.agent import Heartbeat
-from gpudeck.wire.readings import HostFacts
 from gpudeck_agent.attempt import printable
 from gpudeck_agent.executors.base import Containers, Executor
 from gpudeck_agent.identity import Identity

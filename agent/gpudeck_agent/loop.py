@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gpudeck.limits import REQUEST_BYTES
-from gpudeck.wire.agent import AttemptReport, Orders, ProbeResult, Report, SignalResult
+from gpudeck.models.agent import AttemptReport, Orders, ProbeResult, Report, SignalResult
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.errands import Errands
 from gpudeck_agent.executors.base import Executor

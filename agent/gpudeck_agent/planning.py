@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.agent import Assignment
+from gpudeck.models.worker import CardReading
 from gpudeck_agent.files.places import JobPlaces
 from gpudeck_agent.files.snapshot import map_to_copy
 from gpudeck_agent.folder import AttemptFolder

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpudeck.wire.agent import Assignment
+from gpudeck.models.agent import Assignment
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.executors.base import Containers, StartFailed
 from gpudeck_agent.files.stager import Stager

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import psutil
 
-from gpudeck.wire.agent import FoundProcess, Probe, ProbeResult
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.agent import FoundProcess, Probe, ProbeResult
+from gpudeck.models.worker import CardReading
 from gpudeck_agent.attempt import Attempt, printable
 from gpudeck_agent.executors.adopted import age_s
 from gpudeck_agent.supervisor.launch import WINDOWS_LINE_ENDS, find_program, has_windows_shebang

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from gpudeck.wire.state import Ending
+from gpudeck.models.state import Ending
 from gpudeck_agent.attempt import Attempt, Phase
 from gpudeck_agent.executors.adopted import Adopted
 from gpudeck_agent.executors.base import (

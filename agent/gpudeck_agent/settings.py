@@ -13,7 +13,8 @@ from pydantic import (
 
 from gpudeck.config import ConfigFile
 from gpudeck.home import Home
-from gpudeck.wire.base import Gib, Label, Name, PathText, Seconds, Typed
+from gpudeck.models.base import StrictModel
+from gpudeck.models.fields import Gib, Label, Name, PathText, Seconds
 from gpudeck_agent.executors.containers.settings import ContainerSettings
 from gpudeck_agent.executors.slurm.settings import SlurmSettings
 
@@ -39,7 +40,7 @@ _Tags = Annotated[list[Label], BeforeValidator(_listed)]
 _Sizes = Annotated[list[Annotated[Gib, Field(gt=0)]], BeforeValidator(_listed)]
 
 
-class AgentSettings(Typed):
+class AgentSettings(StrictModel):
     name: _Name | None = None
     cpus: float | None = Field(None, gt=0, le=1e6)
     ram_gb: Gib | None = None
@@ -59,7 +60,7 @@ class AgentSettings(Typed):
         with suppress(ValidationError):
             return cls.model_validate(values)
         # What words a fault would otherwise stay in memory for as long as the agent runs.
-        from gpudeck.wire.problems import validated
+        from gpudeck.models.validation import validated
 
         file.table(cls, "agent")
         return validated(cls, values)

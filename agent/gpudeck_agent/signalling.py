@@ -4,7 +4,7 @@ import time
 from contextlib import closing, suppress
 from urllib.parse import quote
 
-from gpudeck.wire.agent import SendSignal
+from gpudeck.models.agent import SendSignal
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.executors.adopted import process_tree
 from gpudeck_agent.supervisor import control

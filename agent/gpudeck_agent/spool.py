@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck.home import private_folder
-from gpudeck.wire.agent import Assignment, Claim
-from gpudeck.wire.state import Ending
+from gpudeck.models.agent import Assignment, Claim
+from gpudeck.models.state import Ending
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.executors.base import Gone
 from gpudeck_agent.folder import HIDDEN, AttemptFolder

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from gpudeck.client.asynchronous import AsyncClient
     from gpudeck.client.blocking import Client
     from gpudeck.errors import GpudeckError, Refused, Unreachable
-    from gpudeck.wire.job import Job
-    from gpudeck.wire.preflight import Preflight
-    from gpudeck.wire.request import JobRequest
-    from gpudeck.wire.state import State
-    from gpudeck.wire.worker import Worker
+    from gpudeck.models.job import Job
+    from gpudeck.models.preflight import Preflight
+    from gpudeck.models.request import JobRequest
+    from gpudeck.models.state import State
+    from gpudeck.models.worker import Worker
 
 __all__ = [
     "AsyncClient",
@@ -34,13 +34,13 @@ _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
     "GpudeckError": "errors",
-    "Job": "wire.job",
-    "JobRequest": "wire.request",
-    "Preflight": "wire.preflight",
+    "Job": "models.job",
+    "JobRequest": "models.request",
+    "Preflight": "models.preflight",
     "Refused": "errors",
-    "State": "wire.state",
+    "State": "models.state",
     "Unreachable": "errors",
-    "Worker": "wire.worker",
+    "Worker": "models.worker",
 }
 
 if not TYPE_CHECKING:

@@ -52,7 +52,7 @@ class ConfigFile:
         """The table at `keys` as a `model`, or an error that names the line and the key."""
         from pydantic import ValidationError
 
-        from gpudeck.wire.problems import field_path, sentence
+        from gpudeck.models.validation import field_path, sentence
 
         values = self.values
         for key in keys:

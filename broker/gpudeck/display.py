@@ -1,6 +1,6 @@
 """Wording that the command line and the cockpit share."""
 
-from gpudeck.wire.job import Job
+from gpudeck.models.job import Job
 
 Fact = tuple[str, str | None]
 """A label and its value. One with no value is not shown."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpudeck.wire.preflight import Problem
+    from gpudeck.models.base import Problem
 
 
 class GpudeckError(Exception):

@@ -14,14 +14,14 @@ from pathlib import Path
 
 import uvloop
 
-from gpudeck.client.link import is_loopback
+from gpudeck.client.transport import is_loopback
 from gpudeck.config import ConfigFile
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home, private_folder, write_private
 from gpudeck_broker.api.server import Server, Tls, listen
-from gpudeck_broker.service.access import new_secret
+from gpudeck_broker.service.auth import new_secret
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.garbage import Sweeper
+from gpudeck_broker.service.garbage_collection import Sweeper
 from gpudeck_broker.service.settings import BrokerSettings, Config
 from gpudeck_broker.store import Database
 

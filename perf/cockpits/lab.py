@@ -16,9 +16,9 @@ from rig.waiting import until
 
 from gpudeck import JobRequest
 from gpudeck.client.blocking import client_of
+from gpudeck.models.agent import AttemptReport, End, Heartbeat, Orders, Report, Welcome
+from gpudeck.models.worker import CardReading, HostFacts, HostReading
 from gpudeck.version import __version__
-from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Orders, Report, Welcome
-from gpudeck.wire.readings import CardReading, HostFacts, HostReading
 
 CARDS = 8
 ENDS_A_SECOND = 70

@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import Engine, event
 
 # Every judgement of one request against one host starts in one of these.
-_MATCHER = {f"gpudeck_broker.core.scheduling.fit.{name}" for name in ("fit", "never")}
+_MATCHER = {f"gpudeck_broker.core.scheduler.fit.{name}" for name in ("fit", "never")}
 _ROUTE = "gpudeck_broker.api.endpoint.Endpoint.handler.<locals>.handle"
 _RESUME = dis.opmap["RESUME"]
 

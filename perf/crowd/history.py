@@ -6,9 +6,9 @@ from itertools import count
 
 from crowd import mix
 from gpudeck import JobRequest, State
-from gpudeck.wire.agent import Claim
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.model import Attempt, Event, Job, Spec
+from gpudeck.models.agent import Claim
+from gpudeck_broker.core.cluster import Changes
+from gpudeck_broker.core.model import Attempt, Event, Job, Spec, Task
 from gpudeck_broker.store import Database
 
 _ARRAY_SIZE = 50
@@ -41,7 +41,7 @@ def write_history(url: str, jobs: int, hosts: int, dice: random.Random) -> None:
 
 
 def _ran(changes: Changes, job: Job, host: str, run_s: float) -> None:
-    attempt = Attempt(f"{job.id}.0.0", job, 0, host, _CLAIM, job.submitted_at, gpu_share=1)
+    attempt = Attempt(f"{job.id}.0.0", job, 0, Task(host, _CLAIM, gpu_share=1), job.submitted_at)
     job.worker, job.gpu_indices, attempt.state = host, (0,), job.state
     job.started_at = attempt.started_at = job.submitted_at
     job.finished_at = attempt.finished_at = job.submitted_at + run_s

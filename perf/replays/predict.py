@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from pathlib import Path
 from statistics import fmean, median
 
-from gpudeck_broker.core.estimate import Estimate, Estimator
+from gpudeck_broker.core.estimator import Estimate, Estimator
 from replays.trace import Row, read_trace, traits
 
 # The broker shows a dash where it has no basis, but a score needs a number for every job.

@@ -6,11 +6,11 @@ from math import inf
 from pathlib import Path
 from statistics import fmean, median
 
-from gpudeck.wire.readings import CardReading, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core.estimate import Estimator
-from gpudeck_broker.core.model import Attempt, Job, Spec, Worker
-from gpudeck_broker.core.scheduling import Placement, Policy, Scheduler
+from gpudeck.models.request import JobRequest
+from gpudeck.models.worker import CardReading, HostFacts, HostReading
+from gpudeck_broker.core.estimator import Estimator
+from gpudeck_broker.core.model import Attempt, Job, Spec, Task, Worker
+from gpudeck_broker.core.scheduler import Placement, Policy, Scheduler
 from gpudeck_broker.core.shape import traits_of
 from replays.trace import Row, read_trace, traits
 
@@ -111,8 +111,8 @@ class Replay:
 
     def _start(self, job: Job, placement: Placement) -> None:
         now = self.starts[job.id] = self._now
-        attempt = job.live = Attempt(str(job.id), job, 1, HOST, placement.claim, now)
-        attempt.gpu_share, attempt.started_at = placement.gpu_share, now
+        attempt = job.live = Attempt(str(job.id), job, 1, Task(HOST, placement.claim), now)
+        attempt.task.gpu_share, attempt.started_at = placement.gpu_share, now
         self._scheduler.dequeue([self._queued.pop(job.id)])
         self._worker.attempts[attempt.key] = attempt
         self._scheduler.started(attempt, now)

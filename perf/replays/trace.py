@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from math import isfinite
 from pathlib import Path
 
-from gpudeck_broker.core.estimate import Traits
+from gpudeck_broker.core.estimator import Traits
 
 
 class TraceError(Exception):

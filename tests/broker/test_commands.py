@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpudeck.commands import command_kind, inner_command
+from gpudeck.command_parsing import command_kind, inner_command
 
 WRAPPERS = [
     "python",

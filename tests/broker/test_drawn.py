@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.drawn import LINE_BYTES, draw, last_lines, one_line
+from gpudeck.ansi import LINE_BYTES, draw, last_lines, one_line
 
 
 def tail(data, count):

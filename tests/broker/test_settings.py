@@ -9,7 +9,7 @@ import pytest
 from gpudeck import GpudeckError, JobRequest
 from gpudeck.connection import Connection
 from gpudeck.home import Home, on_network_file_system, write_private
-from gpudeck_broker.core.scheduling import Policy
+from gpudeck_broker.core.scheduler import Policy
 from gpudeck_broker.service.settings import BrokerSettings, Settings, Target
 
 TEXT = '[broker]\nkeep_logs_s = "30d"\n\n[profiles."große Läufe"]\nvram_gb = "16 GB"\n'

@@ -195,7 +195,7 @@ time.time = lambda: now() + (-600 if os.path.exists("{tmp_path}/printed") else 6
 def test_another_protocol_is_said_and_stops_no_job(broker, join, tmp_path):
     newer = f"""
 import os
-from gpudeck.wire.agent import Heartbeat
+from gpudeck.models.agent import Heartbeat
 if os.path.exists("{tmp_path}/newer"):
     Heartbeat.model_fields["protocol"].default = 2
 """

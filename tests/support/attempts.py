@@ -4,7 +4,7 @@ import secrets
 from itertools import count
 from pathlib import Path
 
-from gpudeck.wire.agent import Assignment, Claim
+from gpudeck.models.agent import Assignment, Claim
 from gpudeck_agent.folder import AttemptFolder
 from gpudeck_agent.supervisor.plan import Plan
 from tests.support.waiting import until

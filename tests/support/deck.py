@@ -4,34 +4,33 @@ from collections import Counter
 from dataclasses import fields
 from itertools import count
 
-from gpudeck.wire.agent import AttemptReport, End, Heartbeat, Report
-from gpudeck.wire.readings import AttemptUsage, CardReading, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
+from gpudeck.models.agent import AttemptReport, End, Heartbeat, Report
+from gpudeck.models.request import JobRequest
+from gpudeck.models.worker import AttemptUsage, CardReading, HostFacts, HostReading
 from gpudeck_broker.core import (
     actions,
-    attempts,
-    outlook,
+    dependencies,
+    eta,
+    lifecycle,
     preflight,
-    readiness,
-    readings,
     reconcile,
     submission,
     timers,
     workers,
 )
-from gpudeck_broker.core.changes import Stored
+from gpudeck_broker.core.cluster import StoredState
+from gpudeck_broker.core.dependencies import Parents
 from gpudeck_broker.core.model import Array, Job, Worker
-from gpudeck_broker.core.parents import Parents
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.recovery import recover
 
-_NOT_STORED = {"live", "memo", "offered", "usage", "usage_at"}
+_NOT_STORED = {"live", "derived", "offered", "usage", "usage_at"}
 
 
 class Deck:
     def __init__(self, now=1_800_000_000.0):
         self._nonces = (f"{n:x}" for n in count(1))
-        self.cluster = recover(Stored(), [], now, self._nonces.__next__)
+        self.cluster = recover(StoredState(), [], now, self._nonces.__next__)
         self.presets = Presets()
         self.disk = Disk()
         self.beats = {}
@@ -45,13 +44,16 @@ class Deck:
         return self.cluster.now
 
     def host(self, name="a", cards=(), **facts):
-        readings = [
+        cards_read = [
             CardReading(uuid=f"{name}-{i}", index=i, model="card", total_gb=size, used_gb=0)
             for i, size in enumerate(cards)
         ]
         facts = {"version": "1", "arch": "x86_64", "os": "linux", "cpus": 4, "ram_gb": 64} | facts
         self.beats[name] = Heartbeat(
-            **_sender(name), clock=0, facts=HostFacts(**facts), reading=HostReading(cards=readings)
+            **_sender(name),
+            clock=0,
+            facts=HostFacts(**facts),
+            reading=HostReading(cards=cards_read),
         )
         self.held.setdefault(name, {})
         self.beat(name)
@@ -64,7 +66,7 @@ class Deck:
         beat = self.beats[host].model_copy(update={"usage": usage or running, "clock": self.now})
         if workers.needs_commit(self.cluster.workers.get(host), beat):
             workers.register(self.cluster, beat)
-        readings.take_readings(self.cluster, self.cluster.workers[host], beat)
+        workers.take_readings(self.cluster, self.cluster.workers[host], beat)
 
     def fall_silent(self, host):
         self.silent.add(host)
@@ -74,7 +76,7 @@ class Deck:
         request = JobRequest(**{"cmd": ["train"]} | request)
         draft = preflight.begin(self.cluster, self.presets, request, owner)
         draft.answers, draft.edit_of = answers or {}, edit_of
-        jobs, arrays = readiness.parents_of(draft.spec.request)
+        jobs, arrays = dependencies.parents_of(draft.spec.request)
         draft.parents = Parents(
             {n: self.cluster.find(n) or self.disk.state_of(n) for n in jobs},
             {n: self.cluster.arrays.get(n) for n in arrays},
@@ -113,7 +115,7 @@ class Deck:
 
     def end(self, job, exit_code=0, **end):
         attempt = job.live if isinstance(job, Job) else job
-        item = self.held[attempt.host][attempt.key]
+        item = self.held[attempt.task.host][attempt.key]
         item.end = End(exit_code=exit_code, **{"stopped": item.stopping} | end)
         self.settle()
 
@@ -129,9 +131,9 @@ class Deck:
 
     def settle(self):
         timers.pass_time(self.cluster)
-        attempts.schedule(self.cluster)
+        lifecycle.schedule(self.cluster)
         while sum(self.report(host) for host in self.held if host not in self.silent):
-            attempts.schedule(self.cluster)
+            lifecycle.schedule(self.cluster)
         self.disk.commit(self.cluster)
 
     def report(self, host, *, hears=True):
@@ -161,10 +163,10 @@ class Deck:
         return forecast
 
     def outlook(self, job):
-        return outlook.outlook(self.cluster, job, self.forecast())
+        return eta.outlook(self.cluster, job, self.forecast())
 
     def why(self, job):
-        return outlook.wait_reason(self.cluster, job)
+        return eta.wait_reason(self.cluster, job)
 
     def events(self, job=None):
         return [e.event for e in self.disk.events if job is None or e.job_id == job.id]
@@ -175,7 +177,7 @@ class Deck:
         for start in orders.start:
             held[start.key] = AttemptReport(key=start.key, claim=start.claim, started_ago_s=0)
         for stop in orders.stop:
-            claim = worker.attempts[stop.key].claim
+            claim = worker.attempts[stop.key].task.claim
             never_started = AttemptReport(key=stop.key, claim=claim, end=End(stopped=True))
             held.setdefault(stop.key, never_started).stopping = True
         for key in orders.forget:
@@ -217,7 +219,7 @@ class Disk:
         for job in jobs.values():
             if job.array_id:
                 arrays[job.array_id].states[job.state] += 1
-        return Stored(
+        return StoredState(
             next_job_id=len(jobs) + 1,
             next_spec_id=len(specs) + 1,
             next_event_id=len(self.events) + 1,
@@ -236,6 +238,8 @@ def stored_fields(item):
 
 
 def _frozen(item, **links):
+    if hasattr(item, "task"):
+        links = {"task": _frozen(item.task)} | links
     return type(item)(**stored_fields(item) | links)
 
 

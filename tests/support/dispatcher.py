@@ -9,8 +9,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-from gpudeck.wire.access import VERSION_HEADER
-from gpudeck.wire.agent import (
+from gpudeck.models.access import VERSION_HEADER
+from gpudeck.models.agent import (
     Assignment,
     Claim,
     Fetch,
@@ -21,7 +21,7 @@ from gpudeck.wire.agent import (
     SendSignal,
     Stop,
 )
-from gpudeck.wire.staging import Manifest, StagedFile
+from gpudeck.models.staging import Manifest, StagedFile
 from tests.support.waiting import until
 
 

@@ -2,11 +2,11 @@
 
 from itertools import count
 
-from gpudeck.wire.readings import CardProcess, CardReading, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core.estimate import Estimator
-from gpudeck_broker.core.model import Attempt, Job, Spec, Worker
-from gpudeck_broker.core.scheduling import Policy, Scheduler, card_budgets
+from gpudeck.models.request import JobRequest
+from gpudeck.models.worker import CardProcess, CardReading, HostFacts, HostReading
+from gpudeck_broker.core.estimator import Estimator
+from gpudeck_broker.core.model import Attempt, Job, Spec, Task, Worker
+from gpudeck_broker.core.scheduler import Policy, Scheduler, card_budgets
 from gpudeck_broker.core.shape import traits_of
 
 
@@ -87,7 +87,7 @@ class Lab:
     def finish(self, *jobs, requeue=False):
         for job in jobs:
             attempt, job.live = job.live, None
-            del self.workers[attempt.host].attempts[attempt.key]
+            del self.workers[attempt.task.host].attempts[attempt.key]
             self.scheduler.ended(attempt, self.now)
             if requeue:
                 job.preemptions += 1
@@ -119,12 +119,14 @@ class Lab:
             f"{job.id}.{job.attempt}.0",
             job,
             job.attempt,
-            placement.host,
-            placement.claim,
+            Task(
+                placement.host,
+                placement.claim,
+                placement.card_model,
+                placement.gpu_share,
+                placement.vram_reserved_gb,
+            ),
             self.now,
-            card_model=placement.card_model,
-            gpu_share=placement.gpu_share,
-            vram_reserved_gb=placement.vram_reserved_gb,
             started_at=None if self.workers[placement.host].facts.partition else self.now,
         )
         self.workers[placement.host].attempts[job.live.key] = job.live
@@ -137,7 +139,7 @@ class Lab:
 
 
 def where(job):
-    return job.live and (job.live.host, job.live.claim.gpu_indices)
+    return job.live and (job.live.task.host, job.live.task.claim.gpu_indices)
 
 
 def running(jobs):

@@ -8,7 +8,7 @@ import pytest
 from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection, local_url
 from gpudeck.home import Home
-from gpudeck.wire.state import LIVE_STATES
+from gpudeck.models.state import LIVE_STATES
 from tests.support.cli import Cli
 from tests.support.waiting import until
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import CardReading, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.model import Adjustments, Attempt, Event, Job, Spec, Worker
+from gpudeck.models.agent import Claim
+from gpudeck.models.request import JobRequest
+from gpudeck.models.state import State
+from gpudeck.models.worker import CardReading, HostFacts, HostReading
+from gpudeck_broker.core.cluster import Changes
+from gpudeck_broker.core.model import Adjustments, Attempt, Event, Job, Spec, Task, Worker
 
 ODD = "it's 100% a ? \"; DROP TABLE jobs; -- \\ ü 🙂"
 
@@ -31,7 +31,9 @@ def array(first, size, **request):
 def attempt(of, start=1.0, number=0, host="a", cpus=1, **fields):
     """It ends when and as its job did."""
     fields = {"started_at": start, "finished_at": of.finished_at, "state": of.state} | fields
-    return Attempt(f"{of.id}.{number}.n", of, number, host, Claim(cpus=cpus), start, **fields)
+    of_task = {name: fields.pop(name) for name in Task.__slots__ if name in fields}
+    task = Task(host, Claim(cpus=cpus), **of_task)
+    return Attempt(f"{of.id}.{number}.n", of, number, task, start, **fields)
 
 
 def event(event_id, name="job_submitted", at=1.0, **fields):
@@ -62,7 +64,7 @@ def ids(records):
 def plain(value):
     """The core's objects compare by identity; this compares by content."""
     if dataclasses.is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
     if isinstance(value, list):
         return [plain(item) for item in value]
     return value.model_dump() if isinstance(value, JobRequest) else value
@@ -94,8 +96,18 @@ def full_job():
 def full_attempt(of):
     claim = Claim(cpus=2.5, cards=["GPU-1"], gpu_indices=[1], vram_gb=7.5)
     return Attempt(
-        *("9.3.n", of, 3, "a", claim, 1.5, 2.5, "A100", 0.25, 7.5, True, 4321, 3.5, "preempted"),
-        *(True, None, State.RUNNING, 1, "exit", ODD, 4.5, 5.5, 6.5, 2**33, True, {"spawn": 1.5}),
+        *(
+            "9.3.n",
+            of,
+            3,
+            Task("a", claim, "A100", 0.25, 7.5, 4321, 2**33, True),
+            1.5,
+            2.5,
+            True,
+            3.5,
+            "preempted",
+        ),
+        *(True, None, State.RUNNING, 1, "exit", ODD, 4.5, 5.5, 6.5, {"spawn": 1.5}),
     )
 
 

@@ -8,8 +8,7 @@ from itertools import count
 
 import httpx
 
-from gpudeck.version import __version__
-from gpudeck.wire.agent import (
+from gpudeck.models.agent import (
     AttemptReport,
     End,
     Heartbeat,
@@ -18,7 +17,8 @@ from gpudeck.wire.agent import (
     Report,
     SignalResult,
 )
-from gpudeck.wire.readings import AttemptUsage, CardReading, HostFacts, HostReading
+from gpudeck.models.worker import AttemptUsage, CardReading, HostFacts, HostReading
+from gpudeck.version import __version__
 from tests.support.waiting import until
 
 

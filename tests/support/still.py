@@ -3,11 +3,11 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
-from gpudeck.wire.access import Caller
-from gpudeck.wire.job import ArrayStatus, JobPage, JobRow, LogChunk, Outlook
-from gpudeck.wire.state import State
-from gpudeck.wire.stream import Outlooks, Update
-from gpudeck.wire.worker import Gpu, Outsider, Worker
+from gpudeck.models.access import Caller
+from gpudeck.models.job import ArrayStatus, JobPage, JobRow, LogChunk, Outlook
+from gpudeck.models.state import State
+from gpudeck.models.stream import Outlooks, Update
+from gpudeck.models.worker import Gpu, Outsider, Worker
 
 NOW = datetime(2031, 5, 6, 14, 30, tzinfo=UTC)
 LOG = (

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from gpudeck.models.job import Outcome
+from gpudeck.models.request import Action
 from gpudeck.refs import JobRef
 from gpudeck.units import plural
-from gpudeck.wire.job import Outcome
-from gpudeck.wire.request import Action
 from gpudeck_cli.connect import connect
 from gpudeck_cli.naming import add_jobs, refs_of
 from gpudeck_cli.parser import Parser

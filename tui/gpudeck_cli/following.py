@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from gpudeck.client.blocking import Client
-from gpudeck.client.following import POLL_S, LogCursor
+from gpudeck.client.calls import POLL_S, LogCursor
 from gpudeck.errors import Unreachable
-from gpudeck.wire.job import Job, LogChunk
+from gpudeck.models.job import Job, LogChunk
 from gpudeck_cli.show.jobs import ending
 from gpudeck_cli.terminal import say
 

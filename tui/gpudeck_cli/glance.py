@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlencode, urlsplit
 
 from gpudeck.connection import Connection
+from gpudeck.models.state import State
 from gpudeck.version import __version__
-from gpudeck.wire.state import State
 
 if TYPE_CHECKING:
     from gpudeck.client.blocking import Client
-    from gpudeck.wire.job import JobPage
+    from gpudeck.models.job import JobPage
 
 _PATIENCE_S = 2
 _TIMES = ("submitted_at", "started_at", "finished_at")

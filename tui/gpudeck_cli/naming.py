@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from gpudeck import limits
 from gpudeck.errors import BadValue, GpudeckError
+from gpudeck.models.state import State
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck.wire.state import State
 from gpudeck_cli.parser import Parser, reader
 
 if TYPE_CHECKING:
     from gpudeck.client.blocking import Client
-    from gpudeck.wire.job import ArrayStatus, Job
+    from gpudeck.models.job import ArrayStatus, Job
     from gpudeck_cli.glance import Glance
 
 ENDED_BADLY = [state for state in State if state.is_final and state is not State.COMPLETED]

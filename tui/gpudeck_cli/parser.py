@@ -134,7 +134,7 @@ def plain_name(text: str) -> str:
     """A worker's or a token's."""
     from pydantic import TypeAdapter, ValidationError
 
-    from gpudeck.wire.base import Name
+    from gpudeck.models.fields import Name
 
     try:
         return TypeAdapter(Name).validate_python(text)

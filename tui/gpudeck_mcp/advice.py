@@ -2,7 +2,7 @@
 
 import json
 
-from gpudeck.drawn import strip_controls
+from gpudeck.ansi import strip_controls
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck_mcp.bounds import clip
 

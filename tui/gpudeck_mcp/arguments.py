@@ -6,12 +6,13 @@ from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
+from gpudeck.models.base import StrictModel
+from gpudeck.models.fields import Digest, Label, Name, PathText
+from gpudeck.models.request import Cancel as Reason
+from gpudeck.models.request import GitCommit, JobRequest, Parent, SignalName
+from gpudeck.models.state import State
+from gpudeck.models.worker import WorkerState
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck.wire.base import Digest, Label, Name, PathText, Typed
-from gpudeck.wire.request import Cancel as Reason
-from gpudeck.wire.request import GitCommit, JobRequest, Parent, SignalName
-from gpudeck.wire.state import State
-from gpudeck.wire.worker import WorkerState
 
 LONGEST_WAIT_S = 300
 
@@ -53,18 +54,18 @@ class Submit(JobRequest):
         return JobRequest.model_construct(**given)
 
 
-class Status(Typed):
+class Status(StrictModel):
     job_id: Ref = Field(description='An id (7) or an array ("A42").')
     wait_s: Wait = 0
 
 
-class Logs(Typed):
+class Logs(StrictModel):
     job_id: Id
     lines: int = Field(50, ge=1, le=500)
     attempt: int | None = Field(None, ge=0, le=10**9, description="From 0; unset, the latest.")
 
 
-class Listing(Typed):
+class Listing(StrictModel):
     states: list[State] = Field([], description="Unset: all.")
     project: Label | None = None
     owner: Label | None = None
@@ -74,7 +75,7 @@ class Listing(Typed):
     offset: Offset = 0
 
 
-class OneJob(Typed):
+class OneJob(StrictModel):
     job_id: Id
 
 
@@ -82,21 +83,21 @@ class Cancel(Reason):
     job_id: Jobs
 
 
-class Preempt(Typed):
+class Preempt(StrictModel):
     job_id: Jobs
 
 
-class Signal(Typed):
+class Signal(StrictModel):
     job_id: Jobs
     signal: SignalName = Field(description="Like USR1.")
 
 
-class Edit(Typed):
+class Edit(StrictModel):
     job_id: Jobs
     changes: dict[str, Any] = Field(description="Fields of submit to change; null resets one.")
 
 
-class Rerun(Typed):
+class Rerun(StrictModel):
     job_id: Jobs
     changes: dict[str, Any] = Field({}, description="Fields of submit to change; null resets one.")
     failed: bool = Field(False, description="Only those that did not complete.")
@@ -105,7 +106,7 @@ class Rerun(Typed):
     wait_s: Wait = 0
 
 
-class Events(Typed):
+class Events(StrictModel):
     job_id: Id | None = None
     project: Label | None = None
     event: Label | None = Field(None, description="One kind, like job_completed.")
@@ -116,12 +117,12 @@ class Events(Typed):
     limit: PageSize = 20
 
 
-class Workers(Typed):
+class Workers(StrictModel):
     host: Label | None = Field(None, description="One host, card by card.")
     state: WorkerState | None = None
     limit: PageSize = 20
     offset: Offset = 0
 
 
-class WorkerDelete(Typed):
+class WorkerDelete(StrictModel):
     host: Name

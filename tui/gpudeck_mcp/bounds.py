@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from gpudeck.drawn import strip_controls
+from gpudeck.ansi import strip_controls
 
 Answer = dict[str, Any]
 

@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from gpudeck.client.asynchronous import AsyncClient
-from gpudeck.client.call import Call, one
-from gpudeck.client.following import POLL_S
+from gpudeck.client.calls import POLL_S, Call, one
 from gpudeck.client.methods import TIMEOUT_S
 from gpudeck.connection import Connection
-from gpudeck.wire.job import ArrayStatus, Job, Output
+from gpudeck.models.job import ArrayStatus, Job, Output
 
 T = TypeVar("T")
 

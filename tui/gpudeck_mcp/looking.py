@@ -3,8 +3,8 @@
 from collections import Counter
 
 from gpudeck.errors import BadValue, Refused, did_you_mean
+from gpudeck.models.worker import Worker
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck.wire.worker import Worker
 from gpudeck_mcp import arguments
 from gpudeck_mcp.bounds import LOG_CHARS, Answer, log_end, showing
 from gpudeck_mcp.broker import Broker

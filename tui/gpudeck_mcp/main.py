@@ -10,8 +10,8 @@ from mcp.server.stdio import stdio_server
 
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, did_you_mean
+from gpudeck.models.validation import validated
 from gpudeck.version import __version__
-from gpudeck.wire.problems import validated
 from gpudeck_mcp.advice import advice
 from gpudeck_mcp.bounds import Answer, bounded
 from gpudeck_mcp.broker import Broker

@@ -16,12 +16,12 @@ from textual.binding import Binding
 from textual.screen import ModalScreen, Screen
 from textual.theme import BUILTIN_THEMES
 
+from gpudeck.ansi import strip_controls
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.connection import Connection
-from gpudeck.drawn import strip_controls
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
-from gpudeck.wire.job import Job
+from gpudeck.models.job import Job
 from gpudeck_tui.acting.orders import Orders
 from gpudeck_tui.dashboard import Dashboard
 from gpudeck_tui.endings import Endings

@@ -5,8 +5,8 @@ from typing import Any
 from textual.app import App
 from textual.notifications import SeverityLevel
 
+from gpudeck.models.state import State
 from gpudeck.units import format_duration, plural
-from gpudeck.wire.state import State
 from gpudeck_tui.feed import Array, Change, Feed, Row
 from gpudeck_tui.states import LOOKS
 from gpudeck_tui.text import clip

@@ -7,9 +7,9 @@ from rich.segment import Segment
 from rich.style import Style
 from textual import events
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.state import State
 from gpudeck.units import format_duration
-from gpudeck.wire.state import State
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.feed.history import Totals
 from gpudeck_tui.feed.outlooks import OutlookPoll

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rich.style import Style
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 from gpudeck_tui.theme import Palette
 
 

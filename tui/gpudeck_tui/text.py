@@ -10,7 +10,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck.units import format_duration
 
 Line = list[Segment]

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 import psutil
 
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.state import Ending
+from gpudeck.models.agent import Assignment
+from gpudeck.models.state import Ending
 from gpudeck_agent.executors.base import Alive, Gone, Sighting, StartFailed, Unstarted
 from gpudeck_agent.executors.leftovers import Clearing, Tree, first_process
 from gpudeck_agent.folder import AttemptFolder

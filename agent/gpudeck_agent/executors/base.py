@@ -11,9 +11,9 @@ from threading import Event
 from typing import Protocol
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.agent import Assignment, Probe, ProbeResult
-from gpudeck.wire.readings import HostFacts
-from gpudeck.wire.state import Ending
+from gpudeck.models.agent import Assignment, Probe, ProbeResult
+from gpudeck.models.state import Ending
+from gpudeck.models.worker import HostFacts
 from gpudeck_agent.folder import AttemptFolder
 from gpudeck_agent.supervisor.plan import Plan
 

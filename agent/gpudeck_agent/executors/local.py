@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from gpudeck.models.agent import Assignment, Probe, ProbeResult
+from gpudeck.models.state import Ending
+from gpudeck.models.worker import HostFacts
 from gpudeck.units import GIB
-from gpudeck.wire.agent import Assignment, Probe, ProbeResult
-from gpudeck.wire.readings import HostFacts
-from gpudeck.wire.state import Ending
 from gpudeck_agent.executors.base import (
     FILES_REMOVED,
     Alive,

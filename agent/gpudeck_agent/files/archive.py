@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.agent import Fetch
+from gpudeck.models.agent import Fetch
 from gpudeck_agent.files.places import JobPlaces, Staged, is_job_key
 
 _CHUNK_BYTES = 2**20

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from gpudeck.home import private_folder
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.base import Message
+from gpudeck.models.agent import Assignment
+from gpudeck.models.base import Message
 from gpudeck_agent.attempt import NOTHING_SAVED, Attempt, SavedFiles
 from gpudeck_agent.settings import AgentSettings
 from gpudeck_agent.supervisor.removal import remove_tree

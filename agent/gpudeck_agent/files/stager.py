@@ -9,8 +9,8 @@ from functools import partial
 from threading import Event
 
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.staging import Manifest, StagedFile
+from gpudeck.models.agent import Assignment
+from gpudeck.models.staging import Manifest, StagedFile
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.files.cache import BlobCache
 from gpudeck_agent.files.places import JobPlaces, Staged, remove_unchanged

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from gpudeck.errors import Refused, Unreachable
-from gpudeck.wire.access import VERSION_HEADER
+from gpudeck.models.access import VERSION_HEADER
 from gpudeck_agent.link.brokers import Link
 
 JSON, BYTES = "application/json", "application/octet-stream"

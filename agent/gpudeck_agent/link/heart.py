@@ -5,7 +5,7 @@ from collections.abc import Callable
 from threading import Event
 
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.wire.agent import Heartbeat, Welcome
+from gpudeck.models.agent import Heartbeat, Welcome
 from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.channel import Channel
 from gpudeck_agent.threads import say

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.wire.agent import Orders, Report
+from gpudeck.models.agent import Orders, Report
 from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.channel import Channel
 from gpudeck_agent.threads import say

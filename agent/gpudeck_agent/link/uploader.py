@@ -7,7 +7,7 @@ from threading import Event
 
 from gpudeck.errors import GpudeckError
 from gpudeck.limits import LOG_CHUNK_BYTES
-from gpudeck.wire.agent import LogSize
+from gpudeck.models.agent import LogSize
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.link.brokers import Link
 from gpudeck_agent.link.channel import BYTES, Channel

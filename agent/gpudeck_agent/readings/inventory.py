@@ -6,8 +6,8 @@ from typing import Any
 
 import psutil
 
+from gpudeck.models.worker import CardReading
 from gpudeck.units import GIB
-from gpudeck.wire.readings import CardReading
 from gpudeck_agent.readings.visibility import is_named
 
 UNNAMED = "GPU-unnamed-"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.worker import CardReading
 from gpudeck_agent.readings.inventory import UNNAMED
 from gpudeck_agent.readings.simulated import SIMULATED
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import psutil
 
 from gpudeck.errors import BadValue, GpudeckError
+from gpudeck.models.worker import CardProcess, CardReading
 from gpudeck.units import format_size, parse_duration, parse_size
-from gpudeck.wire.readings import CardProcess, CardReading
 from gpudeck_agent.readings.source import CardsReading
 from gpudeck_agent.readings.visibility import named_devices
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.worker import CardReading
 
 
 class CardsReading(NamedTuple):

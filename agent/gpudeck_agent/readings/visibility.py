@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import CardReading
+from gpudeck.models.agent import Claim
+from gpudeck.models.worker import CardReading
 
 
 def is_slice(uuid: str) -> bool:

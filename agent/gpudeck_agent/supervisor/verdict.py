@@ -1,4 +1,4 @@
-"""Names the reason for an end. The words are the values of `gpudeck.wire.state.Ending`."""
+"""Names the reason for an end. The words are the values of `gpudeck.models.state.Ending`."""
 
 import os
 import re

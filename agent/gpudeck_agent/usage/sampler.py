@@ -7,8 +7,8 @@ from typing import NamedTuple
 import psutil
 
 from gpudeck.errors import GpudeckError
+from gpudeck.models.worker import AttemptUsage, CardReading, HostReading
 from gpudeck.units import GIB
-from gpudeck.wire.readings import AttemptUsage, CardReading, HostReading
 from gpudeck_agent.attempt import Attempt, printable
 from gpudeck_agent.files.cache import BlobCache
 from gpudeck_agent.readings import CardLocks, CardSource, CardsReading

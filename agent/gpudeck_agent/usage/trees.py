@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import psutil
 
+from gpudeck.models.agent import Assignment
+from gpudeck.models.worker import AttemptUsage, CardReading
 from gpudeck.units import GIB
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.readings import AttemptUsage, CardReading
 from gpudeck_agent.attempt import Attempt
 from gpudeck_agent.executors.base import Containers
 from gpudeck_agent.supervisor.system import family, processes

@@ -8,14 +8,13 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from gpudeck.client import calls
-from gpudeck.client.call import Call, nothing
-from gpudeck.client.following import POLL_S, LogCursor
-from gpudeck.client.link import RETRY_PAUSE_S, Tries
+from gpudeck.client.calls import POLL_S, Call, LogCursor, nothing
 from gpudeck.client.methods import Methods
+from gpudeck.client.transport import RETRY_PAUSE_S, Tries
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
-from gpudeck.wire.job import ArrayStatus, Job
-from gpudeck.wire.stream import KEEPALIVE_S, Update
+from gpudeck.models.job import ArrayStatus, Job
+from gpudeck.models.stream import KEEPALIVE_S, Update
 
 T = TypeVar("T")
 

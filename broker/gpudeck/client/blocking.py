@@ -7,13 +7,12 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from gpudeck.client import calls
-from gpudeck.client.call import Call, nothing
-from gpudeck.client.following import POLL_S, LogCursor
-from gpudeck.client.link import RETRY_PAUSE_S, Tries
+from gpudeck.client.calls import POLL_S, Call, LogCursor, nothing
 from gpudeck.client.methods import TIMEOUT_S, Methods
+from gpudeck.client.transport import RETRY_PAUSE_S, Tries
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
-from gpudeck.wire.job import ArrayStatus, Job
+from gpudeck.models.job import ArrayStatus, Job
 
 T = TypeVar("T")
 OnOutage = Callable[[Unreachable], object] | None

@@ -1,19 +1,27 @@
-"""Every request that the clients offer."""
+"""Every request that the clients offer.
+
+One HTTP request and how to read its answer, apart from the means of sending it.
+
+A reader's place in a job's log, kept through reconnects and from one attempt to the next.
+"""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 import httpx
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_json
 
 from gpudeck import limits
-from gpudeck.client.call import Call, many, nothing, one
 from gpudeck.errors import BadValue
-from gpudeck.wire.access import Caller, Health, Role, Token
-from gpudeck.wire.history import Sample, Timeline, UsageKey, UsageRow
-from gpudeck.wire.job import (
+from gpudeck.models.access import Caller, Health, Role, Token
+from gpudeck.models.history import Sample, Timeline, UsageKey, UsageRow
+from gpudeck.models.job import (
     ArrayStatus,
     ArraySubmitted,
     Attempt,
@@ -25,12 +33,58 @@ from gpudeck.wire.job import (
     Output,
     Timing,
 )
-from gpudeck.wire.preflight import Choices, Preflight, Why
-from gpudeck.wire.request import Action, JobRequest
-from gpudeck.wire.staging import Digests
-from gpudeck.wire.state import State
-from gpudeck.wire.stream import Outlooks
-from gpudeck.wire.worker import Worker
+from gpudeck.models.preflight import Choices, Preflight, Why
+from gpudeck.models.request import Action, JobRequest
+from gpudeck.models.staging import Digests
+from gpudeck.models.state import State
+from gpudeck.models.stream import Outlooks
+from gpudeck.models.worker import Worker
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    method: str
+    path: str
+    read: Callable[[httpx.Response], T]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    body: Any = None
+    content: bytes | Iterable[bytes] | AsyncIterable[bytes] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    wait_s: float = 0
+    """How long the broker may hold the request open on purpose."""
+    repeatable: bool = False
+    """Whether it may be sent again after a lost reply. A GET always may."""
+
+    def answer(self, response: httpx.Response) -> T:
+        # A response and its stream refer to each other, so a log's chunks would wait for the GC.
+        response.stream = httpx.ByteStream(b"")
+        return self.read(response)
+
+    def encoded(self) -> bytes | Iterable[bytes] | AsyncIterable[bytes] | None:
+        if isinstance(self.body, BaseModel):
+            return self.body.model_dump_json(exclude_unset=True).encode()
+        return self.content if self.body is None else to_json(self.body)
+
+
+def one(model: type[M]) -> Callable[[httpx.Response], M]:
+    return lambda response: model.model_validate_json(response.content)
+
+
+def many(model: type[M]) -> Callable[[httpx.Response], list[M]]:
+    return lambda response: _list_of(model).validate_json(response.content)
+
+
+def nothing(response: httpx.Response) -> None:
+    return None
+
+
+@cache
+def _list_of(model: type[M]) -> TypeAdapter[list[M]]:
+    return TypeAdapter(list[model])  # type: ignore[valid-type]
+
 
 When = datetime | str | None
 
@@ -335,3 +389,27 @@ def create_token(name: str, role: Role = "user", *, replace: bool = False) -> Ca
 
 def revoke_token(name: str) -> Call[None]:
     return Call("DELETE", f"/tokens/{_segment(name)}", nothing)
+
+
+# Short, so that a frozen broker or a dead link is noticed soon.
+POLL_S = 10.0
+
+
+@dataclass
+class LogCursor:
+    job_id: int
+    attempt: int | None
+    offset: int
+    done: bool = False
+
+    def next_call(self) -> Call[LogChunk]:
+        return read_log(self.job_id, attempt=self.attempt, offset=self.offset, wait_s=POLL_S)
+
+    def advance(self, chunk: LogChunk) -> bytes:
+        self.attempt, self.offset = chunk.attempt, chunk.offset + len(chunk.data)
+        if chunk.complete and (self.offset >= chunk.size or not chunk.data):
+            if chunk.attempt < chunk.latest_attempt:
+                self.attempt, self.offset = chunk.attempt + 1, 0
+            else:
+                self.done = chunk.state.is_final
+        return chunk.data

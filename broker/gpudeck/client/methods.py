@@ -8,8 +8,8 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from gpudeck.client import calls
-from gpudeck.client.call import Call
-from gpudeck.client.link import Link
+from gpudeck.client.calls import Call
+from gpudeck.client.transport import Link
 from gpudeck.connection import Connection
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.staging import StagedFile
+from gpudeck.models.staging import StagedFile
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import BinaryIO
 from gpudeck import limits
 from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError
+from gpudeck.models.staging import Manifest, StagedFile
+from gpudeck.models.validation import validated
 from gpudeck.staging.bundle import Bundle, reading_files
-from gpudeck.wire.problems import validated
-from gpudeck.wire.staging import Manifest, StagedFile
 
 Progress = Callable[[int, int], object]
 

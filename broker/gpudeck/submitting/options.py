@@ -1,16 +1,288 @@
-"""From typed options to the fields of a request, and back."""
+"""From typed options to the fields of a request, and back.
+
+Every option of a request as people type it. A new option needs one row here.
+
+The kinds of value that an option can have: how each is read from text and written back.
+
+The `gpudeck` command that asks for the same as a filled-in form.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import csv
+import io
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from gpudeck import units
 from gpudeck.errors import BadValue
-from gpudeck.submitting.table import OPTIONS, Option
+from gpudeck.refs import parse_ref
+from gpudeck.signals import parse_signal
+from gpudeck.submitting.shell import show_command
 
 if TYPE_CHECKING:
-    from gpudeck.wire.request import JobOptions, JobRequest
+    from gpudeck.models.request import JobOptions, JobRequest
+
+
+# No argument of a command can hold this character.
+_HIDDEN_COMMA = "\0"
+# A quoted value is one token, so that its brackets do not count.
+_AXIS_TOKEN = re.compile(r'(?:^|(?<=,)) *"(?:[^"]|"")*"|.', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`read` takes back exactly what `write` gives. Both deal in the words that follow a flag."""
+
+    metavar: str
+    read: Callable[[Sequence[str]], Any]
+    write: Callable[[Any], list[str]]
+    repeats: bool = False
+
+
+def _single(metavar: str, read: Callable[[str], Any], write: Callable[[Any], str] = str) -> Kind:
+    return Kind(metavar, lambda words: read(words[-1]), lambda value: [write(value)])
+
+
+def _listed(metavar: str, read: Callable[[str], Any]) -> Kind:
+    def read_all(words: Sequence[str]) -> list[Any]:
+        items = (item.strip() for word in words for item in word.split(","))
+        return [read(item) for item in items if item]
+
+    return Kind(metavar, read_all, lambda items: [",".join(map(str, items))], repeats=True)
+
+
+def text(metavar: str) -> Kind:
+    return _single(metavar, str)
+
+
+def _read_whole(typed: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,15}", typed.strip()):
+        raise BadValue(f"{typed!r} is not a whole number")
+    return int(typed)
+
+
+def _read_number(typed: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?|\.[0-9]+", typed.strip()):
+        raise BadValue(f"{typed!r} is not a number; write it like 4 or 0.5")
+    return float(typed)
+
+
+def _write_number(value: float) -> str:
+    return f"{value:.12f}".rstrip("0").removesuffix(".")
+
+
+def _write_size(gib: float | str) -> str:
+    if isinstance(gib, str):
+        return gib
+    short = units.format_size(gib)
+    return short if units.parse_size(short) == gib else f"{_write_number(gib)}G"
+
+
+def _read_vram(typed: str) -> float | str:
+    return "auto" if typed.strip().lower() == "auto" else units.parse_size(typed)
+
+
+def _write_duration(seconds: float) -> str:
+    short = units.format_duration(seconds)
+    return short if units.parse_duration(short) == seconds else f"{_write_number(seconds)}s"
+
+
+def _read_moment(typed: str) -> str:
+    return units.parse_moment(typed, time.time(), ahead=True).isoformat()
+
+
+def _write_moment(value: datetime | str) -> str:
+    moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+    return moment.astimezone().replace(tzinfo=None).isoformat(timespec="seconds")
+
+
+def _read_warning(typed: str) -> str:
+    """Check `USR1` or `USR1@90`. `read_options` moves the time to a field of its own."""
+    name, at, before = typed.partition("@")
+    return parse_signal(name) + (f"@{_write_number(units.parse_duration(before))}" if at else "")
+
+
+def _read_axis(typed: str) -> dict[str, Any]:
+    key, _, values = typed.partition("=")
+    text = io.StringIO(_hide_bracketed_commas(values), newline="")
+    try:
+        rows = list(csv.reader(text, skipinitialspace=True, strict=True))
+    except csv.Error:
+        rows = []
+    if not key.strip() or len(rows) != 1 or not rows[0]:
+        raise BadValue(
+            f"{typed!r} is not a key with values; write it like lr=0.1,0.01, "
+            'with a value that holds a comma in "quotes"'
+        )
+    return {"key": key.strip(), "values": [cell.replace(_HIDDEN_COMMA, ",") for cell in rows[0]]}
+
+
+def _hide_bracketed_commas(values: str) -> str:
+    """Keep `[64,64]` in one piece for the CSV reader. An unclosed bracket is ordinary text."""
+    tokens = _AXIS_TOKEN.findall(values)
+    commas_by_open_bracket: list[list[int]] = []
+    for place, token in enumerate(tokens):
+        if token in ("(", "[", "{"):
+            commas_by_open_bracket.append([])
+        elif commas_by_open_bracket and token in (")", "]", "}"):
+            for comma in commas_by_open_bracket.pop():
+                tokens[comma] = tokens[comma].replace(",", _HIDDEN_COMMA)
+        elif commas_by_open_bracket and "," in token:
+            commas_by_open_bracket[-1].append(place)
+    return "".join(tokens)
+
+
+def _write_axis(axis: dict[str, Any]) -> str:
+    def cell(value: str) -> str:
+        plain = re.fullmatch(r'[^\s,"()\[\]{}]+', value)
+        return value if plain else '"' + value.replace('"', '""') + '"'
+
+    return f"{axis['key']}={','.join(map(cell, axis['values']))}"
+
+
+SWITCH = Kind("", lambda words: words == ["yes"], lambda on: ["yes" if on else "no"])
+WHOLE = _single("N", _read_whole)
+NUMBER = _single("N", _read_number, _write_number)
+SIZE = _single("SIZE", units.parse_size, _write_size)
+VRAM = _single("SIZE", _read_vram, _write_size)
+DURATION = _single("TIME", units.parse_duration, _write_duration)
+MOMENT = _single("WHEN", _read_moment, _write_moment)
+WARNING = _single("SIGNAL[@TIME]", _read_warning)
+TAGS = _listed("TAG", str)
+CODES = _listed("CODES", _read_whole)
+JOBS = _listed("JOBS", lambda typed: str(parse_ref(typed)))
+SWEEP = Kind(
+    "KEY=A,B",
+    lambda words: [_read_axis(word) for word in words],
+    lambda axes: [_write_axis(axis) for axis in axes],
+    repeats=True,
+)
+
+
+@dataclass(frozen=True)
+class Option:
+    field: str
+    """Its place in a request, such as `gpus` or `requires.needs`."""
+    flag: str
+    label: str
+    help: str
+    kind: Kind
+    group: str
+    off_flag: str | None = None
+
+    @property
+    def is_switch(self) -> bool:
+        return self.kind is SWITCH
+
+    @property
+    def name(self) -> str:
+        return self.flag.removeprefix("--").replace("-", "_")
+
+
+# fmt: off
+_GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
+    "Resources": [
+        ("gpus", "--gpus", "GPUs", WHOLE, "Whole cards, all on one host."),
+        ("vram_gb", "--vram", "VRAM", VRAM,
+         "A share of one card, like 16G; with GPUs, each card's least size. "
+         "'auto' goes by earlier runs."),
+        ("exclusive", "--exclusive/--shared", "Exclusive", SWITCH,
+         "Keep other jobs off its cards, or let them on."),
+        ("cpus", "--cpus", "CPUs", NUMBER, "Cores to reserve; 1 unless given."),
+        ("ram_gb", "--ram", "RAM", SIZE, "Host memory to reserve, like 32G."),
+    ],
+    "Placement": [
+        ("host_pin", "--host", "Host", text("HOST"), "The one host that may run it."),
+        ("requires.needs", "--tag", "Tags", TAGS, "Tags that the host must have."),
+        ("requires.arch", "--arch", "Arch", text("ARCH"), "The host's processor, like x86_64."),
+        ("requires.os", "--os", "OS", text("OS"), "The host's operating system, like linux."),
+        ("spill_after_s", "--spill-after", "Spill after", DURATION,
+         "Let it go to Slurm if it would wait longer than this here."),
+        ("force", "--force", "Force", SWITCH, "Queue it though no known worker can run it."),
+    ],
+    "Labels": [
+        ("name", "--name", "Name", text("NAME"), "Shown in place of the command."),
+        ("project", "--project", "Project", text("NAME"),
+         "The project that it counts towards and takes defaults from."),
+        ("profile", "--profile", "Profile", text("NAME"), "Settings named in the broker's config."),
+    ],
+    "Order": [
+        ("priority_delta", "--priority", "Priority", WHOLE,
+         "Added to the project's priority; higher runs first."),
+        ("hold", "--hold/--no-hold", "Hold", SWITCH, "Keep it queued until it is released."),
+        ("not_before", "--not-before", "Not before", MOMENT,
+         "The earliest start, like 2h, 18:00 or 2031-05-01T18:00."),
+        ("depends_on", "--depends-on", "Depends on", JOBS,
+         "Start once these have completed: 7, 3-9 or A42."),
+        ("depends_on_any_exit", "--any-exit/--no-any-exit", "Any exit", SWITCH,
+         "Start once they have ended, however they ended."),
+        ("preemptible", "--preemptible/--no-preemptible", "Preemptible", SWITCH,
+         "A job of higher priority may stop it."),
+        ("requeue", "--requeue/--no-requeue", "Requeue", SWITCH,
+         "Queue it again after preemption; on unless turned off."),
+    ],
+    "Array": [
+        ("count", "--count", "Count", WHOLE, "This many jobs, with {i} replaced by 0, 1, 2..."),
+        ("sweep", "--sweep", "Sweep", SWEEP,
+         "A job for each value, with {KEY} replaced by it: lr=0.1,0.01."),
+        ("sweep_mode", "--sweep-mode", "Sweep mode", text("MODE"),
+         "'product' runs every combination; 'zip' pairs the values in order."),
+        ("max_parallel", "--max-parallel", "Max parallel", WHOLE, "The most that run at once."),
+        ("max_failures", "--max-failures", "Max failures", WHOLE,
+         "Hold the rest once this many have failed."),
+    ],
+    "Limits": [
+        ("max_wall_s", "--max-wall", "Max wall", DURATION, "Stop it after this long, like 1h30m."),
+        ("warn_signal", "--warn-signal", "Warn signal", WARNING,
+         "A signal to send before the time limit: USR1, or USR1@90 for 90 seconds before."),
+        ("warn_before_s", "--warn-before", "Warn before", DURATION,
+         "How long before the time limit that signal is sent; 60s unless given."),
+        ("idle_timeout_s", "--idle-timeout", "Idle timeout", DURATION,
+         "Stop it after this long without output."),
+        ("scheduling_timeout_s", "--scheduling-timeout", "Max wait", DURATION,
+         "Give up if it has not started after this long."),
+        ("checkpoint_grace_s", "--grace", "Grace", DURATION,
+         "From SIGTERM to SIGKILL in any stop; 30s unless given."),
+    ],
+    "Retries": [
+        ("max_retries", "--retries", "Retries", WHOLE, "How often to try again after a failure."),
+        ("max_timeout_retries", "--timeout-retries", "Wall retries", WHOLE,
+         "How often to queue the job again, with its checkpoint, after a stop at its time limit."),
+        ("retry_delay_s", "--retry-delay", "Retry delay", DURATION, "The pause before a retry."),
+        ("retry_on_oom", "--retry-on-oom/--no-retry-on-oom", "Retry on OOM", SWITCH,
+         "After CUDA runs out of memory, try again with more VRAM."),
+        ("requires.idempotent", "--idempotent/--no-idempotent", "Idempotent", SWITCH,
+         "Safe to run again elsewhere if its worker is given up."),
+        ("success_codes", "--success-codes", "Success codes", CODES,
+         "Exit codes that count as success; 0 unless given."),
+        ("retry_codes", "--retry-codes", "Retry codes", CODES,
+         "Retry only after these exit codes."),
+        ("fail_codes", "--fail-codes", "Fail codes", CODES,
+         "Never retry after these exit codes."),
+    ],
+    "Container and streams": [
+        ("image", "--image", "Image", text("IMAGE"), "Run it in this container image."),
+        ("stdin", "--stdin-file", "Stdin", text("PATH"), "A file on the worker to read as input."),
+        ("stdout", "--stdout", "Stdout", text("PATH"), "A file on the worker for its output."),
+        ("stderr", "--stderr", "Stderr", text("PATH"), "A file on the worker for its errors."),
+    ],
+}
+# fmt: on
+
+OPTIONS = tuple(
+    Option(
+        field, flags.partition("/")[0], label, help, kind, group, flags.partition("/")[2] or None
+    )
+    for group, rows in _GROUPS.items()
+    for field, flags, label, kind, help in rows
+)
+
 
 __all__ = ["OPTIONS", "Option", "build_request", "described", "read_options", "value_in"]
 
@@ -19,8 +291,8 @@ Given = str | Sequence[str] | bool | None
 
 def read_options(given: Mapping[str, Given]) -> dict[str, Any]:
     """Only what was given, so that defaults apply. Empty text is None, which resets a field."""
-    from gpudeck.wire.preflight import Problem
-    from gpudeck.wire.problems import refusal
+    from gpudeck.models.base import Problem
+    from gpudeck.models.validation import refusal
 
     fields: dict[str, Any] = {}
     problems = []
@@ -41,8 +313,8 @@ def read_options(given: Mapping[str, Given]) -> dict[str, Any]:
 
 
 def build_request(fields: Mapping[str, Any]) -> JobRequest:
-    from gpudeck.wire.problems import validated
-    from gpudeck.wire.request import JobRequest
+    from gpudeck.models.request import JobRequest
+    from gpudeck.models.validation import validated
 
     requires = {k: v for k, v in (fields.get("requires") or {}).items() if v is not None}
     return validated(JobRequest, {**fields, "requires": requires or None})
@@ -83,3 +355,31 @@ def _read(option: Option, typed: str | Sequence[str] | bool) -> Any:
 def _put(fields: dict[str, Any], field: str, value: Any) -> None:
     outer, _, inner = field.rpartition(".")
     (fields.setdefault(outer, {}) if outer else fields)[inner] = value
+
+
+_NOT_GIVEN = object()
+
+
+def equivalent_command(
+    fields: Mapping[str, Any], verb: Sequence[str] = ("submit",), extra: Sequence[str] = ()
+) -> str:
+    """`extra` has the flags for what the fields do not tell: folder, environment and files."""
+    words = ["gpudeck", *verb]
+    for option in OPTIONS:
+        if (value := value_in(fields, option.field, _NOT_GIVEN)) is not _NOT_GIVEN:
+            words += _words(option, value)
+    words += extra
+    return show_command([*words, "--", *fields["cmd"]] if fields.get("cmd") else words)
+
+
+def _words(option: Option, value: Any) -> list[str]:
+    if option.is_switch:
+        flag = option.flag if value else option.off_flag
+        return [flag] if flag and value is not None else []
+    texts = [""] if value is None else option.kind.write(value)
+    return [word for text in texts for word in flagged(option.flag, text)]
+
+
+def flagged(flag: str, value: str) -> list[str]:
+    """On its own, a value like `-x` would be read as a flag."""
+    return [f"{flag}={value}"] if value.startswith("-") else [flag, value]

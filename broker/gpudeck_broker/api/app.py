@@ -6,8 +6,8 @@ from typing import Any
 from litestar import Litestar
 from litestar.types import Message, Scope
 
+from gpudeck.models.access import VERSION_HEADER
 from gpudeck.version import __version__
-from gpudeck.wire.access import VERSION_HEADER
 from gpudeck_broker.api import openapi
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import EVERYONE, Routes

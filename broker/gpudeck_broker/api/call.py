@@ -11,10 +11,10 @@ from litestar.exceptions import InternalServerException
 
 from gpudeck import limits
 from gpudeck.errors import Refused
-from gpudeck.wire.access import USER_HEADER, Caller, Role
+from gpudeck.models.access import USER_HEADER, Caller, Role
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.receipts import Ticket
-from gpudeck_broker.service.stopwatch import Stopwatch
+from gpudeck_broker.service.idempotency import IdempotencyKey
+from gpudeck_broker.service.timings import Stopwatch
 
 AnyRequest = Request[Any, Any, Any]
 
@@ -46,11 +46,11 @@ class Call:
     def is_still_admitted(self) -> bool:
         return self._identify() == self._caller
 
-    def ticket(self) -> Ticket | None:
+    def idempotency_key(self) -> IdempotencyKey | None:
         if not (key := self._label("Idempotency-Key")):
             return None
         request = self.request.scope["path"].encode() + b" " + self.raw_body
-        return Ticket(self.caller.name, key, hashlib.sha256(request).hexdigest()[:32])
+        return IdempotencyKey(self.caller.name, key, hashlib.sha256(request).hexdigest()[:32])
 
     async def chunks(self) -> AsyncIterator[bytes]:
         try:

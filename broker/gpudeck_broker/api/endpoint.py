@@ -15,15 +15,15 @@ from pydantic import BaseModel
 
 from gpudeck import limits
 from gpudeck.errors import Refused
-from gpudeck.wire.access import Role
-from gpudeck.wire.agent import PROTOCOL, Sender
-from gpudeck.wire.problems import validated
+from gpudeck.models.access import Role
+from gpudeck.models.agent import PROTOCOL, Sender
+from gpudeck.models.validation import validated
 from gpudeck_broker.api import bodies
 from gpudeck_broker.api.call import AnyRequest, Call
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.sessions import check_protocol
-from gpudeck_broker.service.stopwatch import Stopwatch
-from gpudeck_broker.service.views.encoding import encode
+from gpudeck_broker.service.timings import Stopwatch
+from gpudeck_broker.service.views import encode
 
 Function = Callable[..., Awaitable[Any]]
 Roles = tuple[Role, ...]

@@ -10,6 +10,7 @@ from gpudeck import limits
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck_broker.api.call import AnyRequest
 from gpudeck_broker.api.endpoint import json_response
+from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ def answer_failure(request: AnyRequest, error: Exception) -> Response[Any]:
 def _explain(request: AnyRequest, error: Exception) -> tuple[int, str]:
     if isinstance(error, Refused):
         return error.status, str(error)
+    if isinstance(error, NotFound):
+        return 404, str(error)
+    if isinstance(error, Conflict):
+        return 409, str(error)
     if isinstance(error, Unreachable | StoreUnavailable):
         return 503, str(error)
     if isinstance(error, GpudeckError):

@@ -8,8 +8,8 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from gpudeck import limits
+from gpudeck.models.base import Failure
 from gpudeck.version import __version__
-from gpudeck.wire.preflight import Failure
 from gpudeck_broker.api.endpoint import JSON, Endpoint
 from gpudeck_broker.api.streams import BYTES
 

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from gpudeck import limits
 from gpudeck.errors import BadValue, did_you_mean
+from gpudeck.models.base import Message
+from gpudeck.models.history import UsageKey
+from gpudeck.models.staging import RelativePath
+from gpudeck.models.state import State
 from gpudeck.units import parse_moment
-from gpudeck.wire.base import Message
-from gpudeck.wire.history import UsageKey
-from gpudeck.wire.staging import RelativePath
-from gpudeck.wire.state import State
 
 
 def _read_moment(text: str) -> float:

@@ -11,7 +11,7 @@ import uvicorn
 
 from gpudeck.errors import GpudeckError
 from gpudeck_broker.api.app import create_app
-from gpudeck_broker.service import chores
+from gpudeck_broker.service import maintenance
 from gpudeck_broker.service.broker import Broker
 
 _BACKLOG = 4096
@@ -59,12 +59,12 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve_on(self, listener: socket.socket, ready: Callable[[], None]) -> None:
-        async with chores.running(self._broker):
+        async with maintenance.running(self._broker):
             ready()
             await self.serve([listener, *(listener.dup() for _ in range(_DOORS - 1))])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await chores.stop(self._broker)
+        await maintenance.stop(self._broker)
         await super().shutdown(sockets)
 
 

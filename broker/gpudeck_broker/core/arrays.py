@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from gpudeck.submitting.placeholders import fill_text, keys_in
+from gpudeck.models.request import JobRequest
+from gpudeck.submitting.placeholders import Slot, fill_text, keys_in, parse_template
 from gpudeck.submitting.shell import shell_line_index
-from gpudeck.submitting.shell_template import Slot, parse_template
-from gpudeck.wire.request import JobRequest
 from gpudeck_broker.core.model import Spec
 
 _PLAIN_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")

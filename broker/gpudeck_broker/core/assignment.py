@@ -1,7 +1,7 @@
 """What an agent is told to run: a job's request, resolved for one attempt."""
 
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.request import JobRequest
+from gpudeck.models.agent import Assignment
+from gpudeck.models.request import JobRequest
 from gpudeck_broker.core.arrays import Member
 from gpudeck_broker.core.model import Attempt, Job, Spec
 
@@ -32,7 +32,7 @@ def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
         rlimits=request.rlimits,
         nice=request.nice,
         snapshot_root=request.snapshot_root if request.snapshot else None,
-        claim=attempt.claim,
+        claim=attempt.task.claim,
         grace_s=request.checkpoint_grace_s,
         max_wall_s=request.max_wall_s,
         warn_signal=request.warn_signal,

@@ -1,17 +1,125 @@
-"""Everything that the broker holds in memory, and the record of what has changed in it."""
+"""Everything that the broker holds in memory, and the record of what has changed in it.
+
+What passes between memory and the database.
+
+The indexes of queued jobs that wait for something other than room.
+"""
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from gpudeck.wire.state import Ending, State
-from gpudeck_broker.core.changes import Changes, Stored
-from gpudeck_broker.core.estimate import Estimator
-from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Worker
-from gpudeck_broker.core.scheduling import Policy, Scheduler
-from gpudeck_broker.core.suspects import Suspects
-from gpudeck_broker.core.waiting import Waiting
+from gpudeck.models.state import Ending, State
+from gpudeck_broker.core.estimator import Estimator
+from gpudeck_broker.core.host_health import HostHealth
+from gpudeck_broker.core.model import (
+    Array,
+    Attempt,
+    Blocked,
+    Event,
+    Job,
+    Receipt,
+    Spec,
+    Token,
+    Worker,
+)
+from gpudeck_broker.core.scheduler import Policy, Scheduler
+
+
+@dataclass
+class Changes:
+    """One transaction. While it is being committed, only readings change in what it names."""
+
+    specs: list[Spec] = field(default_factory=list)
+    new_jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    """Changed jobs that are not in `new_jobs`."""
+    new_attempts: dict[str, Attempt] = field(default_factory=dict)
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    workers: dict[str, Worker | None] = field(default_factory=dict)
+    """None deletes."""
+    tokens: dict[str, Token | None] = field(default_factory=dict)
+    receipts: list[Receipt] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    """Already numbered."""
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+@dataclass
+class StoredState:
+    """What a broker starts from. A job or spec that appears twice is the same object."""
+
+    next_job_id: int = 1
+    next_spec_id: int = 1
+    next_event_id: int = 1
+    jobs: list[Job] = field(default_factory=list)
+    """Every live job, by id."""
+    open_attempts: list[Attempt] = field(default_factory=list)
+    """Those with no `finished_at`, given up or not."""
+    recent_attempts: list[Attempt] = field(default_factory=list)
+    """The last 5,000 to end, oldest first, for estimates and fair share."""
+    recent_jobs: list[Job] = field(default_factory=list)
+    """The last 500 to end, oldest first."""
+    arrays: list[Array] = field(default_factory=list)
+    """Those of `jobs` and `recent_jobs`."""
+    workers: list[Worker] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    state_counts: Counter[State] = field(default_factory=Counter)
+    """Of every job that has not been pruned, live or ended."""
+
+
+Parent = tuple[str, int]
+"""("job", 7) or ("array", 42)."""
+
+
+@dataclass(eq=False)
+class Gate:
+    """The unfinished parents that the jobs of one spec share."""
+
+    spec_id: int
+    any_exit: bool
+    parents: set[int]
+    arrays: set[int]
+    jobs: dict[int, Job] = field(default_factory=dict)
+
+    def awaited(self) -> list[Parent]:
+        return [("job", n) for n in self.parents] + [("array", n) for n in self.arrays]
+
+
+@dataclass
+class Waiting:
+    blocked: dict[int, Blocked] = field(default_factory=dict)
+    gates: dict[int, Gate] = field(default_factory=dict)
+    gates_on: dict[Parent, dict[int, Gate]] = field(default_factory=dict)
+    alarms: list[tuple[float, int]] = field(default_factory=list)
+    """A heap of times at which to look at a job again. An entry may be out of date."""
+    spillable: dict[int, Job] = field(default_factory=dict)
+    retrying: dict[int, dict[int, Job]] = field(default_factory=dict)
+    """For each array with `max_failures`, the members that have failed and wait for a retry."""
+
+    def waiting_for(self, parent: Job) -> dict[int, Job]:
+        """By id, the jobs that wait for it or for its array."""
+        keys = ("job", parent.id), ("array", parent.array_id or 0)
+        gates = (gate for key in keys for gate in self.gates_on.get(key, {}).values())
+        return {job_id: job for gate in gates for job_id, job in gate.jobs.items()}
+
+    def add_gate(self, gate: Gate) -> None:
+        self.gates[gate.spec_id] = gate
+        for key in gate.awaited():
+            self.gates_on.setdefault(key, {})[gate.spec_id] = gate
+
+    def drop_gate(self, gate: Gate) -> None:
+        self.gates.pop(gate.spec_id, None)
+        for key in gate.awaited():
+            if gates := self.gates_on.get(key):
+                gates.pop(gate.spec_id, None)
+                if not gates:
+                    del self.gates_on[key]
+
 
 RECENT_JOBS = 500
 RECENT_ATTEMPTS = 5000
@@ -21,7 +129,7 @@ RECEIPTS = 200_000
 class Cluster:
     """Data only. The rules that change it are the functions in the modules beside this one."""
 
-    def __init__(self, stored: Stored, now: float, nonce: Callable[[], str]) -> None:
+    def __init__(self, stored: StoredState, now: float, nonce: Callable[[], str]) -> None:
         self.now = now
         self.nonce = nonce
         self.next_job_id = stored.next_job_id
@@ -41,7 +149,7 @@ class Cluster:
         self.receipts: dict[tuple[str, str], Receipt] = {}
 
         self.waiting = Waiting()
-        self.suspects = Suspects()
+        self.host_health = HostHealth()
         self.estimator = Estimator()
         self.scheduler = Scheduler(self.workers, self.estimator, Policy())
         self.policy = Policy()

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gpudeck.wire.agent import ProbeResult
-from gpudeck.wire.preflight import Offer, Problem
-from gpudeck_broker.core.model import Job, Spec
-from gpudeck_broker.core.parents import Parents
-from gpudeck_broker.core.shape import Shape, request_shape
+from gpudeck.models.agent import ProbeResult
+from gpudeck.models.base import Offer, Problem
+from gpudeck_broker.core.dependencies import Parents
+from gpudeck_broker.core.model import Job, Shape, Spec
+from gpudeck_broker.core.shape import request_shape
 
 
 @dataclass

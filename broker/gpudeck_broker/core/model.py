@@ -9,17 +9,43 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpudeck.wire.access import Role
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import AttemptUsage, HostFacts, HostReading
-from gpudeck.wire.request import JobRequest
-from gpudeck.wire.state import LIVE_STATES, State
-from gpudeck.wire.worker import WorkerState
+from gpudeck.models.access import Role
+from gpudeck.models.agent import Claim
+from gpudeck.models.request import JobRequest
+from gpudeck.models.state import LIVE_STATES, State
+from gpudeck.models.worker import AttemptUsage, HostFacts, HostReading, WorkerState
+from gpudeck_broker.core.estimator import Traits
 
 StopReason = Literal["cancelled", "preempted", "superseded"]
 
-LATE_TIMINGS = "late_timings"
-"""The key in a spec's memo for stages that end after it is stored; its attempts keep them."""
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    gpus: int = 0
+    exclusive: bool = False
+    vram_gb: float = 0
+    """On each card: the share to reserve or, if `exclusive`, the card's least size."""
+    cpus: float = 1
+    ram_gb: float = 0
+    host: str | None = None
+    tags: frozenset[str] = frozenset()
+    arch: str | None = None
+    os: str | None = None
+    container: bool = False
+    lacking: frozenset[str] = frozenset()
+    spilled: bool = False
+    """It may go to a Slurm partition without being pinned to it."""
+
+
+@dataclass(slots=True)
+class DerivedValues:
+    """What is worked out from a spec once, for all the jobs that share it. None is stored."""
+
+    shape: Shape | None = None
+    traits: Traits | None = None
+    kind: str | None = None
+    late_timings_ms: dict[str, float] | None = None
+    """The stages of the submit that ended after the spec was stored. Its attempts keep them."""
 
 
 @dataclass(eq=False)
@@ -47,8 +73,9 @@ class Spec:
     """It was accepted when every `{key}` was replaced as plain text, and keeps that meaning."""
     timings: list[dict[str, Any]] = field(default_factory=list)
 
-    memo: dict[str, Any] = field(default_factory=dict, repr=False)
-    """Values derived from the fields above, worked out once for all members."""
+    derived: DerivedValues = field(
+        default_factory=DerivedValues, init=False, repr=False, compare=False
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,22 +147,36 @@ class Job:
 
 
 @dataclass(eq=False, slots=True)
+class Task:
+    """The part of an attempt that runs on one host: its allocation, its process and its log.
+
+    Every attempt has exactly one, of rank 0, which is stored in the attempt's row.
+    """
+
+    host: str
+    claim: Claim
+    card_model: str | None = None
+    gpu_share: float = 0
+    """How many cards the task counts as; a share is its part of one."""
+    vram_reserved_gb: float = 0
+    """Over all its cards; a whole card counts with its size."""
+    pid: int | None = None
+    log_size: int = 0
+    """Set at the end; until then the file's size tells."""
+    log_pruned: bool = False
+    rank: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Attempt:
     key: str
     job: Job
     number: int
-    host: str
-    claim: Claim
+    task: Task
     assigned_at: float
     waited_s: float = 0
-    card_model: str | None = None
-    gpu_share: float = 0
-    """How many cards it counts as; a share is its part of one."""
-    vram_reserved_gb: float = 0
-    """Over all its cards; a whole card counts with its size."""
     accepted: bool = False
     """Its agent has reported it."""
-    pid: int | None = None
     started_at: float | None = None
     stop: StopReason | None = None
     given_up: bool = False
@@ -149,9 +190,6 @@ class Attempt:
     peak_vram_gb: float | None = None
     peak_ram_gb: float | None = None
     mean_gpu_percent: float | None = None
-    log_size: int = 0
-    """Set at the end; until then the file's size tells."""
-    log_pruned: bool = False
     timings_ms: dict[str, float] = field(default_factory=dict)
 
     offered: bool = True
@@ -181,11 +219,11 @@ class Worker:
 
     state: WorkerState = "stale"
     attempts: dict[str, Attempt] = field(default_factory=dict)
-    strangers: dict[str, Claim] = field(default_factory=dict)
+    unknown_attempts: dict[str, Claim] = field(default_factory=dict)
     """Attempts that its agent holds and this database never made."""
     unaccounted: bool = False
     """It has joined with attempts unknown to us, and has yet to report what they hold."""
-    doubted: bool = False
+    is_suspect: bool = False
     """Its last few jobs failed at once, so other hosts are preferred."""
     warnings: dict[str, str] = field(default_factory=dict)
 
@@ -242,3 +280,13 @@ class Receipt:
     first_job_id: int
     at: float
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RunOutcome:
+    state: State
+    reason: str | None = None
+    detail: str | None = None
+    cause_id: int | None = None
+    cause: str | None = None
+    """How the job that `cause_id` names ended, for those further down the chain."""

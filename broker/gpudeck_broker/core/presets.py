@@ -1,4 +1,7 @@
-"""Projects and profiles: the settings in config.toml that lie under a request."""
+"""Projects and profiles: the settings in config.toml that lie under a request.
+
+A request as others may see it. Every answer that shows one starts here.
+"""
 
 import fnmatch
 import posixpath
@@ -8,9 +11,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from gpudeck.errors import did_you_mean
-from gpudeck.wire.base import Typed
-from gpudeck.wire.preflight import Offer, Problem
-from gpudeck.wire.request import JobOptions, JobRequest, Requires
+from gpudeck.models.base import Offer, Problem, StrictModel
+from gpudeck.models.request import MASK, JobOptions, JobRequest, Requires
 
 RETRIES_FOR_RETRY_CODES = 3
 
@@ -20,7 +22,7 @@ _ONLY_IN_A_REQUEST = {
 }
 
 
-class Defaults(JobOptions, Typed):
+class Defaults(JobOptions, StrictModel):
     cmd: list[str] = []
 
     @model_validator(mode="after")
@@ -34,7 +36,7 @@ class Profile(Defaults):
     commands: list[str] = Field([], description="Glob patterns; a match suggests the profile.")
 
 
-class Project(Typed):
+class Project(StrictModel):
     priority: int = Field(0, ge=-1000, le=1000)
     folders: list[str] = []
     max_gpus: int | None = Field(None, ge=0)
@@ -145,3 +147,13 @@ def _drop_cards(values: dict[str, Any], sources: dict[str, str]) -> None:
         del values[name], sources[name]
     if "requires" in values:
         values["requires"] = values["requires"].model_copy(update={"gpu": None})
+
+
+_FIELDS = set(JobOptions.model_fields) - {"env", "files", "sweep"}
+
+
+def shown_request(request: JobRequest) -> dict[str, Any]:
+    """A sweep's values are left out, as there may be 100,000."""
+    shown = request.model_dump(mode="json", include=_FIELDS)
+    masked = {"env": dict.fromkeys(request.env, MASK), "files": dict.fromkeys(request.files, MASK)}
+    return shown | masked | {"sweep": []}

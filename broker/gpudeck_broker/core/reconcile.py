@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Mapping
 
-from gpudeck.wire.agent import AttemptReport, End, Orders, Report, Stop
-from gpudeck.wire.state import Ending
-from gpudeck_broker.core import attempts
+from gpudeck.models.agent import AttemptReport, End, Orders, Report, Stop
+from gpudeck.models.state import Ending
+from gpudeck_broker.core import lifecycle
 from gpudeck_broker.core.assignment import build_assignment
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Worker
+from gpudeck_broker.core.model import Attempt, Worker
 
 
 def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
     """Keys that only the database can tell about."""
-    known = (worker.attempts, cluster.closed_keys, worker.strangers)
+    known = (worker.attempts, cluster.closed_keys, worker.unknown_attempts)
     keys = (held.key for held in report.attempts if not (held.end and held.key in report.ignoring))
     return [key for key in keys if not any(key in place for place in known)]
 
@@ -27,19 +27,23 @@ def has_news(worker: Worker, report: Report) -> bool:
                 return True
         elif _tells_more(attempt, item):
             return True
-    gone = (key not in held or held[key].end for key in worker.strangers)
+    gone = (key not in held or held[key].end for key in worker.unknown_attempts)
     return worker.unaccounted or any(gone)
 
 
 def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
     """Brings back into memory what the database knows of `unfamiliar` keys."""
     for key, attempt in found.items():
-        if key in cluster.attempts or key in cluster.closed_keys or attempt.host != worker.host:
+        if (
+            key in cluster.attempts
+            or key in cluster.closed_keys
+            or attempt.task.host != worker.host
+        ):
             continue
         if attempt.reason == Ending.WORKER_GIVEN_UP:
             attempt.job = cluster.find(attempt.job.id) or attempt.job
             attempt.finished_at = None
-            attempts.attach(cluster, attempt)
+            lifecycle.attach(cluster, attempt)
             cluster.touch_attempt(attempt)
         else:
             cluster.closed_keys[key] = None
@@ -52,16 +56,16 @@ def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
             _update(cluster, attempt, item)
         elif attempt.accepted:
             detail = f"The agent on {worker.host} no longer has its folder."
-            attempts.end_attempt(cluster, attempt, End(reason=Ending.ATTEMPT_LOST, detail=detail))
-    strangers = {
+            lifecycle.end_attempt(cluster, attempt, End(reason=Ending.ATTEMPT_LOST, detail=detail))
+    unknown_attempts = {
         key: item.claim
         for key, item in held.items()
         if not item.end and key not in worker.attempts and key not in cluster.closed_keys
     }
-    if worker.unaccounted or strangers.keys() != worker.strangers.keys():
-        if new := sorted(strangers.keys() - worker.strangers.keys()):
+    if worker.unaccounted or unknown_attempts.keys() != worker.unknown_attempts.keys():
+        if new := sorted(unknown_attempts.keys() - worker.unknown_attempts.keys()):
             cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new)
-        worker.strangers, worker.unaccounted = strangers, False
+        worker.unknown_attempts, worker.unaccounted = unknown_attempts, False
         cluster.touch_worker(worker)
 
 
@@ -113,13 +117,13 @@ def _just_started(attempt: Attempt, item: AttemptReport) -> bool:
 
 
 def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
-    attempt.timings_ms = item.timings_ms | attempt.job.spec.memo.get(LATE_TIMINGS, {})
+    attempt.timings_ms = item.timings_ms | (attempt.job.spec.derived.late_timings_ms or {})
     attempt.accepts = frozenset(item.accepts)
     if not attempt.accepted:
         attempt.accepted = attempt.offered = True
         cluster.touch_attempt(attempt)
     if _just_started(attempt, item):
-        attempts.mark_started(cluster, attempt, item.started_ago_s or 0, item.pid)
+        lifecycle.mark_started(cluster, attempt, item.started_ago_s or 0, item.pid)
         cluster.scheduler.running(attempt)
     if item.end:
-        attempts.end_attempt(cluster, attempt, item.end)
+        lifecycle.end_attempt(cluster, attempt, item.end)

@@ -1,29 +1,11 @@
 """What a job needs from a host. Jobs of one shape fit, or fail to fit, alike."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from gpudeck.commands import command_kind
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core.estimate import Traits
-from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, Spec
-
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    gpus: int = 0
-    exclusive: bool = False
-    vram_gb: float = 0
-    """On each card: the share to reserve or, if `exclusive`, the card's least size."""
-    cpus: float = 1
-    ram_gb: float = 0
-    host: str | None = None
-    tags: frozenset[str] = frozenset()
-    arch: str | None = None
-    os: str | None = None
-    container: bool = False
-    lacking: frozenset[str] = frozenset()
-    spilled: bool = False
-    """It may go to a Slurm partition without being pinned to it."""
+from gpudeck.command_parsing import command_kind
+from gpudeck.models.request import JobRequest
+from gpudeck_broker.core.estimator import Traits
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, Shape, Spec
 
 
 def cards_asked(request: JobRequest) -> tuple[int, bool]:
@@ -69,9 +51,9 @@ def shape_of(job: Job) -> Shape:
 def traits_of(job: Job) -> Traits:
     """What the estimator knows a job by, before it has a card."""
     spec = job.spec
-    if "traits" not in spec.memo:
+    if spec.derived.traits is None:
         request = spec.request
-        spec.memo["traits"] = Traits(
+        spec.derived.traits = Traits(
             owner=spec.owner,
             cmd=tuple(request.cmd),
             name=request.name,
@@ -82,21 +64,19 @@ def traits_of(job: Job) -> Traits:
             limit_s=request.max_wall_s,
             array_id=job.array_id,
         )
-    traits: Traits = spec.memo["traits"]
-    return traits
+    return spec.derived.traits
 
 
 def kind_of(spec: Spec) -> str:
-    if "kind" not in spec.memo:
-        spec.memo["kind"] = command_kind(spec.request.cmd)
-    return str(spec.memo["kind"])
+    if spec.derived.kind is None:
+        spec.derived.kind = command_kind(spec.request.cmd)
+    return spec.derived.kind
 
 
 def _spec_shape(spec: Spec) -> Shape:
-    if "shape" not in spec.memo:
-        spec.memo["shape"] = replace(request_shape(spec.request), lacking=spec.lacking)
-    shape: Shape = spec.memo["shape"]
-    return shape
+    if spec.derived.shape is None:
+        spec.derived.shape = replace(request_shape(spec.request), lacking=spec.lacking)
+    return spec.derived.shape
 
 
 def _unless_any(value: str) -> str | None:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from itertools import islice
 
+from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration
-from gpudeck.wire.state import Ending, State
-from gpudeck_broker.core import readiness
+from gpudeck_broker.core import dependencies
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.ending import Fate, emit_each, finish
-from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.outlook import wait_reason
-from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.core.eta import wait_reason
+from gpudeck_broker.core.lifecycle import emit_each, finish
+from gpudeck_broker.core.model import Job, RunOutcome
+from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.core.shape import shape_of
 
 SPILL_CHECKS_PER_TICK = 500
@@ -18,12 +18,14 @@ SPILL_CHECKS_PER_TICK = 500
 
 def pass_time(cluster: Cluster) -> None:
     by_detail: dict[str, list[Job]] = {}
-    for job in readiness.ring_alarms(cluster):
+    for job in dependencies.ring_alarms(cluster):
         waited = format_duration(job.spec.request.scheduling_timeout_s)
         detail = f"It did not start within {waited}: {wait_reason(cluster, job)}."
         by_detail.setdefault(detail, []).append(job)
     for detail, jobs in by_detail.items():
-        finish(cluster, jobs, Fate(State.SCHEDULING_TIMEOUT, Ending.SCHEDULING_TIMEOUT, detail))
+        finish(
+            cluster, jobs, RunOutcome(State.SCHEDULING_TIMEOUT, Ending.SCHEDULING_TIMEOUT, detail)
+        )
 
 
 def spill(cluster: Cluster, forecast: Forecast | None) -> None:
@@ -36,11 +38,11 @@ def spill(cluster: Cluster, forecast: Forecast | None) -> None:
         spillable[job.id] = spillable.pop(job.id)
     starts = {job: forecast.soonest_start_at(job) for job in turn} if forecast else {}
     jobs = [job for job in turn if should_spill(cluster, job, starts.get(job))]
-    readiness.withdraw(cluster, jobs)
+    dependencies.withdraw(cluster, jobs)
     for job in jobs:
         job.adjustments = replace(job.adjustments, spilled=True)
         cluster.touch(job)
-    readiness.admit(cluster, jobs)
+    dependencies.admit(cluster, jobs)
     emit_each(cluster, "job_spilled", jobs)
 
 

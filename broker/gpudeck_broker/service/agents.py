@@ -6,14 +6,14 @@ from collections.abc import Callable
 from zlib import crc32
 
 from gpudeck.errors import Refused
+from gpudeck.models.access import Caller
+from gpudeck.models.agent import Heartbeat, Orders, Report, Welcome
 from gpudeck.units import GIB
 from gpudeck.version import __version__
-from gpudeck.wire.access import Caller
-from gpudeck.wire.agent import Heartbeat, Orders, Report, Welcome
-from gpudeck_broker.core import readings, reconcile, workers
+from gpudeck_broker.core import reconcile, workers
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Worker
-from gpudeck_broker.service.access import check_host
+from gpudeck_broker.service.auth import check_host
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.sessions import Session
 
@@ -57,7 +57,7 @@ async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bo
     if report.serial < session.serial:
         return Orders()
     session.serial, session.is_listening = report.serial, is_listening
-    broker.bells.ring(("host", report.host))  # releases the request before this one
+    broker.wakeups.wake(("host", report.host))  # releases the request before this one
     try:
         short = await _hear(broker, session, report)
         return await _await_orders(broker, session, report, short)
@@ -69,7 +69,7 @@ async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bo
 async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data: bytes) -> int:
     cluster = broker.writer.peek()
     if attempt := cluster.attempts.get(key):
-        check_host(caller, attempt.host)
+        check_host(caller, attempt.task.host)
         return await broker.logs.append(attempt, offset, data)
     if key in cluster.closed_keys:
         return await asyncio.to_thread(broker.logs.files.size, key)
@@ -77,16 +77,16 @@ async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data
 
 
 async def _take_readings(broker: Broker, cluster: Cluster, worker: Worker, beat: Heartbeat) -> None:
-    if readings.take_readings(cluster, worker, beat) and cluster.jobs:
+    if workers.take_readings(cluster, worker, beat) and cluster.jobs:
         broker.writer.want_pass()
     broker.telemetry.record(worker, beat, cluster.now)
     broker.stream.worker_changed(worker.host)
-    if not broker.writer.fault and readings.new_flags(worker):
+    if not broker.writer.fault and workers.new_flags(worker):
         await broker.writer.write(_for(beat.host, _flag))
 
 
 def _flag(cluster: Cluster, worker: Worker) -> None:
-    readings.flag(cluster, readings.new_flags(worker))
+    workers.flag(cluster, workers.new_flags(worker))
 
 
 def _for(host: str, change: Callable[[Cluster, Worker], None]) -> Callable[[Cluster], None]:
@@ -142,4 +142,4 @@ async def _await_orders(
         orders.signals = broker.signals.take(report.host)
         if any(vars(orders).values()) or (left_s := deadline - time.monotonic()) <= 0:
             return orders
-        await broker.bells.wait(left_s, ("host", report.host))
+        await broker.wakeups.wait(left_s, ("host", report.host))

@@ -6,9 +6,8 @@ import time
 from contextlib import suppress
 
 from gpudeck.errors import Unreachable
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
 
 log = logging.getLogger(__name__)

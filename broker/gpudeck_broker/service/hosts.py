@@ -5,17 +5,17 @@ from collections.abc import AsyncIterator
 from msgspec import Raw
 
 from gpudeck.errors import Refused
-from gpudeck.wire.access import Caller
-from gpudeck.wire.agent import Probe
-from gpudeck.wire.preflight import Choices
-from gpudeck.wire.worker import Adopt, Drain
-from gpudeck_broker.core import adoption, workers
+from gpudeck.models.access import Caller
+from gpudeck.models.agent import Probe
+from gpudeck.models.preflight import Choices
+from gpudeck.models.worker import Adopt, Drain
+from gpudeck_broker.core import submission, workers
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.service.access import check_owner
+from gpudeck_broker.service.auth import check_owner
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.views.encoding import View
+from gpudeck_broker.service.views import View
 
 _PROBE_PATIENCE_S = 8
 
@@ -61,7 +61,7 @@ async def adopt(broker: Broker, caller: Caller, wish: Adopt) -> View:
     process = answer.process
     if answer.refusal or process is None:
         raise Refused(answer.refusal or f"{wish.host} has no process {wish.pid}.")
-    job = await broker.writer.write(lambda c: adoption.adopt(c, wish, process, caller.name))
+    job = await broker.writer.write(lambda c: submission.adopt(c, wish, process, caller.name))
     return show_job(broker, await broker.records.job(job.id))
 
 
@@ -74,7 +74,9 @@ async def fetch(
     if not checkpoint and (cwd := job.spec.request.cwd):
         hint = " --checkpoint fetches its checkpoint." if job.adjustments.checkpoint_dir else ""
         raise Refused(f"Job {job_id} has no private folder; what it wrote is in {cwd}.{hint}", 409)
-    hosts = [attempt.host for attempt in await broker.records.attempts(job) if attempt.accepted]
+    hosts = [
+        attempt.task.host for attempt in await broker.records.attempts(job) if attempt.accepted
+    ]
     host = job.adjustments.resume_on or (hosts[-1] if hosts else None)
     if host is None:
         raise Refused(f"Job {job_id} has not run, so it has written nothing.", 409)

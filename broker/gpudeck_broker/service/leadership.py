@@ -7,7 +7,7 @@ import os
 from gpudeck.errors import GpudeckError
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.recovery import recover
-from gpudeck_broker.service.receipts import RECEIPTS_KEPT_S
+from gpudeck_broker.service.idempotency import RECEIPTS_KEPT_S
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.service.writer import STARTING, Writer
 from gpudeck_broker.store import StoreUnavailable
@@ -114,7 +114,7 @@ def _carry_over(old: Cluster, new: Cluster) -> None:
     for host, worker in new.workers.items():
         if (was := old.workers.get(host)) and was.agent_id == worker.agent_id:
             worker.state, worker.last_heartbeat = was.state, was.last_heartbeat
-            worker.reading, worker.strangers = was.reading, was.strangers
+            worker.reading, worker.unknown_attempts = was.reading, was.unknown_attempts
             worker.unaccounted = was.unaccounted
 
 

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gpudeck.drawn import last_lines
+from gpudeck.ansi import last_lines
 from gpudeck.errors import Refused, Unreachable
 from gpudeck.limits import MIB
-from gpudeck.wire.agent import End
-from gpudeck.wire.job import LogChunk, Output
-from gpudeck.wire.state import State
+from gpudeck.models.agent import End
+from gpudeck.models.job import LogChunk, Output
+from gpudeck.models.state import State
 from gpudeck_broker.core.model import Attempt
-from gpudeck_broker.service.bells import Bells
 from gpudeck_broker.service.records import Records
+from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.store import LogFiles, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class Place:
 
 
 class Logs:
-    def __init__(self, files: LogFiles, records: Records, bells: Bells) -> None:
+    def __init__(self, files: LogFiles, records: Records, wakeups: Wakeups) -> None:
         self.files = files
         self.fault: str | None = None
-        self._records, self._bells = records, bells
+        self._records, self._wakeups = records, wakeups
 
     async def append(self, attempt: Attempt, offset: int, data: bytes) -> int:
         try:
@@ -49,7 +49,7 @@ class Logs:
         except StoreUnavailable as error:
             self._note(str(error))
             raise
-        self._bells.ring(("log", attempt.job.id))
+        self._wakeups.wake(("log", attempt.job.id))
         return size
 
     async def seal(self, ends: Sequence[tuple[str, End]]) -> dict[str, int | None]:
@@ -81,7 +81,7 @@ class Logs:
             number = max(0, latest - (state is State.QUEUED))
         complete = number < latest or state.is_final
         attempt = await self._records.attempt(job, number)
-        key, pruned = (attempt.key, attempt.log_pruned) if attempt else (None, False)
+        key, pruned = (attempt.key, attempt.task.log_pruned) if attempt else (None, False)
         return Place(key, number, complete, pruned, latest, state)
 
     async def chunk(
@@ -91,7 +91,7 @@ class Logs:
         deadline = time.monotonic() + wait_s
         while True:
             left_s = deadline - time.monotonic()
-            with self._bells.listening(left_s, ("log", job_id), ("job", job_id)) as rung:
+            with self._wakeups.listening(left_s, ("log", job_id), ("job", job_id)) as rung:
                 place = await self.locate(job_id, number)
                 chunk = await self.read(place, offset, limit)
                 if chunk.data or place.complete or left_s <= 0:

@@ -8,12 +8,11 @@ from prometheus_client import Counter as Total
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpudeck.models.state import State
 from gpudeck.units import GIB
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Attempt
-from gpudeck_broker.core.scheduling import card_budgets
+from gpudeck_broker.core.scheduler import card_budgets
 from gpudeck_broker.service.timings import start_laps
 from gpudeck_broker.service.writer import Writer
 

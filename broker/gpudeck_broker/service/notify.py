@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck.errors import needs_extra
+from gpudeck.models.state import State
 from gpudeck.units import format_duration, plural
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Event, Job
 from gpudeck_broker.service.settings import Config, Occasion, Target
 

@@ -1,27 +1,48 @@
-"""Answers about jobs and arrays."""
+"""Answers about jobs and arrays.
+
+A job's log and its end as server-sent events, which carry lines of text and not bytes.
+
+The attempts of a period as bars, and those that the forecast expects.
+"""
 
 import asyncio
+import codecs
 import heapq
+import json
+import re
+import shlex
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import islice
 
 from msgspec import Raw
 
 from gpudeck import limits
-from gpudeck.wire.preflight import Why
-from gpudeck.wire.state import State
+from gpudeck.client.calls import LogCursor
+from gpudeck.limits import KIB
+from gpudeck.models.preflight import Why
+from gpudeck.models.state import State, wait_code
+from gpudeck_broker.core.arrays import Member
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.outlook import outlook
+from gpudeck_broker.core.eta import outlook
+from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.preflight import hold_back
-from gpudeck_broker.core.scheduling import Forecast
+from gpudeck_broker.core.scheduler import Forecast, Planned
+from gpudeck_broker.core.shape import kind_of
 from gpudeck_broker.service import timings
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.threads import promptly
-from gpudeck_broker.service.views.encoding import View, encode
-from gpudeck_broker.service.views.jobs import array_view, attempt_view, job_view, seconds_until
+from gpudeck_broker.service.views import (
+    View,
+    array_view,
+    attempt_view,
+    encode,
+    job_view,
+    moment,
+    seconds_until,
+)
+from gpudeck_broker.service.writer import run_in_db_thread
 from gpudeck_broker.store import JobFilter
 
 _VIEWS_PER_TURN = 100
@@ -38,7 +59,7 @@ async def job(broker: Broker, job_id: int, wait_s: float) -> View:
         found = await broker.records.job(job_id)
         if found.state.is_final or (left_s := deadline - time.monotonic()) <= 0:
             return show_job(broker, found)
-        await broker.bells.wait(left_s, ("job", job_id))
+        await broker.wakeups.wait(left_s, ("job", job_id))
 
 
 async def array(broker: Broker, array_id: int, wait_s: float) -> View:
@@ -49,7 +70,7 @@ async def array(broker: Broker, array_id: int, wait_s: float) -> View:
             cluster = broker.writer.peek()
             forecast = broker.forecasts.current(cluster) if found.is_live else None
             return array_view(cluster, found, forecast)
-        await broker.bells.wait(left_s, ("array", array_id))
+        await broker.wakeups.wait(left_s, ("array", array_id))
 
 
 async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Raw], int]:
@@ -59,7 +80,7 @@ async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tu
     total = _known_total(cluster, wanted, broker.writer.next_saved_id)
     jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
     if jobs is None or total is None:
-        jobs, total = await promptly(broker.history.page, wanted, limit, offset, total)
+        jobs, total = await run_in_db_thread(broker.history.page, wanted, limit, offset, total)
     return await _list(broker, jobs), total
 
 
@@ -113,7 +134,7 @@ async def why(broker: Broker, job_id: int) -> Why:
 async def attempts(broker: Broker, job_id: int) -> list[View]:
     found = await broker.records.attempts(await broker.records.job(job_id))
     sizes = await asyncio.to_thread(lambda: [broker.logs.files.size(a.key) for a in found])
-    return [attempt_view(a, size or a.log_size) for a, size in zip(found, sizes, strict=True)]
+    return [attempt_view(a, size or a.task.log_size) for a, size in zip(found, sizes, strict=True)]
 
 
 async def timing_tree(broker: Broker, job_id: int) -> list[View]:
@@ -171,3 +192,114 @@ def _newest_in_memory(
             return None
         jobs.append(found)
     return jobs[offset:]
+
+
+_CHUNK_BYTES = 256 * KIB
+_QUIET_S = 4
+_UNFINISHED_LINE_S = 0.3
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+async def events(broker: Broker, job_id: int, allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
+    """Each event ends at a line's end where it can, since readers print its lines as lines."""
+    cursor, rest = LogCursor(job_id, None, 0), ""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    while not cursor.done:
+        if not allowed():
+            return
+        wait_s = _UNFINISHED_LINE_S if rest else _QUIET_S
+        chunk = await broker.logs.chunk(job_id, cursor.attempt, cursor.offset, _CHUNK_BYTES, wait_s)
+        data = cursor.advance(chunk)
+        text = rest + decoder.decode(data, final=cursor.done)
+        whole = text.rfind("\n") + 1 if data and not cursor.done else len(text)
+        cut = len(text) if len(text) - whole > _CHUNK_BYTES else whole
+        text, rest = text[:cut], text[cut:]
+        yield _event("log", text) if text else b": ping\n\n"
+    job = await broker.records.job(job_id)
+    end = {"state": job.state, "exit_code": wait_code(job.state, job.exit_code)}
+    yield _event("terminal", json.dumps(end))
+
+
+def _event(name: str, text: str) -> bytes:
+    lines = "".join(f"data: {line}\n" for line in _LINE_END.split(text))
+    return f"event: {name}\n{lines}\n".encode()
+
+
+_LABEL_CHARS = 300
+_BARS_PER_TURN = 500
+# A job's own progress can promise an end that no calendar has.
+_LAST_DATE = datetime(3000, 1, 1, tzinfo=UTC).timestamp()
+
+
+@dataclass(frozen=True)
+class Period:
+    since: float | None
+    until: float | None
+    project: str | None
+    array_id: int | None
+
+    def includes(self, job: Job) -> bool:
+        project = (job.spec.request.project or "").casefold()
+        of_project = self.project is None or self.project.casefold() == project
+        return of_project and self.array_id in (None, job.array_id)
+
+
+async def timeline(broker: Broker, period: Period, limit: int) -> View:
+    wanted = period.since, period.until, period.project, period.array_id
+    stored = await asyncio.to_thread(broker.history.attempts_between, *wanted, limit)
+    cluster = await broker.writer.readable()
+    forecast = broker.forecasts.current(cluster) if period.until is None and cluster.jobs else None
+    bars: list[View] = []
+    for at in range(0, len(stored), _BARS_PER_TURN):
+        some = stored[at : at + _BARS_PER_TURN]
+        bars += [_past(cluster.attempts.get(a.key, a), forecast) for a in some]
+        await asyncio.sleep(0)
+        cluster = await broker.writer.readable()
+    plans = [p for p in forecast.planned if p.job.state is State.QUEUED] if forecast else []
+    plans = [plan for plan in plans if plan.start < _LAST_DATE and period.includes(plan.job)]
+    bars += [_future(plan, cluster.now) for plan in plans]
+    return {"now": moment(cluster.now), "bars": bars[:limit], "truncated": len(bars) >= limit}
+
+
+def _past(attempt: Attempt, forecast: Forecast | None) -> View:
+    job, end = attempt.job, attempt.finished_at
+    if forecast and job.live is attempt:
+        end = forecast.finish_at(job)
+    return _bar(job) | {
+        "attempt": attempt.number,
+        "state": attempt.state,
+        "worker": attempt.task.host,
+        "gpu_indices": attempt.task.claim.gpu_indices,
+        "start": moment(attempt.started_at or attempt.assigned_at),
+        "end": _foreseeable(end),
+        "forecast": False,
+    }
+
+
+def _future(plan: Planned, now: float) -> View:
+    delay = max(0, now - plan.start)
+    return _bar(plan.job) | {
+        "attempt": plan.job.attempt,
+        "state": State.QUEUED,
+        "worker": plan.host,
+        "gpu_indices": plan.gpu_indices,
+        "start": moment(plan.start + delay),
+        "end": _foreseeable(plan.end and plan.end + delay),
+        "forecast": True,
+    }
+
+
+def _foreseeable(end: float | None) -> str | None:
+    return moment(end) if end and end < _LAST_DATE else None
+
+
+def _bar(job: Job) -> View:
+    request = job.spec.request
+    member = Member(job.spec, job.array_index)
+    label = member.text(request.name) if request.name else shlex.join(member.command())
+    return {
+        "job_id": job.id,
+        "label": label[:_LABEL_CHARS],
+        "kind": kind_of(job.spec),
+        "owner": job.spec.owner,
+    }

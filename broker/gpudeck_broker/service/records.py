@@ -3,14 +3,11 @@
 from collections import OrderedDict
 
 from gpudeck.errors import Refused
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
+from gpudeck.models.request import JobRequest
+from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.core.dependencies import Parents, parents_of
 from gpudeck_broker.core.model import Array, Attempt, Job
-from gpudeck_broker.core.parents import Parents
-from gpudeck_broker.core.readiness import parents_of
-from gpudeck_broker.service.threads import promptly
-from gpudeck_broker.service.writer import Writer
+from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
 _LAST_ATTEMPTS_KEPT = 1000
 
@@ -30,7 +27,7 @@ class Records:
         cluster = await self._writer.readable()
         if not 0 < job_id < self._writer.next_saved_id:
             raise no_such_job(job_id)
-        if job := cluster.find(job_id) or await promptly(self._history.job, job_id):
+        if job := cluster.find(job_id) or await run_in_db_thread(self._history.job, job_id):
             return job
         raise Refused(f"Job {job_id} ended so long ago that it is no longer kept.", 404)
 
@@ -40,7 +37,7 @@ class Records:
         raise Refused(f"There is no array A{array_id}; `gpudeck list` shows the arrays.", 404)
 
     async def attempts(self, job: Job) -> list[Attempt]:
-        stored = await promptly(self._history.attempts, job.id)
+        stored = await run_in_db_thread(self._history.attempts, job.id)
         live = (await self._writer.readable()).attempts
         return [live.get(attempt.key, attempt) for attempt in stored]
 
@@ -62,7 +59,7 @@ class Records:
         cluster = await self._writer.settled()
         parents = Parents({job_id: cluster.find(job_id) for job_id in job_ids})
         if old := [n for n, job in parents.jobs.items() if not job and n < cluster.next_job_id]:
-            parents.jobs.update(await promptly(self._history.final_states, old))
+            parents.jobs.update(await run_in_db_thread(self._history.final_states, old))
         for array_id in array_ids:
             parents.arrays[array_id] = await self._find_array(array_id)
         return parents
@@ -82,4 +79,4 @@ class Records:
         if not 0 < array_id < self._writer.next_saved_id:
             return None
         found = cluster.arrays.get(array_id)
-        return found or await promptly(self._history.array, array_id)
+        return found or await run_in_db_thread(self._history.array, array_id)

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpudeck.errors import Refused
-from gpudeck.wire.access import Caller
-from gpudeck.wire.agent import Probe
-from gpudeck.wire.preflight import Preflight, Problem
-from gpudeck.wire.problems import refusal, validated
-from gpudeck.wire.request import MASK, JobRequest, Selection
-from gpudeck_broker.core import actions, resuming, running, submission
+from gpudeck.models.access import Caller
+from gpudeck.models.agent import Probe
+from gpudeck.models.base import Problem
+from gpudeck.models.preflight import Preflight
+from gpudeck.models.request import MASK, JobRequest, Selection
+from gpudeck.models.validation import refusal, validated
+from gpudeck_broker.core import actions, checkpoints, submission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.presets import Presets
-from gpudeck_broker.service import submits
-from gpudeck_broker.service.access import check_owner
+from gpudeck_broker.service import submissions
+from gpudeck_broker.service.auth import check_owner
 from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.idempotency import IdempotencyKey
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.receipts import Ticket
-from gpudeck_broker.service.staged import inline_text
-from gpudeck_broker.service.stopwatch import Stopwatch
-from gpudeck_broker.service.views.encoding import View
+from gpudeck_broker.service.submissions import inline_text
+from gpudeck_broker.service.timings import Stopwatch
+from gpudeck_broker.service.views import View
 
 Fields = dict[str, Any]
 
@@ -40,10 +41,10 @@ async def edit_job(
         raise Refused(obstacle, 409)
     request, draft = await edit_draft(broker, [job], changes, watch)
     if request.dry_run and job.live:
-        running.check_edit(broker.writer.peek(), draft, [job])
-        return running.dry_run_answer(draft)
+        actions.check_edit(broker.writer.peek(), draft, [job])
+        return actions.dry_run_answer(draft)
     if request.dry_run:
-        return await submits.dry_run(broker, draft, watch)
+        return await submissions.dry_run(broker, draft, watch)
     if not await edit(broker, [job], draft, changes):
         raise Refused(f"Job {job_id} started or changed meanwhile; look at it again.", 409)
     view = show_job(broker, await broker.records.job(job_id))
@@ -55,15 +56,17 @@ async def rerun_job(
     caller: Caller,
     job_id: int,
     changes: Fields,
-    ticket: Ticket | None,
+    idempotency_key: IdempotencyKey | None,
     watch: Stopwatch,
 ) -> View | Preflight:
-    if not changes.get("dry_run") and (earlier := await submits.repeated(broker, ticket)):
-        return await submits.show(broker, earlier)
+    if not changes.get("dry_run") and (
+        earlier := await submissions.repeated(broker, idempotency_key)
+    ):
+        return await submissions.show(broker, earlier)
     job = await broker.records.job(job_id)
     check_owner(caller, job)
     request, draft = await rerun_draft(broker, [job], changes, watch, as_array=False)
-    return await submits.conclude(broker, draft, request.dry_run, ticket, watch)
+    return await submissions.conclude(broker, draft, request.dry_run, idempotency_key, watch)
 
 
 async def edit_draft(
@@ -77,11 +80,11 @@ async def edit_draft(
         raise refusal([Problem(field=fixed[0], message=text)])
     spec = jobs[0].spec
     request = await _revised(broker, spec, changes, without={"hold"})
-    draft = await submits.prepare(broker, request, spec.owner, watch)
+    draft = await submissions.prepare(broker, request, spec.owner, watch)
     draft.indices, draft.is_array = [job.array_index for job in jobs], len(jobs) > 1
     draft.edit_of, draft.spec.timings = jobs[0], spec.timings
     draft.revises = spec
-    resuming.check_edit(broker.writer.peek(), draft, jobs)
+    checkpoints.check_edit(broker.writer.peek(), draft, jobs)
     return request, draft
 
 
@@ -91,7 +94,7 @@ def _running_edit_draft(
     old = jobs[0].spec.request
     context = {"cmd": ["true"], "project": old.project, "profile": old.profile}
     request = validated(JobRequest, context | changes)
-    return request, running.draft_edit(broker.config.settings.presets, jobs, request, changes)
+    return request, actions.draft_edit(broker.config.settings.presets, jobs, request, changes)
 
 
 async def edit(broker: Broker, jobs: Sequence[Job], draft: Draft, changes: Fields) -> list[int]:
@@ -102,12 +105,12 @@ async def edit(broker: Broker, jobs: Sequence[Job], draft: Draft, changes: Field
         same = [j for j in jobs if cluster.jobs.get(j.id) is j and j.spec is draft.revises]
         same = [job for job in same if bool(job.live) == draft.edits_running]
         if same and draft.edits_running:
-            running.check_edit(cluster, draft, same)
+            actions.check_edit(cluster, draft, same)
             if not draft.ok:
                 raise refusal(draft.problems)
             submission.edit_running(cluster, same, draft, fields)
         elif same:
-            submits.check(broker, cluster, draft)
+            submissions.check(broker, cluster, draft)
             submission.edit(cluster, same, draft, fields)
         return [job.id for job in same]
 
@@ -128,7 +131,7 @@ async def rerun_draft(
         raise refusal([Problem(field="resume", message=text)])
     without = {"hold", "not_before", *(_ARRAY_SHAPE if reshaped else ())}
     request = await _revised(broker, spec, changes, without)
-    draft = await submits.prepare(broker, request, spec.owner, watch)
+    draft = await submissions.prepare(broker, request, spec.owner, watch)
     if not reshaped:
         draft.indices, draft.is_array = [job.array_index for job in jobs], as_array
     draft.rerun_of, draft.revises = jobs[0].id, spec
@@ -140,10 +143,10 @@ async def rerun_draft(
 async def _plan_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> None:
     """For one job, ask its host whether the files are still there. For many, the agent tells."""
     found = None
-    if len(jobs) == 1 and jobs[0].state.is_final and (host := resuming.host_of_files(jobs[0])):
+    if len(jobs) == 1 and jobs[0].state.is_final and (host := checkpoints.host_of_files(jobs[0])):
         question = Probe(id="", job_key=job_key(jobs[0])), [host]
         found = (await broker.probes.ask([question])).get(host)
-    resuming.plan_resume(draft, jobs, found)
+    checkpoints.plan_resume(draft, jobs, found)
 
 
 async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str]) -> JobRequest:

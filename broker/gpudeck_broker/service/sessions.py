@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gpudeck.errors import Refused
-from gpudeck.wire.agent import PROTOCOL, Sender
+from gpudeck.models.agent import PROTOCOL, Sender
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.workers import check_name_is_free
 
 # A longer step of the clock means that the broker slept, not that its agents did.
@@ -57,7 +58,7 @@ class Sessions:
         """Takes a heartbeat's sender as the worker's agent, or refuses it."""
         try:
             self._admit(cluster, sender, patience_s)
-        except Refused as refusal:
+        except (Refused, Conflict) as refusal:
             if len(self._turned_away) < _MOST_TURNED_AWAY or sender.host in self._turned_away:
                 self._turned_away[sender.host] = self.awake_s, str(refusal)
             raise

@@ -10,9 +10,10 @@ from pydantic import BaseModel, Field
 from gpudeck.config import ConfigFile
 from gpudeck.connection import DEFAULT_PORT
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.base import Gib, Seconds, TimeLimit, Typed
+from gpudeck.models.base import StrictModel
+from gpudeck.models.fields import Gib, Seconds, TimeLimit
 from gpudeck_broker.core.presets import Presets, Profile, Project
-from gpudeck_broker.core.scheduling import Policy
+from gpudeck_broker.core.scheduler import Policy
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ Occasion = Literal["job_ended", "array_ended", "worker_lost"]
 _DAY = 86400
 
 
-class BrokerSettings(Typed):
+class BrokerSettings(StrictModel):
     host: str = "127.0.0.1"
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     db: str | None = None
@@ -45,7 +46,7 @@ class BrokerSettings(Typed):
     keep_jobs_s: Seconds | None = None
 
 
-class Target(Typed):
+class Target(StrictModel):
     """One `[notify.NAME]` table. An empty list of owners or projects means all."""
 
     url: str = Field(min_length=1)

@@ -9,15 +9,20 @@ from itertools import islice
 
 from msgspec import Raw
 
-from gpudeck.wire.access import Caller
-from gpudeck.wire.stream import KEEPALIVE_S
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import RECENT_JOBS, Cluster
+from gpudeck.models.access import Caller
+from gpudeck.models.stream import KEEPALIVE_S
+from gpudeck_broker.core.cluster import RECENT_JOBS, Changes, Cluster
 from gpudeck_broker.core.model import Array, Job
-from gpudeck_broker.service.bells import Bells
-from gpudeck_broker.service.views.encoding import View, encode, moment
-from gpudeck_broker.service.views.jobs import array_view, row_view
-from gpudeck_broker.service.views.workers import WorkerViews, hosts_in
+from gpudeck_broker.service.views import (
+    View,
+    WorkerViews,
+    array_view,
+    encode,
+    hosts_in,
+    moment,
+    row_view,
+)
+from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
 
 ROWS_PER_UPDATE = 1000
@@ -61,8 +66,8 @@ class _Viewer:
 
 
 class Stream:
-    def __init__(self, writer: Writer, bells: Bells, workers: WorkerViews) -> None:
-        self._writer, self._bells, self._workers = writer, bells, workers
+    def __init__(self, writer: Writer, wakeups: Wakeups, workers: WorkerViews) -> None:
+        self._writer, self._wakeups, self._workers = writer, wakeups, workers
         self._viewers: set[_Viewer] = set()
         self._rows: dict[int, Raw] = {}
         self._turn = asyncio.Lock()
@@ -87,7 +92,7 @@ class Stream:
         self._workers.changed(host)
         for viewer in self._viewers:
             viewer.hosts.add(host)
-        self._bells.ring(_READINGS)
+        self._wakeups.wake(_READINGS)
 
     def committed(self, cluster: Cluster, changes: Changes) -> None:
         if not self._viewers:
@@ -104,7 +109,7 @@ class Stream:
             viewer.owe(changes.new_jobs)
             if len(viewer.jobs) + len(viewer.backlog) > len(cluster.jobs) + _MOST_OWED:
                 self._drop(viewer)
-        self._bells.ring(self)
+        self._wakeups.wake(self)
 
     def reset(self) -> None:
         for viewer in list(self._viewers):
@@ -115,9 +120,9 @@ class Stream:
         await _with_the_others(pause_s)
         gather_s = min(_LONGEST_GATHER_S, _GATHER_A_HOST_S * self._host_count)
         if not viewer.has_news and not viewer.dropped:
-            await self._bells.wait(gather_s, self)
+            await self._wakeups.wait(gather_s, self)
         if not viewer.is_owed and not viewer.dropped:
-            await self._bells.wait(KEEPALIVE_S - gather_s - pause_s, self, _READINGS)
+            await self._wakeups.wait(KEEPALIVE_S - gather_s - pause_s, self, _READINGS)
 
     def _join(self, cluster: Cluster) -> _Viewer:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]

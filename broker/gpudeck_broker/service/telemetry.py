@@ -1,19 +1,79 @@
-"""Recent readings of attempts, hosts and cards. They are stored thinned, apart from commits."""
+"""Recent readings of attempts, hosts and cards. They are stored thinned, apart from commits.
+
+Samples over any length of time in a fixed amount of memory.
+"""
 
 import asyncio
+from array import array
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from math import isnan, nan
 
-from gpudeck.wire.agent import Heartbeat
-from gpudeck.wire.history import Sample
-from gpudeck.wire.readings import AttemptUsage
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
+from gpudeck.models.agent import Heartbeat
+from gpudeck.models.history import Sample
+from gpudeck.models.worker import AttemptUsage
+from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Attempt, Worker
-from gpudeck_broker.service.series import Point, Series, as_sample, mean, mean_of
-from gpudeck_broker.service.threads import promptly
-from gpudeck_broker.service.writer import Writer
+from gpudeck_broker.service.writer import Writer, run_in_db_thread
+
+FIELDS = tuple(Sample.model_fields)
+MOST_POINTS = 240
+
+Point = Sequence[float | None]
+"""The fields of a `Sample`, in order."""
+
+_WIDTH = len(FIELDS)
+
+
+class Series:
+    """When it is full, neighbours are averaged and each later point stands for twice as many."""
+
+    def __init__(self, earlier: Iterable[Sample] = ()) -> None:
+        self._values = array("d")
+        self._stride = 1
+        self._gathered: list[Point] = []
+        for sample in earlier:
+            self.add([getattr(sample, name) for name in FIELDS])
+
+    def add(self, point: Point) -> None:
+        self._gathered.append(point)
+        if len(self._gathered) >= self._stride:
+            self._append(mean(self._gathered))
+            self._gathered = []
+        if len(self._values) >= MOST_POINTS * _WIDTH:
+            points, self._values = self._points(), array("d")
+            for at in range(0, len(points), 2):
+                self._append(mean(points[at : at + 2]))
+            self._stride *= 2
+
+    def samples(self) -> list[Sample]:
+        last = [mean(self._gathered)] if self._gathered else []
+        return [as_sample(point) for point in (*self._points(), *last)]
+
+    def _append(self, point: Point) -> None:
+        self._values.extend(nan if value is None else value for value in point)
+
+    def _points(self) -> list[Point]:
+        values = [None if isnan(value) else value for value in self._values]
+        return [values[at : at + _WIDTH] for at in range(0, len(values), _WIDTH)]
+
+
+def mean(points: Sequence[Point]) -> Point:
+    if len(points) == 1:
+        return points[0]
+    return [mean_of(column) for column in zip(*points, strict=True)]
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 3) if known else None
+
+
+def as_sample(point: Point) -> Sample:
+    return Sample.model_validate(dict(zip(FIELDS, point, strict=True)))
+
 
 _IDLE_PERCENT = 2
 _HOST_SAVED_EVERY_S = 60
@@ -68,7 +128,7 @@ class Telemetry:
     async def of_attempt(self, key: str) -> list[Sample]:
         if key in self._attempts:
             return (await self._joined([key]))[key]
-        return (await promptly(self._history.attempt_samples, [key])).get(key, [])
+        return (await run_in_db_thread(self._history.attempt_samples, [key])).get(key, [])
 
     async def of_worker(self, host: str, since: float | None, until: float | None) -> list[Sample]:
         stored = await asyncio.to_thread(self._history.worker_samples, host, since, until)
@@ -110,7 +170,7 @@ class Telemetry:
     async def _joined(self, keys: list[str]) -> dict[str, list[Sample]]:
         tracks = {key: self._attempts[key] for key in keys}
         if new := [key for key, track in tracks.items() if not track.joined]:
-            stored = await promptly(self._history.attempt_samples, new)
+            stored = await run_in_db_thread(self._history.attempt_samples, new)
             for key, track in tracks.items():
                 if key in stored and not track.joined:
                     track.series = Series([*stored[key], *track.series.samples()])
@@ -131,7 +191,7 @@ class Telemetry:
 
 def _record_cards(track: _HostTrack, worker: Worker, now: float) -> None:
     started = (a for a in worker.attempts.values() if a.started_at is not None)
-    held = {uuid for attempt in started for uuid in attempt.claim.cards}
+    held = {uuid for attempt in started for uuid in attempt.task.claim.cards}
     track.cards = {c.uuid: track.cards.get(c.uuid) or CardTrack() for c in worker.reading.cards}
     for card in worker.reading.cards:
         seen = track.cards[card.uuid]

@@ -1,9 +1,14 @@
-"""Where the time went between a submit and its job's first output."""
+"""Where the time went between a submit and its job's first output.
+
+Names the stages of a submit as they pass.
+"""
 
 from collections.abc import Iterable, Mapping
+from time import perf_counter
+from typing import Any
 
-from gpudeck_broker.core.model import LATE_TIMINGS, Attempt, Job
-from gpudeck_broker.service.views.encoding import View
+from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.service.views import View
 
 SUBMIT_STAGES = (
     "validate",
@@ -29,7 +34,7 @@ def leaf(name: str, ms: float) -> View:
 
 def tree(job: Job, attempt: Attempt | None, now: float) -> list[View]:
     laps_ms = {stage["name"]: stage["ms"] for stage in job.spec.timings}
-    laps_ms |= job.spec.memo.get(LATE_TIMINGS, {})
+    laps_ms |= job.spec.derived.late_timings_ms or {}
     if attempt:
         laps_ms |= attempt.timings_ms | start_laps(attempt)
     else:
@@ -50,3 +55,18 @@ def start_laps(attempt: Attempt) -> dict[str, float]:
         on_the_host = sum(laps_ms.get(name, 0) for name in ON_THE_HOST)
         laps_ms["dispatch"] = max(0, (attempt.started_at - attempt.assigned_at) * 1e3 - on_the_host)
     return laps_ms
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.laps_ms: dict[str, float] = {}
+        self._last = perf_counter()
+
+    def lap(self, name: str) -> None:
+        """The time since the last lap goes to `name`."""
+        last, self._last = self._last, perf_counter()
+        self.laps_ms[name] = (self._last - last) * 1000
+
+    def stages(self) -> list[dict[str, Any]]:
+        """The laps so far, as a spec keeps them."""
+        return [{"name": name, "ms": round(ms, 3)} for name, ms in self.laps_ms.items()]

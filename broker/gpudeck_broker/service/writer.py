@@ -1,6 +1,12 @@
 """The only writer: it applies changes in batches, schedules, commits, and then tells.
 
 Memory runs ahead of the database only while a commit is in flight, and readers wait that out.
+
+Runs short work on the database in a thread, and lets it go first.
+
+SQLite's driver gives up the interpreter lock for every value that it reads or writes. A busy event
+loop takes it each time, and a read of two milliseconds lasts fifty. So the loop stands still for a
+moment, and goes on only if the work is waiting for a disk or a network.
 """
 
 import asyncio
@@ -8,23 +14,39 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import iscoroutine
 from typing import Any, Protocol, TypeVar, cast
 
 from gpudeck.errors import GpudeckError, Unreachable
-from gpudeck_broker.core import attempts
-from gpudeck_broker.core.changes import Changes
-from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.service.bells import wake
-from gpudeck_broker.service.threads import promptly
+from gpudeck_broker.core import lifecycle
+from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.service.wakeups import wake
 from gpudeck_broker.store import Database, StoreUnavailable
+
+T = TypeVar("T")
+
+_HEAD_START_S = 0.005
+_MOST_IN_A_ROW = 4
+_calls_of_this_task = ContextVar("calls", default=0)
+_READERS = ThreadPoolExecutor(thread_name_prefix="read")
+
+
+async def run_in_db_thread(work: Callable[..., T], *args: Any, threads: Executor = _READERS) -> T:
+    """Other tasks are sure of a turn only at every few calls."""
+    _calls_of_this_task.set(calls := _calls_of_this_task.get() + 1)
+    if calls % _MOST_IN_A_ROW == 0:
+        await asyncio.sleep(0)
+    future = threads.submit(work, *args)
+    wait([future], _HEAD_START_S)
+    return future.result() if future.done() else await asyncio.wrap_future(future)
+
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 STARTING = "The broker is starting; try again shortly."
 _UNSURE = "The broker is checking that it still leads; try again shortly."
@@ -121,7 +143,7 @@ class Writer:
 
     async def between_commits(self, work: Callable[..., T], *args: Any) -> T:
         """Runs other work on the database's one writing connection."""
-        return await promptly(work, *args, threads=self._thread)
+        return await run_in_db_thread(work, *args, threads=self._thread)
 
     async def renew_trust(self) -> None:
         """After a stall or a freeze, asks the database whether this broker still leads."""
@@ -196,7 +218,7 @@ class Writer:
             self._pass_owed = True
             return
         began = time.perf_counter()
-        attempts.schedule(cluster)
+        lifecycle.schedule(cluster)
         self.on_pass(spent_s := time.perf_counter() - began)
         if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
             self._resting = True
@@ -220,7 +242,7 @@ class Writer:
     async def _commit(self, cluster: Cluster) -> None:
         if not (changes := cluster.take_changes()):
             return
-        await promptly(self.database.commit, changes, threads=self._thread)
+        await run_in_db_thread(self.database.commit, changes, threads=self._thread)
         await self.renew_trust()  # or what was just stored might be answered with a 503
         if cluster is self.cluster:
             self.next_saved_id = cluster.next_job_id

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from gpudeck import limits
 from gpudeck.errors import Refused
-from gpudeck.wire.staging import Manifest
+from gpudeck.models.staging import Manifest
 from gpudeck_broker.store import files
 from gpudeck_broker.store.errors import disk_errors
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import update
 
-from gpudeck.wire.history import Sample
-from gpudeck_broker.core.changes import Changes, Stored
+from gpudeck.models.history import Sample
+from gpudeck_broker.core.cluster import Changes, StoredState
 from gpudeck_broker.store import retention, statements, tables
 from gpudeck_broker.store.backend import backend_for
 from gpudeck_broker.store.history import History
@@ -48,7 +48,7 @@ class Database:
     def close(self) -> None:
         self._writer.close()
 
-    def load(self) -> Stored:
+    def load(self) -> StoredState:
         with self._backend.snapshot() as connection:
             stored = load(connection)
         self.ping()

@@ -9,7 +9,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 from gpudeck_broker.store.tables import events, jobs
 from gpudeck_broker.store.text import project_key, storable
 

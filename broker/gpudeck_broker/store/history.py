@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select, union_all
 
-from gpudeck.wire.history import Sample, UsageKey, UsageRow
-from gpudeck.wire.state import State
+from gpudeck.models.history import Sample, UsageKey, UsageRow
+from gpudeck.models.state import State
 from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt
 from gpudeck_broker.store import queries, rows, usage
 from gpudeck_broker.store.backend import Backend

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from gpudeck_broker.core.changes import Stored
+from gpudeck_broker.core.cluster import StoredState
 from gpudeck_broker.core.model import Token
 from gpudeck_broker.store import queries, rows, tables
 from gpudeck_broker.store.specs import read_specs
@@ -29,7 +29,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def load(connection: Connection) -> Stored:
+def load(connection: Connection) -> StoredState:
     def fetch(query: queries.Query) -> Sequence[Sequence[Any]]:
         return connection.execute(query).all()
 
@@ -48,7 +48,7 @@ def load(connection: Connection) -> Stored:
     specs = {spec.id: spec for spec in read_specs(spec_rows)}
     jobs = {id_: rows.read_job(row, specs[row[rows.SPEC_ID]]) for id_, row in job_rows.items()}
 
-    stored = Stored(
+    stored = StoredState(
         jobs=[jobs[id_] for id_ in sorted(row[0] for row in live)],
         recent_jobs=[jobs[row[0]] for row in ended],
         open_attempts=[rows.read_attempt(row, jobs[row[1]]) for row in open_attempts],

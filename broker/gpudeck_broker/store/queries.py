@@ -16,7 +16,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from gpudeck.wire.state import LIVE_STATES, State
+from gpudeck.models.state import LIVE_STATES, State
 from gpudeck_broker.core.model import Array
 from gpudeck_broker.store.tables import broker, events, jobs, pruned_jobs, specs
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.history import Sample
-from gpudeck.wire.readings import HostFacts, HostReading
-from gpudeck.wire.state import State
+from gpudeck.models.agent import Claim
+from gpudeck.models.history import Sample
+from gpudeck.models.state import State
+from gpudeck.models.worker import HostFacts, HostReading
 from gpudeck_broker.core.model import (
     NO_ADJUSTMENTS,
     Adjustments,
@@ -18,6 +18,7 @@ from gpudeck_broker.core.model import (
     Job,
     Receipt,
     Spec,
+    Task,
     Token,
     Worker,
 )
@@ -100,15 +101,15 @@ def attempt_row(attempt: Attempt) -> Row:
         attempt.key,
         attempt.job.id,
         attempt.number,
-        attempt.host,
-        attempt.claim.model_dump_json(exclude_defaults=True),
+        attempt.task.host,
+        attempt.task.claim.model_dump_json(exclude_defaults=True),
         attempt.assigned_at,
         attempt.waited_s,
-        storable(attempt.card_model),
-        attempt.gpu_share,
-        attempt.vram_reserved_gb,
+        storable(attempt.task.card_model),
+        attempt.task.gpu_share,
+        attempt.task.vram_reserved_gb,
         attempt.accepted,
-        attempt.pid,
+        attempt.task.pid,
         attempt.started_at,
         attempt.stop,
         attempt.given_up,
@@ -120,16 +121,19 @@ def attempt_row(attempt: Attempt) -> Row:
         attempt.peak_vram_gb,
         attempt.peak_ram_gb,
         attempt.mean_gpu_percent,
-        attempt.log_size,
-        attempt.log_pruned,
+        attempt.task.log_size,
+        attempt.task.log_pruned,
         to_json(attempt.timings_ms) if attempt.timings_ms else None,
-        attempt.claim.cpus,
+        attempt.task.claim.cpus,
     )
 
 
 def read_attempt(row: Sequence[Any], job: Job) -> Attempt:
-    key, _, number, host, claim, *same, timings, _ = row
-    attempt = Attempt(key, job, number, host, Claim.model_validate_json(claim), *same)
+    fields = dict(zip(tables.attempts.c.keys(), row, strict=True))
+    del fields["job_id"], fields["cpus"]
+    timings, fields["claim"] = fields.pop("timings_ms"), Claim.model_validate_json(fields["claim"])
+    task = Task(**{name: fields.pop(name) for name in Task.__slots__ if name in fields})
+    attempt = Attempt(job=job, task=task, **fields)
     attempt.state = _STATES[attempt.state]
     attempt.timings_ms = json.loads(timings) if timings else {}
     return attempt

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from gpudeck.wire.request import JobRequest, SweepAxis
+from gpudeck.models.request import JobRequest, SweepAxis
 from gpudeck_broker.core.model import Spec
 from gpudeck_broker.store.text import Row, from_json, to_json
 

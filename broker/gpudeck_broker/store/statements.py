@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from sqlalchemy import Table
 
-from gpudeck.wire.history import Sample
-from gpudeck_broker.core.changes import Changes
+from gpudeck.models.history import Sample
+from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.store import rows, tables
 from gpudeck_broker.store.specs import spec_row

@@ -18,8 +18,8 @@ from sqlalchemy import Connection, update
 
 from gpudeck.errors import GpudeckError
 from gpudeck.home import write_private
+from gpudeck.models.state import State
 from gpudeck.version import __version__
-from gpudeck.wire.state import State
 from gpudeck_broker.store import files, queries, sqlite, tables
 from gpudeck_broker.store.backend import backend_for, insert_rows
 from gpudeck_broker.store.blobs import INCOMING

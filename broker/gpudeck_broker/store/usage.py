@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, or_, select
 
-from gpudeck.wire.history import Sample, UsageKey, UsageRow
+from gpudeck.models.history import Sample, UsageKey, UsageRow
 from gpudeck_broker.store import rows
 from gpudeck_broker.store.filters import Conditions
 from gpudeck_broker.store.queries import FAILURES

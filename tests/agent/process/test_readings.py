@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from tests.support.waiting import until
 
 

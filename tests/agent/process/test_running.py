@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from tests.support.agent import wait_for
 from tests.support.waiting import until
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from gpudeck_agent.readings import open_cards, visible_devices
 from gpudeck_agent.readings.visibility import is_slice
 from tests.support.waiting import until

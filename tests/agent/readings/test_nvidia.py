@@ -5,7 +5,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from gpudeck_agent.readings import visible_devices
 from tests.support.nvml import GIB, NOT_AVAILABLE, Card, Code, mig_card
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpudeck import JobRequest, Refused
-from gpudeck.wire.agent import AttemptReport, Claim, Report
+from gpudeck.models.agent import AttemptReport, Claim, Report
 from gpudeck_broker.service.agents import heartbeat_interval_s, until_its_turn_s
 from tests.support.waiting import until
 

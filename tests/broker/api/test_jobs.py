@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpudeck import Job, JobRequest, Refused, Worker
-from gpudeck.wire.job import ArrayStatus, Attempt, Event
-from gpudeck.wire.worker import Gpu
+from gpudeck.models.job import ArrayStatus, Attempt, Event
+from gpudeck.models.worker import Gpu
 from tests.support.waiting import until
 
 

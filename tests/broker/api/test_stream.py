@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 from gpudeck import JobRequest
-from gpudeck.wire.job import JobRow
-from gpudeck.wire.stream import Update
+from gpudeck.models.job import JobRow
+from gpudeck.models.stream import Update
 
 
 class Viewer:

@@ -2,9 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpudeck.wire.readings import Partition
-from gpudeck.wire.state import State
-from gpudeck_broker.core import actions, attempts, timers
+from gpudeck.models.state import State
+from gpudeck.models.worker import Partition
+from gpudeck_broker.core import actions, lifecycle, timers
 
 
 def in_seconds(deck, seconds):
@@ -71,7 +71,7 @@ def test_what_does_not_apply_is_explained(deck, blocker, action, words):
 def test_a_job_that_no_agent_has_heard_of_is_cancelled_at_once(deck):
     deck.host()
     [job] = deck.queue()
-    attempts.schedule(deck.cluster)
+    lifecycle.schedule(deck.cluster)
     deck.act("cancel", job)
     assert (job.state, deck.assignments) == ("cancelled", [])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 
 SWEEP = [{"key": "lr", "values": [0.1, 0.01]}, {"key": "net", "values": ["{i}", "b"]}]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 
 
 @pytest.fixture(autouse=True)

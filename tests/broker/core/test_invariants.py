@@ -14,12 +14,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from gpudeck.wire.agent import End
-from gpudeck.wire.state import State
-from gpudeck_broker.core import actions, attempts, readiness, submission, timers, workers
-from gpudeck_broker.core.outlook import outlook
+from gpudeck.models.agent import End
+from gpudeck.models.state import State
+from gpudeck_broker.core import actions, dependencies, lifecycle, submission, timers, workers
+from gpudeck_broker.core.eta import outlook
 from gpudeck_broker.core.recovery import recover
-from gpudeck_broker.core.scheduling.survey import room_of
+from gpudeck_broker.core.scheduler.survey import room_of
 from tests.support.deck import Deck, stored_fields
 
 HOSTS = {"a": [24, 24], "b": [48], "c": []}
@@ -145,7 +145,7 @@ class Core(RuleBasedStateMachine):
 
     @invariant()
     def all_holds(self):
-        attempts.schedule(self.cluster)
+        lifecycle.schedule(self.cluster)
         self.deck.disk.commit(self.cluster)
         self.no_host_is_overbooked()
         self.a_job_has_one_live_attempt()
@@ -179,7 +179,7 @@ class Core(RuleBasedStateMachine):
     def every_dependant_resolves(self):
         everyone = self.deck.disk.jobs.values()
         for job in self.cluster.jobs.values():
-            ids, arrays = readiness.parents_of(job.spec.request)
+            ids, arrays = dependencies.parents_of(job.spec.request)
             states = {p.state for p in everyone if p.id in ids or p.array_id in arrays}
             ended = {state for state in states if state.is_final}
             assert job.spec.request.depends_on_any_exit or ended <= {State.COMPLETED}
@@ -221,7 +221,10 @@ def summary(cluster):
             n: stored_fields(job) | {"spec": stored_fields(job.spec), "live": bool(job.live)}
             for n, job in (cluster.jobs | cluster.recent).items()
         },
-        "attempts": {k: stored_fields(a) | {"job": a.job.id} for k, a in cluster.attempts.items()},
+        "attempts": {
+            k: stored_fields(a) | {"job": a.job.id, "task": stored_fields(a.task)}
+            for k, a in cluster.attempts.items()
+        },
         "workers": {
             host: (worker.drain_reason, worker.drained_cards, set(worker.attempts))
             for host, worker in cluster.workers.items()

@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 from gpudeck_broker.core import workers
 
 OOM = {"reason": "cuda_out_of_memory"}
@@ -62,8 +62,8 @@ def test_a_host_without_the_program_is_left_for_another(deck):
     deck.host("b")
     job, tried = deck.submit(), []
     while job.live:
-        tried.append(job.live.host)
-        job.live.started_at = deck.held[job.live.host][job.live.key].started_ago_s = None
+        tried.append(job.live.task.host)
+        job.live.started_at = deck.held[job.live.task.host][job.live.key].started_ago_s = None
         deck.end(job, 127, reason="program_missing")
     assert (tried, job.state, job.reason) == (["a", "b"], "failed", "program_missing")
 

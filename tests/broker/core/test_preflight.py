@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.agent import ProbeResult
+from gpudeck.models.agent import ProbeResult
 from gpudeck_broker.core import preflight
 
 FOUND = ProbeResult(id="", folder_found=True, program_found=True)
@@ -124,7 +124,7 @@ def test_a_waiting_job_gets_its_reason_and_times(deck, hosts):
 
 def test_auto_vram_takes_a_whole_card_first_and_then_what_was_needed(deck, hosts):
     first = deck.run_once(10, {"peak_vram_gb": 6}, vram_gb="auto")
-    claims = [deck.assignments[0].claim, deck.submit(vram_gb="auto").live.claim]
+    claims = [deck.assignments[0].claim, deck.submit(vram_gb="auto").live.task.claim]
     assert [(claim.exclusive, claim.vram_gb) for claim in claims] == [(True, 0), (False, 7)]
     assert first.state == "completed"
 

@@ -69,7 +69,7 @@ def test_a_command_pattern_only_suggests_its_profile(deck):
 
 @pytest.mark.parametrize("asks", [{"gpus": 0}, {"requires": {"gpu": False}}])
 def test_a_job_can_do_without_the_card_that_its_project_gives(deck, asks):
-    assert deck.submit(project="detection", **asks).live.claim.gpus == 0
+    assert deck.submit(project="detection", **asks).live.task.claim.gpus == 0
 
 
 def test_a_profile_cannot_hold_what_only_a_job_can():

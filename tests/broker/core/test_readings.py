@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpudeck.wire.readings import CardProcess
-from gpudeck_broker.core.scheduling.survey import room_of
+from gpudeck.models.worker import CardProcess
+from gpudeck_broker.core.scheduler.survey import room_of
 
 
 def read(deck, *processes, **fields):

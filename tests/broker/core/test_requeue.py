@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpudeck.wire.agent import AttemptReport, End
-from gpudeck_broker.core import attempts, readiness, workers
+from gpudeck.models.agent import AttemptReport, End
+from gpudeck_broker.core import dependencies, lifecycle, workers
 from gpudeck_broker.core.model import Adjustments
 
 CHECKPOINT = {"checkpointed": True, "checkpoint_dir": "/ckpt/1"}
@@ -158,9 +158,9 @@ def test_a_resumed_job_keeps_its_folders_name_and_its_warning(deck):
     deck.host("b")
     deck.fall_silent("a")
     [job] = deck.queue(max_retries=1)
-    readiness.withdraw(deck.cluster, [job])
+    dependencies.withdraw(deck.cluster, [job])
     job.adjustments = Adjustments(resume_on="a", resumed_from=9, resumed_key="9.f")
-    readiness.admit(deck.cluster, [job])
+    dependencies.admit(deck.cluster, [job])
     give_up(deck, "a")
     deck.end(job, 1)
     assert [start.job_key for start in deck.assignments] == ["9.f", "9.f"]
@@ -211,7 +211,7 @@ def test_no_retry_waits_for_a_broken_host_because_of_what_a_crash_left(deck):
 def assigned(deck, **asks):
     deck.host("a", [24])
     [job] = deck.queue(gpus=1, **asks)
-    attempts.schedule(deck.cluster)
+    lifecycle.schedule(deck.cluster)
     return job
 
 
@@ -232,9 +232,11 @@ def test_a_job_that_was_taken_back_runs_as_its_first_attempt(deck):
 def test_a_job_that_is_preempted_before_it_starts_has_not_run(deck):
     job = assigned(deck, preemptible=True, requeue=False)
     attempt = job.live
-    attempts.order_stop(deck.cluster, attempt, "preempted")
+    lifecycle.order_stop(deck.cluster, attempt, "preempted")
     stopped = End(stopped=True)
-    deck.held["a"][attempt.key] = AttemptReport(key=attempt.key, claim=attempt.claim, end=stopped)
+    deck.held["a"][attempt.key] = AttemptReport(
+        key=attempt.key, claim=attempt.task.claim, end=stopped
+    )
     deck.settle()
     assert (job.state, job.attempt, job.preemptions) == ("running", 0, 0)
 
@@ -248,7 +250,7 @@ def test_a_running_jobs_new_limit_and_priority_count_at_once(deck):
 
     def edit(priority, **changes):
         request = job.spec.request.model_copy(update=changes)
-        job.spec = replace(job.spec, request=request, priority=priority, memo={})
+        job.spec = replace(job.spec, request=request, priority=priority)
         deck.cluster.scheduler.running(job.live)
         deck.settle()
 

@@ -4,7 +4,7 @@ from gpudeck_broker.core import workers
 
 
 def fail_on(deck, jobs, *hosts):
-    while doomed := [job for job in jobs if job.live and job.live.host in hosts]:
+    while doomed := [job for job in jobs if job.live and job.live.task.host in hosts]:
         deck.wait(0.1)
         deck.end(min(doomed, key=lambda job: job.id), 1)
 

@@ -1,10 +1,10 @@
 import pytest
 
-from gpudeck.errors import Refused
-from gpudeck.wire.agent import End
-from gpudeck.wire.readings import AttemptUsage
-from gpudeck.wire.state import State
-from gpudeck_broker.core import attempts, readings, workers
+from gpudeck.models.agent import End
+from gpudeck.models.state import State
+from gpudeck.models.worker import AttemptUsage
+from gpudeck_broker.core import lifecycle, workers
+from gpudeck_broker.core.errors import Conflict, NotFound
 from tests.support.deck import Deck
 
 
@@ -35,14 +35,14 @@ def test_a_drained_host_or_card_takes_no_new_job(deck):
 @pytest.mark.parametrize(("host", "gpu", "words"), [("aa", None, "mean 'a'"), ("a", 7, "are: 0")])
 def test_draining_what_is_not_there_is_refused(deck, host, gpu, words):
     deck.host(cards=[24])
-    with pytest.raises(Refused, match=words):
+    with pytest.raises(NotFound, match=words):
         workers.drain(deck.cluster, host, gpu, "")
 
 
 def test_a_lost_order_is_given_again_for_the_same_attempt(deck):
     deck.host()
     [job] = deck.queue()
-    attempts.schedule(deck.cluster)
+    lifecycle.schedule(deck.cluster)
     deck.report("a", hears=False)
     deck.settle()
     assert (job.state, job.attempt, len(deck.assignments)) == ("running", 0, 1)
@@ -63,7 +63,7 @@ def test_a_job_that_a_silent_host_was_never_told_of_goes_elsewhere(deck):
     deck.host("a")
     deck.host("b")
     [job] = deck.queue()
-    attempts.schedule(deck.cluster)
+    lifecycle.schedule(deck.cluster)
     deck.fall_silent(job.worker)
     deck.settle()
     assert (job.worker, len(deck.assignments)) == ("b", 1)
@@ -120,7 +120,7 @@ def test_a_replaced_database_leaves_running_jobs_alone_and_their_cards_taken(dec
     fresh.cluster.nonce, fresh.held = lambda: "beef", deck.held
     worker = fresh.host(cards=[24])
     assert (job.state, fresh.held["a"][key].stopping) == ("queued", False)
-    assert "unknown to this broker's database" in readings.worker_warnings(worker)[0]
+    assert "unknown to this broker's database" in workers.worker_warnings(worker)[0]
     fresh.held["a"][key].end = End(exit_code=0)
     fresh.settle()
     assert job.state is State.RUNNING
@@ -128,7 +128,7 @@ def test_a_replaced_database_leaves_running_jobs_alone_and_their_cards_taken(dec
 
 def test_a_second_agent_with_the_same_name_is_refused(deck):
     deck.host()
-    with pytest.raises(Refused, match="Another agent already has the name 'a'"):
+    with pytest.raises(Conflict, match="Another agent already has the name 'a'"):
         workers.register(deck.cluster, deck.beats["a"].model_copy(update={"agent_id": "other"}))
 
 
@@ -136,9 +136,9 @@ def test_a_job_over_its_reservation_is_flagged_once(deck):
     worker = deck.host(cards=[24])
     job = deck.submit(vram_gb=4)
     deck.beat("a", AttemptUsage(key=job.live.key, vram_gb=9))
-    readings.flag(deck.cluster, readings.new_flags(worker))
+    workers.flag(deck.cluster, workers.new_flags(worker))
     assert "more VRAM than the 4G" in job.warning
-    assert readings.new_flags(worker) == []
+    assert workers.new_flags(worker) == []
 
 
 def test_a_jobs_own_progress_gives_its_times(deck):

@@ -4,7 +4,7 @@ import sys
 # In a process of its own, as the sweeper takes over the collector.
 CYCLES = """
 import asyncio, weakref
-from gpudeck_broker.service.garbage import Sweeper
+from gpudeck_broker.service.garbage_collection import Sweeper
 
 class Knot:
     def __init__(self):

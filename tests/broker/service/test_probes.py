@@ -1,16 +1,16 @@
 import asyncio
 
-from gpudeck.wire.agent import Probe, ProbeResult
-from gpudeck_broker.service.bells import Bells
-from gpudeck_broker.service.probes import Probes
+from gpudeck.models.agent import Probe, ProbeResult
+from gpudeck_broker.service.agent_requests import Probes
+from gpudeck_broker.service.wakeups import Wakeups
 
 
 async def test_a_large_fleet_is_asked_in_waves_and_every_answer_counts():
-    probes = Probes(bells := Bells())
+    probes = Probes(wakeups := Wakeups())
     hosts, open_at_once = [f"gpu{n}" for n in range(120)], []
 
     async def agent(host):
-        await bells.wait(30, ("host", host))
+        await wakeups.wait(30, ("host", host))
         [probe] = probes.take(host)
         open_at_once.append(host)
         await asyncio.sleep(0)

@@ -5,9 +5,9 @@ from sqlalchemy import Engine
 from sqlalchemy import event as sql_event
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes, Stored
-from gpudeck_broker.core.model import Attempt, Job, Receipt, Token, Worker
+from gpudeck.models.state import State
+from gpudeck_broker.core.cluster import Changes, StoredState
+from gpudeck_broker.core.model import Attempt, Job, Receipt, Task, Token, Worker
 from gpudeck_broker.store import Database, EventFilter, StoreUnavailable, tables
 from tests.support.records import (
     ODD,
@@ -30,11 +30,12 @@ from tests.support.records import (
     ("model", "table", "kept_otherwise"),
     [
         (Job, tables.jobs, {"spec", "live"}),
-        (Attempt, tables.attempts, {"job", "offered", "accepts", "usage", "usage_at"}),
+        (Attempt, tables.attempts, {"job", "task", "offered", "accepts", "usage", "usage_at"}),
+        (Task, tables.attempts, {"rank"}),
         (
             Worker,
             tables.workers,
-            {"state", "attempts", "strangers", "unaccounted", "doubted", "warnings"},
+            {"state", "attempts", "unknown_attempts", "unaccounted", "is_suspect", "warnings"},
         ),
         (Token, tables.tokens, set()),
         (Receipt, tables.receipts, set()),
@@ -46,7 +47,7 @@ def test_each_field_of_the_core_has_a_column_or_is_known_not_to(model, table, ke
 
 
 def test_a_new_database_is_empty(db):
-    assert plain(db.load()) == plain(Stored())
+    assert plain(db.load()) == plain(StoredState())
 
 
 def test_every_field_survives_a_restart(db, url, connect):

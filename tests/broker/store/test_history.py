@@ -1,7 +1,7 @@
 import pytest
 
-from gpudeck.wire.history import Sample
-from gpudeck.wire.state import State
+from gpudeck.models.history import Sample
+from gpudeck.models.state import State
 from gpudeck_broker.store import EventFilter, JobFilter
 from tests.support.records import adding, array, attempt, event, ids, job
 

@@ -1,5 +1,5 @@
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes
+from gpudeck.models.state import State
+from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.model import Adjustments
 from tests.support.records import adding, attempt, job
 
@@ -11,7 +11,7 @@ def test_an_attempt_that_was_taken_back_leaves_no_row(db):
     db.commit(adding(queued, first))
     first.state, first.finished_at = State.QUEUED, 2.0
     db.commit(Changes(attempts={first.key: first}, new_attempts={second.key: second}))
-    assert [(kept.number, kept.host) for kept in db.history.attempts(1)] == [(0, "b")]
+    assert [(kept.number, kept.task.host) for kept in db.history.attempts(1)] == [(0, "b")]
 
 
 def test_the_hosts_that_a_job_failed_on_are_kept_in_order(db):

@@ -1,6 +1,6 @@
-from gpudeck.wire.history import Sample
-from gpudeck.wire.state import State
-from gpudeck_broker.core.changes import Changes
+from gpudeck.models.history import Sample
+from gpudeck.models.state import State
+from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.model import Receipt
 from gpudeck_broker.store import EventFilter, retention
 from tests.support.records import adding, array, attempt, changing, event, ids, job, spec
@@ -42,7 +42,7 @@ def test_a_job_keeps_all_its_logs_as_long_as_its_last(db):
     assert db.logs_to_prune(10) == [(1, "1.0.n")]
     assert db.mark_pruned(["1.0.n"]) == 1
     assert db.logs_to_prune(10) == []
-    assert db.history.attempts(1)[0].log_pruned
+    assert db.history.attempts(1)[0].task.log_pruned
 
 
 def test_a_pruned_job_leaves_its_fate_and_never_its_id(db):

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.history import Sample
-from gpudeck.wire.state import State
+from gpudeck.models.history import Sample
+from gpudeck.models.state import State
 from gpudeck_broker.core.model import Receipt, Token
 from gpudeck_broker.store import Blobs, LogFiles, tables
 from gpudeck_broker.store.backend import backend_for

@@ -5,9 +5,8 @@ import pytest
 
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.home import Home
-from gpudeck.submitting.environment import capture_env, read_assignments
-from gpudeck.submitting.folder import current_folder, full_path
-from gpudeck.wire.request import JobRequest
+from gpudeck.models.request import JobRequest
+from gpudeck.submitting.environment import capture_env, current_folder, full_path, read_assignments
 
 TOKEN = "a-token-long-enough"
 

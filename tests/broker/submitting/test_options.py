@@ -4,9 +4,14 @@ import shlex
 import pytest
 
 from gpudeck.errors import Refused
-from gpudeck.submitting.equivalent import equivalent_command
-from gpudeck.submitting.options import OPTIONS, build_request, described, read_options
-from gpudeck.wire.request import JobRequest, Requires
+from gpudeck.models.request import JobRequest, Requires
+from gpudeck.submitting.options import (
+    OPTIONS,
+    build_request,
+    described,
+    equivalent_command,
+    read_options,
+)
 from gpudeck_cli.asking.flags import given_fields
 from gpudeck_cli.commands import submit
 from gpudeck_cli.parser import Parser

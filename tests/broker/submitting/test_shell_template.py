@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpudeck.submitting.placeholders import parse_template
 from gpudeck.submitting.shell import shell_line_index
-from gpudeck.submitting.shell_template import parse_template
 
 KEYS = frozenset({"x", "i"})
 

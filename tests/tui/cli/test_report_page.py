@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpudeck.wire.history import Bar, Sample
+from gpudeck.models.history import Bar, Sample
 from gpudeck_cli.report.gathering import Run, Scope
 from gpudeck_cli.report.page import render
 from tests.support.browser import chromium, open_report

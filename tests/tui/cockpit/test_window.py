@@ -1,4 +1,4 @@
-"""A window on a log draws what `gpudeck.drawn` draws, however the bytes come."""
+"""A window on a log draws what `gpudeck.ansi` draws, however the bytes come."""
 
 import pytest
 from hypothesis import given, settings
@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.style import Style
 
-from gpudeck.drawn import LINE_BYTES, draw
+from gpudeck.ansi import LINE_BYTES, draw
 from gpudeck_tui.logs.paint import cropped, painted, text_of, wrapped
 from gpudeck_tui.logs.window import MOST_BYTES, MOST_ROWS, Window
 

@@ -2,9 +2,9 @@ import time
 
 import pytest
 
+from gpudeck.models.history import Sample
+from gpudeck.models.job import Timing
 from gpudeck.units import format_size
-from gpudeck.wire.history import Sample
-from gpudeck.wire.job import Timing
 from gpudeck_tui.job.axis import ruler, ticks
 from gpudeck_tui.job.history import timing_lines
 from gpudeck_tui.job.plots import Chart, Curve, chart_lines, columns, percent

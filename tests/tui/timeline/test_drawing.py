@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpudeck.lanes import lay_out
-from gpudeck.wire.history import Bar
+from gpudeck.models.history import Bar
+from gpudeck.timeline_layout import lay_out
 from gpudeck_tui.text import as_text, width_of
 from gpudeck_tui.theme import THEMES, _palette
 from gpudeck_tui.timeline.bars import Painter

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from gpudeck.client.blocking import Client
-from gpudeck.wire.preflight import Preflight
+from gpudeck.models.preflight import Preflight
 from gpudeck_cli.following import detachable, run_through
 from gpudeck_cli.parser import Parser
 from gpudeck_cli.show.problems import say_problems

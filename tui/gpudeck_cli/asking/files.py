@@ -11,7 +11,7 @@ from gpudeck.client.blocking import Client
 from gpudeck.staging.bundle import STAND_IN, gather
 from gpudeck.staging.live_tree import live_tree_warnings
 from gpudeck.staging.upload import Progress, upload
-from gpudeck.submitting.folder import current_folder
+from gpudeck.submitting.environment import current_folder
 
 
 def stage(

@@ -4,8 +4,7 @@ import re
 from argparse import SUPPRESS, Namespace, _ArgumentGroup
 from typing import Any
 
-from gpudeck.submitting.environment import read_assignments
-from gpudeck.submitting.folder import full_path
+from gpudeck.submitting.environment import full_path, read_assignments
 from gpudeck.submitting.options import OPTIONS, Option, read_options
 from gpudeck.submitting.shell import shell_command
 from gpudeck_cli.parser import Parser, UsageError

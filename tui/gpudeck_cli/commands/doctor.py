@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck.home import Home
 from gpudeck.units import plural
 from gpudeck_cli.doctor.finding import Finding

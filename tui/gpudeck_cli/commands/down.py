@@ -9,8 +9,8 @@ from contextlib import suppress
 from gpudeck.client.blocking import client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
+from gpudeck.models.job import JobPage
 from gpudeck.units import plural
-from gpudeck.wire.job import JobPage
 from gpudeck_cli.local import places, setup
 from gpudeck_cli.parser import Parser
 from gpudeck_cli.show.jobs import label

@@ -5,7 +5,7 @@ Of a running job, --max-wall, --name and --priority can change.
 
 from argparse import Namespace
 
-from gpudeck.wire.job import Outcome
+from gpudeck.models.job import Outcome
 from gpudeck_cli.acting import report
 from gpudeck_cli.asking.answers import add_answer_flags, show_dry_run
 from gpudeck_cli.asking.changes import with_surroundings

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gpudeck import limits
-from gpudeck.wire.job import Event
+from gpudeck.models.job import Event
 from gpudeck_cli.connect import connect
 from gpudeck_cli.following import outlast
 from gpudeck_cli.naming import one_id

@@ -9,9 +9,9 @@ from argparse import Namespace
 from gpudeck.client.blocking import client_of
 from gpudeck.connection import parse_urls
 from gpudeck.errors import GpudeckError
+from gpudeck.models.worker import Worker
 from gpudeck.units import format_duration, plural
 from gpudeck.version import __version__
-from gpudeck.wire.worker import Worker
 from gpudeck_cli.commands.agent import add_worker_flags
 from gpudeck_cli.connect import connect, find_broker
 from gpudeck_cli.parser import Parser, UsageError, whole_number

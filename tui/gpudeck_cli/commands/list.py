@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from gpudeck import limits
 from gpudeck.errors import BadValue, did_you_mean
+from gpudeck.models.state import LIVE_STATES, State
 from gpudeck.refs import parse_ref
-from gpudeck.wire.state import LIVE_STATES, State
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.glance import Glance
 from gpudeck_cli.naming import newest_first
@@ -19,7 +19,7 @@ from gpudeck_cli.show.jobs import print_jobs
 from gpudeck_cli.terminal import print_json, say
 
 if TYPE_CHECKING:
-    from gpudeck.wire.job import Job
+    from gpudeck.models.job import Job
 
 EXAMPLES = """
 gpudeck list --mine --state live

@@ -14,7 +14,7 @@ from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection, parse_urls
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
-from gpudeck.wire.access import Caller
+from gpudeck.models.access import Caller
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.saving import save_settings
 from gpudeck_cli.terminal import line, say, warn

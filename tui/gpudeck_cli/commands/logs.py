@@ -8,11 +8,11 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from gpudeck import limits
+from gpudeck.ansi import draw, last_lines
 from gpudeck.client.blocking import Client
-from gpudeck.client.following import LogCursor
-from gpudeck.drawn import draw, last_lines
-from gpudeck.wire.job import Job, LogChunk
-from gpudeck.wire.state import State
+from gpudeck.client.calls import LogCursor
+from gpudeck.models.job import Job, LogChunk
+from gpudeck.models.state import State
 from gpudeck_cli.connect import connect
 from gpudeck_cli.following import Follower, detachable, outlast, write_bytes
 from gpudeck_cli.naming import add_jobs, jobs_of, refs_of

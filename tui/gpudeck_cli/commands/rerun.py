@@ -8,8 +8,8 @@ from argparse import Namespace
 from typing import Any
 
 from gpudeck.client.blocking import Client
+from gpudeck.models.job import Outcome
 from gpudeck.refs import JobRef
-from gpudeck.wire.job import Outcome
 from gpudeck_cli.acting import say_skipped
 from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
 from gpudeck_cli.asking.changes import with_surroundings

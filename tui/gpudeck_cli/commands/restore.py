@@ -6,8 +6,8 @@ Run it on the broker's host, with the broker stopped.
 from argparse import Namespace
 from pathlib import Path
 
+from gpudeck.models.state import State
 from gpudeck.units import plural
-from gpudeck.wire.state import State
 from gpudeck_cli.commands.broker import add_storage
 from gpudeck_cli.parser import Parser
 from gpudeck_cli.storage import contents, storage

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from gpudeck.client.blocking import Client
-from gpudeck.wire.job import ArrayStatus, Job
-from gpudeck.wire.state import State
+from gpudeck.models.job import ArrayStatus, Job
+from gpudeck.models.state import State
 from gpudeck_cli.connect import connect
 from gpudeck_cli.naming import ENDED_BADLY, add_jobs, is_single, look_up, refs_of
 from gpudeck_cli.parser import Parser

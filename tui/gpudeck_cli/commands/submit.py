@@ -10,11 +10,10 @@ from typing import Any
 from gpudeck.client.blocking import Client, client_of
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
-from gpudeck.submitting.folder import current_folder
-from gpudeck.submitting.inheriting import inherited_fields
+from gpudeck.models.job import ArraySubmitted, Job
+from gpudeck.submitting.environment import current_folder, inherited_fields
 from gpudeck.submitting.options import build_request
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck.wire.job import ArraySubmitted, Job
 from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
 from gpudeck_cli.asking.arrays import array_fields
 from gpudeck_cli.asking.flags import add_job_flags, given_fields, has_files

@@ -8,7 +8,7 @@ from argparse import Namespace
 from typing import get_args
 
 from gpudeck.client.blocking import Client
-from gpudeck.wire.access import Role
+from gpudeck.models.access import Role
 from gpudeck_cli.connect import connect
 from gpudeck_cli.parser import Parser, plain_name
 from gpudeck_cli.show.table import Column, print_table

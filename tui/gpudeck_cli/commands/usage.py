@@ -6,9 +6,9 @@ import unicodedata
 from argparse import Namespace
 from typing import get_args
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.history import UsageKey, UsageRow
 from gpudeck.units import format_duration
-from gpudeck.wire.history import UsageKey, UsageRow
 from gpudeck_cli.connect import connect
 from gpudeck_cli.parser import Parser, past_moment
 from gpudeck_cli.show.table import Cell, Column, print_table

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from gpudeck import limits
 from gpudeck.client.blocking import Client
-from gpudeck.client.following import POLL_S
+from gpudeck.client.calls import POLL_S
+from gpudeck.models.job import ArrayStatus, Job
 from gpudeck.units import format_duration, parse_duration
-from gpudeck.wire.job import ArrayStatus, Job
 from gpudeck_cli.connect import connect
 from gpudeck_cli.following import detachable, finished, outlast
 from gpudeck_cli.naming import ENDED_BADLY, add_jobs, is_single, look_up, refs_of

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from gpudeck.models.state import State
 from gpudeck.refs import parse_ref
-from gpudeck.wire.state import State
 from gpudeck_cli.connect import connect
 from gpudeck_cli.parser import Parser, reader
 from gpudeck_cli.show.verdicts import print_why

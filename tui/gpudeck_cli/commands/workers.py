@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from gpudeck.errors import GpudeckError, did_you_mean
-from gpudeck.wire.worker import Worker
+from gpudeck.models.worker import Worker
 from gpudeck_cli.connect import connect
 from gpudeck_cli.parser import Parser
 from gpudeck_cli.show.workers import print_cards, print_workers

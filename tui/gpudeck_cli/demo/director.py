@@ -12,8 +12,8 @@ from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.home import private_folder
-from gpudeck.wire.request import JobRequest
-from gpudeck.wire.state import LIVE_STATES
+from gpudeck.models.request import JobRequest
+from gpudeck.models.state import LIVE_STATES
 from gpudeck_cli.demo import samples
 from gpudeck_cli.demo.parts import PARTS, Part
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from gpudeck.client.blocking import client_of
-from gpudeck.client.call import Call, nothing
-from gpudeck.client.link import is_loopback
+from gpudeck.client.calls import Call, nothing
+from gpudeck.client.transport import is_loopback
 from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.home import Home
+from gpudeck.models.access import Health
+from gpudeck.models.worker import Worker
 from gpudeck.units import format_duration, plural
 from gpudeck.version import __version__
-from gpudeck.wire.access import Health
-from gpudeck.wire.worker import Worker
 from gpudeck_cli.doctor.finding import Finding
 from gpudeck_cli.fleet.drift import drift
 from gpudeck_cli.local import places

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from gpudeck.client.link import login_name
+from gpudeck.client.transport import login_name
 from gpudeck.config import ConfigFile
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home, on_network_file_system

@@ -13,9 +13,9 @@ from typing import Any
 from gpudeck.client.blocking import Client
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
+from gpudeck.models.access import VERSION_HEADER
+from gpudeck.models.worker import Worker
 from gpudeck.units import format_size, plural
-from gpudeck.wire.access import VERSION_HEADER
-from gpudeck.wire.worker import Worker
 from gpudeck_cli.fleet import address, identity
 from gpudeck_cli.fleet.build import Build
 from gpudeck_cli.fleet.host import Host

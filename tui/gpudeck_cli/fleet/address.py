@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from gpudeck.client.link import is_loopback
+from gpudeck.client.transport import is_loopback
 from gpudeck.connection import parse_urls
 from gpudeck.errors import GpudeckError
 from gpudeck_cli.fleet.host import Host

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from gpudeck.wire.base import Message
+from gpudeck.models.base import Message
 
 
 class Host(Message):

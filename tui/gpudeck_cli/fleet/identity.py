@@ -6,9 +6,9 @@ from dataclasses import replace
 from gpudeck.client.blocking import Client, client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, Refused
+from gpudeck.models.access import NewToken
+from gpudeck.models.validation import validated
 from gpudeck.units import plural
-from gpudeck.wire.access import NewToken
-from gpudeck.wire.problems import validated
 
 
 def known_as(broker: Connection, token: str | None) -> str | None:

@@ -12,7 +12,7 @@ from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection
 from gpudeck.errors import Refused
 from gpudeck.home import Home, host_name, write_private
-from gpudeck.wire.base import Message
+from gpudeck.models.base import Message
 from gpudeck_cli.local import places
 from gpudeck_cli.local.launch import Launch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from bokeh import models
 
-from gpudeck.wire.history import Sample
+from gpudeck.models.history import Sample
 from gpudeck_cli.report.canvas import Canvas
 from gpudeck_cli.report.gathering import Run
 from gpudeck_cli.report.timeline import job_label, job_name

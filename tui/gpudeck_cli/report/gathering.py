@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from gpudeck import limits
 from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError, Refused
-from gpudeck.wire.history import Bar, Sample
+from gpudeck.models.history import Bar, Sample
 
 # Each curve is a request, and more of them could not be told apart.
 MOST_HOSTS = 32

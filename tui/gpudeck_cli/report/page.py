@@ -6,9 +6,9 @@ from bokeh.embed import json_item
 from bokeh.resources import Resources
 from jinja2 import Environment, StrictUndefined
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.state import State
 from gpudeck.units import format_duration
-from gpudeck.wire.state import State
 from gpudeck_cli.report.canvas import Canvas
 from gpudeck_cli.report.curves import resources, stack
 from gpudeck_cli.report.gathering import Run

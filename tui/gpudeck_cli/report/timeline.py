@@ -6,10 +6,10 @@ from typing import Any
 
 from bokeh import models
 
-from gpudeck.drawn import one_line
-from gpudeck.lanes import LaneKey, Span, Track, brief, lay_out
+from gpudeck.ansi import one_line
+from gpudeck.models.history import Bar
+from gpudeck.timeline_layout import LaneKey, Span, Track, brief, lay_out
 from gpudeck.units import format_duration
-from gpudeck.wire.history import Bar
 from gpudeck_cli.naming import ENDED_BADLY
 from gpudeck_cli.report.canvas import BAD, INK, Canvas
 from gpudeck_cli.report.gathering import Run

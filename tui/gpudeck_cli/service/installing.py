@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpudeck.client.blocking import client_of
-from gpudeck.client.link import login_name
+from gpudeck.client.transport import login_name
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home

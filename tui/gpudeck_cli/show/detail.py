@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from gpudeck.display import checkpoint_facts, commit_fact
+from gpudeck.models.job import ArrayStatus, Attempt, Job
+from gpudeck.models.state import State
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import GIB, format_duration, format_size, plural
-from gpudeck.wire.job import ArrayStatus, Attempt, Job
-from gpudeck.wire.state import State
 from gpudeck_cli.show import jobs, values
 from gpudeck_cli.show.table import Cell, Column, Styled, print_fields, print_table
 from gpudeck_cli.terminal import line

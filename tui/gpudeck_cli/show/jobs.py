@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from gpudeck.models.state import State
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import format_duration, format_size
-from gpudeck.wire.state import State
 from gpudeck_cli.show import values
 from gpudeck_cli.show.table import Cell, Column, Styled, print_table
 
 if TYPE_CHECKING:
-    from gpudeck.wire.job import Job
+    from gpudeck.models.job import Job
 
 _STYLES = {
     State.QUEUED: "yellow",

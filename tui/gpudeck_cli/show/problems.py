@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpudeck.submitting.equivalent import equivalent_command
-from gpudeck.submitting.options import OPTIONS
+from gpudeck.models.base import Problem
+from gpudeck.submitting.options import OPTIONS, equivalent_command
 from gpudeck.submitting.shell import shell_command
-from gpudeck.wire.preflight import Problem
 from gpudeck_cli.terminal import say, warn
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck_cli import terminal
 
 _GAP = "  "

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpudeck.models.job import Timing
 from gpudeck.units import format_duration
-from gpudeck.wire.job import Timing
 
 _BAR = 20
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from gpudeck.units import format_duration
 
 if TYPE_CHECKING:
-    from gpudeck.wire.job import Etas
+    from gpudeck.models.job import Etas
 
 _MOST_RANGES = 12
 

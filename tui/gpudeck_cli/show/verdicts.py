@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from gpudeck.models.preflight import HostVerdict, Preflight, Validation, Why
+from gpudeck.models.state import State
 from gpudeck.submitting.options import OPTIONS, default_of, value_in
 from gpudeck.units import plural
-from gpudeck.wire.preflight import HostVerdict, Preflight, Validation, Why
-from gpudeck.wire.state import State
 from gpudeck_cli.show import values
 from gpudeck_cli.show.table import Column, Styled, print_fields, print_table
 from gpudeck_cli.terminal import line, wrapped

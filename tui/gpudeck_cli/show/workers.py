@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from gpudeck.models.worker import Gpu, Worker
 from gpudeck.units import format_duration, format_size, plural
-from gpudeck.wire.worker import Gpu, Worker
 from gpudeck_cli.show import values
 from gpudeck_cli.show.table import Cell, Column, Styled, print_table
 

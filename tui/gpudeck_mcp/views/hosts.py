@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from gpudeck.models.preflight import HostVerdict, Preflight
+from gpudeck.models.worker import Gpu, Worker
 from gpudeck.units import format_size
-from gpudeck.wire.preflight import HostVerdict, Preflight
-from gpudeck.wire.worker import Gpu, Worker
 from gpudeck_mcp.bounds import Answer, clip, showing, some
 from gpudeck_mcp.views.jobs import etas
 

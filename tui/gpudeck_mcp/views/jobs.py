@@ -4,9 +4,9 @@ import json
 import shlex
 from datetime import UTC, datetime
 
-from gpudeck.wire.job import ArrayStatus, ArraySubmitted, Etas, Event, Job, Outcome, Output
-from gpudeck.wire.request import JobOptions
-from gpudeck.wire.state import State
+from gpudeck.models.job import ArrayStatus, ArraySubmitted, Etas, Event, Job, Outcome, Output
+from gpudeck.models.request import JobOptions
+from gpudeck.models.state import State
 from gpudeck_mcp.bounds import Answer, clip, log_end, some
 
 _ROW_CHARS = 120

@@ -11,9 +11,9 @@ from rich.text import Text
 from textual.binding import Binding
 
 from gpudeck.errors import GpudeckError
+from gpudeck.models.job import Job
+from gpudeck.models.state import State
 from gpudeck.submitting.shell import show_command
-from gpudeck.wire.job import Job
-from gpudeck.wire.state import State
 from gpudeck_tui.acting.signals import SignalDialog
 from gpudeck_tui.acting.verbs import VERBS, Verb, naming
 from gpudeck_tui.feed import Row

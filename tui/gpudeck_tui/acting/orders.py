@@ -9,8 +9,8 @@ from textual.app import App
 
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.errors import GpudeckError
+from gpudeck.models.job import Outcome
 from gpudeck.units import plural
-from gpudeck.wire.job import Outcome
 from gpudeck_tui.acting.verbs import Verb, naming
 from gpudeck_tui.feed import Row
 from gpudeck_tui.text import place, runs

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gpudeck.models.access import Caller
+from gpudeck.models.request import Action
+from gpudeck.models.state import State
 from gpudeck.units import plural
-from gpudeck.wire.access import Caller
-from gpudeck.wire.request import Action
-from gpudeck.wire.state import State
 from gpudeck_tui.feed import Row
 from gpudeck_tui.text import runs
 

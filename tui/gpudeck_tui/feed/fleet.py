@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpudeck.wire.job import ArrayStatus
-from gpudeck.wire.state import State
-from gpudeck.wire.stream import Update
-from gpudeck.wire.worker import Worker
+from gpudeck.models.job import ArrayStatus
+from gpudeck.models.state import State
+from gpudeck.models.stream import Update
+from gpudeck.models.worker import Worker
 from gpudeck_tui.feed.row import Row
 
 ENDED_KEPT = 2000

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 from gpudeck_tui.feed.fleet import Change
 from gpudeck_tui.feed.live import Feed
 from gpudeck_tui.feed.row import Row

@@ -7,8 +7,8 @@ from contextlib import aclosing
 
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.errors import GpudeckError, Refused
-from gpudeck.wire.access import Caller
-from gpudeck.wire.stream import Update
+from gpudeck.models.access import Caller
+from gpudeck.models.stream import Update
 from gpudeck_tui.feed.fleet import Change, Fleet
 
 _FIRST_PAUSE_S = 0.25

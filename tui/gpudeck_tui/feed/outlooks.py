@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.job import Outlook
-from gpudeck.wire.stream import Outlooks
+from gpudeck.models.job import Outlook
+from gpudeck.models.stream import Outlooks
 from gpudeck_tui.feed.fleet import Change
 from gpudeck_tui.feed.live import Feed
 from gpudeck_tui.feed.row import Row

@@ -6,9 +6,9 @@ from typing import Self
 
 import msgspec
 
-from gpudeck.drawn import one_line
-from gpudeck.wire.job import Job, JobRow
-from gpudeck.wire.state import State
+from gpudeck.ansi import one_line
+from gpudeck.models.job import Job, JobRow
+from gpudeck.models.state import State
 from gpudeck_tui.text import command, shortened
 
 

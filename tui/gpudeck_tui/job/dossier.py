@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.errors import Refused
+from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
+from gpudeck.models.preflight import Why
+from gpudeck.models.state import State
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck.wire.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
-from gpudeck.wire.preflight import Why
-from gpudeck.wire.state import State
 
 T = TypeVar("T")
 

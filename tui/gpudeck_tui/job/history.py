@@ -6,9 +6,9 @@ from typing import Any
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.job import Attempt, Event, Timing
 from gpudeck.units import GIB, format_duration, format_size
-from gpudeck.wire.job import Attempt, Event, Timing
 from gpudeck_tui.job.dossier import Dossier
 from gpudeck_tui.job.layout import hanging, section, stacked
 from gpudeck_tui.text import Line, clock_time, fit, place

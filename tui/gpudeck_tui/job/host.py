@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.worker import Gpu, Outsider, Worker
 from gpudeck.units import format_duration, format_size, plural
-from gpudeck.wire.worker import Gpu, Outsider, Worker
 from gpudeck_tui.feed import Row
 from gpudeck_tui.job.layout import facts, hanging, job_line, section, stacked
 from gpudeck_tui.job.plots import percent

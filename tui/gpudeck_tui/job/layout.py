@@ -7,7 +7,7 @@ from rich.color import Color, blend_rgb
 from rich.segment import Segment
 from rich.style import Style
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck_tui.states import Look
 from gpudeck_tui.text import Line, clip, fit, fit_line, width_of
 from gpudeck_tui.theme import Palette

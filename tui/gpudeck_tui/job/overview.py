@@ -4,14 +4,14 @@ from datetime import datetime
 
 from rich.segment import Segment
 
+from gpudeck.ansi import one_line
 from gpudeck.display import checkpoint_facts, commit_fact
-from gpudeck.drawn import one_line
+from gpudeck.models.job import ArrayStatus, Job, JobPage, Output
+from gpudeck.models.state import State
 from gpudeck.refs import JobRef
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import typed_command
 from gpudeck.units import format_duration
-from gpudeck.wire.job import ArrayStatus, Job, JobPage, Output
-from gpudeck.wire.state import State
 from gpudeck_tui.job.dossier import Dossier
 from gpudeck_tui.job.layout import facts, hanging, job_line, section, stacked
 from gpudeck_tui.job.verdicts import ahead, forecast_facts, host_verdicts

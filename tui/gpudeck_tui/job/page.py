@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from rich.segment import Segment
 from rich.style import Style
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck_tui.text import Line, clip, fit_line, joined, plain, spread, width_of
 from gpudeck_tui.theme import Palette
 from gpudeck_tui.widgets.canvas import Canvas

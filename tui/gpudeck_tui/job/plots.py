@@ -8,7 +8,7 @@ from statistics import fmean
 
 from rich.segment import Segment
 
-from gpudeck.wire.history import Sample
+from gpudeck.models.history import Sample
 from gpudeck_tui.job.axis import ruler, ticks
 from gpudeck_tui.job.layout import hanging, tinted
 from gpudeck_tui.job.page import Page

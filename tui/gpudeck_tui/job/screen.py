@@ -9,8 +9,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from gpudeck.errors import GpudeckError
+from gpudeck.models.job import Attempt, Job
 from gpudeck.units import format_size
-from gpudeck.wire.job import Attempt, Job
 from gpudeck_tui.acting import JobKeys
 from gpudeck_tui.feed import Change, Feed, Row
 from gpudeck_tui.job.dossier import Dossier, load

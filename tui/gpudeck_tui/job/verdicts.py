@@ -7,10 +7,10 @@ from itertools import groupby
 from rich.cells import cell_len
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.job import Etas
+from gpudeck.models.preflight import CardVerdict, HostVerdict
 from gpudeck.units import format_duration
-from gpudeck.wire.job import Etas
-from gpudeck.wire.preflight import CardVerdict, HostVerdict
 from gpudeck_tui.job.layout import hanging, section
 from gpudeck_tui.text import Line, cards, clock_time, fit, place, width_of
 from gpudeck_tui.theme import Palette

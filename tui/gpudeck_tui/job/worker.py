@@ -8,8 +8,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from gpudeck.errors import GpudeckError
+from gpudeck.models.worker import Worker
 from gpudeck.units import format_duration, format_size
-from gpudeck.wire.worker import Worker
 from gpudeck_tui.feed import Change, Feed
 from gpudeck_tui.job.host import card_lines, host_headline, host_lines
 from gpudeck_tui.job.page import Banner, Page

@@ -2,9 +2,9 @@
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.state import State
 from gpudeck.units import GIB, format_size
-from gpudeck.wire.state import State
 from gpudeck_tui.feed import Row
 from gpudeck_tui.logs.reader import Reader
 from gpudeck_tui.states import look

@@ -11,7 +11,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from gpudeck.drawn import strip_controls
+from gpudeck.ansi import strip_controls
 from gpudeck_tui.text import Line, fit_line
 
 _CONSOLE = Console(color_system="truecolor")

@@ -7,7 +7,7 @@ from textual import events, work
 from textual.binding import Binding
 from textual.geometry import Offset
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
 from gpudeck.errors import GpudeckError
 from gpudeck.units import plural
 from gpudeck_tui.feed import Feed

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 
 from gpudeck.client.asynchronous import AsyncClient
-from gpudeck.client.following import POLL_S
+from gpudeck.client.calls import POLL_S
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.job import LogChunk
-from gpudeck.wire.state import State
+from gpudeck.models.job import LogChunk
+from gpudeck.models.state import State
 from gpudeck_tui.logs.window import Window
 
 BLOCK = 32 * 1024

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from gpudeck.drawn import LINE_BYTES
+from gpudeck.ansi import LINE_BYTES
 from gpudeck_tui.logs.paint import text_of
 from gpudeck_tui.logs.reader import BLOCK, Reader
 from gpudeck_tui.logs.window import Window

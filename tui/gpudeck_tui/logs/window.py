@@ -1,12 +1,12 @@
 """The rows drawn from one stretch of a log. It grows at either end, and forgets at either end.
 
-It follows the rules of `gpudeck.drawn.draw`, a piece at a time; a test holds the two together.
+It follows the rules of `gpudeck.ansi.draw`, a piece at a time; a test holds the two together.
 """
 
 import re
 from typing import NamedTuple
 
-from gpudeck.drawn import LINE_BYTES, strip_controls
+from gpudeck.ansi import LINE_BYTES, strip_controls
 
 MOST_ROWS = 6000
 MOST_BYTES = 4 * 2**20

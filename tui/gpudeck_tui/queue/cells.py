@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.job import Outlook
+from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration, format_size, plural
-from gpudeck.wire.job import Outlook
-from gpudeck.wire.state import Ending, State
 from gpudeck_tui.feed import Array, Row
 from gpudeck_tui.feed.outlooks import OutlookPoll
 from gpudeck_tui.queue.listing import Entry

@@ -7,8 +7,8 @@ from posixpath import basename
 
 from rich.segment import Segment
 
-from gpudeck.commands import inner_command
-from gpudeck.wire.state import State
+from gpudeck.command_parsing import inner_command
+from gpudeck.models.state import State
 from gpudeck_tui.queue.cells import Cells
 from gpudeck_tui.queue.columns import Column
 from gpudeck_tui.text import Line, fit_line, joined, width_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
 from gpudeck_tui.feed import Row
 
 Key = tuple[Any, ...]

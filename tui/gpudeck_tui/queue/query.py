@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpudeck.errors import BadValue, did_you_mean
+from gpudeck.models.state import LIVE_STATES, State
 from gpudeck.refs import parse_ref
-from gpudeck.wire.state import LIVE_STATES, State
 from gpudeck_tui.feed import Feed, Row
 from gpudeck_tui.feed.history import ENDED, Scope
 from gpudeck_tui.states import LOOKS

@@ -6,9 +6,9 @@ from rich.segment import Segment
 from textual import events, on
 from textual.geometry import Size
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.base import Problem
 from gpudeck.submitting.options import Option
-from gpudeck.wire.preflight import Problem
 from gpudeck_tui.job.layout import hanging
 from gpudeck_tui.submit.fields import default_text
 from gpudeck_tui.submit.inputs import SwitchField, TextField

@@ -5,18 +5,18 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from gpudeck.drawn import strip_controls
+from gpudeck.ansi import strip_controls
 from gpudeck.errors import BadValue
-from gpudeck.submitting import kinds
+from gpudeck.models.base import Problem
+from gpudeck.submitting import options
 from gpudeck.submitting.options import OPTIONS, Given, Option, default_of
 from gpudeck.submitting.shell import split_words
-from gpudeck.wire.preflight import Problem
 
 Texts = Mapping[str, str]
 """What stands in each field. A switch holds "yes", "no" or nothing."""
 
 _GROUP = "Files and environment"
-_TEXT = kinds.text("")
+_TEXT = options.text("")
 
 COMMAND = Option(
     "cmd", "", "Command", "As you would type it in a shell. ↑ recalls earlier ones.", _TEXT, ""
@@ -29,7 +29,7 @@ SNAPSHOT = Option(
     "--snapshot",
     "Snapshot",
     "Send this git work tree as it is now, and run in a copy of it.",
-    kinds.SWITCH,
+    options.SWITCH,
     _GROUP,
 )
 FILES = Option(
@@ -37,14 +37,14 @@ FILES = Option(
 )
 ENV = Option("env", "--env", "Variables", "Environment variables, as NAME=value.", _TEXT, _GROUP)
 INHERIT = Option(
-    "inherit", "", "Inherit env", "Send this shell's variables and limits.", kinds.SWITCH, _GROUP
+    "inherit", "", "Inherit env", "Send this shell's variables and limits.", options.SWITCH, _GROUP
 )
 RESUME = Option(
     "resume",
     "--resume",
     "Resume",
     "Continue in the old job's checkpoint folder and private folder.",
-    kinds.SWITCH,
+    options.SWITCH,
     _GROUP,
 )
 
@@ -74,7 +74,7 @@ def given(option: Option, text: str) -> Given:
         return ""
     if option.is_switch:
         return text == "yes"
-    if option.kind is kinds.SWEEP:
+    if option.kind is options.SWEEP:
         return split_words(text)
     return text.split() if option.kind.repeats else text
 
@@ -88,7 +88,7 @@ def text_of(option: Option, value: Any) -> str:
     if value is None:
         return ""
     words = option.kind.write(value)
-    return shlex.join(words) if option.kind is kinds.SWEEP else " ".join(words)
+    return shlex.join(words) if option.kind is options.SWEEP else " ".join(words)
 
 
 def default_text(option: Option) -> str:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from gpudeck.client.asynchronous import connection_of
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
+from gpudeck.models.base import Problem
+from gpudeck.models.job import Job
+from gpudeck.models.validation import refusal
 from gpudeck.staging.bundle import STAND_IN
 from gpudeck.staging.live_tree import live_tree_warnings
-from gpudeck.submitting.equivalent import equivalent_command
-from gpudeck.submitting.folder import current_folder
-from gpudeck.wire.job import Job
-from gpudeck.wire.preflight import Problem
-from gpudeck.wire.problems import refusal
+from gpudeck.submitting.environment import current_folder
+from gpudeck.submitting.options import equivalent_command
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.submit.fields import Texts, in_own_words
 from gpudeck_tui.submit.memory import Draft, Memory, drafts

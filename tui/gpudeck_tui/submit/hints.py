@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.preflight import Preflight
 from gpudeck.submitting.options import OPTIONS, Option, default_of, value_in
-from gpudeck.wire.preflight import Preflight
 from gpudeck_tui.submit.fields import default_text, text_of
 
 _NAMES_SHOWN = 30

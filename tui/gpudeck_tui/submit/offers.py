@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudeck.models.base import Offer, Problem
 from gpudeck.submitting.options import value_in
-from gpudeck.wire.preflight import Offer, Problem
 from gpudeck_tui.submit.fields import BY_FIELD, Texts, text_of
 
 KEYS = ("f2", "f3", "f4", "f5")

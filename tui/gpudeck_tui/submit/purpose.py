@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from gpudeck.client.asynchronous import AsyncClient, connection_of
 from gpudeck.home import Home
-from gpudeck.submitting.inheriting import inherited_fields
+from gpudeck.models.job import Job
+from gpudeck.models.preflight import Preflight
+from gpudeck.models.request import JobRequest
+from gpudeck.submitting.environment import inherited_fields
 from gpudeck.submitting.options import build_request
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck.wire.job import Job
-from gpudeck.wire.preflight import Preflight
-from gpudeck.wire.request import JobRequest
 from gpudeck_tui.submit.fields import ONLY_WHEN_NEW, Texts
 from gpudeck_tui.submit.reading import Reading, texts_of
 

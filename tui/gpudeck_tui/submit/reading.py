@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpudeck.errors import BadValue, Refused
-from gpudeck.submitting.environment import read_assignments
-from gpudeck.submitting.equivalent import flagged
-from gpudeck.submitting.folder import full_path
-from gpudeck.submitting.options import OPTIONS, Given, Option, chosen_values, read_options
+from gpudeck.models.base import Problem
+from gpudeck.models.job import Job
+from gpudeck.submitting.environment import full_path, read_assignments
+from gpudeck.submitting.options import OPTIONS, Given, Option, chosen_values, flagged, read_options
 from gpudeck.submitting.placeholders import keys_in
 from gpudeck.submitting.shell import parse_command, split_words, typed_command
-from gpudeck.wire.job import Job
-from gpudeck.wire.preflight import Problem
 from gpudeck_tui.submit.fields import (
     COMMAND,
     ENV,

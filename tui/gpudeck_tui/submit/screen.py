@@ -14,9 +14,9 @@ from textual.widgets import Input, Static
 
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
+from gpudeck.models.base import Problem
+from gpudeck.models.job import Job
 from gpudeck.submitting.shell import needs_shell
-from gpudeck.wire.job import Job
-from gpudeck.wire.preflight import Problem
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.job.page import Page
 from gpudeck_tui.submit.fields import COMMAND, Texts, field_of

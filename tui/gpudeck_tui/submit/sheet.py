@@ -9,7 +9,7 @@ from textual.containers import VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Static
 
-from gpudeck.wire.preflight import Problem
+from gpudeck.models.base import Problem
 from gpudeck_tui.submit.entry import Entry
 from gpudeck_tui.submit.fields import BY_FIELD, COMMON, Texts
 from gpudeck_tui.submit.inputs import FIELD_KEYS, Completer, TextField

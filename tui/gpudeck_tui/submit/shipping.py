@@ -8,10 +8,10 @@ from typing import Any
 from gpudeck.client.asynchronous import AsyncClient, connection_of
 from gpudeck.client.blocking import client_of
 from gpudeck.errors import GpudeckError
+from gpudeck.models.base import Problem
+from gpudeck.models.validation import refusal
 from gpudeck.staging.bundle import Bundle, gather
 from gpudeck.staging.upload import upload
-from gpudeck.wire.preflight import Problem
-from gpudeck.wire.problems import refusal
 from gpudeck_tui.submit.reading import Reading
 
 

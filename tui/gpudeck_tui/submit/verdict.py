@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from rich.segment import Segment
 from rich.style import Style
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.base import Problem
+from gpudeck.models.preflight import Preflight
 from gpudeck.staging.bundle import Bundle
 from gpudeck.units import GIB, format_size, plural
-from gpudeck.wire.preflight import Preflight, Problem
 from gpudeck_tui.job.layout import facts, hanging, section, stacked
 from gpudeck_tui.job.verdicts import forecast_facts, host_verdicts
 from gpudeck_tui.submit.offers import KEYS, WayOut

@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
-from gpudeck.lanes import Span, Track
-from gpudeck.wire.state import State
+from gpudeck.models.state import State
+from gpudeck.timeline_layout import Span, Track
 from gpudeck_tui.job.layout import tinted
 from gpudeck_tui.states import look
 from gpudeck_tui.text import Line

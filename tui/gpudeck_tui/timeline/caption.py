@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
-from gpudeck.lanes import LaneKey, Span, Track
+from gpudeck.ansi import one_line
+from gpudeck.timeline_layout import LaneKey, Span, Track
 from gpudeck.units import format_duration
 from gpudeck_tui.job.verdicts import ahead
 from gpudeck_tui.states import look

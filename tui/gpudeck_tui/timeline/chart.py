@@ -6,7 +6,7 @@ from textual import events
 from textual.binding import Binding
 from textual.message import Message
 
-from gpudeck.lanes import Span, Track
+from gpudeck.timeline_layout import Span, Track
 from gpudeck_tui.job.layout import hanging
 from gpudeck_tui.text import Line
 from gpudeck_tui.timeline.bars import Painter

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
-from gpudeck.lanes import Track
+from gpudeck.ansi import one_line
+from gpudeck.timeline_layout import Track
 from gpudeck_tui.job.axis import ruler, ticks
 from gpudeck_tui.text import Line, fit
 from gpudeck_tui.timeline.bars import Painter

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from rich.style import Style
 
-from gpudeck.lanes import brief
-from gpudeck.wire.history import Bar
+from gpudeck.models.history import Bar
+from gpudeck.timeline_layout import brief
 from gpudeck_tui.text import clip
 from gpudeck_tui.theme import Palette
 

@@ -10,9 +10,9 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from gpudeck.errors import GpudeckError
-from gpudeck.lanes import lay_out
+from gpudeck.models.history import Timeline
+from gpudeck.timeline_layout import lay_out
 from gpudeck.units import format_duration
-from gpudeck.wire.history import Timeline
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.job import JobScreen
 from gpudeck_tui.text import clock_time, plain

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.segment import Segment
 from rich.style import Style
 
-from gpudeck.wire.worker import Gpu
+from gpudeck.models.worker import Gpu
 from gpudeck_tui.text import Line
 from gpudeck_tui.theme import Palette
 

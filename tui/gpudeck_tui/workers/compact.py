@@ -6,8 +6,8 @@ from math import ceil
 from rich.cells import cell_len
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
-from gpudeck.wire.worker import Gpu, Worker
+from gpudeck.ansi import one_line
+from gpudeck.models.worker import Gpu, Worker
 from gpudeck_tui.text import Line, fit, fit_line, fitting, joined
 from gpudeck_tui.widgets.meters import vram_bar
 from gpudeck_tui.widgets.pane import highlighted

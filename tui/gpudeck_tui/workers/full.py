@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
-from gpudeck.wire.worker import Gpu, Worker
+from gpudeck.ansi import one_line
+from gpudeck.models.worker import Gpu, Worker
 from gpudeck_tui.text import Line, fit, fit_line, joined, width_of
 from gpudeck_tui.widgets.meters import sparkline, vram_bar
 from gpudeck_tui.workers.words import Spot, Words, host_look, memory, model, reading

@@ -8,9 +8,9 @@ from rich.segment import Segment
 from textual import events
 from textual.binding import Binding
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.worker import Gpu, Worker
 from gpudeck.units import plural
-from gpudeck.wire.worker import Gpu, Worker
 from gpudeck_tui.acting.orders import Orders
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.text import Line, fitting, joined, plain

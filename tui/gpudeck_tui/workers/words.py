@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from rich.segment import Segment
 
-from gpudeck.drawn import one_line
+from gpudeck.ansi import one_line
+from gpudeck.models.worker import Gpu, Outsider, Worker
 from gpudeck.units import format_duration, format_size, plural
-from gpudeck.wire.worker import Gpu, Outsider, Worker
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.states import Look
 from gpudeck_tui.text import Line, joined, place, width_of

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event, Lock, Thread
 
-from gpudeck.wire.agent import Assignment
-from gpudeck.wire.state import Ending
+from gpudeck.models.agent import Assignment
+from gpudeck.models.state import Ending
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.executors.containers.runtimes import (
     RUNTIMES,

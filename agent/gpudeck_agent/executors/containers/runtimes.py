@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from gpudeck.models.agent import Assignment, Claim
 from gpudeck.units import GIB
-from gpudeck.wire.agent import Assignment, Claim
 from gpudeck_agent.executors.containers import inside
 from gpudeck_agent.readings.simulated import SIMULATED
 from gpudeck_agent.readings.visibility import is_slice

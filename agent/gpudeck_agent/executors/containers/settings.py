@@ -4,12 +4,12 @@ import os
 from typing import Literal, get_args
 
 from gpudeck.errors import GpudeckError, did_you_mean
-from gpudeck.wire.base import Typed
+from gpudeck.models.base import StrictModel
 
 RuntimeName = Literal["podman", "docker", "apptainer"]
 
 
-class ContainerSettings(Typed):
+class ContainerSettings(StrictModel):
     runtimes: list[RuntimeName] = ["podman", "docker", "apptainer"]
     podman_args: list[str] = []
     docker_args: list[str] = []

@@ -6,7 +6,7 @@ from contextlib import suppress
 from math import inf
 from threading import Event, Thread
 
-from gpudeck.wire.state import Ending
+from gpudeck.models.state import Ending
 from gpudeck_agent.executors.base import Alive, Gone
 from gpudeck_agent.executors.slurm import commands
 from gpudeck_agent.executors.slurm.commands import Failure, Listed, SlurmError

@@ -9,8 +9,8 @@ import platformdirs
 
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home, private_folder
-from gpudeck.wire.agent import Assignment, Probe, ProbeResult
-from gpudeck.wire.readings import HostFacts
+from gpudeck.models.agent import Assignment, Probe, ProbeResult
+from gpudeck.models.worker import HostFacts
 from gpudeck_agent.executors.base import Gone, Sighting, StartFailed, Unstarted
 from gpudeck_agent.executors.slurm.clerk import Clerk
 from gpudeck_agent.executors.slurm.job import SlurmJob

@@ -13,7 +13,7 @@ from functools import cached_property
 from math import inf
 from pathlib import Path
 
-from gpudeck.wire.state import Ending
+from gpudeck.models.state import Ending
 from gpudeck_agent.executors.base import Alive, Gone
 from gpudeck_agent.executors.slurm import commands
 from gpudeck_agent.executors.slurm.commands import Listed

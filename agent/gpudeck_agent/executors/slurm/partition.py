@@ -7,8 +7,8 @@ from math import ceil, inf
 from typing import Self
 
 from gpudeck.errors import GpudeckError, did_you_mean
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import HostFacts, Partition
+from gpudeck.models.agent import Claim
+from gpudeck.models.worker import HostFacts, Partition
 from gpudeck_agent.executors.slurm.commands import SlurmError, run
 from gpudeck_agent.executors.slurm.settings import SlurmSettings
 

@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
-from gpudeck.wire.base import Gib, Label, PathText, TimeLimit, Typed
+from gpudeck.models.base import StrictModel
+from gpudeck.models.fields import Gib, Label, PathText, TimeLimit
 
 
-class SlurmSettings(Typed):
+class SlurmSettings(StrictModel):
     partition: Label | None = None
     account: Label | None = None
     qos: Label | None = None

@@ -1,14 +1,14 @@
-"""The agent's side of the API; `gpudeck.wire.agent` describes the conversation."""
+"""The agent's side of the API; `gpudeck.models.agent` describes the conversation."""
 
 import asyncio
 from typing import Any
 
-from gpudeck.wire.agent import Heartbeat, LogSize, Orders, Report, Welcome
+from gpudeck.models.agent import Heartbeat, LogSize, Orders, Report, Welcome
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import AGENTS, Routes
 from gpudeck_broker.api.parameters import FetchUpload, LogUpload
 from gpudeck_broker.service import agents
-from gpudeck_broker.service.access import check_host
+from gpudeck_broker.service.auth import check_host
 
 route = Routes()
 

@@ -7,7 +7,7 @@ from litestar.response import File
 
 from gpudeck.errors import Refused
 from gpudeck.limits import MIB
-from gpudeck.wire.staging import Digests
+from gpudeck.models.staging import Digests
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import AGENTS, USERS, Routes
 from gpudeck_broker.api.streams import BYTES

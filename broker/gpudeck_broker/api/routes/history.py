@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from gpudeck.wire.history import Sample, Timeline, UsageRow
-from gpudeck.wire.job import Event
+from gpudeck.models.history import Sample, Timeline, UsageRow
+from gpudeck.models.job import Event
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import Routes
 from gpudeck_broker.api.parameters import (
@@ -14,9 +14,9 @@ from gpudeck_broker.api.parameters import (
     TimelineQuery,
     UsageQuery,
 )
-from gpudeck_broker.service.threads import promptly
-from gpudeck_broker.service.timeline import Period, timeline
-from gpudeck_broker.service.views.jobs import event_view
+from gpudeck_broker.service.queries import Period, timeline
+from gpudeck_broker.service.views import event_view
+from gpudeck_broker.service.writer import run_in_db_thread
 from gpudeck_broker.store import EventFilter
 
 route = Routes()
@@ -27,7 +27,7 @@ async def list_events(call: Call, query: EventsQuery) -> Any:
     """The latest events, or with `after_id` the next ones; oldest first."""
     call.broker.writer.peek()
     wanted = EventFilter(**query.model_dump(exclude={"limit"}))
-    events = await promptly(call.broker.history.events, wanted, query.limit)
+    events = await run_in_db_thread(call.broker.history.events, wanted, query.limit)
     return [event_view(event) for event in events]
 
 

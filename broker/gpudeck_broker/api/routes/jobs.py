@@ -3,15 +3,15 @@
 from typing import Any, get_args
 
 from gpudeck.errors import Refused, did_you_mean
-from gpudeck.wire.job import ArrayStatus, ArraySubmitted, Attempt, Job, Outcome, Timing
-from gpudeck.wire.preflight import Preflight, Why
-from gpudeck.wire.request import Action, Cancel, JobRequest, Selection, SignalRequest
-from gpudeck.wire.stream import Outlooks, Update
+from gpudeck.models.job import ArrayStatus, ArraySubmitted, Attempt, Job, Outcome, Timing
+from gpudeck.models.preflight import Preflight, Why
+from gpudeck.models.request import Action, Cancel, JobRequest, Selection, SignalRequest
+from gpudeck.models.stream import Outlooks, Update
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import USERS, Routes, json_response
 from gpudeck_broker.api.parameters import JobQuery, JobsQuery, Limited, OutlooksQuery, Waiting
 from gpudeck_broker.api.streams import EVENTS, event_stream
-from gpudeck_broker.service import actions, queries, revisions, submits
+from gpudeck_broker.service import actions, queries, revisions, submissions
 from gpudeck_broker.store import JobFilter
 
 route = Routes()
@@ -23,7 +23,9 @@ async def submit(call: Call, body: JobRequest) -> Any:
 
     A repeat with the same `Idempotency-Key` header, within a day, makes nothing new.
     """
-    return await submits.submit(call.broker, body, call.caller.name, call.ticket(), call.watch)
+    return await submissions.submit(
+        call.broker, body, call.caller.name, call.idempotency_key(), call.watch
+    )
 
 
 @route("GET", "/jobs", list[Job])
@@ -132,8 +134,10 @@ async def rerun(call: Call, job_id: int, body: dict[str, Any]) -> Any:
 
     With `"resume": true` it continues in the old job's checkpoint folder and private folder.
     """
-    ticket = call.ticket()
-    return await revisions.rerun_job(call.broker, call.caller, job_id, body, ticket, call.watch)
+    idempotency_key = call.idempotency_key()
+    return await revisions.rerun_job(
+        call.broker, call.caller, job_id, body, idempotency_key, call.watch
+    )
 
 
 @route("POST", "/bulk/{action}", Outcome, USERS)

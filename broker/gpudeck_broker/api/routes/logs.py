@@ -8,12 +8,12 @@ from litestar import Response
 from litestar.response import Stream
 
 from gpudeck import limits
-from gpudeck.wire.job import LogChunk, Output
+from gpudeck.models.job import LogChunk, Output
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import USERS, Routes, json_response
 from gpudeck_broker.api.parameters import FilesQuery, LogQuery, OutputQuery
 from gpudeck_broker.api.streams import BYTES, EVENTS, event_stream
-from gpudeck_broker.service import following, hosts
+from gpudeck_broker.service import hosts, queries
 from gpudeck_broker.service.logs import Logs, Place
 
 route = Routes()
@@ -50,7 +50,7 @@ async def get_log(call: Call, job_id: int, query: LogQuery) -> Any:
 async def wait(call: Call, job_id: int) -> Any:
     """`log` events with the job's text, then a `terminal` event with its state and exit code."""
     await call.broker.records.job(job_id)
-    return event_stream(call.broker, following.events(call.broker, job_id, call.is_still_admitted))
+    return event_stream(call.broker, queries.events(call.broker, job_id, call.is_still_admitted))
 
 
 @route("GET", "/jobs/{job_id}/files", "application/x-tar", USERS)

@@ -4,11 +4,11 @@ from typing import Any
 
 from litestar import Response
 
+from gpudeck.models.access import Health
 from gpudeck.version import __version__
-from gpudeck.wire.access import Health
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import EVERYONE, NO_TOKEN, Routes
-from gpudeck_broker.service.views.encoding import moment
+from gpudeck_broker.service.views import moment
 
 route = Routes()
 

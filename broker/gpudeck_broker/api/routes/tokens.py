@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpudeck.wire.access import Caller, NewToken, Token
+from gpudeck.models.access import Caller, NewToken, Token
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import ADMINS, EVERYONE, Routes
 

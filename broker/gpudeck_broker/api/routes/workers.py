@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gpudeck.wire.job import Job
-from gpudeck.wire.preflight import Choices
-from gpudeck.wire.worker import Adopt, Drain, Worker
+from gpudeck.models.job import Job
+from gpudeck.models.preflight import Choices
+from gpudeck.models.worker import Adopt, Drain, Worker
 from gpudeck_broker.api.call import Call
 from gpudeck_broker.api.endpoint import ADMINS, USERS, Routes
 from gpudeck_broker.service import hosts

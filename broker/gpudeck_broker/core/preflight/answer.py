@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from gpudeck.wire.preflight import HostVerdict, Preflight, Validation
-from gpudeck_broker.core import outlook, readiness, resuming
+from gpudeck.models.preflight import HostVerdict, Preflight, Validation
+from gpudeck_broker.core import checkpoints, dependencies, eta
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.dependencies import doom
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Blocked, Job
-from gpudeck_broker.core.parents import doom
-from gpudeck_broker.core.scheduling import Forecast
-from gpudeck_broker.core.shown import shown_request
+from gpudeck_broker.core.presets import shown_request
+from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.core.timers import should_spill
 
 _ORDER = {"now": 0, "wait": 1, "never": 2}
@@ -18,7 +18,7 @@ _ORDER = {"now": 0, "wait": 1, "never": 2}
 
 def stand_in(cluster: Cluster, draft: Draft) -> Job:
     """The draft's first job, as it would be."""
-    spec = replace(draft.spec, id=cluster.next_spec_id, memo={})
+    spec = replace(draft.spec, id=cluster.next_spec_id)
     job = Job(cluster.next_job_id, spec, cluster.now, held=spec.request.hold)
     if draft.is_array:
         job.array_id, job.array_index, job.array_size = job.id, draft.indices[0], len(draft.indices)
@@ -28,7 +28,7 @@ def stand_in(cluster: Cluster, draft: Draft) -> Job:
         if spec.request.host_pin == "any" and edited.adjustments.resume_on:
             job.adjustments = replace(edited.adjustments, lacking=frozenset(), vram_gb=None)
     if draft.resumes:
-        job.adjustments = resuming.resumed_adjustments(draft.resumes[0])
+        job.adjustments = checkpoints.resumed_adjustments(draft.resumes[0])
     if spec.request.spill_after_s is not None:
         job.adjustments = replace(job.adjustments, spilled=True)
     return job
@@ -62,7 +62,7 @@ def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflig
             effective=effective,
             sources=dict.fromkeys(effective, "default") | draft.sources,
         ),
-        **outlook.run_time(cluster, job),
+        **eta.run_time(cluster, job),
         **outcome,
     )
 
@@ -92,17 +92,17 @@ def _verdicts(cluster: Cluster, draft: Draft, job: Job) -> list[HostVerdict]:
 
 def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None) -> dict[str, Any]:
     now = cluster.now
-    if fate := doom(job.spec.request, draft.parents):
-        return {"wait_reason": fate.detail}
+    if outcome := doom(job.spec.request, draft.parents):
+        return {"wait_reason": outcome.detail}
     if job.held:
         return {"wait_reason": "held"}
-    until = readiness.earliest_start(job)
-    parents, arrays = readiness.live_parents(cluster, job.spec.request)
+    until = dependencies.earliest_start(job)
+    parents, arrays = dependencies.live_parents(cluster, job.spec.request)
     blocked = Blocked(job, parents, arrays, until if until and until > now else None)
     if parents or arrays or blocked.until:
         start = _unblocked_at(cluster, blocked, forecast)
-        reason = outlook.blocked_reason(blocked, now)
-        return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+        reason = eta.blocked_reason(blocked, now)
+        return {"wait_reason": reason, **eta.start_and_finish(cluster, job, start)}
     job = _as_scheduled(cluster, job, forecast)
     if placement := cluster.scheduler.try_out(job, now):
         in_slurm = draft.answers.get(placement.host)
@@ -110,11 +110,11 @@ def _outcome(cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None
         return {
             "would_use_worker": placement.host,
             "gpu_indices": placement.claim.gpu_indices,
-            **outlook.start_and_finish(cluster, job, now + delay),
+            **eta.start_and_finish(cluster, job, now + delay),
         }
     start = forecast.start_if_added(job, waits=True) if forecast else None
     reason = cluster.scheduler.wait_reason(job, now)
-    return {"wait_reason": reason, **outlook.start_and_finish(cluster, job, start)}
+    return {"wait_reason": reason, **eta.start_and_finish(cluster, job, start)}
 
 
 def _as_scheduled(cluster: Cluster, job: Job, forecast: Forecast | None) -> Job:

@@ -5,11 +5,11 @@ import posixpath
 from dataclasses import replace
 
 from gpudeck import limits
+from gpudeck.models.base import Offer
+from gpudeck.models.request import JobRequest
 from gpudeck.submitting.slurm_script import sbatch_warnings
 from gpudeck.units import format_duration, format_size
-from gpudeck.wire.preflight import Offer
-from gpudeck.wire.request import JobRequest
-from gpudeck_broker.core import arrays, parents, resuming
+from gpudeck_broker.core import arrays, checkpoints, dependencies
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Spec
@@ -39,7 +39,7 @@ def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -
     if spec.request.cwd and (request.files or request.snapshot):
         draft.warn("cwd", "With files or a snapshot it runs in a private folder; cwd is not used.")
         spec.request = spec.request.model_copy(update={"cwd": None})
-    if parents.too_many(request):
+    if dependencies.too_many(request):
         draft.refuse("depends_on", f"A job can have at most {limits.DEPENDENCIES:,} parents.")
         spec.request = spec.request.model_copy(update={"depends_on": []})
     return draft
@@ -57,7 +57,7 @@ def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
     hosts = check_hosts(cluster, draft)
     check_caps(cluster, draft)
     if draft.resumes:
-        resuming.check_resume(cluster, draft)
+        checkpoints.check_resume(cluster, draft)
     check_files(cluster, draft, hosts)
     check_environment(draft)
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
@@ -150,13 +150,13 @@ def _check_parents(draft: Draft) -> None:
         draft.refuse("depends_on", f"It depends on {names}, but there is no such job.")
     elif draft.edit_of and _has_later_parent(draft):
         draft.refuse("depends_on", "A job can depend only on jobs submitted before it.")
-    elif fate := parents.doom(draft.spec.request, draft.parents):
+    elif outcome := dependencies.doom(draft.spec.request, draft.parents):
         drop = [Offer(label="Drop its dependencies", changes={"depends_on": None})]
         if draft.rerun_of or draft.edit_of:
-            fix = f"Rerun job {fate.cause_id} with --chain, or drop the dependency."
-            draft.refuse("depends_on", f"{fate.detail} {fix}", drop)
+            fix = f"Rerun job {outcome.cause_id} with --chain, or drop the dependency."
+            draft.refuse("depends_on", f"{outcome.detail} {fix}", drop)
         else:
-            draft.warn("depends_on", f"{fate.detail} It will be cancelled at once.", drop)
+            draft.warn("depends_on", f"{outcome.detail} It will be cancelled at once.", drop)
 
 
 def _has_later_parent(draft: Draft) -> bool:

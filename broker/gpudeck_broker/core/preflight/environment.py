@@ -3,7 +3,7 @@
 Such a host would run the job all the same, under some other Python further down the PATH.
 """
 
-from gpudeck.wire.request import JobRequest
+from gpudeck.models.request import JobRequest
 from gpudeck_broker.core.arrays import varies
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.preflight.hosts import name_hosts

@@ -3,16 +3,16 @@
 import posixpath
 from collections.abc import Callable
 
+from gpudeck.models.agent import Claim, Probe, ProbeResult
+from gpudeck.models.base import Offer
 from gpudeck.submitting.shell import needs_shell, shell_command
-from gpudeck.wire.agent import Claim, Probe, ProbeResult
-from gpudeck.wire.preflight import Offer
 from gpudeck_broker.core.arrays import varies
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.dependencies import live_parents
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.model import Worker
 from gpudeck_broker.core.preflight.environment import active_environment
 from gpudeck_broker.core.preflight.hosts import name_hosts
-from gpudeck_broker.core.readiness import live_parents
 
 _OTHER_FOLDERS = [
     Offer(label="Run it in a private folder on the worker", changes={"cwd": None}),

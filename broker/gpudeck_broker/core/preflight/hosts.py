@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from gpudeck.errors import near_miss
-from gpudeck.wire.preflight import HostVerdict, Offer
+from gpudeck.models.base import Offer
+from gpudeck.models.preflight import HostVerdict
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.preflight.answer import stand_in

@@ -5,7 +5,7 @@ from threading import Event
 import pytest
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.executors.containers.host import HostContainers
 from gpudeck_agent.executors.containers.settings import ContainerSettings

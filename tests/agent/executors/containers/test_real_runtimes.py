@@ -8,7 +8,7 @@ from threading import Event
 import psutil
 import pytest
 
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.executors.containers.host import HostContainers
 from gpudeck_agent.executors.containers.settings import ContainerSettings

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from gpudeck.home import Home
-from gpudeck.wire.agent import Claim, Probe
-from gpudeck.wire.readings import HostFacts
+from gpudeck.models.agent import Claim, Probe
+from gpudeck.models.worker import HostFacts
 from gpudeck_agent.executors.base import Gone, Unstarted
 from gpudeck_agent.executors.slurm.executor import SlurmExecutor
 from gpudeck_agent.executors.slurm.settings import SlurmSettings

@@ -1,7 +1,7 @@
 import pytest
 
 from gpudeck.errors import GpudeckError
-from gpudeck.wire.agent import Claim
+from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.slurm.commands import Failure, complaint, environment, kind_of
 from gpudeck_agent.executors.slurm.partition import Offer
 from gpudeck_agent.executors.slurm.settings import SlurmSettings

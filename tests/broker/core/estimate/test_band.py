@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpudeck_broker.core.estimate import Estimate
+from gpudeck_broker.core.estimator import Estimate
 
 SECONDS = st.floats(0, 1e8)
 

@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from gpudeck_broker.core.estimate import Estimator, Traits
-from gpudeck_broker.core.estimate.history import Run
+from gpudeck_broker.core.estimator import Estimator, Traits
+from gpudeck_broker.core.estimator.history import Run
 
 
 def job(line="python train.py", owner="ada", **traits):

@@ -1,6 +1,6 @@
-from gpudeck.wire.agent import Claim
-from gpudeck.wire.readings import CardProcess
-from gpudeck_broker.core.scheduling import host_budget
+from gpudeck.models.agent import Claim
+from gpudeck.models.worker import CardProcess
+from gpudeck_broker.core.scheduler import host_budget
 from tests.support.lab import running, where
 
 
@@ -81,5 +81,5 @@ def test_unified_memory_is_one_pool_with_the_ram(lab):
 
 def test_jobs_of_a_replaced_database_keep_their_cards(lab):
     lab.host(cards=[24, 24])
-    lab.change("a", strangers={"9.0.f": Claim(gpus=1, cards=["a-0"], exclusive=True)})
+    lab.change("a", unknown_attempts={"9.0.f": Claim(gpus=1, cards=["a-0"], exclusive=True)})
     assert [where(job) for job in lab.submit_many(2, gpus=1)] == [("a", [1]), None]

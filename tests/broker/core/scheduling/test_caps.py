@@ -163,7 +163,7 @@ def test_a_job_that_waits_for_its_cap_keeps_no_other_host_idle(capped):
 def test_a_share_goes_to_larger_cards_if_only_those_keep_it_under_the_cap(capped):
     lab = capped(1, a=2)
     lab.host("b", [80, 80])
-    assert lab.submit(gpus=2, exclusive=False, vram_gb=20, project="vision").live.host == "b"
+    assert lab.submit(gpus=2, exclusive=False, vram_gb=20, project="vision").live.task.host == "b"
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -187,8 +187,8 @@ def test_under_random_load_the_caps_hold_and_every_job_runs(seed):
         live = list(dict.fromkeys(running(lab.started)))
         held = Counter()
         for job in live:
-            held[job.spec.owner] += job.live.gpu_share
-            held[job.spec.request.project] += job.live.gpu_share
+            held[job.spec.owner] += job.live.task.gpu_share
+            held[job.spec.request.project] += job.live.task.gpu_share
         assert max(held["ana"], held["ben"], held["vision"] + 1) < 3.001
         if live and chance.random() < 0.6:
             job = min(live, key=lambda job: (not job.live.stop, chance.random()))

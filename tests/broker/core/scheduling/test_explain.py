@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.readings import CardProcess
+from gpudeck.models.worker import CardProcess
 from tests.support.lab import where
 
 

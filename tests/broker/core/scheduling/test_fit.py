@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.readings import HostReading
+from gpudeck.models.worker import HostReading
 from tests.support.lab import running, where
 
 
@@ -29,7 +29,7 @@ def test_a_whole_host_stays_free(lab):
     lab.host("a", [24] * 4)
     lab.host("b", [24] * 4)
     jobs = [lab.submit(gpus=gpus) for gpus in (1, 2, 1, 4)]
-    assert [job.live.host for job in jobs] == ["a", "a", "a", "b"]
+    assert [job.live.task.host for job in jobs] == ["a", "a", "a", "b"]
 
 
 def test_a_job_without_a_gpu_keeps_off_gpu_hosts(lab):
@@ -92,7 +92,7 @@ def test_a_job_goes_only_to_a_host_of_its_kind(lab, asks):
     assert lab.why(job).startswith("no worker can ever run it")
     lab.host("b", tags=["NVLink"], arch="aarch64", os="Darwin", runtimes=["podman"])
     lab.plan()
-    assert job.live.host == "b"
+    assert job.live.task.host == "b"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.readings import AttemptUsage
+from gpudeck.models.worker import AttemptUsage
 from gpudeck_broker.core.model import Blocked
 from tests.support.lab import Lab, running
 

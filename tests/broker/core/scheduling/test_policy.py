@@ -3,7 +3,7 @@ import tomllib
 from pathlib import Path
 
 from gpudeck_broker.core.presets import Profile, Project
-from gpudeck_broker.core.scheduling import Policy
+from gpudeck_broker.core.scheduler import Policy
 
 MANUAL = (Path(__file__).parents[4] / "docs" / "scheduling.md").read_text()
 

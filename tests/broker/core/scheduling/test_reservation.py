@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpudeck.wire.readings import AttemptUsage
+from gpudeck.models.worker import AttemptUsage
 from tests.support.lab import running, where
 
 HOUR = 3600
@@ -106,7 +106,7 @@ def test_one_host_is_emptied_and_the_others_go_on(lab):
         lab.wait(100)
         lab.finish(job)
     assert where(wide) == ("a", [0, 1, 2, 3])
-    assert [job.live.host for job in running(stream)] == ["b"] * 3
+    assert [job.live.task.host for job in running(stream)] == ["b"] * 3
 
 
 def test_the_host_that_is_free_soonest_is_reserved(lab):

@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck.wire.readings import AttemptUsage, Partition
+from gpudeck.models.worker import AttemptUsage, Partition
 from gpudeck_broker.core.model import Adjustments
 from tests.support.lab import running
 
@@ -14,7 +14,7 @@ def partition(lab):
 def test_only_a_job_that_asks_goes_there(lab):
     job = lab.submit(gpus=1)
     assert "takes only jobs that are pinned to it or allowed to spill" in lab.why(job)
-    assert lab.submit(gpus=4, host_pin="hpc").live.claim.gpus == 4
+    assert lab.submit(gpus=4, host_pin="hpc").live.task.claim.gpus == 4
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_spilled_job_still_prefers_home(lab):
         job.adjustments = Adjustments(spilled=True)
     lab.scheduler.enqueue(jobs)
     lab.plan()
-    assert [job.live.host for job in jobs] == ["a", "hpc"]
+    assert [job.live.task.host for job in jobs] == ["a", "hpc"]
 
 
 def test_slurms_own_start_time_is_used(lab):

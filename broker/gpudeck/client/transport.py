@@ -1,0 +1,192 @@
+"""What both clients do around a request: address it, judge the answer, decide on another try."""
+
+import getpass
+import ipaddress
+import math
+import os
+import ssl
+import time
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import httpx
+
+from gpudeck.client.calls import Call
+from gpudeck.connection import Connection
+from gpudeck.errors import GpudeckError, Refused, Unreachable
+from gpudeck.models.access import USER_HEADER, VERSION_HEADER
+from gpudeck.models.base import Failure, Problem
+from gpudeck.version import __version__
+
+CONNECT_S = 3.0
+PROBE_S = 1.0
+RETRY_PAUSE_S = 0.2
+LOST_REPLY_PATIENCE_S = 30.0
+FAILOVER_PATIENCE_S = 8.0
+
+_TRUSTED_S = 0.25
+# With a standby, a long poll is cut into short ones, so that a frozen leader is soon left.
+_SHORT_POLL_S, _SHORT_POLL_PATIENCE_S = 1.0, 4.0
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+
+
+class Link:
+    """The brokers of a connection, and which of them answered last."""
+
+    def __init__(self, connection: Connection, timeout_s: float) -> None:
+        self.connection = connection
+        self.url = connection.urls[0]
+        self.timeout_s = timeout_s
+        self.has_standby = len(connection.urls) > 1
+        self._answered_at = -math.inf
+        self._headers = {USER_HEADER: quote(login_name()), "Content-Type": "application/json"}
+        if connection.token:
+            self._headers["Authorization"] = f"Bearer {connection.token}"
+
+    @property
+    def needs_probe(self) -> bool:
+        """With a standby, a quick look first keeps a request from hanging on a frozen broker."""
+        return self.has_standby and time.monotonic() - self._answered_at > _TRUSTED_S
+
+    def http_options(self) -> dict[str, Any]:
+        hosts = [urlsplit(url).hostname or "" for url in self.connection.urls]
+        # A lab's HTTP proxy cannot reach this machine's loopback.
+        return {"verify": self._trust(), "trust_env": not all(map(is_loopback, hosts))}
+
+    def request(self, call: Call[Any]) -> httpx.Request:
+        params = {k: _text(v) for k, v in call.params.items() if v is not None}
+        patience_s = self.timeout_s + call.wait_s
+        if self.has_standby and "wait_s" in params:
+            params["wait_s"], patience_s = min(call.wait_s, _SHORT_POLL_S), _SHORT_POLL_PATIENCE_S
+        timeout = httpx.Timeout(patience_s, connect=CONNECT_S)
+        try:
+            return httpx.Request(
+                call.method,
+                self.url + call.path,
+                params=params or None,
+                content=call.encoded(),
+                headers={**self._headers, **call.headers},
+                extensions={"timeout": timeout.as_dict()},
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise GpudeckError(f"The request cannot be sent: {error}.") from None
+
+    def probe(self) -> httpx.Request:
+        timeout = httpx.Timeout(PROBE_S).as_dict()
+        return httpx.Request("GET", f"{self.url}/readyz", extensions={"timeout": timeout})
+
+    def check(self, response: httpx.Response) -> None:
+        """The body of an error must have been read."""
+        status = response.status_code
+        if VERSION_HEADER not in response.headers:
+            raise Unreachable(
+                f"Another program, not a gpudeck broker, answers at {self.url} (HTTP {status}); "
+                "check the address and port."
+            )
+        if response.is_success:
+            self._answered_at = time.monotonic()
+            return
+        failure = _failure(response)
+        if status == 503:
+            raise Unreachable(failure.detail)
+        advice = _upgrade_advice(response.headers[VERSION_HEADER]) if status == 422 else None
+        if advice:
+            problems = [*failure.problems, Problem(message=advice)] if failure.problems else []
+            raise Refused(f"{failure.detail} {advice}", status, problems)
+        raise Refused(failure.detail, status, failure.problems)
+
+    def explain(self, error: httpx.HTTPError) -> Unreachable:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return Unreachable(
+                f"The certificate of {self.url} is not trusted; set GPUDECK_CA_FILE to it."
+            )
+        if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
+            return Unreachable(f"{self.url} does not speak TLS; write its URL with http://.")
+        if isinstance(error, httpx.RemoteProtocolError) and "disconnected" not in str(error):
+            return Unreachable(f"Another program, not a gpudeck broker, answers at {self.url}.")
+        cause = "it did not answer in time" if isinstance(error, httpx.TimeoutException) else ""
+        cause = cause or ("no connection" if isinstance(error, _NEVER_SENT) else "it hung up")
+        # A broker that serves TLS hangs up on plain HTTP.
+        tls = cause == "it hung up" and self.url.startswith("http:")
+        return Unreachable(
+            f"Cannot reach the broker at {self.url} ({cause}); check that it runs and that "
+            f"GPUDECK_URL is right{', with https:// if it serves TLS' if tls else ''}."
+        )
+
+    def move_on(self, failed: str) -> None:
+        urls = self.connection.urls
+        if self.url == failed:
+            self.url = urls[(urls.index(failed) + 1) % len(urls)]
+            self._answered_at = -math.inf
+
+    def _trust(self) -> ssl.SSLContext:
+        if not any(url.startswith("https") for url in self.connection.urls):
+            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the roots takes 20 ms
+        ca_file = self.connection.ca_file
+        try:
+            return ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
+        except OSError as error:
+            raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
+
+
+class Tries:
+    """One call's failures so far."""
+
+    def __init__(self, link: Link, call: Call[Any]) -> None:
+        self._link = link
+        self._call = call
+        self._patience_s = FAILOVER_PATIENCE_S if link.has_standby else 0.0
+        self._first_failure: float | None = None
+
+    def failed(self, url: str, error: httpx.HTTPError | Unreachable, *, sent: bool) -> None:
+        """Returns if the call should be tried again, and raises if not."""
+        link, call = self._link, self._call
+        problem = error if isinstance(error, Unreachable) else link.explain(error)
+        link.move_on(url)
+        if sent and not isinstance(error, (Unreachable, *_NEVER_SENT)):
+            if not (call.repeatable or call.method == "GET"):
+                raise problem from None
+            lost = LOST_REPLY_PATIENCE_S if "Idempotency-Key" in call.headers else RETRY_PAUSE_S / 2
+            self._patience_s = max(self._patience_s, lost)
+        self._first_failure = self._first_failure or time.monotonic()
+        spent = sent and not isinstance(call.content, bytes | None)
+        if spent or time.monotonic() - self._first_failure >= self._patience_s:
+            raise problem from None
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid{os.getuid()}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _text(value: Any) -> Any:
+    return value.astimezone().isoformat() if isinstance(value, datetime) else value
+
+
+def _upgrade_advice(broker_version: str) -> str | None:
+    """An older broker refuses fields that it does not know, which the user may not have typed."""
+    from packaging.version import Version
+
+    if broker_version == __version__ or Version(broker_version) > Version(__version__):
+        return None
+    return (
+        f"The broker is version {broker_version} and this client is {__version__}; upgrade the "
+        "broker, or restart a local one with `gpudeck down`."
+    )
+
+
+def _failure(response: httpx.Response) -> Failure:
+    try:
+        return Failure.model_validate_json(response.content)
+    except ValueError:
+        return Failure(detail=f"The broker answered HTTP {response.status_code}; see its log.")

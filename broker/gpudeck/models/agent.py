@@ -1,0 +1,231 @@
+"""The agent's side of the API. Repeating any message is harmless.
+
+POST /agent/v1/heartbeat   Heartbeat -> Welcome. It registers the worker, so it comes first.
+POST /agent/v1/next-job    Report -> Orders. Held open until there is an order or `wait_s` passes.
+                           An agent with news sends a new one at once, which releases the old one.
+PUT  /agent/v1/log/{key}?offset=N    raw bytes -> LogSize. With a gap nothing is written.
+PUT  /agent/v1/fetch/{id}            a tar stream, or no body and ?error=SENTENCE.
+GET  /blobs/{digest}                 a manifest or a staged file.
+
+409 means that another agent has this name, 426 that the protocols differ, and 404 on next-job that
+the broker wants a heartbeat first. None of them is a reason to stop a job.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpudeck.models.base import Message
+from gpudeck.models.fields import Digest, Name
+from gpudeck.models.worker import Amount, AttemptUsage, Count, HostFacts, HostReading
+
+PROTOCOL = 1
+
+# JOB.NUMBER.RANDOM: the last part keeps apart the attempts of a database that was replaced.
+AttemptKey = Annotated[str, Field(pattern=r"^[0-9]{1,15}\.[0-9]{1,9}\.[0-9a-f]{1,32}$")]
+
+
+class Sender(Message):
+    protocol: int = PROTOCOL
+    host: Name
+    agent_id: Name = Field(description="Random, and kept in the agent's state folder.")
+    instance: Name = Field(description="Random, and new at each start of the agent.")
+
+
+class Heartbeat(Sender):
+    clock: float = Field(description="The host's time of day; only used to warn of a wrong one.")
+    facts: HostFacts
+    reading: HostReading
+    usage: list[AttemptUsage] = []
+
+
+class Welcome(Message):
+    version: str
+    heartbeat_s: float
+
+
+class Claim(Message):
+    """What an attempt has reserved. In Slurm it has `gpus` but no particular `cards`."""
+
+    gpus: Count = 0
+    cards: list[str] = Field([], description="UUIDs.")
+    gpu_indices: list[Count] = []
+    vram_gb: Amount = Field(0, description="On each card; for whole cards, their least size.")
+    exclusive: bool = False
+    cpus: Amount = 0
+    ram_gb: Amount = 0
+
+
+class Assignment(Message):
+    """An attempt to start, at most once. An array's placeholders are already replaced."""
+
+    key: AttemptKey
+    job_id: int
+    attempt: int
+    job_key: str = Field(description="The same for each attempt of a job; names its folders.")
+    resumes: bool = Field(False, description="An earlier run left files in these folders.")
+    array_index: int | None = None
+    name: str | None = None
+    cmd: list[str]
+    cwd: str | None = Field(None, description="May begin with ~. None: a private folder.")
+    env: dict[str, str] = {}
+    python_environment: str | None = Field(
+        None, description="A venv or conda folder. A host that lacks it must not start the job."
+    )
+    umask: int | None = Field(None, description="None: the agent's own.")
+    rlimits: dict[str, int] = Field({}, description='Soft limits, like "NOFILE"; -1 is unlimited.')
+    nice: int | None = Field(None, description="The submitter's niceness; None: the agent's own.")
+    snapshot_root: str | None = Field(
+        None, description="Where the snapshot was taken. Paths below it in `env` mean the copy."
+    )
+    claim: Claim
+    grace_s: float = 30
+    max_wall_s: float | None = None
+    warn_signal: str | None = Field(None, description="A name without SIG.")
+    warn_before_s: float = 0
+    idle_timeout_s: float | None = None
+    log_cap_bytes: int
+    manifest: Digest | None = None
+    image: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    adopt_pid: int | None = Field(None, description="Start nothing: watch this process.")
+
+
+class End(Message):
+    """Reported once the broker has the whole log, but for what `log_tail` carries."""
+
+    exit_code: int | None = Field(None, ge=-(2**31), lt=2**31, description="128+N after signal N.")
+    reason: str | None = Field(None, description="An `Ending`; None for a plain exit.")
+    detail: str | None = Field(None, description="The reason as a sentence.")
+    stopped: bool = Field(False, description="A stop order reached it before it ended by itself.")
+    note: str | None = Field(None, description="Worth a warning, such as leftovers stopped.")
+    ended_ago_s: Amount = 0
+    log_size: int = Field(0, ge=0, lt=2**53)
+    log_tail: str = Field("", description="Base64 of the log's last bytes, up to 64 KiB.")
+    checkpointed: bool = Field(False, description="Its checkpoint folder is not empty.")
+    checkpoint_dir: str | None = Field(None, description="That folder's path, if `checkpointed`.")
+    wrote_files: bool = Field(False, description="Its private folder has files that it wrote.")
+    peak_vram_gb: Amount | None = None
+    peak_ram_gb: Amount | None = None
+
+
+class AttemptReport(Message):
+    """Times are given as ages on a monotonic clock, so the host's time of day does not matter."""
+
+    key: AttemptKey
+    claim: Claim
+    started_ago_s: Amount | None = Field(None, description="None until its process starts.")
+    pid: Count | None = None
+    stopping: bool = Field(False, description="The agent has a stop order for it.")
+    accepts: list[str] = Field(
+        [], description='The orders that it can take once started: "signal", "time_limit".'
+    )
+    max_wall_s: float | None = Field(None, description='In force, if it accepts "time_limit".')
+    timings_ms: dict[str, Amount] = Field(
+        {}, description='"stage files", "get the image", "spawn", "first output".'
+    )
+    end: End | None = None
+
+
+class Probe(Message):
+    """A question from the preflight, or from `adopt` when it has a `pid`."""
+
+    id: str
+    cmd: list[str] = Field([], description="Empty when the program is not to be looked for.")
+    cwd: str | None = None
+    path: str | None = Field(None, description="The job's PATH; None, the agent's own.")
+    folders: list[str] = Field([], description="Others that the job needs, such as its venv.")
+    job_key: str | None = Field(None, description="Asks what that job has left on this host.")
+    claim: Claim | None = Field(None, description="For Slurm's own test.")
+    max_wall_s: float | None = None
+    pid: int | None = None
+
+
+class FoundProcess(Message):
+    cmd: list[str]
+    cwd: str | None = None
+    user: str | None = None
+    age_s: Amount = 0
+    cards: list[str] = []
+    vram_gb: Amount | None = None
+
+
+class ProbeResult(Message):
+    id: str
+    folder_found: bool | None = None
+    program_found: bool | None = None
+    program_path: str | None = Field(None, description="Where on PATH; links are not followed.")
+    program_flaw: str | None = Field(
+        None, description="Why a file that is there counts as not found."
+    )
+    missing_folders: list[str] = Field([], description="Those of `folders` that are not there.")
+    has_checkpoint: bool | None = Field(None, description="For `job_key`; None if not looked for.")
+    has_private_folder: bool | None = None
+    refusal: str | None = Field(None, description="Why Slurm would refuse, or why not to adopt.")
+    start_in_s: Amount | None = None
+    expected_run_s: Amount | None = Field(None, description="From CTest's cost file.")
+    process: FoundProcess | None = None
+
+
+class SendSignal(Message):
+    """Asks for a signal to a running attempt. An agent acts on each `id` at most once."""
+
+    id: str
+    key: AttemptKey
+    signal: str = Field(description="A name without SIG.")
+
+
+class SignalResult(Message):
+    id: str
+    error: str | None = Field(None, description="Why it was not sent, as a sentence.")
+
+
+class Report(Sender):
+    """Every attempt that the agent holds."""
+
+    serial: int = Field(description="Rises with each report of this instance.")
+    attempts: list[AttemptReport] = []
+    probe_results: list[ProbeResult] = []
+    signal_results: list[SignalResult] = []
+    ignoring: list[str] = Field([], description="The keys that it has been told to `ignore`.")
+    wait_s: float = Field(0, ge=0, le=60)
+
+
+class Stop(Message):
+    """An agent that does not hold the attempt reports it as stopped, and never starts it."""
+
+    key: str
+    reason: Literal["cancelled", "preempted", "superseded"]
+
+
+class Fetch(Message):
+    """Asks for `path` in a job's private folder, or all that the job wrote there, as a tar."""
+
+    id: str
+    job_key: str
+    path: str | None = None
+    checkpoint: bool = Field(False, description="From its checkpoint folder instead.")
+
+
+class Orders(Message):
+    """An agent drops orders that answer an older report than the last that it obeyed."""
+
+    start: list[Assignment] = []
+    stop: list[Stop] = []
+    forget: list[str] = Field([], description="The end and the last byte are safely stored.")
+    resend: dict[str, int] = Field({}, description="The broker has only this much of the log.")
+    ignore: list[str] = Field(
+        [], description="Unknown here: leave it running, keep its folder, send no log."
+    )
+    probes: list[Probe] = []
+    fetches: list[Fetch] = []
+    signals: list[SendSignal] = []
+    time_limits: dict[str, float | None] = Field(
+        {}, description="A new `max_wall_s` by key, repeated until a report shows it."
+    )
+
+
+class LogSize(Message):
+    size: int

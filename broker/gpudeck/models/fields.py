@@ -1,0 +1,28 @@
+"""The field types that many models share, each with its limits."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from gpudeck import limits
+from gpudeck.units import parse_duration, parse_size
+
+
+def _or_text(parse: Callable[[str], float]) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number, not true or false")
+        return parse(value) if isinstance(value, str) else value
+
+    return BeforeValidator(read)
+
+
+Gib = Annotated[float, Field(ge=0, le=limits.SIZE_GB), _or_text(parse_size)]
+Seconds = Annotated[float, Field(ge=0, le=limits.SECONDS), _or_text(parse_duration)]
+TimeLimit = Annotated[float, Field(gt=0, le=limits.SECONDS), _or_text(parse_duration)]
+Label = Annotated[str, Field(min_length=1, max_length=limits.LABEL_CHARS)]
+PathText = Annotated[str, Field(min_length=1, max_length=limits.PATH_CHARS)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+# Host and token names appear in URLs and in the names of folders.
+Name = Annotated[str, Field(pattern=r"^\w[\w.@+-]*$", max_length=128)]

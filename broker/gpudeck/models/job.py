@@ -1,0 +1,192 @@
+"""A job, its attempts and its array, as the broker shows them."""
+
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import Field, field_validator
+
+from gpudeck.models.base import Message
+from gpudeck.models.request import JobOptions
+from gpudeck.models.state import State, wait_code
+
+
+class Etas(Message):
+    eta_p10_s: float | None = None
+    eta_p50_s: float | None = Field(None, description="The whole run time.")
+    eta_p90_s: float | None = None
+    eta_remaining_p50_s: float | None = None
+    eta_remaining_p90_s: float | None = None
+    eta_start_p50_s: float | None = Field(None, description="Seconds from now.")
+    eta_finish_p50_s: float | None = Field(None, description="Seconds from now.")
+    eta_basis: str | None = None
+
+
+class Outlook(Etas):
+    """What changes about a job without an event."""
+
+    wait_reason: str | None = None
+    warning: str | None = None
+    progress: float | None = Field(None, description="From 0 to 1.")
+    unreachable: bool = Field(False, description="Its worker is silent; it may well be running.")
+
+
+class JobStatus(Message):
+    id: int
+    state: State
+    owner: str
+    priority: int
+    held: bool = False
+    stopping: str | None = Field(None, description="Why it has been told to stop.")
+    worker: str | None = None
+    gpu_indices: list[int] | None = None
+    gpu_count: int = Field(0, description="The cards that it needs, however they were asked for.")
+    whole_cards: bool = Field(False, description="Whether it has those cards to itself.")
+    attempt: int = 0
+    submitted_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    exit_code: int | None = Field(None, description="128+N after signal N.")
+    termination_reason: str | None = None
+    termination_detail: str | None = Field(None, description="The reason as a sentence.")
+    array_id: int | None = None
+    array_index: int | None = None
+    array_size: int | None = None
+
+    @property
+    def wait_code(self) -> int:
+        return wait_code(self.state, self.exit_code)
+
+
+class Job(Outlook, JobOptions, JobStatus):
+    """`env` values and the text of `files` are masked. An array member shows its own command."""
+
+    simulated: bool = Field(False, description="Its cards are simulated.")
+    checkpoint_dir: str | None = Field(None, description="Set once an attempt has saved there.")
+    resume_on: str | None = Field(None, description="The host that has the files it left.")
+    resumed_from: int | None = Field(None, description="The job whose folders it continues in.")
+    timeout_retries: int = Field(0, description="How often it was requeued at its time limit.")
+
+    # Without a request's limits: a member's values may have made them longer.
+    name: str | None = None
+    project: str | None = None
+    cwd: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+
+    @field_validator("project", mode="before")
+    @classmethod
+    def _read_no_project(cls, project: Any) -> Any:
+        """In a list, a job with no project has an empty one."""
+        return project or None
+
+
+class JobRow(JobStatus):
+    """As much of a job as a line in the queue needs."""
+
+    cmd: list[str]
+    name: str | None = None
+    project: str | None = None
+    gpus: int | None = None
+    vram_gb: float | None = None
+    exclusive: bool | None = None
+    cpus: float = 1
+    ram_gb: float | None = None
+    priority_delta: int = 0
+    preemptible: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls.model_validate(job, from_attributes=True)
+
+
+class JobPage(Message):
+    jobs: list[Job]
+    total: int
+
+
+class Attempt(Message):
+    job_id: int
+    number: int
+    worker: str
+    gpu_indices: list[int] = []
+    pid: int | None = None
+    assigned_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    exit_code: int | None = None
+    termination_reason: str | None = None
+    termination_detail: str | None = None
+    peak_vram_gb: float | None = None
+    peak_ram_gb: float | None = None
+    log_bytes: int = 0
+
+
+class ArraySubmitted(Message):
+    array_id: int
+    count: int
+    job_ids: list[int]
+    warnings: list[str] = []
+
+
+class ArrayStatus(Message):
+    array_id: int
+    count: int
+    states: dict[State, int]
+    eta_finish_p50_s: float | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return all(state.is_final for state, count in self.states.items() if count)
+
+
+class Skipped(Message):
+    job_id: int
+    detail: str
+
+
+class Outcome(Message):
+    """The result of a bulk action."""
+
+    job_ids: list[int] = Field(description="The jobs changed; for rerun, the new ones.")
+    array_ids: list[int] = Field([], description="For rerun, the new arrays.")
+    skipped: list[Skipped] = Field([], description="The first hundred that it did not apply to.")
+    skipped_count: int = 0
+
+
+class Output(Message):
+    tail: str
+    size_bytes: int
+    returned_bytes: int
+    truncated: bool
+    pruned: bool = False
+    state: State | None = None
+
+
+class LogChunk(Message):
+    """Exact bytes of one attempt's log, from `offset` on."""
+
+    data: bytes
+    offset: int
+    attempt: int
+    size: int = Field(description="The whole log so far.")
+    complete: bool = Field(description="This attempt's log will not grow.")
+    latest_attempt: int
+    state: State
+    pruned: bool = False
+
+
+class Event(Message):
+    id: int
+    ts: datetime
+    source: str
+    event: str
+    job_id: int | None = None
+    project: str | None = None
+    payload: dict[str, Any] = {}
+
+
+class Timing(Message):
+    name: str
+    ms: float
+    children: list["Timing"] = []

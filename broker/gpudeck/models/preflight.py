@@ -1,0 +1,70 @@
+"""The answers to "what would happen if I submitted this?" and "why does it wait?"."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gpudeck.models.base import Message, Problem
+from gpudeck.models.job import Etas, Timing
+from gpudeck.models.state import State
+
+
+class Reason(Message):
+    code: str
+    text: str
+
+
+class CardVerdict(Message):
+    index: int
+    model: str
+    fits: bool
+    text: str = Field(description="What is free or missing, and who holds the rest.")
+
+
+class HostVerdict(Message):
+    host: str
+    verdict: Literal["now", "wait", "never"]
+    summary: str
+    gpu_indices: list[int] = []
+    reasons: list[Reason] = []
+    cards: list[CardVerdict] = []
+    files: Literal["ok", "missing", "not checked"] | None = None
+    simulated: bool = False
+
+
+class Validation(Message):
+    errors: list[str] = []
+    warnings: list[str] = []
+    problems: list[Problem] = Field([], description="Both of those, with fields and offers.")
+    effective: dict[str, Any] = Field({}, description="The settings that the job would have.")
+    sources: dict[str, str] = Field({}, description="Where each of them came from.")
+
+
+class Preflight(Etas):
+    state: Literal["dry-run"] = "dry-run"
+    ok: bool
+    would_route_to: list[str] = Field(description="The hosts that could ever run it.")
+    would_use_worker: str | None = Field(None, description="Where it would start right now.")
+    gpu_indices: list[int] = []
+    already_running: bool = Field(False, description="It is an edit of a job that runs there.")
+    wait_reason: str | None = None
+    hosts: list[HostVerdict] = []
+    array_count: int = 1
+    validation: Validation
+    timings: list[Timing] = []
+
+
+class Why(Etas):
+    job_id: int
+    state: State
+    summary: str
+    hosts: list[HostVerdict] = []
+
+
+class Choices(Message):
+    """Names that a form can complete."""
+
+    hosts: list[str]
+    tags: list[str]
+    projects: list[str]
+    profiles: list[str]

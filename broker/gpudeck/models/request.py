@@ -1,0 +1,270 @@
+"""What a user asks for."""
+
+import math
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from gpudeck import limits
+from gpudeck.models.base import Message, StrictModel
+from gpudeck.models.fields import Digest, Gib, Label, PathText, Seconds, TimeLimit
+from gpudeck.models.staging import RelativePath
+from gpudeck.refs import parse_ref
+from gpudeck.signals import DEFAULT_WARNING_S, parse_signal
+from gpudeck.units import parse_moment
+
+MASK = "***"
+
+
+def _read_moment(value: Any) -> Any:
+    return parse_moment(value, time.time(), ahead=True) if isinstance(value, str) else value
+
+
+def _check_moment(value: datetime) -> datetime:
+    if not 1971 <= value.year <= 2999:
+        raise ValueError("give a date between 1971 and 2999")
+    return value.astimezone(UTC)
+
+
+def _read_parent(value: int | str) -> int | str:
+    ref = parse_ref(value)
+    return ref.first if ref.first == ref.last and not ref.is_array else str(ref)
+
+
+Moment = Annotated[datetime, BeforeValidator(_read_moment), AfterValidator(_check_moment)]
+Parent = Annotated[int | str, AfterValidator(_read_parent)]
+ExitCodes = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(max_length=256)]
+SignalName = Annotated[
+    str,
+    Field(max_length=32),
+    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+    AfterValidator(parse_signal),
+]
+ArrayCount = Annotated[int, Field(ge=1, le=limits.ARRAY_SIZE)]
+GitCommit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
+ResourceName = Annotated[str, Field(pattern=r"^[A-Z]{1,16}$")]
+SoftLimit = Annotated[int, Field(ge=-1, lt=2**63)]
+
+
+class Requires(StrictModel):
+    """What a host must be."""
+
+    gpu: bool | None = Field(None, description="Alone, true asks for one whole card.")
+    needs: list[Label] = Field([], max_length=100, description="Tags that the host must have.")
+    arch: Label = "any"
+    os: Label = "any"
+    idempotent: bool = Field(False, description="Safe to rerun if its worker is given up.")
+
+
+class SweepAxis(StrictModel):
+    """Each value replaces {key} in one member of an array."""
+
+    key: str = Field(pattern=r"^[^{}]+$", max_length=limits.LABEL_CHARS)
+    values: list[str] = Field(min_length=1, max_length=limits.ARRAY_SIZE, fail_fast=True)
+
+    @field_validator("values", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, values: Any) -> Any:
+        if not isinstance(values, list):
+            return values
+        return [str(v) if type(v) in (int, float) else v for v in values]
+
+
+class JobOptions(Message):
+    """The fields that a request and the job made from it have in common."""
+
+    cmd: list[str] = Field(
+        min_length=1, fail_fast=True, description="An argument list, run without a shell."
+    )
+    cwd: PathText | None = Field(None, description="Unset: a private folder on the worker.")
+    env: dict[str, str] = Field({}, description="Laid over the agent's own environment.")
+    name: Label | None = None
+    project: Label | None = None
+    profile: Label | None = Field(None, description="Settings named in the broker's config.")
+
+    gpus: int | None = Field(None, ge=0, le=1024, description="Whole cards on one host.")
+    vram_gb: Gib | Literal["auto"] | None = Field(
+        None, description="GiB. Alone: a share of one card. With gpus: each card's least size."
+    )
+    exclusive: bool | None = Field(None, description="Whether the cards are this job's alone.")
+    cpus: float = Field(1, ge=0, le=100_000)
+    ram_gb: Gib | None = None
+    host_pin: Label = Field("any", description="The one host that may run it.")
+    requires: Requires = Field(default_factory=Requires)
+    spill_after_s: Seconds | None = Field(
+        None, description="May go to Slurm when the forecast wait at home is longer than this."
+    )
+
+    priority_delta: int = Field(0, ge=-1000, le=1000, description="Higher runs first.")
+    preemptible: bool = False
+    checkpoint_grace_s: Seconds = Field(30, description="From TERM to KILL, in every stop.")
+    requeue: bool = Field(True, description="Queue it again after preemption.")
+
+    hold: bool = False
+    not_before: Moment | None = None
+    depends_on: list[Parent] = Field(
+        [], max_length=limits.DEPENDENCIES, description='Job ids, or arrays as "A42".'
+    )
+    depends_on_any_exit: bool = False
+
+    count: ArrayCount | None = Field(None, description="Makes an array; {i} is the index.")
+    sweep: list[SweepAxis] = Field([], max_length=256, description="Makes an array.")
+    sweep_mode: Literal["product", "zip"] = Field(
+        "product", description="Every combination of values, or the axes side by side as rows."
+    )
+    max_parallel: ArrayCount | None = None
+    max_failures: ArrayCount | None = Field(None, description="This many hold the rest.")
+
+    max_wall_s: TimeLimit | None = None
+    warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
+    warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
+    idle_timeout_s: TimeLimit | None = Field(None, description="Stop after this long unheard.")
+    scheduling_timeout_s: TimeLimit | None = Field(None, description="The longest wait.")
+
+    max_retries: int = Field(0, ge=0, le=1000)
+    max_timeout_retries: int = Field(
+        0, ge=0, le=1000, description="How often to queue it again after a stop at `max_wall_s`."
+    )
+    retry_delay_s: Seconds = 0
+    retry_on_oom: bool = Field(False, description="After CUDA out-of-memory, ask for more VRAM.")
+    success_codes: ExitCodes = [0]
+    retry_codes: ExitCodes = Field([], description="If given, only these are retried.")
+    fail_codes: ExitCodes = Field([], description="Never retried.")
+
+    files: dict[RelativePath, str] = Field({}, description="Path to text, for a private folder.")
+    snapshot: Digest | None = Field(None, description="The digest of an uploaded manifest.")
+    snapshot_root: PathText | None = Field(
+        None, description="The work tree that was sent. Paths below it in `env` mean the copy."
+    )
+    git_commit: GitCommit | None = Field(None, description="HEAD when the snapshot was taken.")
+    git_dirty: bool | None = Field(None, description="Whether the snapshot differs from HEAD.")
+    image: Annotated[str, Field(pattern=r"^[^\s-]\S*$", max_length=limits.PATH_CHARS)] | None = None
+    stdin: PathText | None = None
+    stdout: PathText | None = None
+    stderr: PathText | None = None
+
+    session_id: Label | None = None
+    submitted_via: Label | None = None
+    fast_path: bool | None = None
+
+
+class JobRequest(JobOptions, StrictModel):
+    """A job to queue. Only `cmd` is required; null means "not given"."""
+
+    dry_run: bool = Field(False, description="Say what would happen, and queue nothing.")
+    force: bool = Field(False, description="Queue it though no known worker can run it.")
+
+    literal_env: list[str] = Field(
+        [], max_length=10_000, description="Variables in `env` that an array does not fill in."
+    )
+    umask: int | None = Field(None, ge=0, le=0o777, description="Unset: the agent's own.")
+    rlimits: dict[ResourceName, SoftLimit] = Field(
+        {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
+    )
+    nice: int | None = Field(None, ge=0, le=19, description="Unset: the agent's own.")
+    local_warnings: list[Annotated[str, Field(max_length=10_000)]] = Field(
+        [], max_length=100, description="What the client found in its own files; not stored."
+    )
+
+    @property
+    def array_count(self) -> int | None:
+        if not self.sweep:
+            return self.count
+        sizes = [len(axis.values) for axis in self.sweep]
+        return sizes[0] if self.sweep_mode == "zip" else math.prod(sizes)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("cmd", mode="before")
+    @classmethod
+    def _refuse_a_line(cls, cmd: Any) -> Any:
+        if isinstance(cmd, str):
+            raise ValueError('give a list of words, like ["ls", "-l"] or ["bash", "-c", "ls | wc"]')
+        return cmd
+
+    @field_validator("cmd")
+    @classmethod
+    def _check_cmd(cls, cmd: list[str]) -> list[str]:
+        if not cmd[0].strip():
+            raise ValueError("the first word, the program, is empty")
+        _check_fits(cmd, limits.COMMAND_BYTES, "pass long text in a file")
+        return cmd
+
+    @field_validator("env")
+    @classmethod
+    def _check_env(cls, env: dict[str, str]) -> dict[str, str]:
+        if any(not name or "=" in name for name in env):
+            raise ValueError("a variable's name cannot be empty or contain '='")
+        _check_fits([f"{k}={v}" for k, v in env.items()], limits.ENV_BYTES, "try --no-env")
+        return env
+
+    @field_validator("cwd")
+    @classmethod
+    def _check_cwd(cls, cwd: str | None) -> str | None:
+        if cwd is not None and not cwd.startswith(("/", "~")):
+            raise ValueError(f"{cwd!r} is relative; give the folder's full path on the worker")
+        return cwd
+
+    @field_validator("files")
+    @classmethod
+    def _check_files(cls, files: dict[str, str]) -> dict[str, str]:
+        if sum(map(len, files.values())) > limits.INLINE_FILE_BYTES or len(files) > 1000:
+            raise ValueError("at most 1,000 files and 16 MiB go inline; send a snapshot")
+        return files
+
+    @model_validator(mode="after")
+    def _check_array(self) -> Self:
+        keys = [axis.key for axis in self.sweep]
+        if self.sweep and self.count not in (None, 1):
+            raise ValueError("give count or sweep, not both")
+        if len(set(keys)) < len(keys) or "i" in keys:
+            raise ValueError("each sweep key must be used once, and 'i' is the member's index")
+        if self.sweep_mode == "zip" and len({len(axis.values) for axis in self.sweep}) > 1:
+            raise ValueError("with sweep_mode 'zip' every key needs the same number of values")
+        if (count := self.array_count or 0) > limits.ARRAY_SIZE:
+            size = f"{count:,}" if count < 10**15 else "over 10^15"
+            raise ValueError(f"the sweep has {size} members; the most is {limits.ARRAY_SIZE:,}")
+        return self
+
+
+def _check_fits(strings: list[str], most: int, fix: str) -> None:
+    try:
+        sizes = [len(text.encode()) + 1 for text in strings]
+    except UnicodeEncodeError:
+        raise ValueError("it holds bytes that are not UTF-8 text") from None
+    if sum(sizes) > most or max(sizes, default=0) > limits.ARGUMENT_BYTES:
+        raise ValueError(f"too large (at most {most // 1024} KiB, 128 KiB an item); {fix}")
+
+
+Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun", "signal"]
+
+
+class Cancel(StrictModel):
+    reason: Annotated[str, Field(max_length=1000)] | None = None
+
+
+class Selection(Cancel):
+    """The jobs that a bulk action is for, and how to do it."""
+
+    jobs: list[Parent] = Field([], max_length=limits.ARRAY_SIZE, description="7, '3-9', 'A42'.")
+    changes: dict[str, Any] = Field({}, description="For edit and rerun: the fields to change.")
+    failed: bool = Field(False, description="For rerun: only those that did not complete.")
+    failed_on: Label | None = Field(None, description="For rerun: this host's latest failures.")
+    chain: bool = Field(False, description="For rerun: also the jobs cancelled because of these.")
+    resume: bool = Field(
+        False, description="For rerun: continue in the old job's checkpoint and private folders."
+    )
+    signal: SignalName | None = Field(None, description="For signal: a name such as USR1.")
+
+
+class SignalRequest(StrictModel):
+    """A signal to send to a running job."""
+
+    signal: SignalName = Field(description="A name such as USR1.")

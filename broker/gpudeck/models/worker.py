@@ -1,0 +1,169 @@
+"""A worker and its cards, as the broker shows them. A missing reading is null, never zero.
+
+What an agent says about its host. A missing reading is None, never zero.
+"""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpudeck.models.base import Message, StrictModel
+from gpudeck.models.fields import Label, Name
+
+WorkerState = Literal["online", "stale", "offline"]
+Availability = Literal["free", "in_use", "draining", "faulty", "offline"]
+
+
+class Outsider(Message):
+    """A process on a card that is none of our jobs."""
+
+    pid: int
+    user: str | None = None
+    name: str | None = None
+    vram_gb: float | None = None
+
+
+class Gpu(Message):
+    """used + reserved + outside + free is the total less the driver's share and the margin."""
+
+    index: int
+    uuid: str
+    model: str
+    total_gb: float | None = None
+    used_gb: float = Field(0, description="What our jobs have allocated.")
+    reserved_gb: float = Field(0, description="Promised to our jobs and not allocated yet.")
+    outside_gb: float = 0
+    free_gb: float = 0
+    availability: Availability | None = Field(
+        None, description="Only a card that is free or in use takes new jobs."
+    )
+    whole: bool = Field(False, description="Free for a job that wants a whole card.")
+    utilization: float | None = Field(None, description="Percent.")
+    recent_utilization: list[float | None] = Field([], description="Oldest first.")
+    temperature_c: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    job_ids: list[int] = []
+    outsiders: list[Outsider] = []
+    idle_s: float | None = Field(None, description="Set once it is held but long unused.")
+    lost: str | None = Field(None, description="Why it does not answer.")
+    draining: bool = False
+    simulated: bool = False
+
+
+class Worker(Message):
+    host: str
+    kind: str = Field("host", description='"host" or "slurm".')
+    state: WorkerState
+    last_heartbeat: datetime | None = None
+    version: str
+    arch: str
+    os: str
+    tags: list[str] = []
+    runtimes: list[str] = Field([], description="Container runtimes that work there.")
+    simulated: bool = False
+    draining: bool = False
+    drain_reason: str | None = None
+    running: int = 0
+    job_ids: list[int] = []
+    cpus: float
+    idle_cpus: float = Field(description="Not reserved.")
+    cpu_percent: float | None = None
+    ram_gb: float
+    free_ram_gb: float = Field(description="Not reserved.")
+    ram_used_gb: float | None = None
+    free_vram_gb: float = Field(description="On the cards that take new jobs.")
+    gpus: list[Gpu] = []
+    warnings: list[str] = []
+    notes: list[str] = Field([], description="Limits of this host that need no action.")
+
+
+class Drain(StrictModel):
+    gpu: int | None = Field(None, ge=0, le=100_000, description="One card; unset, the host.")
+    reason: Label | None = None
+
+
+class Adopt(StrictModel):
+    host: Name
+    pid: int = Field(ge=1, le=2**31)
+    name: Label | None = None
+    project: Label | None = None
+
+
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+
+
+class CardProcess(Message):
+    pid: int
+    vram_gb: Amount | None = None
+    attempt: str | None = Field(None, description="The key of the attempt that it belongs to.")
+    user: str | None = None
+    name: str | None = None
+
+
+class CardReading(Message):
+    """A card, or a MIG slice, whose UUID begins with `MIG-`."""
+
+    uuid: str
+    index: Count = Field(description="In PCI bus order.")
+    model: str
+    total_gb: Amount | None = None
+    driver_gb: Amount = 0
+    used_gb: Amount | None = Field(None, description="By all processes; not the driver's share.")
+    unified: bool = Field(False, description="Its memory is the host's RAM.")
+    utilization: Amount | None = None
+    temperature_c: float | None = None
+    power_w: Amount | None = None
+    power_limit_w: Amount | None = None
+    processes: list[CardProcess] = []
+    lost: str | None = Field(None, description="Why it does not answer.")
+
+
+class HostReading(Message):
+    cards: list[CardReading] = Field([], max_length=1024)
+    gpu_fault: str | None = Field(None, description="Why no card there can be trusted just now.")
+    cpu_percent: Amount | None = None
+    ram_used_gb: Amount | None = None
+    cache_gb: Amount | None = None
+
+
+class Partition(Message):
+    """A Slurm partition. The host's `cpus` and `ram_gb` are then those of its largest node."""
+
+    name: str
+    gpus_per_node: Count = 0
+    vram_gb: Amount | None = None
+    max_wall_s: Amount | None = None
+    max_pending: Count = 20
+
+
+class HostFacts(Message):
+    version: str
+    arch: str
+    os: str
+    cpus: Amount
+    ram_gb: Amount
+    tags: list[str] = []
+    runtimes: list[str] = []
+    simulated: bool = False
+    partition: Partition | None = None
+    warnings: list[str] = []
+    notes: list[str] = Field([], description="Limits of this host that need no action.")
+
+
+class AttemptUsage(Message):
+    """A live attempt's whole process tree."""
+
+    key: str
+    cpu_percent: Amount | None = None
+    ram_gb: Amount | None = None
+    vram_gb: Amount | None = Field(None, description="On the card where it holds most.")
+    gpu_percent: Amount | None = None
+    progress: float | None = Field(None, ge=0, le=1)
+    remaining_s: Amount | None = None
+    progress_source: str | None = None
+    wait_reason: str | None = Field(None, description="Why it has not started: staging, Slurm.")
+    start_in_s: Amount | None = None
+    warning: str | None = None

@@ -1,0 +1,103 @@
+"""A timeline's lanes and labels, for the cockpit and the report. Overlaps get rows of their own."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rich.cells import cell_len
+
+from gpudeck.ansi import one_line
+from gpudeck.models.history import Bar
+from gpudeck.models.worker import Worker
+
+_MOST_ROWS = 8
+_LEAST_LETTERS = 5
+# The forecast starts the next job at the moment that it ends the last, give or take rounding.
+_OVERLAP_S = 0.5
+
+LaneKey = tuple[str, int | None]
+"""A host and a card; None for the whole host, or for its jobs without a card."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Span:
+    bar: Bar
+    start: float
+    end: float
+    is_open: bool
+    """Nobody knows when it will end."""
+
+    @classmethod
+    def of(cls, bar: Bar, now: float) -> "Span":
+        start = bar.start.timestamp()
+        end = max(start, bar.end.timestamp() if bar.end else 0)
+        return cls(bar, start, end if bar.state.is_final else max(end, now), bar.end is None)
+
+    @property
+    def is_live(self) -> bool:
+        return not (self.bar.forecast or self.bar.state.is_final)
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.bar.job_id, self.bar.attempt
+
+
+@dataclass(slots=True)
+class Track:
+    """One row on screen."""
+
+    lane: LaneKey
+    number: int
+    spans: list[Span] = field(default_factory=list)
+    free_at: float = -math.inf
+
+
+def lay_out(
+    bars: Iterable[Bar], workers: Mapping[str, Worker], now: float, *, by_card: bool
+) -> list[Track]:
+    lanes: dict[LaneKey, list[Span]] = defaultdict(list)
+    for worker in workers.values():
+        for key in _lanes(worker.host, [gpu.index for gpu in worker.gpus], by_card):
+            lanes[key] = []
+    for span in sorted((Span.of(bar, now) for bar in bars), key=lambda s: (s.start, s.key)):
+        for key in _lanes(span.bar.worker, span.bar.gpu_indices, by_card):
+            lanes[key].append(span)
+    return [track for key in sorted(lanes, key=_order) for track in _pack(key, lanes[key])]
+
+
+def _lanes(host: str, cards: Sequence[int], by_card: bool) -> list[LaneKey]:
+    return [(host, card) for card in cards] if by_card and cards else [(host, None)]
+
+
+def _order(key: LaneKey) -> tuple[str, float]:
+    """node2 comes before node10."""
+    host, card = key
+    return re.sub(r"\d+", lambda n: n[0].zfill(12), host), math.inf if card is None else card
+
+
+def _pack(key: LaneKey, spans: list[Span]) -> list[Track]:
+    tracks = [Track(key, 0)]
+    for span in spans:
+        overlap = _OVERLAP_S if span.bar.forecast else 0
+        track = next((t for t in tracks if t.free_at <= span.start + overlap), None)
+        if not track and len(tracks) < _MOST_ROWS:
+            tracks.append(track := Track(key, len(tracks)))
+        track = track or min(tracks, key=lambda t: t.free_at)
+        track.spans.append(span)
+        track.free_at = max(track.free_at, span.end)
+    return tracks
+
+
+def brief(bar: Bar, room: int) -> str:
+    """Drops launchers and folders, then the middle: a sweep's members differ at the end."""
+    number, whole, kind = str(bar.job_id), one_line(bar.label), one_line(bar.kind)
+    rest = room - len(number) - 1
+    if rest < min(_LEAST_LETTERS, cell_len(whole)):
+        return number if rest >= -1 else ""
+    is_command = kind and (f" {kind}" in f" {whole}" or f"/{kind}" in whole)
+    text = whole[whole.index(kind) :] if is_command else whole
+    head, *words = text.split() or [""]
+    options = [text, *(f"{head} …{' '.join(words[n:])}" for n in range(1, min(len(words), 40)))]
+    return f"{number} {next((o for o in options if cell_len(o) <= rest), head)}"

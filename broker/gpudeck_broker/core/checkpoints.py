@@ -1,0 +1,218 @@
+"""Tracks the files that a job's attempts leave on a host, so that the next attempt finds them.
+
+A job with a checkpoint, or with files in its private folder, waits for the host that has them.
+It goes elsewhere only through `leave_behind`, which tells the user what was left and where.
+
+The rules for a job that continues from files left on one host.
+
+A checkpoint folder and a private folder lie on the host where the job ran, so the job that needs
+them must run there. `rerun --resume` gives the old job's folders to the new job instead of copying
+them: checkpoints are large, and trainers store absolute paths in them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpudeck.models.agent import End, ProbeResult
+from gpudeck.models.state import State
+from gpudeck_broker.core import dependencies
+from gpudeck_broker.core.assignment import job_key
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.host_health import failed_at_once
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Attempt, Job
+
+
+def record(cluster: Cluster, attempt: Attempt, end: End) -> None:
+    """Note on the job what a closed attempt left on its host.
+
+    An end that reports no files changes nothing, since the agent may have been unable to look.
+
+    A job that crashes as it starts often leaves a log or an empty run folder, and such files must
+    not tie it to a broken host for all its retries. So it may move after the second such crash in
+    a row, or at once if the host is drained. A checkpoint, or a longer run, always ties it.
+    """
+    if not (end.checkpointed or end.wrote_files):
+        return
+    job, before = attempt.job, attempt.job.adjustments
+    from_crashes = (
+        not end.checkpointed
+        and failed_at_once(attempt)
+        and (before.resume_on is None or before.from_crashes)
+    )
+    drained = cluster.workers[attempt.task.host].drain_reason is not None
+    job.adjustments = replace(
+        before,
+        resume_on=attempt.task.host,
+        checkpoint_dir=end.checkpoint_dir if end.checkpointed else None,
+        files_only=not end.checkpointed,
+        from_crashes=from_crashes,
+        may_move=from_crashes and (before.from_crashes or drained),
+    )
+    cluster.touch(job)
+
+
+def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
+    """Untie a job from the host that has its files, with a warning that names them.
+
+    `why` is a clause about the host. The job must not be in the scheduler's queue.
+    """
+    _warn(cluster, job, left_behind_warning(job, why))
+    job.adjustments = replace(
+        job.adjustments,
+        resume_on=None,
+        checkpoint_dir=None,
+        resumed_from=None,
+        files_only=False,
+        from_crashes=False,
+        may_move=False,
+    )
+
+
+def left_behind_warning(job: Job, why: str) -> str:
+    """Word the warning for a job that goes on without its files."""
+    saved = job.adjustments
+    if saved.files_only:
+        what = f"The files in its private folder ({_folder(job, 'work')}) stay"
+    else:
+        what = f"Its checkpoint ({saved.checkpoint_dir or _folder(job, 'checkpoints')}) stays"
+    left = f"{what} behind on {saved.resume_on}, {why}"
+    return f"{left}; on another host the job starts afresh."
+
+
+def warn_of_unknown_files(cluster: Cluster, attempt: Attempt) -> None:
+    """Tell the user that a lost attempt may have saved files that the next one will not find."""
+    job = attempt.job
+    folders = f"{job_key(job)}, under the agent's checkpoints and work folders"
+    lost = f"Anything that attempt {attempt.number} saved is on {attempt.task.host} ({folders})"
+    _warn(cluster, job, f"{lost}; on another host the job starts afresh.")
+
+
+def release_all(cluster: Cluster, host: str) -> None:
+    """Stop the queued jobs from waiting for their files on a host that was given up."""
+    jobs = [job for job in _queued_for(cluster, host) if job.spec.request.host_pin != host]
+    dependencies.withdraw(cluster, jobs)
+    for job in jobs:
+        leave_behind(cluster, job, "which was given up")
+    dependencies.admit(cluster, jobs)
+
+
+def release_crashed(cluster: Cluster, host: str) -> None:
+    """Let the queued jobs that only ever crashed on a broken host run on another."""
+    jobs = [job for job in _queued_for(cluster, host) if job.adjustments.from_crashes]
+    dependencies.withdraw(cluster, jobs)
+    for job in jobs:
+        job.adjustments = replace(job.adjustments, may_move=True)
+        cluster.touch(job)
+    dependencies.admit(cluster, jobs)
+
+
+def _queued_for(cluster: Cluster, host: str) -> list[Job]:
+    jobs = cluster.jobs.values()
+    return [job for job in jobs if job.adjustments.resume_on == host and job.state is State.QUEUED]
+
+
+def _folder(job: Job, parent: str) -> str:
+    return f"{parent}/{job_key(job)} in the agent's folder"
+
+
+def _warn(cluster: Cluster, job: Job, text: str) -> None:
+    """The event keeps the warning on record after a later one has replaced it on the job."""
+    job.warning = text
+    cluster.touch(job)
+    cluster.emit("job_warning", job, warning=text)
+
+
+_MOVED = "as an edit moves the job to {}"
+
+
+def host_of_files(job: Job) -> str | None:
+    """Return the host that may have an ended job's folders, or None if the job never ran.
+
+    A lost attempt reports nothing about its files, so the last host counts even without a report.
+    """
+    return job.adjustments.resume_on or job.worker
+
+
+def plan_resume(draft: Draft, jobs: Sequence[Job], found: ProbeResult | None) -> None:
+    """Make the draft's jobs continue in the folders of `jobs`, one for one.
+
+    `found` is the host's answer about those folders, when there is one job and the host answered.
+    """
+    is_empty = found is not None and found.has_checkpoint is False and not found.has_private_folder
+    if is_empty and jobs[0].adjustments.resume_on:
+        text = f"The files of job {jobs[0].id} are no longer on {host_of_files(jobs[0])}."
+        draft.refuse("resume", f"{text} Rerun it without --resume.")
+    elif is_empty or not any(map(host_of_files, jobs)):
+        text = f"Job {jobs[0].id} left nothing in a checkpoint folder or a private folder."
+        draft.warn("resume", f"{text} The new job starts without either.")
+    else:
+        draft.resumes = jobs
+
+
+def resumed_adjustments(old: Job) -> Adjustments:
+    """Return what a new job needs to know to continue in the old job's folders."""
+    host = host_of_files(old)
+    if host is None:
+        return NO_ADJUSTMENTS
+    return Adjustments(
+        resume_on=host,
+        checkpoint_dir=old.adjustments.checkpoint_dir,
+        files_only=old.adjustments.files_only,
+        resumed_from=old.id,
+        resumed_key=job_key(old),
+    )
+
+
+def check_resume(cluster: Cluster, draft: Draft) -> None:
+    """Refuse a resume whose folders are in use, or whose host cannot run the new job."""
+    users = {job_key(job): job for job in cluster.jobs.values() if job.adjustments.resumed_key}
+    users |= {job_key(attempt.job): attempt.job for attempt in cluster.attempts.values()}
+    for old in draft.resumes:
+        user = cluster.jobs.get(old.id) or users.get(job_key(old))
+        if user and user.id == old.id:
+            text = f"Job {old.id} may still write to its folders; cancel it or wait for its end."
+            draft.refuse("resume", text)
+            return
+        if user:
+            text = f"Job {user.id} already continues in the folders of job {old.id}."
+            draft.refuse("resume", f"{text} Cancel it or wait for its end.")
+            return
+    for host, old in {host_of_files(job): job for job in draft.resumes}.items():
+        if host and not _could_run_on(cluster, draft, host):
+            text = f"The files of job {old.id} are on {host}, which cannot run this request."
+            fix = "Change the request, or rerun it without --resume."
+            draft.refuse("resume", f"{text} {fix}")
+            return
+
+
+def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
+    """Warn of an edit that leaves a checkpoint behind, and refuse one that strands its job."""
+    host_pin = draft.spec.request.host_pin
+    for host, job in {job.adjustments.resume_on: job for job in jobs}.items():
+        if host and _moves_away(host_pin, host):
+            if host_pin not in cluster.workers and not draft.spec.request.force:
+                return  # the preflight refuses an unknown host
+            draft.warn("host_pin", left_behind_warning(job, _MOVED.format(host_pin)))
+        elif host and job.adjustments.required_host and not _could_run_on(cluster, draft, host):
+            text = f"Job {job.id} resumes from its files on {host}, which cannot run this request."
+            draft.refuse(None, f"{text} Ask for less, or name another host to start afresh there.")
+
+
+def follow_new_host(cluster: Cluster, job: Job) -> None:
+    """Untie an edited job from the host with its files, if the edit named another host."""
+    host, host_pin = job.adjustments.resume_on, job.spec.request.host_pin
+    if host and _moves_away(host_pin, host):
+        leave_behind(cluster, job, _MOVED.format(host_pin))
+
+
+def _moves_away(host_pin: str, host: str) -> bool:
+    return host_pin not in ("any", host)
+
+
+def _could_run_on(cluster: Cluster, draft: Draft, host: str) -> bool:
+    request = draft.spec.request
+    if _moves_away(request.host_pin, host):
+        return False
+    shape = replace(draft.shape(), host=host)
+    return request.force or bool(cluster.scheduler.could_run(shape, request.max_wall_s))
