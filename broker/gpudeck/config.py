@@ -1,6 +1,5 @@
 """Reads config.toml. Each part of gpudeck checks its own tables against its own model."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gpudeck.errors import GpudeckError, did_you_mean
+from gpudeck.text import decode_text
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -35,7 +35,7 @@ class ConfigFile:
     def read(cls, path: Path) -> Self:
         """A missing file is an empty one."""
         try:
-            text = _decode(path.read_bytes())
+            text = re.sub(r"\r\n?", "\n", decode_text(path.read_bytes()))
             config = cls(path, text, tomllib.loads(text))
         except (FileNotFoundError, NotADirectoryError):
             return cls(path, "", {})
@@ -94,11 +94,6 @@ class ConfigFile:
 
 def _split_key(text: str) -> list[str]:
     return [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.\s]+", text)]
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
 
 
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:

@@ -1,6 +1,20 @@
-"""Wording that the command line and the cockpit share."""
+"""Wording that the command line, the cockpit and the MCP server share.
+
+The broker decides what a job needs and whether a card is free; this module only puts that into
+words, so that the three front ends cannot disagree.
+"""
 
 from gpudeck.models.job import Job
+from gpudeck.models.worker import Availability, Gpu
+from gpudeck.units import format_size
+
+_AVAILABILITY: dict[Availability, str] = {
+    "free": "free",
+    "in_use": "in use",
+    "draining": "drained",
+    "faulty": "faulty",
+    "offline": "offline",
+}
 
 Fact = tuple[str, str | None]
 """A label and its value. One with no value is not shown."""
@@ -22,3 +36,22 @@ def commit_fact(job: Job) -> Fact:
     """Name the git commit that a snapshot was taken at."""
     changes = ", with uncommitted changes" if job.git_dirty else ""
     return "Commit", job.git_commit and f"{job.git_commit[:12]}{changes}"
+
+
+def resources_text(gpu_count: int, whole_cards: bool, vram_gb: float | None, cpus: float) -> str:
+    """Sum up what a job needs in a few characters: `2×GPU`, `2×40G`, `16G` or `4 CPU`.
+
+    The arguments are the job's fields of the same names, as the broker resolved them.
+    """
+    if not gpu_count:
+        return f"{cpus:g} CPU"
+    if not vram_gb:
+        return f"{gpu_count}×GPU"
+    if gpu_count == 1 and not whole_cards:
+        return format_size(vram_gb)
+    return f"{gpu_count}×{format_size(vram_gb)}"
+
+
+def availability_text(card: Gpu) -> str:
+    """Say in a word or two whether a card can take a job: `free`, `in use`, `drained`..."""
+    return _AVAILABILITY[card.availability] if card.availability else ""
