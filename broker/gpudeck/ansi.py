@@ -1,4 +1,8 @@
-"""A log as a terminal would have drawn it, with nothing left in it that a terminal would obey."""
+"""Renders a log as a terminal would have drawn it, and removes what a terminal would obey.
+
+A job's output is untrusted: an escape sequence in it could retitle or garble the viewer's terminal.
+A progress bar redraws one line thousands of times, and only its last state is worth showing.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -20,19 +24,19 @@ _CONTROL = re.compile(
 
 
 def strip_controls(text: str, *, keep_colours: bool = False) -> str:
-    """Removes escape sequences and control characters, but not tabs and newlines."""
+    """Remove escape sequences and control characters, but keep tabs and newlines."""
     return _CONTROL.sub(r"\g<colour>" if keep_colours else "", text)
 
 
 def one_line(text: str) -> str:
-    """A name, command or error made safe for one cell of a table."""
+    """Make a name, command or error safe for a table's cell by escaping what is unprintable."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def draw(data: bytes, *, keep_colours: bool = False) -> list[str]:
-    """The lines left on screen once progress bars have redrawn themselves."""
+    """Return the lines that are left on screen once progress bars have redrawn themselves."""
     rows = [""]
     row = 0
     for piece in _MOVE.split(data.decode(errors="replace")):
@@ -49,7 +53,7 @@ def draw(data: bytes, *, keep_colours: bool = False) -> list[str]:
 def last_lines(
     read: Callable[[int, int], bytes], size: int, count: int, *, keep_colours: bool = False
 ) -> tuple[list[str], bool]:
-    """The last `count` drawn lines of a log, and whether more stand before them.
+    """Return the last `count` drawn lines of a log, and whether more stand before them.
 
     `read(offset, length)` is called from the end backwards, so memory does not grow with the log.
     """
@@ -67,6 +71,7 @@ def last_lines(
 
 
 def _lines_backwards(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
+    """Yield a log's lines from the last to the first, each cut to its last `LINE_BYTES`."""
     end, rest = size, b""
     while end > max(0, size - _SCAN_BYTES):
         start = max(0, end - _BLOCK)

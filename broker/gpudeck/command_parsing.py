@@ -1,4 +1,8 @@
-"""Finds the program that a command really runs, behind launchers, shells and interpreters."""
+"""Finds the program that a command really runs, behind launchers, shells and interpreters.
+
+Estimates, timelines and the check for a broken host all compare jobs by that program. The result is
+only a label: nothing here changes what runs, so a wrong guess is harmless.
+"""
 
 import re
 import shlex
@@ -72,7 +76,7 @@ _OTHER_INTERPRETERS = frozenset({"Rscript", "julia", "node", "perl", "ruby"})
 _SHELLS = frozenset({"bash", "dash", "fish", "ksh", "sh", "zsh"})
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_WORDS = frozenset({"do", "then", "else", "{", "!"})
-_CHORES = re.compile(
+_SETUP_COMMANDS = re.compile(
     r"\.|\[\[?|\}|cat|cd|cp|date|done|echo|eval|exit|export|fi|for|hostname|if|ls|mkdir|module|mv"
     r"|nvidia-smi|popd|printf|pushd|pwd|rm|set|source|tee|test|touch|trap|ulimit|unset|wait|while"
     r"|conda|mamba|micromamba|git|pip3?|uv"
@@ -83,7 +87,7 @@ _LONGEST_KIND = 60
 
 
 def command_kind(cmd: Sequence[str]) -> str:
-    """The short label that groups commands: `train.py` for `uv run python train.py --lr 1`."""
+    """Return the label that groups commands: `train.py` for `uv run python train.py --lr 1`."""
     words = inner_command(cmd)
     if not words:
         return ""
@@ -91,21 +95,22 @@ def command_kind(cmd: Sequence[str]) -> str:
 
 
 def inner_command(cmd: Sequence[str]) -> Words:
-    """The program that does the work, and its own arguments."""
+    """Return the program that does the work, with its own arguments."""
     return _unwrap(tuple(cmd), _MOST_LAYERS)
 
 
 def _unwrap(words: Words, layers: int) -> Words:
+    """Strip at most `layers` wrappers from the front of a command."""
     for left in reversed(range(layers)):
-        inner = _peel(words, left) if words else ()
+        inner = _strip_wrapper(words, left) if words else ()
         if not inner:
             break
         words = inner
     return words
 
 
-def _peel(words: Words, layers: int) -> Words:
-    """What lies under the outermost wrapper; nothing where there is no wrapper."""
+def _strip_wrapper(words: Words, layers: int) -> Words:
+    """Return the command under the outermost wrapper, or nothing if there is no wrapper."""
     program, rest = basename(words[0]), words[1:]
     if _ASSIGNMENT.match(words[0]) or program in _SHELL_WORDS:
         return rest
@@ -124,6 +129,7 @@ def _from_first_operand(words: Words) -> Words:
 
 
 def _after_python(words: Words) -> Words:
+    """Return the script or module that Python's arguments name; nothing for `-c` or stdin."""
     index = 0
     while index < len(words) and words[index].startswith("-"):
         option = words[index]
@@ -138,6 +144,7 @@ def _after_python(words: Words) -> Words:
 
 
 def _after_shell(words: Words, layers: int) -> Words:
+    """Return the script that a shell's arguments name, or the main step of its `-c` line."""
     index, inline = 0, False
     while index < len(words) and words[index].startswith(("-", "+")):
         letters = "" if words[index].startswith("--") else words[index]
@@ -159,6 +166,7 @@ def _after_launcher(launcher: _Launcher, words: Words) -> Words:
 
 
 def _skip_options(words: Words, switches: list[str]) -> Words:
+    """Drop a launcher's leading options, together with the values that they seem to take."""
     index = 0
     while index < len(words) and words[index].startswith("-"):
         option = words[index].replace("_", "-")
@@ -168,21 +176,27 @@ def _skip_options(words: Words, switches: list[str]) -> Words:
         has_value = "=" in option or re.fullmatch(r"-\w?\d+|-[oei][A-Z]", option)
         following = words[index] if index < len(words) else "-"
         is_value = not following.startswith("--") and not following.endswith((".py", ".sh"))
-        index += is_value and not has_value and option not in switches
+        if is_value and not has_value and option not in switches:
+            index += 1
     return words[index:]
 
 
 def _main_step(script: str, layers: int) -> Words:
-    """The first step of a shell line that is more than set-up; a wait counts only when alone."""
+    """Return the first step of a shell line that is more than set-up.
+
+    A `sleep` counts only when there is no other work.
+    """
     steps = [_unwrap(step, layers // 2) for step in _steps(script)]
     steps = [step for step in steps if not _ASSIGNMENT.match(step[0])]
-    work = [step for step in steps if not _CHORES.fullmatch(basename(step[0]))]
+    work = [step for step in steps if not _SETUP_COMMANDS.fullmatch(basename(step[0]))]
     busy = [step for step in work if step[0] != "sleep"]
-    return (busy or work or steps[-1:] or [()])[0]
+    candidates = busy or work or steps[-1:]
+    return candidates[0] if candidates else ()
 
 
 @lru_cache(maxsize=256)
 def _steps(script: str) -> tuple[Words, ...]:
+    """Split a shell line into its simple commands."""
     lexer = shlex.shlex(script.replace("\\\n", " "), posix=True, punctuation_chars="();|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:

@@ -27,13 +27,15 @@ _KINDS: dict[type, str] = {str: "text in quotes", list: 'a list like ["A"]', dic
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """The parsed config file, with its text, so that an error can name a line."""
+
     path: Path
     text: str
     values: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """A missing file is an empty one."""
+        """Read and check the file's top level. A missing file counts as an empty one."""
         try:
             text = re.sub(r"\r\n?", "\n", decode_text(path.read_bytes()))
             config = cls(path, text, tomllib.loads(text))
@@ -49,7 +51,7 @@ class ConfigFile:
         return config
 
     def table(self, model: type[M], *keys: str) -> M:
-        """The table at `keys` as a `model`, or an error that names the line and the key."""
+        """Return the table at `keys` as a `model`, or raise an error with the line and the key."""
         from pydantic import ValidationError
 
         from gpudeck.models.validation import field_path, sentence
@@ -65,6 +67,7 @@ class ConfigFile:
             raise self.fault([*keys, *field_path(fault)], text) from None
 
     def fault(self, keys: Sequence[str], text: str) -> GpudeckError:
+        """Build an error that points to the line where `keys` is set."""
         return GpudeckError(f"{self.path}, line {self._line_of(keys)}, {text}")
 
     def _check_top_level(self) -> None:
@@ -76,7 +79,7 @@ class ConfigFile:
                 raise self.fault([key], f"{key} must be {_KINDS[_KEYS[key]]}.")
 
     def _line_of(self, keys: Sequence[str]) -> int:
-        """The line that sets the most of `keys`; tomllib keeps no positions."""
+        """Find the line that sets the most of `keys`, since tomllib keeps no positions."""
         table: list[str] = []
         best = (0, 0, -1)
         for number, line in enumerate(self.text.split("\n"), 1):
@@ -97,6 +100,7 @@ def _split_key(text: str) -> list[str]:
 
 
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Suggest a fix for the usual mistakes in a line that was pasted from a chat or a document."""
     place = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if any(quote in line for quote in "“”‘’"):

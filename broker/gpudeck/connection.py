@@ -1,4 +1,7 @@
-"""Which broker to talk to, and as whom. An argument beats a variable, which beats the config."""
+"""Decides which broker to talk to, and with which token.
+
+An argument beats an environment variable, which beats the config file.
+"""
 
 import json
 import os
@@ -16,6 +19,8 @@ DEFAULT_PORT = 8787
 
 @dataclass(frozen=True)
 class Connection:
+    """The address of a broker and its standbys, with the credentials for them."""
+
     urls: tuple[str, ...]
     token: str | None = field(default=None, repr=False)
     ca_file: str | None = None
@@ -28,14 +33,15 @@ class Connection:
         ca_file: str | None = None,
         home: Home | None = None,
     ) -> Self:
-        """With no URL given anywhere, this home's own broker."""
+        """Fill in whatever is not given. With no URL anywhere, use this home's own broker."""
         home = home or Home.find()
         config = ConfigFile.read(home.config_file).values
         url = url or configured_url(home)
         token = token or os.environ.get("GPUDECK_TOKEN") or config.get("token")
         ca_file = ca_file or os.environ.get("GPUDECK_CA_FILE") or config.get("ca_file")
         local = local_url(home)
-        if not (url := url or local):
+        url = url or local
+        if not url:
             raise Unreachable("No broker is set up; run `gpudeck up`, or set GPUDECK_URL.")
         urls = parse_urls(url)
         # The admin token is only ever sent to the broker that it belongs to.
@@ -45,10 +51,12 @@ class Connection:
 
 
 def configured_url(home: Home) -> str | None:
+    """Return the URL that the user has set, if any."""
     return os.environ.get("GPUDECK_URL") or ConfigFile.read(home.config_file).values.get("url")
 
 
 def local_url(home: Home) -> str | None:
+    """Return the URL on which this home's own broker last listened, if it ever did."""
     try:
         return str(json.loads(_read(home.address_file) or "")["url"])
     except (ValueError, KeyError, TypeError):
@@ -56,6 +64,7 @@ def local_url(home: Home) -> str | None:
 
 
 def parse_urls(text: str) -> tuple[str, ...]:
+    """Split a list of brokers at its commas, adding the default scheme and port to bare names."""
     parts = [part.strip() for part in text.split(",") if part.strip()]
     return tuple(map(_parse_url, parts or [text]))
 

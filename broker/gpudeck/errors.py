@@ -1,4 +1,4 @@
-"""What can go wrong, each as one sentence that names the cause and the fix."""
+"""The errors that gpudeck expects, each worded as a sentence that names the cause and the fix."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class GpudeckError(Exception):
 
 
 class BadValue(GpudeckError, ValueError):
-    """Something typed could not be read. A ValueError, so that validators may raise it."""
+    """A typed value could not be read. This is a ValueError, so that validators may raise it."""
 
 
 class Unreachable(GpudeckError):
@@ -31,11 +31,15 @@ class Refused(GpudeckError):
 
 
 def needs_extra(what: str, extra: str) -> str:
-    """gpudeck is on no package index, so the advice names a clone."""
+    """Word the error for a missing optional dependency.
+
+    gpudeck is on no package index, so the advice names a clone.
+    """
     return f"{what} needs the extra {extra!r}; in a clone of gpudeck, run: pip install '.[{extra}]'"
 
 
 def near_miss(typed: str, known: Iterable[str]) -> str | None:
+    """Return the known name that a typing mistake most likely stands for, if any is close."""
     from difflib import get_close_matches
 
     by_folded = {name.casefold(): name for name in known}
@@ -44,6 +48,6 @@ def near_miss(typed: str, known: Iterable[str]) -> str | None:
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A clause to put before a sentence's full stop, or nothing."""
+    """Return a suggestion to put before a sentence's full stop, or an empty string."""
     match = near_miss(typed, known)
     return f" (did you mean {match!r}?)" if match else ""

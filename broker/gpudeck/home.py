@@ -1,4 +1,4 @@
-"""Where this process keeps its config and its state."""
+"""Locates the folders in which this process keeps its config and its state."""
 
 import os
 import socket
@@ -15,16 +15,20 @@ _NETWORK_FUSE = ("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "w
 
 @dataclass(frozen=True)
 class Home:
+    """The config folder and the state folder of one user on one host."""
+
     config_dir: Path
     state_dir: Path
 
     @classmethod
     def at(cls, folder: Path) -> Self:
+        """Use one folder for both, as `GPUDECK_HOME` does."""
         folder = folder.expanduser().absolute()
         return cls(folder, folder)
 
     @classmethod
     def find(cls) -> Self:
+        """Use `GPUDECK_HOME` if it is set, and otherwise the platform's usual folders."""
         if chosen := os.environ.get("GPUDECK_HOME"):
             return cls.at(Path(chosen))
         import platformdirs
@@ -54,10 +58,12 @@ class Home:
 
 
 def host_name() -> str:
+    """Return this machine's name without its domain."""
     return socket.gethostname().split(".")[0] or "localhost"
 
 
 def on_network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+    """Tell whether a path lies on a network mount, where SQLite and locks are unsafe."""
     try:
         table = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
     except OSError:
@@ -69,7 +75,7 @@ def on_network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> b
 
 
 def private_folder(path: Path) -> Path:
-    """Makes the folder, and any above it that are missing, for this user alone."""
+    """Make a folder, and any missing ones above it, for this user alone."""
     try:
         for folder in reversed([path, *path.parents]):
             if not folder.is_dir():
@@ -82,7 +88,7 @@ def private_folder(path: Path) -> Path:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replaces the file whole or not at all, readable by this user alone."""
+    """Replace a file atomically with one that only this user can read."""
     private_folder(path.parent)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -94,6 +100,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def _own_folder(path: Path) -> Path:
+    """Make a folder in a place that others can write to, and check that it is really ours."""
     found = private_folder(path).lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
         raise GpudeckError(f"{path} belongs to another user; set GPUDECK_HOME to a local folder.")

@@ -1,4 +1,4 @@
-"""How users name jobs: 7, 3-9 or A42."""
+"""Parses the ways in which users name jobs: an id (7), a range (3-9) or an array (A42)."""
 
 import re
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class JobRef:
 
 
 def parse_ref(text: int | str) -> JobRef:
+    """Read a reference, also with the `#` or the long dash that pasted text may have."""
     match = _REF.fullmatch(str(text).strip())
     if not match:
         raise BadValue(f"{text!r} is not a job; give an id (7), a range (3-9) or an array (A42)")

@@ -1,4 +1,7 @@
-"""A timeline's lanes and labels, for the cockpit and the report. Overlaps get rows of their own."""
+"""Arranges a timeline's bars in rows, for both the cockpit and the report.
+
+Each card or host has a lane. Bars that overlap in a lane get rows of their own.
+"""
 
 import math
 import re
@@ -23,6 +26,8 @@ LaneKey = tuple[str, int | None]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Span:
+    """A bar with its start and end as numbers. A live bar reaches at least to the present."""
+
     bar: Bar
     start: float
     end: float
@@ -46,7 +51,7 @@ class Span:
 
 @dataclass(slots=True)
 class Track:
-    """One row on screen."""
+    """One row of a lane, holding bars that do not overlap."""
 
     lane: LaneKey
     number: int
@@ -57,6 +62,7 @@ class Track:
 def lay_out(
     bars: Iterable[Bar], workers: Mapping[str, Worker], now: float, *, by_card: bool
 ) -> list[Track]:
+    """Return the rows in display order, with an empty one for each idle card or host."""
     lanes: dict[LaneKey, list[Span]] = defaultdict(list)
     for worker in workers.values():
         for key in _lanes(worker.host, [gpu.index for gpu in worker.gpus], by_card):
@@ -72,26 +78,34 @@ def _lanes(host: str, cards: Sequence[int], by_card: bool) -> list[LaneKey]:
 
 
 def _order(key: LaneKey) -> tuple[str, float]:
-    """node2 comes before node10."""
+    """Sort lanes by host and card, with node2 before node10."""
     host, card = key
     return re.sub(r"\d+", lambda n: n[0].zfill(12), host), math.inf if card is None else card
 
 
 def _pack(key: LaneKey, spans: list[Span]) -> list[Track]:
+    """Put each span in the first row that is free; with too many rows, in the one free soonest."""
     tracks = [Track(key, 0)]
     for span in spans:
         overlap = _OVERLAP_S if span.bar.forecast else 0
-        track = next((t for t in tracks if t.free_at <= span.start + overlap), None)
-        if not track and len(tracks) < _MOST_ROWS:
-            tracks.append(track := Track(key, len(tracks)))
-        track = track or min(tracks, key=lambda t: t.free_at)
+        free_tracks = [track for track in tracks if track.free_at <= span.start + overlap]
+        if free_tracks:
+            track = free_tracks[0]
+        elif len(tracks) < _MOST_ROWS:
+            track = Track(key, len(tracks))
+            tracks.append(track)
+        else:
+            track = min(tracks, key=lambda each: each.free_at)
         track.spans.append(span)
         track.free_at = max(track.free_at, span.end)
     return tracks
 
 
 def brief(bar: Bar, room: int) -> str:
-    """Drops launchers and folders, then the middle: a sweep's members differ at the end."""
+    """Shorten a bar's label to `room` cells.
+
+    Launchers and folders go first, and then the middle, since a sweep's members differ at the end.
+    """
     number, whole, kind = str(bar.job_id), one_line(bar.label), one_line(bar.kind)
     rest = room - len(number) - 1
     if rest < min(_LEAST_LETTERS, cell_len(whole)):

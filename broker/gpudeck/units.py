@@ -1,4 +1,4 @@
-"""Sizes and times, read as people type them and written as people read them."""
+"""Reads sizes and times as people type them, and writes them as people read them."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -20,7 +20,7 @@ def _tidy(text: str) -> str:
 
 
 def parse_size(text: str) -> float:
-    """GiB. Like nvidia-smi and the box that a card came in, `16 GB` means 16 GiB."""
+    """Read a size as GiB. As in nvidia-smi and on a card's box, `16 GB` means 16 GiB."""
     match = _SIZE.fullmatch(_tidy(text))
     if not match:
         raise BadValue(f"{text!r} is not a size; write it like 16G, 1.5G or 500M")
@@ -28,21 +28,27 @@ def parse_size(text: str) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. `1:30` is refused, since Slurm reads it as 90 s and people as 90 min."""
+    """Read a length of time as seconds.
+
+    `1:30` is refused, since Slurm reads it as 90 seconds and people as 90 minutes.
+    """
     tidy = _tidy(text)
     if re.fullmatch(_NUMBER, tidy):
         return float(tidy)
-    if clock := _CLOCK.fullmatch(tidy):
-        return float(
-            sum(int(n or 0) * _SECONDS_PER[u] for n, u in zip(clock.groups(), "dhms", strict=True))
-        )
+    clock = _CLOCK.fullmatch(tidy)
+    if clock:
+        parts = zip(clock.groups(), "dhms", strict=True)
+        return float(sum(int(count or 0) * _SECONDS_PER[unit] for count, unit in parts))
     if re.fullmatch(f"(?:{_PART})+", tidy):
         return sum(float(n) * _SECONDS_PER[unit[0]] for n, unit in re.findall(_PART, tidy))
     raise BadValue(f"{text!r} is not a length of time; write it like 90m, 1h30m or 01:30:00")
 
 
 def parse_moment(text: str, now: float, *, ahead: bool = False) -> datetime:
-    """An ISO date or a time of day, local if it has no offset, or a length of time from `now`."""
+    """Read an ISO date, a time of day, or a length of time from `now`.
+
+    A time without an offset is local. `ahead` chooses the future over the past.
+    """
     try:
         if clock := re.fullmatch(r"\s*(\d\d?):(\d\d)\s*", text, re.ASCII):
             return _time_of_day(int(clock[1]), int(clock[2]), now, ahead)
@@ -57,7 +63,7 @@ def parse_moment(text: str, now: float, *, ahead: bool = False) -> datetime:
 
 
 def _time_of_day(hour: int, minute: int, now: float, ahead: bool) -> datetime:
-    """The next time that the local clock shows it, or the last."""
+    """Return the next moment at which the local clock shows this time, or the last."""
     here = datetime.fromtimestamp(now, UTC).astimezone().replace(tzinfo=None)
     moment = here.replace(hour=hour, minute=minute, second=0, microsecond=0)
     if ahead != (moment > here):
@@ -66,6 +72,7 @@ def _time_of_day(hour: int, minute: int, now: float, ahead: bool) -> datetime:
 
 
 def format_size(gib: float | None) -> str:
+    """Write a size with one unit, like 512M or 1.5G."""
     if gib is None:
         return "–"
     if 0 < gib < 1:
@@ -75,7 +82,7 @@ def format_size(gib: float | None) -> str:
 
 
 def format_duration(seconds: float | None) -> str:
-    """The two largest units: 45s, 3m05s, 2h10m, 3d04h."""
+    """Write a length of time in its two largest units: 45s, 3m05s, 2h10m, 3d04h."""
     if seconds is None:
         return "–"
     whole = max(0, round(seconds))
@@ -88,4 +95,5 @@ def format_duration(seconds: float | None) -> str:
 
 
 def plural(count: float, noun: str) -> str:
+    """Write a count with its noun: `1 job`, `1,200 jobs`."""
     return f"{count:,.10g} {noun}" + ("" if count == 1 else "s")

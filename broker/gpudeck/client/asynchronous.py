@@ -9,8 +9,8 @@ import httpx
 
 from gpudeck.client import calls
 from gpudeck.client.calls import POLL_S, Call, LogCursor, nothing
-from gpudeck.client.methods import Methods
-from gpudeck.client.transport import RETRY_PAUSE_S, Tries
+from gpudeck.client.methods import BaseClient
+from gpudeck.client.transport import RETRY_PAUSE_S, RetryPolicy
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
 from gpudeck.models.job import ArrayStatus, Job
@@ -19,11 +19,11 @@ from gpudeck.models.stream import KEEPALIVE_S, Update
 T = TypeVar("T")
 
 
-class AsyncClient(Methods):
-    """Like `Client`, with each method awaited."""
+class AsyncClient(BaseClient):
+    """An asyncio client of the broker's API, with the methods of `Client`."""
 
     def _open_http(self) -> None:
-        self._http = httpx.AsyncClient(**self._link.http_options())
+        self._http = httpx.AsyncClient(**self._transport.http_options())
 
     async def __aenter__(self) -> Self:
         return self
@@ -35,37 +35,38 @@ class AsyncClient(Methods):
         await self._http.aclose()
 
     async def wait(self, job_id: int) -> Job:
-        """The job once it has ended. Outlasts outages; bound it with `asyncio.timeout`."""
+        """Wait until a job has ended, through outages. Bound the wait with `asyncio.timeout`."""
         call = calls.job(job_id, wait_s=POLL_S)
-        while not (job := await self._persist(call)).state.is_final:
+        while not (job := await self._send_through_outages(call)).state.is_final:
             pass
         return job
 
     async def wait_array(self, array_id: int) -> ArrayStatus:
+        """Wait until every member of an array has ended, and return its tally."""
         call = calls.array(array_id, wait_s=POLL_S)
-        while not (status := await self._persist(call)).is_final:
+        while not (status := await self._send_through_outages(call)).is_final:
             pass
         return status
 
     async def follow(
         self, job_id: int, *, attempt: int | None = None, offset: int = 0
     ) -> AsyncGenerator[bytes]:
-        """Each byte of the log once, through outages and later attempts, until the job ends."""
+        """Yield each byte of a job's log once, through outages and later attempts, to its end."""
         cursor = LogCursor(job_id, attempt, offset)
         while not cursor.done:
-            if data := cursor.advance(await self._persist(cursor.next_call())):
+            if data := cursor.advance(await self._send_through_outages(cursor.next_call())):
                 yield data
 
     def fetch(
         self, job_id: int, path: str | None = None, *, checkpoint: bool = False
     ) -> AsyncGenerator[bytes]:
-        """A tar of what the job wrote in its private or checkpoint folder, or of `path` there."""
+        """Stream a tar of the job's private or checkpoint folder, or of `path` in that folder."""
         params = {"path": path, "checkpoint": checkpoint or None}
         return self._stream(Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60))
 
     async def updates(self) -> AsyncGenerator[Update]:
-        """The live stream. Raises `Unreachable` when it breaks; a new call starts afresh."""
-        silence_s = 4 * KEEPALIVE_S - self._link.timeout_s
+        """Yield the live stream's updates. After `Unreachable`, a new call starts afresh."""
+        silence_s = 4 * KEEPALIVE_S - self._transport.timeout_s
         pending, expected = bytearray(), 0
         async with aclosing(
             self._stream(Call("GET", "/stream", nothing, wait_s=silence_s))
@@ -86,17 +87,18 @@ class AsyncClient(Methods):
 
     async def _stream(self, call: Call[None]) -> AsyncGenerator[bytes]:
         response = await self._open(call, stream=True)
-        url = self._link.url
+        url = self._transport.url
         try:
             async for data in response.aiter_bytes():
                 yield data
         except httpx.HTTPError:
-            self._link.move_on(url)
+            self._transport.fail_over(url)
             raise Unreachable(f"The connection to the broker at {url} broke.") from None
         finally:
             await response.aclose()
 
-    async def _persist(self, call: Call[T]) -> T:
+    async def _send_through_outages(self, call: Call[T]) -> T:
+        """Send a call again and again until a broker answers it."""
         while True:
             try:
                 return await self._send(call)
@@ -104,23 +106,24 @@ class AsyncClient(Methods):
                 await asyncio.sleep(RETRY_PAUSE_S)
 
     async def _open(self, call: Call[Any], *, stream: bool = False) -> httpx.Response:
-        link, tries = self._link, Tries(self._link, call)
+        """Send a call, with retries and failover, and return the successful response."""
+        transport, retries = self._transport, RetryPolicy(self._transport, call)
         while True:
-            url, sent = link.url, False
+            url, sent = transport.url, False
             try:
-                if link.needs_probe:
-                    link.check(await self._http.send(link.probe()))
+                if transport.needs_probe:
+                    transport.check(await self._http.send(transport.probe()))
                 sent = True
-                response = await self._http.send(link.request(call), stream=stream)
+                response = await self._http.send(transport.request(call), stream=stream)
                 if not response.is_success:
                     await response.aread()
-                link.check(response)
+                transport.check(response)
                 return response
             except (httpx.HTTPError, Unreachable) as error:
-                tries.failed(url, error, sent=sent)
+                retries.failed(url, error, sent=sent)
             await asyncio.sleep(RETRY_PAUSE_S)
 
 
 def connection_of(client: AsyncClient) -> Connection:
-    """For gpudeck's own parts; a method would be public API."""
-    return client._link.connection
+    """Return a client's connection. This is a function because a method would be public API."""
+    return client._transport.connection

@@ -8,8 +8,8 @@ import httpx
 
 from gpudeck.client import calls
 from gpudeck.client.calls import POLL_S, Call, LogCursor, nothing
-from gpudeck.client.methods import TIMEOUT_S, Methods
-from gpudeck.client.transport import RETRY_PAUSE_S, Tries
+from gpudeck.client.methods import TIMEOUT_S, BaseClient
+from gpudeck.client.transport import RETRY_PAUSE_S, RetryPolicy
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
 from gpudeck.models.job import ArrayStatus, Job
@@ -18,11 +18,14 @@ T = TypeVar("T")
 OnOutage = Callable[[Unreachable], object] | None
 
 
-class Client(Methods):
-    """With no arguments, it finds the broker and the token as the `gpudeck` command does."""
+class Client(BaseClient):
+    """A blocking client of the broker's API.
+
+    With no arguments, the client finds the broker and the token as the `gpudeck` command does.
+    """
 
     def _open_http(self) -> None:
-        self._http = httpx.Client(**self._link.http_options())
+        self._http = httpx.Client(**self._transport.http_options())
 
     def __enter__(self) -> Self:
         return self
@@ -36,19 +39,24 @@ class Client(Methods):
     def wait(
         self, job_id: int, *, timeout_s: float | None = None, on_outage: OnOutage = None
     ) -> Job:
-        """The job once it has ended. Outlasts outages; raises TimeoutError after `timeout_s`."""
+        """Wait until a job has ended, and return the job.
+
+        The wait outlasts outages, and calls `on_outage` once for each. It raises `TimeoutError`
+        after `timeout_s`.
+        """
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while True:
             wait_s = max(0, min(POLL_S, deadline - time.monotonic()))
-            job = self._persist(calls.job(job_id, wait_s=wait_s), on_outage, deadline)
+            job = self._send_through_outages(calls.job(job_id, wait_s=wait_s), on_outage, deadline)
             if job.state.is_final:
                 return job
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {job_id} is still {job.state}.")
 
     def wait_array(self, array_id: int, *, on_outage: OnOutage = None) -> ArrayStatus:
+        """Wait until every member of an array has ended, and return its tally."""
         call = calls.array(array_id, wait_s=POLL_S)
-        while not (status := self._persist(call, on_outage)).is_final:
+        while not (status := self._send_through_outages(call, on_outage)).is_final:
             pass
         return status
 
@@ -60,30 +68,33 @@ class Client(Methods):
         offset: int = 0,
         on_outage: OnOutage = None,
     ) -> Iterator[bytes]:
-        """Each byte of the log once, through outages and later attempts, until the job ends."""
+        """Yield each byte of a job's log once, through outages and later attempts, to its end."""
         cursor = LogCursor(job_id, attempt, offset)
         while not cursor.done:
-            if data := cursor.advance(self._persist(cursor.next_call(), on_outage)):
+            if data := cursor.advance(self._send_through_outages(cursor.next_call(), on_outage)):
                 yield data
 
     def fetch(
         self, job_id: int, path: str | None = None, *, checkpoint: bool = False
     ) -> Iterator[bytes]:
-        """A tar of what the job wrote in its private or checkpoint folder, or of `path` there."""
+        """Stream a tar of the job's private or checkpoint folder, or of `path` in that folder."""
         params = {"path": path, "checkpoint": checkpoint or None}
         call = Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60)
         response = self._open(call, stream=True)
         try:
             yield from response.iter_bytes()
         except httpx.HTTPError as error:
-            raise self._link.explain(error) from None
+            raise self._transport.explain(error) from None
         finally:
             response.close()
 
     def _send(self, call: Call[T]) -> T:
         return call.answer(self._open(call))
 
-    def _persist(self, call: Call[T], on_outage: OnOutage, deadline: float = float("inf")) -> T:
+    def _send_through_outages(
+        self, call: Call[T], on_outage: OnOutage, deadline: float = float("inf")
+    ) -> T:
+        """Send a call again and again until a broker answers it."""
         while True:
             try:
                 return self._send(call)
@@ -96,25 +107,29 @@ class Client(Methods):
                 time.sleep(RETRY_PAUSE_S)
 
     def _open(self, call: Call[Any], *, stream: bool = False) -> httpx.Response:
-        link, tries = self._link, Tries(self._link, call)
+        """Send a call, with retries and failover, and return the successful response."""
+        transport, retries = self._transport, RetryPolicy(self._transport, call)
         while True:
-            url, sent = link.url, False
+            url, sent = transport.url, False
             try:
-                if link.needs_probe:
-                    link.check(self._http.send(link.probe()))
+                if transport.needs_probe:
+                    transport.check(self._http.send(transport.probe()))
                 sent = True
-                response = self._http.send(link.request(call), stream=stream)
+                response = self._http.send(transport.request(call), stream=stream)
                 if not response.is_success:
                     response.read()
-                link.check(response)
+                transport.check(response)
                 return response
             except (httpx.HTTPError, Unreachable) as error:
-                tries.failed(url, error, sent=sent)
+                retries.failed(url, error, sent=sent)
             time.sleep(RETRY_PAUSE_S)
 
 
 def client_of(connection: Connection, *, timeout_s: float = TIMEOUT_S) -> Client:
-    """For gpudeck's own parts, which have found their broker; a method would be public API."""
+    """Make a client from a connection that one of gpudeck's own parts has already found.
+
+    This is a function because a constructor argument would be public API.
+    """
     client = Client.__new__(Client)
     client._attach(connection, timeout_s)
     return client

@@ -1,8 +1,6 @@
-"""Every request that the clients offer.
+"""Describes every request that the clients offer, apart from the means of sending it.
 
-One HTTP request and how to read its answer, apart from the means of sending it.
-
-A reader's place in a job's log, kept through reconnects and from one attempt to the next.
+Each function here returns a `Call`, and becomes a method of both clients, docstring included.
 """
 
 import os
@@ -42,10 +40,16 @@ from gpudeck.models.worker import Worker
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
+When = datetime | str | None
+
+# Short, so that a frozen broker or a dead link is noticed soon.
+POLL_S = 10.0
 
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
+    """One HTTP request, and how to read its answer."""
+
     method: str
     path: str
     read: Callable[[httpx.Response], T]
@@ -59,21 +63,25 @@ class Call(Generic[T]):
     """Whether it may be sent again after a lost reply. A GET always may."""
 
     def answer(self, response: httpx.Response) -> T:
+        """Turn a successful response into the call's result."""
         # A response and its stream refer to each other, so a log's chunks would wait for the GC.
         response.stream = httpx.ByteStream(b"")
         return self.read(response)
 
     def encoded(self) -> bytes | Iterable[bytes] | AsyncIterable[bytes] | None:
+        """Return the request's body, without the fields that were never set."""
         if isinstance(self.body, BaseModel):
             return self.body.model_dump_json(exclude_unset=True).encode()
         return self.content if self.body is None else to_json(self.body)
 
 
 def one(model: type[M]) -> Callable[[httpx.Response], M]:
+    """Make a reader for an answer that is one model."""
     return lambda response: model.model_validate_json(response.content)
 
 
 def many(model: type[M]) -> Callable[[httpx.Response], list[M]]:
+    """Make a reader for an answer that is a list of models."""
     return lambda response: _list_of(model).validate_json(response.content)
 
 
@@ -81,57 +89,32 @@ def nothing(response: httpx.Response) -> None:
     return None
 
 
-@cache
-def _list_of(model: type[M]) -> TypeAdapter[list[M]]:
-    return TypeAdapter(list[model])  # type: ignore[valid-type]
-
-
-When = datetime | str | None
-
-
-def _once(key: str | None) -> dict[str, Any]:
-    return {"headers": {"Idempotency-Key": key or os.urandom(16).hex()}, "repeatable": True}
-
-
-def _page(response: httpx.Response) -> JobPage:
-    total = int(response.headers["X-Total-Count"])
-    return JobPage.model_construct(jobs=many(Job)(response), total=total)
-
-
-def _segment(name: str) -> str:
-    return quote(name, safe="").replace(".", "%2E") or "%20"
-
-
-def _checked(request: object) -> JobRequest:
-    if not isinstance(request, JobRequest):
-        raise TypeError('Give a JobRequest, like JobRequest(cmd=["python", "train.py"]).')
-    return request
-
-
 def submit(request: JobRequest, *, idempotency_key: str | None = None) -> Call[Job]:
-    """Queues one job."""
+    """Queue one job."""
     if _checked(request).array_count or request.dry_run:
         raise BadValue("Use submit_array() for count or sweep, and preflight() for a dry run.")
-    return Call("POST", "/submit", one(Job), body=request, **_once(idempotency_key))
+    return Call("POST", "/submit", one(Job), body=request, **_idempotent(idempotency_key))
 
 
 def submit_array(
     request: JobRequest, *, idempotency_key: str | None = None
 ) -> Call[ArraySubmitted]:
-    """Queues a request that has `count` or `sweep`."""
+    """Queue an array: a request that has `count` or `sweep`."""
     if not _checked(request).array_count or request.dry_run:
         raise BadValue("Use submit() for a single job, and preflight() for a dry run.")
-    return Call("POST", "/submit", one(ArraySubmitted), body=request, **_once(idempotency_key))
+    return Call(
+        "POST", "/submit", one(ArraySubmitted), body=request, **_idempotent(idempotency_key)
+    )
 
 
 def preflight(request: JobRequest) -> Call[Preflight]:
-    """What would happen if this were submitted now."""
+    """Ask what would happen if the request were submitted now."""
     dry = _checked(request).model_copy(update={"dry_run": True})
     return Call("POST", "/submit", one(Preflight), body=dry, repeatable=True)
 
 
 def job(job_id: int, *, wait_s: float = 0) -> Call[Job]:
-    """With `wait_s` (at most 60), the answer is held for up to that long, until the job ends."""
+    """Get a job. With `wait_s` (at most 60), wait up to that long for its end first."""
     return Call("GET", f"/jobs/{job_id}", one(Job), {"wait_s": wait_s or None}, wait_s=wait_s)
 
 
@@ -147,7 +130,7 @@ def jobs(
     limit: int = 100,
     offset: int = 0,
 ) -> Call[JobPage]:
-    """A page of jobs, newest first."""
+    """List a page of jobs, newest first."""
     params = {
         "state_filter": (states if isinstance(states, str) else ",".join(states)) or None,
         "project": project,
@@ -163,35 +146,39 @@ def jobs(
 
 
 def dependants(job_id: int, *, limit: int = 100) -> Call[JobPage]:
-    """The jobs that wait for this one or its array, or that its end cancelled; newest first."""
+    """List the jobs that wait for a job or its array, or that its end cancelled."""
     return Call("GET", f"/jobs/{job_id}/dependants", _page, {"limit": limit})
 
 
 def array(array_id: int, *, wait_s: float = 0) -> Call[ArrayStatus]:
+    """Get an array's tally. With `wait_s`, wait up to that long for its end first."""
     params = {"wait_s": wait_s or None}
     return Call("GET", f"/arrays/{array_id}", one(ArrayStatus), params, wait_s=wait_s)
 
 
 def why(job_id: int) -> Call[Why]:
+    """Ask what a job waits for, by host and card."""
     return Call("GET", f"/jobs/{job_id}/why", one(Why))
 
 
 def attempts(job_id: int) -> Call[list[Attempt]]:
+    """List each run of a job."""
     return Call("GET", f"/jobs/{job_id}/attempts", many(Attempt))
 
 
 def timings(job_id: int) -> Call[list[Timing]]:
+    """Get the time that each stage took, from a job's submit to its first output."""
     return Call("GET", f"/jobs/{job_id}/timings", many(Timing))
 
 
 def outlooks(job_ids: Iterable[int] = (), array_ids: Iterable[int] = ()) -> Call[Outlooks]:
-    """ETAs, progress and wait reasons of up to 1,000 live jobs."""
+    """Get the ETAs, progress and wait reasons of up to 1,000 live jobs."""
     params = {"jobs": ",".join(map(str, job_ids)), "arrays": ",".join(map(str, array_ids))}
     return Call("GET", "/outlooks", one(Outlooks), params)
 
 
 def output(job_id: int, *, lines: int = 20, attempt: int | None = None) -> Call[Output]:
-    """The last lines of a log as a terminal would have drawn them, without colours."""
+    """Get the last lines of a log as a terminal would have drawn them, without colours."""
     return Call("GET", f"/jobs/{job_id}/output", one(Output), {"lines": lines, "attempt": attempt})
 
 
@@ -203,7 +190,10 @@ def read_log(
     limit: int = limits.LOG_CHUNK_BYTES,
     wait_s: float = 0,
 ) -> Call[LogChunk]:
-    """A negative `offset` counts from the end. With `wait_s`, waits for bytes or for the end."""
+    """Read the exact bytes of a log.
+
+    A negative `offset` counts from the end. With `wait_s`, wait for new bytes or for the log's end.
+    """
 
     def read(response: httpx.Response) -> LogChunk:
         headers = response.headers
@@ -223,28 +213,32 @@ def read_log(
 
 
 def cancel(job_id: int, *, reason: str | None = None) -> Call[Job]:
+    """Stop a job, or take a queued one out of the queue."""
     return Call("POST", f"/jobs/{job_id}/cancel", one(Job), body={"reason": reason})
 
 
 def hold(job_id: int) -> Call[Job]:
+    """Keep a queued job from starting."""
     return Call("POST", f"/jobs/{job_id}/hold", one(Job))
 
 
 def release(job_id: int) -> Call[Job]:
+    """Let a held job start."""
     return Call("POST", f"/jobs/{job_id}/release", one(Job))
 
 
 def preempt(job_id: int) -> Call[Job]:
+    """Stop a preemptible job, which is then queued again."""
     return Call("POST", f"/jobs/{job_id}/preempt", one(Job))
 
 
 def signal(job_id: int, name: str | int) -> Call[Job]:
-    """Sends a signal, such as "USR1", to a running job."""
+    """Send a signal, such as "USR1", to a running job."""
     return Call("POST", f"/jobs/{job_id}/signal", one(Job), body={"signal": name})
 
 
 def edit(job_id: int, /, **changes: Any) -> Call[Job]:
-    """Changes a job. None resets a field; `env` and `requires` are merged.
+    """Change a job. None resets a field; `env` and `requires` are merged.
 
     Of a running job, only `max_wall_s`, `name` and `priority_delta` can change.
     """
@@ -252,17 +246,21 @@ def edit(job_id: int, /, **changes: Any) -> Call[Job]:
 
 
 def rerun(job_id: int, /, *, idempotency_key: str | None = None, **changes: Any) -> Call[Job]:
-    """A new job like this one. With `resume=True` it continues in the old job's folders."""
+    """Queue a new job like an earlier one. `resume=True` continues in the old job's folders."""
     if changes.get("count") or changes.get("sweep") or changes.get("dry_run"):
         raise BadValue('Use bulk("rerun") for count or sweep, and preflight_rerun() for a dry run.')
-    return Call("POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_once(idempotency_key))
+    return Call(
+        "POST", f"/jobs/{job_id}/rerun", one(Job), body=changes, **_idempotent(idempotency_key)
+    )
 
 
 def preflight_edit(job_id: int, /, **changes: Any) -> Call[Preflight]:
+    """Ask what an edit would do."""
     return Call("PATCH", f"/jobs/{job_id}", one(Preflight), body=changes | {"dry_run": True})
 
 
 def preflight_rerun(job_id: int, /, **changes: Any) -> Call[Preflight]:
+    """Ask what a rerun would do."""
     return Call("POST", f"/jobs/{job_id}/rerun", one(Preflight), body=changes | {"dry_run": True})
 
 
@@ -278,7 +276,7 @@ def bulk(
     resume: bool = False,
     signal: str | None = None,
 ) -> Call[Outcome]:
-    """One action on ids, ranges ("3-9") and arrays ("A42")."""
+    """Apply one action to ids, ranges ("3-9") and arrays ("A42")."""
     body: dict[str, Any] = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
     rerun_options = {"failed": failed, "failed_on": failed_on, "chain": chain}
     # Left out unless given, since an older broker refuses a field that it does not know.
@@ -287,26 +285,28 @@ def bulk(
 
 
 def workers() -> Call[list[Worker]]:
+    """List the hosts with their cards."""
     return Call("GET", "/workers", many(Worker))
 
 
 def drain(host: str, *, gpu: int | None = None, reason: str | None = None) -> Call[Worker]:
-    """No new job starts on the host, or on that card."""
+    """Start no new job on a host, or on one of its cards."""
     body = {"gpu": gpu, "reason": reason}
     return Call("POST", f"/workers/{_segment(host)}/drain", one(Worker), body=body)
 
 
 def undrain(host: str, *, gpu: int | None = None) -> Call[Worker]:
+    """Use a drained host or card again."""
     return Call("POST", f"/workers/{_segment(host)}/undrain", one(Worker), body={"gpu": gpu})
 
 
 def delete_worker(host: str) -> Call[None]:
-    """Forgets a silent worker and gives up its jobs."""
+    """Forget a silent worker, and give up its jobs."""
     return Call("DELETE", f"/workers/{_segment(host)}", nothing)
 
 
 def adopt(host: str, pid: int, *, name: str | None = None, project: str | None = None) -> Call[Job]:
-    """Counts a process that was started outside the queue as a job."""
+    """Count a process that was started outside the queue as a job."""
     body = {"host": host, "pid": pid, "name": name, "project": project}
     return Call("POST", "/adopt", one(Job), body=body)
 
@@ -321,17 +321,19 @@ def events(
     source: str | None = None,
     limit: int = 100,
 ) -> Call[list[Event]]:
-    """The latest `limit` events, or with `after_id` the next ones; oldest first."""
+    """List the latest `limit` events, or with `after_id` the next ones; oldest first."""
     params = {"since": since, "after_id": after_id, "job_id": job_id, "project": project}
     params |= {"event": event, "source": source, "limit": limit}
     return Call("GET", "/events", many(Event), params)
 
 
 def job_samples(job_id: int, *, attempt: int | None = None) -> Call[list[Sample]]:
+    """Get a job's resource use over time."""
     return Call("GET", f"/jobs/{job_id}/samples", many(Sample), {"attempt": attempt})
 
 
 def worker_samples(host: str, *, since: When = None, until: When = None) -> Call[list[Sample]]:
+    """Get a host's resource use over time."""
     params = {"since": since, "until": until}
     return Call("GET", f"/workers/{_segment(host)}/samples", many(Sample), params)
 
@@ -344,7 +346,7 @@ def timeline(
     array_id: int | None = None,
     limit: int = 5000,
 ) -> Call[Timeline]:
-    """The attempts that ran in the period and, with no `until`, those that are forecast."""
+    """Get the attempts that ran in a period and, with no `until`, the forecast ones."""
     params = {"since": since, "until": until, "project": project, "array_id": array_id}
     return Call("GET", "/timeline", one(Timeline), params | {"limit": limit})
 
@@ -352,10 +354,13 @@ def timeline(
 def usage(
     *, by: UsageKey = "owner", since: When = None, until: When = None
 ) -> Call[list[UsageRow]]:
+    """Add up GPU hours, waits and failures by owner, project or host."""
     return Call("GET", "/usage", many(UsageRow), {"by": by, "since": since, "until": until})
 
 
 def missing_blobs(digests: Iterable[str]) -> Call[list[str]]:
+    """Ask which of these staged files the broker lacks."""
+
     def read(response: httpx.Response) -> list[str]:
         return one(Digests)(response).digests
 
@@ -363,40 +368,45 @@ def missing_blobs(digests: Iterable[str]) -> Call[list[str]]:
 
 
 def put_blob(digest: str, content: bytes | Iterable[bytes]) -> Call[None]:
+    """Upload a staged file or a manifest under its SHA-256."""
     return Call("PUT", f"/blobs/{digest}", nothing, content=content, wait_s=60)
 
 
 def health() -> Call[Health]:
+    """Get the broker's version, time and warnings."""
     return Call("GET", "/health", one(Health))
 
 
 def whoami() -> Call[Caller]:
+    """Get the name and role that the token stands for."""
     return Call("GET", "/whoami", one(Caller))
 
 
 def choices() -> Call[Choices]:
+    """Get the names of hosts, tags, projects and profiles, for completion."""
     return Call("GET", "/choices", one(Choices))
 
 
 def tokens() -> Call[list[Token]]:
+    """List the tokens, without their secrets."""
     return Call("GET", "/tokens", many(Token))
 
 
 def create_token(name: str, role: Role = "user", *, replace: bool = False) -> Call[Token]:
+    """Make a token. Its secret is in this answer and is never shown again."""
     body = {"name": name, "role": role, "replace": replace}
     return Call("POST", "/tokens", one(Token), body=body)
 
 
 def revoke_token(name: str) -> Call[None]:
+    """Make a token stop working."""
     return Call("DELETE", f"/tokens/{_segment(name)}", nothing)
-
-
-# Short, so that a frozen broker or a dead link is noticed soon.
-POLL_S = 10.0
 
 
 @dataclass
 class LogCursor:
+    """A reader's place in a job's log, kept through reconnects and from attempt to attempt."""
+
     job_id: int
     attempt: int | None
     offset: int
@@ -406,6 +416,7 @@ class LogCursor:
         return read_log(self.job_id, attempt=self.attempt, offset=self.offset, wait_s=POLL_S)
 
     def advance(self, chunk: LogChunk) -> bytes:
+        """Move past a chunk, on to the next attempt if this one is over, and return its bytes."""
         self.attempt, self.offset = chunk.attempt, chunk.offset + len(chunk.data)
         if chunk.complete and (self.offset >= chunk.size or not chunk.data):
             if chunk.attempt < chunk.latest_attempt:
@@ -413,3 +424,29 @@ class LogCursor:
             else:
                 self.done = chunk.state.is_final
         return chunk.data
+
+
+@cache
+def _list_of(model: type[M]) -> TypeAdapter[list[M]]:
+    return TypeAdapter(list[model])  # type: ignore[valid-type]
+
+
+def _idempotent(key: str | None) -> dict[str, Any]:
+    """Return the settings that make a call safe to repeat after a lost reply."""
+    return {"headers": {"Idempotency-Key": key or os.urandom(16).hex()}, "repeatable": True}
+
+
+def _page(response: httpx.Response) -> JobPage:
+    total = int(response.headers["X-Total-Count"])
+    return JobPage.model_construct(jobs=many(Job)(response), total=total)
+
+
+def _segment(name: str) -> str:
+    """Escape a name so that it stays one segment of a URL's path."""
+    return quote(name, safe="").replace(".", "%2E") or "%20"
+
+
+def _checked(request: object) -> JobRequest:
+    if not isinstance(request, JobRequest):
+        raise TypeError('Give a JobRequest, like JobRequest(cmd=["python", "train.py"]).')
+    return request

@@ -5,16 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from gpudeck.client import calls
 from gpudeck.client.calls import Call
-from gpudeck.client.transport import Link
+from gpudeck.client.transport import Transport
 from gpudeck.connection import Connection
-
-if TYPE_CHECKING:
-    from gpudeck.client.asynchronous import AsyncClient
-    from gpudeck.client.blocking import Client
 
 TIMEOUT_S = 15
 
@@ -22,15 +18,31 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _BlockingSender(Protocol):
+    """What tells the type checker that a client's methods block."""
+
+    def __enter__(self) -> Any: ...
+    def _send(self, call: Call[Any]) -> Any: ...
+
+
+class _AsyncSender(Protocol):
+    """What tells the type checker that a client's methods are awaited."""
+
+    def __aenter__(self) -> Any: ...
+    def _send(self, call: Call[Any]) -> Any: ...
+
+
 class _Method(Generic[P, T]):
+    """A descriptor that sends the call which one function of `calls` describes."""
+
     def __init__(self, describe: Callable[P, Call[T]]) -> None:
         self._describe = describe
 
     @overload
-    def __get__(self, client: Client, owner: type) -> Callable[P, T]: ...
+    def __get__(self, client: _BlockingSender, owner: type) -> Callable[P, T]: ...
     @overload
-    def __get__(self, client: AsyncClient, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
-    def __get__(self, client: Client | AsyncClient, owner: type) -> Callable[P, Any]:
+    def __get__(self, client: _AsyncSender, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, client: _BlockingSender | _AsyncSender, owner: type) -> Callable[P, Any]:
         @wraps(self._describe)
         def method(*args: P.args, **kwargs: P.kwargs) -> Any:
             return client._send(self._describe(*args, **kwargs))
@@ -38,8 +50,8 @@ class _Method(Generic[P, T]):
         return method
 
 
-class Methods(ABC):
-    """What the two clients share."""
+class BaseClient(ABC):
+    """The constructor and the methods that the blocking and the asyncio client share."""
 
     def __init__(
         self,
@@ -53,10 +65,10 @@ class Methods(ABC):
 
     @property
     def url(self) -> str:
-        return self._link.url
+        return self._transport.url
 
     def _attach(self, connection: Connection, timeout_s: float) -> None:
-        self._link = Link(connection, timeout_s)
+        self._transport = Transport(connection, timeout_s)
         self._open_http()
 
     @abstractmethod

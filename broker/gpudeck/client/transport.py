@@ -1,4 +1,7 @@
-"""What both clients do around a request: address it, judge the answer, decide on another try."""
+"""The rules that both clients follow around a request: addressing, errors and retries.
+
+Nothing here sends anything, so that the blocking and the asyncio client can share all of it.
+"""
 
 import getpass
 import ipaddress
@@ -31,8 +34,8 @@ _SHORT_POLL_S, _SHORT_POLL_PATIENCE_S = 1.0, 4.0
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
-class Link:
-    """The brokers of a connection, and which of them answered last."""
+class Transport:
+    """Builds the requests for one connection, and tracks which of its brokers answered last."""
 
     def __init__(self, connection: Connection, timeout_s: float) -> None:
         self.connection = connection
@@ -46,15 +49,20 @@ class Link:
 
     @property
     def needs_probe(self) -> bool:
-        """With a standby, a quick look first keeps a request from hanging on a frozen broker."""
+        """Whether to check the broker first, so that a frozen one cannot hang the request.
+
+        Only a connection with a standby has anywhere else to go.
+        """
         return self.has_standby and time.monotonic() - self._answered_at > _TRUSTED_S
 
     def http_options(self) -> dict[str, Any]:
+        """Return the arguments for httpx's client."""
         hosts = [urlsplit(url).hostname or "" for url in self.connection.urls]
         # A lab's HTTP proxy cannot reach this machine's loopback.
         return {"verify": self._trust(), "trust_env": not all(map(is_loopback, hosts))}
 
     def request(self, call: Call[Any]) -> httpx.Request:
+        """Address a call to the current broker, with a timeout that allows for a long poll."""
         params = {k: _text(v) for k, v in call.params.items() if v is not None}
         patience_s = self.timeout_s + call.wait_s
         if self.has_standby and "wait_s" in params:
@@ -73,11 +81,12 @@ class Link:
             raise GpudeckError(f"The request cannot be sent: {error}.") from None
 
     def probe(self) -> httpx.Request:
+        """Build the quick request that asks whether the current broker is the leader."""
         timeout = httpx.Timeout(PROBE_S).as_dict()
         return httpx.Request("GET", f"{self.url}/readyz", extensions={"timeout": timeout})
 
     def check(self, response: httpx.Response) -> None:
-        """The body of an error must have been read."""
+        """Raise the error that an answer stands for. The body of an error must have been read."""
         status = response.status_code
         if VERSION_HEADER not in response.headers:
             raise Unreachable(
@@ -97,6 +106,7 @@ class Link:
         raise Refused(failure.detail, status, failure.problems)
 
     def explain(self, error: httpx.HTTPError) -> Unreachable:
+        """Turn a network error into a sentence that names its likely cause."""
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return Unreachable(
                 f"The certificate of {self.url} is not trusted; set GPUDECK_CA_FILE to it."
@@ -105,8 +115,12 @@ class Link:
             return Unreachable(f"{self.url} does not speak TLS; write its URL with http://.")
         if isinstance(error, httpx.RemoteProtocolError) and "disconnected" not in str(error):
             return Unreachable(f"Another program, not a gpudeck broker, answers at {self.url}.")
-        cause = "it did not answer in time" if isinstance(error, httpx.TimeoutException) else ""
-        cause = cause or ("no connection" if isinstance(error, _NEVER_SENT) else "it hung up")
+        if isinstance(error, httpx.TimeoutException):
+            cause = "it did not answer in time"
+        elif isinstance(error, _NEVER_SENT):
+            cause = "no connection"
+        else:
+            cause = "it hung up"
         # A broker that serves TLS hangs up on plain HTTP.
         tls = cause == "it hung up" and self.url.startswith("http:")
         return Unreachable(
@@ -114,7 +128,8 @@ class Link:
             f"GPUDECK_URL is right{', with https:// if it serves TLS' if tls else ''}."
         )
 
-    def move_on(self, failed: str) -> None:
+    def fail_over(self, failed: str) -> None:
+        """Switch to the next broker, unless another request has already done so."""
         urls = self.connection.urls
         if self.url == failed:
             self.url = urls[(urls.index(failed) + 1) % len(urls)]
@@ -130,32 +145,38 @@ class Link:
             raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
 
 
-class Tries:
-    """One call's failures so far."""
+class RetryPolicy:
+    """Decides whether one call is tried again after each failure.
 
-    def __init__(self, link: Link, call: Call[Any]) -> None:
-        self._link = link
+    A request that may have arrived is repeated only if that is harmless. With a standby, failures
+    are tolerated for as long as a failover takes.
+    """
+
+    def __init__(self, transport: Transport, call: Call[Any]) -> None:
+        self._transport = transport
         self._call = call
-        self._patience_s = FAILOVER_PATIENCE_S if link.has_standby else 0.0
+        self._patience_s = FAILOVER_PATIENCE_S if transport.has_standby else 0.0
         self._first_failure: float | None = None
 
     def failed(self, url: str, error: httpx.HTTPError | Unreachable, *, sent: bool) -> None:
-        """Returns if the call should be tried again, and raises if not."""
-        link, call = self._link, self._call
-        problem = error if isinstance(error, Unreachable) else link.explain(error)
-        link.move_on(url)
+        """Note a failure. Return if the call should be tried again, and raise if not."""
+        transport, call = self._transport, self._call
+        problem = error if isinstance(error, Unreachable) else transport.explain(error)
+        transport.fail_over(url)
         if sent and not isinstance(error, (Unreachable, *_NEVER_SENT)):
             if not (call.repeatable or call.method == "GET"):
                 raise problem from None
             lost = LOST_REPLY_PATIENCE_S if "Idempotency-Key" in call.headers else RETRY_PAUSE_S / 2
             self._patience_s = max(self._patience_s, lost)
         self._first_failure = self._first_failure or time.monotonic()
+        # A streamed body cannot be sent a second time.
         spent = sent and not isinstance(call.content, bytes | None)
         if spent or time.monotonic() - self._first_failure >= self._patience_s:
             raise problem from None
 
 
 def login_name() -> str:
+    """Return the user's name, also for a user id that has no account, as in a container."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -163,6 +184,7 @@ def login_name() -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Tell whether a host name or address means this machine."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -174,7 +196,10 @@ def _text(value: Any) -> Any:
 
 
 def _upgrade_advice(broker_version: str) -> str | None:
-    """An older broker refuses fields that it does not know, which the user may not have typed."""
+    """Advise an upgrade if the broker is older than this client.
+
+    An older broker refuses fields that it does not know, which the user may not even have typed.
+    """
     from packaging.version import Version
 
     if broker_version == __version__ or Version(broker_version) > Version(__version__):

@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Models for tokens, roles and the broker's health."""
 
 from datetime import datetime
 from typing import Literal
@@ -16,20 +16,27 @@ VERSION_HEADER = "X-Gpudeck-Version"
 
 
 class Caller(Message):
+    """The name and role that a request's token stands for."""
+
     name: str
     role: Role
 
     def may_change(self, owner: str) -> bool:
+        """Tell whether this caller may act on a job of that owner."""
         return self.role == "admin" or (self.role == "user" and self.name == owner)
 
 
 class NewToken(StrictModel):
+    """A request to make a token."""
+
     name: Name = Field(description="The owner of a user's jobs, or an agent's worker.")
     role: Role = "user"
     replace: bool = Field(False, description="Revoke the token that has this name.")
 
 
 class Token(Message):
+    """A token as it is listed."""
+
     name: str
     role: Role
     created_at: datetime
@@ -37,6 +44,8 @@ class Token(Message):
 
 
 class Health(Message):
+    """The broker's version and clock, and whatever an admin should look at."""
+
     status: str
     version: str
     time: datetime

@@ -1,4 +1,4 @@
-"""The two kinds of model, and the problem that a refusal names."""
+"""The base classes of all models, and the shape of an error."""
 
 from typing import Any, Literal
 
@@ -6,14 +6,14 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Message(BaseModel):
-    """Ignores fields that it does not know, so that a newer peer can add some."""
+    """A model that programs exchange. Unknown fields are ignored, so a newer peer can add some."""
 
     # Building every schema at import would slow each command's start.
     model_config = ConfigDict(defer_build=True, allow_inf_nan=False)
 
 
 class StrictModel(Message):
-    """Written by a person, so an unknown field is a mistake to report."""
+    """A model that a person writes, so that an unknown field is a mistake to report."""
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
@@ -26,6 +26,8 @@ class Offer(Message):
 
 
 class Problem(Message):
+    """One error or warning about a request, with the field that it concerns."""
+
     field: str | None = None
     message: str
     severity: Literal["error", "warning"] = "error"

@@ -1,4 +1,4 @@
-"""Where the time and the cards went."""
+"""Models for what has run: resource samples, the timeline and usage totals."""
 
 from datetime import datetime
 from typing import Literal
@@ -37,6 +37,8 @@ class Bar(Message):
 
 
 class Timeline(Message):
+    """The attempts of a period. `truncated` means that there were more than were asked for."""
+
     now: datetime
     bars: list[Bar]
     truncated: bool = False
@@ -46,6 +48,8 @@ UsageKey = Literal["owner", "project", "host"]
 
 
 class UsageRow(Message):
+    """The totals of one owner, project or host over a period."""
+
     key: str | None
     jobs: int
     attempts: int

@@ -11,6 +11,8 @@ from gpudeck.models.state import State, wait_code
 
 
 class Etas(Message):
+    """The estimates of a job's run time, start and finish. Null means that there is none."""
+
     eta_p10_s: float | None = None
     eta_p50_s: float | None = Field(None, description="The whole run time.")
     eta_p90_s: float | None = None
@@ -31,6 +33,8 @@ class Outlook(Etas):
 
 
 class JobStatus(Message):
+    """The part of a job that the broker sets: its state, place, times and end."""
+
     id: int
     state: State
     owner: str
@@ -58,7 +62,10 @@ class JobStatus(Message):
 
 
 class Job(Outlook, JobOptions, JobStatus):
-    """`env` values and the text of `files` are masked. An array member shows its own command."""
+    """A job's request, status and outlook.
+
+    The values of `env` and the text of `files` are masked. An array member shows its own command.
+    """
 
     simulated: bool = Field(False, description="Its cards are simulated.")
     checkpoint_dir: str | None = Field(None, description="Set once an attempt has saved there.")
@@ -101,11 +108,15 @@ class JobRow(JobStatus):
 
 
 class JobPage(Message):
+    """One page of a list of jobs, and the number of jobs that match."""
+
     jobs: list[Job]
     total: int
 
 
 class Attempt(Message):
+    """One run of a job on a worker."""
+
     job_id: int
     number: int
     worker: str
@@ -123,6 +134,8 @@ class Attempt(Message):
 
 
 class ArraySubmitted(Message):
+    """The answer to a submit that made an array."""
+
     array_id: int
     count: int
     job_ids: list[int]
@@ -130,6 +143,8 @@ class ArraySubmitted(Message):
 
 
 class ArrayStatus(Message):
+    """The number of an array's members in each state."""
+
     array_id: int
     count: int
     states: dict[State, int]
@@ -141,6 +156,8 @@ class ArrayStatus(Message):
 
 
 class Skipped(Message):
+    """A job that a bulk action left alone, and why."""
+
     job_id: int
     detail: str
 
@@ -155,6 +172,8 @@ class Outcome(Message):
 
 
 class Output(Message):
+    """The end of a job's log, as text."""
+
     tail: str
     size_bytes: int
     returned_bytes: int
@@ -177,6 +196,8 @@ class LogChunk(Message):
 
 
 class Event(Message):
+    """One entry of the record of what has happened."""
+
     id: int
     ts: datetime
     source: str
@@ -187,6 +208,8 @@ class Event(Message):
 
 
 class Timing(Message):
+    """How long one stage took, with the stages inside that stage."""
+
     name: str
     ms: float
     children: list["Timing"] = []

@@ -10,11 +10,15 @@ from gpudeck.models.state import State
 
 
 class Reason(Message):
+    """One obstacle on a host, as a code for programs and a text for people."""
+
     code: str
     text: str
 
 
 class CardVerdict(Message):
+    """Whether a job fits on one card now."""
+
     index: int
     model: str
     fits: bool
@@ -22,6 +26,8 @@ class CardVerdict(Message):
 
 
 class HostVerdict(Message):
+    """Whether a host could run a job now, later or never, and why."""
+
     host: str
     verdict: Literal["now", "wait", "never"]
     summary: str
@@ -33,6 +39,8 @@ class HostVerdict(Message):
 
 
 class Validation(Message):
+    """The faults of a request, and the settings that the job would have."""
+
     errors: list[str] = []
     warnings: list[str] = []
     problems: list[Problem] = Field([], description="Both of those, with fields and offers.")
@@ -41,6 +49,8 @@ class Validation(Message):
 
 
 class Preflight(Etas):
+    """The answer to a dry run: whether, where and when a request would run."""
+
     state: Literal["dry-run"] = "dry-run"
     ok: bool
     would_route_to: list[str] = Field(description="The hosts that could ever run it.")
@@ -55,6 +65,8 @@ class Preflight(Etas):
 
 
 class Why(Etas):
+    """The explanation of what an existing job waits for."""
+
     job_id: int
     state: State
     summary: str

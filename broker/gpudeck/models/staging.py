@@ -39,6 +39,7 @@ class StagedFile(Message):
 
 
 def _leaves(path: str, link: str) -> bool:
+    """Tell whether a link could point outside the job's folder."""
     # ".." may only lead the link: after a part that is itself a link, it could climb anywhere.
     parts = [part for part in link.split("/") if part not in ("", ".")]
     ups = parts.count("..")
@@ -46,6 +47,8 @@ def _leaves(path: str, link: str) -> bool:
 
 
 class Manifest(Message):
+    """The list of the files that are staged in a job's private folder."""
+
     format: Literal[1] = 1
     files: list[StagedFile] = Field(max_length=limits.SNAPSHOT_FILES)
     workdir: RelativePath | None = Field(None, description="Where the job starts in the folder.")
@@ -69,4 +72,6 @@ class Manifest(Message):
 
 
 class Digests(Message):
+    """The SHA-256 digests of staged files."""
+
     digests: list[Digest] = Field(max_length=limits.SNAPSHOT_FILES + 1)

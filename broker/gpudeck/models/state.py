@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class State(StrEnum):
+    """Where a job is in its life. All but queued, assigned and running are final."""
+
     QUEUED = "queued"
     ASSIGNED = "assigned"
     RUNNING = "running"
@@ -23,7 +25,7 @@ LIVE_STATES = frozenset({State.QUEUED, State.ASSIGNED, State.RUNNING})
 
 
 class Ending(StrEnum):
-    """The values of `termination_reason`. It travels as plain text, so that more can be added."""
+    """The values of `termination_reason`, which travels as text so that more can be added."""
 
     EXIT_CODE = "exit_code"
     SIGNAL = "signal"
@@ -47,5 +49,5 @@ class Ending(StrEnum):
 
 
 def wait_code(state: State, exit_code: int | None) -> int:
-    """What `gpudeck wait` exits with: 0 exactly when the job completed."""
+    """Return the exit code for `gpudeck wait`: 0 exactly when the job completed."""
     return 0 if state is State.COMPLETED else exit_code or 1

@@ -13,10 +13,10 @@ KEEPALIVE_S = 2.0
 
 
 class Update(Message):
-    """Each item replaces the one with its id.
+    """One message of the live stream, in which each item replaces the one with its id.
 
-    Update 0 begins a snapshot: the workers, the jobs that run, and those that ended last. The
-    queue follows in parts while `loading` is true. An empty update comes every two seconds.
+    Update 0 begins a snapshot: the workers, the jobs that run, and those that ended last. The queue
+    follows in parts while `loading` is true. An empty update comes every two seconds.
     """
 
     seq: int
@@ -30,7 +30,10 @@ class Update(Message):
 
 
 class Outlooks(Message):
-    """ETAs move for the whole queue at once, so a screen asks for those of the rows it shows."""
+    """The ETAs of some jobs and arrays.
+
+    ETAs move for the whole queue at once, so a screen asks only for the rows that it shows.
+    """
 
     jobs: dict[int, Outlook] = {}
     arrays: dict[int, ArrayStatus] = {}

@@ -1,4 +1,4 @@
-"""Pydantic's errors as plain sentences. They never repeat a value, which may be a secret."""
+"""Turns pydantic's errors into plain sentences, which never repeat a value that may be a secret."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, get_args
@@ -15,7 +15,7 @@ _MOST_SHOWN = 20
 
 
 def validated(model: type[M], data: Any) -> M:
-    """Raises `Refused` with every fault at once."""
+    """Build a model from data, or raise `Refused` with every fault at once."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -23,11 +23,13 @@ def validated(model: type[M], data: Any) -> M:
 
 
 def refusal(problems: Sequence[Problem]) -> Refused:
+    """Make the error for a request that has these problems."""
     errors = (problem.message for problem in problems if problem.severity == "error")
     return Refused(" ".join(errors), 422, problems)
 
 
 def problems_of(model: type[BaseModel], error: ValidationError) -> list[Problem]:
+    """Return one problem for each field that is wrong."""
     by_field: dict[str, Problem] = {}
     for fault in error.errors(include_url=False, include_input=False)[:_MOST_SHOWN]:
         field = ".".join(field_path(fault))
@@ -37,6 +39,7 @@ def problems_of(model: type[BaseModel], error: ValidationError) -> list[Problem]
 
 
 def field_path(fault: ErrorDetails) -> list[str]:
+    """Return the names that lead to a fault, less those of a union's arms."""
     parts = [str(part)[:100] for part in fault["loc"]]
     if fault["type"] == "extra_forbidden":
         return parts
@@ -44,6 +47,7 @@ def field_path(fault: ErrorDetails) -> list[str]:
 
 
 def sentence(model: type[BaseModel], fault: ErrorDetails) -> str:
+    """Word one fault, with a suggestion for a misspelt field."""
     path = field_path(fault)
     field = ".".join(path)
     if fault["type"] == "extra_forbidden":

@@ -1,6 +1,6 @@
-"""A worker and its cards, as the broker shows them. A missing reading is null, never zero.
+"""Models for hosts and cards: what the broker shows of them, and what their agents report.
 
-What an agent says about its host. A missing reading is None, never zero.
+A missing reading is null, never zero.
 """
 
 from datetime import datetime
@@ -25,7 +25,10 @@ class Outsider(Message):
 
 
 class Gpu(Message):
-    """used + reserved + outside + free is the total less the driver's share and the margin."""
+    """One card, and how its memory is divided.
+
+    Used, reserved, outside and free add up to the total, less the driver's share and the margin.
+    """
 
     index: int
     uuid: str
@@ -53,6 +56,8 @@ class Gpu(Message):
 
 
 class Worker(Message):
+    """A host or a Slurm partition, as the broker shows it."""
+
     host: str
     kind: str = Field("host", description='"host" or "slurm".')
     state: WorkerState
@@ -80,11 +85,15 @@ class Worker(Message):
 
 
 class Drain(StrictModel):
+    """A request to take a host or a card out of use, or back into use."""
+
     gpu: int | None = Field(None, ge=0, le=100_000, description="One card; unset, the host.")
     reason: Label | None = None
 
 
 class Adopt(StrictModel):
+    """A request to count a running process as a job."""
+
     host: Name
     pid: int = Field(ge=1, le=2**31)
     name: Label | None = None
@@ -96,6 +105,8 @@ Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class CardProcess(Message):
+    """A process that holds memory on a card."""
+
     pid: int
     vram_gb: Amount | None = None
     attempt: str | None = Field(None, description="The key of the attempt that it belongs to.")
@@ -122,6 +133,8 @@ class CardReading(Message):
 
 
 class HostReading(Message):
+    """What an agent measures at each heartbeat."""
+
     cards: list[CardReading] = Field([], max_length=1024)
     gpu_fault: str | None = Field(None, description="Why no card there can be trusted just now.")
     cpu_percent: Amount | None = None
@@ -140,6 +153,8 @@ class Partition(Message):
 
 
 class HostFacts(Message):
+    """What an agent reports about its host that seldom changes."""
+
     version: str
     arch: str
     os: str

@@ -1,6 +1,6 @@
-"""The manifest of the files that a job takes with it.
+"""Collects the files that a job takes with it, and describes them in a manifest.
 
-Which files on this machine a job takes with it, and where each goes in its folder.
+The files are those that the user names, or a snapshot: all that git tracks or does not ignore.
 """
 
 import hashlib
@@ -21,17 +21,92 @@ from gpudeck.models.staging import Manifest, StagedFile
 from gpudeck.models.validation import validated
 from gpudeck.units import GIB, format_size
 
+STAND_IN: dict[str, Any] = {"snapshot": None, "files": {"stand-in": ""}}
+"""For a dry run, which sends no files: request fields that give a private folder all the same."""
+
+_LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
+
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
+    """A file on this machine, and the path that it gets in the job's folder."""
+
     local: Path
     path: str
     tree: Path
     """The folder that travels whole with it, and that a link must stay in."""
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """The git work tree that a bundle was taken from."""
+
+    root: str
+    commit: str | None
+    is_dirty: bool
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The files to send: their manifest, and where to read each of them."""
+
+    manifest: Manifest
+    origins: dict[str, Path]
+    """Where each path of the manifest is on this machine."""
+    snapshot: Snapshot | None = None
+
+    def origin_fields(self) -> dict[str, Any]:
+        """Return a request's fields about the work tree. None resets those of an earlier job."""
+        taken = self.snapshot
+        return {
+            # A request holds only text, so no variable of a job can name such a folder anyway.
+            "snapshot_root": taken.root if taken and _is_utf8(taken.root) else None,
+            "git_commit": taken and taken.commit,
+            "git_dirty": taken and taken.is_dirty,
+        }
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return self.manifest.model_dump_json(exclude_none=True).encode()
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.encoded).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files)
+
+
+def gather(files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool = True) -> Bundle:
+    """Build the bundle for named files, a snapshot, or both.
+
+    `files` are `SRC[:DEST]`, and replace a snapshot's files of the same path. Without `hashed` no
+    file is read, and the bundle serves only for a dry run.
+    """
+    with reading_files():
+        top, workdir = work_tree(folder) if snapshot else (None, "")
+        given = (named_files(argument, folder, workdir) for argument in files)
+        found = _by_path(chain(in_work_tree(top) if top else (), *given))
+        _check_sizes(found.values())
+        entries = [_entry(found[path], hashed) for path in sorted(found)]
+    manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
+    origins = {path: source.local for path, source in found.items()}
+    return Bundle(manifest, origins, _describe(top, folder) if top else None)
+
+
+@contextmanager
+def reading_files() -> Iterator[None]:
+    """Turn a failure to read a file into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        name = error.filename or "a file"
+        raise GpudeckError(f"Cannot read {name} to send it: {error.strerror}.") from None
+
+
 def work_tree(folder: Path) -> tuple[Path, str]:
-    """The top of the git work tree, and the path from there to `folder`."""
+    """Return the top of the git work tree, and the path from there to `folder`."""
     top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
     inside = os.fsdecode(_git(folder, "rev-parse", "--show-prefix").removesuffix(b"\n"))
     return top.resolve(), inside.rstrip("/")
@@ -49,12 +124,13 @@ def is_dirty(top: Path) -> bool:
     return bool(_git(top, "--no-optional-locks", *status))
 
 
-def in_work_tree(top: Path) -> Iterator[Source]:
-    return (Source(local, local.relative_to(top).as_posix(), top) for local in _listed(top))
+def in_work_tree(top: Path) -> Iterator[SourceFile]:
+    """Yield the files of a snapshot."""
+    return (SourceFile(local, local.relative_to(top).as_posix(), top) for local in _listed(top))
 
 
-def named(argument: str, folder: Path, workdir: str) -> Iterator[Source]:
-    """The files of one `SRC[:DEST]`. DEST is counted from where the job starts."""
+def named_files(argument: str, folder: Path, workdir: str) -> Iterator[SourceFile]:
+    """Yield the files of one `SRC[:DEST]`. DEST is counted from where the job starts."""
     source, target = _split(argument, folder)
     local = Path(os.path.realpath(folder / os.path.expanduser(source)))
     if not source or not local.exists():
@@ -70,7 +146,7 @@ def named(argument: str, folder: Path, workdir: str) -> Iterator[Source]:
     if _is_outside(path):
         raise GpudeckError(f"{target!r} is outside the job's folder; give a path like data/a.csv.")
     for file in _walk(local) if local.is_dir() else [local]:
-        yield Source(file, Path(path, file.relative_to(local)).as_posix(), local)
+        yield SourceFile(file, Path(path, file.relative_to(local)).as_posix(), local)
 
 
 def _split(argument: str, folder: Path) -> tuple[str, str]:
@@ -93,6 +169,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _listed(top: Path) -> Iterator[Path]:
+    """Yield the files that git tracks or does not ignore, including those of submodules."""
     names = _git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     for name in sorted(set(names.split(b"\0")) - {b""}):
         local = top / os.fsdecode(name)
@@ -128,87 +205,18 @@ def _git(folder: Path, *arguments: str) -> bytes:
     raise GpudeckError(f"git cannot list the files in {folder}: {complaint}.")
 
 
-STAND_IN: dict[str, Any] = {"snapshot": None, "files": {"stand-in": ""}}
-"""For a dry run, which sends no files: request fields that give a private folder all the same."""
-
-_LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The git work tree that a bundle was taken from."""
-
-    root: str
-    commit: str | None
-    is_dirty: bool
-
-
-@dataclass(frozen=True)
-class Bundle:
-    manifest: Manifest
-    origins: dict[str, Path]
-    """Where each path of the manifest is on this machine."""
-    snapshot: Snapshot | None = None
-
-    def origin_fields(self) -> dict[str, Any]:
-        """Return a request's fields about the work tree. None resets those of an earlier job."""
-        taken = self.snapshot
-        return {
-            # A request holds only text, so no variable of a job can name such a folder anyway.
-            "snapshot_root": taken.root if taken and _is_utf8(taken.root) else None,
-            "git_commit": taken and taken.commit,
-            "git_dirty": taken and taken.is_dirty,
-        }
-
-    @cached_property
-    def encoded(self) -> bytes:
-        return self.manifest.model_dump_json(exclude_none=True).encode()
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.encoded).hexdigest()
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.manifest.files)
-
-
-def gather(files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool = True) -> Bundle:
-    """`files` are `SRC[:DEST]`; one of them replaces a snapshot's file of the same path.
-
-    Without `hashed` no file is read, and the bundle serves only for a dry run.
-    """
-    with reading_files():
-        top, workdir = work_tree(folder) if snapshot else (None, "")
-        given = (named(argument, folder, workdir) for argument in files)
-        found = _by_path(chain(in_work_tree(top) if top else (), *given))
-        _check_sizes(found.values())
-        entries = [_entry(found[path], hashed) for path in sorted(found)]
-    manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
-    origins = {path: source.local for path, source in found.items()}
-    return Bundle(manifest, origins, _describe(top, folder) if top else None)
-
-
 def _describe(top: Path, folder: Path) -> Snapshot:
     # git resolves links, but the paths in the user's variables are built from the shell's $PWD.
     root = next((each for each in (folder, *folder.parents) if each.resolve() == top), top)
     return Snapshot(str(root), head_commit(top), is_dirty(top))
 
 
-@contextmanager
-def reading_files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        name = error.filename or "a file"
-        raise GpudeckError(f"Cannot read {name} to send it: {error.strerror}.") from None
-
-
 def _is_utf8(path: str) -> bool:
     return path == path.encode(errors="replace").decode()
 
 
-def _by_path(found: Iterable[Source]) -> dict[str, Source]:
+def _by_path(found: Iterable[SourceFile]) -> dict[str, SourceFile]:
+    """Index the files by their path in the job's folder, where a later file wins."""
     by_path = {}
     for source in found:
         if not _is_utf8(source.path):
@@ -222,8 +230,8 @@ def _by_path(found: Iterable[Source]) -> dict[str, Source]:
     return by_path
 
 
-def _check_sizes(found: Iterable[Source]) -> None:
-    """Before any hashing, so that a forgotten data set is refused at once."""
+def _check_sizes(found: Iterable[SourceFile]) -> None:
+    """Refuse files above the limits, before any hashing, so that the answer comes at once."""
     sizes = {source.path: source.local.lstat().st_size for source in found}
     largest = max(sizes, key=sizes.__getitem__, default="")
     if (size := sizes.get(largest, 0)) > limits.BLOB_BYTES:
@@ -238,7 +246,7 @@ def _check_sizes(found: Iterable[Source]) -> None:
         )
 
 
-def _entry(source: Source, hashed: bool) -> StagedFile:
+def _entry(source: SourceFile, hashed: bool) -> StagedFile:
     if source.local.is_symlink():
         return validated(StagedFile, {"path": source.path, "link": _link(source)})
     with source.local.open("rb") as file:
@@ -253,8 +261,8 @@ def _entry(source: Source, hashed: bool) -> StagedFile:
     return validated(StagedFile, {"path": source.path, **fields})
 
 
-def _link(source: Source) -> str:
-    """The straight way to its end, so that an absolute link or a detour still works there."""
+def _link(source: SourceFile) -> str:
+    """Return a link's shortest relative target, so that the link also works on the worker."""
     end = Path(os.path.realpath(source.local))
     if not end.is_relative_to(source.tree):
         raise GpudeckError(

@@ -16,6 +16,8 @@ from gpudeck.models.staging import StagedFile
 
 @dataclass(frozen=True)
 class Unpacked:
+    """The names that were written, and those that were left out as unsafe."""
+
     written: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Devices, pipes, and paths or links that would leave the folder."""
@@ -42,6 +44,7 @@ def unpack(chunks: Iterable[bytes], folder: Path) -> Unpacked:
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> bool:
+    """Write one member of the tar atomically. Return False if the member is unsafe."""
     target = _place(member.name, root)
     if member.isdir() and target:
         target.mkdir(parents=True, exist_ok=True)
@@ -59,7 +62,7 @@ def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> bool:
 
 
 def _place(name: str, root: Path) -> Path | None:
-    """Where the name leads once the links above it are followed, if that is inside."""
+    """Return where a name leads once the links above it are followed, if that is inside `root`."""
     if "\0" in name or ".." in name.split("/"):
         return None
     path = root / name
@@ -68,6 +71,7 @@ def _place(name: str, root: Path) -> Path | None:
 
 
 def _is_safe(member: tarfile.TarInfo, target: Path, root: Path) -> bool:
+    """Accept plain files, and links that stay inside `root`."""
     if member.islnk():
         twin = _place(member.linkname, root)
         return twin is not None and twin.is_file() and not twin.is_symlink()
@@ -92,6 +96,8 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, draft: Path, root: Pat
 
 
 class _Reader(io.RawIOBase):
+    """Presents a stream of chunks as the file that `tarfile` needs."""
+
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = filter(None, chunks)
         self._rest = memoryview(b"")

@@ -1,4 +1,4 @@
-"""Sends the broker those files of a bundle that it lacks."""
+"""Sends the broker the files of a bundle that the broker lacks."""
 
 import hashlib
 import shutil
@@ -29,19 +29,22 @@ class _Changed(GpudeckError):
 
 
 def upload(client: Client, bundle: Bundle, progress: Progress | None = None) -> str:
-    """The digest for `JobRequest.snapshot`: not the bundle's own, if a file changed meanwhile.
+    """Upload a bundle, and return the digest for `JobRequest.snapshot`.
 
-    `progress(sent, total)` is told bytes, from other threads. What it raises ends the upload.
+    The digest is not the bundle's own if a file changed meanwhile. `progress(sent, total)` is told
+    bytes, from other threads; an exception from it ends the upload.
     """
     missing = set(client.missing_blobs([*bundle.manifest.digests(), bundle.digest]))
-    twins = defaultdict(list)
+    duplicates = defaultdict(list)
     for file in bundle.manifest.files:
         if file.digest in missing:
-            twins[file.digest].append(file)
-    sender = _Sender(client, bundle, sum(files[0].size for files in twins.values()), progress)
+            duplicates[file.digest].append(file)
+    sender = _Sender(client, bundle, sum(files[0].size for files in duplicates.values()), progress)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
-            changed = {f.path: f for files in pool.map(sender.send, twins.values()) for f in files}
+            changed = {
+                f.path: f for files in pool.map(sender.send, duplicates.values()) for f in files
+            }
         finally:
             sender.stopped = True
             pool.shutdown(cancel_futures=True)
@@ -55,6 +58,8 @@ def upload(client: Client, bundle: Bundle, progress: Progress | None = None) -> 
 
 
 class _Sender:
+    """Uploads files from several threads, and adds up their progress."""
+
     def __init__(self, client: Client, bundle: Bundle, total: int, progress: Progress | None):
         self.stopped = False
         self._client = client
@@ -64,11 +69,11 @@ class _Sender:
         self._sent = 0
         self._lock = threading.Lock()
 
-    def send(self, twins: list[StagedFile]) -> list[StagedFile]:
-        """Sends one of these equal files. Returns new entries for those that had changed."""
+    def send(self, duplicates: list[StagedFile]) -> list[StagedFile]:
+        """Send one of these equal files, and return new entries for any that had changed."""
         changed = []
         with reading_files():
-            for file in twins:
+            for file in duplicates:
                 try:
                     with self._origins[file.path].open("rb") as content:
                         self._put(file, content)
@@ -78,7 +83,7 @@ class _Sender:
         return changed
 
     def _send_copy(self, file: StagedFile, origin: Path) -> StagedFile:
-        """A copy holds still, however often the file is written."""
+        """Send a copy of a file that keeps changing, since a copy holds still."""
         with origin.open("rb") as content, tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(content, copy)
             copy.seek(0)
@@ -93,6 +98,7 @@ class _Sender:
         self._client.put_blob(file.digest or "", blocks if file.size > _BLOCK else b"".join(blocks))
 
     def _checked_blocks(self, file: StagedFile, content: BinaryIO) -> Iterator[bytes]:
+        """Yield a file's content, and raise `_Changed` if that is not what was hashed."""
         seen = hashlib.sha256()
         while block := content.read(min(_BLOCK, file.size - content.tell())):
             seen.update(block)

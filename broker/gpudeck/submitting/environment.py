@@ -1,9 +1,4 @@
-"""The part of the user's environment that a job should inherit.
-
-What a new job takes over from the shell that submits it, as the fields of a request.
-
-The working folder as the user's shell names it.
-"""
+"""Captures what a job inherits from the shell that submits it: variables, limits and folder."""
 
 import os
 import pwd
@@ -38,73 +33,6 @@ _SCHEDULERS = (
 _LEFT_BEHIND = " ".join((_TERMINAL, _SHELL, _LOGIN, _ACCOUNT, _HOST, _SCHEDULERS)).split()
 _SIGNS_OF_A_JOB = ("GPUDECK_JOB_ID", "SLURM_JOB_ID")
 _SHORTEST_TOKEN_SOUGHT = 12
-
-
-def capture_env(
-    home: Home, token: str | None, environ: Mapping[str, str] = os.environ
-) -> dict[str, str]:
-    patterns = [*_LEFT_BEHIND, *ConfigFile.read(home.config_file).values.get("never_send_env", [])]
-    if any(name in environ for name in _SIGNS_OF_A_JOB):
-        patterns.append("MASTER_PORT")
-    # A HOME that the user moved on purpose travels; the account's own may not be the agent's.
-    if environ.get("HOME") == _account_home():
-        patterns.append("HOME")
-    return _within_limits(
-        {
-            name: value
-            for name, value in environ.items()
-            if not any(fnmatchcase(name, pattern) for pattern in patterns)
-            and not _reveals(value, token)
-        }
-    )
-
-
-def read_assignments(
-    assignments: Iterable[str], environ: Mapping[str, str] = os.environ
-) -> dict[str, str]:
-    """`K=V`, or a bare `K` for the value that it has here."""
-    env = {}
-    for assignment in assignments:
-        name, equals, value = assignment.partition("=")
-        if not name or not (equals or name in environ):
-            raise BadValue(f"{name or '='!r} is not a variable that is set here; write NAME=value.")
-        env[name] = value if equals else environ[name]
-    return env
-
-
-def _account_home() -> str | None:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_dir
-    except KeyError:
-        return None
-
-
-def _reveals(value: str, token: str | None) -> bool:
-    if not token:
-        return False
-    return token in value if len(token) >= _SHORTEST_TOKEN_SOUGHT else token == value.strip()
-
-
-def _within_limits(env: dict[str, str]) -> dict[str, str]:
-    """Leaves out what is not text and, if all is too much, the largest variables."""
-    sizes = {name: _size(f"{name}={value}") for name, value in env.items() if name}
-    room = limits.ENV_BYTES - limits.ARGUMENT_BYTES  # the rest is for variables given by name
-    kept = {}
-    for name in sorted(sizes, key=sizes.__getitem__):
-        room -= sizes[name]
-        if room < 0 or sizes[name] > limits.ARGUMENT_BYTES:
-            break
-        kept[name] = env[name]
-    return dict(sorted(kept.items()))
-
-
-def _size(entry: str) -> int:
-    try:
-        return len(entry.encode()) + 1
-    except UnicodeEncodeError:
-        return limits.ENV_BYTES
-
-
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 
 
@@ -131,20 +59,47 @@ def inherited_fields(
     }
 
 
-def _umask() -> int:
-    # The mask can only be read by setting it. A strict one is safe for other threads meanwhile.
-    mask = os.umask(0o077)
-    os.umask(mask)
-    return mask
+def capture_env(
+    home: Home, token: str | None, environ: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """Return the variables that a job should inherit.
+
+    Those that describe this terminal, login or host are left out, as is any that holds the token.
+    """
+    patterns = [*_LEFT_BEHIND, *ConfigFile.read(home.config_file).values.get("never_send_env", [])]
+    if any(name in environ for name in _SIGNS_OF_A_JOB):
+        patterns.append("MASTER_PORT")
+    # A HOME that the user moved on purpose travels; the account's own may not be the agent's.
+    if environ.get("HOME") == _account_home():
+        patterns.append("HOME")
+    return _within_limits(
+        {
+            name: value
+            for name, value in environ.items()
+            if not any(fnmatchcase(name, pattern) for pattern in patterns)
+            and not _reveals(value, token)
+        }
+    )
 
 
-def _soft_limit(name: str) -> int:
-    soft, _ = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
-    return -1 if soft == resource.RLIM_INFINITY or soft < 0 else soft
+def read_assignments(
+    assignments: Iterable[str], environ: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """Read `K=V`, or a bare `K` for the value that the variable has here."""
+    env = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not name or not (equals or name in environ):
+            raise BadValue(f"{name or '='!r} is not a variable that is set here; write NAME=value.")
+        env[name] = value if equals else environ[name]
+    return env
 
 
 def current_folder() -> str:
-    """With its links kept: /home/ana is the same on every host, the mount behind it may not be."""
+    """Return the working folder as the shell names it, with its links kept.
+
+    /home/ana is the same on every host, but the mount behind it may not be.
+    """
     named = os.environ.get("PWD", "")
     with suppress(OSError):
         if os.path.isabs(named) and os.path.samefile(named, "."):
@@ -156,7 +111,53 @@ def current_folder() -> str:
 
 
 def full_path(typed: str) -> str:
-    """A leading `~` is left for the worker to expand."""
+    """Make a typed path absolute. A leading `~` is left for the worker to expand."""
     if typed.startswith(("/", "~")):
         return typed
     return os.path.normpath(os.path.join(current_folder(), typed))
+
+
+def _account_home() -> str | None:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return None
+
+
+def _reveals(value: str, token: str | None) -> bool:
+    """Tell whether a value holds the token. A short token would be found in anything."""
+    if not token:
+        return False
+    return token in value if len(token) >= _SHORTEST_TOKEN_SOUGHT else token == value.strip()
+
+
+def _within_limits(env: dict[str, str]) -> dict[str, str]:
+    """Leave out values that are not text and, if the rest is too much, the largest."""
+    sizes = {name: _size(f"{name}={value}") for name, value in env.items() if name}
+    room = limits.ENV_BYTES - limits.ARGUMENT_BYTES  # the rest is for variables given by name
+    kept = {}
+    for name in sorted(sizes, key=sizes.__getitem__):
+        room -= sizes[name]
+        if room < 0 or sizes[name] > limits.ARGUMENT_BYTES:
+            break
+        kept[name] = env[name]
+    return dict(sorted(kept.items()))
+
+
+def _size(entry: str) -> int:
+    try:
+        return len(entry.encode()) + 1
+    except UnicodeEncodeError:
+        return limits.ENV_BYTES
+
+
+def _umask() -> int:
+    # The mask can only be read by setting it. A strict one is safe for other threads meanwhile.
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
+def _soft_limit(name: str) -> int:
+    soft, _ = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+    return -1 if soft == resource.RLIM_INFINITY or soft < 0 else soft

@@ -1,10 +1,7 @@
-"""From typed options to the fields of a request, and back.
+"""The table of job options, from which both the command line's flags and the form's fields come.
 
-Every option of a request as people type it. A new option needs one row here.
-
-The kinds of value that an option can have: how each is read from text and written back.
-
-The `gpudeck` command that asks for the same as a filled-in form.
+A new option needs one row in `_GROUPS`. The kinds of value come first in this file, and after the
+table come the functions that turn typed options into a request and back.
 """
 
 from __future__ import annotations
@@ -29,6 +26,9 @@ if TYPE_CHECKING:
     from gpudeck.models.request import JobOptions, JobRequest
 
 
+Given = str | Sequence[str] | bool | None
+
+_NOT_GIVEN = object()
 # No argument of a command can hold this character.
 _HIDDEN_COMMA = "\0"
 # A quoted value is one token, so that its brackets do not count.
@@ -37,7 +37,10 @@ _AXIS_TOKEN = re.compile(r'(?:^|(?<=,)) *"(?:[^"]|"")*"|.', re.DOTALL)
 
 @dataclass(frozen=True)
 class Kind:
-    """`read` takes back exactly what `write` gives. Both deal in the words that follow a flag."""
+    """How one kind of value is read from the words after a flag, and written back.
+
+    `read` takes back exactly what `write` gives.
+    """
 
     metavar: str
     read: Callable[[Sequence[str]], Any]
@@ -46,10 +49,13 @@ class Kind:
 
 
 def _single(metavar: str, read: Callable[[str], Any], write: Callable[[Any], str] = str) -> Kind:
+    """Make the kind of an option that has one value. If the flag is repeated, the last wins."""
     return Kind(metavar, lambda words: read(words[-1]), lambda value: [write(value)])
 
 
 def _listed(metavar: str, read: Callable[[str], Any]) -> Kind:
+    """Make the kind of an option whose values are separated by commas or by repeating the flag."""
+
     def read_all(words: Sequence[str]) -> list[Any]:
         items = (item.strip() for word in words for item in word.split(","))
         return [read(item) for item in items if item]
@@ -58,6 +64,7 @@ def _listed(metavar: str, read: Callable[[str], Any]) -> Kind:
 
 
 def text(metavar: str) -> Kind:
+    """Make the kind of an option that takes any text."""
     return _single(metavar, str)
 
 
@@ -109,6 +116,7 @@ def _read_warning(typed: str) -> str:
 
 
 def _read_axis(typed: str) -> dict[str, Any]:
+    """Read `KEY=A,B` as one axis of a sweep. Values are quoted as in CSV."""
     key, _, values = typed.partition("=")
     text = io.StringIO(_hide_bracketed_commas(values), newline="")
     try:
@@ -167,6 +175,8 @@ SWEEP = Kind(
 
 @dataclass(frozen=True)
 class Option:
+    """One job option, with its flag and its label in the form."""
+
     field: str
     """Its place in a request, such as `gpus` or `requires.needs`."""
     flag: str
@@ -193,39 +203,39 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
          "A share of one card, like 16G; with GPUs, each card's least size. "
          "'auto' goes by earlier runs."),
         ("exclusive", "--exclusive/--shared", "Exclusive", SWITCH,
-         "Keep other jobs off its cards, or let them on."),
+         "Do not share this job's GPUs with other jobs."),
         ("cpus", "--cpus", "CPUs", NUMBER, "Cores to reserve; 1 unless given."),
         ("ram_gb", "--ram", "RAM", SIZE, "Host memory to reserve, like 32G."),
     ],
     "Placement": [
-        ("host_pin", "--host", "Host", text("HOST"), "The one host that may run it."),
+        ("host_pin", "--host", "Host", text("HOST"), "The one host that may run the job."),
         ("requires.needs", "--tag", "Tags", TAGS, "Tags that the host must have."),
         ("requires.arch", "--arch", "Arch", text("ARCH"), "The host's processor, like x86_64."),
         ("requires.os", "--os", "OS", text("OS"), "The host's operating system, like linux."),
         ("spill_after_s", "--spill-after", "Spill after", DURATION,
-         "Let it go to Slurm if it would wait longer than this here."),
-        ("force", "--force", "Force", SWITCH, "Queue it though no known worker can run it."),
+         "Send the job to Slurm if it would wait longer than this here."),
+        ("force", "--force", "Force", SWITCH, "Queue a job that no known worker can run."),
     ],
     "Labels": [
         ("name", "--name", "Name", text("NAME"), "Shown in place of the command."),
         ("project", "--project", "Project", text("NAME"),
-         "The project that it counts towards and takes defaults from."),
+         "The project that the job counts towards and takes defaults from."),
         ("profile", "--profile", "Profile", text("NAME"), "Settings named in the broker's config."),
     ],
     "Order": [
         ("priority_delta", "--priority", "Priority", WHOLE,
          "Added to the project's priority; higher runs first."),
-        ("hold", "--hold/--no-hold", "Hold", SWITCH, "Keep it queued until it is released."),
+        ("hold", "--hold/--no-hold", "Hold", SWITCH, "Keep the job queued until released."),
         ("not_before", "--not-before", "Not before", MOMENT,
          "The earliest start, like 2h, 18:00 or 2031-05-01T18:00."),
         ("depends_on", "--depends-on", "Depends on", JOBS,
-         "Start once these have completed: 7, 3-9 or A42."),
+         "Start once these jobs have completed: 7, 3-9 or A42."),
         ("depends_on_any_exit", "--any-exit/--no-any-exit", "Any exit", SWITCH,
-         "Start once they have ended, however they ended."),
+         "Start once the jobs that this one depends on have ended, however they ended."),
         ("preemptible", "--preemptible/--no-preemptible", "Preemptible", SWITCH,
-         "A job of higher priority may stop it."),
+         "A job of higher priority may stop this one."),
         ("requeue", "--requeue/--no-requeue", "Requeue", SWITCH,
-         "Queue it again after preemption; on unless turned off."),
+         "Queue the job again after preemption; on unless turned off."),
     ],
     "Array": [
         ("count", "--count", "Count", WHOLE, "This many jobs, with {i} replaced by 0, 1, 2..."),
@@ -238,15 +248,15 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
          "Hold the rest once this many have failed."),
     ],
     "Limits": [
-        ("max_wall_s", "--max-wall", "Max wall", DURATION, "Stop it after this long, like 1h30m."),
+        ("max_wall_s", "--max-wall", "Max wall", DURATION, "The time limit, like 1h30m."),
         ("warn_signal", "--warn-signal", "Warn signal", WARNING,
          "A signal to send before the time limit: USR1, or USR1@90 for 90 seconds before."),
         ("warn_before_s", "--warn-before", "Warn before", DURATION,
          "How long before the time limit that signal is sent; 60s unless given."),
         ("idle_timeout_s", "--idle-timeout", "Idle timeout", DURATION,
-         "Stop it after this long without output."),
+         "Stop the job after this long without output."),
         ("scheduling_timeout_s", "--scheduling-timeout", "Max wait", DURATION,
-         "Give up if it has not started after this long."),
+         "Give up if the job has not started after this long."),
         ("checkpoint_grace_s", "--grace", "Grace", DURATION,
          "From SIGTERM to SIGKILL in any stop; 30s unless given."),
     ],
@@ -258,7 +268,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
         ("retry_on_oom", "--retry-on-oom/--no-retry-on-oom", "Retry on OOM", SWITCH,
          "After CUDA runs out of memory, try again with more VRAM."),
         ("requires.idempotent", "--idempotent/--no-idempotent", "Idempotent", SWITCH,
-         "Safe to run again elsewhere if its worker is given up."),
+         "The job is safe to run again elsewhere if its worker is given up."),
         ("success_codes", "--success-codes", "Success codes", CODES,
          "Exit codes that count as success; 0 unless given."),
         ("retry_codes", "--retry-codes", "Retry codes", CODES,
@@ -267,10 +277,10 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
          "Never retry after these exit codes."),
     ],
     "Container and streams": [
-        ("image", "--image", "Image", text("IMAGE"), "Run it in this container image."),
+        ("image", "--image", "Image", text("IMAGE"), "The container image to run the job in."),
         ("stdin", "--stdin-file", "Stdin", text("PATH"), "A file on the worker to read as input."),
-        ("stdout", "--stdout", "Stdout", text("PATH"), "A file on the worker for its output."),
-        ("stderr", "--stderr", "Stderr", text("PATH"), "A file on the worker for its errors."),
+        ("stdout", "--stdout", "Stdout", text("PATH"), "A file on the worker for the output."),
+        ("stderr", "--stderr", "Stderr", text("PATH"), "A file on the worker for the errors."),
     ],
 }
 # fmt: on
@@ -284,13 +294,12 @@ OPTIONS = tuple(
 )
 
 
-__all__ = ["OPTIONS", "Option", "build_request", "described", "read_options", "value_in"]
-
-Given = str | Sequence[str] | bool | None
-
-
 def read_options(given: Mapping[str, Given]) -> dict[str, Any]:
-    """Only what was given, so that defaults apply. Empty text is None, which resets a field."""
+    """Turn typed options into fields of a request, reporting every fault at once.
+
+    Only what was given is returned, so that defaults apply. Empty text becomes None, which resets a
+    field.
+    """
     from gpudeck.models.base import Problem
     from gpudeck.models.validation import refusal
 
@@ -313,6 +322,7 @@ def read_options(given: Mapping[str, Given]) -> dict[str, Any]:
 
 
 def build_request(fields: Mapping[str, Any]) -> JobRequest:
+    """Validate fields as a request."""
     from gpudeck.models.request import JobRequest
     from gpudeck.models.validation import validated
 
@@ -321,22 +331,26 @@ def build_request(fields: Mapping[str, Any]) -> JobRequest:
 
 
 def value_in(fields: Mapping[str, Any], field: str, missing: Any = None) -> Any:
+    """Look up a field, which may be nested as `requires.needs` is."""
     outer, _, inner = field.rpartition(".")
     return ((fields.get(outer) or {}) if outer else fields).get(inner, missing)
 
 
 def chosen_values(job: JobOptions) -> dict[Option, Any]:
-    """The options that differ from those of a bare command."""
+    """Return the options of a job that differ from those of a bare command."""
     fields = job.model_dump(mode="json")
     values = {option: value_in(fields, option.field) for option in OPTIONS}
     return {o: value for o, value in values.items() if value not in (None, default_of(o))}
 
 
 def described(job: JobOptions) -> list[tuple[str, str]]:
-    return [(o.label, " ".join(o.kind.write(value))) for o, value in chosen_values(job).items()]
+    """Return the label and text of each option that a job has set."""
+    chosen = chosen_values(job).items()
+    return [(option.label, " ".join(option.kind.write(value))) for option, value in chosen]
 
 
 def default_of(option: Option) -> Any:
+    """Return an option's value in a bare request."""
     return value_in(_defaults(), option.field)
 
 
@@ -357,16 +371,17 @@ def _put(fields: dict[str, Any], field: str, value: Any) -> None:
     (fields.setdefault(outer, {}) if outer else fields)[inner] = value
 
 
-_NOT_GIVEN = object()
-
-
 def equivalent_command(
     fields: Mapping[str, Any], verb: Sequence[str] = ("submit",), extra: Sequence[str] = ()
 ) -> str:
-    """`extra` has the flags for what the fields do not tell: folder, environment and files."""
+    """Write the `gpudeck` command that asks for the same as these fields.
+
+    `extra` has the flags for what the fields do not tell: folder, environment and files.
+    """
     words = ["gpudeck", *verb]
     for option in OPTIONS:
-        if (value := value_in(fields, option.field, _NOT_GIVEN)) is not _NOT_GIVEN:
+        value = value_in(fields, option.field, _NOT_GIVEN)
+        if value is not _NOT_GIVEN:
             words += _words(option, value)
     words += extra
     return show_command([*words, "--", *fields["cmd"]] if fields.get("cmd") else words)
@@ -381,5 +396,5 @@ def _words(option: Option, value: Any) -> list[str]:
 
 
 def flagged(flag: str, value: str) -> list[str]:
-    """On its own, a value like `-x` would be read as a flag."""
+    """Join a flag and its value, with `=` if the value would otherwise look like a flag."""
     return [f"{flag}={value}"] if value.startswith("-") else [flag, value]

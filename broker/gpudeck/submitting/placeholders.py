@@ -1,13 +1,12 @@
-"""The `{key}` placeholders of an array, in text that no shell reads.
+"""Fills an array member's values into `{key}` placeholders, in plain text and in shell lines.
 
-Fills an array's placeholders into a shell line so that each value stays data.
+In a shell line each value must stay data. The right way to write one depends on where its
+placeholder stands, so the line is scanned once for its quotes, substitutions and here-documents.
+Where shells disagree about quoting, or evaluate text a second time, only values that need no
+quoting are accepted.
 
-The right way to write a value depends on where its placeholder stands, so the line is scanned
-once for its quotes, substitutions and here-documents. Where shells disagree about quoting, or
-evaluate text a second time, only values that need no quoting are accepted.
-
-A shell parser from a library does not fit here: `{key}` is not shell syntax, and one that failed
-on a construct would have to refuse the whole line, even for values like `0.1`.
+A shell parser from a library does not fit here: `{key}` is not shell syntax, and one that failed on
+a construct would have to refuse the whole line, even for values like `0.1`.
 """
 
 import re
@@ -157,6 +156,8 @@ def parse_template(line: str, keys: frozenset[str]) -> ShellTemplate:
 
 
 class _Heredoc(NamedTuple):
+    """A here-document whose text begins on the next line."""
+
     marker: str
     is_quoted: bool
     strips_tabs: bool

@@ -1,4 +1,4 @@
-"""A command as one line of text, and as an argument list."""
+"""Converts between a command as one line of text and as an argument list."""
 
 import re
 import shlex
@@ -26,7 +26,7 @@ _ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "\\": "\\\\", "'": r"\'"}
 
 
 def needs_shell(line: str) -> bool:
-    """Whether it has pipes, redirects, variables, globs or other syntax of a shell's."""
+    """Tell whether a line has pipes, redirects, variables, globs or other shell syntax."""
     line = line.strip()
     bare = _QUOTED.sub(lambda quoted: "$" if _expands(quoted[0]) else "\0", line)
     first = bare.split(maxsplit=1)[0] if bare else ""
@@ -34,7 +34,7 @@ def needs_shell(line: str) -> bool:
 
 
 def shell_command(line: str, in_container: bool = False) -> list[str]:
-    """People type bash (`source`, `{1..9}`), but an image may have only sh."""
+    """Wrap a line in a shell. People type bash, but an image may have only sh."""
     return ["sh" if in_container else "bash", "-c", line]
 
 
@@ -71,10 +71,12 @@ def command_words(cmd: Sequence[str]) -> list[str]:
 
 
 def parse_command(line: str, in_container: bool = False) -> list[str]:
+    """Turn a typed line into arguments, through a shell only if the line needs one."""
     return shell_command(line.strip(), in_container) if needs_shell(line) else split_words(line)
 
 
 def split_words(line: str) -> list[str]:
+    """Split a line at its spaces, honouring quotes."""
     try:
         return shlex.split(line)
     except ValueError:
@@ -82,7 +84,7 @@ def split_words(line: str) -> list[str]:
 
 
 def show_command(cmd: Sequence[str]) -> str:
-    """One printable line that a shell reads back as the same arguments."""
+    """Write a command as one printable line that a shell reads back as the same arguments."""
     words = [quote(word) for word in cmd]
     if words and words[0] == cmd[0] and _means_more_first(cmd[0]):
         words[0] = f"'{cmd[0]}'"
@@ -90,7 +92,7 @@ def show_command(cmd: Sequence[str]) -> str:
 
 
 def typed_command(cmd: Sequence[str]) -> str:
-    """The line that a user would type into the form to get this command."""
+    """Return the line that a user would type into the form to get this command."""
     line = cmd[-1]
     if list(cmd) == shell_command(line.strip()) and line.isprintable() and needs_shell(line):
         return line
@@ -98,6 +100,7 @@ def typed_command(cmd: Sequence[str]) -> str:
 
 
 def quote(word: str) -> str:
+    """Quote one word for a shell in the most readable way."""
     if not word.isprintable():
         return "$'" + "".join(map(_escape, word)) + "'"
     if _PLAIN.fullmatch(word):
