@@ -10,49 +10,51 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from race import events, peers
-from race.events import SLOTS, Queue
-from race.results import Figures, chart, table
+from peer_benchmarks import measurements, peers
+from peer_benchmarks.measurements import SLOTS, QueueUnderTest
+from peer_benchmarks.results import Figures, chart, table
 from rig.api import Api
 from rig.fleet import Fleet
 
 CHART = Path(__file__).parents[1] / "docs" / "bench.svg"
 
-_EVENTS = [
-    events.idle,
-    events.start,
-    events.follow,
-    events.cold_list,
-    events.throughput,
-    events.large_log,
+_MEASUREMENTS = [
+    measurements.idle,
+    measurements.start,
+    measurements.follow,
+    measurements.cold_list,
+    measurements.throughput,
+    measurements.large_log,
 ]
 
 
 @contextmanager
-def gpudeck(folder: Path) -> Iterator[Queue]:
+def gpudeck(folder: Path) -> Iterator[QueueUnderTest]:
+    """Run a broker and one agent for the measurements."""
     with Fleet(folder) as fleet:
         agent = psutil.Process(fleet.start_agent("a", "--cpus", SLOTS).pid)
         command = [str(Path(sys.executable).with_name("gpudeck")), "list"]
         env = fleet.env | {"GPUDECK_HOME": str(folder / "user")}
-        yield Queue(Api(fleet.url, fleet.token), folder, agent, command, env, 100_000)
+        yield QueueUnderTest(Api(fleet.url, fleet.token), folder, agent, command, env, 100_000)
 
 
-def all_events(queue: Queue, lengths: list[int]) -> Figures:
-    figures = {name: value for event in _EVENTS for name, value in event(queue).items()}
-    return figures | events.deep_queue(queue, lengths)
+def measure_all(queue: QueueUnderTest, lengths: list[int]) -> Figures:
+    """Take every measurement of one queue, ending with the long queues."""
+    figures = {name: value for event in _MEASUREMENTS for name, value in event(queue).items()}
+    return figures | measurements.deep_queue(queue, lengths)
 
 
 def run_gpudeck(folder: Path) -> Figures:
     with gpudeck(folder) as queue:
-        return all_events(queue, [1000, 10_000, 100_000])
+        return measure_all(queue, [1000, 10_000, 100_000])
 
 
 def run_jobd(folder: Path) -> Figures:
     with peers.jobd(folder) as queue:
-        return all_events(queue, [10_000])
+        return measure_all(queue, [10_000])
 
 
-CONTENDERS: dict[str, Callable[[Path], Figures]] = {
+QUEUES: dict[str, Callable[[Path], Figures]] = {
     "gpudeck": run_gpudeck,
     "jobd": run_jobd,
     "HyperQueue": peers.hyperqueue,
@@ -63,17 +65,15 @@ CONTENDERS: dict[str, Callable[[Path], Figures]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--without", nargs="+", default=[], choices=list(CONTENDERS)[1:])
+    parser.add_argument("--without", nargs="+", default=[], choices=list(QUEUES)[1:])
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    runs: dict[str, list[Figures]] = {
-        name: [] for name in CONTENDERS if name not in options.without
-    }
+    runs: dict[str, list[Figures]] = {name: [] for name in QUEUES if name not in options.without}
     for repeat in range(options.repeats):
         for name, done in runs.items():
             print(f"{name}, run {repeat + 1} of {options.repeats}", file=sys.stderr)
             with tempfile.TemporaryDirectory(prefix="gpudeck-bench-") as folder:
-                done.append(CONTENDERS[name](Path(folder)))
+                done.append(QUEUES[name](Path(folder)))
     results = {
         name: {key: statistics.median(run[key] for run in done) for key in done[0]}
         for name, done in runs.items()

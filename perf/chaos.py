@@ -1,6 +1,6 @@
 """Runs jobs on three agents through kills, freezes and cut links, and checks that none suffered.
 
-The seed fixes the jobs and the dice for the faults; how they interleave is up to the machine.
+The seed fixes the jobs and the choice of faults; how they interleave is up to the machine.
 """
 
 import argparse
@@ -13,9 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from mayhem import jobs
-from mayhem.faults import Saboteur
-from mayhem.verdict import Verdict, judge
+from fault_injection import FaultInjector, Violations, recording_jobs, verify
 from rig.fleet import Fleet
 from rig.waiting import until
 from rig.wire import Wire
@@ -37,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def set_up(fleet: Fleet, held: ExitStack, db: str | None) -> list[list[Wire]]:
-    """Returns each agent's links to the brokers."""
+    """Start the brokers and three agents, and return each agent's links to the brokers."""
     storage = ["--db", db, "--data-dir", fleet.folder / "data"] if db else []
     for _ in range(2 if db else 1):
         fleet.start_broker(*storage, config=_CONFIG)
@@ -49,7 +47,7 @@ def set_up(fleet: Fleet, held: ExitStack, db: str | None) -> list[list[Wire]]:
 
 
 def submit(client: Client, request: JobRequest) -> int:
-    """Tries until it is acknowledged, as a careful script would."""
+    """Submit a job until the broker acknowledges it, as a careful script would."""
     while True:
         with suppress(Unreachable):
             return client.submit(request, idempotency_key=request.name).id
@@ -57,9 +55,9 @@ def submit(client: Client, request: JobRequest) -> int:
 
 
 def run(
-    fleet: Fleet, saboteur: Saboteur, requests: Sequence[JobRequest], faults: int
+    fleet: Fleet, injector: FaultInjector, requests: Sequence[JobRequest], faults: int
 ) -> dict[int, bytes]:
-    """Submits are spread over the faults. Returns the logs that were followed live."""
+    """Spread the submits over the faults, and return the logs that were followed live."""
     client = fleet.client
     submits: list[Future[int]] = []
     followers = ThreadPoolExecutor(32)
@@ -70,8 +68,8 @@ def run(
                 submits.append(submitters.submit(submit, client, request))
                 if len(submits) % _FOLLOW_EVERY == 0:
                     logs.append(followers.submit(follow, client, submits[-1]))
-            saboteur.strike()
-        saboteur.heal_all()
+            injector.inject()
+        injector.heal_all()
     with suppress(AssertionError):  # what has not ended by then is counted as lost
         until(lambda: is_drained(client), _DRAIN_PATIENCE_S)
     return dict(log.result(_DRAIN_PATIENCE_S) for log in logs)
@@ -87,12 +85,13 @@ def is_drained(client: Client) -> bool:
     return False
 
 
-def report(verdict: Verdict, saboteur: Saboteur, count: int, seconds: float) -> None:
-    faults = ", ".join(f"{times} {name}" for name, times in sorted(saboteur.done.items()))
-    print(f"{count} jobs with {verdict.log_bytes / 1e6:.0f} MB of logs in {seconds:.0f} s")
-    print(f"{saboteur.done.total()} faults: {faults}")
-    print(*(f"{times} {name}" for name, times in verdict.faults.items()), sep="\n")
-    for detail in verdict.details[:20]:
+def report(violations: Violations, injector: FaultInjector, count: int, seconds: float) -> None:
+    """Print the faults that were injected and the violations that were found."""
+    faults = ", ".join(f"{times} {name}" for name, times in sorted(injector.done.items()))
+    print(f"{count} jobs with {violations.log_bytes / 1e6:.0f} MB of logs in {seconds:.0f} s")
+    print(f"{injector.done.total()} faults: {faults}")
+    print(*(f"{times} {name}" for name, times in violations.faults.items()), sep="\n")
+    for detail in violations.details[:20]:
         print(detail, file=sys.stderr)
 
 
@@ -101,12 +100,14 @@ def main() -> None:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gpudeck-chaos-")))
         fleet = held.enter_context(Fleet(folder))
-        saboteur = Saboteur(fleet, set_up(fleet, held, options.db), random.Random(options.seed))
-        requests = jobs.requests(options.jobs, folder / "records", random.Random(options.seed))
-        followed = run(fleet, saboteur, requests, options.faults)
-        verdict = judge(fleet, folder / "records", requests, followed)
-        report(verdict, saboteur, options.jobs, time.monotonic() - began)
-    sys.exit(1 if verdict.faults.total() else 0)
+        injector = FaultInjector(
+            fleet, set_up(fleet, held, options.db), random.Random(options.seed)
+        )
+        requests = recording_jobs(options.jobs, folder / "records", random.Random(options.seed))
+        followed = run(fleet, injector, requests, options.faults)
+        violations = verify(fleet, folder / "records", requests, followed)
+        report(violations, injector, options.jobs, time.monotonic() - began)
+    sys.exit(1 if violations.faults.total() else 0)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ MEASURES = ("http", "sql", "matcher_calls", "py_calls")
 
 
 async def measure(meter: Meter, workloads: list[Workload]) -> Counts:
-    """The counts of the last of `workloads`."""
+    """Run the workloads on a fresh broker, and return the counts of the last one."""
     with tempfile.TemporaryDirectory(prefix="gpudeck-counts-") as folder:
         async with fixture(Path(folder)) as made:
             for workload in workloads:
@@ -44,12 +44,14 @@ async def measure_all() -> dict[str, Counts]:
 
 
 def is_worse(now: Counts, before: Counts | None) -> bool:
+    """Tell whether a count has risen or the workload's answer has changed."""
     if before is None:
         return True
     return now["witness"] != before["witness"] or any(now[m] > before[m] for m in MEASURES)
 
 
 def differences(now: Counts, before: Counts) -> Iterator[str]:
+    """Yield a line for each count that differs from the baseline."""
     for name in (*MEASURES, "witness"):
         if now[name] != before[name]:
             yield f"{name}: {before[name]} -> {now[name]}"

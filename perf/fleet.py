@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from crowd import actors, mix
-from crowd.history import write_history
-from crowd.reader import reading
+from load_generator import clients, workload
+from load_generator.reads import timing_reads
+from load_generator.workload import write_history
 from rig.api import Api
 from rig.fleet import Fleet
 from rig.waiting import until
@@ -29,19 +29,25 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 @dataclass(frozen=True)
 class Size:
+    """The scale of one run."""
+
     hosts: int
     queued: int
     history: int
     viewers: int
 
 
-def fill_queue(api: Api, size: Size, dice: random.Random) -> None:
-    """Most jobs come in arrays, and most submits are single jobs."""
+def fill_queue(api: Api, size: Size, rng: random.Random) -> None:
+    """Fill the queue as a lab does: most submits are single jobs, most jobs come in arrays."""
     while (missing := size.queued - api.count("state_filter=queued")) > 0:
         while missing > 0:
-            count = dice.choices([None, 10, 100, 1000], [70, 15, 13, 2])[0]
+            count = rng.choices([None, 10, 100, 1000], [70, 15, 13, 2])[0]
             count = count and min(count, missing)
-            api.post("/submit", mix.request(dice) | {"count": count}, dice.choice(mix.OWNERS))
+            api.post(
+                "/submit",
+                workload.random_request(rng) | {"count": count},
+                rng.choice(workload.OWNERS),
+            )
             missing -= count or 1
         if api.count("state_filter=queued") > 0.99 * size.queued:
             return
@@ -54,8 +60,9 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def steady_state(api: Api, size: Size, broker: psutil.Process, seconds: float) -> Figures:
+    """Measure reads and the broker's CPU while jobs start and end."""
     ended, cpu_s = api.count("state_filter=completed"), sum(broker.cpu_times()[:2])
-    with reading(api, size.history, size.queued) as reads:
+    with timing_reads(api, size.history, size.queued) as reads:
         time.sleep(seconds)
     return {
         "jobs running": api.count("state_filter=running"),
@@ -67,9 +74,10 @@ def steady_state(api: Api, size: Size, broker: psutil.Process, seconds: float) -
 
 
 def large_array(api: Api, size: Size) -> Figures:
+    """Measure the submit and the cancel of an array as long as the queue."""
     made: dict[str, int] = {}
     request = {"cmd": ["python", "sweep.py", "{i}"], "gpus": 1, "count": size.queued}
-    with reading(api, size.history, size.queued) as reads:
+    with timing_reads(api, size.history, size.queued) as reads:
         submit_s = timed(lambda: made.update(api.post("/submit", request)))
         cancel_s = timed(lambda: api.post("/bulk/cancel", {"jobs": [f"A{made['array_id']}"]}))
     return {
@@ -81,6 +89,7 @@ def large_array(api: Api, size: Size) -> Figures:
 
 
 def restart(fleet: Fleet, size: Size) -> Figures:
+    """Kill the broker, and measure how long its return takes."""
     api, began = Api(fleet.url, fleet.token), time.perf_counter()
     fleet.broker.restart()
     until(fleet.broker.is_ready, 120)
@@ -103,6 +112,7 @@ def peak_memory_mb(pid: int) -> float:
 
 
 def measure(fleet: Fleet, size: Size, seconds: float) -> Figures:
+    """Take every measurement of a running fleet."""
     api = Api(fleet.url, fleet.token)
     await_workers(api, size)
     fill_queue(api, size, random.Random(2))
@@ -116,6 +126,7 @@ def measure(fleet: Fleet, size: Size, seconds: float) -> Figures:
 
 
 def run(size: Size, seconds: float) -> Figures:
+    """Set up a fleet of this size, with its history and its load, and measure that fleet."""
     with (
         tempfile.TemporaryDirectory(prefix="gpudeck-fleet-") as folder,
         Fleet(Path(folder)) as fleet,
@@ -125,13 +136,13 @@ def run(size: Size, seconds: float) -> Figures:
             apart.submit(write_history, url, size.history, size.hosts, random.Random(1)).result()
         port = int(fleet.start_broker("--db", url).url.rpartition(":")[2])
         queued_ids = range(size.history + 1, size.history + size.queued)
-        cast = port, fleet.token, size.hosts, size.viewers, queued_ids
-        crowd = _SPAWN.Process(target=actors.play, args=cast, daemon=True)
-        crowd.start()
+        settings = port, fleet.token, size.hosts, size.viewers, queued_ids
+        load = _SPAWN.Process(target=clients.simulate, args=settings, daemon=True)
+        load.start()
         try:
             return dict(vars(size)) | measure(fleet, size, seconds)
         finally:
-            crowd.kill()
+            load.kill()
 
 
 def main() -> None:

@@ -13,17 +13,17 @@ _SCRIPT = "import time, tqdm\nfor _ in tqdm.trange(600): time.sleep(0.1)"
 
 
 def main() -> None:
-    foretold: list[tuple[float, float | None]] = []
+    predictions: list[tuple[float, float | None]] = []
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
         fleet.start_agent()
         job = fleet.client.submit(JobRequest(cmd=[sys.executable, "-c", _SCRIPT]))
         while not (job := fleet.client.job(job.id, wait_s=1)).state.is_final:
-            foretold.append((time.time(), job.eta_remaining_p50_s))
+            predictions.append((time.time(), job.eta_remaining_p50_s))
     assert job.started_at and job.finished_at and job.exit_code == 0
     began, ended = job.started_at.timestamp(), job.finished_at.timestamp()
     errors_s = [
         float("inf") if left_s is None else abs(at + left_s - ended)
-        for at, left_s in foretold
+        for at, left_s in predictions
         if at >= began + (ended - began) / 5
     ]
     worst = (

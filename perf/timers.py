@@ -5,7 +5,7 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from race.events import median_ms
+from peer_benchmarks.measurements import median_ms
 from rig.api import Api
 from rig.fleet import Fleet
 

@@ -1,6 +1,6 @@
 """A real broker with four workers, 40 jobs and 128 events, on a clock that stands still.
 
-Its chores do not run, so that nothing but the workload is counted. Twelve jobs stay queued beside
+Its maintenance does not run, so that nothing but the workload is counted. Twelve jobs stay queued beside
 idle cards because their project's cap is 0; `sched_pass` lifts it.
 """
 
@@ -32,6 +32,8 @@ _CAPPED = "[projects.speech]\nmax_gpus = 0\n"
 
 
 class Fixture:
+    """The broker under test, with an HTTP client and an MCP client."""
+
     broker: Broker
     http: httpx.AsyncClient
     tools: mcp.Client
@@ -60,6 +62,7 @@ class Fixture:
         return await self.call("POST", "/agent/v1/next-job", report)
 
     async def fill(self) -> None:
+        """Register the workers, run 28 jobs to their end, and queue twelve more."""
         for host in CARDS_GB:
             await self.heartbeat(host)
         await asyncio.gather(
@@ -93,6 +96,7 @@ class Fixture:
 
 @asynccontextmanager
 async def fixture(folder: Path) -> AsyncIterator[Fixture]:
+    """Start a fresh broker and fill it."""
     made = Fixture(folder)
     made.config_file.write_text(_CAPPED)
     database = Database(f"sqlite:///{folder}/gpudeck.db")

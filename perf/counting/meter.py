@@ -10,16 +10,19 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import httpx
 from sqlalchemy import Engine, event
 
 # Every judgement of one request against one host starts in one of these.
 _MATCHER = {f"gpudeck_broker.core.scheduler.fit.{name}" for name in ("fit", "never")}
-_ROUTE = "gpudeck_broker.api.endpoint.Endpoint.handler.<locals>.handle"
 _RESUME = dis.opmap["RESUME"]
 
 
 class Meter:
-    """A statement counts once however many rows it has; BEGIN and COMMIT do not count."""
+    """Counts what a block of code costs.
+
+    A statement counts once however many rows it has; BEGIN and COMMIT do not count.
+    """
 
     def __init__(self) -> None:
         self._seen: list[tuple[str, str]] | None = None
@@ -28,6 +31,7 @@ class Meter:
 
     @contextmanager
     def counting(self) -> Iterator[dict[str, Any]]:
+        """Yield a dict that holds the counts once the block has ended."""
         counts: dict[str, Any] = {}
         seen = self._seen = []
         sys.setprofile(self._on_call)
@@ -57,14 +61,13 @@ class Meter:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         # Comprehensions are left out, since only some Pythons run them as functions.
         if module.startswith("gpudeck") and code.co_name[0] != "<" and _is_entered(frame):
-            name = f"{module}.{code.co_qualname}"
-            self._seen.append(("functions", name))
-            if name == _ROUTE:
-                endpoint = frame.f_locals["self"]
-                self._seen.append(("routes", f"{endpoint.method} {endpoint.path}"))
+            self._seen.append(("functions", f"{module}.{code.co_qualname}"))
+        elif code is httpx.AsyncClient.send.__code__ and _is_entered(frame):
+            request = frame.f_locals["request"]
+            self._seen.append(("routes", f"{request.method} {request.url.path}"))
 
 
 def _is_entered(frame: FrameType) -> bool:
-    """A generator or coroutine that is only resumed is not called again."""
+    """Tell a call from the resumption of a generator or coroutine."""
     operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     return operation == _RESUME and argument & 3 == 0

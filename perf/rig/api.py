@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 
 class Api:
+    """Sends JSON requests to a broker, or to jobd."""
+
     def __init__(self, url: str, token: str) -> None:
         self.url, self.token = url, token
         self._connection = HTTPConnection(urlsplit(url).netloc, timeout=600)
@@ -21,6 +23,7 @@ class Api:
         return json.load(self.open("POST", path, body, user))
 
     def count(self, query: str) -> int:
+        """Return the number of jobs that match a query."""
         response = self.open("GET", f"/jobs?{query}&limit=1")
         response.read()
         return int(response.headers["X-Total-Count"])
@@ -31,6 +34,7 @@ class Api:
     def open(
         self, method: str, path: str, body: object = None, user: str = "bench"
     ) -> HTTPResponse:
+        """Send a request, and return its unread response. Any status but 200 is an error."""
         if time.monotonic() - self._used_at > 3:  # the server may have closed it
             self._connection.close()
         headers = {"Authorization": f"Bearer {self.token}", "X-Gpudeck-User": user}

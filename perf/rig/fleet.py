@@ -1,4 +1,4 @@
-"""Brokers and agents in one folder."""
+"""Starts real brokers and agents for a benchmark or a test."""
 
 import sys
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ Env = Mapping[str, str] | None
 
 
 class Fleet:
-    """At the end it kills its processes, and every supervisor and job that they left."""
+    """Brokers and agents with their homes in one folder.
+
+    On exit the fleet kills its processes, and every supervisor and job that they left.
+    """
 
     token = "admin-token-of-the-test"
 
@@ -69,6 +72,7 @@ class Fleet:
     def start_broker(
         self, *words: object, config: str = "", env: Env = None, python: str = sys.executable
     ) -> BrokerProcess:
+        """Start a broker on a free port. `words` are more arguments."""
         folder = self.folder / f"broker-{len(self.brokers)}"
         env = {"GPUDECK_TOKEN": self.token, **(env or {})}
         broker = BrokerProcess(folder, ["broker", "--port", "0", *words], env, config, python)
@@ -84,7 +88,7 @@ class Fleet:
         wait: bool = True,
         python: str = sys.executable,
     ) -> Process:
-        """`words` are more arguments, such as "--cpus", 4, "--simulate-gpus", "24G,24G"."""
+        """Start an agent. `words` are more arguments, such as "--cpus", 4."""
         folder = self.folder / f"agent-{len(self.agents)}-{name}"
         own = {"TEST_FLEET": str(self.folder), "GPUDECK_RUNTIMES": "", **(env or {})}
         agent = Process(folder, ["agent", "--name", name, *words], self.env | own, config, python)
@@ -100,7 +104,7 @@ class Fleet:
         return False
 
     def leftovers(self) -> list[psutil.Process]:
-        """The agents and all that descends from them, known by an inherited variable."""
+        """Find the agents and all their descendants, by an inherited variable."""
         processes = psutil.process_iter(["environ"])
         mark = str(self.folder)
         return [p for p in processes if (p.info["environ"] or {}).get("TEST_FLEET") == mark]

@@ -18,7 +18,7 @@ from .waiting import until
 
 
 class Process:
-    """It can be killed, frozen and started again with the same home and arguments."""
+    """A gpudeck process that can be killed, frozen and started again with the same home."""
 
     process: subprocess.Popen[bytes]
 
@@ -49,6 +49,7 @@ class Process:
         return self.launch()
 
     def launch(self) -> Self:
+        """Start the process without waiting for anything."""
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 [self.python, "-m", "gpudeck_cli", *map(str, self.words)],
@@ -80,10 +81,12 @@ class Process:
 
 
 class BrokerProcess(Process):
+    """A broker process, which keeps its port across restarts."""
+
     url = ""
 
     def start(self) -> Self:
-        """Returns once it listens, as leader or standby, on the port that it first had."""
+        """Start the broker, and wait until it listens as leader or standby."""
         self.launch()
         until(self._is_listening, 120)
         self.url = self._address()["url"]

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 
 class Wire:
+    """A TCP proxy in front of a broker."""
+
     def __init__(self, url: str) -> None:
         self._port = urlsplit(url).port or 80
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -17,11 +19,12 @@ class Wire:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self) -> None:
+        """Drop all traffic from now on, silently."""
         self._is_cut = True
         self._dead.update(self._sockets)
 
     def mend(self, reset: bool = True) -> None:
-        """Without `reset` the old connections stay silent for ever, as behind a NAT."""
+        """Carry new connections again. Without `reset` the old ones stay silent, as behind a NAT."""
         self._is_cut = False
         for end in list(self._dead) if reset else ():
             self._hang_up(end)

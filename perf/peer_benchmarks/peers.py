@@ -1,4 +1,4 @@
-"""The peers, each a black box in a virtual environment of its own under .peers/."""
+"""Runs the other queues, each from a virtual environment of its own under .peers/."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import psutil
 from rig.api import Api
 from rig.waiting import until
 
-from race.events import JOBS, SLOTS, Queue
+from peer_benchmarks.measurements import JOBS, SLOTS, QueueUnderTest
 
 _HOME = Path(__file__).parents[2] / ".peers"
 _PACKAGES = {"jobd": "jobd[worker,mcp]==0.5.52", "hyperqueue": "hyperqueue==0.27.0"}
@@ -24,6 +24,7 @@ _JOBD_MAY_RUN = ("sh", "bash", "true", "sleep", "yes", "head", "date", "seq")
 
 
 def programs_of(peer: str) -> Path:
+    """Install a peer if need be, and return the folder of its programs."""
     folder = _HOME / peer
     if not (folder / ".installed").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
@@ -33,7 +34,8 @@ def programs_of(peer: str) -> Path:
 
 
 @contextmanager
-def jobd(folder: Path) -> Iterator[Queue]:
+def jobd(folder: Path) -> Iterator[QueueUnderTest]:
+    """Run jobd's server and one worker for the measurements."""
     programs, env = programs_of("jobd"), _jobd_env(folder)
     api = Api(env["JOBD_URL"], env["JOBD_API_TOKEN"])
 
@@ -47,12 +49,15 @@ def jobd(folder: Path) -> Iterator[Queue]:
         until(workers, 120)
         worker = held.enter_context(_running(programs / "jobd-worker", env, folder))
         until(lambda: workers() != [[]], 120)
-        yield Queue(api, folder, worker, [str(programs / "job"), "list"], env, largest_array=1000)
+        yield QueueUnderTest(
+            api, folder, worker, [str(programs / "job"), "list"], env, largest_array=1000
+        )
 
 
 def hyperqueue(folder: Path) -> dict[str, float]:
-    """It listens on every interface, so it runs in a network namespace."""
-    python, script = programs_of("hyperqueue") / "python", Path(__file__).with_name("hq.py")
+    """Measure HyperQueue, in a network namespace because it listens on every interface."""
+    python = programs_of("hyperqueue") / "python"
+    script = Path(__file__).with_name("hyperqueue_driver.py")
     set_up = 'ip link set lo up && hostname localhost && exec "$@"'
     command = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c", set_up, "sh"]
     words = [str(word) for word in (python, "-P", script, folder, JOBS, SLOTS)]
@@ -61,6 +66,7 @@ def hyperqueue(folder: Path) -> dict[str, float]:
 
 
 def task_spooler(folder: Path) -> dict[str, float]:
+    """Measure task-spooler's throughput, if it is installed."""
     if not shutil.which("tsp"):
         return {}
     place = {"TS_SOCKET": str(folder / "socket"), "TMPDIR": str(folder), "TS_SLOTS": str(SLOTS)}

@@ -1,4 +1,4 @@
-"""What is timed. gpudeck and jobd take the same requests, so the same code times both."""
+"""The measurements. gpudeck and jobd take the same requests, so the same code times both."""
 
 import os
 import statistics
@@ -20,7 +20,9 @@ _LIVE = ("queued", "assigned", "running")
 
 
 @dataclass
-class Queue:
+class QueueUnderTest:
+    """A running queue with one agent, and what is needed to drive that queue."""
+
     api: Api
     folder: Path
     agent: psutil.Process
@@ -40,6 +42,8 @@ class Queue:
 
 
 def median_ms(work: Callable[[], object], times: int) -> float:
+    """Time `work` several times, and return the median."""
+
     def once() -> float:
         began = time.perf_counter()
         work()
@@ -48,7 +52,9 @@ def median_ms(work: Callable[[], object], times: int) -> float:
     return statistics.median(once() for _ in range(times))
 
 
-def idle(queue: Queue) -> dict[str, float]:
+def idle(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure the memory and CPU of an agent that has no job."""
+
     def tree() -> list[psutil.Process]:
         return [queue.agent, *queue.agent.children(recursive=True)]
 
@@ -60,8 +66,8 @@ def idle(queue: Queue) -> dict[str, float]:
     return {"memory": memory_mb, "cpu": cpu_s / _IDLE_S * 100}
 
 
-def start(queue: Queue) -> dict[str, float]:
-    """Until the job's shell has opened a pipe."""
+def start(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure the time from a submit until the job's shell has opened a pipe."""
     os.mkfifo(pipe := queue.folder / "started")
 
     def once() -> float:
@@ -76,7 +82,8 @@ def start(queue: Queue) -> dict[str, float]:
     return {"start": statistics.median(once() for _ in range(40))}
 
 
-def follow(queue: Queue) -> dict[str, float]:
+def follow(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure the delay from a job's print to a client that follows the log."""
     script = "sleep 1; for n in $(seq 30); do date +%s.%N; sleep 0.137; done"
     delays_ms = []
     for line in queue.api.lines(f"/wait/{queue.submit('sh', '-c', script)['id']}"):
@@ -88,7 +95,9 @@ def follow(queue: Queue) -> dict[str, float]:
     return {"follow": statistics.median(delays_ms)}
 
 
-def cold_list(queue: Queue) -> dict[str, float]:
+def cold_list(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure the list command, including the start of its process."""
+
     def once() -> None:
         subprocess.run(queue.list_command, env=queue.env, capture_output=True, check=True)
 
@@ -96,7 +105,8 @@ def cold_list(queue: Queue) -> dict[str, float]:
     return {"list": median_ms(once, 9)}
 
 
-def throughput(queue: Queue) -> dict[str, float]:
+def throughput(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure how long a thousand jobs that do nothing take."""
     goal, began = queue.api.count("state_filter=completed") + JOBS, time.perf_counter()
     queue.submit("true", count=JOBS)
     while queue.api.count("state_filter=completed") < goal:
@@ -104,8 +114,8 @@ def throughput(queue: Queue) -> dict[str, float]:
     return {"throughput": time.perf_counter() - began}
 
 
-def large_log(queue: Queue) -> dict[str, float]:
-    """Until the job has ended and the broker has all of its log."""
+def large_log(queue: QueueUnderTest) -> dict[str, float]:
+    """Measure the time until a job has ended and the broker has all of its 100 MB log."""
     line = "step 1234 | loss 0.1234 | accuracy 0.9876 | lr 0.0003 | 123.4 samples/s"
     began = time.perf_counter()
     job_id = queue.submit("sh", "-c", f"yes '{line}' | head -c {_LOG_BYTES}")["id"]
@@ -115,8 +125,11 @@ def large_log(queue: Queue) -> dict[str, float]:
     return {"log": seconds}
 
 
-def deep_queue(queue: Queue, lengths: list[int]) -> dict[str, float]:
-    """The slots are blocked, and the queued command has a history, so that ETAs are worked out."""
+def deep_queue(queue: QueueUnderTest, lengths: list[int]) -> dict[str, float]:
+    """Measure requests while the queue has each of these lengths.
+
+    The slots are blocked, and the queued command has a history, so that ETAs are worked out.
+    """
     for _ in range(8):
         queue.await_end(queue.submit("sleep", "0.1")["id"])
     queue.submit("sleep", "3600", count=SLOTS)
@@ -128,7 +141,7 @@ def deep_queue(queue: Queue, lengths: list[int]) -> dict[str, float]:
     return figures
 
 
-def _requests_ms(queue: Queue) -> dict[str, float]:
+def _requests_ms(queue: QueueUnderTest) -> dict[str, float]:
     newest = queue.submit("sleep", "0.1")["id"]
     time.sleep(1)
     assert queue.api.get(f"/jobs/{newest}")["eta_p50_s"] is not None

@@ -8,33 +8,36 @@ Figures = dict[str, float]
 Results = dict[str, Figures]
 
 
-class Row(NamedTuple):
+class Metric(NamedTuple):
+    """One row of the table and the chart."""
+
     key: str
     title: str
     least_ratio: float | None
     """How many times jobd's figure must be ours."""
 
 
-ROWS = [
-    Row("throughput", "1,000 jobs on four slots, s", 10),
-    Row("start", "submit to start, ms", 1 / 0.6),
-    Row("submit 10000", "submit with 10,000 queued, ms", 30),
-    Row("status 10000", "status with 10,000 queued, ms", 30),
-    Row("page 10000", "page of 50 with 10,000 queued, ms", 30),
-    Row("log", "a 100 MB log, s", 30),
-    Row("follow", "print to follower, ms", 4),
-    Row("list", "cold list command, ms", 1 / 0.75),
-    Row("memory", "idle agent, MB", 1 / 1.5),
-    Row("cpu", "idle agent, % of a core", None),
+METRICS = [
+    Metric("throughput", "1,000 jobs on four slots, s", 10),
+    Metric("start", "submit to start, ms", 1 / 0.6),
+    Metric("submit 10000", "submit with 10,000 queued, ms", 30),
+    Metric("status 10000", "status with 10,000 queued, ms", 30),
+    Metric("page 10000", "page of 50 with 10,000 queued, ms", 30),
+    Metric("log", "a 100 MB log, s", 30),
+    Metric("follow", "print to follower, ms", 4),
+    Metric("list", "cold list command, ms", 1 / 0.75),
+    Metric("memory", "idle agent, MB", 1 / 1.5),
+    Metric("cpu", "idle agent, % of a core", None),
 ]
 _COLOURS = {"gpudeck": "#2f9e6e", "jobd": "#8b93a3", "HyperQueue": "#5b8def", "tsp": "#d9a441"}
 _LEFT, _WIDTH, _BAR, _DECADES = 270, 470, 15, (-1, 3.5)
 
 
 def table(results: Results) -> Iterator[str]:
+    """Yield the lines of a table that compares each figure with its target."""
     ours = results["gpudeck"]
     yield f"{'':36}" + "".join(f"{name:>12}" for name in results) + "   jobd ÷ gpudeck"
-    for row in ROWS:
+    for row in METRICS:
         cells = "".join(_cell(figures.get(row.key)) for figures in results.values())
         if row.least_ratio and (theirs := results.get("jobd", {}).get(row.key)):
             ratio = theirs / ours[row.key]
@@ -47,12 +50,12 @@ def table(results: Results) -> Iterator[str]:
 
 
 def chart(results: Results) -> str:
-    """Bars are each contender's cost over ours, on a log scale."""
+    """Draw each queue's cost relative to gpudeck's as SVG, on a log scale."""
     parts, y = (
         [_text(12, 22, "Time or memory, relative to gpudeck (log scale; shorter is better)")],
         40,
     )
-    for row in (row for row in ROWS if row.least_ratio):
+    for row in (row for row in METRICS if row.least_ratio):
         parts.append(_text(12, y + 12, row.title))
         for name, figures in results.items():
             if row.key in figures:

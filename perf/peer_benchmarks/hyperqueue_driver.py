@@ -1,4 +1,4 @@
-"""HyperQueue's two events. It runs under HyperQueue's own Python, so it imports nothing of ours."""
+"""Measures HyperQueue. This runs under HyperQueue's own Python, so it imports nothing of ours."""
 
 import json
 import os

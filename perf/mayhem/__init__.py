@@ -1,1 +1,0 @@
-"""The parts of chaos.py: jobs that keep their own records, the faults, and the verdict."""
