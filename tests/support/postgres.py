@@ -18,7 +18,7 @@ from tests.support.waiting import until
 
 @functools.cache
 def shared_server():
-    """Started on first use. A test that stops it must start it again."""
+    """Return this process's server, started on first use. A test that stops it must restart it."""
     server = PostgresServer()
     atexit.register(server.remove)
     server.start()
@@ -26,8 +26,11 @@ def shared_server():
 
 
 class PostgresServer:
+    """A throwaway server with its own data folder and a free loopback port."""
+
     def __init__(self):
-        self._programs, self._as_user = _find_programs(), _unprivileged_user()
+        self._programs = _find_programs()
+        self._as_user = _unprivileged_user()
         self._folder = Path(tempfile.mkdtemp(prefix="gpudeck-postgres-"))
         self._numbers = itertools.count()
         self._process = None
@@ -41,10 +44,10 @@ class PostgresServer:
     def start(self):
         options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "fsync=off"]
         self._process = self._run("postgres", "-D", "data", *options)
-        until(self._answers, timeout=60)
+        until(self._accepts_queries, timeout=60)
 
     def crash(self):
-        """No checkpoint and no goodbye: the next start replays the log."""
+        """Stop the server at once, without a checkpoint, so the next start replays its log."""
         if self._process:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait()
@@ -58,6 +61,7 @@ class PostgresServer:
         return f"postgresql://gpudeck@127.0.0.1:{self.port}/{database}"
 
     def new_database(self, options=""):
+        """Create an empty database, and return its URL."""
         name = f"test{next(self._numbers)}"
         execute(self.url("postgres"), f"CREATE DATABASE {name} {options}")
         return self.url(name)
@@ -72,7 +76,7 @@ class PostgresServer:
     def _log(self):
         return (self._folder / "log").read_text()
 
-    def _answers(self):
+    def _accepts_queries(self):
         import psycopg
 
         assert self._process.poll() is None, self._log()
@@ -83,7 +87,7 @@ class PostgresServer:
 
 
 def execute(url, sql):
-    """The rows of one statement, run as an operator would."""
+    """Run one statement on a connection of its own, and return the rows."""
     import psycopg
 
     with psycopg.connect(url, autocommit=True) as connection:
@@ -104,7 +108,7 @@ def _find_programs():
 
 
 def _unprivileged_user():
-    """PostgreSQL refuses to run as root."""
+    """Return the `Popen` arguments that drop root, because PostgreSQL refuses to run as root."""
     if os.getuid() != 0:
         return {}
     nobody = pwd.getpwnam("nobody")

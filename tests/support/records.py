@@ -1,4 +1,4 @@
-"""Jobs and attempts made by hand, for tests of the store."""
+"""Builders of the core's objects, for tests of the store."""
 
 import dataclasses
 
@@ -7,40 +7,81 @@ from gpudeck.models.request import JobRequest
 from gpudeck.models.state import State
 from gpudeck.models.worker import CardReading, HostFacts, HostReading
 from gpudeck_broker.core.cluster import Changes
-from gpudeck_broker.core.model import Adjustments, Attempt, Event, Job, Spec, Task, Worker
+from gpudeck_broker.core.model import (
+    Adjustments,
+    Attempt,
+    Event,
+    Job,
+    Receipt,
+    Spec,
+    Task,
+    Token,
+    Worker,
+)
 
-ODD = "it's 100% a ? \"; DROP TABLE jobs; -- \\ ü 🙂"
+SPECIAL_TEXT = "it's 100% a ? \"; DROP TABLE jobs; -- \\ ü 🙂"
 
 
 def spec(spec_id, owner="ada", manifest=None, **request):
     request = JobRequest(**{"cmd": ["true"], **request})
-    return Spec(spec_id, f"n{spec_id}", owner, request, manifest=manifest)
+    return Spec(id=spec_id, nonce=f"n{spec_id}", owner=owner, request=request, manifest=manifest)
 
 
 def job(job_id, ended=None, state=None, worker=None, **request):
-    """With a spec of its own, under the same id."""
+    """Build a job that has its own spec, with the same id as the job."""
     state = state or (State.QUEUED if ended is None else State.COMPLETED)
-    return Job(job_id, spec(job_id, **request), 1.0, state, finished_at=ended, worker=worker)
+    return Job(
+        id=job_id,
+        spec=spec(job_id, **request),
+        submitted_at=1.0,
+        state=state,
+        finished_at=ended,
+        worker=worker,
+    )
 
 
 def array(first, size, **request):
+    """Build the queued members of an array, with ids from `first`."""
     shared = spec(first, count=size, **request)
-    return [Job(first + i, shared, 1.0, State.QUEUED, first, i, size) for i in range(size)]
+    return [
+        Job(
+            id=first + i,
+            spec=shared,
+            submitted_at=1.0,
+            array_id=first,
+            array_index=i,
+            array_size=size,
+        )
+        for i in range(size)
+    ]
 
 
 def attempt(of, start=1.0, number=0, host="a", cpus=1, **fields):
-    """It ends when and as its job did."""
+    """Build an attempt of the job `of`, which by default has that job's state and end time."""
     fields = {"started_at": start, "finished_at": of.finished_at, "state": of.state} | fields
-    of_task = {name: fields.pop(name) for name in Task.__slots__ if name in fields}
-    task = Task(host, Claim(cpus=cpus), **of_task)
-    return Attempt(f"{of.id}.{number}.n", of, number, task, start, **fields)
+    task_fields = {name: fields.pop(name) for name in Task.__slots__ if name in fields}
+    task = Task(host=host, claim=Claim(cpus=cpus), **task_fields)
+    return Attempt(
+        key=f"{of.id}.{number}.n", job=of, number=number, task=task, assigned_at=start, **fields
+    )
 
 
 def event(event_id, name="job_submitted", at=1.0, **fields):
-    return Event(at, name, id=event_id, **fields)
+    return Event(id=event_id, event=name, at=at, **fields)
+
+
+def token(name, role="user", digest="d", created_at=1.0):
+    return Token(name=name, role=role, digest=digest, created_at=created_at)
+
+
+def receipt(key, at, owner="ada", first_job_id=1, warnings=()):
+    return Receipt(
+        owner=owner, key=key, fingerprint="f", first_job_id=first_job_id, at=at, warnings=warnings
+    )
 
 
 def adding(*records):
+    """Return the changes that store new jobs with their specs, new attempts and events."""
     changes = Changes()
     for record in records:
         if isinstance(record, Job):
@@ -54,6 +95,7 @@ def adding(*records):
 
 
 def changing(*jobs):
+    """Return the changes that update stored jobs."""
     return Changes(jobs={job.id: job for job in jobs})
 
 
@@ -61,57 +103,125 @@ def ids(records):
     return [record.id for record in records]
 
 
-def plain(value):
-    """The core's objects compare by identity; this compares by content."""
+def contents(value):
+    """Return the core's objects as dicts, which compare by content instead of identity."""
     if dataclasses.is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
+        return {
+            f.name: contents(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init
+        }
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [contents(item) for item in value]
     return value.model_dump() if isinstance(value, JobRequest) else value
 
 
 def full_job():
+    """Build a job whose fields have distinct values, so that a mix-up of columns shows."""
     request = JobRequest(
-        cmd=["python", ODD],
-        env={"KEY": ODD},
-        project=ODD,
+        cmd=["python", SPECIAL_TEXT],
+        env={"KEY": SPECIAL_TEXT},
+        project=SPECIAL_TEXT,
         vram_gb=7.5,
         requires={"needs": ["fast"], "idempotent": True},
         not_before="2030-01-02T03:04:05.678Z",
         depends_on=[3, "A4"],
-        sweep=[{"key": "lr", "values": ["1", ODD]}],
-        files={"a/b": ODD},
+        sweep=[{"key": "lr", "values": ["1", SPECIAL_TEXT]}],
+        files={"a/b": SPECIAL_TEXT},
     )
-    timings = [{"name": "validate", "ms": 0.5, "children": []}]
-    given, lacking = frozenset({"cmd"}), frozenset({"b"})
-    made = Spec(2**40, "n", ODD, request, given, -5, "ab" * 32, lacking, 9.5, 77, timings=timings)
-    learned = Adjustments(lacking, "c", "/ckpt", vram_gb=12.0, spilled=True, failed_on=("d",))
+    full_spec = Spec(
+        id=2**40,
+        nonce="n",
+        owner=SPECIAL_TEXT,
+        request=request,
+        given=frozenset({"cmd"}),
+        priority=-5,
+        manifest="ab" * 32,
+        lacking=frozenset({"b"}),
+        expected_run_s=9.5,
+        adopt_pid=77,
+        timings=[{"name": "validate", "ms": 0.5, "children": []}],
+    )
+    adjustments = Adjustments(
+        lacking=frozenset({"b"}),
+        resume_on="c",
+        checkpoint_dir="/ckpt",
+        vram_gb=12.0,
+        spilled=True,
+        failed_on=("d",),
+    )
     return Job(
-        *(2**41, made, 1_800_000_000.123456, State.RUNNING, 2**41, 0, 1, True, ODD, 3, 2, 1),
-        *(4.5, 5.5, learned, "a", (1, 3), 6.5, None, 137),
-        *("signal", ODD, 2**39, ODD),
+        id=2**41,
+        spec=full_spec,
+        submitted_at=1_800_000_000.123456,
+        state=State.RUNNING,
+        array_id=2**41,
+        array_index=0,
+        array_size=1,
+        held=True,
+        cancel_wish=SPECIAL_TEXT,
+        attempt=3,
+        retries=2,
+        preemptions=1,
+        retry_at=4.5,
+        ready_at=5.5,
+        adjustments=adjustments,
+        worker="a",
+        gpu_indices=(1, 3),
+        started_at=6.5,
+        finished_at=None,
+        exit_code=137,
+        reason="signal",
+        detail=SPECIAL_TEXT,
+        cause_id=2**39,
+        warning=SPECIAL_TEXT,
     )
 
 
 def full_attempt(of):
-    claim = Claim(cpus=2.5, cards=["GPU-1"], gpu_indices=[1], vram_gb=7.5)
+    """Build an open attempt whose fields have distinct values."""
+    task = Task(
+        host="a",
+        claim=Claim(cpus=2.5, cards=["GPU-1"], gpu_indices=[1], vram_gb=7.5),
+        card_model="A100",
+        gpu_share=0.25,
+        vram_reserved_gb=7.5,
+        pid=4321,
+        log_size=2**33,
+        log_pruned=True,
+    )
     return Attempt(
-        *(
-            "9.3.n",
-            of,
-            3,
-            Task("a", claim, "A100", 0.25, 7.5, 4321, 2**33, True),
-            1.5,
-            2.5,
-            True,
-            3.5,
-            "preempted",
-        ),
-        *(True, None, State.RUNNING, 1, "exit", ODD, 4.5, 5.5, 6.5, {"spawn": 1.5}),
+        key="9.3.n",
+        job=of,
+        number=3,
+        task=task,
+        assigned_at=1.5,
+        waited_s=2.5,
+        accepted=True,
+        started_at=3.5,
+        stop="preempted",
+        given_up=True,
+        finished_at=None,
+        state=State.RUNNING,
+        exit_code=1,
+        reason="exit",
+        detail=SPECIAL_TEXT,
+        peak_vram_gb=4.5,
+        peak_ram_gb=5.5,
+        mean_gpu_percent=6.5,
+        timings_ms={"spawn": 1.5},
     )
 
 
 def worker(host):
-    facts = HostFacts(version="1", arch="x86_64", os="linux", cpus=8, ram_gb=64, tags=[ODD])
+    facts = HostFacts(
+        version="1", arch="x86_64", os="linux", cpus=8, ram_gb=64, tags=[SPECIAL_TEXT]
+    )
     reading = HostReading(cards=[CardReading(uuid="GPU-1", index=0, model="A100", total_gb=80)])
-    return Worker(host, "agent", facts, reading, 7.5, ODD, frozenset({"GPU-1"}))
+    return Worker(
+        host=host,
+        agent_id="agent",
+        facts=facts,
+        reading=reading,
+        last_heartbeat=7.5,
+        drain_reason=SPECIAL_TEXT,
+        drained_cards=frozenset({"GPU-1"}),
+    )

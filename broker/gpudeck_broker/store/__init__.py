@@ -1,20 +1,31 @@
-"""The durable record: a SQL database, and folders of logs and staged files.
+"""The broker's durable storage: a SQL database, and folders of logs and staged files.
 
-Everything here blocks, so call it from threads.
+Start with `repository.Database`, which loads the broker's state and commits its changes. Every
+call in this package blocks, so the service makes them from threads.
+
+    tables       the schema, as SQLModel tables
+    mapping      the core's objects as rows, and back
+    statements   the statements that store one transaction's changes
+    queries      the filters and query helpers that several modules share
+    history      reads of past jobs, attempts, events and usage
+    retention    erasing and deleting old data
+    backends/    what differs between SQLite and PostgreSQL, and which broker may write
+    migrations/  the Alembic revisions
+    files        logs and staged files
+    transfer     backup, restore, and the move from SQLite to PostgreSQL
 """
 
-from gpudeck_broker.store.blobs import Blobs, Upload
-from gpudeck_broker.store.database import Database
 from gpudeck_broker.store.errors import StoreUnavailable
-from gpudeck_broker.store.filters import EventFilter, JobFilter
-from gpudeck_broker.store.history import History
-from gpudeck_broker.store.logs import LogFiles
+from gpudeck_broker.store.files import Blobs, LogFiles, Upload
+from gpudeck_broker.store.history import HistoryReader
+from gpudeck_broker.store.queries import EventFilter, JobFilter
+from gpudeck_broker.store.repository import Database
 
 __all__ = [
     "Blobs",
     "Database",
     "EventFilter",
-    "History",
+    "HistoryReader",
     "JobFilter",
     "LogFiles",
     "StoreUnavailable",

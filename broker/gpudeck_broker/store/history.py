@@ -1,20 +1,30 @@
-"""Reading the record. Each call returns objects of its own, but for specs, which are shared."""
+"""Reads jobs, attempts, events, samples and usage from the database.
 
-import json
-from collections import Counter
+The broker keeps only live and recently ended jobs in memory. Everything older is read here.
+"""
+
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select, union_all
+from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, or_, select, union_all
 
 from gpudeck.models.history import Sample, UsageKey, UsageRow
 from gpudeck.models.state import State
-from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt
-from gpudeck_broker.store import queries, rows, usage
-from gpudeck_broker.store.backend import Backend
-from gpudeck_broker.store.filters import EventFilter, JobFilter, matching
-from gpudeck_broker.store.queries import FAILURES, LIVE, Query, among, fetch_among
-from gpudeck_broker.store.specs import SpecCache
+from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Spec
+from gpudeck_broker.store import mapping, queries
+from gpudeck_broker.store.backends.base import Backend
+from gpudeck_broker.store.mapping import ResultRow, pick_column, project_key, sanitize
+from gpudeck_broker.store.queries import (
+    FAILURE_STATE_VALUES,
+    LIVE_STATE_VALUES,
+    EventFilter,
+    JobFilter,
+    SelectQuery,
+    fetch_by_keys,
+    in_keys,
+)
 from gpudeck_broker.store.tables import (
     attempt_samples,
     attempts,
@@ -23,82 +33,111 @@ from gpudeck_broker.store.tables import (
     pruned_jobs,
     receipts,
     specs,
+    worker_samples,
 )
-from gpudeck_broker.store.text import project_key, storable
 
-Rows = Iterable[Sequence[Any]]
+_MAX_WORKER_SAMPLES = 500
+_SPEC_CACHE_BYTES = 16 * 2**20
+# About what a parsed spec takes, apart from its request's and its environment's text.
+_SPEC_OVERHEAD_BYTES = 3000
 
-_JOBS = select(jobs).order_by(jobs.c.id)
-_ATTEMPTS_OF = select(attempts).where(among(attempts.c.job_id)).order_by(attempts.c.number)
-_STATES = select(
+_ATTEMPTS_BY_JOB = select(attempts).where(in_keys(attempts.c.job_id)).order_by(attempts.c.number)
+_STATES_BY_JOB = select(
     union_all(
-        *(
-            select(table.c.id, table.c.state).where(among(table.c.id))
-            for table in (jobs, pruned_jobs)
-        )
+        select(jobs.c.id, jobs.c.state).where(in_keys(jobs.c.id)),
+        select(pruned_jobs.c.id, pruned_jobs.c.state).where(in_keys(pruned_jobs.c.id)),
     ).subquery()
 )
 
 
-class History:
-    def __init__(self, backend: Backend, cache: SpecCache) -> None:
-        self._reading = backend.reading
-        self._cache = cache
+class HistoryReader:
+    """Answers read-only questions from the database, on any thread.
+
+    Each call returns new objects, which the caller may keep. Only specs are shared between calls.
+    A call's statements do not share a transaction, so a job that is pruned meanwhile is left out.
+    """
+
+    def __init__(self, backend: Backend, spec_cache: "SpecCache") -> None:
+        self._connect = backend.read_connection
+        self._spec_cache = spec_cache
 
     def job(self, job_id: int) -> Job | None:
-        return next(iter(self.jobs([job_id])), None)
+        """Return the job with this id, or None if there is none or the job was pruned."""
+        found = self.jobs([job_id])
+        return found[0] if found else None
 
     def jobs(self, ids: Iterable[int]) -> list[Job]:
-        """Those that exist, by id."""
-        with self._reading() as connection:
-            return self._jobs(connection, fetch_among(connection, queries.JOBS_BY_ID, ids))
+        """Return the stored jobs that have these ids, ordered by id."""
+        with self._connect() as connection:
+            return self._build_jobs(connection, fetch_by_keys(connection, queries.JOBS_BY_ID, ids))
 
     def cancelled_because_of(self, ids: Iterable[int]) -> list[Job]:
-        query = select(jobs).where(among(jobs.c.cause_id))
-        with self._reading() as connection:
-            found = self._jobs(connection, fetch_among(connection, query, ids))
+        """Return the jobs that were cancelled because one of the given jobs ended badly."""
+        query = select(jobs).where(in_keys(jobs.c.cause_id))
+        with self._connect() as connection:
+            found = self._build_jobs(connection, fetch_by_keys(connection, query, ids))
         return sorted(found, key=lambda job: job.id)
 
     def failures_on(self, host: str, since: float) -> list[Job]:
-        there = jobs.c.worker == storable(host), jobs.c.finished_at >= since
-        return self._select_jobs(_JOBS.where(*there, jobs.c.state.in_(FAILURES)))
+        """Return the jobs that failed or were orphaned on a host since the given time."""
+        query = select(jobs).where(
+            jobs.c.worker == sanitize(host),
+            jobs.c.finished_at >= since,
+            jobs.c.state.in_(FAILURE_STATE_VALUES),
+        )
+        with self._connect() as connection:
+            return self._build_jobs(connection, connection.execute(query.order_by(jobs.c.id)))
 
     def page(
-        self, wanted: JobFilter, limit: int, offset: int = 0, total: int | None = None
+        self, job_filter: JobFilter, limit: int, offset: int = 0, total: int | None = None
     ) -> tuple[list[Job], int]:
-        """Newest first, and how many match. Counting costs by matches, so give `total` if known."""
-        conditions = wanted.conditions()
+        """Return one page of the matching jobs, newest first, and how many jobs match in all.
+
+        Counting takes longer the more jobs match, so pass `total` if it is already known.
+        """
+        conditions = job_filter.conditions()
         query = select(jobs).where(*conditions).order_by(jobs.c.id.desc())
-        with self._reading() as connection:
-            found = connection.execute(query.limit(limit).offset(offset)).all()
-            page, seen = self._jobs(connection, found), offset + len(found) if found else 0
-            if total is None and (len(found) == limit or (offset and not found)):
-                count = select(func.count()).select_from(jobs).where(*conditions)
-                total = max(connection.scalar(count) or 0, seen)
-        return page, seen if total is None else total
+        with self._connect() as connection:
+            rows = connection.execute(query.limit(limit).offset(offset)).all()
+            page = self._build_jobs(connection, rows)
+            if total is not None:
+                return page, total
+            known_matches = offset + len(rows) if rows else 0
+            is_full = len(rows) == limit
+            is_past_the_end = offset > 0 and not rows
+            if not is_full and not is_past_the_end:
+                return page, known_matches
+            count = connection.scalar(select(func.count()).select_from(jobs).where(*conditions))
+        return page, max(count or 0, known_matches)
 
     def state_counts(self) -> Counter[State]:
-        with self._reading() as connection:
+        """Count the stored jobs in each state."""
+        with self._connect() as connection:
             return queries.count_states(connection)
 
     def final_states(self, ids: Iterable[int]) -> dict[int, State]:
-        """Of those that have ended, pruned or not."""
-        with self._reading() as connection:
-            found = fetch_among(connection, _STATES, ids)
-            return {id_: State(state) for id_, state in found if state not in LIVE}
+        """Return the state of each given job that has ended, even if the job was pruned."""
+        with self._connect() as connection:
+            rows = fetch_by_keys(connection, _STATES_BY_JOB, ids)
+            return {row.id: State(row.state) for row in rows if row.state not in LIVE_STATE_VALUES}
 
     def array(self, array_id: int) -> Array | None:
-        with self._reading() as connection:
-            return next(iter(queries.count_arrays(connection, [array_id])), None)
+        """Return an array's size and state counts, or None if there is no such array."""
+        with self._connect() as connection:
+            found = queries.load_arrays(connection, [array_id])
+        return found[0] if found else None
 
     def attempts(self, job_id: int) -> list[Attempt]:
-        with self._reading() as connection:
-            return self._attempts(connection, fetch_among(connection, _ATTEMPTS_OF, [job_id]))
+        """Return a job's attempts, earliest first."""
+        with self._connect() as connection:
+            rows = fetch_by_keys(connection, _ATTEMPTS_BY_JOB, [job_id])
+            return self._build_attempts(connection, rows)
 
     def known_attempts(self, keys: Iterable[str]) -> set[str]:
-        query = select(attempts.c.key).where(among(attempts.c.key))
-        with self._reading() as connection:
-            return {key for (key,) in fetch_among(connection, query, map(storable, keys))}
+        """Return the given attempt keys that this database has."""
+        query = select(attempts.c.key).where(in_keys(attempts.c.key))
+        with self._connect() as connection:
+            return {row.key for row in fetch_by_keys(connection, query, map(sanitize, keys))}
 
     def attempts_between(
         self,
@@ -108,80 +147,218 @@ class History:
         array_id: int | None = None,
         limit: int = 10_000,
     ) -> list[Attempt]:
-        """Those that overlap the period, oldest first; of too many, the open and last to end."""
-        query, end = select(attempts), attempts.c.finished_at
-        if of_jobs := matching(jobs, array_id=array_id, project_key=project_key(project)):
-            query = query.join(jobs, jobs.c.id == attempts.c.job_id).where(*of_jobs)
+        """Return the attempts that overlap a period, oldest first.
+
+        If there are more than `limit`, the open attempts and the last to end are returned.
+        """
+        query = select(attempts)
+        job_conditions = queries.equality_conditions(
+            jobs, array_id=array_id, project_key=project_key(project)
+        )
+        if job_conditions:
+            query = query.join(jobs, jobs.c.id == attempts.c.job_id).where(*job_conditions)
         if until is not None:
             query = query.where(attempts.c.assigned_at <= until)
-        still_open = query.where(end.is_(None)).order_by(attempts.c.assigned_at.desc())
-        ended = query.where(end.is_not(None) if since is None else end >= since).order_by(
-            end.desc()
-        )
-        with self._reading() as connection:
-            # By key, as one may end between the two statements.
-            found = {row[0]: row for row in connection.execute(still_open.limit(limit))}
-            found |= {row[0]: row for row in connection.execute(ended.limit(limit - len(found)))}
-            kept = self._attempts(connection, found.values())
-        return sorted(kept, key=lambda attempt: (attempt.assigned_at, attempt.job.id))
+        finished_at = attempts.c.finished_at
+        ended_in_period = finished_at.is_not(None) if since is None else finished_at >= since
+        still_open = query.where(finished_at.is_(None)).order_by(attempts.c.assigned_at.desc())
+        ended = query.where(ended_in_period).order_by(finished_at.desc())
+        with self._connect() as connection:
+            # By key, because an attempt that ends between the two statements is in both results.
+            rows = {row.key: row for row in connection.execute(still_open.limit(limit))}
+            rows |= {row.key: row for row in connection.execute(ended.limit(limit - len(rows)))}
+            found = self._build_attempts(connection, rows.values())
+        return sorted(found, key=lambda attempt: (attempt.assigned_at, attempt.job.id))
 
     def usage(
         self, by: UsageKey, since: float | None, until: float | None, now: float
     ) -> list[UsageRow]:
-        """Most GPU hours first. Only the part of a run that lies in the period counts."""
-        with self._reading() as connection:
-            return usage.usage(connection, by, since, until, now)
+        """Return the resources used by each owner, project or host, most GPU hours first.
 
-    def events(self, wanted: EventFilter, limit: int) -> list[Event]:
-        """The latest, or with `after_id` the next; oldest first."""
-        order = events.c.id.desc() if wanted.after_id is None else events.c.id
-        found = self._all(select(events).where(*wanted.conditions()).order_by(order).limit(limit))
-        return sorted(map(rows.read_event, found), key=lambda event: event.id)
+        Only the part of a run that lies inside the period counts.
+        """
+        rows = self._fetch(_usage_query(by, since, until, now))
+        usage = [UsageRow(**row) for row in mapping.as_dicts(rows)]
+        return sorted(usage, key=lambda row: (-row.gpu_hours, -row.cpu_hours, row.key or ""))
+
+    def events(self, event_filter: EventFilter, limit: int) -> list[Event]:
+        """Return the latest matching events, or the next ones after `after_id`; oldest first."""
+        order = events.c.id.desc() if event_filter.after_id is None else events.c.id
+        query = select(events).where(*event_filter.conditions()).order_by(order).limit(limit)
+        return sorted(mapping.read_events(self._fetch(query)), key=lambda event: event.id)
 
     def receipts_since(self, at: float) -> list[Receipt]:
+        """Return the records of idempotent submits since the given time, oldest first."""
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
-        return [rows.read_receipt(row) for row in self._all(query)]
+        return list(mapping.read_receipts(self._fetch(query)))
 
     def attempt_samples(self, keys: Iterable[str]) -> dict[str, list[Sample]]:
-        """Of those that have any."""
-        query = select(attempt_samples).where(among(attempt_samples.c.key))
-        with self._reading() as connection:
-            found = list(fetch_among(connection, query, keys))
-        return {key: list(map(rows.read_sample, json.loads(series))) for key, series in found}
+        """Return the samples of each given attempt that has any, by attempt key."""
+        query = select(attempt_samples).where(in_keys(attempt_samples.c.key))
+        with self._connect() as connection:
+            rows = list(fetch_by_keys(connection, query, keys))
+        return {row.key: mapping.read_sample_series(row.series) for row in rows}
 
     def worker_samples(
         self, host: str, since: float | None = None, until: float | None = None
     ) -> list[Sample]:
-        """Averaged down to about 500."""
-        with self._reading() as connection:
-            return usage.thinned_samples(connection, host, since, until)
+        """Return a worker's samples in a period, averaged down to about 500 if there are more."""
+        at = worker_samples.c.at
+        conditions = [worker_samples.c.host == sanitize(host)]
+        if since is not None:
+            conditions.append(at >= since)
+        if until is not None:
+            conditions.append(at <= until)
+        extent = select(func.count(), func.min(at), func.max(at)).where(*conditions)
+        means = [func.avg(worker_samples.c[name]).label(name) for name in mapping.SAMPLE_FIELDS]
+        with self._connect() as connection:
+            count, first_at, last_at = connection.execute(extent).one()
+            bucket: ColumnElement[Any] = at
+            if count > _MAX_WORKER_SAMPLES:
+                buckets_per_second = _MAX_WORKER_SAMPLES / (last_at - first_at)
+                bucket = cast((at - first_at) * buckets_per_second, Integer)
+            query = select(*means).where(*conditions).group_by(bucket).order_by(func.avg(at))
+            return [Sample(**row) for row in mapping.as_dicts(connection.execute(query))]
 
     def manifests_in_use(self, ended_after: float) -> set[str]:
+        """Return the digests of the manifests of jobs that are live or ended after that time."""
         manifest = specs.c.manifest
         query = select(manifest).where(manifest.is_not(None), queries.spec_is_in_use(ended_after))
-        return {digest for (digest,) in self._all(query.distinct())}
+        return {row.manifest for row in self._fetch(query.distinct())}
 
-    def _all(self, query: Query) -> Rows:
-        with self._reading() as connection:
+    def _fetch(self, query: SelectQuery) -> Sequence[ResultRow]:
+        with self._connect() as connection:
             return connection.execute(query).all()
 
-    def _select_jobs(self, query: Query) -> list[Job]:
-        with self._reading() as connection:
-            return self._jobs(connection, connection.execute(query).all())
+    def _build_jobs(self, connection: Connection, job_rows: Iterable[ResultRow]) -> list[Job]:
+        """Build jobs from their rows, reading each spec that is not in the cache."""
+        rows = list(job_rows)
+        spec_ids = set(pick_column(rows, "spec_id"))
+        generation = self._spec_cache.generation
+        found = self._spec_cache.get_many(spec_ids)
+        missing_ids = spec_ids - found.keys()
+        if missing_ids:
+            spec_rows = list(fetch_by_keys(connection, queries.SPECS_BY_ID, missing_ids))
+            found |= self._spec_cache.add_rows(spec_rows, generation)
+        if len(found) < len(spec_ids):  # pruned since the jobs were read
+            rows = [row for row in rows if row.spec_id in found]
+        return mapping.read_jobs(rows, found)
 
-    def _jobs(self, connection: Connection, found: Rows) -> list[Job]:
-        """Leaves out a job that was pruned between the statements."""
-        pairs = [(row, row[rows.SPEC_ID]) for row in found]
-        ids = {spec_id for _, spec_id in pairs}
-        generation = self._cache.generation
-        known = self._cache.find(ids)
-        if unknown := ids - known.keys():
-            spec_rows = list(fetch_among(connection, queries.SPECS_BY_ID, unknown))
-            known |= self._cache.parse(spec_rows, generation)
-        return [rows.read_job(row, known[spec_id]) for row, spec_id in pairs if spec_id in known]
+    def _build_attempts(
+        self, connection: Connection, attempt_rows: Iterable[ResultRow]
+    ) -> list[Attempt]:
+        """Build attempts from their rows, reading the job of each."""
+        rows = list(attempt_rows)
+        job_rows = fetch_by_keys(connection, queries.JOBS_BY_ID, pick_column(rows, "job_id"))
+        found = {job.id: job for job in self._build_jobs(connection, job_rows)}
+        return list(mapping.read_attempts((row for row in rows if row.job_id in found), found))
 
-    def _attempts(self, connection: Connection, found: Rows) -> list[Attempt]:
-        found = list(found)
-        job_rows = fetch_among(connection, queries.JOBS_BY_ID, (row[1] for row in found))
-        known = {job.id: job for job in self._jobs(connection, job_rows)}
-        return [rows.read_attempt(row, known[row[1]]) for row in found if row[1] in known]
+
+class _CachedSpec(NamedTuple):
+    """A cache entry, with an estimate of the memory that it takes."""
+
+    spec: Spec
+    size_bytes: int
+
+
+class SpecCache:
+    """A thread-safe cache of the most recently used specs, bounded in bytes.
+
+    Parsing a spec costs far more than building a job, and the jobs of a page often share specs.
+    """
+
+    def __init__(self) -> None:
+        self.generation = 0
+        """Raised by every invalidation."""
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[int, _CachedSpec] = OrderedDict()
+        self._size_bytes = 0
+
+    def get_many(self, ids: Iterable[int]) -> dict[int, Spec]:
+        """Return the cached specs that have these ids."""
+        found = {}
+        with self._lock:
+            for spec_id in ids:
+                if spec_id in self._entries:
+                    self._entries.move_to_end(spec_id)
+                    found[spec_id] = self._entries[spec_id].spec
+        return found
+
+    def add_rows(self, rows: Sequence[ResultRow], generation: int) -> dict[int, Spec]:
+        """Parse and cache the specs in `rows`, and return the specs by id.
+
+        `generation` is the cache's generation from before the rows were read. After a later
+        invalidation the rows may be out of date, so they are parsed but not cached.
+        """
+        parsed = list(mapping.read_specs(rows))
+        with self._lock:
+            if generation == self.generation:
+                for spec, row in zip(parsed, rows, strict=True):
+                    self._add(spec, _SPEC_OVERHEAD_BYTES + len(row.request) + len(row.env or ""))
+        return {spec.id: spec for spec in parsed}
+
+    def invalidate(self, ids: Iterable[int]) -> None:
+        """Forget the specs that have these ids."""
+        with self._lock:
+            self.generation += 1
+            for spec_id in ids:
+                self._remove(spec_id)
+
+    def clear(self) -> None:
+        """Forget every spec."""
+        with self._lock:
+            self.generation += 1
+            self._entries.clear()
+            self._size_bytes = 0
+
+    def _add(self, spec: Spec, size_bytes: int) -> None:
+        self._remove(spec.id)
+        self._entries[spec.id] = _CachedSpec(spec, size_bytes)
+        self._size_bytes += size_bytes
+        while self._size_bytes > _SPEC_CACHE_BYTES and len(self._entries) > 1:
+            least_recently_used = next(iter(self._entries))
+            self._remove(least_recently_used)
+
+    def _remove(self, spec_id: int) -> None:
+        entry = self._entries.pop(spec_id, None)
+        if entry is not None:
+            self._size_bytes -= entry.size_bytes
+
+
+def _usage_query(by: UsageKey, since: float | None, until: float | None, now: float) -> SelectQuery:
+    """Build the query that adds up the attempts in a period, with a column per `UsageRow` field."""
+    label = {"owner": jobs.c.owner, "project": jobs.c.project, "host": attempts.c.host}[by]
+    group = jobs.c.project_key if by == "project" else label
+    attempt = attempts.c
+    hours = _hours_run_between(since, now if until is None else min(until, now))
+    # The stored peak is that of the fullest card.
+    cards = case((attempt.gpu_share > 1, attempt.gpu_share), else_=1.0)
+    measured_hours = func.sum(case((attempt.mean_gpu_percent.is_not(None), hours)))
+    gpu_percent_hours = func.sum(attempt.mean_gpu_percent * hours)
+    query = select(
+        func.min(label).label("key"),
+        func.count(attempt.job_id.distinct()).label("jobs"),
+        func.count().label("attempts"),
+        func.count(case((attempt.state.in_(FAILURE_STATE_VALUES), 1))).label("failures"),
+        func.sum(attempt.gpu_share * hours).label("gpu_hours"),
+        func.sum(attempt.cpus * hours).label("cpu_hours"),
+        func.avg(attempt.waited_s).label("mean_wait_s"),
+        func.max(attempt.waited_s).label("max_wait_s"),
+        func.sum(attempt.vram_reserved_gb * hours).label("vram_reserved_gb_hours"),
+        func.sum(attempt.peak_vram_gb * cards * hours).label("vram_used_gb_hours"),
+        gpu_percent_hours.op("/")(func.nullif(measured_hours, 0)).label("mean_gpu_percent"),
+    ).join_from(attempts, jobs, jobs.c.id == attempt.job_id)
+    if since is not None:
+        query = query.where(or_(attempt.finished_at.is_(None), attempt.finished_at >= since))
+    if until is not None:
+        query = query.where(attempt.assigned_at <= until)
+    return query.group_by(group)
+
+
+def _hours_run_between(since: float | None, until: float) -> ColumnElement[Any]:
+    """Return the SQL for an attempt's hours inside a period, which are 0 if it has not started."""
+    start: ColumnElement[Any] = attempts.c.started_at
+    if since is not None:
+        start = case((start < since, since), else_=start)
+    end = case((attempts.c.finished_at < until, attempts.c.finished_at), else_=until)
+    return case((end > start, (end - start) * (1 / 3600)), else_=0.0)

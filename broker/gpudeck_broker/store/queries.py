@@ -1,13 +1,18 @@
-"""Reads that start-up, the history and retention share."""
+"""The parts of queries that start-up, the history and retention share.
+
+These are the job and event filters, lookups by many keys at once, and a few counts.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
     Select,
+    Table,
     bindparam,
     exists,
     func,
@@ -15,71 +20,195 @@ from sqlalchemy import (
     select,
     union_all,
 )
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from gpudeck.models.state import LIVE_STATES, State
 from gpudeck_broker.core.model import Array
+from gpudeck_broker.store.mapping import ResultRow, project_key, sanitize
 from gpudeck_broker.store.tables import broker, events, jobs, pruned_jobs, specs
 
 T = TypeVar("T")
-Query = Select[*tuple[Any, ...]]
+SelectQuery = Select[*tuple[Any, ...]]
+Conditions = list[ColumnElement[bool]]
 
-LIVE = sorted(state.value for state in LIVE_STATES)
-FAILURES = [State.FAILED.value, State.ORPHANED.value]
+LIVE_STATE_VALUES = sorted(state.value for state in LIVE_STATES)
+FAILURE_STATE_VALUES = [State.FAILED.value, State.ORPHANED.value]
 
-# Both databases limit the parameters of a statement.
-_MOST_VALUES = 10_000
-
-
-def among(column: ColumnElement[Any]) -> ColumnElement[bool]:
-    """The condition of a query for `fetch_among`."""
-    return column.in_(bindparam("values", expanding=True))
+# Both databases limit the number of parameters in a statement.
+_MAX_KEYS_PER_STATEMENT = 10_000
 
 
-def chunks(values: Iterable[T]) -> Iterator[list[T]]:
-    items = list(values)
-    for start in range(0, len(items), _MOST_VALUES):
-        yield items[start : start + _MOST_VALUES]
+# Filters
 
 
-def fetch_among(
-    connection: Connection, query: Query, values: Iterable[Any]
-) -> Iterator[Sequence[Any]]:
-    for chunk in chunks(sorted(set(values))):
-        yield from connection.execute(query, {"values": chunk}).all()
+@dataclass(frozen=True)
+class JobFilter:
+    """Selects jobs from the history. A field that is left out matches every job."""
+
+    states: Collection[State] = ()
+    project: str | None = None
+    owner: str | None = None
+    worker: str | None = None
+    array_id: int | None = None
+    warnings_only: bool = False
+    before_id: int | None = None
+    cause_id: int | None = None
+    also_warned: Collection[int] = ()
+    """For `warnings_only`, the ids of the jobs whose warning is not stored."""
+
+    def conditions(self) -> Conditions:
+        """Return the WHERE conditions, written so that the database picks the best index."""
+        conditions = equality_conditions(
+            jobs,
+            cause_id=self.cause_id,
+            array_id=self.array_id,
+            worker=sanitize(self.worker),
+            owner=sanitize(self.owner),
+            project_key=project_key(self.project),
+        )
+        if self.warnings_only:
+            has_warning: ColumnElement[bool] = jobs.c.warning.is_not(None)
+            if self.also_warned:
+                has_warning = or_(has_warning, jobs.c.id.in_(self.also_warned))
+            conditions.append(has_warning)
+
+        # The indexes of workers, owners and projects give ids in order within each state only, so
+        # a query that uses one of them lists the states even if it wants them all.
+        has_name = any(name is not None for name in (self.worker, self.owner, self.project))
+        index_has_state = has_name and self.cause_id is None and self.array_id is None
+        if self.states or index_has_state:
+            other_index_is_better = bool(conditions) and not index_has_state
+            state = _Unindexed(jobs.c.state) if other_index_is_better else jobs.c.state
+            conditions.append(state.in_(sorted(map(str, self.states or State))))
+
+        if self.before_id is not None:
+            conditions.append(jobs.c.id < self.before_id)
+        return conditions
 
 
-JOBS_BY_ID = select(jobs).where(among(jobs.c.id)).order_by(jobs.c.id)
-SPECS_BY_ID = select(specs).where(among(specs.c.id))
-_MEMBERS = union_all(
-    *(select(t.c.array_id, t.c.state).where(among(t.c.array_id)) for t in (jobs, pruned_jobs))
-).subquery()
-_ARRAY_COUNTS = select(_MEMBERS, func.count()).group_by(*_MEMBERS.c)
+@dataclass(frozen=True)
+class EventFilter:
+    """Selects events from the history. A field that is left out matches every event."""
+
+    since: float | None = None
+    after_id: int | None = None
+    job_id: int | None = None
+    project: str | None = None
+    event: str | None = None
+    source: str | None = None
+
+    def conditions(self) -> Conditions:
+        """Return the WHERE conditions, written so that the database picks the best index."""
+        conditions = equality_conditions(
+            events,
+            job_id=self.job_id,
+            event=sanitize(self.event),
+            project_key=project_key(self.project),
+            source=sanitize(self.source),
+        )
+        if self.after_id is not None:
+            conditions.append(events.c.id > self.after_id)
+        if self.since is not None:
+            # A lower bound on the id ends the search early. "+ 0" makes the database find that
+            # bound through the index of times, instead of walking the ids from the start.
+            recent = events.alias()
+            first_id = select(func.min(recent.c.id + 0)).where(recent.c.at >= self.since)
+            conditions += [events.c.at >= self.since, events.c.id >= first_id.scalar_subquery()]
+        return conditions
+
+
+def equality_conditions(table: Table, **values: Any) -> Conditions:
+    """Return `column = value` for each value that is not None.
+
+    Give the most selective column first: only the first condition may use an index.
+    """
+    conditions: Conditions = []
+    for name, value in values.items():
+        if value is not None:
+            column = _Unindexed(table.c[name]) if conditions else table.c[name]
+            conditions.append(column == value)
+    return conditions
 
 
 def spec_is_in_use(ended_after: float) -> ColumnElement[bool]:
+    """Return the condition that a spec has a job that is live or ended after the given time."""
     recent = or_(jobs.c.finished_at.is_(None), jobs.c.finished_at >= ended_after)
     return exists().where(jobs.c.spec_id == specs.c.id, recent)
 
 
-def count_arrays(connection: Connection, ids: Iterable[int]) -> list[Array]:
+class _Unindexed(FunctionElement[Any]):
+    """A column whose index SQLite must not use. Without statistics, SQLite trusts any index."""
+
+    inherit_cache = True
+
+
+@compiles(_Unindexed)
+def _compile_unindexed(element: _Unindexed, compiler: SQLCompiler, **options: Any) -> str:
+    column = compiler.process(element.clauses, **options)
+    return f"+{column}" if compiler.dialect.name == "sqlite" else column
+
+
+# Lookups by many keys
+
+
+def in_keys(column: ColumnElement[Any]) -> ColumnElement[bool]:
+    """Return the condition `column IN :keys`, whose keys `fetch_by_keys` supplies."""
+    return column.in_(bindparam("keys", expanding=True))
+
+
+def fetch_by_keys(
+    connection: Connection, query: SelectQuery, keys: Iterable[Any]
+) -> Iterator[ResultRow]:
+    """Run a query that has an `in_keys` condition for any number of keys, lowest keys first."""
+    for chunk in chunked(sorted(set(keys))):
+        yield from connection.execute(query, {"keys": chunk}).all()
+
+
+def chunked(keys: Iterable[T]) -> Iterator[list[T]]:
+    """Split keys into lists that are short enough for one statement."""
+    items = list(keys)
+    for start in range(0, len(items), _MAX_KEYS_PER_STATEMENT):
+        yield items[start : start + _MAX_KEYS_PER_STATEMENT]
+
+
+JOBS_BY_ID = select(jobs).where(in_keys(jobs.c.id)).order_by(jobs.c.id)
+SPECS_BY_ID = select(specs).where(in_keys(specs.c.id))
+
+
+# Counts
+
+_ARRAY_MEMBERS = union_all(
+    select(jobs.c.array_id, jobs.c.state).where(in_keys(jobs.c.array_id)),
+    select(pruned_jobs.c.array_id, pruned_jobs.c.state).where(in_keys(pruned_jobs.c.array_id)),
+).subquery()
+_ARRAY_STATE_COUNTS = select(_ARRAY_MEMBERS, func.count().label("members")).group_by(
+    *_ARRAY_MEMBERS.c
+)
+
+
+def load_arrays(connection: Connection, ids: Iterable[int]) -> list[Array]:
+    """Return the arrays with these ids, counted from their members, pruned members included."""
     arrays: dict[int, Array] = {}
-    for array_id, state, count in fetch_among(connection, _ARRAY_COUNTS, ids):
-        array = arrays.setdefault(array_id, Array(array_id, 0))
-        array.size += count
-        array.states[State(state)] += count
+    for row in fetch_by_keys(connection, _ARRAY_STATE_COUNTS, ids):
+        array = arrays.setdefault(row.array_id, Array(id=row.array_id, size=0))
+        array.size += row.members
+        array.states[State(row.state)] += row.members
     return sorted(arrays.values(), key=lambda array: array.id)
 
 
 def count_states(connection: Connection) -> Counter[State]:
-    found = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
-    return Counter({State(state): count for state, count in found})
+    """Count the stored jobs in each state."""
+    query = select(jobs.c.state, func.count().label("jobs")).group_by(jobs.c.state)
+    return Counter({State(row.state): row.jobs for row in connection.execute(query)})
 
 
 def next_ids(connection: Connection) -> dict[str, int]:
-    """By the names of the columns of `broker`."""
-    counted = {"next_job_id": jobs, "next_spec_id": specs, "next_event_id": events}
-    floors = connection.execute(select(broker)).mappings().one()
-    return {
-        name: max(floors[name], (connection.scalar(select(func.max(table.c.id))) or 0) + 1)
-        for name, table in counted.items()
-    }
+    """Return the next unused job, spec and event ids, by their column names in `broker`."""
+    lower_bounds = connection.execute(select(broker)).mappings().one()
+    ids = {}
+    for name, table in [("next_job_id", jobs), ("next_spec_id", specs), ("next_event_id", events)]:
+        highest = connection.scalar(select(func.max(table.c.id))) or 0
+        ids[name] = max(lower_bounds[name], highest + 1)
+    return ids

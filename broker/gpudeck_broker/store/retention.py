@@ -1,6 +1,12 @@
-"""Erasing and deleting what has been kept long enough, a batch at a time."""
+"""Erases and deletes the data that has been kept long enough.
+
+Each function handles one batch, inside the caller's transaction, so that the writer is never held
+up for long. Data expires in three stages, each with its own setting: a job's environment values,
+which may be secrets; its logs; and the job itself.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sqlalchemy import (
     Connection,
@@ -16,8 +22,7 @@ from sqlalchemy import (
     update,
 )
 
-from gpudeck_broker.store import queries
-from gpudeck_broker.store.specs import without_values
+from gpudeck_broker.store import mapping, queries
 from gpudeck_broker.store.tables import (
     HOLDS_LOG,
     HOLDS_SECRETS,
@@ -30,79 +35,114 @@ from gpudeck_broker.store.tables import (
     specs,
 )
 
-BATCH = 1000
+BATCH_SIZE = 1000
+
+
+class AttemptIds(NamedTuple):
+    """Identifies an attempt whose log file is to be deleted."""
+
+    job_id: int
+    key: str
+
+
+class PrunedBatch(NamedTuple):
+    """What one call of `prune_jobs` deleted."""
+
+    deleted_rows: int
+    """The number of jobs, plus the number of events that belonged to no job."""
+    attempts: list[AttemptIds]
 
 
 def erase_env(connection: Connection, ended_before: float) -> list[int]:
-    due = select(specs.c.id, specs.c.env).where(
+    """Erase the environment values of specs that no recent job uses, and return the specs' ids."""
+    expired = select(specs.c.id, specs.c.env).where(
         text(HOLDS_SECRETS),
         specs.c.unused_before < ended_before,
         ~queries.spec_is_in_use(ended_before),
     )
-    found = connection.execute(due.limit(BATCH)).all()
-    if found:
-        erase = update(specs).filter_by(id=bindparam("spec")).values(env_erased=True)
-        connection.execute(erase, [{"spec": id_, "env": without_values(env)} for id_, env in found])
-    return sorted(id_ for id_, _ in found)
+    rows = connection.execute(expired.limit(BATCH_SIZE)).all()
+    if rows:
+        erase = update(specs).where(specs.c.id == bindparam("spec_id")).values(env_erased=True)
+        erased = [{"spec_id": row.id, "env": mapping.erase_env_values(row.env)} for row in rows]
+        connection.execute(erase, erased)
+    return sorted(row.id for row in rows)
 
 
-def logs_to_prune(connection: Connection, ended_before: float) -> list[tuple[int, str]]:
-    """A job keeps the logs of all its attempts for as long as that of its last."""
+def find_expired_logs(connection: Connection, ended_before: float) -> list[AttemptIds]:
+    """Return attempts whose logs have expired. All the logs of a job expire with its last."""
     job_is_old = exists().where(jobs.c.id == attempts.c.job_id, jobs.c.finished_at < ended_before)
-    due = select(attempts.c.job_id, attempts.c.key).where(
+    expired = select(attempts.c.job_id, attempts.c.key).where(
         text(HOLDS_LOG), attempts.c.finished_at < ended_before, job_is_old
     )
-    return [(job_id, key) for job_id, key in connection.execute(due.limit(BATCH))]
+    return _fetch_attempt_ids(connection, expired.limit(BATCH_SIZE))
 
 
-def mark_pruned(connection: Connection, keys: Sequence[str]) -> int:
-    mark = update(attempts).where(queries.among(attempts.c.key)).values(log_pruned=True)
-    return sum(connection.execute(mark, {"values": some}).rowcount for some in queries.chunks(keys))
+def mark_logs_pruned(connection: Connection, keys: Sequence[str]) -> int:
+    """Record that these attempts' logs are deleted, and return how many attempts matched."""
+    mark = update(attempts).where(queries.in_keys(attempts.c.key)).values(log_pruned=True)
+    return sum(
+        connection.execute(mark, {"keys": chunk}).rowcount for chunk in queries.chunked(keys)
+    )
 
 
-def prune_jobs(connection: Connection, ended_before: float) -> tuple[int, list[tuple[int, str]]]:
-    """How many jobs and events of no job went, and the attempts of those jobs."""
+def prune_jobs(connection: Connection, ended_before: float) -> PrunedBatch:
+    """Delete old jobs with their attempts, events and specs, and old events that have no job.
+
+    Each job leaves its final state in `pruned_jobs`, for the jobs that depend on it.
+    """
+    # Saved first, so that the ids of the deleted rows are never given out again.
     connection.execute(update(broker).values(queries.next_ids(connection)))
-    of_no_job = select(events.c.id).where(events.c.job_id.is_(None), events.c.at < ended_before)
-    others = connection.execute(delete(events).where(events.c.id.in_(of_no_job.limit(BATCH))))
-    due = connection.execute(_prunable(ended_before).limit(BATCH)).all()
-    if not due:
-        return others.rowcount, []
-    ids = [job.id for job in due]
-    theirs = select(attempts.c.job_id, attempts.c.key).where(attempts.c.job_id.in_(ids))
-    gone = [(job_id, key) for job_id, key in connection.execute(theirs)]
-    remains = select(*(jobs.c[column.name] for column in pruned_jobs.c)).where(jobs.c.id.in_(ids))
-    # Also the specs that an edit left behind, which are older than the one that replaced them.
-    unused = ~exists().where(jobs.c.spec_id == specs.c.id)
+    jobless = select(events.c.id).where(events.c.job_id.is_(None), events.c.at < ended_before)
+    delete_jobless = delete(events).where(events.c.id.in_(jobless.limit(BATCH_SIZE)))
+    deleted_events = connection.execute(delete_jobless).rowcount
+
+    expired = connection.execute(_expired_jobs(ended_before).limit(BATCH_SIZE)).all()
+    if not expired:
+        return PrunedBatch(deleted_events, [])
+    ids = [job.id for job in expired]
+    their_attempts = select(attempts.c.job_id, attempts.c.key).where(attempts.c.job_id.in_(ids))
+    deleted_attempts = _fetch_attempt_ids(connection, their_attempts)
+
+    kept_columns = pruned_jobs.c.keys()
+    kept_values = select(*(jobs.c[name] for name in kept_columns)).where(jobs.c.id.in_(ids))
+    attempt_keys = their_attempts.with_only_columns(attempts.c.key)
+    # This also covers the specs that an edit left behind, which are older than their replacements.
+    newest_spec_id = max(job.spec_id for job in expired)
+    spec_is_unused = ~exists().where(jobs.c.spec_id == specs.c.id)
     for statement in (
-        insert(pruned_jobs).from_select(pruned_jobs.c.keys(), remains),
-        delete(attempt_samples).where(
-            attempt_samples.c.key.in_(theirs.with_only_columns(attempts.c.key))
-        ),
+        insert(pruned_jobs).from_select(kept_columns, kept_values),
+        delete(attempt_samples).where(attempt_samples.c.key.in_(attempt_keys)),
         delete(attempts).where(attempts.c.job_id.in_(ids)),
         delete(events).where(events.c.job_id.in_(ids)),
         delete(jobs).where(jobs.c.id.in_(ids)),
-        delete(specs).where(specs.c.id <= max(job.spec_id for job in due), unused),
+        delete(specs).where(specs.c.id <= newest_spec_id, spec_is_unused),
     ):
         connection.execute(statement)
-    return others.rowcount + len(due), gone
+    return PrunedBatch(deleted_events + len(expired), deleted_attempts)
 
 
-def _prunable(ended_before: float) -> queries.Query:
+def delete_older_than(connection: Connection, table: Table, before: float) -> int:
+    """Delete rows whose `at` is before the given time, and return how many were deleted."""
+    key_columns = list(table.primary_key)
+    expired = select(*key_columns).where(table.c.at < before).limit(5 * BATCH_SIZE)
+    return connection.execute(delete(table).where(tuple_(*key_columns).in_(expired))).rowcount
+
+
+def _expired_jobs(ended_before: float) -> queries.SelectQuery:
+    """Select the old jobs, except members of a live array and jobs with an open attempt."""
     live = jobs.alias()
+    # "+ 0" makes the database use the index of states, instead of walking every array.
     live_arrays = select(live.c.array_id).where(
-        live.c.state.in_(queries.LIVE), live.c.array_id + 0 > 0
+        live.c.state.in_(queries.LIVE_STATE_VALUES), live.c.array_id + 0 > 0
     )
-    still_open = select(attempts.c.job_id).where(attempts.c.finished_at.is_(None))
+    with_open_attempt = select(attempts.c.job_id).where(attempts.c.finished_at.is_(None))
     return (
         select(jobs.c.id, jobs.c.spec_id)
-        .where(jobs.c.finished_at < ended_before, jobs.c.id.not_in(still_open))
+        .where(jobs.c.finished_at < ended_before, jobs.c.id.not_in(with_open_attempt))
         .where(or_(jobs.c.array_id.is_(None), jobs.c.array_id.not_in(live_arrays.distinct())))
         .order_by(jobs.c.finished_at, jobs.c.id)
     )
 
 
-def prune_older(connection: Connection, table: Table, before: float) -> int:
-    keys = list(table.primary_key)
-    due = select(*keys).where(table.c.at < before).limit(5 * BATCH)
-    return connection.execute(delete(table).where(tuple_(*keys).in_(due))).rowcount
+def _fetch_attempt_ids(connection: Connection, query: queries.SelectQuery) -> list[AttemptIds]:
+    return [AttemptIds(job_id=row.job_id, key=row.key) for row in connection.execute(query)]

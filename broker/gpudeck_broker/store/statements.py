@@ -1,135 +1,220 @@
-"""A transaction's changes as few statements, written once in the SQL that both databases speak."""
+"""Turns the changes of one transaction into a few SQL statements.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+There is one statement for each kind of change, run once for all the rows of that kind. Jobs with
+consecutive ids and equal values are written as a range, so that submitting or cancelling an array
+sends the database one row of parameters, whatever the array's size.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import Any, NamedTuple
 
-from sqlalchemy import Table
+from sqlalchemy import (
+    ColumnElement,
+    Delete,
+    Dialect,
+    Insert,
+    Integer,
+    Table,
+    Update,
+    bindparam,
+    delete,
+    insert,
+    literal_column,
+    select,
+    update,
+)
 
 from gpudeck.models.history import Sample
 from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.store import rows, tables
-from gpudeck_broker.store.specs import spec_row
-from gpudeck_broker.store.text import Row, to_json
+from gpudeck_broker.store import mapping, tables
+from gpudeck_broker.store.backends.base import Backend
+from gpudeck_broker.store.mapping import ColumnValues
 
-Batch = tuple[str, list[Row]]
-"""A statement with `?` for each parameter, and the rows to run it with."""
+# The columns of `jobs`, by when they change: never, with an edit of the spec, or at any time.
+_FIXED_COLUMNS = ["id", "submitted_at", "array_id", "array_index", "array_size"]
+_SPEC_COLUMNS = ["spec_id", "owner", "project", "project_key"]
+_STATUS_COLUMNS = [
+    column.name for column in tables.jobs.c if column.name not in _FIXED_COLUMNS + _SPEC_COLUMNS
+]
 
-
-def _marks(count: int) -> str:
-    return ", ".join("?" * count)
-
-
-def _into(table: Table) -> str:
-    return f"INSERT INTO {table.name} ({', '.join(table.c.keys())})"
-
-
-def insert_sql(table: Table) -> str:
-    return f"{_into(table)} VALUES ({_marks(len(table.c))})"
+# Equal for two jobs that one UPDATE can store, and much cheaper to compare than their rows.
+_update_key = attrgetter("spec", *_STATUS_COLUMNS)
 
 
-def _upsert_sql(table: Table, fixed: Sequence[str] = ()) -> str:
-    keys = table.primary_key.columns.keys()
-    names = [column.name for column in table.c if column.name not in (*keys, *fixed)]
-    updates = ", ".join(f"{name} = excluded.{name}" for name in names)
-    return f"{insert_sql(table)} ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {updates}"
+class StatementBatch(NamedTuple):
+    """A statement's SQL and its rows of parameters, ready for `Connection.exec_driver_sql`."""
+
+    sql: str
+    parameters: list[tuple[Any, ...]]
 
 
-def _update_sql(names: Sequence[str]) -> str:
-    return f"UPDATE jobs SET {', '.join(f'{name} = ?' for name in names)} WHERE id BETWEEN ? AND ?"
+class WriteStatements:
+    """The statements that store the broker's changes, compiled for one backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        def compiled(statement: Insert | Update | Delete) -> _CompiledStatement:
+            return _CompiledStatement(statement, backend.dialect)
+
+        self._save_spec = compiled(_upsert(backend, tables.specs, keep=["unused_before"]))
+        self._insert_job = compiled(insert(tables.jobs))
+        self._insert_job_range = compiled(_insert_job_range())
+        self._update_status = compiled(_update_job_range(_STATUS_COLUMNS))
+        self._update_status_and_spec = compiled(_update_job_range(_STATUS_COLUMNS + _SPEC_COLUMNS))
+        self._save_attempt = compiled(_upsert(backend, tables.attempts, keep=["job_id"]))
+        self._delete_attempt = compiled(_delete_by_key(tables.attempts))
+        self._save_worker = compiled(_upsert(backend, tables.workers))
+        self._delete_worker = compiled(_delete_by_key(tables.workers))
+        self._save_token = compiled(_upsert(backend, tables.tokens))
+        self._delete_token = compiled(_delete_by_key(tables.tokens))
+        self._save_receipt = compiled(_upsert(backend, tables.receipts))
+        self._insert_event = compiled(insert(tables.events))
+        self._save_attempt_samples = compiled(_upsert(backend, tables.attempt_samples))
+        self._save_worker_sample = compiled(_upsert(backend, tables.worker_samples))
+
+    def for_changes(self, changes: Changes) -> list[StatementBatch]:
+        """Return the batches that store `changes`, in the order in which to run them."""
+        attempts = (changes.new_attempts | changes.attempts).values()
+        workers = changes.workers.items()
+        tokens = changes.tokens.items()
+        batches = [
+            self._save_spec.batch(_spec_rows(changes)),
+            *self._for_new_jobs(changes.new_jobs),
+            self._for_changed_jobs(changes),
+            self._save_attempt.batch(mapping.attempt_row(a) for a in attempts if not a.taken_back),
+            self._delete_attempt.batch({"key": a.key} for a in attempts if a.taken_back),
+            self._save_worker.batch(mapping.worker_row(worker) for _, worker in workers if worker),
+            self._delete_worker.batch({"host": host} for host, worker in workers if not worker),
+            self._save_token.batch(mapping.token_row(token) for _, token in tokens if token),
+            self._delete_token.batch({"name": name} for name, token in tokens if not token),
+            self._save_receipt.batch(map(mapping.receipt_row, changes.receipts)),
+            self._insert_event.batch(map(mapping.event_row, changes.events)),
+        ]
+        return [batch for batch in batches if batch.parameters]
+
+    def for_samples(
+        self, attempts: Mapping[str, Sequence[Sample]], workers: Mapping[str, Sequence[Sample]]
+    ) -> list[StatementBatch]:
+        """Return the batches that store samples, given by attempt key and by host."""
+        attempt_rows = [mapping.attempt_samples_row(key, attempts[key]) for key in attempts]
+        worker_rows = []
+        for host, samples in workers.items():
+            worker_rows += [mapping.worker_sample_row(host, sample) for sample in samples]
+        batches = [
+            self._save_attempt_samples.batch(attempt_rows),
+            self._save_worker_sample.batch(worker_rows),
+        ]
+        return [batch for batch in batches if batch.parameters]
+
+    def _for_new_jobs(self, jobs: Mapping[int, Job]) -> list[StatementBatch]:
+        ranges = list(_job_ranges(jobs, _insert_key))
+        single_jobs = (first for first, last_id in ranges if last_id == first.id)
+        range_rows = (
+            mapping.job_row(first) | {"last_offset": last_id - first.id}
+            for first, last_id in ranges
+            if last_id > first.id
+        )
+        return [
+            self._insert_job.batch(map(mapping.job_row, single_jobs)),
+            self._insert_job_range.batch(range_rows),
+        ]
+
+    def _for_changed_jobs(self, changes: Changes) -> StatementBatch:
+        # Only a new spec can replace a job's spec. Setting the column anyway rewrites its index.
+        statement = self._update_status_and_spec if changes.specs else self._update_status
+        return statement.batch(
+            mapping.job_row(first) | {"first_id": first.id, "last_id": last_id}
+            for first, last_id in _job_ranges(changes.jobs, _update_key)
+        )
 
 
-_SAVE_SPEC = _upsert_sql(tables.specs, fixed=["unused_before"])
-_INSERT_JOB = insert_sql(tables.jobs)
-_INSERT_MEMBERS = (
-    f"{_into(tables.jobs)} "
-    "WITH RECURSIVE steps(step) AS (SELECT 0 UNION ALL SELECT step + 1 FROM steps WHERE step < ?) "
-    f"SELECT CAST(? AS BIGINT) + step, ? + step, {_marks(len(tables.jobs.c) - 2)} FROM steps"
-)
-_UPDATE_JOBS = _update_sql(tables.jobs.c.keys()[rows.SPEC_ID :])
-_UPDATE_STATUS = _update_sql(tables.jobs.c.keys()[rows.SPEC_ID + 1 :])
-_SAVE_ATTEMPT = _upsert_sql(tables.attempts, fixed=["job_id"])
-_SAVE_WORKER = _upsert_sql(tables.workers)
-_SAVE_TOKEN = _upsert_sql(tables.tokens)
-_SAVE_RECEIPT = _upsert_sql(tables.receipts)
-_INSERT_EVENT = insert_sql(tables.events)
-_SAVE_SERIES = _upsert_sql(tables.attempt_samples)
-_SAVE_SAMPLE = _upsert_sql(tables.worker_samples)
+class _CompiledStatement:
+    """A Core statement that is compiled once, and takes its parameters by name.
 
-_submitted_at = attrgetter("submitted_at")
+    `Connection.execute` would prepare each row's parameters inside the transaction. For a large
+    batch that is slow, and a standby takes a leader that is silent for so long to be frozen.
+    """
+
+    def __init__(self, statement: Insert | Update | Delete, dialect: Dialect) -> None:
+        compiled = statement.compile(dialect=dialect)
+        self._sql = compiled.string
+        self._parameter_names = compiled.positiontup or []
+
+    def batch(self, rows: Iterable[ColumnValues]) -> StatementBatch:
+        """Return the batch that runs this statement for each row. Unused values are ignored."""
+        names = self._parameter_names
+        return StatementBatch(self._sql, [tuple(map(row.__getitem__, names)) for row in rows])
 
 
-def for_changes(changes: Changes) -> list[Batch]:
-    attempts = (changes.new_attempts | changes.attempts).values()
-    workers, tokens = changes.workers, changes.tokens
-    batches = [
-        (_SAVE_SPEC, _spec_rows(changes)),
-        *_new_jobs(changes.new_jobs),
-        _changed_jobs(changes),
-        (_SAVE_ATTEMPT, [rows.attempt_row(a) for a in attempts if not a.taken_back]),
-        ("DELETE FROM attempts WHERE key = ?", [(a.key,) for a in attempts if a.taken_back]),
-        (_SAVE_WORKER, [rows.worker_row(worker) for worker in workers.values() if worker]),
-        ("DELETE FROM workers WHERE host = ?", [(host,) for host in workers if not workers[host]]),
-        (_SAVE_TOKEN, [rows.token_row(token) for token in tokens.values() if token]),
-        ("DELETE FROM tokens WHERE name = ?", [(name,) for name in tokens if not tokens[name]]),
-        (_SAVE_RECEIPT, [rows.receipt_row(receipt) for receipt in changes.receipts]),
-        (_INSERT_EVENT, [rows.event_row(event) for event in changes.events]),
-    ]
-    return [batch for batch in batches if batch[1]]
+def _upsert(backend: Backend, table: Table, keep: Collection[str] = ()) -> Insert:
+    """Build an INSERT that overwrites an existing row, except for the columns in `keep`."""
+    statement = backend.insert(table)
+    new_values = {
+        column.name: statement.excluded[column.name]
+        for column in table.c
+        if not column.primary_key and column.name not in keep
+    }
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=new_values)
 
 
-def for_samples(
-    attempts: Mapping[str, Sequence[Sample]], workers: Mapping[str, Sequence[Sample]]
-) -> list[Batch]:
-    series = [(key, to_json(list(map(rows.sample_row, attempts[key])))) for key in attempts]
-    points = [(host, *rows.sample_row(sample)) for host in workers for sample in workers[host]]
-    batches: list[Batch] = [(_SAVE_SERIES, series), (_SAVE_SAMPLE, points)]
-    return [batch for batch in batches if batch[1]]
+def _delete_by_key(table: Table) -> Delete:
+    (key,) = table.primary_key
+    return delete(table).where(key == bindparam(key.name))
 
 
-def _spec_rows(changes: Changes) -> list[Row]:
+def _insert_job_range() -> Insert:
+    """Build an INSERT of consecutive array members, from the row of the first member.
+
+    The database counts from 0 to `last_offset`, and adds each number to the id and the index.
+    """
+    first = select(literal_column("0", Integer).label("n"))
+    offsets = first.cte("offsets", recursive=True)
+    following = select(offsets.c.n + literal_column("1", Integer))
+    offsets = offsets.union_all(following.where(offsets.c.n < bindparam("last_offset")))
+
+    values: dict[str, ColumnElement[Any]] = {
+        column.name: bindparam(column.name, type_=column.type) for column in tables.jobs.c
+    }
+    values["id"] += offsets.c.n
+    values["array_index"] += offsets.c.n
+    return insert(tables.jobs).from_select(list(values), select(*values.values()))
+
+
+def _update_job_range(columns: Sequence[str]) -> Update:
+    """Build an UPDATE that gives the same values to the jobs from `first_id` to `last_id`."""
+    in_range = tables.jobs.c.id.between(bindparam("first_id"), bindparam("last_id"))
+    return update(tables.jobs).where(in_range).values({name: bindparam(name) for name in columns})
+
+
+def _spec_rows(changes: Changes) -> list[ColumnValues]:
     if not changes.specs:
         return []
     jobs = chain(changes.new_jobs.values(), changes.jobs.values())
-    earliest = min(map(_submitted_at, jobs), default=0.0)
-    return [spec_row(spec, earliest) for spec in changes.specs]
+    earliest_submit = min(map(attrgetter("submitted_at"), jobs), default=0.0)
+    return [mapping.spec_row(spec, unused_before=earliest_submit) for spec in changes.specs]
 
 
-def _new_jobs(jobs: Mapping[int, Job]) -> list[Batch]:
-    runs = list(_runs(jobs, _as_member))
-    return [
-        (_INSERT_JOB, [rows.job_row(job) for job, last in runs if last == job.id]),
-        (
-            _INSERT_MEMBERS,
-            [(last - job.id, *rows.job_row(job)) for job, last in runs if last > job.id],
-        ),
-    ]
+def _insert_key(job: Job) -> object:
+    """Return a value that is equal for array members whose rows differ only in id and index."""
+    id_of_index_zero = None if job.array_index is None else job.id - job.array_index
+    return id_of_index_zero, job.submitted_at, job.array_id, job.array_size, _update_key(job)
 
 
-def _changed_jobs(changes: Changes) -> Batch:
-    """Only a new spec can replace a job's; setting it anyway would rewrite its index."""
-    sql, first = (_UPDATE_JOBS, 0) if changes.specs else (_UPDATE_STATUS, 1)
-    runs = _runs(changes.jobs, rows.job_status)
-    return sql, [(*rows.job_changes(job)[first:], job.id, last) for job, last in runs]
-
-
-def _as_member(job: Job) -> object:
-    start = None if job.array_index is None else job.id - job.array_index
-    return start, job.submitted_at, job.array_id, job.array_size, rows.job_status(job)
-
-
-def _runs(jobs: Mapping[int, Job], likeness: Callable[[Job], object]) -> Iterator[tuple[Job, int]]:
-    """The first job and the last id of each run of consecutive ids whose jobs are alike."""
+def _job_ranges(jobs: Mapping[int, Job], key: Callable[[Job], object]) -> Iterator[tuple[Job, int]]:
+    """Yield the first job and the last id of each range of consecutive ids with an equal `key`."""
     first: Job | None = None
-    last, pattern = 0, None
+    range_key = None
+    last_id = 0
     for job_id in sorted(jobs):
         job = jobs[job_id]
-        values = likeness(job)
-        if job_id != last + 1 or values != pattern:
+        job_key = key(job)
+        if job_id != last_id + 1 or job_key != range_key:
             if first:
-                yield first, last
-            first, pattern = job, values
-        last = job_id
+                yield first, last_id
+            first = job
+            range_key = job_key
+        last_id = job_id
     if first:
-        yield first, last
+        yield first, last_id

@@ -1,4 +1,7 @@
-"""The schema. A change here needs a migration; a test compares the two.
+"""The database schema, as SQLModel tables.
+
+A change here needs a migration; a test compares the two. `mapping` stores each field of the core's
+objects in the column of the same name, so the order of columns means nothing.
 
 Times are seconds since 1970. A `project_key` is the project's name with its case folded.
 """
@@ -9,77 +12,92 @@ from sqlalchemy import BigInteger, Index, Integer, Table, text
 from sqlmodel import Field, SQLModel
 
 # Only a key declared as INTEGER is SQLite's own row id.
-_BIG: Any = BigInteger().with_variant(Integer(), "sqlite")
+_INT64: Any = BigInteger().with_variant(Integer(), "sqlite")
 
+# The conditions of two partial indexes. A query must repeat the condition to use the index.
 HOLDS_SECRETS = "env IS NOT NULL AND NOT env_erased"
 HOLDS_LOG = "finished_at IS NOT NULL AND NOT log_pruned"
 
 
-def _id() -> Any:
-    return Field(primary_key=True, sa_type=_BIG, sa_column_kwargs={"autoincrement": False})
+def _id_key() -> Any:
+    """Declare a 64-bit primary key whose values the broker chooses."""
+    return Field(primary_key=True, sa_type=_INT64, sa_column_kwargs={"autoincrement": False})
 
 
-def _big() -> Any:
-    return Field(sa_type=_BIG)
+def _int64() -> Any:
+    return Field(sa_type=_INT64)
 
 
-def _partial(name: str, *columns: str, where: str | None = None) -> Index:
-    """By default, an index of the rows that have a value in its first column."""
+def _partial_index(name: str, *columns: str, where: str | None = None) -> Index:
+    """Index the rows that match `where`, or else the rows with a value in the first column."""
     condition = text(where or f"{columns[0]} IS NOT NULL")
     return Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
 
 
-class BrokerRow(SQLModel, table=True):
-    """One row. The next ids are floors, which keep the ids of deleted rows from coming back."""
+class BrokerRecord(SQLModel, table=True):
+    """The single row of values that belong to the database as a whole.
+
+    The next ids are lower bounds, which keep the ids of deleted rows from being given out again.
+    """
 
     __tablename__ = "broker"
 
-    id: int = _id()
-    epoch: int = _big()
-    next_job_id: int = _big()
-    next_spec_id: int = _big()
-    next_event_id: int = _big()
+    id: int = _id_key()
+    epoch: int = _int64()
+    """Raised by each new leader on PostgreSQL, to fence off the leader before."""
+    next_job_id: int = _int64()
+    next_spec_id: int = _int64()
+    next_event_id: int = _int64()
     ballast: str | None
+    """Filled and cleared in one transaction, to test whether the disk has room."""
 
 
-class SpecRow(SQLModel, table=True):
+class SpecRecord(SQLModel, table=True):
+    """One accepted request, which all the members of an array share."""
+
     __tablename__ = "specs"
     __table_args__ = (
-        _partial("specs_with_secrets", "unused_before", where=HOLDS_SECRETS),
-        _partial("specs_by_manifest", "manifest", "id"),
+        _partial_index("specs_with_secrets", "unused_before", where=HOLDS_SECRETS),
+        _partial_index("specs_by_manifest", "manifest", "id"),
     )
 
-    id: int = _id()
+    id: int = _id_key()
     unused_before: float
+    """No job used the spec before this time, so retention can skip recent specs by index."""
     manifest: str | None
     env_erased: bool
     details: str
+    """The fields of the spec that have no column, as JSON."""
     request: str
     env: str | None
+    """Kept apart from `request`, because retention erases the values."""
 
 
-class JobRow(SQLModel, table=True):
-    """`owner` and the project are copied from the spec, so that an index can serve a page."""
+class JobRecord(SQLModel, table=True):
+    """A job and its present state.
+
+    `owner` and the project are copied from the spec, so that an index can serve a filtered page.
+    """
 
     __tablename__ = "jobs"
     __table_args__ = (
         Index("jobs_by_state", "state", "id"),
         Index("jobs_by_owner", "owner", "state", "id"),
         Index("jobs_by_spec", "spec_id"),
-        _partial("jobs_by_project", "project_key", "state", "id"),
-        _partial("jobs_by_worker", "worker", "state", "id"),
-        _partial("jobs_by_array", "array_id", "id"),
-        _partial("jobs_by_cause", "cause_id"),
-        _partial("jobs_by_end", "finished_at", "id"),
-        _partial("jobs_with_warning", "id", where="warning IS NOT NULL"),
+        _partial_index("jobs_by_project", "project_key", "state", "id"),
+        _partial_index("jobs_by_worker", "worker", "state", "id"),
+        _partial_index("jobs_by_array", "array_id", "id"),
+        _partial_index("jobs_by_cause", "cause_id"),
+        _partial_index("jobs_by_end", "finished_at", "id"),
+        _partial_index("jobs_with_warning", "id", where="warning IS NOT NULL"),
     )
 
-    id: int = _id()
+    id: int = _id_key()
     array_index: int | None
     submitted_at: float
-    array_id: int | None = _big()
+    array_id: int | None = _int64()
     array_size: int | None
-    spec_id: int = _big()
+    spec_id: int = _int64()
     state: str
     held: bool
     cancel_wish: str | None
@@ -93,37 +111,39 @@ class JobRow(SQLModel, table=True):
     gpu_indices: str | None
     started_at: float | None
     finished_at: float | None
-    exit_code: int | None = _big()
+    exit_code: int | None = _int64()
     reason: str | None
     detail: str | None
-    cause_id: int | None = _big()
+    cause_id: int | None = _int64()
     warning: str | None
     owner: str
     project: str | None
     project_key: str | None
 
 
-class PrunedJobRow(SQLModel, table=True):
-    """All that a dependant needs of a job that retention has removed."""
+class PrunedJobRecord(SQLModel, table=True):
+    """What dependent jobs still need to know about a job that retention has deleted."""
 
     __tablename__ = "pruned_jobs"
-    __table_args__ = (_partial("pruned_jobs_by_array", "array_id"),)
+    __table_args__ = (_partial_index("pruned_jobs_by_array", "array_id"),)
 
-    id: int = _id()
+    id: int = _id_key()
     state: str
-    array_id: int | None = _big()
+    array_id: int | None = _int64()
 
 
-class AttemptRow(SQLModel, table=True):
+class AttemptRecord(SQLModel, table=True):
+    """One run of a job, together with that run's only task."""
+
     __tablename__ = "attempts"
     __table_args__ = (
         Index("attempts_by_job", "job_id"),
         Index("attempts_by_end", "finished_at"),
-        _partial("attempts_with_log", "finished_at", where=HOLDS_LOG),
+        _partial_index("attempts_with_log", "finished_at", where=HOLDS_LOG),
     )
 
     key: str = Field(primary_key=True)
-    job_id: int = _big()
+    job_id: int = _int64()
     number: int
     host: str
     claim: str
@@ -133,44 +153,49 @@ class AttemptRow(SQLModel, table=True):
     gpu_share: float
     vram_reserved_gb: float
     accepted: bool
-    pid: int | None = _big()
+    pid: int | None = _int64()
     started_at: float | None
     stop: str | None
     given_up: bool
     finished_at: float | None
     state: str
-    exit_code: int | None = _big()
+    exit_code: int | None = _int64()
     reason: str | None
     detail: str | None
     peak_vram_gb: float | None
     peak_ram_gb: float | None
     mean_gpu_percent: float | None
-    log_size: int = _big()
+    log_size: int = _int64()
     log_pruned: bool
     timings_ms: str | None
     cpus: float
+    """Copied from `claim`, so that SQL can add up usage."""
 
 
-class EventRow(SQLModel, table=True):
+class EventRecord(SQLModel, table=True):
+    """One entry of the event log."""
+
     __tablename__ = "events"
     __table_args__ = (
         Index("events_by_job", "job_id", "id"),
         Index("events_by_name", "event", "id"),
         Index("events_by_time", "at"),
-        _partial("events_by_project", "project_key", "id"),
+        _partial_index("events_by_project", "project_key", "id"),
     )
 
-    id: int = _id()
+    id: int = _id_key()
     at: float
     event: str
     source: str
-    job_id: int | None = _big()
+    job_id: int | None = _int64()
     project: str | None
     project_key: str | None
     payload: str | None
 
 
-class WorkerRow(SQLModel, table=True):
+class WorkerRecord(SQLModel, table=True):
+    """A host whose agent has registered, and whether the host is drained."""
+
     __tablename__ = "workers"
 
     host: str = Field(primary_key=True)
@@ -182,7 +207,9 @@ class WorkerRow(SQLModel, table=True):
     drained_cards: str
 
 
-class TokenRow(SQLModel, table=True):
+class TokenRecord(SQLModel, table=True):
+    """An access token. Only the digest of the token's secret is stored."""
+
     __tablename__ = "tokens"
 
     name: str = Field(primary_key=True)
@@ -191,26 +218,32 @@ class TokenRow(SQLModel, table=True):
     created_at: float
 
 
-class ReceiptRow(SQLModel, table=True):
+class ReceiptRecord(SQLModel, table=True):
+    """The result of a submit with an Idempotency-Key, kept to answer repeats of the submit."""
+
     __tablename__ = "receipts"
     __table_args__ = (Index("receipts_by_time", "at"),)
 
     owner: str = Field(primary_key=True)
     key: str = Field(primary_key=True)
     fingerprint: str
-    first_job_id: int = _big()
+    first_job_id: int = _int64()
     at: float
     warnings: str
 
 
-class AttemptSamplesRow(SQLModel, table=True):
+class AttemptSamplesRecord(SQLModel, table=True):
+    """An attempt's resource usage over time, as one JSON series."""
+
     __tablename__ = "attempt_samples"
 
     key: str = Field(primary_key=True)
     series: str
 
 
-class WorkerSampleRow(SQLModel, table=True):
+class WorkerSampleRecord(SQLModel, table=True):
+    """One reading of a worker's resource usage."""
+
     __tablename__ = "worker_samples"
     __table_args__ = (Index("worker_samples_by_time", "at"),)
 
@@ -226,18 +259,19 @@ class WorkerSampleRow(SQLModel, table=True):
 METADATA = SQLModel.metadata
 
 
-def _table(row: type[SQLModel]) -> Table:
-    return METADATA.tables[str(row.__tablename__)]
+def _table(model: type[SQLModel]) -> Table:
+    return METADATA.tables[str(model.__tablename__)]
 
 
-broker = _table(BrokerRow)
-specs = _table(SpecRow)
-jobs = _table(JobRow)
-pruned_jobs = _table(PrunedJobRow)
-attempts = _table(AttemptRow)
-events = _table(EventRow)
-workers = _table(WorkerRow)
-tokens = _table(TokenRow)
-receipts = _table(ReceiptRow)
-attempt_samples = _table(AttemptSamplesRow)
-worker_samples = _table(WorkerSampleRow)
+# The store works with these Core tables: an ORM object for each of 100,000 jobs would be too slow.
+broker = _table(BrokerRecord)
+specs = _table(SpecRecord)
+jobs = _table(JobRecord)
+pruned_jobs = _table(PrunedJobRecord)
+attempts = _table(AttemptRecord)
+events = _table(EventRecord)
+workers = _table(WorkerRecord)
+tokens = _table(TokenRecord)
+receipts = _table(ReceiptRecord)
+attempt_samples = _table(AttemptSamplesRecord)
+worker_samples = _table(WorkerSampleRecord)

@@ -19,13 +19,13 @@ def postgres_url():
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def url(request):
-    """Of an empty database."""
+    """The URL of an empty database, once for each backend."""
     return request.getfixturevalue(f"{request.param}_url")
 
 
 @pytest.fixture
 def connect():
-    """Makes a `Database`, which leads unless told not to."""
+    """A function that opens a `Database`, which becomes the leader unless `lead` is false."""
 
     def connect(url, lead=True):
         database = stack.enter_context(closing(Database(url)))

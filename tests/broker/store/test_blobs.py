@@ -10,7 +10,7 @@ from gpudeck_broker.store import Blobs
 
 @pytest.fixture
 def blobs(tmp_path):
-    return Blobs(tmp_path, most_bytes=1000)
+    return Blobs(tmp_path, max_bytes=1000)
 
 
 def digest_of(data):
@@ -49,7 +49,7 @@ def test_a_digest_cannot_name_another_file(blobs):
         blobs.path("../" * 20 + "etc/")
 
 
-def test_a_manifest_is_checked_against_what_is_here(blobs):
+def test_a_manifest_is_checked_against_the_stored_blobs(blobs):
     blobs.put(b"code")
     assert blobs.manifest(manifest(blobs, b"code")).files[0].path == "a.py"
     for digest, fault in [
@@ -63,7 +63,7 @@ def test_a_manifest_is_checked_against_what_is_here(blobs):
             blobs.manifest(digest)
 
 
-def test_collection_spares_what_is_in_use_or_was_just_asked_for(blobs, tmp_path):
+def test_garbage_collection_spares_what_is_in_use_or_was_just_asked_for(blobs, tmp_path):
     used, unused, asked = map(blobs.put, (b"used", b"unused", b"asked"))
     listing = manifest(blobs, b"used")
     broken = blobs.receive(digest_of(b"broken"))

@@ -30,7 +30,7 @@ def history(db):
 
 
 def test_pages(history):
-    for wanted, expected in [
+    for selection, expected in [
         (JobFilter(), [7, 6, 5, 4, 3, 2, 1]),
         (JobFilter(states=[State.FAILED, State.RUNNING]), [5, 4, 2]),
         (JobFilter(states=[State.FAILED], project="strasse"), [2]),
@@ -45,8 +45,8 @@ def test_pages(history):
         (JobFilter(before_id=3), [2, 1]),
     ]:
         for offset in (0, 1, 2**53):
-            jobs, total = history.page(wanted, 2, offset)
-            assert (ids(jobs), total) == (expected[offset : offset + 2], len(expected)), wanted
+            jobs, total = history.page(selection, 2, offset)
+            assert (ids(jobs), total) == (expected[offset : offset + 2], len(expected)), selection
     assert history.page(JobFilter(), 0) == ([], 7)
 
 
@@ -73,7 +73,7 @@ def test_attempts_in_a_period(history):
 
 
 def test_events(history):
-    for wanted, expected in [
+    for selection, expected in [
         (EventFilter(), [2, 3]),
         (EventFilter(after_id=0), [1, 2]),
         (EventFilter(since=9), [3]),
@@ -83,7 +83,7 @@ def test_events(history):
         (EventFilter(event="job_failed"), [3]),
         (EventFilter(source="worker"), [2]),
     ]:
-        assert ids(history.events(wanted, 2)) == expected, wanted
+        assert ids(history.events(selection, 2)) == expected, selection
 
 
 def test_usage_counts_the_part_of_each_run_inside_the_period(db):
@@ -110,14 +110,17 @@ def test_usage_counts_the_part_of_each_run_inside_the_period(db):
     assert (early.key, early.gpu_hours) == ("a", pytest.approx(0.25))
 
 
-def test_samples_are_kept_and_long_series_thinned(db):
+def test_samples_are_kept_and_long_series_downsampled(db):
     many = [Sample(at=at, ram_gb=at % 2) for at in range(2000)]
     db.save_samples({"1.0.n": many[:3]}, {"a": many, "b": many[:1]})
     db.save_samples({"1.0.n": many[:2]}, {"a": many[-1:]})
     assert db.history.attempt_samples(["1.0.n", "9.0.n"]) == {"1.0.n": many[:2]}
     assert db.history.worker_samples("a", 10, 12) == many[10:13]
     assert db.history.worker_samples("unknown") == []
-    thinned = db.history.worker_samples("a")
-    assert 400 < len(thinned) < 510
-    assert thinned == sorted(thinned, key=lambda sample: sample.at)
-    assert (thinned[100].ram_gb, thinned[100].vram_gb) == (pytest.approx(0.5, abs=0.2), None)
+    downsampled = db.history.worker_samples("a")
+    assert 400 < len(downsampled) < 510
+    assert downsampled == sorted(downsampled, key=lambda sample: sample.at)
+    assert (downsampled[100].ram_gb, downsampled[100].vram_gb) == (
+        pytest.approx(0.5, abs=0.2),
+        None,
+    )

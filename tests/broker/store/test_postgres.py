@@ -34,7 +34,8 @@ try:
         db.commit(adding(job(2)))
     else:
         rows = Freezing([(f"{n:01000}",) for n in range(200)])
-        db._writer.run([("UPDATE jobs SET detail = ?", rows)])
+        with db._writer.transaction() as connection:
+            connection.exec_driver_sql("UPDATE jobs SET detail = %s", rows)
 except StoreUnavailable:
     print("refused", db.lead())
 """
@@ -51,7 +52,7 @@ def frozen_leader(url, when):
             process.kill()
 
 
-def test_one_broker_leads_until_it_lets_go(url, connect):
+def test_one_broker_leads_until_it_closes(url, connect):
     first, second = connect(url), connect(url, lead=False)
     assert (first.lead(), second.lead()) == (True, False)
     with pytest.raises(StoreUnavailable):
@@ -65,7 +66,7 @@ def test_one_broker_leads_until_it_lets_go(url, connect):
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["idle", "in a batch"])
 def test_a_frozen_leader_is_replaced_and_changes_nothing_on_waking(postgres_url, connect, when):
-    # Leads another database, in silence but for its pulse, while a standby tries as hard.
+    # On another database, an idle leader's heartbeats must hold off an equally eager standby.
     quiet_url = shared_server().new_database()
     quiet, rival = connect(quiet_url), connect(quiet_url, lead=False)
     with frozen_leader(postgres_url, when) as leader:
@@ -77,7 +78,7 @@ def test_a_frozen_leader_is_replaced_and_changes_nothing_on_waking(postgres_url,
     quiet.ping()
 
 
-def test_a_leader_parted_from_its_lock_cannot_write(postgres_url, connect):
+def test_a_leader_separated_from_its_lock_cannot_write(postgres_url, connect):
     first = connect(postgres_url)
     with first._writer.transaction() as connection:
         connection.exec_driver_sql("SELECT pg_advisory_unlock_all()")
@@ -89,7 +90,7 @@ def test_a_leader_parted_from_its_lock_cannot_write(postgres_url, connect):
     assert second.load().jobs == []
 
 
-def test_an_outage_is_reported_and_passes(postgres_url, connect):
+def test_an_outage_is_reported_and_the_broker_recovers(postgres_url, connect):
     db = connect(postgres_url.replace("@", ":hunter2@"))
     db.commit(adding(job(1)))
     assert db.history.job(1)

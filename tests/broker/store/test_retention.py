@@ -1,9 +1,8 @@
 from gpudeck.models.history import Sample
 from gpudeck.models.state import State
 from gpudeck_broker.core.cluster import Changes
-from gpudeck_broker.core.model import Receipt
 from gpudeck_broker.store import EventFilter, retention
-from tests.support.records import adding, array, attempt, changing, event, ids, job, spec
+from tests.support.records import adding, array, attempt, changing, event, ids, job, receipt, spec
 
 SECRET = {"KEY": "hunter2"}
 
@@ -31,7 +30,7 @@ def test_the_values_that_an_edit_left_behind_are_erased(db):
     edited = job(1, env=SECRET)
     db.commit(adding(edited))
     edited.spec = spec(2, env=SECRET)
-    db.commit(Changes([edited.spec], jobs={1: edited}))
+    db.commit(Changes(specs=[edited.spec], jobs={1: edited}))
     assert db.erase_env(10) == [1]
 
 
@@ -45,10 +44,10 @@ def test_a_job_keeps_all_its_logs_as_long_as_its_last(db):
     assert db.history.attempts(1)[0].task.log_pruned
 
 
-def test_a_pruned_job_leaves_its_fate_and_never_its_id(db):
+def test_a_pruned_job_keeps_its_final_state_and_its_id_is_not_reused(db):
     kept, gone = job(1, 50.0), job(2, 5.0, State.FAILED)
-    told = [event(1, job_id=1), event(2, job_id=2), event(3, "worker_online")]
-    db.commit(adding(kept, gone, attempt(gone), *told))
+    events = [event(1, job_id=1), event(2, job_id=2), event(3, "worker_online")]
+    db.commit(adding(kept, gone, attempt(gone), *events))
     db.save_samples({"2.0.n": [Sample(at=1)]}, {})
 
     assert db.prune_jobs(10) == [(2, "2.0.n")]
@@ -75,14 +74,16 @@ def test_pruning_spares_a_live_array_and_a_job_whose_attempt_is_open(db):
 
 
 def test_pruning_goes_on_past_batches_of_jobs_that_never_ran(db):
-    db.commit(adding(*(end(m, 5.0, State.CANCELLED) for m in array(1, 2 * retention.BATCH + 1))))
+    db.commit(
+        adding(*(end(m, 5.0, State.CANCELLED) for m in array(1, 2 * retention.BATCH_SIZE + 1)))
+    )
     while db.prune_jobs(10):
         pass
     assert db.history.state_counts() == {}
 
 
-def test_old_receipts_and_samples_go(db):
-    db.commit(Changes(receipts=[Receipt("ada", str(at), "f", 1, at) for at in (5, 50)]))
+def test_old_receipts_and_samples_are_deleted(db):
+    db.commit(Changes(receipts=[receipt(str(at), at=at) for at in (5, 50)]))
     db.save_samples({}, {"a": [Sample(at=5), Sample(at=50)]})
     assert (db.prune_receipts(10), db.prune_worker_samples(10)) == (1, 1)
     assert [receipt.at for receipt in db.history.receipts_since(0)] == [50]

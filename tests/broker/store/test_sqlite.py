@@ -40,7 +40,7 @@ assert len(db.load().jobs) == 101 and logs.read("1.0.n", 0, 9) == b"output"
 """
 
 
-def test_a_full_disk_is_said_plainly_and_passes_without_a_restart(tmp_path):
+def test_a_full_disk_is_reported_and_recovers_without_a_restart(tmp_path):
     script = 'mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"'
     on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:

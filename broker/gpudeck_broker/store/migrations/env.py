@@ -1,8 +1,8 @@
-"""Alembic runs this file for `schema.upgrade`, which brings the connection."""
+"""Alembic's entry point, run by `migrations.upgrade`, which supplies the connection."""
 
 from alembic import context
 
-from gpudeck_broker.store.schema import VERSION_TABLE
+from gpudeck_broker.store.migrations import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

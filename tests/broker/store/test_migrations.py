@@ -7,19 +7,22 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 from gpudeck.errors import GpudeckError
-from gpudeck_broker.store import StoreUnavailable, schema, tables
-from gpudeck_broker.store.backend import backend_for
-from gpudeck_broker.store.copying import exclusively
+from gpudeck_broker.store import StoreUnavailable, migrations, tables
+from gpudeck_broker.store.backends import create_backend
+from gpudeck_broker.store.transfer import exclusive_access
 from tests.support.records import adding, job
 
 
 def run(url, sql):
-    with exclusively(backend_for(url)) as writer, writer.transaction(fenced=False) as connection:
+    with (
+        exclusive_access(create_backend(url)) as writer,
+        writer.transaction(fenced=False) as connection,
+    ):
         connection.exec_driver_sql(sql)
 
 
 def indexes(connection):
-    """With the conditions of partial ones, which Alembic does not compare."""
+    """Return each index with its WHERE condition, which Alembic does not compare."""
     return {
         index["name"]: {key: str(value) for key, value in index["dialect_options"].items()}
         for found in inspect(connection).get_multi_indexes().values()
@@ -28,13 +31,16 @@ def indexes(connection):
 
 
 def test_the_known_revision_is_the_last_migration():
-    assert ScriptDirectory(str(schema.MIGRATIONS)).get_heads() == [f"{schema.REVISION:04}"]
+    assert ScriptDirectory(str(migrations.FOLDER)).get_heads() == [f"{migrations.REVISION:04}"]
 
 
 def test_the_migrations_give_the_schema_of_the_models(db, url):
     db.close()
-    options = {"version_table": schema.VERSION_TABLE, "compare_server_default": True}
-    with exclusively(backend_for(url)) as writer, writer.transaction(fenced=False) as connection:
+    options = {"version_table": migrations.VERSION_TABLE, "compare_server_default": True}
+    with (
+        exclusive_access(create_backend(url)) as writer,
+        writer.transaction(fenced=False) as connection,
+    ):
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, tables.METADATA) == []
         migrated = indexes(connection)
@@ -45,12 +51,12 @@ def test_the_migrations_give_the_schema_of_the_models(db, url):
 
 def test_a_newer_database_is_refused_untouched(db, url, connect):
     def contents():
-        with closing(backend_for(url)) as backend, backend.snapshot() as connection:
+        with closing(create_backend(url)) as backend, backend.snapshot() as connection:
             return [connection.execute(t.select()).all() for t in tables.METADATA.sorted_tables]
 
     db.commit(adding(job(1)))
     db.close()
-    run(url, f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999'")
+    run(url, f"UPDATE {migrations.VERSION_TABLE} SET version_num = '9999'")
     before = contents()
     with pytest.raises(GpudeckError, match="written by a newer gpudeck") as refusal:
         connect(url)

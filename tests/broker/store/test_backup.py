@@ -9,21 +9,31 @@ import pytest
 from gpudeck.errors import GpudeckError
 from gpudeck.models.history import Sample
 from gpudeck.models.state import State
-from gpudeck_broker.core.model import Receipt, Token
 from gpudeck_broker.store import Blobs, LogFiles, tables
-from gpudeck_broker.store.backend import backend_for
+from gpudeck_broker.store.backends import create_backend
 from gpudeck_broker.store.transfer import back_up, move, restore
 from tests.support.postgres import shared_server
-from tests.support.records import adding, array, attempt, event, full_job, ids, job, worker
+from tests.support.records import (
+    adding,
+    array,
+    attempt,
+    event,
+    full_job,
+    ids,
+    job,
+    receipt,
+    token,
+    worker,
+)
 
 
 def fill(db, data):
-    """Puts a row in every table."""
+    """Put a row in every table and a file in each folder, and return the blob's digest."""
     done = job(2, ended=50.0, env={"KEY": "tab\there \\N\n"})
     changes = adding(job(1, ended=2.0), done, attempt(done), *array(3, 3), full_job(), event(1))
     changes.events[0].at = 60
-    changes.workers, changes.tokens = {"a": worker("a")}, {"t": Token("t", "user", "d", 1)}
-    changes.receipts = [Receipt("ada", "k", "f", 2, 1)]
+    changes.workers, changes.tokens = {"a": worker("a")}, {"t": token("t")}
+    changes.receipts = [receipt("k", at=1, first_job_id=2)]
     db.commit(changes)
     db.save_samples({"2.0.n": [Sample(at=1, ram_gb=2)]}, {"a": [Sample(at=0.1 + 0.2)]})
     db.prune_jobs(10)
@@ -32,12 +42,13 @@ def fill(db, data):
 
 
 def rows_of(url):
-    with closing(backend_for(url)) as backend, backend.snapshot() as connection:
+    with closing(create_backend(url)) as backend, backend.snapshot() as connection:
         found = {
             name: connection.execute(table.select().order_by(*table.primary_key)).all()
             for name, table in tables.METADATA.tables.items()
         }
-    found["broker"] = [row[2:] for row in found["broker"]]
+    # Every new leader raises the epoch.
+    found["broker"] = [row._asdict() | {"epoch": None} for row in found["broker"]]
     return found
 
 
@@ -75,7 +86,7 @@ def test_a_restored_backup_has_every_row_and_file(db, url, new_url, data, tmp_pa
     assert modes == {0o600, 0o700}
 
 
-def test_a_backup_beside_a_busy_writer_is_of_one_moment(db, url, data, tmp_path):
+def test_a_backup_beside_a_busy_writer_is_consistent(db, url, data, tmp_path):
     done = threading.Event()
 
     def write():
@@ -132,8 +143,8 @@ def test_a_restore_keeps_a_log_that_has_grown_since(backup, data, tmp_path):
 
 
 def test_a_damaged_backup_restores_nothing(backup, new_url, data, connect):
-    record = backup / "gpudeck.db"
-    record.write_bytes(record.read_bytes()[:-8192])
+    path = backup / "gpudeck.db"
+    path.write_bytes(path.read_bytes()[:-8192])
     with pytest.raises(GpudeckError, match=r"backup/gpudeck\.db: .*malformed"):
         restore(backup, new_url, data)
     assert connect(new_url).load().jobs == []
@@ -143,8 +154,8 @@ def test_only_a_backup_of_a_known_format_is_restored(backup, data, tmp_path):
     url = f"sqlite:///{tmp_path}/new.db"
     with pytest.raises(GpudeckError, match="is not a backup"):
         restore(data, url, data)
-    with closing(sqlite3.connect(backup / "gpudeck.db", isolation_level=None)) as record:
-        record.execute("UPDATE gpudeck_version SET version_num = '9999'")
+    with closing(sqlite3.connect(backup / "gpudeck.db", isolation_level=None)) as connection:
+        connection.execute("UPDATE gpudeck_version SET version_num = '9999'")
     with pytest.raises(GpudeckError, match="newer gpudeck"):
         restore(backup, url, data)
     (backup / "backup.json").write_text(json.dumps({"format": 2}))
