@@ -1,4 +1,4 @@
-"""The whole core on a virtual clock, with agents that obey at once and run nothing."""
+"""A simulator for tests of the core: a virtual clock, an in-memory store and simulated agents."""
 
 from collections import Counter
 from dataclasses import fields
@@ -28,14 +28,16 @@ _NOT_STORED = {"live", "derived", "offered", "usage", "usage_at"}
 
 
 class Deck:
+    """Drives a real `Cluster` as the service would. Its agents obey at once and run nothing."""
+
     def __init__(self, now=1_800_000_000.0):
         self._nonces = (f"{n:x}" for n in count(1))
         self.cluster = recover(StoredState(), [], now, self._nonces.__next__)
         self.presets = Presets()
-        self.disk = Disk()
-        self.beats = {}
-        self.held = {}
-        """By host and key, what each agent would report."""
+        self.store = MemoryStore()
+        self.heartbeats = {}
+        self.agent_attempts = {}
+        """By host and key, the attempts that each agent would report."""
         self.assignments = []
         self.silent = set()
 
@@ -44,26 +46,32 @@ class Deck:
         return self.cluster.now
 
     def host(self, name="a", cards=(), **facts):
+        """Add an online worker whose cards have the given sizes in GB."""
         cards_read = [
             CardReading(uuid=f"{name}-{i}", index=i, model="card", total_gb=size, used_gb=0)
             for i, size in enumerate(cards)
         ]
         facts = {"version": "1", "arch": "x86_64", "os": "linux", "cpus": 4, "ram_gb": 64} | facts
-        self.beats[name] = Heartbeat(
+        self.heartbeats[name] = Heartbeat(
             **_sender(name),
             clock=0,
             facts=HostFacts(**facts),
             reading=HostReading(cards=cards_read),
         )
-        self.held.setdefault(name, {})
-        self.beat(name)
+        self.agent_attempts.setdefault(name, {})
+        self.heartbeat(name)
         self.settle()
         return self.cluster.workers[name]
 
-    def beat(self, host, *usage):
+    def heartbeat(self, host, *usage):
+        """Send a host's heartbeat, with the given usage or an empty one for each attempt."""
         self.silent.discard(host)
-        running = [AttemptUsage(key=key) for key, item in self.held[host].items() if not item.end]
-        beat = self.beats[host].model_copy(update={"usage": usage or running, "clock": self.now})
+        running = [
+            AttemptUsage(key=key) for key, item in self.agent_attempts[host].items() if not item.end
+        ]
+        beat = self.heartbeats[host].model_copy(
+            update={"usage": usage or running, "clock": self.now}
+        )
         if workers.needs_commit(self.cluster.workers.get(host), beat):
             workers.register(self.cluster, beat)
         workers.take_readings(self.cluster, self.cluster.workers[host], beat)
@@ -73,12 +81,13 @@ class Deck:
         workers.fall_silent(self.cluster, self.cluster.workers[host], "stale")
 
     def draft(self, owner="ana", answers=None, edit_of=None, max_queued=10**6, **request):
+        """Take a request through the preflight, with `answers` as the agents' probe results."""
         request = JobRequest(**{"cmd": ["train"]} | request)
         draft = preflight.begin(self.cluster, self.presets, request, owner)
         draft.answers, draft.edit_of = answers or {}, edit_of
         jobs, arrays = dependencies.parents_of(draft.spec.request)
         draft.parents = Parents(
-            {n: self.cluster.find(n) or self.disk.state_of(n) for n in jobs},
+            {n: self.cluster.find(n) or self.store.state_of(n) for n in jobs},
             {n: self.cluster.arrays.get(n) for n in arrays},
         )
         preflight.review(self.cluster, draft, max_queued)
@@ -88,16 +97,19 @@ class Deck:
         return preflight.answer(self.cluster, self.draft(**request), self.forecast())
 
     def queue(self, **request):
+        """Submit a request and return its jobs, without a scheduling pass."""
         draft = self.draft(**request)
         assert draft.ok, draft.messages("error")
         return submission.submit(self.cluster, draft)
 
     def array(self, **request):
+        """Submit a request, let everything settle, and return all its jobs."""
         jobs = self.queue(**request)
         self.settle()
         return jobs
 
     def submit(self, **request):
+        """Submit a request, let everything settle, and return its first job."""
         return self.array(**request)[0]
 
     def edit(self, jobs, **changes):
@@ -114,12 +126,14 @@ class Deck:
         self.settle()
 
     def end(self, job, exit_code=0, **end):
+        """End the process of a job or of an attempt, and have its agent report that."""
         attempt = job.live if isinstance(job, Job) else job
-        item = self.held[attempt.task.host][attempt.key]
+        item = self.agent_attempts[attempt.task.host][attempt.key]
         item.end = End(exit_code=exit_code, **{"stopped": item.stopping} | end)
         self.settle()
 
     def run_once(self, seconds, end=None, **request):
+        """Submit a job, and end it after `seconds`."""
         job = self.submit(**request)
         self.wait(seconds)
         self.end(job, **end or {})
@@ -130,31 +144,36 @@ class Deck:
         self.settle()
 
     def settle(self):
+        """Schedule and exchange reports until nothing more changes, and then commit."""
         timers.pass_time(self.cluster)
         lifecycle.schedule(self.cluster)
-        while sum(self.report(host) for host in self.held if host not in self.silent):
+        while sum(self.report(host) for host in self.agent_attempts if host not in self.silent):
             lifecycle.schedule(self.cluster)
-        self.disk.commit(self.cluster)
+        self.store.commit(self.cluster)
 
     def report(self, host, *, hears=True):
-        """One exchange; whether the broker or the agent learned anything."""
-        worker, held = self.cluster.workers[host], self.held[host]
+        """Exchange one report for orders, and return whether either side learned anything.
+
+        With `hears` false, the orders are lost on their way to the agent.
+        """
+        worker, held = self.cluster.workers[host], self.agent_attempts[host]
         report = Report(**_sender(host), serial=0, attempts=list(held.values()))
-        found = self.disk.attempts_at(reconcile.unfamiliar(self.cluster, worker, report))
+        found = self.store.attempts_at(reconcile.unfamiliar(self.cluster, worker, report))
         reconcile.recall(self.cluster, worker, found)
-        if news := reconcile.has_news(worker, report):
+        changed = reconcile.has_news(worker, report)
+        if changed:
             reconcile.apply(self.cluster, worker, report)
         orders = reconcile.orders(self.cluster, worker, report, 1000)
         if hears:
             self._obey(worker, orders)
-        return bool(news or orders.start or orders.stop or orders.forget)
+        return bool(changed or orders.start or orders.stop or orders.forget)
 
     def restart(self):
-        """Jobs are new objects afterwards."""
-        self.disk.commit(self.cluster)
-        self.cluster = recover(self.disk.load(), [], self.now, self._nonces.__next__)
+        """Rebuild the cluster from the store, as a restart does. Jobs are new objects then."""
+        self.store.commit(self.cluster)
+        self.cluster = recover(self.store.load(), [], self.now, self._nonces.__next__)
         for host in self.cluster.workers.keys() - self.silent:
-            self.beat(host)
+            self.heartbeat(host)
 
     def forecast(self):
         forecast = self.cluster.scheduler.forecast(self.now, self.cluster.waiting.blocked)
@@ -165,14 +184,14 @@ class Deck:
     def outlook(self, job):
         return eta.outlook(self.cluster, job, self.forecast())
 
-    def why(self, job):
+    def wait_reason(self, job):
         return eta.wait_reason(self.cluster, job)
 
     def events(self, job=None):
-        return [e.event for e in self.disk.events if job is None or e.job_id == job.id]
+        return [e.event for e in self.store.events if job is None or e.job_id == job.id]
 
     def _obey(self, worker, orders):
-        held = self.held[worker.host]
+        held = self.agent_attempts[worker.host]
         self.assignments += orders.start
         for start in orders.start:
             held[start.key] = AttemptReport(key=start.key, claim=start.claim, started_ago_s=0)
@@ -184,37 +203,39 @@ class Deck:
             del held[key]
 
 
-class Disk:
-    """Knows only what a `Changes` named, as it was then, like a database."""
+class MemoryStore:
+    """Stands in for the database: it keeps copies of only what each `Changes` named."""
 
     def __init__(self):
-        self.specs, self.jobs, self.attempts, self.workers = {}, {}, {}, {}
+        self.specs = {}
+        self.jobs = {}
+        self.attempts = {}
+        self.workers = {}
         self.events = []
 
     def commit(self, cluster):
         changes = cluster.take_changes()
-        self.specs |= {spec.id: _frozen(spec) for spec in changes.specs}
-        self.jobs |= {n: _frozen(job) for n, job in (changes.new_jobs | changes.jobs).items()}
+        self.specs |= {spec.id: _copy_stored(spec) for spec in changes.specs}
+        self.jobs |= {n: _copy_stored(job) for n, job in (changes.new_jobs | changes.jobs).items()}
         self.attempts |= {
-            key: _frozen(a) for key, a in (changes.new_attempts | changes.attempts).items()
+            key: _copy_stored(a) for key, a in (changes.new_attempts | changes.attempts).items()
         }
-        for host, w in changes.workers.items():
-            self.workers[host] = w and (
-                *(w.host, w.agent_id, w.facts, w.reading, w.last_heartbeat),
-                *(w.drain_reason, w.drained_cards),
-            )
+        for host, worker in changes.workers.items():
+            self.workers[host] = _worker_row(worker) if worker else None
         self.events += changes.events
 
     def state_of(self, job_id):
         return self.jobs[job_id].state if job_id in self.jobs else None
 
     def attempts_at(self, keys):
-        return {key: _frozen(self.attempts[key]) for key in keys if key in self.attempts}
+        return {key: _copy_stored(self.attempts[key]) for key in keys if key in self.attempts}
 
     def load(self):
-        specs = {n: _frozen(spec) for n, spec in self.specs.items()}
-        jobs = {n: _frozen(job, spec=specs[job.spec.id]) for n, job in sorted(self.jobs.items())}
-        tries = [_frozen(a, job=jobs[a.job.id]) for a in self.attempts.values()]
+        specs = {n: _copy_stored(spec) for n, spec in self.specs.items()}
+        jobs = {
+            n: _copy_stored(job, spec=specs[job.spec.id]) for n, job in sorted(self.jobs.items())
+        }
+        attempts = [_copy_stored(a, job=jobs[a.job.id]) for a in self.attempts.values()]
         arrays = {j.id: Array(j.id, j.array_size) for j in jobs.values() if j.array_id == j.id}
         for job in jobs.values():
             if job.array_id:
@@ -224,8 +245,8 @@ class Disk:
             next_spec_id=len(specs) + 1,
             next_event_id=len(self.events) + 1,
             jobs=[job for job in jobs.values() if not job.state.is_final],
-            open_attempts=[a for a in tries if a.finished_at is None],
-            recent_attempts=sorted(filter(_ended_at, tries), key=_ended_at),
+            open_attempts=[a for a in attempts if a.finished_at is None],
+            recent_attempts=sorted(filter(_ended_at, attempts), key=_ended_at),
             recent_jobs=[job for job in jobs.values() if job.state.is_final],
             arrays=list(arrays.values()),
             workers=[Worker(*row) for row in self.workers.values() if row],
@@ -234,13 +255,26 @@ class Disk:
 
 
 def stored_fields(item):
+    """Return the fields of a spec, job, attempt or task that survive a restart."""
     return {f.name: getattr(item, f.name) for f in fields(item) if f.name not in _NOT_STORED}
 
 
-def _frozen(item, **links):
+def _copy_stored(item, **links):
     if hasattr(item, "task"):
-        links = {"task": _frozen(item.task)} | links
+        links = {"task": _copy_stored(item.task)} | links
     return type(item)(**stored_fields(item) | links)
+
+
+def _worker_row(worker):
+    return (
+        worker.host,
+        worker.agent_id,
+        worker.facts,
+        worker.reading,
+        worker.last_heartbeat,
+        worker.drain_reason,
+        worker.drained_cards,
+    )
 
 
 def _ended_at(attempt):

@@ -1,1 +1,21 @@
-"""The rules, with no I/O and no clock."""
+"""The broker's rules, as plain functions over an in-memory `Cluster`, with no I/O and no clock.
+
+Where to find what:
+
+    model, cluster   the data: jobs, attempts and workers, and the record of what has changed
+    presets, draft   a request with its project's and profile's settings, before it is accepted
+    preflight/       whether a request is valid, and what would happen to it
+    submission       accepting a request or an edit
+    arrays           the placeholders of an array's members
+    dependencies     which jobs wait for which, and what a parent's end means for them
+    admission        which queued jobs the scheduler may see; `timers` has the timeouts
+    scheduler/       which job starts where, given its `shape`; `estimator/` predicts run times
+    lifecycle        every state transition of a job and of its attempts
+    retries          whether a job runs again after an attempt
+    checkpoints      keeping a job on the host that has its files
+    reconcile        an agent's report and the orders that answer it, with each `assignment`
+    workers          a host's state and readings; `host_health` finds the broken hosts
+    actions          cancel, hold, release, preempt, signal, and edits of running jobs
+    eta              a job's wait reason and estimated times
+    recovery         rebuilding the cluster from the database
+"""

@@ -1,8 +1,11 @@
-"""What a user can do to jobs that exist.
+"""What a user can do to existing jobs: cancel, hold, release, preempt, signal and edit.
 
-What may be changed about a job that already has a host, and when it can take a signal.
+Each action has a check, which says in a sentence why it is not allowed. A bulk action skips the
+jobs that fail the check, and reports those sentences. An edit of a running job is checked here,
+since the job keeps its host; an edit of a queued job goes through the preflight like a new request.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,22 +16,99 @@ from gpudeck.units import format_duration
 from gpudeck_broker.core import lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.lifecycle import finish, set_held
 from gpudeck_broker.core.model import Attempt, Job, RunOutcome
 from gpudeck_broker.core.presets import Presets, shown_request
 
-EDITABLE_FIELDS = frozenset({"max_wall_s", "name", "priority_delta"})
+EDITABLE_WHILE_RUNNING = frozenset({"max_wall_s", "name", "priority_delta"})
+
+
+def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
+    """Return why an action does not apply to a job in its present state, or None if it does.
+
+    For an edit, `fields` are the names of the fields that it sets.
+    """
+    if job.state.is_final:
+        return f"Job {job.id} has already ended as {job.state}."
+    if action == "edit" and job.live and set(fields) - EDITABLE_WHILE_RUNNING - {"dry_run"}:
+        return f"Job {job.id} is {job.state}, so only its time limit, name and priority can change."
+    if action in ("hold", "release") and job.state is not State.QUEUED:
+        return f"Job {job.id} is {job.state}, and {action} is only for queued jobs."
+    if action == "signal" and job.state is not State.RUNNING:
+        return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
+    if action == "preempt" and not job.live:
+        return f"Job {job.id} is not running; hold or cancel it instead."
+    if action == "preempt" and not job.spec.request.preemptible:
+        return f"Job {job.id} was not submitted as preemptible; cancel it instead."
+    return None
+
+
+def act(cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str | None) -> None:
+    """Cancel, preempt, hold or release jobs for the user `by`.
+
+    The caller has checked that the action is allowed for each job. Repeating it changes nothing.
+    """
+    if action == "cancel":
+        _cancel(cluster, jobs, f"Cancelled by {by}: {reason}" if reason else f"Cancelled by {by}.")
+    elif action == "preempt":
+        for job in jobs:
+            if job.live and not job.live.stop:
+                lifecycle.preempt(cluster, job.live, cause=by, by=by)
+    else:
+        held = action == "hold"
+        lifecycle.set_held(cluster, [job for job in jobs if job.held != held], held, by=by)
+
+
+def orphans(cluster: Cluster) -> list[Job]:
+    """Return the jobs that were given up and may still run on their silent hosts."""
+    attempts = cluster.attempts.values()
+    return [attempt.job for attempt in attempts if attempt.given_up and not attempt.stop]
+
+
+def stop_orphan(cluster: Cluster, job_id: int) -> None:
+    """Have an orphaned job's process stopped when its host returns. Its state stays as it is."""
+    for attempt in cluster.attempts.values():
+        if attempt.job.id == job_id and not attempt.stop:
+            attempt.stop = "cancelled"
+            cluster.mark_attempt_changed(attempt)
+
+
+def _cancel(cluster: Cluster, jobs: Sequence[Job], detail: str) -> None:
+    """End queued jobs at once. A job that an agent may have started ends when it has stopped."""
+    attempts = [job.live for job in jobs if job.live and not job.cancel_wish]
+    queued = [job for job in jobs if not job.live]
+    lifecycle.finish_jobs(cluster, queued, RunOutcome(State.CANCELLED, Ending.CANCELLED, detail))
+    for attempt in attempts:
+        attempt.job.cancel_wish = detail
+        if attempt.offered:
+            lifecycle.order_stop(cluster, attempt, "cancelled", detail=detail)
+        else:
+            lifecycle.revoke_attempt(cluster, attempt)
+
+
+# Signals and edits for running jobs
+
+
+def signal_obstacle(cluster: Cluster, attempt: Attempt) -> str | None:
+    """Return why a running attempt cannot be sent a signal now, or None if it can."""
+    worker = cluster.workers[attempt.task.host]
+    if worker.state != "online":
+        return f"{worker.host} is {worker.state}; try again when its agent is back."
+    if "signal" not in attempt.accepts:
+        why = _why_order_is_not_accepted(cluster, attempt)
+        return f"Job {attempt.job.id} cannot be sent a signal: {why}."
+    return None
 
 
 def draft_edit(
     presets: Presets, jobs: Sequence[Job], asked: JobRequest, fields: Collection[str]
 ) -> Draft:
-    """Lay `fields` of `asked` over the spec that the running jobs share.
+    """Draft an edit of running jobs, by setting `fields` of `asked` on the spec that they share.
 
     Every other setting stays as it was resolved at submit, because the jobs hold those resources.
     """
-    spec, resolved = jobs[0].spec, presets.resolve(asked)
-    changed = EDITABLE_FIELDS.intersection(fields)
+    spec = jobs[0].spec
+    resolved = presets.resolve(asked)
+    changed = EDITABLE_WHILE_RUNNING.intersection(fields)
     values = {name: getattr(resolved.request, name) for name in changed}
     edited = replace(
         spec,
@@ -37,28 +117,31 @@ def draft_edit(
         priority=resolved.priority if "priority_delta" in changed else spec.priority,
     )
     indices = [job.array_index for job in jobs]
-    return Draft(edited, indices, len(jobs) > 1, edit_of=jobs[0], revises=spec, edits_running=True)
+    return Draft(
+        edited, indices, is_array=len(jobs) > 1, edit_of=jobs[0], revises=spec, edits_running=True
+    )
 
 
 def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
-    """Refuse a new time limit that cannot take effect, or that has already passed."""
+    """Refuse a running job's new time limit if it cannot take effect, or has already passed."""
     limit_s = draft.spec.request.max_wall_s
     for job in jobs:
         # An attempt that no agent has been told of gets the new limit with its assignment.
         if not job.live or not job.live.offered or limit_s == job.spec.request.max_wall_s:
             continue
-        if obstacle := _time_limit_obstacle(cluster, job.live, limit_s):
-            draft.refuse("max_wall_s", obstacle)
+        why_not = _why_time_limit_cannot_change(cluster, job.live, limit_s)
+        if why_not:
+            draft.refuse("max_wall_s", why_not)
             return
-        if cluster.workers[job.live.task.host].state != "online":
-            host = job.live.task.host
+        host = job.live.task.host
+        if cluster.workers[host].state != "online":
             text = f"{host} does not answer; the old limit holds until its agent is back."
             draft.warn("max_wall_s", text)
             return
 
 
 def dry_run_answer(draft: Draft) -> Preflight:
-    """Describe an edit of a running job, which stays where it is."""
+    """Return the dry run of an edit of a running job, which stays where it is."""
     job = draft.edit_of
     assert job and job.worker
     return Preflight(
@@ -76,23 +159,15 @@ def dry_run_answer(draft: Draft) -> Preflight:
     )
 
 
-def signal_obstacle(cluster: Cluster, attempt: Attempt) -> str | None:
-    """Return why a running attempt cannot be sent a signal now, or None if it can."""
-    job = attempt.job
-    if (state := cluster.workers[attempt.task.host].state) != "online":
-        return f"{attempt.task.host} is {state}; try again when its agent is back."
-    if "signal" not in attempt.accepts:
-        return f"Job {job.id} cannot be sent a signal: {_why_not_accepted(cluster, attempt)}."
-    return None
-
-
-def _time_limit_obstacle(cluster: Cluster, attempt: Attempt, limit_s: float | None) -> str | None:
+def _why_time_limit_cannot_change(
+    cluster: Cluster, attempt: Attempt, limit_s: float | None
+) -> str | None:
     job = attempt.job
     ran_s = cluster.now - attempt.started_at if attempt.started_at else 0
-    if attempt.stop or ran_s >= (job.spec.request.max_wall_s or float("inf")):
+    if attempt.stop or ran_s >= (job.spec.request.max_wall_s or math.inf):
         return f"Job {job.id} is already stopping; after its end, rerun it with --resume."
     if "time_limit" not in attempt.accepts:
-        why = _why_not_accepted(cluster, attempt)
+        why = _why_order_is_not_accepted(cluster, attempt)
         return f"The time limit of job {job.id} cannot be changed: {why}."
     if limit_s is not None and limit_s <= ran_s:
         return (
@@ -102,68 +177,15 @@ def _time_limit_obstacle(cluster: Cluster, attempt: Attempt, limit_s: float | No
     return None
 
 
-def _why_not_accepted(cluster: Cluster, attempt: Attempt) -> str:
+def _why_order_is_not_accepted(cluster: Cluster, attempt: Attempt) -> str:
+    """Return the likeliest reason why an order is missing from `attempt.accepts`, as a clause."""
+    worker = cluster.workers[attempt.task.host]
     if attempt.job.spec.adopt_pid:
         return "it was adopted, so gpudeck did not start it"
-    if cluster.workers[attempt.task.host].facts.partition:
+    if worker.facts.partition:
         return "it runs in Slurm"
     if attempt.started_at is None:
         return "it is just starting, so try again in a moment"
-    if cluster.workers[attempt.task.host].state != "online":
-        return f"{attempt.task.host} does not answer"
-    return f"it was started by an earlier version of the agent on {attempt.task.host}"
-
-
-def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
-    """Why the action does not apply to the job as it is. `fields` are those that an edit sets."""
-    if job.state.is_final:
-        return f"Job {job.id} has already ended as {job.state}."
-    if action == "edit" and job.live and set(fields) - EDITABLE_FIELDS - {"dry_run"}:
-        return f"Job {job.id} is {job.state}, so only its time limit, name and priority can change."
-    if action in ("hold", "release") and job.state is not State.QUEUED:
-        return f"Job {job.id} is {job.state}, and {action} is only for queued jobs."
-    if action == "signal" and job.state is not State.RUNNING:
-        return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
-    if action == "preempt" and not job.live:
-        return f"Job {job.id} is not running; hold or cancel it instead."
-    if action == "preempt" and not job.spec.request.preemptible:
-        return f"Job {job.id} was not submitted as preemptible; cancel it instead."
-    return None
-
-
-def act(cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str | None) -> None:
-    """None of the jobs has an `obstacle`. Doing a thing twice changes nothing."""
-    if action == "cancel":
-        _cancel(cluster, jobs, f"Cancelled by {by}" + (f": {reason}" if reason else "."))
-    elif action == "preempt":
-        for job in jobs:
-            if job.live and not job.live.stop:
-                lifecycle.order_stop(cluster, job.live, "preempted", by=by)
-    else:
-        held = action == "hold"
-        set_held(cluster, [job for job in jobs if job.held != held], held, by=by)
-
-
-def orphans(cluster: Cluster) -> list[Job]:
-    """The jobs that were given up and may still run on their silent hosts."""
-    return [a.job for a in cluster.attempts.values() if a.given_up and not a.stop]
-
-
-def stop_orphan(cluster: Cluster, job_id: int) -> None:
-    """It is stopped when its host returns."""
-    for attempt in cluster.attempts.values():
-        if attempt.job.id == job_id and not attempt.stop:
-            attempt.stop = "cancelled"
-            cluster.touch_attempt(attempt)
-
-
-def _cancel(cluster: Cluster, jobs: Sequence[Job], detail: str) -> None:
-    live = [job.live for job in jobs if job.live and not job.cancel_wish]
-    queued = [job for job in jobs if not job.live]
-    finish(cluster, queued, RunOutcome(State.CANCELLED, Ending.CANCELLED, detail))
-    for attempt in live:
-        attempt.job.cancel_wish = detail
-        if attempt.offered:
-            lifecycle.order_stop(cluster, attempt, "cancelled", detail=detail)
-        else:
-            lifecycle.take_back(cluster, attempt)
+    if worker.state != "online":
+        return f"{worker.host} does not answer"
+    return f"it was started by an earlier version of the agent on {worker.host}"

@@ -1,13 +1,11 @@
-"""Tracks the files that a job's attempts leave on a host, so that the next attempt finds them.
+"""Keeps a job on the host where its earlier attempts left their files.
 
-A job with a checkpoint, or with files in its private folder, waits for the host that has them.
-It goes elsewhere only through `leave_behind`, which tells the user what was left and where.
+A job's checkpoint folder and private folder lie on the host where it ran, so a job with files in
+either waits for that host. It goes elsewhere only through `leave_behind`, which tells the user
+what was left and where.
 
-The rules for a job that continues from files left on one host.
-
-A checkpoint folder and a private folder lie on the host where the job ran, so the job that needs
-them must run there. `rerun --resume` gives the old job's folders to the new job instead of copying
-them: checkpoints are large, and trainers store absolute paths in them.
+`rerun --resume` gives the old job's folders to the new job instead of copying them: checkpoints
+are large, and trainers store absolute paths in them.
 """
 
 from collections.abc import Sequence
@@ -15,15 +13,20 @@ from dataclasses import replace
 
 from gpudeck.models.agent import End, ProbeResult
 from gpudeck.models.state import State
-from gpudeck_broker.core import dependencies
+from gpudeck_broker.core import admission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.host_health import failed_at_once
+from gpudeck_broker.core.host_health import failed_fast
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Attempt, Job
 
+_MOVED_BY_EDIT = "as an edit moves the job to {}"
 
-def record(cluster: Cluster, attempt: Attempt, end: End) -> None:
+
+# From one attempt to the next
+
+
+def record_files(cluster: Cluster, attempt: Attempt, end: End) -> None:
     """Note on the job what a closed attempt left on its host.
 
     An end that reports no files changes nothing, since the agent may have been unable to look.
@@ -37,7 +40,7 @@ def record(cluster: Cluster, attempt: Attempt, end: End) -> None:
     job, before = attempt.job, attempt.job.adjustments
     from_crashes = (
         not end.checkpointed
-        and failed_at_once(attempt)
+        and failed_fast(attempt)
         and (before.resume_on is None or before.from_crashes)
     )
     drained = cluster.workers[attempt.task.host].drain_reason is not None
@@ -49,7 +52,7 @@ def record(cluster: Cluster, attempt: Attempt, end: End) -> None:
         from_crashes=from_crashes,
         may_move=from_crashes and (before.from_crashes or drained),
     )
-    cluster.touch(job)
+    cluster.mark_job_changed(job)
 
 
 def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
@@ -57,7 +60,7 @@ def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
 
     `why` is a clause about the host. The job must not be in the scheduler's queue.
     """
-    _warn(cluster, job, left_behind_warning(job, why))
+    _set_warning(cluster, job, _left_behind_warning(job, why))
     job.adjustments = replace(
         job.adjustments,
         resume_on=None,
@@ -69,61 +72,64 @@ def leave_behind(cluster: Cluster, job: Job, why: str) -> None:
     )
 
 
-def left_behind_warning(job: Job, why: str) -> str:
-    """Word the warning for a job that goes on without its files."""
-    saved = job.adjustments
-    if saved.files_only:
-        what = f"The files in its private folder ({_folder(job, 'work')}) stay"
-    else:
-        what = f"Its checkpoint ({saved.checkpoint_dir or _folder(job, 'checkpoints')}) stays"
-    left = f"{what} behind on {saved.resume_on}, {why}"
-    return f"{left}; on another host the job starts afresh."
-
-
 def warn_of_unknown_files(cluster: Cluster, attempt: Attempt) -> None:
     """Tell the user that a lost attempt may have saved files that the next one will not find."""
     job = attempt.job
     folders = f"{job_key(job)}, under the agent's checkpoints and work folders"
     lost = f"Anything that attempt {attempt.number} saved is on {attempt.task.host} ({folders})"
-    _warn(cluster, job, f"{lost}; on another host the job starts afresh.")
+    _set_warning(cluster, job, f"{lost}; on another host the job starts afresh.")
 
 
-def release_all(cluster: Cluster, host: str) -> None:
+def release_waiting_jobs(cluster: Cluster, host: str) -> None:
     """Stop the queued jobs from waiting for their files on a host that was given up."""
-    jobs = [job for job in _queued_for(cluster, host) if job.spec.request.host_pin != host]
-    dependencies.withdraw(cluster, jobs)
+    jobs = [
+        job for job in _queued_with_files_on(cluster, host) if job.spec.request.host_pin != host
+    ]
+    admission.withdraw(cluster, jobs)
     for job in jobs:
         leave_behind(cluster, job, "which was given up")
-    dependencies.admit(cluster, jobs)
+    admission.admit(cluster, jobs)
 
 
-def release_crashed(cluster: Cluster, host: str) -> None:
+def release_crashed_jobs(cluster: Cluster, host: str) -> None:
     """Let the queued jobs that only ever crashed on a broken host run on another."""
-    jobs = [job for job in _queued_for(cluster, host) if job.adjustments.from_crashes]
-    dependencies.withdraw(cluster, jobs)
+    jobs = [job for job in _queued_with_files_on(cluster, host) if job.adjustments.from_crashes]
+    admission.withdraw(cluster, jobs)
     for job in jobs:
         job.adjustments = replace(job.adjustments, may_move=True)
-        cluster.touch(job)
-    dependencies.admit(cluster, jobs)
+        cluster.mark_job_changed(job)
+    admission.admit(cluster, jobs)
 
 
-def _queued_for(cluster: Cluster, host: str) -> list[Job]:
+def _queued_with_files_on(cluster: Cluster, host: str) -> list[Job]:
     jobs = cluster.jobs.values()
     return [job for job in jobs if job.adjustments.resume_on == host and job.state is State.QUEUED]
 
 
-def _folder(job: Job, parent: str) -> str:
+def _left_behind_warning(job: Job, why: str) -> str:
+    """Word the warning for a job that goes on without its files."""
+    adjustments = job.adjustments
+    if adjustments.files_only:
+        what = f"The files in its private folder ({_describe_folder(job, 'work')}) stay"
+    else:
+        folder = adjustments.checkpoint_dir or _describe_folder(job, "checkpoints")
+        what = f"Its checkpoint ({folder}) stays"
+    left = f"{what} behind on {adjustments.resume_on}, {why}"
+    return f"{left}; on another host the job starts afresh."
+
+
+def _describe_folder(job: Job, parent: str) -> str:
     return f"{parent}/{job_key(job)} in the agent's folder"
 
 
-def _warn(cluster: Cluster, job: Job, text: str) -> None:
-    """The event keeps the warning on record after a later one has replaced it on the job."""
+def _set_warning(cluster: Cluster, job: Job, text: str) -> None:
+    """Put a warning on a job, and in an event that keeps it after a later one has replaced it."""
     job.warning = text
-    cluster.touch(job)
+    cluster.mark_job_changed(job)
     cluster.emit("job_warning", job, warning=text)
 
 
-_MOVED = "as an edit moves the job to {}"
+# From an ended job to its `rerun --resume`
 
 
 def host_of_files(job: Job) -> str | None:
@@ -150,6 +156,29 @@ def plan_resume(draft: Draft, jobs: Sequence[Job], found: ProbeResult | None) ->
         draft.resumes = jobs
 
 
+def check_resume(cluster: Cluster, draft: Draft) -> None:
+    """Refuse a resume whose folders are in use, or whose host cannot run the new job."""
+    by_folder = {job_key(job): job for job in cluster.jobs.values() if job.adjustments.resumed_key}
+    by_folder |= {job_key(attempt.job): attempt.job for attempt in cluster.attempts.values()}
+    for old in draft.resumes:
+        occupant = cluster.jobs.get(old.id) or by_folder.get(job_key(old))
+        if occupant and occupant.id == old.id:
+            text = f"Job {old.id} may still write to its folders; cancel it or wait for its end."
+            draft.refuse("resume", text)
+            return
+        if occupant:
+            text = f"Job {occupant.id} already continues in the folders of job {old.id}."
+            draft.refuse("resume", f"{text} Cancel it or wait for its end.")
+            return
+    one_job_per_host = {host_of_files(job): job for job in draft.resumes}
+    for host, old in one_job_per_host.items():
+        if host and not _could_run_on(cluster, draft, host):
+            text = f"The files of job {old.id} are on {host}, which cannot run this request."
+            fix = "Change the request, or rerun it without --resume."
+            draft.refuse("resume", f"{text} {fix}")
+            return
+
+
 def resumed_adjustments(old: Job) -> Adjustments:
     """Return what a new job needs to know to continue in the old job's folders."""
     host = host_of_files(old)
@@ -164,37 +193,21 @@ def resumed_adjustments(old: Job) -> Adjustments:
     )
 
 
-def check_resume(cluster: Cluster, draft: Draft) -> None:
-    """Refuse a resume whose folders are in use, or whose host cannot run the new job."""
-    users = {job_key(job): job for job in cluster.jobs.values() if job.adjustments.resumed_key}
-    users |= {job_key(attempt.job): attempt.job for attempt in cluster.attempts.values()}
-    for old in draft.resumes:
-        user = cluster.jobs.get(old.id) or users.get(job_key(old))
-        if user and user.id == old.id:
-            text = f"Job {old.id} may still write to its folders; cancel it or wait for its end."
-            draft.refuse("resume", text)
-            return
-        if user:
-            text = f"Job {user.id} already continues in the folders of job {old.id}."
-            draft.refuse("resume", f"{text} Cancel it or wait for its end.")
-            return
-    for host, old in {host_of_files(job): job for job in draft.resumes}.items():
-        if host and not _could_run_on(cluster, draft, host):
-            text = f"The files of job {old.id} are on {host}, which cannot run this request."
-            fix = "Change the request, or rerun it without --resume."
-            draft.refuse("resume", f"{text} {fix}")
-            return
+# Edits of a queued job that has files
 
 
 def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
     """Warn of an edit that leaves a checkpoint behind, and refuse one that strands its job."""
     host_pin = draft.spec.request.host_pin
-    for host, job in {job.adjustments.resume_on: job for job in jobs}.items():
-        if host and _moves_away(host_pin, host):
+    one_job_per_host = {job.adjustments.resume_on: job for job in jobs}
+    for host, job in one_job_per_host.items():
+        if not host:
+            continue
+        if _is_pinned_elsewhere(host_pin, host):
             if host_pin not in cluster.workers and not draft.spec.request.force:
                 return  # the preflight refuses an unknown host
-            draft.warn("host_pin", left_behind_warning(job, _MOVED.format(host_pin)))
-        elif host and job.adjustments.required_host and not _could_run_on(cluster, draft, host):
+            draft.warn("host_pin", _left_behind_warning(job, _MOVED_BY_EDIT.format(host_pin)))
+        elif job.adjustments.required_host and not _could_run_on(cluster, draft, host):
             text = f"Job {job.id} resumes from its files on {host}, which cannot run this request."
             draft.refuse(None, f"{text} Ask for less, or name another host to start afresh there.")
 
@@ -202,17 +215,17 @@ def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
 def follow_new_host(cluster: Cluster, job: Job) -> None:
     """Untie an edited job from the host with its files, if the edit named another host."""
     host, host_pin = job.adjustments.resume_on, job.spec.request.host_pin
-    if host and _moves_away(host_pin, host):
-        leave_behind(cluster, job, _MOVED.format(host_pin))
+    if host and _is_pinned_elsewhere(host_pin, host):
+        leave_behind(cluster, job, _MOVED_BY_EDIT.format(host_pin))
 
 
-def _moves_away(host_pin: str, host: str) -> bool:
+def _is_pinned_elsewhere(host_pin: str, host: str) -> bool:
     return host_pin not in ("any", host)
 
 
 def _could_run_on(cluster: Cluster, draft: Draft, host: str) -> bool:
     request = draft.spec.request
-    if _moves_away(request.host_pin, host):
+    if _is_pinned_elsewhere(request.host_pin, host):
         return False
     shape = replace(draft.shape(), host=host)
     return request.force or bool(cluster.scheduler.could_run(shape, request.max_wall_s))

@@ -1,17 +1,18 @@
-"""Everything that the broker holds in memory, and the record of what has changed in it.
+"""The broker's whole in-memory state, and what passes between it and the database.
 
-What passes between memory and the database.
-
-The indexes of queued jobs that wait for something other than room.
+The rules change a `Cluster` in place, and mark each object that they change. The service then
+takes the `Changes` and commits them in one transaction. After a restart or a failed commit,
+`recovery` builds a new cluster from a `StoredState`, so a change that was not marked is lost.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from gpudeck.models.state import Ending, State
+from gpudeck_broker.core.dependencies import DependencyIndex
 from gpudeck_broker.core.estimator import Estimator
 from gpudeck_broker.core.host_health import HostHealth
 from gpudeck_broker.core.model import (
@@ -27,23 +28,37 @@ from gpudeck_broker.core.model import (
 )
 from gpudeck_broker.core.scheduler import Policy, Scheduler
 
+# How much of the past stays in memory. The database has the rest.
+RECENT_JOBS = 500
+RECENT_ATTEMPTS = 5000
+IDEMPOTENCY_RECORDS = 200_000
+
+# Above this, one event stands for all the jobs of a change.
+EVENTS_PER_CHANGE = 1000
+
 
 @dataclass
 class Changes:
-    """One transaction. While it is being committed, only readings change in what it names."""
+    """Everything that the next transaction must write.
+
+    The objects are the cluster's own, not copies. While they are being committed, nothing in them
+    changes but readings.
+    """
 
     specs: list[Spec] = field(default_factory=list)
     new_jobs: dict[int, Job] = field(default_factory=dict)
     jobs: dict[int, Job] = field(default_factory=dict)
-    """Changed jobs that are not in `new_jobs`."""
+    """The changed jobs that are not in `new_jobs`."""
     new_attempts: dict[str, Attempt] = field(default_factory=dict)
     attempts: dict[str, Attempt] = field(default_factory=dict)
+    """The changed attempts that are not in `new_attempts`."""
     workers: dict[str, Worker | None] = field(default_factory=dict)
-    """None deletes."""
+    """The changed workers by host. None deletes the worker."""
     tokens: dict[str, Token | None] = field(default_factory=dict)
+    """The changed tokens. None deletes the token."""
     receipts: list[Receipt] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    """Already numbered."""
+    """The new events, which already have their ids."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -51,85 +66,58 @@ class Changes:
 
 @dataclass
 class StoredState:
-    """What a broker starts from. A job or spec that appears twice is the same object."""
+    """What a starting broker loads from the database. A job or spec is one object throughout."""
 
     next_job_id: int = 1
     next_spec_id: int = 1
     next_event_id: int = 1
     jobs: list[Job] = field(default_factory=list)
-    """Every live job, by id."""
+    """Every live job, in order of id."""
     open_attempts: list[Attempt] = field(default_factory=list)
-    """Those with no `finished_at`, given up or not."""
+    """The attempts with no `finished_at`, given up or not."""
     recent_attempts: list[Attempt] = field(default_factory=list)
-    """The last 5,000 to end, oldest first, for estimates and fair share."""
+    """The last `RECENT_ATTEMPTS` to end, oldest first, for estimates and fair share."""
     recent_jobs: list[Job] = field(default_factory=list)
-    """The last 500 to end, oldest first."""
+    """The last `RECENT_JOBS` to end, oldest first."""
     arrays: list[Array] = field(default_factory=list)
-    """Those of `jobs` and `recent_jobs`."""
+    """The arrays of `jobs` and `recent_jobs`."""
     workers: list[Worker] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     state_counts: Counter[State] = field(default_factory=Counter)
-    """Of every job that has not been pruned, live or ended."""
-
-
-Parent = tuple[str, int]
-"""("job", 7) or ("array", 42)."""
-
-
-@dataclass(eq=False)
-class Gate:
-    """The unfinished parents that the jobs of one spec share."""
-
-    spec_id: int
-    any_exit: bool
-    parents: set[int]
-    arrays: set[int]
-    jobs: dict[int, Job] = field(default_factory=dict)
-
-    def awaited(self) -> list[Parent]:
-        return [("job", n) for n in self.parents] + [("array", n) for n in self.arrays]
+    """The number of jobs in each state, live or ended, that have not been pruned."""
 
 
 @dataclass
-class Waiting:
+class WaitingJobs:
+    """Indexes of the queued jobs that wait for something other than free resources.
+
+    `admission` keeps them up to date. None is stored.
+    """
+
+    dependencies: DependencyIndex
     blocked: dict[int, Blocked] = field(default_factory=dict)
-    gates: dict[int, Gate] = field(default_factory=dict)
-    gates_on: dict[Parent, dict[int, Gate]] = field(default_factory=dict)
+    """By job id, the jobs that wait for a parent or for a time."""
     alarms: list[tuple[float, int]] = field(default_factory=list)
-    """A heap of times at which to look at a job again. An entry may be out of date."""
+    """A heap of (time, job id): when to look at a job again. An entry may be out of date."""
     spillable: dict[int, Job] = field(default_factory=dict)
+    """By job id, the jobs that may go to Slurm once they have waited long enough."""
     retrying: dict[int, dict[int, Job]] = field(default_factory=dict)
     """For each array with `max_failures`, the members that have failed and wait for a retry."""
 
     def waiting_for(self, parent: Job) -> dict[int, Job]:
-        """By id, the jobs that wait for it or for its array."""
-        keys = ("job", parent.id), ("array", parent.array_id or 0)
-        gates = (gate for key in keys for gate in self.gates_on.get(key, {}).values())
-        return {job_id: job for gate in gates for job_id, job in gate.jobs.items()}
-
-    def add_gate(self, gate: Gate) -> None:
-        self.gates[gate.spec_id] = gate
-        for key in gate.awaited():
-            self.gates_on.setdefault(key, {})[gate.spec_id] = gate
-
-    def drop_gate(self, gate: Gate) -> None:
-        self.gates.pop(gate.spec_id, None)
-        for key in gate.awaited():
-            if gates := self.gates_on.get(key):
-                gates.pop(gate.spec_id, None)
-                if not gates:
-                    del self.gates_on[key]
-
-
-RECENT_JOBS = 500
-RECENT_ATTEMPTS = 5000
-RECEIPTS = 200_000
+        """Return, by id, the queued jobs that wait for `parent` or for its array."""
+        return self.dependencies.children_of(parent)
 
 
 class Cluster:
-    """Data only. The rules that change it are the functions in the modules beside this one."""
+    """All the live jobs, open attempts and workers, with the changes that await a commit.
+
+    This class holds data only. The rules that change it are the functions in the modules beside
+    this one.
+    """
 
     def __init__(self, stored: StoredState, now: float, nonce: Callable[[], str]) -> None:
+        # The core has no clock and no randomness of its own: the service supplies both.
         self.now = now
         self.nonce = nonce
         self.next_job_id = stored.next_job_id
@@ -137,18 +125,24 @@ class Cluster:
         self.next_event_id = stored.next_event_id
 
         self.jobs = {job.id: job for job in stored.jobs}
+        """The live jobs by id. A job that ends moves to `recent`."""
         self.recent = {job.id: job for job in stored.recent_jobs}
         self.arrays: dict[int, Array] = {array.id: array for array in stored.arrays}
         self.state_counts: Counter[State] = Counter(stored.state_counts)
         self.attempts = {attempt.key: attempt for attempt in stored.open_attempts}
+        """The open attempts by key."""
         # The attempts of a deleted worker may still run, and are reopened if it returns.
         ended = (a for a in stored.recent_attempts if a.reason != Ending.WORKER_GIVEN_UP)
         self.closed_keys = dict.fromkeys(attempt.key for attempt in ended)
+        """The keys of recently closed attempts, as an ordered set. Agents may forget these."""
+        self.preempted_by: dict[str, str] = {}
+        """By attempt key, the job or user for which the attempt is being preempted. Not stored."""
         self.workers: dict[str, Worker] = {}
         self.tokens = {token.digest: token for token in stored.tokens}
         self.receipts: dict[tuple[str, str], Receipt] = {}
+        """The results of submits, by owner and Idempotency-Key."""
 
-        self.waiting = Waiting()
+        self.waiting = WaitingJobs(DependencyIndex(self.jobs, self.arrays))
         self.host_health = HostHealth()
         self.estimator = Estimator()
         self.scheduler = Scheduler(self.workers, self.estimator, Policy())
@@ -156,47 +150,69 @@ class Cluster:
         self.changes = Changes()
 
     def find(self, job_id: int) -> Job | None:
+        """Return a live or recently ended job. An older one is only in the database."""
         return self.jobs.get(job_id) or self.recent.get(job_id)
 
     def live_members(self, array: Array) -> list[Job]:
+        """Return the members of an array that have not ended."""
         ids = range(array.id, array.id + array.size)
         return [job for job in map(self.jobs.get, ids) if job]
 
-    def touch(self, job: Job) -> None:
+    def mark_job_changed(self, job: Job) -> None:
+        """Have the next commit write the job's row."""
         if job.id not in self.changes.new_jobs:
             self.changes.jobs[job.id] = job
 
-    def touch_attempt(self, attempt: Attempt) -> None:
+    def mark_attempt_changed(self, attempt: Attempt) -> None:
+        """Have the next commit write the attempt's row."""
         if attempt.key not in self.changes.new_attempts:
             self.changes.attempts[attempt.key] = attempt
 
-    def touch_worker(self, worker: Worker) -> None:
+    def mark_worker_changed(self, worker: Worker) -> None:
+        """Have the next commit write the worker's row, and the scheduler recount its capacity."""
         self.changes.workers[worker.host] = worker
         self.scheduler.worker_changed(worker.host)
 
     def emit(
         self, event: str, job: Job | None = None, *, source: str = "broker", **payload: Any
     ) -> None:
-        job_id, project = (job.id, job.spec.request.project) if job else (None, None)
+        """Add an event to the log. It is committed with the change that it describes."""
+        job_id = job.id if job else None
+        project = job.spec.request.project if job else None
         self.changes.events.append(
             Event(self.now, event, source, job_id, project, payload, self.next_event_id)
         )
         self.next_event_id += 1
 
+    def emit_for_jobs(self, event: str, jobs: Sequence[Job], **payload: Any) -> None:
+        """Add an event for each job or, for a very large change, one event that counts them."""
+        if len(jobs) > EVENTS_PER_CHANGE:
+            self.emit(event, jobs[0], count=len(jobs), last_job_id=jobs[-1].id, **payload)
+        else:
+            for job in jobs:
+                self.emit(event, job, **payload)
+
     def take_changes(self) -> Changes:
-        changes, self.changes = self.changes, Changes()
+        """Return the changes to commit, and start collecting the next transaction's."""
+        changes = self.changes
+        self.changes = Changes()
         return changes
 
     def forget_old(self) -> None:
-        """Call this only when all is committed: what leaves memory must be in the database."""
+        """Drop the oldest ended jobs, attempt keys and idempotency records from memory.
+
+        Call this only when all is committed: what leaves memory must be in the database.
+        """
         if len(self.recent) > 2 * RECENT_JOBS:
             _keep_last(self.recent, RECENT_JOBS)
-            shown = {job.array_id for job in self.recent.values()}
-            self.arrays = {k: a for k, a in self.arrays.items() if k in shown or a.is_live}
+            still_shown = {job.array_id for job in self.recent.values()}
+            for array in list(self.arrays.values()):
+                if array.id not in still_shown and not array.is_live:
+                    del self.arrays[array.id]
         if len(self.closed_keys) > 2 * RECENT_ATTEMPTS:
             _keep_last(self.closed_keys, RECENT_ATTEMPTS)
-        if len(self.receipts) > 1.1 * RECEIPTS:
-            _keep_last(self.receipts, RECEIPTS)
+        if len(self.receipts) > 1.1 * IDEMPOTENCY_RECORDS:
+            _keep_last(self.receipts, IDEMPOTENCY_RECORDS)
 
 
 def _keep_last(items: dict[Any, Any], count: int) -> None:

@@ -1,203 +1,225 @@
-"""Which queued jobs the scheduler may see: those that are not held and wait for nothing else.
+"""Dependencies between jobs: which jobs wait for which, and what a parent's end means for them.
 
-What is known of the jobs and arrays that a new request depends on.
+A request's `depends_on` names its parents, which are jobs or whole arrays. The rules are:
+
+- A job may be scheduled once all its parents have completed. An array has completed when all its
+  members have.
+- A parent that ends in any other way cancels its children at once, and they cancel theirs. One
+  such member of an array is enough. With `depends_on_any_exit`, any end counts as completion.
+- A retry or a requeue is not an end, so the children go on waiting.
+- Parents are always older than their children, so there can be no cycle. The preflight sees to it.
+
+`Parents` and `failure_from_parents` judge a request when it is submitted or edited. From then on
+the `DependencyIndex` tracks the parents that are still live. This module only decides: `lifecycle`
+cancels or unblocks the children.
 """
 
-import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from gpudeck import limits
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.refs import parse_ref
-from gpudeck_broker.core.cluster import Cluster, Gate
-from gpudeck_broker.core.model import Array, Blocked, Job, RunOutcome, Spec
+from gpudeck_broker.core.model import Array, Job, RunOutcome, Spec
+
+ParentKey = tuple[Literal["job", "array"], int]
+"""One parent, such as ("job", 7) or ("array", 42)."""
 
 
-def parents_of(request: JobRequest) -> tuple[set[int], set[int]]:
-    """The ids of the jobs and of the arrays that it depends on."""
-    jobs: set[int] = set()
-    arrays: set[int] = set()
-    for ref in map(parse_ref, request.depends_on):
-        (arrays if ref.is_array else jobs).update(range(ref.first, ref.last + 1))
-    return jobs, arrays
+class ParentIds(NamedTuple):
+    """The ids of the jobs and of the arrays that a request depends on."""
 
-
-def admit(cluster: Cluster, jobs: Iterable[Job]) -> None:
-    """Files queued jobs where they belong. They must not be filed already."""
-    ready = []
-    spec, gate = None, None
-    for job in jobs:
-        if job.spec is not spec:
-            spec, gate = job.spec, _gate_of(cluster, job.spec)
-        if gate:
-            gate.jobs[job.id] = job
-        if job.adjustments.failed_on and not job.held:
-            _note_retry(cluster, job)
-        if not job.held and not _block(cluster, job, gate):
-            ready.append(job)
-            _watch(cluster, job)
-    cluster.scheduler.enqueue(ready)
-
-
-def withdraw(cluster: Cluster, jobs: Sequence[Job]) -> None:
-    """Undoes `admit`, before a job is changed or leaves the queue."""
-    cluster.scheduler.dequeue(jobs)
-    waiting = cluster.waiting
-    for job in jobs:
-        waiting.blocked.pop(job.id, None)
-        waiting.spillable.pop(job.id, None)
-        if job.array_id in waiting.retrying:
-            waiting.retrying[job.array_id].pop(job.id, None)
-            if not waiting.retrying[job.array_id]:
-                del waiting.retrying[job.array_id]
-        if gate := waiting.gates.get(job.spec.id):
-            gate.jobs.pop(job.id, None)
-            if not gate.jobs:
-                waiting.drop_gate(gate)
-
-
-def wake(cluster: Cluster, jobs: Sequence[Job]) -> None:
-    """Files jobs again once what they waited for has come. Their age starts now."""
-    withdraw(cluster, jobs)
-    for job in jobs:
-        job.ready_at = cluster.now
-        cluster.touch(job)
-    admit(cluster, jobs)
-
-
-def ring_alarms(cluster: Cluster) -> list[Job]:
-    """Wakes the jobs whose time has come, and returns those that have waited too long."""
-    waiting, due = cluster.waiting, {}
-    while waiting.alarms and waiting.alarms[0][0] <= cluster.now:
-        job = cluster.jobs.get(heapq.heappop(waiting.alarms)[1])
-        if job and job.state is State.QUEUED and not job.held:
-            due[job.id] = job
-    blocked = [waiting.blocked[job_id] for job_id in due if job_id in waiting.blocked]
-    wake(cluster, [b.job for b in blocked if b.until is not None and b.until <= cluster.now])
-    ready = (job for job in due.values() if job.id not in waiting.blocked)
-    return [job for job in ready if (limit := _deadline(job)) and limit <= cluster.now]
-
-
-def paused_arrays(cluster: Cluster) -> dict[int, int]:
-    """Return the arrays that must start no untried member, each with its number of failures.
-
-    A member that waits for a retry has not failed for good, so it cannot put the rest on hold.
-    But it counts towards `max_failures` until its retry starts. Otherwise every member of a broken
-    array would have its first run before any had its last.
-    """
-    paused = {}
-    for array_id, members in cluster.waiting.retrying.items():
-        most = next(iter(members.values())).spec.request.max_failures
-        failed = cluster.arrays[array_id].states[State.FAILED]
-        # Each release of the hold allows as many failures again.
-        if most and failed % most + len(members) >= most:
-            paused[array_id] = failed + len(members)
-    return paused
-
-
-def earliest_start(job: Job) -> float | None:
-    not_before = job.spec.request.not_before
-    if not_before is None:
-        return job.retry_at
-    return max(not_before.timestamp(), job.retry_at or 0)
-
-
-def _gate_of(cluster: Cluster, spec: Spec) -> Gate | None:
-    # A parent that ended badly has already cancelled its dependants, so only live ones matter.
-    if not spec.request.depends_on or spec.id in cluster.waiting.gates:
-        return cluster.waiting.gates.get(spec.id)
-    parents, arrays = live_parents(cluster, spec.request)
-    if not parents and not arrays:
-        return None
-    gate = Gate(spec.id, spec.request.depends_on_any_exit, parents, arrays)
-    cluster.waiting.add_gate(gate)
-    return gate
-
-
-def live_parents(cluster: Cluster, request: JobRequest) -> tuple[set[int], set[int]]:
-    parents, arrays = parents_of(request)
-    return (
-        {n for n in parents if n in cluster.jobs},
-        {n for n in arrays if n in cluster.arrays and cluster.arrays[n].is_live},
-    )
-
-
-def _block(cluster: Cluster, job: Job, gate: Gate | None) -> bool:
-    until = earliest_start(job)
-    if until is not None and until > cluster.now:
-        heapq.heappush(cluster.waiting.alarms, (until, job.id))
-    elif gate:
-        until = None
-    else:
-        return False
-    parents, arrays = (gate.parents, gate.arrays) if gate else (set(), set())
-    cluster.waiting.blocked[job.id] = Blocked(job, parents, arrays, until)
-    return True
-
-
-def _note_retry(cluster: Cluster, job: Job) -> None:
-    if job.array_id is not None and job.spec.request.max_failures:
-        cluster.waiting.retrying.setdefault(job.array_id, {})[job.id] = job
-
-
-def _watch(cluster: Cluster, job: Job) -> None:
-    if deadline := _deadline(job):
-        heapq.heappush(cluster.waiting.alarms, (deadline, job.id))
-    if job.spec.request.spill_after_s is not None and not job.adjustments.spilled:
-        cluster.waiting.spillable[job.id] = job
-
-
-def _deadline(job: Job) -> float | None:
-    """A job that has had its turn does not time out while it waits for another."""
-    timeout = job.spec.request.scheduling_timeout_s
-    if timeout is None or job.attempt:
-        return None
-    return max(job.ready_at or job.submitted_at, earliest_start(job) or 0) + timeout
+    jobs: set[int]
+    arrays: set[int]
 
 
 @dataclass
 class Parents:
-    """Live parents are held as objects, so that their state is still true when it is next read."""
+    """What the broker has found out about each parent of a new request, by id.
+
+    A parent in memory is held as an object, so that its state is still true when it is next read.
+    An older job is only a `State`, and None stands for a parent that does not exist.
+    """
 
     jobs: dict[int, Job | State | None] = field(default_factory=dict)
     arrays: dict[int, Array | None] = field(default_factory=dict)
 
     def unknown(self) -> list[str]:
+        """Return the parents that do not exist, as a user writes them: "7", "A42"."""
         jobs = [str(job_id) for job_id, found in sorted(self.jobs.items()) if found is None]
         return jobs + [f"A{n}" for n, found in sorted(self.arrays.items()) if found is None]
 
 
-def too_many(request: JobRequest) -> bool:
+def parents_of(request: JobRequest) -> ParentIds:
+    """Return the ids that a request depends on, with its ranges expanded."""
+    parents = ParentIds(set(), set())
+    for ref in map(parse_ref, request.depends_on):
+        ids = parents.arrays if ref.is_array else parents.jobs
+        ids.update(range(ref.first, ref.last + 1))
+    return parents
+
+
+def has_too_many_parents(request: JobRequest) -> bool:
+    """Whether a request is past the limit on parents. Its ranges are counted, not expanded."""
     refs = map(parse_ref, request.depends_on)
     return sum(ref.last - ref.first + 1 for ref in refs) > limits.DEPENDENCIES
 
 
-def doom(request: JobRequest, parents: Parents) -> RunOutcome | None:
-    """The fate of a job with a parent that has already ended badly."""
+def failure_from_parents(request: JobRequest, parents: Parents) -> RunOutcome | None:
+    """Return the outcome that cancels a new job, if a parent has already failed to complete."""
     if request.depends_on_any_exit:
         return None
     for job_id, found in parents.jobs.items():
         state = found.state if isinstance(found, Job) else found
-        if state and _is_bad(state):
+        if state and _is_unsuccessful(state):
             cause_id = found.cause_id if isinstance(found, Job) else None
-            return parent_failed(cause_id or job_id, ended_as(job_id, state))
+            return _cancelled_by(cause_id or job_id, _describe_end(job_id, state))
     for array in filter(None, parents.arrays.values()):
-        if bad := sum(count for state, count in array.states.items() if _is_bad(state)):
-            return parent_failed(array.id, f"A{array.id}, of which {bad} did not complete")
+        failures = sum(count for state, count in array.states.items() if _is_unsuccessful(state))
+        if failures:
+            return _cancelled_by(array.id, f"A{array.id}, of which {failures} did not complete")
     return None
 
 
-def _is_bad(state: State) -> bool:
+@dataclass(eq=False)
+class Barrier:
+    """The unfinished parents of one spec, and the queued jobs of that spec that wait for them.
+
+    An array's members share one barrier, so a parent's end costs the same whatever their number.
+    """
+
+    spec_id: int
+    any_exit: bool
+    """Whether a parent that ends without completing also counts as done."""
+    unfinished: ParentIds
+    children: dict[int, Job] = field(default_factory=dict)
+
+    def parent_keys(self) -> list[ParentKey]:
+        """Return the keys under which the index lists this barrier."""
+        keys: list[ParentKey] = [("job", job_id) for job_id in self.unfinished.jobs]
+        keys += [("array", array_id) for array_id in self.unfinished.arrays]
+        return keys
+
+
+class Resolution(NamedTuple):
+    """Children whose wait is over, because a parent has ended."""
+
+    children: list[Job]
+    failure: RunOutcome | None
+    """The outcome to cancel them with, or None if they may now run."""
+
+
+class DependencyIndex:
+    """The queued jobs that have live parents, indexed both by spec and by parent.
+
+    A barrier exists only while it has children. Nothing here is stored: a restart rebuilds it from
+    the requests. That needs only the live parents, since a parent that failed has already
+    cancelled its children.
+    """
+
+    def __init__(self, live_jobs: Mapping[int, Job], arrays: Mapping[int, Array]) -> None:
+        self._live_jobs = live_jobs
+        self._arrays = arrays
+        self._by_spec: dict[int, Barrier] = {}
+        self._by_parent: dict[ParentKey, dict[int, Barrier]] = {}
+
+    def live_parents(self, request: JobRequest) -> ParentIds:
+        """Return the parents of a request that have not ended."""
+        parents = parents_of(request)
+        return ParentIds(
+            {n for n in parents.jobs if n in self._live_jobs},
+            {n for n in parents.arrays if n in self._arrays and self._arrays[n].is_live},
+        )
+
+    def children_of(self, parent: Job) -> dict[int, Job]:
+        """Return, by id, the queued jobs that wait for `parent` or for its array."""
+        keys: list[ParentKey] = [("job", parent.id), ("array", parent.array_id or 0)]
+        children: dict[int, Job] = {}
+        for key in keys:
+            for barrier in self._by_parent.get(key, {}).values():
+                children.update(barrier.children)
+        return children
+
+    def barrier_for(self, spec: Spec) -> Barrier | None:
+        """Return the barrier to add a spec's queued jobs to, or None if no parent is live."""
+        if not spec.request.depends_on or spec.id in self._by_spec:
+            return self._by_spec.get(spec.id)
+        unfinished = self.live_parents(spec.request)
+        if not unfinished.jobs and not unfinished.arrays:
+            return None
+        barrier = Barrier(spec.id, spec.request.depends_on_any_exit, unfinished)
+        self._by_spec[spec.id] = barrier
+        for key in barrier.parent_keys():
+            self._by_parent.setdefault(key, {})[spec.id] = barrier
+        return barrier
+
+    def remove_child(self, job: Job) -> None:
+        """Take a job out of its barrier, if it is in one."""
+        barrier = self._by_spec.get(job.spec.id)
+        if barrier:
+            barrier.children.pop(job.id, None)
+            if not barrier.children:
+                self._remove_barrier(barrier)
+
+    def job_ended(self, parent: Job, outcome: RunOutcome) -> Iterator[Resolution]:
+        """Yield the children that a job's end cancels or unblocks."""
+        for barrier in self._by_parent.pop(("job", parent.id), {}).values():
+            if outcome.state is not State.COMPLETED and not barrier.any_exit:
+                yield _cancel_children(barrier, parent, outcome)
+            else:
+                barrier.unfinished.jobs.discard(parent.id)
+                yield from _unblock_if_done(barrier)
+
+    def member_ended(self, array: Array, member: Job, outcome: RunOutcome) -> Iterator[Resolution]:
+        """Yield the children of an array that the end of one member cancels or unblocks."""
+        barriers = list(self._by_parent.get(("array", array.id), {}).values())
+        if not array.is_live:
+            self._by_parent.pop(("array", array.id), None)
+        for barrier in barriers:
+            if outcome.state is not State.COMPLETED and not barrier.any_exit:
+                yield _cancel_children(barrier, member, outcome)
+            elif not array.is_live:
+                barrier.unfinished.arrays.discard(array.id)
+                yield from _unblock_if_done(barrier)
+
+    def _remove_barrier(self, barrier: Barrier) -> None:
+        del self._by_spec[barrier.spec_id]
+        for key in barrier.parent_keys():
+            barriers = self._by_parent.get(key)
+            if barriers:
+                barriers.pop(barrier.spec_id, None)
+                if not barriers:
+                    del self._by_parent[key]
+
+
+def _unblock_if_done(barrier: Barrier) -> Iterator[Resolution]:
+    if not barrier.unfinished.jobs and not barrier.unfinished.arrays:
+        yield Resolution(list(barrier.children.values()), failure=None)
+
+
+def _cancel_children(barrier: Barrier, parent: Job, outcome: RunOutcome) -> Resolution:
+    """Cancel a barrier's children, naming the job whose failure started the chain."""
+    if outcome.cause_id is None:
+        failure = _cancelled_by(parent.id, _describe_end(parent.id, outcome.state))
+    else:
+        detail = f"It depends on job {parent.id}, and so on {outcome.cause}."
+        failure = RunOutcome(
+            State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, outcome.cause_id, outcome.cause
+        )
+    return Resolution(list(barrier.children.values()), failure)
+
+
+def _cancelled_by(cause_id: int, cause: str) -> RunOutcome:
+    detail = f"It depends on {cause}."
+    return RunOutcome(State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, cause_id, cause)
+
+
+def _describe_end(job_id: int, state: State) -> str:
+    phrases = {State.FAILED: "failed", State.SCHEDULING_TIMEOUT: "timed out in the queue"}
+    return f"job {job_id}, which {phrases.get(state, f'was {state}')}"
+
+
+def _is_unsuccessful(state: State) -> bool:
     return state.is_final and state is not State.COMPLETED
-
-
-def parent_failed(parent_id: int, what_happened: str) -> RunOutcome:
-    detail = f"It depends on {what_happened}."
-    return RunOutcome(State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, parent_id, what_happened)
-
-
-def ended_as(job_id: int, state: State) -> str:
-    how = {State.FAILED: "failed", State.SCHEDULING_TIMEOUT: "timed out in the queue"}
-    return f"job {job_id}, which {how.get(state, f'was {state}')}"

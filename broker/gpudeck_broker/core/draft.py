@@ -1,4 +1,4 @@
-"""A request on its way through the preflight."""
+"""A submit, edit or rerun that is being checked, with the problems found so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,50 +12,72 @@ from gpudeck_broker.core.shape import request_shape
 
 @dataclass
 class Draft:
+    """A request that has not been accepted yet, and all that the preflight knows about it.
+
+    The checks add to `problems` instead of raising, so that the user hears of every fault at once.
+    If none is an error, `submission` turns the draft into jobs.
+    """
+
     spec: Spec
+    """The spec to store, which has no id yet. The checks complete it."""
     indices: Sequence[int | None]
-    """The array index of each job to make."""
+    """The array index of each job to make; [None] for a single job."""
     is_array: bool
     sources: dict[str, str] = field(default_factory=dict)
+    """By field, where its value came from, such as "request" or "project vision"."""
     problems: list[Problem] = field(default_factory=list)
     parents: Parents = field(default_factory=Parents)
     answers: dict[str, ProbeResult] = field(default_factory=dict)
-    """By host. A host that is not here was not checked."""
+    """By host, its agent's answer to the probe. A host that is not here was not checked."""
     missing: dict[str, str] = field(default_factory=dict)
-    """By host, what it lacks."""
+    """By host, the folder, program or environment that it lacks, as a clause."""
     edit_of: Job | None = None
+    """For an edit, the first of the jobs that it changes."""
     revises: Spec | None = None
-    """For an edit or a rerun, the spec that the changes were laid over."""
+    """For an edit or a rerun, the spec that the changes were applied to."""
     edits_running: bool = False
-    """The jobs to edit had a host when the draft was made."""
+    """Whether the jobs to edit had a host when the draft was made."""
     rerun_of: int | None = None
+    """For a rerun, the id of the first of the old jobs."""
     resumes: Sequence[Job] = ()
     """For `rerun --resume`, the ended job whose folders each new job takes over."""
-    _lasting: list[str] = field(default_factory=list)
+    _job_warnings: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether the draft has no errors. Warnings do not stand in its way."""
         return not self.messages("error")
 
     def shape(self) -> Shape:
-        """Whatever the files on each host, and with Slurm open to it if that may come."""
+        """Return the shape by which to find the hosts that could ever run the request.
+
+        It ignores which files each host has, and includes Slurm if the job may spill there later.
+        """
         request = self.spec.request
         return replace(request_shape(request), spilled=request.spill_after_s is not None)
 
     def messages(self, severity: str) -> list[str]:
+        """Return the text of each problem with a severity: "error" or "warning"."""
         return [problem.message for problem in self.problems if problem.severity == severity]
 
-    def lasting_warnings(self) -> list[str]:
-        """Those worth keeping on the job."""
-        return self._lasting
+    def job_warning(self) -> str | None:
+        """Return the warnings that stay on the job once it is queued, as one text."""
+        return " ".join(self._job_warnings) or None
 
     def refuse(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
+        """Add an error about a field, or about the whole request. `offers` are ways to fix it."""
         self.problems.append(Problem(field=field, message=message, offers=list(offers)))
 
     def warn(
-        self, field: str | None, message: str, offers: Sequence[Offer] = (), *, lasts: bool = False
+        self,
+        field: str | None,
+        message: str,
+        offers: Sequence[Offer] = (),
+        *,
+        keep_on_job: bool = False,
     ) -> None:
+        """Add a warning. It is shown once, at the submit, unless `keep_on_job` is set."""
         problem = Problem(field=field, message=message, severity="warning", offers=list(offers))
         self.problems.append(problem)
-        if lasts:
-            self._lasting.append(message)
+        if keep_on_job:
+            self._job_warnings.append(message)

@@ -1,4 +1,8 @@
-"""What can be said of a live job right now: why it waits, how far it is, when it should end."""
+"""A job's wait reason, progress and estimated times, as the API reports them.
+
+These change as time passes, so they are worked out for each read and never stored. Run times come
+from the estimator, and start times from the scheduler's forecast.
+"""
 
 import heapq
 from typing import Any
@@ -9,30 +13,37 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Blocked, Job
 from gpudeck_broker.core.scheduler import Forecast
 
-Fields = dict[str, Any]
+EtaFields = dict[str, Any]
+"""Fields of the wire model `Outlook`. A field that is not known is left out or None."""
+
+_PARENTS_NAMED = 3
 
 
-def outlook(cluster: Cluster, job: Job, forecast: Forecast | None) -> Fields:
-    """The fields of the wire's `Outlook` that are known."""
+def outlook(cluster: Cluster, job: Job, forecast: Forecast | None) -> EtaFields:
+    """Return the warning, wait reason, progress and estimated times that are known for a job."""
     if job.live:
-        return _of_attempt(cluster, job.live)
+        return _live_attempt_fields(cluster, job.live)
     if job.state is not State.QUEUED:
         return {"warning": job.warning, "progress": 1.0 if job.state is State.COMPLETED else None}
-    start = forecast.start_at(job) if forecast and not job.held else None
+    start_at = forecast.start_at(job) if forecast and not job.held else None
     return {
         "warning": job.warning,
         "wait_reason": wait_reason(cluster, job),
-        **run_time(cluster, job),
-        **start_and_finish(cluster, job, start),
+        **run_time_fields(cluster, job),
+        **start_and_finish_fields(cluster, job, start_at),
     }
 
 
 def wait_reason(cluster: Cluster, job: Job) -> str:
+    """Say why a queued job is not running: it is held, blocked, or waiting for the scheduler."""
     if job.held:
-        most = job.spec.request.max_failures
+        max_failures = job.spec.request.max_failures
         failed = cluster.arrays[job.array_id].states[State.FAILED] if job.array_id else 0
-        return f"held: {failed} of its array failed" if most and failed >= most else "held"
-    if blocked := cluster.waiting.blocked.get(job.id):
+        if max_failures and failed >= max_failures:
+            return f"held: {failed} of its array failed"
+        return "held"
+    blocked = cluster.waiting.blocked.get(job.id)
+    if blocked:
         return blocked_reason(blocked, cluster.now)
     if not cluster.workers:
         return "no worker has joined yet"
@@ -40,17 +51,20 @@ def wait_reason(cluster: Cluster, job: Job) -> str:
 
 
 def blocked_reason(blocked: Blocked, now: float) -> str:
+    """Say which parents a blocked job waits for or, if none, how long its delay still lasts."""
     count = len(blocked.parents) + len(blocked.arrays)
     if count:
-        names = [f"job {n}" for n in heapq.nsmallest(3, blocked.parents)]
-        names = [*names, *(f"A{n}" for n in heapq.nsmallest(3, blocked.arrays))][:3]
-        return f"waits for {', '.join(names)}" + (f" and {count - 3} more" if count > 3 else "")
+        names = [f"job {n}" for n in heapq.nsmallest(_PARENTS_NAMED, blocked.parents)]
+        names += [f"A{n}" for n in heapq.nsmallest(_PARENTS_NAMED, blocked.arrays)]
+        more = f" and {count - _PARENTS_NAMED} more" if count > _PARENTS_NAMED else ""
+        return f"waits for {', '.join(names[:_PARENTS_NAMED])}{more}"
     delay = format_duration((blocked.until or now) - now)
-    retrying = blocked.until == blocked.job.retry_at
-    return f"retries in {delay}" if retrying else f"not before its start time, in {delay}"
+    is_retry = blocked.until == blocked.job.retry_at
+    return f"retries in {delay}" if is_retry else f"not before its start time, in {delay}"
 
 
-def run_time(cluster: Cluster, job: Job) -> Fields:
+def run_time_fields(cluster: Cluster, job: Job) -> EtaFields:
+    """Return the percentiles of a job's whole run time, and what they are based on."""
     estimate = cluster.scheduler.estimate(job, cluster.now)
     if estimate is None:
         return {}
@@ -62,7 +76,8 @@ def run_time(cluster: Cluster, job: Job) -> Fields:
     }
 
 
-def start_and_finish(cluster: Cluster, job: Job, start_at: float | None) -> Fields:
+def start_and_finish_fields(cluster: Cluster, job: Job, start_at: float | None) -> EtaFields:
+    """Return the seconds until a job starts and until it finishes, given when it should start."""
     if start_at is None:
         return {}
     wait_s = max(0, start_at - cluster.now)
@@ -71,28 +86,44 @@ def start_and_finish(cluster: Cluster, job: Job, start_at: float | None) -> Fiel
     return {"eta_start_p50_s": round(wait_s, 2), "eta_finish_p50_s": finish_s}
 
 
-def _of_attempt(cluster: Cluster, attempt: Attempt) -> Fields:
-    job, usage = attempt.job, attempt.usage
-    fields = run_time(cluster, job) | {"warning": job.warning}
-    if cluster.workers[attempt.task.host].state != "online":
-        silent = f"Unreachable: {attempt.task.host} is silent. The job may well be running."
-        fields |= {"unreachable": True, "warning": silent}
+def _live_attempt_fields(cluster: Cluster, attempt: Attempt) -> EtaFields:
+    job, host, usage = attempt.job, attempt.task.host, attempt.usage
+    fields = run_time_fields(cluster, job)
+    fields["warning"] = job.warning
+    if cluster.workers[host].state != "online":
+        fields["unreachable"] = True
+        fields["warning"] = f"Unreachable: {host} is silent. The job may well be running."
     if attempt.started_at is None:
-        fields["wait_reason"] = (usage and usage.wait_reason) or f"starting on {attempt.task.host}"
-        return fields | start_and_finish(cluster, job, _pending_until(cluster, attempt))
-    fields["progress"] = usage and usage.progress
-    if remaining := cluster.scheduler.remaining(attempt, cluster.now):
-        p50, p90, basis = round(remaining[0], 2), round(remaining[1], 2), remaining[2]
-        fields |= {"eta_remaining_p50_s": p50, "eta_remaining_p90_s": p90}
-        fields |= {"eta_finish_p50_s": p50, "eta_basis": basis}
-        if usage and usage.remaining_s is not None:
-            elapsed = max(0, cluster.now - attempt.started_at)
-            whole = {"eta_p50_s": round(elapsed + p50, 2), "eta_p90_s": round(elapsed + p90, 2)}
-            fields |= whole | {"eta_p10_s": None}
+        reported_reason = usage.wait_reason if usage else None
+        fields["wait_reason"] = reported_reason or f"starting on {host}"
+        return fields | start_and_finish_fields(cluster, job, _expected_start(cluster, attempt))
+    fields["progress"] = usage.progress if usage else None
+    return fields | _remaining_time_fields(cluster, attempt, attempt.started_at)
+
+
+def _remaining_time_fields(cluster: Cluster, attempt: Attempt, started_at: float) -> EtaFields:
+    remaining = cluster.scheduler.remaining(attempt, cluster.now)
+    if not remaining:
+        return {}
+    p50_s, p90_s, basis = remaining
+    p50_s, p90_s = round(p50_s, 2), round(p90_s, 2)
+    fields: EtaFields = {
+        "eta_remaining_p50_s": p50_s,
+        "eta_remaining_p90_s": p90_s,
+        "eta_finish_p50_s": p50_s,
+        "eta_basis": basis,
+    }
+    if attempt.usage and attempt.usage.remaining_s is not None:
+        # The job's own progress also replaces the estimate of its whole run time.
+        elapsed_s = max(0, cluster.now - started_at)
+        fields["eta_p50_s"] = round(elapsed_s + p50_s, 2)
+        fields["eta_p90_s"] = round(elapsed_s + p90_s, 2)
+        fields["eta_p10_s"] = None
     return fields
 
 
-def _pending_until(cluster: Cluster, attempt: Attempt) -> float | None:
+def _expected_start(cluster: Cluster, attempt: Attempt) -> float | None:
+    """Return when an assigned attempt should start: now, unless it is in Slurm's own queue."""
     if attempt.usage and attempt.usage.start_in_s is not None:
         return attempt.usage_at + attempt.usage.start_in_s
     return None if cluster.workers[attempt.task.host].facts.partition else cluster.now

@@ -1,48 +1,87 @@
-"""Tells a host that fails every job at once from a job that fails on every host."""
+"""Tells a broken host, which fails every job at once, from a broken job, which fails on every host.
+
+A broken host is always free, so left alone it would take and fail the whole queue. The evidence is
+fast failures: attempts that fail within `FAST_FAILURE_S` of their assignment. A fast failure is
+corroborated if the same command, submitted at about the same time, has not failed fast on some
+other host.
+
+- After `SUSPECT_AFTER` fast failures in a row a host is suspect for a while. The scheduler then
+  prefers other hosts, and a job that runs there may corroborate the failures.
+- After `CORROBORATED_FAILURES` corroborated ones in a row, the host is drained.
+- Without corroboration it takes `MIXED_FAILURES`, of several commands and of more than one owner,
+  while some other host has none.
+- A command that fails fast on several hosts, and works on none, is itself at fault. Those hosts
+  start afresh, and one that was just drained because of that command is undrained.
+- A job that is pinned to its host never counts against it. A success or a slow failure ends a
+  host's streak.
+
+Nothing here is stored. This module only judges: `lifecycle` drains and undrains.
+"""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpudeck.models.state import State
 from gpudeck_broker.core.model import Attempt
 from gpudeck_broker.core.shape import kind_of
 
-AT_ONCE_S = 30
-STREAK = 5
+FAST_FAILURE_S = 30
+SUSPECT_AFTER = 3
+SUSPECT_FOR_S = 120
+CORROBORATED_FAILURES = 5
+MIXED_FAILURES = 10
+MIXED_COMMANDS = 3
 # Older runs prove nothing: the user may have broken the script since.
 SAME_BATCH_S = 120
-KINDS_KEPT = 1000
-# From this many on, the next job is tried elsewhere, which may give a witness.
-DOUBT_AFTER = 3
-DOUBT_FOR_S = 120
-# With no witness it takes this many, of several commands and of more than one owner.
-MIXED_STREAK = 10
-MIXED_KINDS = 3
-
-Kind = tuple[str, str, str | None]
+COMMANDS_KEPT = 1000
 
 
 @dataclass
-class Verdict:
-    reason: str | None = None
-    """Why to take the attempt's host out."""
-    cleared: dict[str, str] = field(default_factory=dict)
-    """Hosts that were blamed wrongly, each with the reason that was given."""
-    forgiven: list[str] = field(default_factory=list)
+class HealthVerdict:
+    """What the end of one attempt changes about the health of hosts."""
+
+    drain_reason: str | None = None
+    """Set if the attempt's host is to be drained."""
+    wrongly_drained: dict[str, str] = field(default_factory=dict)
+    """The hosts to undrain, each with the reason for which it was drained."""
+    reset_hosts: list[str] = field(default_factory=list)
+    """The hosts whose failures no longer count, so that they are no longer suspect."""
+
+
+class _CommandKey(NamedTuple):
+    """What makes two jobs runs of the same command."""
+
+    owner: str
+    kind: str
+    cwd: str | None
+
+
+class _FastFailure(NamedTuple):
+    at: float
+    command: _CommandKey
+
+
+class _Drain(NamedTuple):
+    at: float
+    reason: str
 
 
 @dataclass
-class _Record:
-    """How one owner's runs of one command have gone."""
+class _CommandHistory:
+    """How one command has fared on each host."""
 
     submitted_at: dict[str, float] = field(default_factory=dict)
+    """By host, when the job that was last dispatched there had been submitted."""
     failed_at: dict[str, float] = field(default_factory=dict)
-    blamed: dict[str, tuple[float, str]] = field(default_factory=dict)
+    """By host, the time of the last fast failure."""
+    drains: dict[str, _Drain] = field(default_factory=dict)
+    """By host, the drain that this command's failures caused."""
 
-    def failed_lately(self, now: float) -> list[str]:
+    def hosts_failed_recently(self, now: float) -> list[str]:
         return [host for host, at in self.failed_at.items() if now - at <= SAME_BATCH_S]
 
-    def witnesses(self, submitted_at: float) -> list[str]:
-        """Hosts where such a job, submitted at about that time, has not failed at once."""
+    def hosts_that_work(self, submitted_at: float) -> list[str]:
+        """Return the hosts where a job submitted at about that time has not failed fast."""
         return [
             host
             for host, at in self.submitted_at.items()
@@ -51,87 +90,105 @@ class _Record:
 
 
 class HostHealth:
+    """The recent fast failures of each host and of each command."""
+
     def __init__(self) -> None:
-        self._records: dict[Kind, _Record] = {}
-        self._streaks: dict[str, int] = {}
-        """By host, its failures in a row that have a witness."""
-        self._rows: dict[str, list[tuple[float, Kind]]] = {}
-        """By host, the last of all its failures in a row."""
-        self._tried: set[str] = set()
+        self._commands: dict[_CommandKey, _CommandHistory] = {}
+        self._streaks: dict[str, list[_FastFailure]] = {}
+        """By host, the last `MIXED_FAILURES` of its fast failures in a row."""
+        self._corroborated: dict[str, int] = {}
+        """By host, how many of its fast failures in a row were corroborated."""
+        self._used_hosts: set[str] = set()
 
-    def dispatched(self, attempt: Attempt) -> None:
-        self._record(attempt).submitted_at[attempt.task.host] = attempt.job.submitted_at
-        self._tried.add(attempt.task.host)
+    def is_suspect(self, host: str, now: float) -> bool:
+        """Whether the scheduler should prefer other hosts for now."""
+        streak = self._streaks.get(host, [])
+        return len(streak) >= SUSPECT_AFTER and now - streak[-1].at < SUSPECT_FOR_S
 
-    def doubts(self, host: str, now: float) -> bool:
-        row = self._rows.get(host, [])
-        return len(row) >= DOUBT_AFTER and now - row[-1][0] < DOUBT_FOR_S
+    def record_dispatch(self, attempt: Attempt) -> None:
+        """Note that a command is being tried on a host. It counts as working until it fails."""
+        self._history_of(attempt).submitted_at[attempt.task.host] = attempt.job.submitted_at
+        self._used_hosts.add(attempt.task.host)
 
-    def ended(self, attempt: Attempt) -> Verdict:
+    def record_end(self, attempt: Attempt) -> HealthVerdict:
+        """Count a closed attempt for or against its host, and return what follows."""
         host, now = attempt.task.host, attempt.finished_at or 0
-        if not failed_at_once(attempt):
+        if not failed_fast(attempt):
             if attempt.state in (State.COMPLETED, State.FAILED):
-                self.forgive(host)
-            return Verdict()
-        record, pinned = self._record(attempt), attempt.job.spec.request.host_pin != "any"
-        record.failed_at[host] = now
-        witnesses = record.witnesses(attempt.job.submitted_at)
-        if not witnesses and record.failed_lately(now) != [host]:
-            return self._clear(record, now)
-        if pinned:
-            return Verdict()
-        self._rows[host] = [*self._rows.get(host, [])[1 - MIXED_STREAK :], (now, _kind(attempt))]
-        if not witnesses:
-            return self._judge_row(attempt)
-        self._streaks[host] = self._streaks.get(host, 0) + 1
-        if self._streaks[host] < STREAK or host in record.blamed:
-            return Verdict()
-        reason = _reason(STREAK, attempt, witnesses[0])
-        record.blamed[host] = (now, reason)
-        return Verdict(reason)
+                self.reset(host)
+            return HealthVerdict()
+        history = self._history_of(attempt)
+        history.failed_at[host] = now
+        working_hosts = history.hosts_that_work(attempt.job.submitted_at)
+        if not working_hosts and history.hosts_failed_recently(now) != [host]:
+            return self._blame_command(history, now)
+        if attempt.job.spec.request.host_pin != "any":
+            return HealthVerdict()
+        streak = self._streaks.setdefault(host, [])
+        streak.append(_FastFailure(now, _command_key(attempt)))
+        del streak[:-MIXED_FAILURES]
+        if not working_hosts:
+            return self._judge_uncorroborated(attempt)
+        self._corroborated[host] = self._corroborated.get(host, 0) + 1
+        if self._corroborated[host] < CORROBORATED_FAILURES or host in history.drains:
+            return HealthVerdict()
+        reason = _drain_reason(CORROBORATED_FAILURES, attempt, working_hosts[0])
+        history.drains[host] = _Drain(now, reason)
+        return HealthVerdict(reason)
 
-    def forgive(self, host: str) -> None:
-        self._rows.pop(host, None)
-        if self._streaks.pop(host, 0) >= STREAK:
-            for record in self._records.values():
-                record.blamed.pop(host, None)
+    def reset(self, host: str) -> None:
+        """Forget a host's streak of failures, so that it is judged afresh."""
+        self._streaks.pop(host, None)
+        if self._corroborated.pop(host, 0) >= CORROBORATED_FAILURES:
+            for history in self._commands.values():
+                history.drains.pop(host, None)
 
-    def _judge_row(self, attempt: Attempt) -> Verdict:
-        row = self._rows[attempt.task.host]
-        kinds = {kind for _, kind in row}
-        mixed = len(kinds) >= MIXED_KINDS and len({owner for owner, _, _ in kinds}) > 1
-        if len(row) < MIXED_STREAK or not mixed or not (sound := self._tried - self._rows.keys()):
-            return Verdict()
-        return Verdict(_reason(MIXED_STREAK, attempt, min(sound)))
+    def _judge_uncorroborated(self, attempt: Attempt) -> HealthVerdict:
+        """Drain a host whose failures are too varied to be one user's mistake."""
+        streak = self._streaks[attempt.task.host]
+        commands = {failure.command for failure in streak}
+        owners = {command.owner for command in commands}
+        if len(streak) < MIXED_FAILURES or len(commands) < MIXED_COMMANDS or len(owners) < 2:
+            return HealthVerdict()
+        healthy_hosts = self._used_hosts - self._streaks.keys()
+        if not healthy_hosts:
+            return HealthVerdict()
+        return HealthVerdict(_drain_reason(MIXED_FAILURES, attempt, min(healthy_hosts)))
 
-    def _clear(self, record: _Record, now: float) -> Verdict:
-        """The command fails on several hosts, so it is the command."""
-        cleared = {h: why for h, (at, why) in record.blamed.items() if now - at <= AT_ONCE_S}
-        forgiven = [*cleared, *(host for host in record.failed_at if host not in record.blamed)]
-        for host in forgiven:
-            self.forgive(host)
-        return Verdict(cleared=cleared, forgiven=forgiven)
+    def _blame_command(self, history: _CommandHistory, now: float) -> HealthVerdict:
+        """Clear the hosts on which a command failed, since it fails on several."""
+        wrongly_drained = {
+            host: drain.reason
+            for host, drain in history.drains.items()
+            if now - drain.at <= FAST_FAILURE_S
+        }
+        never_drained = [host for host in history.failed_at if host not in history.drains]
+        reset_hosts = [*wrongly_drained, *never_drained]
+        for host in reset_hosts:
+            self.reset(host)
+        return HealthVerdict(wrongly_drained=wrongly_drained, reset_hosts=reset_hosts)
 
-    def _record(self, attempt: Attempt) -> _Record:
-        kind = _kind(attempt)
-        if kind not in self._records:
-            if len(self._records) >= KINDS_KEPT:
-                del self._records[next(iter(self._records))]
-            self._records[kind] = _Record()
-        return self._records[kind]
+    def _history_of(self, attempt: Attempt) -> _CommandHistory:
+        key = _command_key(attempt)
+        if key not in self._commands:
+            if len(self._commands) >= COMMANDS_KEPT:
+                oldest = next(iter(self._commands))
+                del self._commands[oldest]
+            self._commands[key] = _CommandHistory()
+        return self._commands[key]
 
 
-def failed_at_once(attempt: Attempt) -> bool:
+def failed_fast(attempt: Attempt) -> bool:
     """Whether a closed attempt failed so soon that its host may be the cause."""
     took_s = (attempt.finished_at or 0) - attempt.assigned_at
-    return attempt.state is State.FAILED and took_s <= AT_ONCE_S
+    return attempt.state is State.FAILED and took_s <= FAST_FAILURE_S
 
 
-def _kind(attempt: Attempt) -> Kind:
+def _command_key(attempt: Attempt) -> _CommandKey:
     spec = attempt.job.spec
-    return spec.owner, kind_of(spec), spec.request.cwd
+    return _CommandKey(spec.owner, kind_of(spec), spec.request.cwd)
 
 
-def _reason(count: int, attempt: Attempt, witness: str) -> str:
-    last = attempt.job.id
-    return f"{count} jobs in a row failed at once here (last: job {last}), but not on {witness}"
+def _drain_reason(count: int, attempt: Attempt, working_host: str) -> str:
+    failures = f"{count} jobs in a row failed at once here (last: job {attempt.job.id})"
+    return f"{failures}, but not on {working_host}"

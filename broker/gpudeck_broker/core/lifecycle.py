@@ -1,8 +1,22 @@
-"""The one table of a job's moves. No other code sets a job's state.
+"""The lifecycle of a job and its attempts, from the queue to a final state.
 
-An attempt's life: it is made, starts, is told to stop, and ends or is given up.
+    queued ──dispatch──▶ assigned ──mark_started──▶ running
+     │  ▲                    │                         │
+     │  │                    └────────────┬────────────┘
+     │  │                    end_attempt, give_up_attempt
+     │  │                                 │
+     │  └────── requeue ──── retries.decide_next_step
+     │                                    │
+     └───────────────▶ finish_jobs ◀──────┘
 
-Ends jobs, and follows that through to their arrays and their dependants.
+`TRANSITIONS` lists every legal change of state, and no other module sets a job's state. Whether a
+job runs again is decided in `retries`, and what its end means for other jobs in `dependencies`.
+This module carries those decisions out, and keeps these invariants:
+
+- A job has a live attempt exactly while it is assigned or running, and never more than one.
+- A final state never changes, even if a result arrives later.
+- An attempt holds its resources until it is closed. A stop order frees nothing, and neither does a
+  silent host, because the process may still be running.
 """
 
 from collections import deque
@@ -14,9 +28,9 @@ from typing import Any
 
 from gpudeck.models.agent import End
 from gpudeck.models.state import Ending, State
-from gpudeck_broker.core import checkpoints, dependencies, retries
-from gpudeck_broker.core.cluster import Cluster, Gate
-from gpudeck_broker.core.dependencies import ended_as, parent_failed
+from gpudeck_broker.core import admission, checkpoints, retries
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.dependencies import Resolution
 from gpudeck_broker.core.model import (
     NO_ADJUSTMENTS,
     Array,
@@ -41,290 +55,369 @@ _AFTER_AN_ATTEMPT = {
     State.ORPHANED,
 }
 
-MOVES: dict[State, set[State]] = {
+TRANSITIONS: dict[State, set[State]] = {
     State.QUEUED: {State.ASSIGNED, State.CANCELLED, State.SCHEDULING_TIMEOUT},
     State.ASSIGNED: {State.RUNNING, *_AFTER_AN_ATTEMPT},
     State.RUNNING: _AFTER_AN_ATTEMPT,
 }
+"""The states that a job may go to from each live state. A state that is not a key is final."""
 
 
-class IllegalMove(Exception):
-    """A fault in the broker, never in a request."""
+class IllegalTransition(Exception):
+    """A change of state that `TRANSITIONS` forbids: a fault in the broker, never in a request."""
 
 
-def move(cluster: Cluster, jobs: Iterable[Job], state: State) -> None:
-    for (array_id, was), group in groupby(jobs, attrgetter("array_id", "state")):
-        alike = list(group)
-        if state not in MOVES.get(was, ()):
-            raise IllegalMove(f"job {alike[0].id} cannot go from {was} to {state}")
-        tallies = [cluster.state_counts]
-        if array_id is not None:
-            tallies.append(cluster.arrays[array_id].states)
-        for tally in tallies:
-            tally[was] -= len(alike)
-            tally[state] += len(alike)
-        _set_state(cluster, alike, state)
+# From the queue to a running process
 
 
-def _set_state(cluster: Cluster, jobs: list[Job], state: State) -> None:
-    final, now = state not in MOVES, cluster.now
-    for job in jobs:
-        job.state = state
-        cluster.touch(job)
-        if final:
-            job.finished_at = max(now, job.started_at) if job.started_at else now
-            cluster.recent[job.id] = cluster.jobs.pop(job.id)
-
-
-# Above this, one event stands for all the jobs of a change.
-EVENTS_PER_CHANGE = 1000
-
-
-def finish(cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome) -> None:
-    """The jobs have no live attempt. A loop, not recursion: chains can be thousands long."""
-    work = deque([(jobs, outcome)])
-    while work:
-        jobs, outcome = work.popleft()
-        jobs = [job for job in jobs if job.id in cluster.jobs]
-        _close(cluster, jobs, outcome)
-        for job in jobs:
-            if gates := cluster.waiting.gates_on.pop(("job", job.id), None):
-                work.extend(_pass_on(cluster, list(gates.values()), job, outcome))
-        for job in {job.array_id: job for job in jobs if job.array_id is not None}.values():
-            work.extend(_member_ended(cluster, job, outcome))
-
-
-def emit_each(cluster: Cluster, event: str, jobs: Sequence[Job], **payload: Any) -> None:
-    if len(jobs) > EVENTS_PER_CHANGE:
-        cluster.emit(event, jobs[0], count=len(jobs), last_job_id=jobs[-1].id, **payload)
-    else:
-        for job in jobs:
-            cluster.emit(event, job, **payload)
-
-
-def set_held(cluster: Cluster, jobs: Sequence[Job], held: bool, **payload: Any) -> None:
-    dependencies.withdraw(cluster, jobs)
+def set_held(cluster: Cluster, jobs: Sequence[Job], held: bool, **event_payload: Any) -> None:
+    """Hold or release queued jobs. Their time in the queue starts again."""
+    admission.withdraw(cluster, jobs)
     for job in jobs:
         job.held = held
         job.ready_at = cluster.now
-        cluster.touch(job)
-    dependencies.admit(cluster, jobs)
-    emit_each(cluster, "job_held" if held else "job_released", jobs, **payload)
-
-
-def _close(cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome) -> None:
-    if queued := [job for job in jobs if job.state is State.QUEUED]:
-        dependencies.withdraw(cluster, queued)
-        for job in queued:
-            # The attempt that it was waiting to make will not happen.
-            job.attempt = max(0, job.attempt - 1)
-    move(cluster, jobs, outcome.state)
-    for job in jobs:
-        job.held, job.reason, job.detail = False, outcome.reason, outcome.detail
-        if outcome.cause_id is not None:
-            job.cause_id, job.warning = outcome.cause_id, outcome.detail
-    facts = {"exit_code": jobs[0].exit_code, "worker": jobs[0].worker} if len(jobs) == 1 else {}
-    emit_each(
-        cluster, f"job_{outcome.state}", jobs, **facts, reason=outcome.reason, detail=outcome.detail
-    )
-
-
-def _pass_on(
-    cluster: Cluster,
-    gates: list[Gate],
-    parent: Job,
-    outcome: RunOutcome,
-    array: Array | None = None,
-) -> Iterator[tuple[list[Job], RunOutcome]]:
-    for gate in gates:
-        if outcome.state is not State.COMPLETED and not gate.any_exit:
-            doomed = list(gate.jobs.values())
-            # Out of the queue at once, lest another parent's end wake them before they are closed.
-            dependencies.withdraw(cluster, doomed)
-            yield doomed, _inherited(parent, outcome)
-        elif array is None or not array.is_live:
-            (gate.arrays if array else gate.parents).discard(array.id if array else parent.id)
-            if not gate.parents and not gate.arrays:
-                dependencies.wake(cluster, list(gate.jobs.values()))
-
-
-def _inherited(parent: Job, outcome: RunOutcome) -> RunOutcome:
-    if outcome.cause_id is None:
-        return parent_failed(parent.id, ended_as(parent.id, outcome.state))
-    detail = f"It depends on job {parent.id}, and so on {outcome.cause}."
-    return RunOutcome(
-        State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, outcome.cause_id, outcome.cause
-    )
-
-
-def _member_ended(
-    cluster: Cluster, job: Job, outcome: RunOutcome
-) -> Iterator[tuple[list[Job], RunOutcome]]:
-    assert job.array_id is not None
-    array = cluster.arrays[job.array_id]
-    most = job.spec.request.max_failures
-    if most and outcome.state is State.FAILED and array.states[State.FAILED] % most == 0:
-        rest = [j for j in cluster.live_members(array) if j.state is State.QUEUED and not j.held]
-        set_held(cluster, rest, True, reason="max_failures")
-    gates = list(cluster.waiting.gates_on.get(("array", array.id), {}).values())
-    if not array.is_live:
-        cluster.waiting.gates_on.pop(("array", array.id), None)
-        tally = {str(state): count for state, count in array.states.items() if count}
-        cluster.emit("array_ended", job, array_id=array.id, states=tally)
-    yield from _pass_on(cluster, gates, job, outcome, array)
+        cluster.mark_job_changed(job)
+    admission.admit(cluster, jobs)
+    cluster.emit_for_jobs("job_held" if held else "job_released", jobs, **event_payload)
 
 
 def schedule(cluster: Cluster) -> None:
-    """One pass of the scheduler."""
+    """Run one scheduling pass, and carry out the starts and preemptions that it decides on."""
 
     def start(job: Job, placement: Placement) -> None:
         dispatch(cluster, job, placement)
 
-    def preempt(attempt: Attempt, beneficiary: Job) -> None:
-        order_stop(cluster, attempt, "preempted", for_job=beneficiary.id)
+    def preempt_for(attempt: Attempt, job: Job) -> None:
+        cause = f"job {job.id} ({job.spec.owner}, priority {job.spec.priority})"
+        preempt(cluster, attempt, cause, for_job=job.id)
 
-    cluster.scheduler.pause_arrays(dependencies.paused_arrays(cluster))
-    cluster.scheduler.plan(cluster.now, start, preempt)
+    cluster.scheduler.pause_arrays(admission.paused_arrays(cluster))
+    cluster.scheduler.plan(cluster.now, start, preempt_for)
 
 
 def dispatch(cluster: Cluster, job: Job, placement: Placement) -> Attempt:
-    dependencies.withdraw(cluster, [job])
+    """Assign a queued job to a host as a new attempt. `reconcile` later tells the agent."""
+    host, claim = placement.host, placement.claim
+    admission.withdraw(cluster, [job])
     attempt = Attempt(
         key=f"{job.id}.{job.attempt}.{cluster.nonce()}",
         job=job,
         number=job.attempt,
         task=Task(
-            placement.host,
-            placement.claim,
-            placement.card_model,
-            placement.gpu_share,
-            placement.vram_reserved_gb,
+            host, claim, placement.card_model, placement.gpu_share, placement.vram_reserved_gb
         ),
         assigned_at=cluster.now,
         waited_s=max(0, cluster.now - (job.ready_at or job.submitted_at)),
         offered=False,
     )
-    move(cluster, [job], State.ASSIGNED)
-    job.live, job.worker, job.gpu_indices = (
-        attempt,
-        attempt.task.host,
-        tuple(attempt.task.claim.gpu_indices),
-    )
-    saved = job.adjustments
-    lost_its_files = saved.resumed_key is not None and saved.resume_on is None
+    _transition(cluster, [job], State.ASSIGNED)
+    job.live = attempt
+    job.worker = host
+    job.gpu_indices = tuple(claim.gpu_indices)
+
+    adjustments = job.adjustments
+    lost_its_files = adjustments.resumed_key is not None and adjustments.resume_on is None
     if not job.attempt and not lost_its_files:
-        job.warning = None  # all that it can say so far is that no worker could run it
-    if saved.resume_on not in (None, attempt.task.host):
+        job.warning = None  # all that it can say so far is that no worker could run the job
+    if adjustments.resume_on not in (None, host):
         checkpoints.leave_behind(cluster, job, "where it failed as soon as it started")
+
     cluster.changes.new_attempts[attempt.key] = attempt
-    attach(cluster, attempt)
-    cluster.host_health.dispatched(attempt)
-    cards = attempt.task.claim.gpu_indices
+    open_attempt(cluster, attempt)
+    cluster.host_health.record_dispatch(attempt)
     cluster.emit(
-        "job_dispatched", job, worker=attempt.task.host, gpu_indices=cards, attempt=job.attempt
+        "job_dispatched", job, worker=host, gpu_indices=claim.gpu_indices, attempt=job.attempt
     )
     return attempt
 
 
-def attach(cluster: Cluster, attempt: Attempt) -> None:
+def open_attempt(cluster: Cluster, attempt: Attempt) -> None:
+    """Index a new or reloaded attempt, and take its resources from its host's capacity."""
     cluster.attempts[attempt.key] = attempt
     cluster.workers[attempt.task.host].attempts[attempt.key] = attempt
     cluster.scheduler.started(attempt, cluster.now)
 
 
 def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | None) -> None:
+    """Record that an attempt's process started `ago_s` seconds ago."""
     job = attempt.job
+    # Only an adopted process can be older than its attempt.
     earliest = 0 if job.spec.adopt_pid else attempt.assigned_at
-    attempt.started_at, attempt.task.pid = max(earliest, cluster.now - ago_s), pid
-    cluster.touch_attempt(attempt)
+    attempt.started_at = max(earliest, cluster.now - ago_s)
+    attempt.task.pid = pid
+    cluster.mark_attempt_changed(attempt)
     if job.live is attempt:
         attempt.state = State.RUNNING
-        move(cluster, [job], State.RUNNING)
+        _transition(cluster, [job], State.RUNNING)
         job.started_at = attempt.started_at
         cluster.emit("job_started", job, source="worker", worker=attempt.task.host, pid=pid)
 
 
-def order_stop(cluster: Cluster, attempt: Attempt, reason: StopReason, **payload: object) -> None:
+# Stopping and ending an attempt
+
+
+def order_stop(
+    cluster: Cluster, attempt: Attempt, reason: StopReason, **event_payload: object
+) -> None:
+    """Have the agent stop an attempt. No state changes until the agent reports the end."""
     attempt.stop = reason
-    cluster.touch_attempt(attempt)
-    cluster.touch(attempt.job)
-    cluster.emit("job_stopping", attempt.job, source="broker", reason=reason, **payload)
+    cluster.mark_attempt_changed(attempt)
+    cluster.mark_job_changed(attempt.job)
+    cluster.emit("job_stopping", attempt.job, source="broker", reason=reason, **event_payload)
+
+
+def preempt(cluster: Cluster, attempt: Attempt, cause: str, **event_payload: object) -> None:
+    """Have the agent stop an attempt for `cause`: the job or user that its outcome will name."""
+    cluster.preempted_by[attempt.key] = cause
+    order_stop(cluster, attempt, "preempted", **event_payload)
 
 
 def end_attempt(cluster: Cluster, attempt: Attempt, end: End) -> None:
-    outcome = retries.attempt_outcome(attempt, end)
+    """Close an attempt whose end the agent has reported, and requeue or finish its job."""
+    outcome = retries.attempt_outcome(attempt, end, cluster.preempted_by.get(attempt.key))
     never_ran = attempt.started_at is None and not end.log_size
     if outcome.state is State.PREEMPTED and never_ran and not attempt.given_up:
-        take_back(cluster, attempt, "it was preempted before it started")
+        revoke_attempt(cluster, attempt, "it was preempted before it started")
         return
-    close(cluster, attempt, end, outcome)
+    close_attempt(cluster, attempt, end, outcome)
     if attempt.given_up:
-        if attempt.job.state is State.ORPHANED and attempt.number == attempt.job.attempt:
-            checkpoints.record(cluster, attempt, end)
-        facts = {"attempt": attempt.number, "exit_code": end.exit_code, "state": outcome.state}
-        cluster.emit("late_result", attempt.job, source="worker", worker=attempt.task.host, **facts)
+        _record_late_result(cluster, attempt, end)
         return
-    _judge_host(cluster, attempt)
-    checkpoints.record(cluster, attempt, end)
-    learn_from(cluster, attempt)
-    _move_on(cluster, attempt, end, outcome)
+    # The order matters: `checkpoints` looks at whether the host has just been drained, and
+    # `retries` at where the job's files are.
+    _update_host_health(cluster, attempt)
+    checkpoints.record_files(cluster, attempt, end)
+    record_run_time(cluster, attempt)
+    _requeue_or_finish(cluster, attempt, end, outcome)
 
 
-def give_up(cluster: Cluster, attempt: Attempt, detail: str) -> None:
-    """Lets the job move on. The attempt stays open, since it may well be running."""
+def give_up_attempt(cluster: Cluster, attempt: Attempt, detail: str) -> None:
+    """Requeue or finish the job of an attempt whose host has been silent for too long.
+
+    The attempt stays open, since it may well be running. If the job is requeued, the attempt is
+    stopped when its host returns.
+    """
     if not attempt.offered:
-        take_back(cluster, attempt)
+        revoke_attempt(cluster, attempt)
         return
     end = End(reason=Ending.WORKER_GIVEN_UP, detail=detail)
-    attempt.given_up, attempt.state = True, State.ORPHANED
-    attempt.reason, attempt.detail = end.reason, detail
-    cluster.touch_attempt(attempt)
-    _move_on(cluster, attempt, end, retries.attempt_outcome(attempt, end))
+    attempt.given_up = True
+    attempt.state = State.ORPHANED
+    attempt.reason = end.reason
+    attempt.detail = detail
+    cluster.mark_attempt_changed(attempt)
+    _requeue_or_finish(cluster, attempt, end, retries.attempt_outcome(attempt, end))
     if attempt.job.state is State.QUEUED:
         attempt.stop = "superseded"
 
 
-def take_back(cluster: Cluster, attempt: Attempt, why: str | None = None) -> None:
-    """Undo an assignment that never ran, leaving the job as if it had not been assigned."""
-    job, why = attempt.job, why or f"{attempt.task.host} fell silent before it was told"
+def revoke_attempt(cluster: Cluster, attempt: Attempt, why: str | None = None) -> None:
+    """Undo an attempt that never ran, leaving the job as if it had not been assigned.
+
+    The job ends instead if it is being cancelled, or if it was adopted and so cannot be started.
+    """
+    job = attempt.job
+    why = why or f"{attempt.task.host} fell silent before it was told"
     if job.cancel_wish:
         outcome = RunOutcome(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
     else:
         outcome = RunOutcome(State.ORPHANED, Ending.ATTEMPT_LOST, f"It never started: {why}.")
-    close(cluster, attempt, End(), outcome)
+    close_attempt(cluster, attempt, End(), outcome)
     job.live = None
     if job.spec.adopt_pid:
-        finish(cluster, [job], outcome)
+        finish_jobs(cluster, [job], outcome)
         return
     attempt.state = State.QUEUED
-    _back_to_queue(cluster, job)
+    _unassign(cluster, job)
     if job.cancel_wish:
-        finish(cluster, [job], outcome)
+        finish_jobs(cluster, [job], outcome)
     else:
         cluster.emit("job_requeued", job, attempt=job.attempt, why=why, reason=outcome.reason)
-        dependencies.admit(cluster, [job])
+        admission.admit(cluster, [job])
 
 
-def close(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
-    """Records the end on the attempt alone, and frees what it held."""
-    began = attempt.started_at or attempt.assigned_at
-    attempt.finished_at = max(began, cluster.now - end.ended_ago_s)
-    attempt.state, attempt.reason, attempt.detail = outcome.state, outcome.reason, outcome.detail
-    attempt.exit_code, attempt.task.log_size = end.exit_code, end.log_size
-    attempt.peak_vram_gb = peak(attempt.peak_vram_gb, end.peak_vram_gb)
-    attempt.peak_ram_gb = peak(attempt.peak_ram_gb, end.peak_ram_gb)
-    cluster.touch_attempt(attempt)
+def close_attempt(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
+    """Record the end on an attempt and free its resources, without changing its job."""
+    began_at = attempt.started_at or attempt.assigned_at
+    attempt.finished_at = max(began_at, cluster.now - end.ended_ago_s)
+    attempt.state = outcome.state
+    attempt.reason = outcome.reason
+    attempt.detail = outcome.detail
+    attempt.exit_code = end.exit_code
+    attempt.task.log_size = end.log_size
+    record_peaks(attempt, end.peak_vram_gb, end.peak_ram_gb)
+    cluster.mark_attempt_changed(attempt)
     del cluster.attempts[attempt.key]
     del cluster.workers[attempt.task.host].attempts[attempt.key]
+    cluster.preempted_by.pop(attempt.key, None)
     cluster.closed_keys[attempt.key] = None
     cluster.scheduler.ended(attempt, cluster.now)
 
 
-def peak(old: float | None, new: float | None) -> float | None:
-    return old if new is None else max(old or 0, new)
+def _requeue_or_finish(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
+    """Ask `retries` what becomes of a job whose attempt is over, and do that."""
+    job = attempt.job
+
+    def could_run(shape: Shape) -> bool:
+        return bool(cluster.scheduler.could_run(shape, job.spec.request.max_wall_s))
+
+    step = retries.decide_next_step(attempt, end, outcome, could_run)
+    job.live = None
+    job.warning = end.note or job.warning
+    if isinstance(step, Requeue):
+        _requeue(cluster, job, step, outcome)
+        unreported = end.reason in (Ending.ATTEMPT_LOST, Ending.WORKER_GIVEN_UP)
+        if unreported and attempt.started_at is not None and not job.adjustments.resume_on:
+            checkpoints.warn_of_unknown_files(cluster, attempt)
+    else:
+        job.exit_code = end.exit_code
+        finish_jobs(cluster, [job], step)
+        job.finished_at = attempt.finished_at or job.finished_at
 
 
-def learn_from(cluster: Cluster, attempt: Attempt) -> None:
+def _requeue(cluster: Cluster, job: Job, step: Requeue, outcome: RunOutcome) -> None:
+    _unassign(cluster, job)
+    cluster.emit("job_requeued", job, attempt=job.attempt, why=step.why, reason=outcome.reason)
+    job.attempt += 1
+    if outcome.state is State.PREEMPTED:
+        job.preemptions += 1
+    job.adjustments = NO_ADJUSTMENTS if step.adjustments == NO_ADJUSTMENTS else step.adjustments
+    if not step.keeps_place:
+        job.ready_at = cluster.now
+    if step.is_retry:
+        job.retries += 1
+        job.retry_at = cluster.now + step.delay_s
+    admission.admit(cluster, [job])
+
+
+def _unassign(cluster: Cluster, job: Job) -> None:
+    _transition(cluster, [job], State.QUEUED)
+    job.worker = None
+    job.gpu_indices = ()
+    job.started_at = None
+
+
+def _record_late_result(cluster: Cluster, attempt: Attempt, end: End) -> None:
+    """Log the end of an attempt that was given up, and note its files for `rerun --resume`."""
+    job = attempt.job
+    if job.state is State.ORPHANED and attempt.number == job.attempt:
+        checkpoints.record_files(cluster, attempt, end)
+    cluster.emit(
+        "late_result",
+        job,
+        source="worker",
+        worker=attempt.task.host,
+        attempt=attempt.number,
+        exit_code=end.exit_code,
+        state=attempt.state,
+    )
+
+
+# Ending a job
+
+
+def finish_jobs(cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome) -> None:
+    """Give jobs their final state, and follow that through to their arrays and their children.
+
+    The jobs must have no live attempt. Children that are cancelled go on a work list instead of
+    into a recursive call, since a chain can be thousands of jobs long.
+    """
+    work = deque([(jobs, outcome)])
+    while work:
+        jobs, outcome = work.popleft()
+        jobs = [job for job in jobs if job.id in cluster.jobs]
+        _set_final_state(cluster, jobs, outcome)
+        for children, failure in _propagate_end(cluster, jobs, outcome):
+            if failure:
+                # Off the queue at once, or another parent's end could unblock them meanwhile.
+                admission.withdraw(cluster, children)
+                work.append((children, failure))
+            else:
+                admission.unblock(cluster, children)
+
+
+def _set_final_state(cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome) -> None:
+    queued = [job for job in jobs if job.state is State.QUEUED]
+    if queued:
+        admission.withdraw(cluster, queued)
+        for job in queued:
+            # The attempt that the job was waiting to make will not happen.
+            job.attempt = max(0, job.attempt - 1)
+    _transition(cluster, jobs, outcome.state)
+    for job in jobs:
+        job.held = False
+        job.reason = outcome.reason
+        job.detail = outcome.detail
+        if outcome.cause_id is not None:
+            job.cause_id = outcome.cause_id
+            job.warning = outcome.detail
+    payload = {"exit_code": jobs[0].exit_code, "worker": jobs[0].worker} if len(jobs) == 1 else {}
+    cluster.emit_for_jobs(
+        f"job_{outcome.state}", jobs, **payload, reason=outcome.reason, detail=outcome.detail
+    )
+
+
+def _propagate_end(
+    cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome
+) -> Iterator[Resolution]:
+    """Update the arrays of ended jobs, and yield the children of the jobs and of the arrays."""
+    dependencies = cluster.waiting.dependencies
+    for job in jobs:
+        yield from dependencies.job_ended(job, outcome)
+    one_member_each = {job.array_id: job for job in jobs if job.array_id is not None}
+    for array_id, member in one_member_each.items():
+        array = cluster.arrays[array_id]
+        if outcome.state is State.FAILED:
+            _hold_array_at_max_failures(cluster, array, member.spec.request.max_failures)
+        if not array.is_live:
+            counts = {str(state): count for state, count in array.states.items() if count}
+            cluster.emit("array_ended", member, array_id=array.id, states=counts)
+        yield from dependencies.member_ended(array, member, outcome)
+
+
+def _hold_array_at_max_failures(cluster: Cluster, array: Array, max_failures: int | None) -> None:
+    """Hold an array's queued members each time that another `max_failures` have failed."""
+    if max_failures and array.states[State.FAILED] % max_failures == 0:
+        members = cluster.live_members(array)
+        queued = [job for job in members if job.state is State.QUEUED and not job.held]
+        set_held(cluster, queued, True, reason="max_failures")
+
+
+def _transition(cluster: Cluster, jobs: Iterable[Job], new_state: State) -> None:
+    """Move jobs to a state if `TRANSITIONS` allows it, and keep the counts by state true."""
+    is_final = new_state not in TRANSITIONS
+    now = cluster.now
+    # In groups, so that the counts of a large array are updated once.
+    for (array_id, old_state), members in groupby(jobs, attrgetter("array_id", "state")):
+        group = list(members)
+        if new_state not in TRANSITIONS.get(old_state, ()):
+            raise IllegalTransition(f"job {group[0].id} cannot go from {old_state} to {new_state}")
+        counters = [cluster.state_counts]
+        if array_id is not None:
+            counters.append(cluster.arrays[array_id].states)
+        for counter in counters:
+            counter[old_state] -= len(group)
+            counter[new_state] += len(group)
+        for job in group:
+            job.state = new_state
+            cluster.mark_job_changed(job)
+            if is_final:
+                job.finished_at = max(now, job.started_at) if job.started_at else now
+                cluster.recent[job.id] = cluster.jobs.pop(job.id)
+
+
+# What an attempt shows about its command and its host
+
+
+def record_peaks(attempt: Attempt, vram_gb: float | None, ram_gb: float | None) -> None:
+    """Raise an attempt's peak memory use to new readings. None means that there is no reading."""
+    if vram_gb is not None:
+        attempt.peak_vram_gb = max(attempt.peak_vram_gb or 0, vram_gb)
+    if ram_gb is not None:
+        attempt.peak_ram_gb = max(attempt.peak_ram_gb or 0, ram_gb)
+
+
+def record_run_time(cluster: Cluster, attempt: Attempt) -> None:
     """Add an ended attempt to the history of run times, unless it was preempted or lost."""
     job, started, finished = attempt.job, attempt.started_at, attempt.finished_at
     if started is None or finished is None or attempt.state in (State.PREEMPTED, State.ORPHANED):
@@ -339,68 +432,37 @@ def learn_from(cluster: Cluster, attempt: Attempt) -> None:
 
 
 def _may_have_resumed(attempt: Attempt) -> bool:
-    """A job that was stopped may also have saved to a folder of its own, which we cannot see."""
-    job, saved = attempt.job, attempt.job.adjustments
-    interrupted = job.preemptions or saved.timeout_retries or saved.resume_on
-    return saved.resumed_from is not None or bool(attempt.number and interrupted)
+    """Whether an attempt may have continued earlier work, and so ran only part of the job.
+
+    Any interruption counts, since the job may have saved to a folder that gpudeck does not know.
+    """
+    job, adjustments = attempt.job, attempt.job.adjustments
+    interrupted = job.preemptions or adjustments.timeout_retries or adjustments.resume_on
+    return adjustments.resumed_from is not None or bool(attempt.number and interrupted)
 
 
-def _move_on(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
-    job = attempt.job
-
-    def could_run(shape: Shape) -> bool:
-        return bool(cluster.scheduler.could_run(shape, job.spec.request.max_wall_s))
-
-    step = retries.next_step(attempt, end, outcome, could_run)
-    job.live, job.warning = None, end.note or job.warning
-    if isinstance(step, Requeue):
-        _requeue(cluster, job, step, outcome)
-        unreported = end.reason in (Ending.ATTEMPT_LOST, Ending.WORKER_GIVEN_UP)
-        if unreported and attempt.started_at is not None and not job.adjustments.resume_on:
-            checkpoints.warn_of_unknown_files(cluster, attempt)
-    else:
-        job.exit_code = end.exit_code
-        finish(cluster, [job], step)
-        job.finished_at = attempt.finished_at or job.finished_at
-
-
-def _requeue(cluster: Cluster, job: Job, step: Requeue, outcome: RunOutcome) -> None:
-    _back_to_queue(cluster, job)
-    cluster.emit("job_requeued", job, attempt=job.attempt, why=step.why, reason=outcome.reason)
-    job.attempt += 1
-    job.preemptions += outcome.state is State.PREEMPTED
-    job.adjustments = NO_ADJUSTMENTS if step.adjustments == NO_ADJUSTMENTS else step.adjustments
-    if not step.keeps_place:
-        job.ready_at = cluster.now
-    if step.is_retry:
-        job.retries += 1
-        job.retry_at = cluster.now + step.delay_s
-    dependencies.admit(cluster, [job])
-
-
-def _back_to_queue(cluster: Cluster, job: Job) -> None:
-    move(cluster, [job], State.QUEUED)
-    job.worker, job.gpu_indices, job.started_at = None, (), None
-
-
-def _judge_host(cluster: Cluster, attempt: Attempt) -> None:
-    verdict = cluster.host_health.ended(attempt)
+def _update_host_health(cluster: Cluster, attempt: Attempt) -> None:
+    """Tell `host_health` of a closed attempt, and drain or undrain the hosts that it names."""
+    verdict = cluster.host_health.record_end(attempt)
     worker = cluster.workers[attempt.task.host]
-    if verdict.reason and worker.drain_reason is None:
-        worker.drain_reason = verdict.reason
-        cluster.touch_worker(worker)
-        cluster.emit("worker_taken_out", host=worker.host, reason=verdict.reason)
-        checkpoints.release_crashed(cluster, worker.host)
-    for host in {worker.host, *verdict.forgiven} & cluster.workers.keys():
-        _set_doubt(cluster, cluster.workers[host])
-    for host, reason in verdict.cleared.items():
-        if (other := cluster.workers.get(host)) and other.drain_reason == reason:
+    if verdict.drain_reason and worker.drain_reason is None:
+        worker.drain_reason = verdict.drain_reason
+        cluster.mark_worker_changed(worker)
+        cluster.emit("worker_taken_out", host=worker.host, reason=verdict.drain_reason)
+        checkpoints.release_crashed_jobs(cluster, worker.host)
+    for host in {worker.host, *verdict.reset_hosts} & cluster.workers.keys():
+        _refresh_suspect_flag(cluster, cluster.workers[host])
+    for host, reason in verdict.wrongly_drained.items():
+        other = cluster.workers.get(host)
+        # Another reason means that a user has drained the host since.
+        if other and other.drain_reason == reason:
             other.drain_reason = None
-            cluster.touch_worker(other)
+            cluster.mark_worker_changed(other)
             cluster.emit("worker_undrained", host=host, reason="the jobs fail elsewhere too")
 
 
-def _set_doubt(cluster: Cluster, worker: Worker) -> None:
-    if worker.is_suspect != cluster.host_health.doubts(worker.host, cluster.now):
-        worker.is_suspect = not worker.is_suspect
+def _refresh_suspect_flag(cluster: Cluster, worker: Worker) -> None:
+    is_suspect = cluster.host_health.is_suspect(worker.host, cluster.now)
+    if worker.is_suspect != is_suspect:
+        worker.is_suspect = is_suspect
         cluster.scheduler.worker_changed(worker.host)

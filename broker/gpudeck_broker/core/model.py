@@ -1,6 +1,11 @@
-"""What the broker holds in memory. Times are seconds since 1970 on the broker's clock.
+"""The objects that the broker holds in memory: specs, jobs, attempts, workers and events.
 
-Each class lists first the fields that are stored, then those that are rebuilt after a restart.
+An accepted request is a `Spec`. It has one `Job`, or one for each member of an array. Each run of
+a job is an `Attempt`, whose `Task` holds resources on a `Worker`.
+
+Times are seconds since 1970 on the broker's clock. Each class lists first the fields that are
+stored, under the names of their database columns or JSON keys, and then, after a blank line,
+those that are rebuilt after a restart.
 """
 
 from __future__ import annotations
@@ -17,61 +22,51 @@ from gpudeck.models.worker import AttemptUsage, HostFacts, HostReading, WorkerSt
 from gpudeck_broker.core.estimator import Traits
 
 StopReason = Literal["cancelled", "preempted", "superseded"]
-
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    gpus: int = 0
-    exclusive: bool = False
-    vram_gb: float = 0
-    """On each card: the share to reserve or, if `exclusive`, the card's least size."""
-    cpus: float = 1
-    ram_gb: float = 0
-    host: str | None = None
-    tags: frozenset[str] = frozenset()
-    arch: str | None = None
-    os: str | None = None
-    container: bool = False
-    lacking: frozenset[str] = frozenset()
-    spilled: bool = False
-    """It may go to a Slurm partition without being pinned to it."""
+"""Why the broker ordered an attempt to stop. "superseded": a later attempt has replaced it."""
 
 
 @dataclass(slots=True)
 class DerivedValues:
-    """What is worked out from a spec once, for all the jobs that share it. None is stored."""
+    """Values that are computed once for all the jobs that share a spec. None is stored."""
 
     shape: Shape | None = None
     traits: Traits | None = None
     kind: str | None = None
+    """The command reduced to what identifies its program, for grouping similar runs."""
     late_timings_ms: dict[str, float] | None = None
     """The stages of the submit that ended after the spec was stored. Its attempts keep them."""
 
 
 @dataclass(eq=False)
 class Spec:
-    """One accepted request, shared by the members of an array. An edit makes a new one."""
+    """One accepted request, shared by the members of an array. An edit makes a new spec."""
 
     id: int
     nonce: str
+    """A random string that keeps the jobs' folder names unique if the database is replaced."""
     owner: str
     request: JobRequest
-    """With its project's and profile's settings applied; `vram_gb` is a number or None."""
+    """The request with its project's and profile's settings applied; `vram_gb` is never "auto"."""
     given: frozenset[str] = frozenset()
-    """The fields that the user set."""
+    """The fields of the request that the user set."""
     priority: int = 0
+    """The project's priority plus the request's `priority_delta`. Higher runs first."""
     manifest: str | None = None
+    """The digest of the list of files to copy to the host, if the request sent any."""
     lacking: frozenset[str] = frozenset()
-    """Hosts without its folder or program."""
+    """The hosts on which the preflight did not find the folder, program or environment."""
     expected_run_s: float | None = None
+    """For a ctest command, the run time that an agent read from CTest's cost file."""
     adopt_pid: int | None = None
+    """For an adopted job, the id of the process that was started outside the queue."""
     env_erased: bool = False
-    """The values of `request.env` are gone; its names remain."""
+    """Whether the values of `request.env` have been erased. The names remain."""
     python_environment: str | None = None
-    """Its venv or conda folder, if some host has it. A host without it does not run the job."""
+    """The venv or conda folder, if some host has it. A host without it does not run the job."""
     plain_placeholders: bool = False
-    """It was accepted when every `{key}` was replaced as plain text, and keeps that meaning."""
+    """Whether `{key}` is replaced without shell quoting, as it was when the spec was accepted."""
     timings: list[dict[str, Any]] = field(default_factory=list)
+    """How long each stage of the submit took."""
 
     derived: DerivedValues = field(
         default_factory=DerivedValues, init=False, repr=False, compare=False
@@ -79,29 +74,60 @@ class Spec:
 
 
 @dataclass(frozen=True, slots=True)
+class Shape:
+    """The resources and constraints that a job needs from a host.
+
+    Jobs of one shape fit, or fail to fit, alike, so the scheduler tests each shape only once.
+    """
+
+    gpus: int = 0
+    exclusive: bool = False
+    """Whether the job needs its cards to itself."""
+    vram_gb: float = 0
+    """On each card: the share to reserve or, if `exclusive`, the card's least size."""
+    cpus: float = 1
+    ram_gb: float = 0
+    host: str | None = None
+    """The only host allowed: the user's choice, or the host that has the job's checkpoint."""
+    tags: frozenset[str] = frozenset()
+    arch: str | None = None
+    os: str | None = None
+    container: bool = False
+    """Whether the host must have a container runtime."""
+    lacking: frozenset[str] = frozenset()
+    """The hosts to avoid, because they lack the job's folder, program or environment."""
+    spilled: bool = False
+    """Whether the job may go to a Slurm partition without being pinned to it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Adjustments:
-    """What a job's attempts have taught us about where it must run next."""
+    """What a job's earlier attempts change about its next one. Stored as JSON in the job's row."""
 
     lacking: frozenset[str] = frozenset()
+    """The hosts on which an attempt did not find the job's folder or program."""
     resume_on: str | None = None
-    """The host that has its checkpoint or the files in its private folder."""
+    """The host that has the job's checkpoint or the files in its private folder."""
     checkpoint_dir: str | None = None
-    """The path of its checkpoint folder on `resume_on`, if that folder is not empty."""
+    """The path of the checkpoint folder on `resume_on`, if that folder is not empty."""
     files_only: bool = False
-    """`resume_on` has files in its private folder, but no checkpoint."""
+    """Whether `resume_on` has files in the private folder, but no checkpoint."""
     from_crashes: bool = False
-    """Those files all come from attempts that failed within seconds."""
+    """Whether the files on `resume_on` all come from attempts that failed within seconds."""
     may_move: bool = False
-    """It does not wait for `resume_on`, since that host may be the cause of its crashes."""
+    """Whether the job need not wait for `resume_on`, as that host may have caused the crashes."""
     resumed_from: int | None = None
-    """The ended job that `rerun --resume` made it from."""
+    """The ended job from which `rerun --resume` made this one."""
     resumed_key: str | None = None
-    """The name of that job's folders, which this job uses as its own."""
+    """The name of the ended job's folders, which this job uses as its own."""
     timeout_retries: int = 0
+    """How often the job was requeued at its time limit. `Job.retries` does not count these."""
     failed_on: tuple[str, ...] = ()
-    """The last few hosts where it failed, the latest last. A retry prefers other hosts."""
+    """The last few hosts where the job failed, the latest last. A retry prefers other hosts."""
     vram_gb: float | None = None
+    """The VRAM that replaces the request's, after an attempt ran out of GPU memory."""
     spilled: bool = False
+    """Whether the job has waited long enough to be allowed onto a Slurm partition."""
 
     @property
     def required_host(self) -> str | None:
@@ -110,40 +136,103 @@ class Adjustments:
 
 
 NO_ADJUSTMENTS = Adjustments()
+"""Shared by all the jobs that have none, so that an `is` test finds the common case."""
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """One unit of work in the queue, which keeps its id through retries and preemption.
+
+    Only `lifecycle` sets `state`. What a user has asked for (`held`, `cancel_wish`) is kept apart
+    from the state, since a running job stays running until its agent reports the end.
+    """
+
     id: int
     spec: Spec
     submitted_at: float
     state: State = State.QUEUED
     array_id: int | None = None
+    """The id of the first job of its array. The members' ids are consecutive."""
     array_index: int | None = None
+    """The value of `{i}`, which also selects the member's sweep values."""
     array_size: int | None = None
     held: bool = False
     cancel_wish: str | None = None
-    """The sentence to end it with, once its attempt has stopped."""
+    """Set by a pending cancel: the `detail` to end the job with, once its attempt has stopped."""
     attempt: int = 0
-    """The number of the live or last attempt; for a queued job, of the next."""
+    """The number, from 0, of the live or last attempt; for a queued job, of the next."""
     retries: int = 0
+    """How often the job was requeued after a failed or lost attempt."""
     preemptions: int = 0
     retry_at: float | None = None
+    """The earliest time at which the latest retry may start."""
     ready_at: float | None = None
-    """When it was last released or requeued, or its parents ended; None means `submitted_at`."""
+    """When the job was last released, requeued or unblocked; None means `submitted_at`."""
     adjustments: Adjustments = NO_ADJUSTMENTS
     worker: str | None = None
+    """The host of the live or last attempt; None while the job is queued."""
     gpu_indices: tuple[int, ...] = ()
     started_at: float | None = None
     finished_at: float | None = None
     exit_code: int | None = None
     reason: str | None = None
+    """Why the job ended, as an `Ending` for programs."""
     detail: str | None = None
+    """Why the job ended, as a sentence for people."""
     cause_id: int | None = None
-    """The job whose bad end cancelled this one."""
+    """The job whose failure cancelled this one, at the top of the chain of dependencies."""
     warning: str | None = None
 
     live: Attempt | None = None
+    """The current attempt. Set exactly while the job is assigned or running."""
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """One run of a job, from its assignment to a host until that host reports the end.
+
+    An attempt is open, and holds its resources, for as long as `finished_at` is None.
+    """
+
+    key: str
+    """The name, JOB.NUMBER.NONCE, that every report, order and log upload uses."""
+    job: Job
+    number: int
+    task: Task
+    assigned_at: float
+    waited_s: float = 0
+    """How long the job was ready to run before this assignment."""
+    accepted: bool = False
+    """Whether the agent has listed the attempt in a report."""
+    started_at: float | None = None
+    stop: StopReason | None = None
+    """Set once the broker wants the attempt stopped."""
+    given_up: bool = False
+    """Whether the job has moved on because the host was silent. The attempt keeps its cards."""
+    finished_at: float | None = None
+    state: State = State.ASSIGNED
+    """How the attempt went, whether or not the job was then tried again; QUEUED if revoked."""
+    exit_code: int | None = None
+    reason: str | None = None
+    detail: str | None = None
+    peak_vram_gb: float | None = None
+    peak_ram_gb: float | None = None
+    mean_gpu_percent: float | None = None
+    timings_ms: dict[str, float] = field(default_factory=dict)
+    """How long each stage of the start took, by the stage's name."""
+
+    offered: bool = True
+    """Whether an agent may have been told to start it. After a restart that must be assumed."""
+    accepts: frozenset[str] = frozenset()
+    """The orders ("signal", "time_limit") that the agent last said the attempt can take."""
+    usage: AttemptUsage | None = None
+    """The memory use and progress in the latest heartbeat, which came at `usage_at`."""
+    usage_at: float = 0
+
+    @property
+    def taken_back(self) -> bool:
+        """Whether the attempt was undone before it ran. Its row goes and its number is reused."""
+        return self.state is State.QUEUED and self.finished_at is not None
 
 
 @dataclass(eq=False, slots=True)
@@ -155,82 +244,37 @@ class Task:
 
     host: str
     claim: Claim
+    """The cards, CPUs and memory that the task was given."""
     card_model: str | None = None
     gpu_share: float = 0
     """How many cards the task counts as; a share is its part of one."""
     vram_reserved_gb: float = 0
-    """Over all its cards; a whole card counts with its size."""
+    """The VRAM over all the task's cards; a whole card counts with its size."""
     pid: int | None = None
     log_size: int = 0
-    """Set at the end; until then the file's size tells."""
+    """The log's length in bytes, set at the end. Until then the file's size tells."""
     log_pruned: bool = False
+    """Whether retention has deleted the log."""
+
     rank: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
-    key: str
-    job: Job
-    number: int
-    task: Task
-    assigned_at: float
-    waited_s: float = 0
-    accepted: bool = False
-    """Its agent has reported it."""
-    started_at: float | None = None
-    stop: StopReason | None = None
-    given_up: bool = False
-    """Its job has moved on without it. It keeps its cards until its host reports the end."""
-    finished_at: float | None = None
-    state: State = State.ASSIGNED
-    """How it went, whether or not the job was then tried again; QUEUED if taken back."""
-    exit_code: int | None = None
+@dataclass(frozen=True, slots=True)
+class RunOutcome:
+    """How an attempt or a job ended: the final state, and why."""
+
+    state: State
     reason: str | None = None
     detail: str | None = None
-    peak_vram_gb: float | None = None
-    peak_ram_gb: float | None = None
-    mean_gpu_percent: float | None = None
-    timings_ms: dict[str, float] = field(default_factory=dict)
-
-    offered: bool = True
-    """False only while we know that no agent has been told of it."""
-    accepts: frozenset[str] = frozenset()
-    """The orders that its agent last said it can take while it runs."""
-    usage: AttemptUsage | None = None
-    usage_at: float = 0
-
-    @property
-    def taken_back(self) -> bool:
-        """Whether it was undone before it ran. Its row is deleted and its number is used again."""
-        return self.state is State.QUEUED and self.finished_at is not None
-
-
-@dataclass(eq=False, slots=True)
-class Worker:
-    host: str
-    agent_id: str
-    facts: HostFacts
-    reading: HostReading
-    """Stored only when the set of cards changes."""
-    last_heartbeat: float
-    drain_reason: str | None = None
-    """Set while the whole host is draining."""
-    drained_cards: frozenset[str] = frozenset()
-
-    state: WorkerState = "stale"
-    attempts: dict[str, Attempt] = field(default_factory=dict)
-    unknown_attempts: dict[str, Claim] = field(default_factory=dict)
-    """Attempts that its agent holds and this database never made."""
-    unaccounted: bool = False
-    """It has joined with attempts unknown to us, and has yet to report what they hold."""
-    is_suspect: bool = False
-    """Its last few jobs failed at once, so other hosts are preferred."""
-    warnings: dict[str, str] = field(default_factory=dict)
+    cause_id: int | None = None
+    """For a job that a dependency cancelled, the job whose failure started the chain."""
+    cause: str | None = None
+    """How that job ended ("job 7, which failed"), for the messages further down the chain."""
 
 
 @dataclass(eq=False, slots=True)
 class Array:
-    """Not stored: it is counted from its members."""
+    """The number of an array's members in each state. Not stored: it is counted from them."""
 
     id: int
     size: int
@@ -238,24 +282,61 @@ class Array:
 
     @property
     def is_live(self) -> bool:
+        """Whether any member has yet to end."""
         return any(self.states[state] for state in LIVE_STATES)
 
 
 @dataclass(eq=False, slots=True)
 class Blocked:
-    """Not stored: what a queued job that is not held must still wait for."""
+    """What a queued job that is not held must wait for before it may be scheduled. Not stored."""
 
     job: Job
     parents: set[int]
+    """The ids of the unfinished jobs that it depends on, shared with its spec's `Barrier`."""
     arrays: set[int]
+    """The ids of the unfinished arrays that it depends on, shared likewise."""
     until: float | None
+    """The job's start time or the end of its retry delay, if that is still to come."""
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """A host, or a Slurm partition, as the broker knows it from its agent."""
+
+    host: str
+    agent_id: str
+    """Tells this agent from another that claims the same host name."""
+    facts: HostFacts
+    """What rarely changes: CPUs, memory, tags and the agent's version."""
+    reading: HostReading
+    """The latest state of the cards. Stored only when the set of cards changes."""
+    last_heartbeat: float
+    drain_reason: str | None = None
+    """Set while the whole host is draining, and so takes no new job."""
+    drained_cards: frozenset[str] = frozenset()
+    """The UUIDs of the cards that are drained one by one."""
+
+    state: WorkerState = "stale"
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    """The open attempts on this host, by key."""
+    unknown_attempts: dict[str, Claim] = field(default_factory=dict)
+    """The resources of the attempts that the agent runs and that this database never made."""
+    unaccounted: bool = False
+    """Whether the agent joined with unknown attempts and has yet to report what they hold."""
+    is_suspect: bool = False
+    """Whether the last few jobs here failed at once, so that other hosts are preferred."""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """The broker's own warnings about the host, by topic."""
 
 
 @dataclass(slots=True)
 class Event:
+    """One entry of the event log, such as "job_started" or "worker_drained"."""
+
     at: float
     event: str
     source: str = "broker"
+    """Who observed or decided it: "broker" or "worker"."""
     job_id: int | None = None
     project: str | None = None
     payload: dict[str, Any] = field(default_factory=dict)
@@ -264,6 +345,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """An access token. The broker keeps only the digest of its secret."""
+
     name: str
     role: Role
     digest: str
@@ -272,21 +355,12 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """What a submit with an Idempotency-Key made."""
+    """The result of a submit with an Idempotency-Key, with which a repeat of it is answered."""
 
     owner: str
     key: str
     fingerprint: str
+    """A hash of the request, which tells a repeat from another request under the same key."""
     first_job_id: int
     at: float
     warnings: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class RunOutcome:
-    state: State
-    reason: str | None = None
-    detail: str | None = None
-    cause_id: int | None = None
-    cause: str | None = None
-    """How the job that `cause_id` names ended, for those further down the chain."""

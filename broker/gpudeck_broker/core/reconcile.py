@@ -1,6 +1,30 @@
-"""An agent reports the attempts that it holds; the broker answers with those that it should."""
+"""Reconciles the attempts that an agent has with the attempts that the broker wants it to have.
 
-from collections.abc import Collection, Mapping
+Each report lists every attempt that the agent has, running or ended, and the orders that answer it
+are worked out afresh from the difference. Nothing is sent only once, so any report or order can be
+lost or repeated, and either side can restart, without harm.
+
+    the broker has       the report has      result
+    open, not accepted   nothing             start order, or stop if it is no longer wanted
+    open, accepted       nothing             the attempt is lost
+    open                 running             start time recorded; stop or new time limit if due
+    open                 ended               the attempt is closed
+    closed               ended               forget order: the agent may delete its folder
+    no record            running or ended    ignore order: left alone, with its resources taken
+
+The invariants are:
+
+- An attempt starts at most once. Once the agent has listed it, it is never ordered to start again.
+- An attempt is marked `offered` before a start order goes out. Only one that was never offered can
+  be revoked without hearing from its agent.
+- An agent forgets an attempt only after its end is committed. So the service must commit what
+  `apply_report` changed before it calls `build_orders`.
+- A process that the broker does not know is never stopped: the database may have been replaced.
+
+The service calls the public functions in the order in which they stand here.
+"""
+
+from collections.abc import Mapping
 
 from gpudeck.models.agent import AttemptReport, End, Orders, Report, Stop
 from gpudeck.models.state import Ending
@@ -8,122 +32,155 @@ from gpudeck_broker.core import lifecycle
 from gpudeck_broker.core.assignment import build_assignment
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Worker
+from gpudeck_broker.core.workers import is_key_in_memory
 
 
 def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
-    """Keys that only the database can tell about."""
-    known = (worker.attempts, cluster.closed_keys, worker.unknown_attempts)
-    keys = (held.key for held in report.attempts if not (held.end and held.key in report.ignoring))
-    return [key for key in keys if not any(key in place for place in known)]
-
-
-def has_news(worker: Worker, report: Report) -> bool:
-    """Whether `apply` could change anything. Most reports of a quiet host need no commit."""
-    held = {item.key: item for item in report.attempts}
-    for key, attempt in worker.attempts.items():
-        item = held.get(key)
-        if item is None:
-            if attempt.accepted:
-                return True
-        elif _tells_more(attempt, item):
-            return True
-    gone = (key not in held or held[key].end for key in worker.unknown_attempts)
-    return worker.unaccounted or any(gone)
+    """Return the keys in a report that are not in memory, and must be looked up in the database."""
+    keys = []
+    for reported in report.attempts:
+        already_dismissed = reported.end and reported.key in report.ignoring
+        if not already_dismissed and not is_key_in_memory(cluster, worker, reported.key):
+            keys.append(reported.key)
+    return keys
 
 
 def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
-    """Brings back into memory what the database knows of `unfamiliar` keys."""
+    """Bring the attempts that were looked up in the database back into memory.
+
+    Most ended long ago, and their agent may forget them. One that was closed only because its
+    worker was deleted is opened again, since it may still hold its cards.
+    """
     for key, attempt in found.items():
-        if (
-            key in cluster.attempts
-            or key in cluster.closed_keys
-            or attempt.task.host != worker.host
-        ):
+        in_memory = key in cluster.attempts or key in cluster.closed_keys
+        if in_memory or attempt.task.host != worker.host:
             continue
         if attempt.reason == Ending.WORKER_GIVEN_UP:
             attempt.job = cluster.find(attempt.job.id) or attempt.job
             attempt.finished_at = None
-            lifecycle.attach(cluster, attempt)
-            cluster.touch_attempt(attempt)
+            lifecycle.open_attempt(cluster, attempt)
+            cluster.mark_attempt_changed(attempt)
         else:
             cluster.closed_keys[key] = None
 
 
+def has_news(worker: Worker, report: Report) -> bool:
+    """Whether applying a report could change anything. Most reports of a quiet host cannot."""
+    reports = _by_key(report)
+    for key, attempt in worker.attempts.items():
+        reported = reports.get(key)
+        if reported is None:
+            if attempt.accepted:
+                return True
+        elif _has_progressed(attempt, reported):
+            return True
+    unknown_has_ended = any(
+        key not in reports or reports[key].end for key in worker.unknown_attempts
+    )
+    return worker.unaccounted or unknown_has_ended
+
+
 def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
-    held = {item.key: item for item in report.attempts}
+    """Update a worker's attempts from its agent's report: accepted, started, ended or lost."""
+    reports = _by_key(report)
     for attempt in list(worker.attempts.values()):
-        if item := held.get(attempt.key):
-            _update(cluster, attempt, item)
+        if attempt.key in reports:
+            _update_attempt(cluster, attempt, reports[attempt.key])
         elif attempt.accepted:
             detail = f"The agent on {worker.host} no longer has its folder."
             lifecycle.end_attempt(cluster, attempt, End(reason=Ending.ATTEMPT_LOST, detail=detail))
-    unknown_attempts = {
-        key: item.claim
-        for key, item in held.items()
-        if not item.end and key not in worker.attempts and key not in cluster.closed_keys
-    }
-    if worker.unaccounted or unknown_attempts.keys() != worker.unknown_attempts.keys():
-        if new := sorted(unknown_attempts.keys() - worker.unknown_attempts.keys()):
-            cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new)
-        worker.unknown_attempts, worker.unaccounted = unknown_attempts, False
-        cluster.touch_worker(worker)
+    _update_unknown_attempts(cluster, worker, reports)
 
 
 def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
-    held = {item.key: item for item in report.attempts}
+    """Return what the agent must do to match the broker. Nothing that is stored changes."""
+    reports = _by_key(report)
     result = Orders(start=[], stop=[], forget=[], resend={}, ignore=[], time_limits={})
     for key, attempt in worker.attempts.items():
-        item = held.get(key)
-        if item:
-            # Not stored, so each report has to bring it back after a restart of the broker.
-            attempt.accepts = frozenset(item.accepts)
-        if item and _has_stale_time_limit(attempt, item):
-            result.time_limits[key] = attempt.job.spec.request.max_wall_s
-        if attempt.stop and not (item and (item.stopping or item.end)):
-            result.stop.append(Stop(key=key, reason=attempt.stop))
-        elif not item and not attempt.accepted and attempt.given_up:
-            result.stop.append(Stop(key=key, reason="superseded"))
-        elif not item and not attempt.accepted:
-            attempt.offered = True
-            result.start.append(build_assignment(attempt, log_cap_bytes))
-    _settle_others(
-        cluster, [i for i in held.values() if i.key not in worker.attempts], report.ignoring, result
-    )
+        if key in reports:
+            _order_reported_attempt(result, attempt, reports[key])
+        else:
+            _order_unreported_attempt(result, attempt, log_cap_bytes)
+    for key, reported in reports.items():
+        if key in worker.attempts:
+            continue
+        if key in cluster.closed_keys and reported.end:
+            result.forget.append(key)
+        elif key not in report.ignoring:
+            result.ignore.append(key)
     return result
 
 
-def _has_stale_time_limit(attempt: Attempt, item: AttemptReport) -> bool:
-    is_changeable = "time_limit" in item.accepts and not (item.end or item.stopping)
-    return is_changeable and item.max_wall_s != attempt.job.spec.request.max_wall_s
+def _by_key(report: Report) -> dict[str, AttemptReport]:
+    return {reported.key: reported for reported in report.attempts}
 
 
-def _settle_others(
-    cluster: Cluster, items: list[AttemptReport], ignoring: Collection[str], result: Orders
-) -> None:
-    for item in items:
-        if item.key in cluster.closed_keys and item.end:
-            result.forget.append(item.key)
-        elif item.key not in ignoring:
-            result.ignore.append(item.key)
+def _has_progressed(attempt: Attempt, reported: AttemptReport) -> bool:
+    if reported.end or not attempt.accepted or _has_just_started(attempt, reported):
+        return True
+    return not reported.timings_ms.keys() <= attempt.timings_ms.keys()
 
 
-def _tells_more(attempt: Attempt, item: AttemptReport) -> bool:
-    timed = not item.timings_ms.keys() <= attempt.timings_ms.keys()
-    return bool(item.end) or not attempt.accepted or _just_started(attempt, item) or timed
+def _has_just_started(attempt: Attempt, reported: AttemptReport) -> bool:
+    return attempt.started_at is None and reported.started_ago_s is not None
 
 
-def _just_started(attempt: Attempt, item: AttemptReport) -> bool:
-    return attempt.started_at is None and item.started_ago_s is not None
-
-
-def _update(cluster: Cluster, attempt: Attempt, item: AttemptReport) -> None:
-    attempt.timings_ms = item.timings_ms | (attempt.job.spec.derived.late_timings_ms or {})
-    attempt.accepts = frozenset(item.accepts)
+def _update_attempt(cluster: Cluster, attempt: Attempt, reported: AttemptReport) -> None:
+    """Apply an attempt's report. A short job can be accepted, start and end in a single one."""
+    attempt.timings_ms = reported.timings_ms | (attempt.job.spec.derived.late_timings_ms or {})
+    attempt.accepts = frozenset(reported.accepts)
     if not attempt.accepted:
-        attempt.accepted = attempt.offered = True
-        cluster.touch_attempt(attempt)
-    if _just_started(attempt, item):
-        lifecycle.mark_started(cluster, attempt, item.started_ago_s or 0, item.pid)
+        attempt.accepted = True
+        attempt.offered = True
+        cluster.mark_attempt_changed(attempt)
+    if _has_just_started(attempt, reported):
+        lifecycle.mark_started(cluster, attempt, reported.started_ago_s or 0, reported.pid)
         cluster.scheduler.running(attempt)
-    if item.end:
-        lifecycle.end_attempt(cluster, attempt, item.end)
+    if reported.end:
+        lifecycle.end_attempt(cluster, attempt, reported.end)
+
+
+def _update_unknown_attempts(
+    cluster: Cluster, worker: Worker, reports: Mapping[str, AttemptReport]
+) -> None:
+    """Record the resources of the running attempts that the broker has no record of."""
+    unknown = {
+        key: reported.claim
+        for key, reported in reports.items()
+        if not reported.end and key not in worker.attempts and key not in cluster.closed_keys
+    }
+    if not worker.unaccounted and unknown.keys() == worker.unknown_attempts.keys():
+        return
+    new_keys = sorted(unknown.keys() - worker.unknown_attempts.keys())
+    if new_keys:
+        cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new_keys)
+    worker.unknown_attempts = unknown
+    worker.unaccounted = False
+    cluster.mark_worker_changed(worker)
+
+
+def _order_reported_attempt(result: Orders, attempt: Attempt, reported: AttemptReport) -> None:
+    """Add a stop or a new time limit, until a report shows that the agent has acted on it."""
+    # Not stored, so each report has to bring it back after a restart of the broker.
+    attempt.accepts = frozenset(reported.accepts)
+    if reported.end or reported.stopping:
+        return
+    limit_s = attempt.job.spec.request.max_wall_s
+    if "time_limit" in reported.accepts and reported.max_wall_s != limit_s:
+        result.time_limits[attempt.key] = limit_s
+    if attempt.stop:
+        result.stop.append(Stop(key=attempt.key, reason=attempt.stop))
+
+
+def _order_unreported_attempt(result: Orders, attempt: Attempt, log_cap_bytes: int) -> None:
+    """Add a start for an attempt that the agent lacks, or a stop if it is no longer wanted.
+
+    An agent answers a stop for an attempt that it never had with an end, which closes the attempt.
+    """
+    if attempt.stop:
+        result.stop.append(Stop(key=attempt.key, reason=attempt.stop))
+    elif not attempt.accepted and attempt.given_up:
+        result.stop.append(Stop(key=attempt.key, reason="superseded"))
+    elif not attempt.accepted:
+        attempt.offered = True
+        result.start.append(build_assignment(attempt, log_cap_bytes))

@@ -1,28 +1,32 @@
-"""Builds memory from what the database holds."""
+"""Rebuilds the in-memory cluster from the database, at a start or after a failed commit."""
 
 from collections.abc import Callable, Iterable
 
 from gpudeck.models.state import State
-from gpudeck_broker.core import dependencies, lifecycle
+from gpudeck_broker.core import admission, lifecycle
 from gpudeck_broker.core.cluster import Cluster, StoredState
 from gpudeck_broker.core.model import Receipt
 
 
 def recover(
-    stored: StoredState, receipts: Iterable[Receipt], now: float, nonce: Callable[[], str]
+    stored: StoredState, records: Iterable[Receipt], now: float, nonce: Callable[[], str]
 ) -> Cluster:
+    """Return a cluster with the stored objects, and with every index and estimate rebuilt.
+
+    Workers start as stale, so nothing is dispatched to a host until its agent is heard from.
+    """
     cluster = Cluster(stored, now, nonce)
     cluster.workers.update({worker.host: worker for worker in stored.workers})
-    cluster.receipts = {(receipt.owner, receipt.key): receipt for receipt in receipts}
+    cluster.receipts = {(record.owner, record.key): record for record in records}
     for attempt in stored.recent_attempts:
-        lifecycle.learn_from(cluster, attempt)
+        lifecycle.record_run_time(cluster, attempt)
         cluster.scheduler.remember(attempt)
     for attempt in stored.open_attempts:
         if not attempt.given_up:
             attempt.job.live = attempt
-        lifecycle.attach(cluster, attempt)
-    # Only now does the scheduler hear of the workers, so that it surveys each once.
+        lifecycle.open_attempt(cluster, attempt)
+    # Only now does the scheduler hear of the workers, so that it counts each one's capacity once.
     for host in cluster.workers:
         cluster.scheduler.worker_changed(host)
-    dependencies.admit(cluster, (job for job in stored.jobs if job.state is State.QUEUED))
+    admission.admit(cluster, (job for job in stored.jobs if job.state is State.QUEUED))
     return cluster

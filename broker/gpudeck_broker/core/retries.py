@@ -1,4 +1,20 @@
-"""What the end of an attempt means for its job: a final state, or another attempt."""
+"""Decides whether a job runs again after an attempt, or ends.
+
+`attempt_outcome` classifies the end that an agent reported, and `decide_next_step` applies this
+policy to it. Neither changes anything: `lifecycle` carries the decision out.
+
+    the attempt                    the job runs again
+    completed or was cancelled     never
+    was preempted                  if `requeue`, keeping its place in the queue
+    was lost                       if it is idempotent, since the attempt may have done its work
+    found no folder or program     if another host could run it, keeping its place
+    reached its time limit         up to `max_timeout_retries` times
+    ran out of GPU memory          if `retry_on_oom` and more VRAM can be had; otherwise as below
+    failed                         up to `max_retries` times, subject to `retry_codes` and
+                                   `fail_codes`, after `retry_delay_s`
+
+A job that was adopted, or that a user has cancelled meanwhile, never runs again.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,130 +23,169 @@ from gpudeck.models.agent import End
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.units import format_size
-from gpudeck_broker.core.model import Adjustments, Attempt, RunOutcome, Shape
+from gpudeck_broker.core.model import Adjustments, Attempt, Job, RunOutcome, Shape
 from gpudeck_broker.core.shape import shape_of
 
-LOST = {
+_LOST = {
     Ending.HOST_REBOOTED,
     Ending.SUPERVISOR_KILLED,
     Ending.ATTEMPT_LOST,
     Ending.WORKER_GIVEN_UP,
 }
-MISSING = {Ending.FOLDER_MISSING, Ending.PROGRAM_MISSING}
-_DECIDED_BY_CODE = {None, Ending.EXIT_CODE, Ending.SIGNAL, Ending.CUDA_OUT_OF_MEMORY}
+_MISSING_FILES = {Ending.FOLDER_MISSING, Ending.PROGRAM_MISSING}
+_DECIDED_BY_EXIT_CODE = {None, Ending.EXIT_CODE, Ending.SIGNAL, Ending.CUDA_OUT_OF_MEMORY}
 
 # Bounds on a job that takes its host down each time, or that no card is large enough for.
-RERUNS_AFTER_LOSS = 3
-RERUNS_AFTER_OOM = 3
-VRAM_GROWTH = 1.5
+# A larger `max_retries` raises them.
+RETRIES_AFTER_LOSS = 3
+RETRIES_AFTER_OOM = 3
+
+# The factors by which VRAM is raised, tried in turn. A share grows as far as some card allows,
+# and a whole card can only give way to a larger one.
+SHARED_VRAM_GROWTH = (1.5, 1.25, 1.1)
+EXCLUSIVE_VRAM_GROWTH = (1.1,)
+
 FAILED_HOSTS_KEPT = 8
 
 CouldRun = Callable[[Shape], bool]
+"""Tells whether any known host could ever run the job if it had the given shape."""
 
 
 @dataclass(frozen=True, slots=True)
 class Requeue:
+    """The decision to put a job back in the queue for another attempt."""
+
     why: str
+    """The reason, in words, for the "job_requeued" event."""
     adjustments: Adjustments
     is_retry: bool = False
+    """Whether the new attempt counts towards `max_retries`."""
     keeps_place: bool = False
-    """The job has not used up its turn, so its time in the queue still counts."""
+    """Whether the job's time in the queue still counts, as it has not used up its turn."""
     delay_s: float = 0
 
 
-def attempt_outcome(attempt: Attempt, end: End) -> RunOutcome:
-    """How the attempt itself went."""
-    request = attempt.job.spec.request
-    if end.reason in LOST:
+def attempt_outcome(attempt: Attempt, end: End, preempted_by: str | None = None) -> RunOutcome:
+    """Return how an attempt went, whatever then becomes of its job.
+
+    A stop order counts only if it is what stopped the process: a job that finishes before a cancel
+    reaches it has completed. `preempted_by` is None if a restart of the broker has lost the cause.
+    """
+    if end.reason in _LOST:
         return RunOutcome(State.ORPHANED, end.reason, end.detail)
     if end.stopped and attempt.stop == "preempted":
-        return RunOutcome(State.PREEMPTED, Ending.PREEMPTED, "It was stopped to make room.")
+        detail = f"Preempted by {preempted_by}." if preempted_by else "Preempted."
+        return RunOutcome(State.PREEMPTED, Ending.PREEMPTED, detail)
     if end.stopped and attempt.stop == "superseded":
         return RunOutcome(State.CANCELLED, Ending.SUPERSEDED, "A later attempt took its place.")
     if end.stopped and attempt.stop:
         return RunOutcome(State.CANCELLED, Ending.CANCELLED, attempt.job.cancel_wish)
     if end.reason == Ending.ADOPTED_ENDED:
         return RunOutcome(State.COMPLETED, end.reason, end.detail)
-    if end.reason in _DECIDED_BY_CODE and end.exit_code in request.success_codes:
+    success_codes = attempt.job.spec.request.success_codes
+    if end.reason in _DECIDED_BY_EXIT_CODE and end.exit_code in success_codes:
         return RunOutcome(State.COMPLETED)
     detail = end.detail or f"It exited with code {end.exit_code}."
     return RunOutcome(State.FAILED, end.reason or Ending.EXIT_CODE, detail)
 
 
-def next_step(
+def decide_next_step(
     attempt: Attempt, end: End, outcome: RunOutcome, could_run: CouldRun
 ) -> RunOutcome | Requeue:
-    """Decide between a final state and another attempt. The job's files are already recorded."""
+    """Return a `Requeue` if the attempt's job is to run again, or else the job's final outcome.
+
+    The files that the attempt left must already be recorded in the job's adjustments.
+    """
     job = attempt.job
-    requeue = None if job.spec.adopt_pid else _requeue(attempt, end, outcome, could_run)
+    requeue = None if job.spec.adopt_pid else _decide_requeue(attempt, end, outcome, could_run)
     if job.cancel_wish and (requeue or outcome.state in (State.ORPHANED, State.PREEMPTED)):
         return RunOutcome(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
     return requeue or outcome
 
 
-def _requeue(
+def _decide_requeue(
     attempt: Attempt, end: End, outcome: RunOutcome, could_run: CouldRun
 ) -> Requeue | None:
-    job, request = attempt.job, attempt.job.spec.request
-    learned = job.adjustments
+    job = attempt.job
     if outcome.state is State.PREEMPTED:
-        return Requeue("preempted", learned, keeps_place=True) if request.requeue else None
+        return _after_preemption(job)
     if outcome.state is State.ORPHANED:
-        allowed = job.retries < max(RERUNS_AFTER_LOSS, request.max_retries)
-        again = Requeue("its attempt was lost", learned, is_retry=True)
-        return again if request.requires.idempotent and allowed else None
+        return _after_loss(job)
     if outcome.state is not State.FAILED:
         return None
-    if end.reason in MISSING and attempt.started_at is None:
-        return _elsewhere(attempt, could_run)
+    if end.reason in _MISSING_FILES and attempt.started_at is None:
+        return _after_missing_files(attempt, could_run)
     if end.reason == Ending.WALL_TIMEOUT:
-        return _after_time_limit(request, learned)
-    others = [host for host in learned.failed_on if host != attempt.task.host]
-    learned = replace(learned, failed_on=(*others, attempt.task.host)[-FAILED_HOSTS_KEPT:])
-    larger = end.reason == Ending.CUDA_OUT_OF_MEMORY and _more_vram(attempt, learned, could_run)
-    if larger or not _may_retry(request, job.retries, end):
-        return larger or None
-    why = f"retry {job.retries + 1} of {request.max_retries}"
-    return Requeue(why, learned, is_retry=True, delay_s=request.retry_delay_s)
+        return _after_time_limit(job)
+    return _after_failure(attempt, end, could_run)
 
 
-def _after_time_limit(request: JobRequest, learned: Adjustments) -> Requeue | None:
-    count = learned.timeout_retries + 1
-    if count > request.max_timeout_retries:
+def _after_preemption(job: Job) -> Requeue | None:
+    if not job.spec.request.requeue:
         return None
-    why = f"time limit reached; timeout retry {count} of {request.max_timeout_retries}"
-    return Requeue(why, replace(learned, timeout_retries=count))
+    return Requeue("preempted", job.adjustments, keeps_place=True)
 
 
-def _may_retry(request: JobRequest, retries: int, end: End) -> bool:
-    if retries >= request.max_retries or end.reason in MISSING:
-        return False
-    temporary = not request.retry_codes or end.exit_code in request.retry_codes
-    return temporary and end.exit_code not in request.fail_codes
+def _after_loss(job: Job) -> Requeue | None:
+    request = job.spec.request
+    if request.requires.idempotent and job.retries < max(RETRIES_AFTER_LOSS, request.max_retries):
+        return Requeue("its attempt was lost", job.adjustments, is_retry=True)
+    return None
 
 
-def _elsewhere(attempt: Attempt, could_run: CouldRun) -> Requeue | None:
-    """A job that is tied to this host fails here instead, and so keeps its files."""
-    shape, learned = shape_of(attempt.job), attempt.job.adjustments
-    if not could_run(replace(shape, lacking=shape.lacking | {attempt.task.host})):
-        return None
-    why = f"{attempt.task.host} lacks its folder or program"
-    return Requeue(
-        why, replace(learned, lacking=learned.lacking | {attempt.task.host}), keeps_place=True
-    )
-
-
-def _more_vram(attempt: Attempt, learned: Adjustments, could_run: CouldRun) -> Requeue | None:
-    job, claim = attempt.job, attempt.task.claim
-    allowed = job.retries < max(RERUNS_AFTER_OOM, job.spec.request.max_retries)
-    if not job.spec.request.retry_on_oom or not claim.gpus or not allowed:
-        return None
-    had = max(attempt.task.vram_reserved_gb / claim.gpus, claim.vram_gb, attempt.peak_vram_gb or 0)
-    # A whole card can only give way to a larger one; a share grows as far as some card allows.
-    steps = (1.1,) if claim.exclusive else (VRAM_GROWTH, 1.25, 1.1)
+def _after_missing_files(attempt: Attempt, could_run: CouldRun) -> Requeue | None:
+    """Send a job to another host. One that is tied to this host fails, and so keeps its files."""
+    job, host = attempt.job, attempt.task.host
     shape = shape_of(job)
-    for vram_gb in (round(max(had, 1) * step, 1) for step in steps):
-        if could_run(replace(shape, vram_gb=vram_gb)):
+    if not could_run(replace(shape, lacking=shape.lacking | {host})):
+        return None
+    adjustments = replace(job.adjustments, lacking=job.adjustments.lacking | {host})
+    return Requeue(f"{host} lacks its folder or program", adjustments, keeps_place=True)
+
+
+def _after_time_limit(job: Job) -> Requeue | None:
+    count = job.adjustments.timeout_retries + 1
+    limit = job.spec.request.max_timeout_retries
+    if count > limit:
+        return None
+    why = f"time limit reached; timeout retry {count} of {limit}"
+    return Requeue(why, replace(job.adjustments, timeout_retries=count))
+
+
+def _after_failure(attempt: Attempt, end: End, could_run: CouldRun) -> Requeue | None:
+    """Retry a failed job as its request allows, noting the host so that another is preferred."""
+    job, host = attempt.job, attempt.task.host
+    request = job.spec.request
+    other_hosts = [other for other in job.adjustments.failed_on if other != host]
+    adjustments = replace(job.adjustments, failed_on=(*other_hosts, host)[-FAILED_HOSTS_KEPT:])
+    if end.reason == Ending.CUDA_OUT_OF_MEMORY:
+        vram_gb = _vram_for_oom_retry(attempt, could_run)
+        if vram_gb is not None:
             why = f"out of GPU memory; it now asks for {format_size(vram_gb)}"
-            return Requeue(why, replace(learned, vram_gb=vram_gb), is_retry=True)
+            return Requeue(why, replace(adjustments, vram_gb=vram_gb), is_retry=True)
+    if job.retries >= request.max_retries or not _is_retryable(request, end):
+        return None
+    why = f"retry {job.retries + 1} of {request.max_retries}"
+    return Requeue(why, adjustments, is_retry=True, delay_s=request.retry_delay_s)
+
+
+def _is_retryable(request: JobRequest, end: End) -> bool:
+    if end.reason in _MISSING_FILES or end.exit_code in request.fail_codes:
+        return False
+    return not request.retry_codes or end.exit_code in request.retry_codes
+
+
+def _vram_for_oom_retry(attempt: Attempt, could_run: CouldRun) -> float | None:
+    """Return the VRAM per card for a retry after running out, or None if there is to be none."""
+    job, claim = attempt.job, attempt.task.claim
+    has_retries_left = job.retries < max(RETRIES_AFTER_OOM, job.spec.request.max_retries)
+    if not job.spec.request.retry_on_oom or not claim.gpus or not has_retries_left:
+        return None
+    reserved_gb = attempt.task.vram_reserved_gb / claim.gpus
+    too_little_gb = max(reserved_gb, claim.vram_gb, attempt.peak_vram_gb or 0, 1)
+    shape = shape_of(job)
+    for factor in EXCLUSIVE_VRAM_GROWTH if claim.exclusive else SHARED_VRAM_GROWTH:
+        vram_gb = round(too_little_gb * factor, 1)
+        if could_run(replace(shape, vram_gb=vram_gb)):
+            return vram_gb
     return None

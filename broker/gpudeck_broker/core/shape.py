@@ -1,6 +1,10 @@
-"""What a job needs from a host. Jobs of one shape fit, or fail to fit, alike."""
+"""Derives from a request what the scheduler and the estimator need: its shape and its traits.
+
+A scheduling pass asks for these often, so each is computed once and cached in `Spec.derived`.
+"""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpudeck.command_parsing import command_kind
 from gpudeck.models.request import JobRequest
@@ -8,48 +12,64 @@ from gpudeck_broker.core.estimator import Traits
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, Shape, Spec
 
 
-def cards_asked(request: JobRequest) -> tuple[int, bool]:
-    """How many cards, and whether they are the job's alone."""
+class GpuNeed(NamedTuple):
+    """How many cards a request needs, and whether it needs them to itself."""
+
+    gpus: int
+    exclusive: bool
+
+
+def gpu_need(request: JobRequest) -> GpuNeed:
+    """Resolve the several ways in which a request can ask for GPUs.
+
+    `gpus` asks for whole cards, and `vram_gb` alone for a share of one. Without either,
+    `requires.gpu` or `exclusive` asks for one whole card. An explicit `exclusive` has the last word
+    on sharing.
+    """
     if request.gpus:
-        count, whole = request.gpus, True
+        need = GpuNeed(request.gpus, exclusive=True)
     elif request.vram_gb:
-        count, whole = 1, False
+        need = GpuNeed(1, exclusive=False)
+    elif request.requires.gpu or request.exclusive:
+        need = GpuNeed(1, exclusive=True)
     else:
-        count, whole = int(bool(request.requires.gpu or request.exclusive)), True
-    return count, bool(count) and (whole if request.exclusive is None else request.exclusive)
+        return GpuNeed(0, exclusive=False)
+    return need if request.exclusive is None else GpuNeed(need.gpus, request.exclusive)
 
 
 def request_shape(request: JobRequest) -> Shape:
-    gpus, exclusive = cards_asked(request)
+    """Return what a request needs from a host, as the user wrote it."""
+    need = gpu_need(request)
     return Shape(
-        gpus=gpus,
-        exclusive=exclusive,
+        gpus=need.gpus,
+        exclusive=need.exclusive,
         vram_gb=request.vram_gb if isinstance(request.vram_gb, int | float) else 0,
         cpus=request.cpus,
         ram_gb=request.ram_gb or 0,
-        host=_unless_any(request.host_pin),
+        host=_none_if_any(request.host_pin),
         tags=frozenset(request.requires.needs),
-        arch=_unless_any(request.requires.arch),
-        os=_unless_any(request.requires.os),
+        arch=_none_if_any(request.requires.arch),
+        os=_none_if_any(request.requires.os),
         container=request.image is not None,
     )
 
 
 def shape_of(job: Job) -> Shape:
-    shape, learned = _spec_shape(job.spec), job.adjustments
-    if learned is NO_ADJUSTMENTS:
+    """Return what a job's next attempt needs: its spec's shape, with the job's adjustments."""
+    shape, adjustments = _spec_shape(job.spec), job.adjustments
+    if adjustments is NO_ADJUSTMENTS:
         return shape
     return replace(
         shape,
-        lacking=shape.lacking | learned.lacking,
-        host=learned.required_host or shape.host,
-        vram_gb=learned.vram_gb or shape.vram_gb,
-        spilled=learned.spilled,
+        lacking=shape.lacking | adjustments.lacking,
+        host=adjustments.required_host or shape.host,
+        vram_gb=adjustments.vram_gb or shape.vram_gb,
+        spilled=adjustments.spilled,
     )
 
 
 def traits_of(job: Job) -> Traits:
-    """What the estimator knows a job by, before it has a card."""
+    """Return the features by which the estimator finds similar runs, before the job has a card."""
     spec = job.spec
     if spec.derived.traits is None:
         request = spec.request
@@ -68,6 +88,7 @@ def traits_of(job: Job) -> Traits:
 
 
 def kind_of(spec: Spec) -> str:
+    """Return the `command_kind` of a spec's command, which runs of the same program share."""
     if spec.derived.kind is None:
         spec.derived.kind = command_kind(spec.request.cmd)
     return spec.derived.kind
@@ -79,5 +100,5 @@ def _spec_shape(spec: Spec) -> Shape:
     return spec.derived.shape
 
 
-def _unless_any(value: str) -> str | None:
+def _none_if_any(value: str) -> str | None:
     return None if value == "any" else value

@@ -1,10 +1,11 @@
-"""Turns a draft that has passed the preflight into queued jobs, or into their new spec.
+"""Accepts a draft that has passed its checks: as new jobs, or as the new spec of edited jobs.
 
-Makes a job of a process that was started outside the queue.
+A stored spec is never changed by an edit, because other members of an array may share it. The
+edited jobs get a new one. `adopt` makes a job of a process that was started outside the queue.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -12,149 +13,170 @@ from gpudeck import limits
 from gpudeck.models.agent import Claim, FoundProcess
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import State
-from gpudeck.models.worker import Adopt
-from gpudeck_broker.core import checkpoints, dependencies, lifecycle
+from gpudeck.models.worker import Adopt, CardReading
+from gpudeck_broker.core import admission, checkpoints, lifecycle
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.dependencies import doom
+from gpudeck_broker.core.dependencies import failure_from_parents
 from gpudeck_broker.core.draft import Draft
 from gpudeck_broker.core.errors import Conflict
-from gpudeck_broker.core.lifecycle import emit_each, finish
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Array, Job, RunOutcome, Spec
 from gpudeck_broker.core.scheduler import Placement
 from gpudeck_broker.core.workers import find_worker
 
 JOBS_PER_PART = 5000
 
+# An adopted process's command is only shown, so it is cut to what any request may hold.
+_ADOPTED_MAX_WORDS = 200
+_ADOPTED_MAX_WORD_CHARS = 1000
+
 
 def submit(cluster: Cluster, draft: Draft) -> list[Job]:
+    """Queue all the jobs of a draft, and return them."""
     return [job for part in submit_in_parts(cluster, draft) for job in part]
 
 
 def submit_in_parts(cluster: Cluster, draft: Draft) -> Iterator[list[Job]]:
-    """Between two parts the cluster may be read, but not changed."""
-    spec = _store_spec(cluster, draft.spec, cluster.nonce())
-    first, size = cluster.next_job_id, len(draft.indices)
+    """Queue the jobs of a draft, and pause after each `JOBS_PER_PART` to yield them.
+
+    The pauses let the broker answer readers while it builds a large array. Between two parts the
+    cluster may be read, but not changed.
+    """
+    spec = _add_spec(cluster, draft.spec, cluster.nonce())
+    first_id, size = cluster.next_job_id, len(draft.indices)
     cluster.next_job_id += size
     cluster.state_counts[State.QUEUED] += size
     if draft.is_array:
-        cluster.arrays[first] = Array(first, size, Counter({State.QUEUED: size}))
-    outcome = doom(spec.request, draft.parents)
-    unmade = _jobs(draft, spec, first, cluster.now)
-    facts = {"owner": spec.owner, "priority": spec.priority}
-    origin = {"rerun_of": draft.rerun_of} if draft.rerun_of else {}
-    jobs: list[Job] = []
-    while part := _enter(cluster, islice(unmade, None if outcome else JOBS_PER_PART)):
-        jobs += part
-        if len(jobs) == size:
-            emit_each(cluster, "job_submitted", jobs, **facts, **origin)
-        _file(cluster, part, outcome)
+        cluster.arrays[first_id] = Array(first_id, size, Counter({State.QUEUED: size}))
+
+    failure = failure_from_parents(spec.request, draft.parents)
+    # Jobs that are cancelled at once make a single part, and so end together.
+    part_size = size if failure else JOBS_PER_PART
+    payload = {"owner": spec.owner, "priority": spec.priority}
+    if draft.rerun_of:
+        payload["rerun_of"] = draft.rerun_of
+
+    new_jobs = _create_jobs(draft, spec, first_id, cluster.now)
+    submitted: list[Job] = []
+    while len(submitted) < size:
+        part = list(islice(new_jobs, part_size))
+        by_id = {job.id: job for job in part}
+        cluster.jobs.update(by_id)
+        cluster.changes.new_jobs.update(by_id)
+        submitted += part
+        if len(submitted) == size:
+            cluster.emit_for_jobs("job_submitted", submitted, **payload)
+        _admit_or_cancel(cluster, part, failure)
         yield part
 
 
 def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]) -> None:
-    """The jobs are queued and share a spec."""
-    spec = _store_spec(cluster, draft.spec, jobs[0].spec.nonce)
-    warning = " ".join(draft.lasting_warnings()) or None
-    dependencies.withdraw(cluster, jobs)
+    """Give queued jobs that share a spec their new spec, in which `fields` were edited."""
+    spec = _add_spec(cluster, draft.spec, jobs[0].spec.nonce)
+    warning = draft.job_warning()
+    admission.withdraw(cluster, jobs)
     for job in jobs:
-        job.spec, job.warning = spec, warning
-        job.held = spec.request.hold if "hold" in fields else job.held
+        job.spec = spec
+        job.warning = warning
+        if "hold" in fields:
+            job.held = spec.request.hold
         if job.adjustments is not NO_ADJUSTMENTS:
-            _readjust(job, fields)
+            _drop_outdated_adjustments(job, fields)
             checkpoints.follow_new_host(cluster, job)
-        cluster.touch(job)
-    emit_each(cluster, "job_edited", jobs, fields=list(fields))
-    _file(cluster, jobs, doom(spec.request, draft.parents))
+        cluster.mark_job_changed(job)
+    cluster.emit_for_jobs("job_edited", jobs, fields=list(fields))
+    _admit_or_cancel(cluster, jobs, failure_from_parents(spec.request, draft.parents))
 
 
 def edit_running(
     cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]
 ) -> None:
     """Give running jobs their new spec. A new time limit goes out with the host's next orders."""
-    spec = _store_spec(cluster, draft.spec, jobs[0].spec.nonce)
+    spec = _add_spec(cluster, draft.spec, jobs[0].spec.nonce)
     for job in jobs:
         assert job.live
         job.spec = spec
-        cluster.touch(job)
-        cluster.touch_attempt(job.live)
+        cluster.mark_job_changed(job)
+        cluster.mark_attempt_changed(job.live)
         cluster.scheduler.running(job.live)
-    emit_each(cluster, "job_edited", jobs, fields=list(fields))
+    cluster.emit_for_jobs("job_edited", jobs, fields=list(fields))
 
 
-def _readjust(job: Job, fields: Sequence[str]) -> None:
-    """Forget what earlier attempts showed about the settings that an edit has replaced."""
-    learned = replace(job.adjustments, lacking=frozenset(), spilled=False)
-    if "vram_gb" in fields:
-        learned = replace(learned, vram_gb=None)
-    job.adjustments = learned
+def adopt(cluster: Cluster, adoption: Adopt, process: FoundProcess, owner: str) -> Job:
+    """Make a job of a running process, and assign it to the host and cards that it is using.
+
+    The job gets whole cards, since nobody knows how far its memory will grow.
+    """
+    worker = find_worker(cluster, adoption.host)
+    for attempt in worker.attempts.values():
+        if adoption.pid in (attempt.task.pid, attempt.job.spec.adopt_pid):
+            raise Conflict(f"Process {adoption.pid} on {adoption.host} is job {attempt.job.id}.")
+    cards = [card for card in worker.reading.cards if card.uuid in process.cards]
+    request = JobRequest(
+        cmd=_adopted_command(process, adoption.pid),
+        cwd=process.cwd[: limits.PATH_CHARS] if process.cwd and process.cwd[0] == "/" else None,
+        name=adoption.name,
+        project=adoption.project,
+        gpus=len(cards) or None,
+        host_pin=adoption.host,
+        submitted_via="adopt",
+    )
+    given = frozenset({"cmd", "cwd", "name", "project", "gpus", "host_pin"})
+    spec = Spec(id=0, nonce="", owner=owner, request=request, given=given, adopt_pid=adoption.pid)
+    [job] = submit(cluster, Draft(spec, indices=[None], is_array=False))
+    lifecycle.dispatch(cluster, job, _place_on_whole_cards(adoption.host, cards, request.cpus))
+    return job
 
 
-def _store_spec(cluster: Cluster, draft: Spec, nonce: str) -> Spec:
-    spec = replace(draft, id=cluster.next_spec_id, nonce=nonce)
+def _add_spec(cluster: Cluster, drafted: Spec, nonce: str) -> Spec:
+    """Return a copy of a draft's spec with the next id, and have the next commit store it."""
+    spec = replace(drafted, id=cluster.next_spec_id, nonce=nonce)
     cluster.next_spec_id += 1
     cluster.changes.specs.append(spec)
     return spec
 
 
-def _jobs(draft: Draft, spec: Spec, first: int, now: float) -> Iterator[Job]:
-    array_id, size = (first, len(draft.indices)) if draft.is_array else (None, None)
-    held, warning = spec.request.hold, " ".join(draft.lasting_warnings()) or None
-    for job_id, index in enumerate(draft.indices, first):
-        job = Job(job_id, spec, now, State.QUEUED, array_id, index, size, held, warning=warning)
+def _create_jobs(draft: Draft, spec: Spec, first_id: int, now: float) -> Iterator[Job]:
+    array_id = first_id if draft.is_array else None
+    array_size = len(draft.indices) if draft.is_array else None
+    held = spec.request.hold
+    warning = draft.job_warning()
+    for job_id, index in enumerate(draft.indices, first_id):
+        job = Job(
+            job_id, spec, now, State.QUEUED, array_id, index, array_size, held, warning=warning
+        )
         if draft.resumes:
-            job.adjustments = checkpoints.resumed_adjustments(draft.resumes[job_id - first])
+            job.adjustments = checkpoints.resumed_adjustments(draft.resumes[job_id - first_id])
         yield job
 
 
-def _enter(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:
-    by_id = {job.id: job for job in jobs}
-    cluster.jobs.update(by_id)
-    cluster.changes.new_jobs.update(by_id)
-    return list(by_id.values())
-
-
-def _file(cluster: Cluster, jobs: Sequence[Job], outcome: RunOutcome | None) -> None:
-    if outcome:
-        finish(cluster, jobs, outcome)
+def _admit_or_cancel(cluster: Cluster, jobs: Sequence[Job], failure: RunOutcome | None) -> None:
+    if failure:
+        lifecycle.finish_jobs(cluster, jobs, failure)
     else:
-        dependencies.admit(cluster, jobs)
+        admission.admit(cluster, jobs)
 
 
-_MOST_WORDS, _WORD_CHARS = 200, 1000
+def _drop_outdated_adjustments(job: Job, fields: Sequence[str]) -> None:
+    """Forget what earlier attempts showed about the settings that an edit has replaced."""
+    adjustments = replace(job.adjustments, lacking=frozenset(), spilled=False)
+    if "vram_gb" in fields:
+        adjustments = replace(adjustments, vram_gb=None)
+    job.adjustments = adjustments
 
 
-def adopt(cluster: Cluster, wish: Adopt, process: FoundProcess, owner: str) -> Job:
-    """It gets whole cards: nobody knows how far its memory will grow."""
-    worker = find_worker(cluster, wish.host)
-    for attempt in worker.attempts.values():
-        if wish.pid in (attempt.task.pid, attempt.job.spec.adopt_pid):
-            raise Conflict(f"Process {wish.pid} on {wish.host} is job {attempt.job.id}.")
-    cards = [card for card in worker.reading.cards if card.uuid in process.cards]
-    request = JobRequest(
-        cmd=_command(process, wish.pid),
-        cwd=process.cwd[: limits.PATH_CHARS] if process.cwd and process.cwd[0] == "/" else None,
-        name=wish.name,
-        project=wish.project,
-        gpus=len(cards) or None,
-        host_pin=wish.host,
-        submitted_via="adopt",
-    )
-    given = frozenset({"cmd", "cwd", "name", "project", "gpus", "host_pin"})
-    spec = Spec(0, "", owner, request, given, adopt_pid=wish.pid)
-    [job] = submit(cluster, Draft(spec, [None], is_array=False))
+def _adopted_command(process: FoundProcess, pid: int) -> list[str]:
+    words = [word[:_ADOPTED_MAX_WORD_CHARS] for word in process.cmd[:_ADOPTED_MAX_WORDS]]
+    return words if words and words[0].strip() else [f"process {pid}"]
+
+
+def _place_on_whole_cards(host: str, cards: Sequence[CardReading], cpus: float) -> Placement:
     claim = Claim(
         gpus=len(cards),
         cards=[card.uuid for card in cards],
         gpu_indices=[card.index for card in cards],
         exclusive=bool(cards),
-        cpus=request.cpus,
+        cpus=cpus,
     )
-    model, total_gb = cards[0].model if cards else None, sum(c.total_gb or 0 for c in cards)
-    lifecycle.dispatch(cluster, job, Placement(wish.host, claim, model, len(cards), total_gb))
-    return job
-
-
-def _command(process: FoundProcess, pid: int) -> list[str]:
-    """It is only shown, so it is cut to what any request may hold."""
-    words = [word[:_WORD_CHARS] for word in process.cmd[:_MOST_WORDS]]
-    return words if words and words[0].strip() else [f"process {pid}"]
+    card_model = cards[0].model if cards else None
+    total_gb = sum(card.total_gb or 0 for card in cards)
+    return Placement(host, claim, card_model, len(cards), total_gb)

@@ -1,14 +1,17 @@
-"""What the passing of time does to queued jobs."""
+"""What happens to queued jobs as time passes: delayed starts, timeouts and spilling to Slurm.
 
+The core has no clock, so the service calls these functions at regular intervals.
+"""
+
+import heapq
 from dataclasses import replace
 from itertools import islice
 
 from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration
-from gpudeck_broker.core import dependencies
+from gpudeck_broker.core import admission, lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.eta import wait_reason
-from gpudeck_broker.core.lifecycle import emit_each, finish
 from gpudeck_broker.core.model import Job, RunOutcome
 from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.core.shape import shape_of
@@ -17,38 +20,74 @@ SPILL_CHECKS_PER_TICK = 500
 
 
 def pass_time(cluster: Cluster) -> None:
-    by_detail: dict[str, list[Job]] = {}
-    for job in dependencies.ring_alarms(cluster):
-        waited = format_duration(job.spec.request.scheduling_timeout_s)
-        detail = f"It did not start within {waited}: {wait_reason(cluster, job)}."
-        by_detail.setdefault(detail, []).append(job)
-    for detail, jobs in by_detail.items():
-        finish(
-            cluster, jobs, RunOutcome(State.SCHEDULING_TIMEOUT, Ending.SCHEDULING_TIMEOUT, detail)
-        )
+    """Unblock the jobs whose start time has come, and end the jobs that have waited too long."""
+    due = _pop_due_jobs(cluster)
+    admission.unblock(cluster, [job for job in due if _delay_is_over(cluster, job)])
+    _end_timed_out(cluster, [job for job in due if _has_timed_out(cluster, job)])
 
 
 def spill(cluster: Cluster, forecast: Forecast | None) -> None:
-    """Opens Slurm to the jobs that allow it and would wait too long at home."""
+    """Open the Slurm partitions to the jobs that allow it and would wait too long elsewhere."""
     spillable = cluster.waiting.spillable
     if not spillable or not any(worker.facts.partition for worker in cluster.workers.values()):
         return
-    turn = list(islice(spillable.values(), SPILL_CHECKS_PER_TICK))
-    for job in turn:
+    # Round robin: the jobs that are checked now go to the back.
+    batch = list(islice(spillable.values(), SPILL_CHECKS_PER_TICK))
+    for job in batch:
         spillable[job.id] = spillable.pop(job.id)
-    starts = {job: forecast.soonest_start_at(job) for job in turn} if forecast else {}
-    jobs = [job for job in turn if should_spill(cluster, job, starts.get(job))]
-    dependencies.withdraw(cluster, jobs)
+    starts = {job: forecast.soonest_start_at(job) for job in batch} if forecast else {}
+    jobs = [job for job in batch if should_spill(cluster, job, starts.get(job))]
+    admission.withdraw(cluster, jobs)
     for job in jobs:
         job.adjustments = replace(job.adjustments, spilled=True)
-        cluster.touch(job)
-    dependencies.admit(cluster, jobs)
-    emit_each(cluster, "job_spilled", jobs)
+        cluster.mark_job_changed(job)
+    admission.admit(cluster, jobs)
+    cluster.emit_for_jobs("job_spilled", jobs)
 
 
-def should_spill(cluster: Cluster, job: Job, start_at_home: float | None) -> bool:
+def should_spill(cluster: Cluster, job: Job, local_start_at: float | None) -> bool:
+    """Whether no ordinary host can run a job, or its wait for one would reach `spill_after_s`.
+
+    `local_start_at` is the forecast start without Slurm. If it is unknown, the wait so far counts.
+    """
     request = job.spec.request
     if not cluster.scheduler.could_run(shape_of(job), request.max_wall_s):
         return True
-    start = max(cluster.now, start_at_home or 0)
-    return start - (job.ready_at or job.submitted_at) >= (request.spill_after_s or 0)
+    start_at = max(cluster.now, local_start_at or 0)
+    return start_at - (job.ready_at or job.submitted_at) >= (request.spill_after_s or 0)
+
+
+def _pop_due_jobs(cluster: Cluster) -> list[Job]:
+    """Return the jobs whose timers are due. Timers are never cancelled, so some are stale."""
+    heap = cluster.waiting.alarms
+    due = {}
+    while heap and heap[0][0] <= cluster.now:
+        _, job_id = heapq.heappop(heap)
+        job = cluster.jobs.get(job_id)
+        if job and job.state is State.QUEUED and not job.held:
+            due[job_id] = job
+    return list(due.values())
+
+
+def _delay_is_over(cluster: Cluster, job: Job) -> bool:
+    blocked = cluster.waiting.blocked.get(job.id)
+    return blocked is not None and blocked.until is not None and blocked.until <= cluster.now
+
+
+def _has_timed_out(cluster: Cluster, job: Job) -> bool:
+    if job.id in cluster.waiting.blocked:
+        return False
+    deadline = admission.scheduling_deadline(job)
+    return deadline is not None and deadline <= cluster.now
+
+
+def _end_timed_out(cluster: Cluster, jobs: list[Job]) -> None:
+    """End each job with the reason why it was waiting. Jobs with the same reason end together."""
+    by_detail: dict[str, list[Job]] = {}
+    for job in jobs:
+        timeout = format_duration(job.spec.request.scheduling_timeout_s)
+        detail = f"It did not start within {timeout}: {wait_reason(cluster, job)}."
+        by_detail.setdefault(detail, []).append(job)
+    for detail, group in by_detail.items():
+        outcome = RunOutcome(State.SCHEDULING_TIMEOUT, Ending.SCHEDULING_TIMEOUT, detail)
+        lifecycle.finish_jobs(cluster, group, outcome)

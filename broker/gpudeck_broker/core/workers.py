@@ -1,6 +1,10 @@
-"""A worker's life: it joins, falls silent, comes back, is drained or is forgotten.
+"""A worker's lifecycle and readings: it joins, reports, falls silent, is drained or is deleted.
 
-Takes in a heartbeat's readings. They are not stored, but for the warnings that they cause.
+Silence means unknown, not dead. A silent worker goes from "online" to "stale" and then "offline",
+and takes no new job, but its jobs keep their state. Only after a long silence, or when a user
+deletes the worker, are the jobs given up.
+
+Most heartbeats carry only readings, which are kept in memory and need no commit.
 """
 
 from gpudeck.errors import did_you_mean
@@ -12,42 +16,43 @@ from gpudeck.version import __version__
 from gpudeck_broker.core import checkpoints, lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
-from gpudeck_broker.core.lifecycle import peak
 from gpudeck_broker.core.model import Attempt, RunOutcome, Worker
 from gpudeck_broker.core.scheduler import CardBudget, budgets_stay
 
+CLOCK_SKEW_S = 60
+# A CUDA context alone takes a few hundred MB that nobody thinks of asking for.
+VRAM_SLACK_GB = 0.5
+
 
 def find_worker(cluster: Cluster, host: str) -> Worker:
+    """Return the worker with a name, or raise `NotFound` with the nearest name."""
     if host not in cluster.workers:
         hint = did_you_mean(host, cluster.workers)
         raise NotFound(f"No worker is named {host!r}{hint}; `gpudeck workers` lists them.")
     return cluster.workers[host]
 
 
-def check_name_is_free(worker: Worker, agent_id: str) -> None:
-    """A silent agent's name is kept for it for as long as it may have jobs."""
-    if agent_id == worker.agent_id:
-        return
-    if worker.state == "online":
-        fix = "give this one another with --name"
-    elif worker.attempts:
-        fix = "it is silent but has jobs, so if it is gone for good, delete that worker first"
-    else:
-        return
-    raise Conflict(f"Another agent already has the name {worker.host!r}; {fix}.")
+def is_key_in_memory(cluster: Cluster, worker: Worker, key: str) -> bool:
+    """Whether an attempt key from an agent is open, recently closed or already noted as unknown."""
+    return key in worker.attempts or key in cluster.closed_keys or key in worker.unknown_attempts
+
+
+# Joining
 
 
 def needs_commit(worker: Worker | None, beat: Heartbeat) -> bool:
+    """Whether a heartbeat brings more than readings, and so must go through `register`."""
     return (
         worker is None
         or worker.state != "online"
         or worker.agent_id != beat.agent_id
         or worker.facts != beat.facts
-        or _inventory(worker.reading) != _inventory(beat.reading)
+        or _card_inventory(worker.reading) != _card_inventory(beat.reading)
     )
 
 
 def register(cluster: Cluster, beat: Heartbeat) -> Worker:
+    """Add a new worker, or bring a known one online with the facts in its heartbeat."""
     worker = cluster.workers.get(beat.host)
     if worker is None:
         worker = Worker(beat.host, beat.agent_id, beat.facts, beat.reading, cluster.now)
@@ -59,34 +64,68 @@ def register(cluster: Cluster, beat: Heartbeat) -> Worker:
             cluster.emit("worker_online", source="worker", host=beat.host)
     if worker.state != "online":
         worker.unaccounted = _shows_unknown_attempts(cluster, worker, beat)
-    worker.agent_id, worker.facts, worker.reading = beat.agent_id, beat.facts, beat.reading
-    worker.state, worker.last_heartbeat = "online", cluster.now
-    cluster.touch_worker(worker)
+    worker.agent_id = beat.agent_id
+    worker.facts = beat.facts
+    worker.reading = beat.reading
+    worker.state = "online"
+    worker.last_heartbeat = cluster.now
+    cluster.mark_worker_changed(worker)
     return worker
 
 
+def check_name_is_free(worker: Worker, agent_id: str) -> None:
+    """Raise `Conflict` if another agent has the worker's name and is online or may have jobs."""
+    if agent_id == worker.agent_id:
+        return
+    if worker.state == "online":
+        fix = "give this one another with --name"
+    elif worker.attempts:
+        fix = "it is silent but has jobs, so if it is gone for good, delete that worker first"
+    else:
+        return
+    raise Conflict(f"Another agent already has the name {worker.host!r}; {fix}.")
+
+
+def _card_inventory(reading: HostReading) -> list[tuple[object, ...]]:
+    """Return the part of a reading whose change is worth a commit."""
+    return [(card.uuid, card.index, card.total_gb, bool(card.lost)) for card in reading.cards]
+
+
+def _shows_unknown_attempts(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
+    keys = {usage.key for usage in beat.usage}
+    for card in beat.reading.cards:
+        keys.update(process.attempt for process in card.processes if process.attempt)
+    return not all(is_key_in_memory(cluster, worker, key) for key in keys)
+
+
+# Silence and removal
+
+
 def fall_silent(cluster: Cluster, worker: Worker, state: WorkerState) -> None:
+    """Mark a worker as stale or offline, and requeue the jobs that its agent was never told of."""
     worker.state = state
-    cluster.touch_worker(worker)
+    cluster.mark_worker_changed(worker)
     for attempt in [attempt for attempt in worker.attempts.values() if not attempt.offered]:
-        lifecycle.take_back(cluster, attempt)
-    jobs = [attempt.job.id for attempt in worker.attempts.values()]
-    cluster.emit(f"worker_{state}", host=worker.host, job_ids=jobs)
+        lifecycle.revoke_attempt(cluster, attempt)
+    job_ids = [attempt.job.id for attempt in worker.attempts.values()]
+    cluster.emit(f"worker_{state}", host=worker.host, job_ids=job_ids)
 
 
 def give_up_after_silence(cluster: Cluster, worker: Worker, silent_s: float) -> None:
+    """Stop waiting for a silent worker: orphan or requeue the jobs that depend on it."""
     _give_up(cluster, worker, f"{worker.host} was silent for {format_duration(silent_s)}.")
 
 
 def delete(cluster: Cluster, host: str, by: str) -> None:
+    """Remove a silent worker at the request of the user `by`, and give up its jobs."""
     worker = find_worker(cluster, host)
     if worker.state == "online":
         raise Conflict(f"{host} is online; drain it and stop its agent first.")
     _give_up(cluster, worker, f"{by} deleted the worker {host}.")
     for attempt in list(worker.attempts.values()):
         outcome = RunOutcome(State.ORPHANED, attempt.reason, attempt.detail)
-        lifecycle.close(cluster, attempt, End(), outcome)
-        # Not "closed" for its agent: if the host returns, the attempt is looked up and reopened.
+        lifecycle.close_attempt(cluster, attempt, End(), outcome)
+        # Not closed for its agent: if the host returns, the attempt is looked up and reopened.
         del cluster.closed_keys[attempt.key]
     del cluster.workers[host]
     cluster.changes.workers[host] = None
@@ -94,50 +133,38 @@ def delete(cluster: Cluster, host: str, by: str) -> None:
     cluster.emit("worker_deleted", host=host, by=by)
 
 
+def _give_up(cluster: Cluster, worker: Worker, detail: str) -> None:
+    for attempt in [attempt for attempt in worker.attempts.values() if not attempt.given_up]:
+        lifecycle.give_up_attempt(cluster, attempt, detail)
+    checkpoints.release_waiting_jobs(cluster, worker.host)
+
+
+# Draining
+
+
 def drain(cluster: Cluster, host: str, gpu: int | None, reason: str) -> None:
+    """Keep new jobs off a host, or off one of its cards. Running jobs carry on."""
     worker = find_worker(cluster, host)
     if gpu is None:
         worker.drain_reason = reason
     else:
-        worker.drained_cards |= _cards_at(worker, gpu)
-    cluster.touch_worker(worker)
+        worker.drained_cards |= _card_uuids(worker, gpu)
+    cluster.mark_worker_changed(worker)
     cluster.emit("worker_drained", host=host, gpu=gpu, reason=reason)
 
 
 def undrain(cluster: Cluster, host: str, gpu: int | None) -> None:
+    """Open one card, or a host with all its cards, to new jobs, and forget the host's failures."""
     worker = find_worker(cluster, host)
     if gpu is None:
-        worker.drain_reason, worker.drained_cards = None, frozenset()
+        worker.drain_reason = None
+        worker.drained_cards = frozenset()
     else:
-        worker.drained_cards -= _cards_at(worker, gpu)
-    cluster.host_health.forgive(host)
+        worker.drained_cards -= _card_uuids(worker, gpu)
+    cluster.host_health.reset(host)
     worker.is_suspect = False
-    cluster.touch_worker(worker)
+    cluster.mark_worker_changed(worker)
     cluster.emit("worker_undrained", host=host, gpu=gpu)
-
-
-def _give_up(cluster: Cluster, worker: Worker, detail: str) -> None:
-    for attempt in [attempt for attempt in worker.attempts.values() if not attempt.given_up]:
-        lifecycle.give_up(cluster, attempt, detail)
-    checkpoints.release_all(cluster, worker.host)
-
-
-def _shows_unknown_attempts(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
-    keys = {usage.key for usage in beat.usage}
-    keys |= {p.attempt for card in beat.reading.cards for p in card.processes if p.attempt}
-    known = (worker.attempts, worker.unknown_attempts, cluster.closed_keys)
-    return any(all(key not in place for place in known) for key in keys)
-
-
-def _cards_at(worker: Worker, index: int) -> frozenset[str]:
-    if uuids := frozenset(card.uuid for card in worker.reading.cards if card.index == index):
-        return uuids
-    known = ", ".join(str(card.index) for card in worker.reading.cards) or "none"
-    raise NotFound(f"{worker.host} has no card {index}; its cards are: {known}.")
-
-
-def _inventory(reading: HostReading) -> list[tuple[object, ...]]:
-    return [(c.uuid, c.index, c.total_gb, bool(c.lost)) for c in reading.cards]
 
 
 def card_availability(worker: Worker, budget: CardBudget) -> Availability:
@@ -151,36 +178,44 @@ def card_availability(worker: Worker, budget: CardBudget) -> Availability:
     return "free" if budget.whole else "in_use"
 
 
-CLOCK_SKEW_S = 60
-# A CUDA context alone takes a few hundred MB that nobody thinks of asking for.
-VRAM_SLACK_GB = 0.5
+def _card_uuids(worker: Worker, index: int) -> frozenset[str]:
+    """Return the UUIDs of the cards with an index, or raise `NotFound`."""
+    uuids = frozenset(card.uuid for card in worker.reading.cards if card.index == index)
+    if not uuids:
+        known = ", ".join(str(card.index) for card in worker.reading.cards) or "none"
+        raise NotFound(f"{worker.host} has no card {index}; its cards are: {known}.")
+    return uuids
+
+
+# Readings, and the warnings that come from them
 
 
 def take_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
-    """Returns whether the room on this host may have changed."""
-    is_suspect = cluster.host_health.doubts(worker.host, cluster.now)
+    """Keep a heartbeat's readings, and return whether the host's free capacity may have changed."""
+    is_suspect = cluster.host_health.is_suspect(worker.host, cluster.now)
     changed = is_suspect != worker.is_suspect or not budgets_stay(worker.reading, beat.reading)
-    worker.reading, worker.last_heartbeat, worker.is_suspect = beat.reading, cluster.now, is_suspect
+    worker.reading = beat.reading
+    worker.last_heartbeat = cluster.now
+    worker.is_suspect = is_suspect
     for usage in beat.usage:
-        if attempt := worker.attempts.get(usage.key):
-            attempt.usage, attempt.usage_at = usage, cluster.now
-            attempt.peak_vram_gb = peak(attempt.peak_vram_gb, usage.vram_gb)
-            attempt.peak_ram_gb = peak(attempt.peak_ram_gb, usage.ram_gb)
-    skew = beat.clock - cluster.now
-    worker.warnings.pop("clock", None)
-    if abs(skew) > CLOCK_SKEW_S:
-        gap, side = format_duration(min(abs(skew), 1e10)), "ahead of" if skew > 0 else "behind"
-        worker.warnings["clock"] = f"Its clock is {gap} {side} the broker's; jobs are not affected."
+        attempt = worker.attempts.get(usage.key)
+        if attempt:
+            attempt.usage = usage
+            attempt.usage_at = cluster.now
+            lifecycle.record_peaks(attempt, usage.vram_gb, usage.ram_gb)
+    _update_clock_warning(worker, skew_s=beat.clock - cluster.now)
     return changed and cluster.scheduler.worker_changed(worker.host)
 
 
 def worker_warnings(worker: Worker) -> list[str]:
+    """Return everything that a user should be told about a host, as sentences."""
     warnings = [*worker.warnings.values(), *worker.facts.warnings]
     if worker.reading.gpu_fault:
         warnings.append(worker.reading.gpu_fault)
-    if count := len(worker.unknown_attempts):
+    if worker.unknown_attempts:
+        jobs = plural(len(worker.unknown_attempts), "job")
         warnings.append(
-            f"It runs {plural(count, 'job')} unknown to this broker's database, "
+            f"It runs {jobs} unknown to this broker's database, "
             "which may have been replaced. They are left running and keep their cards."
         )
     if worker.facts.version != __version__:
@@ -189,31 +224,46 @@ def worker_warnings(worker: Worker) -> list[str]:
 
 
 def new_flags(worker: Worker) -> list[tuple[Attempt, str]]:
-    """Attempts that misbehave and have not been flagged for it."""
-    seen_on: dict[str | None, list[CardReading]] = {}
+    """Return the attempts whose readings call for a warning that their job does not have yet."""
+    cards_in_use: dict[str | None, list[CardReading]] = {}
     for card in worker.reading.cards:
         for process in card.processes:
-            seen_on.setdefault(process.attempt, []).append(card)
-    live = (a for a in worker.attempts.values() if not a.given_up)
-    found = ((attempt, _misbehaviour(attempt, seen_on.get(attempt.key, []))) for attempt in live)
-    return [(attempt, text) for attempt, text in found if text and text != attempt.job.warning]
+            cards_in_use.setdefault(process.attempt, []).append(card)
+    warnings = []
+    for attempt in worker.attempts.values():
+        if attempt.given_up:
+            continue
+        text = _usage_warning(attempt, cards_in_use.get(attempt.key, []))
+        if text and text != attempt.job.warning:
+            warnings.append((attempt, text))
+    return warnings
 
 
-def flag(cluster: Cluster, flags: list[tuple[Attempt, str]]) -> None:
-    for attempt, text in flags:
+def flag(cluster: Cluster, warnings: list[tuple[Attempt, str]]) -> None:
+    """Put each warning on its attempt's job, if the attempt is still live. Nothing is stopped."""
+    for attempt, text in warnings:
         if attempt.job.live is attempt:
             attempt.job.warning = text
-            cluster.touch(attempt.job)
+            cluster.mark_job_changed(attempt.job)
             cluster.emit("job_warning", attempt.job, source="worker", warning=text)
 
 
-def _misbehaviour(attempt: Attempt, seen_on: list[CardReading]) -> str | None:
+def _update_clock_warning(worker: Worker, skew_s: float) -> None:
+    worker.warnings.pop("clock", None)
+    if abs(skew_s) > CLOCK_SKEW_S:
+        gap = format_duration(min(abs(skew_s), 1e10))
+        side = "ahead of" if skew_s > 0 else "behind"
+        worker.warnings["clock"] = f"Its clock is {gap} {side} the broker's; jobs are not affected."
+
+
+def _usage_warning(attempt: Attempt, cards_in_use: list[CardReading]) -> str | None:
+    """Return a warning if an attempt uses more than it was given, or else the agent's own."""
     claim = attempt.task.claim
-    for card in seen_on:
+    for card in cards_in_use:
         if card.uuid not in claim.cards:
             given = ",".join(map(str, claim.gpu_indices)) or "none"
             return f"It uses card {card.index}, which it was not given (it has: {given})."
-    over = (attempt.peak_vram_gb or 0) > claim.vram_gb + VRAM_SLACK_GB
-    if over and claim.cards and not claim.exclusive:
+    over_its_share = (attempt.peak_vram_gb or 0) > claim.vram_gb + VRAM_SLACK_GB
+    if over_its_share and claim.cards and not claim.exclusive:
         return f"It uses more VRAM than the {format_size(claim.vram_gb)} that it reserved."
     return attempt.usage.warning if attempt.usage else None

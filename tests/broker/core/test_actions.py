@@ -1,3 +1,5 @@
+"""Hold, cancel and edit, and what time does to queued jobs: delays, timeouts and spilling."""
+
 from datetime import UTC, datetime
 
 import pytest
@@ -23,7 +25,7 @@ def test_a_held_job_is_passed_over_until_it_is_released(deck, blocker):
     deck.act("hold", held)
     deck.end(blocker)
     deck.end(other)
-    assert (held.state, deck.why(held)) == ("queued", "held")
+    assert (held.state, deck.wait_reason(held)) == ("queued", "held")
     deck.act("release", held)
     assert deck.events(held)[1:4] == ["job_held", "job_released", "job_dispatched"]
 
@@ -33,7 +35,7 @@ def test_a_delayed_job_starts_on_time(deck):
     job = deck.submit(not_before=in_seconds(deck, 60))
     assert deck.outlook(job)["eta_start_p50_s"] == 60
     deck.wait(59)
-    assert deck.why(job) == "not before its start time, in 1s"
+    assert deck.wait_reason(job) == "not before its start time, in 1s"
     deck.wait(1)
     assert job.state is State.RUNNING
 
@@ -115,8 +117,8 @@ def test_a_job_spills_to_slurm_once_the_wait_at_home_is_too_long(deck):
     deck.host("a", [24])
     deck.host("hpc", partition=Partition(name="gpu", gpus_per_node=4))
     deck.run_once(1000, gpus=1)
-    asks = [{}, {"spill_after_s": 5000}, {"spill_after_s": 500}, {}]
-    jobs = [deck.submit(gpus=1, **each) for each in asks]
+    options = [{}, {"spill_after_s": 5000}, {"spill_after_s": 500}, {}]
+    jobs = [deck.submit(gpus=1, **each) for each in options]
     too_wide = deck.submit(gpus=4, spill_after_s=5000)
     timers.spill(deck.cluster, deck.forecast())
     deck.settle()
@@ -141,7 +143,7 @@ def test_a_job_that_has_yet_to_spill_says_what_it_waits_for(deck):
     deck.submit(gpus=1)
     foreseen = deck.dry_run(gpus=1, spill_after_s=5000)
     job = deck.submit(gpus=1, spill_after_s=5000)
-    assert (foreseen.would_use_worker, foreseen.wait_reason) == (None, deck.why(job))
+    assert (foreseen.would_use_worker, foreseen.wait_reason) == (None, deck.wait_reason(job))
     assert foreseen.would_route_to == ["a", "hpc"]
     assert deck.dry_run(gpus=1, spill_after_s=0).would_use_worker == "hpc"
     assert deck.dry_run(gpus=4, spill_after_s=5000).would_use_worker == "hpc"

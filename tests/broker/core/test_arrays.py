@@ -1,3 +1,5 @@
+"""Arrays: their placeholders, their limits and their events."""
+
 import pytest
 
 from gpudeck.models.state import State
@@ -30,7 +32,7 @@ def test_placeholders_are_replaced_literally_and_once(deck, shape, words):
 def test_an_array_is_stored_once_and_announced_once(deck):
     jobs = deck.array(count=7000)
     assert [job.id for job in jobs if job.live] == [1, 2, 3, 4]
-    assert (len(deck.disk.specs), deck.events().count("job_submitted")) == (1, 1)
+    assert (len(deck.store.specs), deck.events().count("job_submitted")) == (1, 1)
     assert (jobs[-1].array_id, jobs[-1].array_index, jobs[-1].array_size) == (1, 6999, 7000)
 
 
@@ -47,16 +49,16 @@ def test_max_failures_holds_the_rest_and_a_release_gives_as_many_again(deck):
         while running := [job for job in jobs if job.live]:
             deck.end(running[0], 1)
         assert [job for job in jobs if job.held] == rest
-        assert deck.why(rest[0]) == f"held: {9 - len(rest)} of its array failed"
+        assert deck.wait_reason(rest[0]) == f"held: {9 - len(rest)} of its array failed"
         deck.act("release", *rest)
 
 
-def test_the_end_of_an_array_is_one_event_with_its_tally(deck):
+def test_the_end_of_an_array_is_one_event_with_its_counts(deck):
     jobs = deck.array(count=6)
     deck.act("cancel", *jobs[4:])
     for job, code in zip(jobs, (0, 0, 0, 1), strict=False):
         deck.end(job, code)
-    [ended] = [event for event in deck.disk.events if event.event == "array_ended"]
+    [ended] = [event for event in deck.store.events if event.event == "array_ended"]
     assert ended.payload["states"] == {"completed": 3, "failed": 1, "cancelled": 2}
 
 

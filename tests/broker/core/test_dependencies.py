@@ -1,3 +1,5 @@
+"""Jobs that wait for other jobs or arrays, and what a parent's end means for them."""
+
 import pytest
 
 from gpudeck.models.state import State
@@ -22,7 +24,7 @@ def states(jobs):
 
 def test_a_chain_runs_in_turn(deck):
     a, b, c = chain(deck, 3)
-    assert deck.why(c) == f"waits for job {b.id}"
+    assert deck.wait_reason(c) == f"waits for job {b.id}"
     deck.end(a)
     assert states([a, b, c]) == ["completed", "running", "queued"]
     assert deck.events(a) == ["job_submitted", "job_dispatched", "job_started", "job_completed"]
@@ -92,7 +94,7 @@ def test_a_job_waits_for_a_whole_array(deck):
     members = deck.array(count=3)
     child = deck.submit(depends_on=["A1"])
     for member in members:
-        assert deck.why(child) == "waits for A1"
+        assert deck.wait_reason(child) == "waits for A1"
         deck.end(member)
     assert child.state is State.RUNNING
 
@@ -108,14 +110,14 @@ def test_one_failed_member_cancels_the_arrays_dependants(deck):
     assert lenient.state is State.RUNNING
 
 
-def test_a_held_child_shares_its_parents_fate(deck):
+def test_a_held_child_is_cancelled_only_if_its_parent_fails(deck):
     good, bad = deck.submit(), deck.submit()
-    spared, doomed = (deck.submit(depends_on=[job.id], hold=True) for job in (good, bad))
+    kept, cancelled = (deck.submit(depends_on=[job.id], hold=True) for job in (good, bad))
     deck.end(good)
     deck.end(bad, 1)
-    assert states([spared, doomed]) == ["queued", "cancelled"]
-    deck.act("release", spared)
-    assert spared.state is State.RUNNING
+    assert states([kept, cancelled]) == ["queued", "cancelled"]
+    deck.act("release", kept)
+    assert kept.state is State.RUNNING
 
 
 def test_a_child_has_a_start_time_from_its_parent(deck):

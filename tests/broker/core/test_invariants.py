@@ -59,7 +59,7 @@ def nth(items, pick):
     return items[pick % len(items)] if items else None
 
 
-class Core(RuleBasedStateMachine):
+class CoreStateMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.deck, self.finals = Deck(), {}
@@ -82,12 +82,12 @@ class Core(RuleBasedStateMachine):
         delayed=st.sampled_from([False, False, True]),
     )
     def submit(self, size, options, parents, delayed):
-        asks = size | {name: value for option in options for name, value in option.items()}
+        request = size | {name: value for option in options for name, value in option.items()}
         known = [*self.cluster.jobs, *self.cluster.recent, *(f"A{n}" for n in self.cluster.arrays)]
-        asks["depends_on"] = [nth(known, pick) for pick in parents]
-        asks["not_before"] = datetime.fromtimestamp(self.deck.now + 30, UTC) if delayed else None
-        assert self.deck.dry_run(force=True, **asks).ok
-        self.deck.queue(force=True, **asks)
+        request["depends_on"] = [nth(known, pick) for pick in parents]
+        request["not_before"] = datetime.fromtimestamp(self.deck.now + 30, UTC) if delayed else None
+        assert self.deck.dry_run(force=True, **request).ok
+        self.deck.queue(force=True, **request)
 
     @rule(action=st.sampled_from(["cancel", "hold", "release", "preempt"]), pick=PICK, many=PICK)
     def act(self, action, pick, many):
@@ -113,7 +113,7 @@ class Core(RuleBasedStateMachine):
 
     @rule(host=HOST, hears=st.booleans())
     def an_agent_reports(self, host, hears):
-        self.deck.beat(host)
+        self.deck.heartbeat(host)
         self.deck.report(host, hears=hears)
 
     @rule(seconds=st.sampled_from([1, 15, 60, 400]), heard=st.booleans())
@@ -146,19 +146,21 @@ class Core(RuleBasedStateMachine):
     @invariant()
     def all_holds(self):
         lifecycle.schedule(self.cluster)
-        self.deck.disk.commit(self.cluster)
+        self.deck.store.commit(self.cluster)
         self.no_host_is_overbooked()
         self.a_job_has_one_live_attempt()
         self.a_final_state_stays()
         self.every_dependant_resolves()
         self.the_scheduler_is_up_to_date()
-        recovered = recover(self.deck.disk.load(), [], self.deck.now, str)
+        recovered = recover(self.deck.store.load(), [], self.deck.now, str)
         assert summary(recovered) == summary(self.cluster)
 
     def no_host_is_overbooked(self):
         """Judged by what runs on the hosts, and not by the broker's books."""
         for host, cards in HOSTS.items():
-            claims = [item.claim for item in self.deck.held[host].values() if not item.end]
+            claims = [
+                item.claim for item in self.deck.agent_attempts[host].values() if not item.end
+            ]
             assert sum(claim.cpus for claim in claims) <= 4
             for index, size in enumerate(cards):
                 on_card = [claim for claim in claims if index in claim.gpu_indices]
@@ -172,12 +174,12 @@ class Core(RuleBasedStateMachine):
         assert max(starts.values(), default=1) == 1
 
     def a_final_state_stays(self):
-        finals = {n: job.state for n, job in self.deck.disk.jobs.items() if job.state.is_final}
+        finals = {n: job.state for n, job in self.deck.store.jobs.items() if job.state.is_final}
         assert finals.items() >= self.finals.items()
         self.finals = finals
 
     def every_dependant_resolves(self):
-        everyone = self.deck.disk.jobs.values()
+        everyone = self.deck.store.jobs.values()
         for job in self.cluster.jobs.values():
             ids, arrays = dependencies.parents_of(job.spec.request)
             states = {p.state for p in everyone if p.id in ids or p.array_id in arrays}
@@ -196,19 +198,24 @@ class Core(RuleBasedStateMachine):
             assert outlook(self.cluster, job, forecast).get("wait_reason") != "about to start"
 
     def processes(self):
-        return [item for held in self.deck.held.values() for item in held.values() if not item.end]
+        return [
+            item
+            for held in self.deck.agent_attempts.values()
+            for item in held.values()
+            if not item.end
+        ]
 
     def teardown(self):
-        """With every obstacle gone, whatever can run comes to an end."""
+        """With every host back and every hold released, whatever can run comes to an end."""
         for host in HOSTS:
-            self.deck.beat(host)
+            self.deck.heartbeat(host)
             workers.undrain(self.cluster, host, None)
         for _ in range(len(self.cluster.jobs) + 3):
             self.deck.act("release", *(job for job in self.cluster.jobs.values() if job.held))
             for item in self.processes():
                 item.end = End(exit_code=0, stopped=item.stopping)
             self.deck.wait(100)
-        reasons = [self.deck.why(job) for job in self.cluster.jobs.values()]
+        reasons = [self.deck.wait_reason(job) for job in self.cluster.jobs.values()]
         stuck = ("no worker can ever", "waits for job", "waits for A")
         assert all(why.startswith(stuck) for why in reasons), reasons
 
@@ -245,4 +252,4 @@ def test_the_invariants_hold(runs):
         phases=[Phase.generate],  # Shrinking takes minutes.
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(runs)(Core), settings=budget)
+    run_state_machine_as_test(seed(runs)(CoreStateMachine), settings=budget)

@@ -1,3 +1,5 @@
+"""The errors, warnings and predictions that a request gets before it is queued."""
+
 import pytest
 
 from gpudeck.models.agent import ProbeResult
@@ -21,7 +23,7 @@ def fields(answer):
 def test_with_no_worker_a_job_is_queued_with_a_warning(deck):
     job = deck.submit(gpus=8)
     assert "No worker is known yet" in job.warning
-    assert deck.why(job) == "no worker has joined yet"
+    assert deck.wait_reason(job) == "no worker has joined yet"
 
 
 def test_a_dry_run_answers_for_each_host_and_changes_nothing(deck, hosts):
@@ -47,7 +49,7 @@ def test_every_fault_is_reported_at_once(deck, hosts):
     assert answer.validation.problems[1].offers[0].changes == {"cwd": None}
 
 
-def test_ways_out_are_changes_to_the_request_and_name_no_flag(deck, hosts):
+def test_offered_fixes_are_changes_to_the_request_and_name_no_flag(deck, hosts):
     answers = {"alpha": NOTHING, "beta": NOTHING}
     validation = deck.dry_run(cmd=["python x.py"], cwd="/nowhere", answers=answers).validation
     assert "--" not in " ".join(validation.errors)
@@ -55,9 +57,9 @@ def test_ways_out_are_changes_to_the_request_and_name_no_flag(deck, hosts):
 
 
 def test_a_job_runs_where_its_folder_is(deck, hosts):
-    asks = {"cwd": "/data", "gpus": 1, "answers": {"alpha": NO_FOLDER, "beta": FOUND}}
-    assert deck.dry_run(**asks).would_route_to == ["beta"]
-    assert [job.worker for job in deck.array(count=3, **asks)] == ["beta", "beta", None]
+    options = {"cwd": "/data", "gpus": 1, "answers": {"alpha": NO_FOLDER, "beta": FOUND}}
+    assert deck.dry_run(**options).would_route_to == ["beta"]
+    assert [job.worker for job in deck.array(count=3, **options)] == ["beta", "beta", None]
 
 
 def test_a_host_that_did_not_answer_may_have_the_folder(deck, hosts):
@@ -87,7 +89,7 @@ def test_agents_are_not_asked_about_what_differs_between_members(deck, hosts):
 
 
 @pytest.mark.parametrize(
-    ("asks", "words"),
+    ("options", "words"),
     [
         ({"host_pin": "alhpa"}, "did you mean 'alpha'"),
         ({"requires": {"needs": ["nvlnk"]}}, "did you mean 'nvlink'"),
@@ -99,8 +101,8 @@ def test_agents_are_not_asked_about_what_differs_between_members(deck, hosts):
         ({"depends_on": ["1-20000"]}, "at most 10,000 parents"),
     ],
 )
-def test_a_refusal_names_its_cause(deck, hosts, asks, words):
-    assert words in " ".join(deck.draft(**asks).messages("error"))
+def test_a_refusal_names_its_cause(deck, hosts, options, words):
+    assert words in " ".join(deck.draft(**options).messages("error"))
 
 
 def test_a_pin_in_another_case_is_the_same_host(deck, hosts):
@@ -171,19 +173,21 @@ def test_small_jobs_elsewhere_do_not_hide_a_wide_one_ahead(deck, priority, start
     deck.submit(cmd=["short"], gpus=1, vram_gb=70)
     deck.submit(cmd=["wide"], gpus=4, priority_delta=5)
     deck.array(cmd=["tiny"], count=12, gpus=1)
-    asks = {"cmd": ["long"], "gpus": 2, "priority_delta": priority}
-    foretold = deck.dry_run(**asks).eta_start_p50_s
-    job = deck.submit(**asks)
+    options = {"cmd": ["long"], "gpus": 2, "priority_delta": priority}
+    foretold = deck.dry_run(**options).eta_start_p50_s
+    job = deck.submit(**options)
     assert foretold == deck.forecast().start_at(job) - deck.now == start_s
 
 
 @pytest.mark.parametrize("waits", [{}, {"hold": True}])
 def test_a_script_avoids_a_host_without_the_active_environment(deck, hosts, waits):
     lacks = FOUND.model_copy(update={"missing_folders": ["/conda"]})
-    asks = {"cmd": ["bash", "run.sh"], "env": {"CONDA_PREFIX": "/conda"}, **waits}
-    assert deck.dry_run(**asks, answers={"alpha": lacks, "beta": FOUND}).would_route_to == ["beta"]
+    options = {"cmd": ["bash", "run.sh"], "env": {"CONDA_PREFIX": "/conda"}, **waits}
+    assert deck.dry_run(**options, answers={"alpha": lacks, "beta": FOUND}).would_route_to == [
+        "beta"
+    ]
 
-    nowhere = deck.dry_run(**asks, answers={"alpha": lacks, "beta": lacks})
+    nowhere = deck.dry_run(**options, answers={"alpha": lacks, "beta": lacks})
     assert nowhere.would_route_to == ["alpha", "beta"]
     assert "another Python will be used" in nowhere.validation.warnings[0]
 
@@ -208,7 +212,7 @@ def test_deepspeed_flags_that_discard_the_jobs_cards_are_warned_of(deck, hosts, 
 
 
 @pytest.mark.parametrize(
-    ("asks", "words"),
+    ("options", "words"),
     [
         ({"cmd": ["bash", "-c", "train --lr '{lr}'; ls"]}, "no sweep, so {lr} stays"),
         ({"cmd": ["train", "{i}"]}, "not an array"),
@@ -219,13 +223,13 @@ def test_deepspeed_flags_that_discard_the_jobs_cards_are_warned_of(deck, hosts, 
         ({"cmd": ["bash", "-c", "curl -w %{http_code} ${url} | awk '{print}'"]}, None),
     ],
 )
-def test_text_that_will_not_take_effect_is_warned_of(deck, hosts, asks, words):
-    warnings = deck.draft(**asks).messages("warning")
+def test_text_that_will_not_take_effect_is_warned_of(deck, hosts, options, words):
+    warnings = deck.draft(**options).messages("warning")
     assert [words in text for text in warnings] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(
-    ("asks", "words"),
+    ("options", "words"),
     [
         ({"warn_signal": "USR1"}, "no time limit"),
         ({"max_timeout_retries": 2}, "no time limit"),
@@ -234,6 +238,24 @@ def test_text_that_will_not_take_effect_is_warned_of(deck, hosts, asks, words):
         ({"warn_signal": "KILL", "max_wall_s": 600}, "No job can handle SIGKILL"),
     ],
 )
-def test_an_option_of_the_time_limit_that_cannot_work_is_pointed_out(deck, hosts, asks, words):
-    [problem] = deck.draft(**asks).problems
+def test_an_option_of_the_time_limit_that_cannot_work_is_pointed_out(deck, hosts, options, words):
+    [problem] = deck.draft(**options).problems
     assert words in problem.message
+
+
+@pytest.mark.parametrize(
+    ("options", "needs"),
+    [
+        ({"gpus": 2}, "2 GPUs"),
+        ({"gpus": 4, "exclusive": False}, "4 GPUs"),
+        ({"gpus": 4, "exclusive": False, "vram_gb": 9}, "1.5 GPUs"),
+    ],
+)
+def test_the_preflight_says_that_a_job_above_the_cap_can_never_start(deck, options, needs):
+    deck.host(cards=[24] * 4)
+    deck.cluster.scheduler.configure(deck.cluster.policy, {"vision": 1})
+    draft = deck.draft(project="vision", **options)
+    said = f"The job can never start: it needs {needs}, and project vision has a cap of 1."
+    assert draft.job_warning().startswith(said)
+    seen = preflight.answer(deck.cluster, draft, deck.forecast())
+    assert (seen.would_route_to, seen.eta_start_p50_s) == ([], None)

@@ -1,3 +1,5 @@
+"""How projects and profiles supply a request's settings."""
+
 import pytest
 
 from gpudeck_broker.core.presets import Presets, Profile, Project
@@ -17,8 +19,13 @@ def configured(deck):
 
 
 def test_settings_are_merged_field_by_field_and_each_names_its_source(deck):
-    asks = {"vram_gb": 8, "env": {"C": "3"}, "requires": {"needs": ["fast"]}, "priority_delta": -1}
-    checked = deck.dry_run(project="Vision", profile="small", **asks).validation
+    options = {
+        "vram_gb": 8,
+        "env": {"C": "3"},
+        "requires": {"needs": ["fast"]},
+        "priority_delta": -1,
+    }
+    checked = deck.dry_run(project="Vision", profile="small", **options).validation
     names = ("vram_gb", "cpus", "ram_gb", "max_retries", "priority")
     assert [(checked.effective[name], checked.sources[name]) for name in names] == [
         (8, "request"),
@@ -27,7 +34,7 @@ def test_settings_are_merged_field_by_field_and_each_names_its_source(deck):
         (0, "default"),
         (9, "project Vision + priority_delta"),
     ]
-    request = deck.submit(project="Vision", profile="small", **asks).spec.request
+    request = deck.submit(project="Vision", profile="small", **options).spec.request
     assert request.env == {"A": "1", "B": "2", "C": "3"}
     assert (request.requires.os, request.requires.needs) == ("linux", ["fast"])
 
@@ -67,9 +74,9 @@ def test_a_command_pattern_only_suggests_its_profile(deck):
     assert (draft.ok, draft.spec.request.vram_gb) == (True, None)
 
 
-@pytest.mark.parametrize("asks", [{"gpus": 0}, {"requires": {"gpu": False}}])
-def test_a_job_can_do_without_the_card_that_its_project_gives(deck, asks):
-    assert deck.submit(project="detection", **asks).live.task.claim.gpus == 0
+@pytest.mark.parametrize("options", [{"gpus": 0}, {"requires": {"gpu": False}}])
+def test_a_job_can_do_without_the_card_that_its_project_gives(deck, options):
+    assert deck.submit(project="detection", **options).live.task.claim.gpus == 0
 
 
 def test_a_profile_cannot_hold_what_only_a_job_can():

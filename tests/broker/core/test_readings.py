@@ -1,4 +1,4 @@
-"""The scheduler surveys a host again only when it must, and is right all the same."""
+"""The scheduler recounts a host's capacity only when it must, and is right all the same."""
 
 import pytest
 
@@ -7,10 +7,10 @@ from gpudeck_broker.core.scheduler.survey import room_of
 
 
 def read(deck, *processes, **fields):
-    beat = deck.beats["a"] = deck.beats["a"].model_copy(deep=True)
+    beat = deck.heartbeats["a"] = deck.heartbeats["a"].model_copy(deep=True)
     card = beat.reading.cards[0]
     beat.reading.cards[0] = card.model_copy(update={"processes": list(processes)} | fields)
-    deck.beat("a")
+    deck.heartbeat("a")
 
 
 def is_up_to_date(deck):

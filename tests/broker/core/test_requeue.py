@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpudeck.models.agent import AttemptReport, End
-from gpudeck_broker.core import dependencies, lifecycle, workers
+from gpudeck_broker.core import admission, lifecycle, workers
 from gpudeck_broker.core.model import Adjustments
 
 CHECKPOINT = {"checkpointed": True, "checkpoint_dir": "/ckpt/1"}
@@ -82,7 +82,7 @@ def test_an_orphan_knows_of_the_checkpoint_that_its_host_reports_late(deck):
     job = deck.submit()
     attempt = job.live
     give_up(deck, "a")
-    deck.beat("a")
+    deck.heartbeat("a")
     deck.end(attempt, 1, **CHECKPOINT)
     assert (job.state, job.adjustments.checkpoint_dir) == ("orphaned", "/ckpt/1")
 
@@ -91,18 +91,18 @@ def test_an_orphan_knows_of_the_checkpoint_that_its_host_reports_late(deck):
 def test_a_job_waits_for_the_host_with_its_files_and_says_so(deck, end, what):
     job = preempted_on_a(deck, **end)
     waits = f"waits for a, which has its {what} and is"
-    assert deck.why(job) == f"{waits} busy"
+    assert deck.wait_reason(job) == f"{waits} busy"
     assert deck.outlook(job)["eta_start_p50_s"] == 3600
     elsewhere = deck.cluster.scheduler.verdicts(job, deck.now, cards=False)[1]
     assert elsewhere.summary in ("its checkpoint is on a", "its files are on a")
     workers.drain(deck.cluster, "a", 0, "fan")
-    assert "but cannot run it now" in deck.why(job)
+    assert "but cannot run it now" in deck.wait_reason(job)
     workers.drain(deck.cluster, "a", None, "repair")
-    assert deck.why(job) == f"{waits} draining"
+    assert deck.wait_reason(job) == f"{waits} draining"
     assert "eta_start_p50_s" not in deck.outlook(job)
     workers.undrain(deck.cluster, "a", None)
     deck.fall_silent("a")
-    assert deck.why(job) == f"{waits} stale"
+    assert deck.wait_reason(job) == f"{waits} stale"
     assert "eta_start_p50_s" not in deck.outlook(job)
 
 
@@ -110,7 +110,7 @@ def test_a_pinned_job_names_the_host_that_is_full(deck):
     deck.host("a", [24])
     deck.host("b", [24])
     _, job = deck.array(count=2, gpus=1, host_pin="a")
-    assert deck.why(job) == "pinned to a: needs 1 whole card; none is free"
+    assert deck.wait_reason(job) == "pinned to a: needs 1 whole card; none is free"
 
 
 @pytest.mark.parametrize("reason", ["host_rebooted", "supervisor_killed", "attempt_lost"])
@@ -127,7 +127,7 @@ def test_a_job_whose_host_has_lost_the_program_fails_there_with_its_checkpoint(d
     deck.host("a")
     job = deck.run_once(1, TIME_LIMIT | CHECKPOINT, max_timeout_retries=1)
     deck.host("b")
-    job.live.started_at = deck.held["a"][job.live.key].started_ago_s = None
+    job.live.started_at = deck.agent_attempts["a"][job.live.key].started_ago_s = None
     deck.end(job, 127, reason="program_missing")
     assert (job.state, job.adjustments.checkpoint_dir) == ("failed", "/ckpt/1")
 
@@ -158,9 +158,9 @@ def test_a_resumed_job_keeps_its_folders_name_and_its_warning(deck):
     deck.host("b")
     deck.fall_silent("a")
     [job] = deck.queue(max_retries=1)
-    dependencies.withdraw(deck.cluster, [job])
+    admission.withdraw(deck.cluster, [job])
     job.adjustments = Adjustments(resume_on="a", resumed_from=9, resumed_key="9.f")
-    dependencies.admit(deck.cluster, [job])
+    admission.admit(deck.cluster, [job])
     give_up(deck, "a")
     deck.end(job, 1)
     assert [start.job_key for start in deck.assignments] == ["9.f", "9.f"]
@@ -208,21 +208,21 @@ def test_no_retry_waits_for_a_broken_host_because_of_what_a_crash_left(deck):
     assert any("behind on bad" in (job.warning or "") for job in jobs)
 
 
-def assigned(deck, **asks):
+def assigned(deck, **options):
     deck.host("a", [24])
-    [job] = deck.queue(gpus=1, **asks)
+    [job] = deck.queue(gpus=1, **options)
     lifecycle.schedule(deck.cluster)
     return job
 
 
-def test_a_job_that_was_taken_back_still_times_out(deck):
+def test_a_job_that_was_unassigned_still_times_out(deck):
     job = assigned(deck, scheduling_timeout_s=60)
     deck.fall_silent("a")
     deck.wait(60)
     assert (job.state, job.attempt) == ("scheduling_timeout", 0)
 
 
-def test_a_job_that_was_taken_back_runs_as_its_first_attempt(deck):
+def test_a_job_that_was_unassigned_runs_as_its_first_attempt(deck):
     job = assigned(deck)
     deck.fall_silent("a")
     deck.host("b", [24])
@@ -234,7 +234,7 @@ def test_a_job_that_is_preempted_before_it_starts_has_not_run(deck):
     attempt = job.live
     lifecycle.order_stop(deck.cluster, attempt, "preempted")
     stopped = End(stopped=True)
-    deck.held["a"][attempt.key] = AttemptReport(
+    deck.agent_attempts["a"][attempt.key] = AttemptReport(
         key=attempt.key, claim=attempt.task.claim, end=stopped
     )
     deck.settle()
@@ -282,7 +282,9 @@ def test_members_whose_retry_succeeds_hold_nothing(deck):
     jobs = deck.array(count=20, max_failures=2, max_retries=1, retry_delay_s=60)
     deck.end(jobs[0], 1)
     deck.end(jobs[1], 1)
-    assert deck.why(jobs[-1]) == "2 of its array failed or wait for a retry; retries go first"
+    assert (
+        deck.wait_reason(jobs[-1]) == "2 of its array failed or wait for a retry; retries go first"
+    )
     for _ in range(100):
         if running := [job for job in jobs if job.live]:
             deck.end(running[0], int(running[0].attempt == 0))

@@ -1,3 +1,5 @@
+"""Workers that are drained, fall silent and return, and reconciliation with their agents."""
+
 import pytest
 
 from gpudeck.models.agent import End
@@ -15,7 +17,7 @@ def give_up(deck, host="a"):
 
 
 def come_back(deck, host="a"):
-    deck.beat(host)
+    deck.heartbeat(host)
     deck.settle()
 
 
@@ -26,7 +28,7 @@ def test_a_drained_host_or_card_takes_no_new_job(deck):
     workers.drain(deck.cluster, "a", None, "repair")
     assert (first.gpu_indices, first.state) == ((1,), "running")
     deck.end(first)
-    assert deck.why(second) == "a is draining"
+    assert deck.wait_reason(second) == "a is draining"
     workers.undrain(deck.cluster, "a", None)
     deck.settle()
     assert second.gpu_indices == (0,)
@@ -76,7 +78,7 @@ def test_a_job_that_was_given_up_keeps_its_card_until_its_host_reports_the_end(d
     give_up(deck)
     come_back(deck)
     assert (job.state, waiting.state) == ("orphaned", "queued")
-    assert not deck.held["a"][attempt.key].stopping
+    assert not deck.agent_attempts["a"][attempt.key].stopping
     deck.end(attempt)
     assert (job.state, attempt.state, waiting.state) == ("orphaned", "completed", "running")
 
@@ -88,7 +90,7 @@ def test_an_idempotent_job_is_rerun_and_the_old_attempt_is_stopped(deck):
     deck.host("b")
     give_up(deck)
     come_back(deck)
-    assert (job.worker, job.attempt, deck.held["a"][old.key].stopping) == ("b", 1, True)
+    assert (job.worker, job.attempt, deck.agent_attempts["a"][old.key].stopping) == ("b", 1, True)
     deck.end(old, 143)
     assert (job.state, old.reason) == ("running", "superseded")
 
@@ -107,7 +109,7 @@ def test_a_deleted_host_that_returns_still_has_its_card_taken(deck, meanwhile):
 def test_an_attempt_that_its_agent_no_longer_has_is_orphaned(deck):
     deck.host()
     job = deck.submit()
-    deck.held["a"].clear()
+    deck.agent_attempts["a"].clear()
     deck.settle()
     assert (job.state, job.reason) == ("orphaned", "attempt_lost")
 
@@ -117,11 +119,11 @@ def test_a_replaced_database_leaves_running_jobs_alone_and_their_cards_taken(dec
     key = deck.submit(gpus=1).live.key
     fresh = Deck()
     job = fresh.submit(gpus=1)
-    fresh.cluster.nonce, fresh.held = lambda: "beef", deck.held
+    fresh.cluster.nonce, fresh.agent_attempts = lambda: "beef", deck.agent_attempts
     worker = fresh.host(cards=[24])
-    assert (job.state, fresh.held["a"][key].stopping) == ("queued", False)
+    assert (job.state, fresh.agent_attempts["a"][key].stopping) == ("queued", False)
     assert "unknown to this broker's database" in workers.worker_warnings(worker)[0]
-    fresh.held["a"][key].end = End(exit_code=0)
+    fresh.agent_attempts["a"][key].end = End(exit_code=0)
     fresh.settle()
     assert job.state is State.RUNNING
 
@@ -129,13 +131,15 @@ def test_a_replaced_database_leaves_running_jobs_alone_and_their_cards_taken(dec
 def test_a_second_agent_with_the_same_name_is_refused(deck):
     deck.host()
     with pytest.raises(Conflict, match="Another agent already has the name 'a'"):
-        workers.register(deck.cluster, deck.beats["a"].model_copy(update={"agent_id": "other"}))
+        workers.register(
+            deck.cluster, deck.heartbeats["a"].model_copy(update={"agent_id": "other"})
+        )
 
 
-def test_a_job_over_its_reservation_is_flagged_once(deck):
+def test_a_job_over_its_reservation_gets_one_warning(deck):
     worker = deck.host(cards=[24])
     job = deck.submit(vram_gb=4)
-    deck.beat("a", AttemptUsage(key=job.live.key, vram_gb=9))
+    deck.heartbeat("a", AttemptUsage(key=job.live.key, vram_gb=9))
     workers.flag(deck.cluster, workers.new_flags(worker))
     assert "more VRAM than the 4G" in job.warning
     assert workers.new_flags(worker) == []
@@ -146,7 +150,7 @@ def test_a_jobs_own_progress_gives_its_times(deck):
     job = deck.submit()
     deck.wait(20)
     usage = AttemptUsage(key=job.live.key, progress=0.2, remaining_s=80, progress_source="tqdm")
-    deck.beat("a", usage)
+    deck.heartbeat("a", usage)
     deck.wait(5)
     seen = deck.outlook(job)
     assert (seen["progress"], seen["eta_remaining_p50_s"], seen["eta_p50_s"]) == (0.2, 75, 100)

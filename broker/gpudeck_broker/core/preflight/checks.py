@@ -1,7 +1,12 @@
-"""Finds every fault of a request at once."""
+"""Makes a draft of a request, and runs every check on it.
+
+The checks of the request's own options are here. Those of its command line are in `command`, and
+those that involve the workers in `hosts`.
+"""
 
 import math
 import posixpath
+from collections import Counter
 from dataclasses import replace
 
 from gpudeck import limits
@@ -12,54 +17,59 @@ from gpudeck.units import format_duration, format_size
 from gpudeck_broker.core import arrays, checkpoints, dependencies
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.model import Spec
-from gpudeck_broker.core.preflight.answer import check_caps, stand_in
+from gpudeck_broker.core.model import Job, Spec
+from gpudeck_broker.core.preflight import hosts
 from gpudeck_broker.core.preflight.command import check_command
-from gpudeck_broker.core.preflight.environment import check_environment
-from gpudeck_broker.core.preflight.files import check_files
-from gpudeck_broker.core.preflight.hosts import check_hosts, match_pin
-from gpudeck_broker.core.preflight.revision import carry_over
+from gpudeck_broker.core.preflight.dry_run import hypothetical_job
 from gpudeck_broker.core.presets import Presets
-from gpudeck_broker.core.shape import cards_asked, traits_of
+from gpudeck_broker.core.shape import gpu_need, traits_of
 
 AUTO_VRAM_HEADROOM = 1.15
+_SHORT_COMMIT_CHARS = 7
+_UNKNOWN_PARENTS_NAMED = 10
 
 
 def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -> Draft:
-    """Settles the effective settings."""
+    """Return a draft with a request's effective settings, ready for the agents to be probed."""
     resolved = presets.resolve(request)
     spec = Spec(0, "", owner, resolved.request, resolved.given, resolved.priority)
     count = request.array_count
-    indices = range(count) if count else [None]
-    draft = Draft(spec, indices, bool(count), resolved.sources, resolved.problems)
-    match_pin(cluster, draft)
-    _warn_of_files(draft, request)
+    draft = Draft(
+        spec,
+        indices=range(count) if count else [None],
+        is_array=bool(count),
+        sources=resolved.sources,
+        problems=resolved.problems,
+    )
+    hosts.normalize_host_pin(cluster, draft)
+    _warn_of_script_problems(draft, request)
     if spec.request.vram_gb == "auto":
         _choose_vram(cluster, draft)
     if spec.request.cwd and (request.files or request.snapshot):
         draft.warn("cwd", "With files or a snapshot it runs in a private folder; cwd is not used.")
         spec.request = spec.request.model_copy(update={"cwd": None})
-    if dependencies.too_many(request):
+    if dependencies.has_too_many_parents(request):
         draft.refuse("depends_on", f"A job can have at most {limits.DEPENDENCIES:,} parents.")
+        # Dropped, so that the later steps do not expand a huge range.
         spec.request = spec.request.model_copy(update={"depends_on": []})
     return draft
 
 
 def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
-    """Adds to `draft.problems`, once it has its parents and the agents' answers."""
+    """Add every error and warning to a draft that has its parents and the agents' answers."""
     if draft.revises:
-        carry_over(draft, draft.revises)
+        _inherit_from(draft, draft.revises)
     check_command(draft)
-    _check_settings(draft)
+    _check_conflicting_options(draft)
     _check_time_limit(draft)
     _check_parents(draft)
     _check_vram(cluster, draft)
-    hosts = check_hosts(cluster, draft)
-    check_caps(cluster, draft)
+    candidates = hosts.check_capacity(cluster, draft)
+    _check_gpu_caps(cluster, draft)
     if draft.resumes:
         checkpoints.check_resume(cluster, draft)
-    check_files(cluster, draft, hosts)
-    check_environment(draft)
+    hosts.check_files(cluster, draft, candidates)
+    hosts.check_environment(draft)
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
         draft.refuse(
             None,
@@ -68,62 +78,119 @@ def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
         )
 
 
-def _warn_of_files(draft: Draft, request: JobRequest) -> None:
-    """Pass on what the client found in its files, and check the inline ones."""
-    found = list(request.local_warnings)
-    if request.files:
-        found += sbatch_warnings(request.cmd, lambda p: request.files.get(posixpath.normpath(p)))
-    for warning in found:
-        draft.warn(None, warning)
+# Edits and reruns
 
 
-def _peak_vram(cluster: Cluster, draft: Draft) -> float | None:
-    job = stand_in(cluster, draft)
-    return cluster.estimator.peak_vram_gb(replace(traits_of(job), array_id=None))
+def _inherit_from(draft: Draft, earlier: Spec) -> None:
+    """Carry over from the earlier spec the meaning of what an edit or a rerun left alone.
+
+    What the user changed is read by today's rules.
+    """
+    old, new = earlier.request, draft.spec.request
+    draft.spec.plain_placeholders = earlier.plain_placeholders and new.cmd == old.cmd
+    if new.literal_env and new.literal_env == old.literal_env:
+        # A variable that has a new value was written for this job, so it is a template now.
+        inherited = [name for name in new.literal_env if new.env.get(name) == old.env.get(name)]
+        draft.spec.request = new.model_copy(update={"literal_env": inherited})
+    if draft.rerun_of and new.snapshot and new.snapshot == old.snapshot:
+        draft.warn("snapshot", _old_code_warning(draft.rerun_of, old))
+    if old.snapshot_root and new.snapshot_root and old.snapshot_root != new.snapshot_root:
+        draft.warn(
+            None,
+            f"The new snapshot is of {new.snapshot_root}, but the first was of "
+            f"{old.snapshot_root}; variables with paths there will not mean the copy.",
+        )
 
 
-def _with_headroom(peak_gb: float) -> float:
-    return math.ceil(peak_gb * AUTO_VRAM_HEADROOM * 2) / 2
+def _old_code_warning(job_id: int, request: JobRequest) -> str:
+    origin = ""
+    if request.git_commit:
+        changes = " with uncommitted changes" if request.git_dirty else ""
+        origin = f" (commit {request.git_commit[:_SHORT_COMMIT_CHARS]}{changes})"
+    return f"This rerun runs the old code: the files as they were sent with job {job_id}{origin}."
+
+
+# GPUs and their memory
 
 
 def _choose_vram(cluster: Cluster, draft: Draft) -> None:
+    """Replace `vram_gb="auto"` with what earlier runs needed or, without any, a whole card."""
     request = draft.spec.request
     draft.spec.request = request.model_copy(update={"vram_gb": None, "gpus": request.gpus or 1})
-    if peak := _peak_vram(cluster, draft):
-        draft.spec.request = request.model_copy(update={"vram_gb": _with_headroom(peak)})
-        draft.sources["vram_gb"] = f"earlier runs, which peaked at {format_size(peak)}"
+    peak_gb = _earlier_peak_vram_gb(cluster, draft)
+    if peak_gb:
+        draft.spec.request = request.model_copy(update={"vram_gb": _with_headroom(peak_gb)})
+        draft.sources["vram_gb"] = f"earlier runs, which peaked at {format_size(peak_gb)}"
     else:
         draft.warn("vram_gb", "No earlier run tells its VRAM, so this one gets a whole card.")
         draft.sources["gpus"] = "vram auto"
 
 
 def _check_vram(cluster: Cluster, draft: Draft) -> None:
-    request = draft.spec.request
-    gpus, whole = cards_asked(request)
-    asked = request.vram_gb
-    if gpus and not whole and not asked:
+    """Warn of a share of a card that is missing, or far from what earlier runs needed."""
+    need = gpu_need(draft.spec.request)
+    asked_gb = draft.spec.request.vram_gb
+    if need.gpus and not need.exclusive and not asked_gb:
         draft.warn("vram_gb", "It shares a card but reserves none of it; give its VRAM.")
-    if whole or not asked or asked == "auto" or not (peak := _peak_vram(cluster, draft)):
+    if need.exclusive or not asked_gb or asked_gb == "auto":
         return
-    if peak > asked or asked > max(2 * peak, peak + 4):
-        better = _with_headroom(peak)
-        offer = Offer(label=f"Ask for {format_size(better)}", changes={"vram_gb": better})
-        text = f"It asks for {format_size(asked)}, but earlier runs peaked at {format_size(peak)}."
-        draft.warn("vram_gb", text, [offer])
+    peak_gb = _earlier_peak_vram_gb(cluster, draft)
+    if not peak_gb:
+        return
+    is_wasteful = asked_gb > max(2 * peak_gb, peak_gb + 4)
+    if asked_gb < peak_gb or is_wasteful:
+        better_gb = _with_headroom(peak_gb)
+        offer = Offer(label=f"Ask for {format_size(better_gb)}", changes={"vram_gb": better_gb})
+        asked, peak = format_size(asked_gb), format_size(peak_gb)
+        draft.warn("vram_gb", f"It asks for {asked}, but earlier runs peaked at {peak}.", [offer])
 
 
-def _check_settings(draft: Draft) -> None:
+def _check_gpu_caps(cluster: Cluster, draft: Draft) -> None:
+    """Warn of a job above a GPU cap. It is still accepted, since the cap may be raised."""
+    reason = cluster.scheduler.above_cap(hypothetical_job(cluster, draft))
+    if reason:
+        fix = "Ask for fewer GPUs, or have the cap raised."
+        draft.warn("gpus", f"The job can never start: it {reason}. {fix}", keep_on_job=True)
+
+
+def _earlier_peak_vram_gb(cluster: Cluster, draft: Draft) -> float | None:
+    job = hypothetical_job(cluster, draft)
+    return cluster.estimator.peak_vram_gb(replace(traits_of(job), array_id=None))
+
+
+def _with_headroom(peak_gb: float) -> float:
+    """Return a peak with some headroom, rounded up to half a gigabyte."""
+    return math.ceil(peak_gb * AUTO_VRAM_HEADROOM * 2) / 2
+
+
+# The other options
+
+
+def _warn_of_script_problems(draft: Draft, request: JobRequest) -> None:
+    """Pass on what the client found in its own files, and check the files that were sent inline."""
+    warnings = list(request.local_warnings)
+    if request.files:
+        warnings += sbatch_warnings(
+            request.cmd, lambda path: request.files.get(posixpath.normpath(path))
+        )
+    for warning in warnings:
+        draft.warn(None, warning)
+
+
+def _check_conflicting_options(draft: Draft) -> None:
+    """Refuse options that contradict each other, and warn of an output file that members share."""
     request = draft.spec.request
-    if request.requires.gpu is False and cards_asked(request)[0]:
+    needs_gpu = gpu_need(request).gpus > 0
+    if needs_gpu and request.requires.gpu is False:
         draft.refuse("requires.gpu", "It asks for a GPU, but requires.gpu is false; drop one.")
-    if request.gpus == 0 and cards_asked(request)[0]:
+    if needs_gpu and request.gpus == 0:
         draft.refuse("gpus", "It asks for a card or for VRAM, but gpus is 0; drop one.")
     codes = [*set(request.success_codes), *set(request.retry_codes), *set(request.fail_codes)]
-    if twice := sorted({code for code in codes if codes.count(code) > 1}):
-        draft.refuse("success_codes", f"Exit code {twice[0]} is in two lists; keep it in one.")
-    for name in ("stdout", "stderr"):
-        path = getattr(request, name)
-        if path and request.cwd and draft.is_array and not arrays.varies(request, path):
+    repeated = [code for code, count in Counter(codes).items() if count > 1]
+    if repeated:
+        draft.refuse("success_codes", f"Exit code {min(repeated)} is in two lists; keep it in one.")
+    for name, path in (("stdout", request.stdout), ("stderr", request.stderr)):
+        if path and request.cwd and draft.is_array and not arrays.varies_by_member(request, path):
             draft.warn(name, f"Every member writes to {path}; put {{i}} in the name.")
 
 
@@ -145,22 +212,30 @@ def _check_time_limit(draft: Draft) -> None:
 
 
 def _check_parents(draft: Draft) -> None:
-    if unknown := draft.parents.unknown():
-        names = ", ".join(unknown[:10])
+    """Refuse parents that do not exist or could form a cycle, and report one that has failed.
+
+    A failed parent is only a warning for a new job, which is queued and then cancelled.
+    """
+    unknown = draft.parents.unknown()
+    if unknown:
+        names = ", ".join(unknown[:_UNKNOWN_PARENTS_NAMED])
         draft.refuse("depends_on", f"It depends on {names}, but there is no such job.")
-    elif draft.edit_of and _has_later_parent(draft):
+        return
+    if draft.edit_of and _has_later_parent(draft.edit_of, draft.parents):
         draft.refuse("depends_on", "A job can depend only on jobs submitted before it.")
-    elif outcome := dependencies.doom(draft.spec.request, draft.parents):
-        drop = [Offer(label="Drop its dependencies", changes={"depends_on": None})]
-        if draft.rerun_of or draft.edit_of:
-            fix = f"Rerun job {outcome.cause_id} with --chain, or drop the dependency."
-            draft.refuse("depends_on", f"{outcome.detail} {fix}", drop)
-        else:
-            draft.warn("depends_on", f"{outcome.detail} It will be cancelled at once.", drop)
+        return
+    failure = dependencies.failure_from_parents(draft.spec.request, draft.parents)
+    if not failure:
+        return
+    offers = [Offer(label="Drop its dependencies", changes={"depends_on": None})]
+    if draft.rerun_of or draft.edit_of:
+        fix = f"Rerun job {failure.cause_id} with --chain, or drop the dependency."
+        draft.refuse("depends_on", f"{failure.detail} {fix}", offers)
+    else:
+        draft.warn("depends_on", f"{failure.detail} It will be cancelled at once.", offers)
 
 
-def _has_later_parent(draft: Draft) -> bool:
-    """Parents that are always older can never form a circle."""
-    assert draft.edit_of
-    first = draft.edit_of.array_id or draft.edit_of.id
-    return any(n >= first for n in (*draft.parents.jobs, *draft.parents.arrays))
+def _has_later_parent(job: Job, parents: dependencies.Parents) -> bool:
+    """Whether a parent is not older than an edited job. Older parents can never form a cycle."""
+    first_id = job.array_id or job.id
+    return any(parent_id >= first_id for parent_id in (*parents.jobs, *parents.arrays))

@@ -1,4 +1,8 @@
-"""Finds the ways in which a command would not do what its author meant."""
+"""Finds the ways in which a command line would not do what its author meant.
+
+These are placeholders that are unknown, unused or unsafe in a shell line, and DeepSpeed flags that
+would make the job use other cards than its own.
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,10 +17,12 @@ from gpudeck_broker.core.draft import Draft
 
 # Python, awk, jq and the like have braces of their own, as in print(f"{x}").
 _LOOKS_LIKE_CODE = re.compile(r"[(;\n]|\{print\}")
-_MOST_NAMED = 5
+_PLACEHOLDERS_NAMED = 5
+_LAUNCHERS_CHECKED = 5
 _LONGEST_VALUE_SHOWN = 60
 
 _DEEPSPEED = ("deepspeed", "ds", "deepspeed.launcher.runner")
+# The launcher's flags that take no value.
 _DEEPSPEED_SWITCHES = re.compile(
     r"--(module|no_python|no_local_rank|no_ssh|no_ssh_check|force_multi|save_pid"
     r"|elastic_training|bind_cores_to_rank|quiet)|-q"
@@ -30,19 +36,20 @@ _DEEPSPEED_CARD_FLAGS = (
 
 def check_command(draft: Draft) -> None:
     """Add the problems of the command and its placeholders to the draft."""
-    _check_values(draft)
-    for key in arrays.unused_keys(draft.spec):
+    _check_sweep_values(draft)
+    for key in arrays.unused_sweep_keys(draft.spec):
         draft.warn("sweep", f"Nothing uses the sweep key {key!r}; write {{{key}}} in the command.")
     _check_unknown_placeholders(draft)
     _check_deepspeed(draft)
 
 
-def _check_values(draft: Draft) -> None:
+def _check_sweep_values(draft: Draft) -> None:
     """Refuse a sweep value that its place in a shell line cannot hold as data."""
     values = {axis.key: axis.values for axis in draft.spec.request.sweep}
     for slot in dict.fromkeys(arrays.shell_slots(draft.spec)):
         for value in values.get(slot.key, ()):
-            if objection := slot.objection(value):
+            objection = slot.objection(value)
+            if objection:
                 draft.refuse(
                     "cmd",
                     f"{{{slot.key}}} stands {slot.context.value}, and its value "
@@ -54,13 +61,15 @@ def _check_values(draft: Draft) -> None:
 
 
 def _check_unknown_placeholders(draft: Draft) -> None:
+    """Warn of a `{name}` that looks like a placeholder but has no value."""
     request = draft.spec.request
     if not any("{" in word for word in request.cmd):
         return
     keys = arrays.placeholder_keys(request)
     words = (word for word in command_words(request.cmd) if not _LOOKS_LIKE_CODE.search(word))
     names = dict.fromkeys(name for word in words for name in NAMED_PLACEHOLDER.findall(word))
-    for name in [name for name in names if name not in keys][:_MOST_NAMED]:
+    unknown = [name for name in names if name not in keys]
+    for name in unknown[:_PLACEHOLDERS_NAMED]:
         if request.sweep:
             cause = f"The sweep has no key {name!r}{did_you_mean(name, keys)}"
         elif name == "i":
@@ -71,24 +80,26 @@ def _check_unknown_placeholders(draft: Draft) -> None:
 
 
 def _check_deepspeed(draft: Draft) -> None:
+    """Warn of a DeepSpeed flag that makes its launcher ignore the cards that the job is given."""
     cmd = draft.spec.request.cmd
     if not any(name in word for word in cmd for name in _DEEPSPEED):
         return
     words = command_words(cmd)
-    starts = (place for place, word in enumerate(words) if basename(word) in _DEEPSPEED)
-    for start in islice(starts, _MOST_NAMED):
-        if flag := _deepspeed_card_flag(words[start + 1 :]):
+    starts = (index for index, word in enumerate(words) if basename(word) in _DEEPSPEED)
+    for start in islice(starts, _LAUNCHERS_CHECKED):
+        flag = _deepspeed_card_flag(words[start + 1 :])
+        if flag:
             draft.warn(
                 "cmd",
                 f"With {flag}, deepspeed ignores CUDA_VISIBLE_DEVICES and may take other jobs' "
                 f"GPUs. Leave {flag} out; deepspeed then uses the GPUs that this job is given.",
-                lasts=True,
+                keep_on_job=True,
             )
             return
 
 
 def _deepspeed_card_flag(arguments: Sequence[str]) -> str | None:
-    """Search the launcher's own flags, which end at the name of the training script."""
+    """Return the first launcher flag that picks cards. Those flags end at the training script."""
     words = iter(arguments)
     for word in words:
         if not word.startswith("-"):

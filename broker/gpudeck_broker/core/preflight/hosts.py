@@ -1,15 +1,28 @@
-"""Whether any known worker could ever run a request, and if not, why not."""
+"""Checks a request against the workers: which could ever run it, and which have its files.
 
+The broker knows each host's size, tags and kind. Only an agent knows whether a folder, a program
+or a Python environment exists there, so each is sent a probe. A host that does not answer is given
+the benefit of the doubt. Hosts that lack something go into `Spec.lacking`, and the job avoids them.
+"""
+
+import posixpath
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpudeck.errors import near_miss
+from gpudeck.models.agent import Claim, Probe
 from gpudeck.models.base import Offer
 from gpudeck.models.preflight import HostVerdict
+from gpudeck.models.request import JobRequest
+from gpudeck.submitting.shell import needs_shell, shell_command
+from gpudeck_broker.core.arrays import varies_by_member
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.preflight.answer import stand_in
+from gpudeck_broker.core.model import Worker
+from gpudeck_broker.core.preflight.dry_run import hypothetical_job
 
-_FIELD_OF = {
+# The field of the request to blame for each of the scheduler's reason codes.
+_FIELD_OF_REASON = {
     "host": "host_pin",
     "tag": "requires.needs",
     "arch": "requires.arch",
@@ -20,17 +33,37 @@ _FIELD_OF = {
     "ram": "ram_gb",
     "container": "image",
 }
-_MOST_CLAUSES = 5
-_FORCE = Offer(label="Queue it anyway", changes={"force": True})
+_HOSTS_NAMED = 8
+_REASONS_NAMED = 5
+
+_FORCE_OFFER = Offer(label="Queue it anyway", changes={"force": True})
+_OTHER_FOLDER_OFFERS = [
+    Offer(label="Run it in a private folder on the worker", changes={"cwd": None}),
+    Offer(label="Run it in the worker's home folder", changes={"cwd": "~"}),
+]
 
 
-def name_hosts(hosts: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(hosts) - most} more" if len(hosts) > most else ""
-    return ", ".join(sorted(hosts)[:most]) + more
+class _UnmetNeed(NamedTuple):
+    """Something that a request asks for and no worker has."""
+
+    field: str | None
+    message: str
+    offers: Sequence[Offer] = ()
 
 
-def match_pin(cluster: Cluster, draft: Draft) -> None:
-    """Host names are the same in any case."""
+class _ProbeFailure(NamedTuple):
+    """Something that the agents of some hosts found wrong with a request."""
+
+    field: str | None
+    clause: str
+    hosts: list[str]
+
+
+# Size, tags and kind
+
+
+def normalize_host_pin(cluster: Cluster, draft: Draft) -> None:
+    """Give a pinned host its registered spelling, since host names ignore case."""
     request = draft.spec.request
     if request.host_pin != "any" and request.host_pin not in cluster.workers:
         for host in ("any", *cluster.workers):
@@ -38,63 +71,264 @@ def match_pin(cluster: Cluster, draft: Draft) -> None:
                 draft.spec.request = request.model_copy(update={"host_pin": host})
 
 
-def check_hosts(cluster: Cluster, draft: Draft) -> list[str]:
-    """Returns the hosts that are large enough and of the right kind."""
+def check_capacity(cluster: Cluster, draft: Draft) -> list[str]:
+    """Return the hosts that could run a request if they were idle, and refuse it if none could.
+
+    With `force`, or before any worker has joined, it is accepted and waits for such a host.
+    """
     request = draft.spec.request
     hosts = cluster.scheduler.could_run(draft.shape(), request.max_wall_s)
     if not cluster.workers:
-        draft.warn(None, "No worker is known yet; it waits until an agent joins.", lasts=True)
+        draft.warn(None, "No worker is known yet; it waits until an agent joins.", keep_on_job=True)
     elif not hosts:
-        for field, message, offers in _faults(cluster, draft):
+        for need in _unmet_needs(cluster, draft):
             if request.force:
-                draft.warn(field, message, lasts=True)
+                draft.warn(need.field, need.message, keep_on_job=True)
             else:
-                draft.refuse(field, message, [*offers, _FORCE])
+                draft.refuse(need.field, need.message, [*need.offers, _FORCE_OFFER])
     elif not any(cluster.workers[host].state == "online" for host in hosts):
-        draft.warn(None, f"Only {name_hosts(hosts)} can run it, and no agent there answers now.")
+        draft.warn(None, f"Only {_list_hosts(hosts)} can run it, and no agent there answers now.")
     return hosts
 
 
-def _faults(cluster: Cluster, draft: Draft) -> list[tuple[str | None, str, list[Offer]]]:
-    faults = _unknown_names(cluster, draft)
-    told = {field for field, _, _ in faults}
-    verdicts = cluster.scheduler.verdicts(stand_in(cluster, draft), cluster.now, cards=False)
-    pinned = [v for v in verdicts if v.host == draft.spec.request.host_pin]
-    for field, texts in _reasons(pinned or verdicts).items():
-        if field not in told:
-            faults.append((field, f"No worker can run it: {_in_short(texts)}.", []))
-    return faults or [(None, "No known worker can run it.", [])]
-
-
-def _in_short(texts: list[str]) -> str:
-    """Each host's reason begins with the same need, which is said once."""
-    clauses = list(dict.fromkeys(clause for text in texts for clause in text.split("; ")))
-    rest = len(clauses) - _MOST_CLAUSES
-    return "; ".join(clauses[:_MOST_CLAUSES]) + (f"; and {rest} more" if rest > 0 else "")
-
-
-def _reasons(verdicts: list[HostVerdict]) -> dict[str | None, list[str]]:
-    by_field: dict[str | None, list[str]] = {}
-    for verdict in verdicts:
-        for reason in verdict.reasons:
-            by_field.setdefault(_FIELD_OF.get(reason.code), []).append(reason.text)
-    return by_field
-
-
-def _unknown_names(cluster: Cluster, draft: Draft) -> list[tuple[str | None, str, list[Offer]]]:
+def _unmet_needs(cluster: Cluster, draft: Draft) -> list[_UnmetNeed]:
+    """Explain, field by field, why no worker can run a request."""
     request = draft.spec.request
-    faults: list[tuple[str | None, str, list[Offer]]] = []
+    needs = _unknown_host_and_tags(cluster, request)
+    explained = {need.field for need in needs}
+    job = hypothetical_job(cluster, draft)
+    verdicts = cluster.scheduler.verdicts(job, cluster.now, cards=False)
+    pinned = [verdict for verdict in verdicts if verdict.host == request.host_pin]
+    for field, reasons in _reasons_by_field(pinned or verdicts).items():
+        if field not in explained:
+            needs.append(_UnmetNeed(field, f"No worker can run it: {_summarize(reasons)}."))
+    return needs or [_UnmetNeed(None, "No known worker can run it.")]
+
+
+def _unknown_host_and_tags(cluster: Cluster, request: JobRequest) -> list[_UnmetNeed]:
+    """Return the names in a request that no worker has, each with the nearest known name."""
+    needs = []
     pin = request.host_pin
     if pin != "any" and pin not in cluster.workers:
         match = near_miss(pin, cluster.workers)
-        hint = (
-            f"did you mean {match!r}?" if match else f"there are {name_hosts([*cluster.workers])}"
-        )
-        offers = [Offer(label=f"Use {match}", changes={"host_pin": match})] if match else []
-        faults.append(("host_pin", f"No worker is named {pin!r} ({hint}).", offers))
+        if match:
+            hint = f"did you mean {match!r}?"
+            offers = [Offer(label=f"Use {match}", changes={"host_pin": match})]
+        else:
+            hint = f"there are {_list_hosts(list(cluster.workers))}"
+            offers = []
+        needs.append(_UnmetNeed("host_pin", f"No worker is named {pin!r} ({hint}).", offers))
     tags = {tag.casefold() for worker in cluster.workers.values() for tag in worker.facts.tags}
     for tag in request.requires.needs:
         if tag.casefold() not in tags:
-            hint = f" (did you mean {match!r}?)" if (match := near_miss(tag, tags)) else ""
-            faults.append(("requires.needs", f"No worker has the tag {tag!r}{hint}.", []))
-    return faults
+            match = near_miss(tag, tags)
+            hint = f" (did you mean {match!r}?)" if match else ""
+            needs.append(_UnmetNeed("requires.needs", f"No worker has the tag {tag!r}{hint}."))
+    return needs
+
+
+def _reasons_by_field(verdicts: list[HostVerdict]) -> dict[str | None, list[str]]:
+    by_field: dict[str | None, list[str]] = {}
+    for verdict in verdicts:
+        for reason in verdict.reasons:
+            by_field.setdefault(_FIELD_OF_REASON.get(reason.code), []).append(reason.text)
+    return by_field
+
+
+def _summarize(reasons: list[str]) -> str:
+    """Join the hosts' reasons. Each begins with the same need, which is said only once."""
+    clauses = list(dict.fromkeys("; ".join(reasons).split("; ")))
+    left_out = len(clauses) - _REASONS_NAMED
+    more = f"; and {left_out} more" if left_out > 0 else ""
+    return "; ".join(clauses[:_REASONS_NAMED]) + more
+
+
+def _list_hosts(hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
+    return ", ".join(sorted(hosts)[:_HOSTS_NAMED]) + more
+
+
+# What to ask the agents
+
+
+def hosts_to_ask(cluster: Cluster, draft: Draft) -> list[Worker]:
+    """Return the online workers that could run a request.
+
+    If no worker could, all the online ones are asked: the request's other faults are worth telling.
+    """
+    hosts = cluster.scheduler.could_run(draft.shape(), draft.spec.request.max_wall_s)
+    workers = (cluster.workers[host] for host in hosts or cluster.workers)
+    return [worker for worker in workers if worker.state == "online"]
+
+
+def question(draft: Draft, worker: Worker) -> Probe:
+    """Return the probe that asks an agent about a request's folder, program and environment.
+
+    A text that differs between an array's members is left out. The agent of a Slurm partition is
+    also asked whether Slurm would accept the job.
+    """
+    request = draft.spec.request
+    cwd = None if request.cwd and varies_by_member(request, request.cwd) else request.cwd
+    probe = Probe(id="", cmd=_command_to_probe(request, cwd), cwd=cwd, path=request.env.get("PATH"))
+    environment = _active_environment(request)
+    if environment:
+        probe.folders = [environment]
+    if worker.facts.partition:
+        shape = draft.shape()
+        probe.claim = Claim(
+            gpus=shape.gpus, vram_gb=shape.vram_gb, cpus=shape.cpus, ram_gb=shape.ram_gb
+        )
+        probe.max_wall_s = request.max_wall_s
+    return probe
+
+
+def _command_to_probe(request: JobRequest, cwd: str | None) -> list[str]:
+    """Return the program to look for, or nothing if it cannot be on the host before the job is."""
+    program = request.cmd[0]
+    is_relative = "/" in program and not program.startswith("/")
+    has_no_folder_yet = request.files or request.snapshot or not cwd
+    if request.image or (is_relative and has_no_folder_yet) or varies_by_member(request, program):
+        return []
+    # The agent estimates a ctest run's length, for which it needs the arguments too.
+    return request.cmd if posixpath.basename(program) == "ctest" else [program]
+
+
+# The folder and the program
+
+
+def check_files(cluster: Cluster, draft: Draft, candidates: list[str]) -> None:
+    """Keep a job off the hosts that lack its folder or program, and refuse it if all of them do.
+
+    A job that will not start at once only gets a warning, since what it waits for may be the very
+    thing that makes its files. `candidates` are the hosts that are otherwise able to run it.
+    """
+    run_times = (answer.expected_run_s for answer in draft.answers.values())
+    draft.spec.expected_run_s = next(filter(None, run_times), None)
+    failures = _probe_failures(draft)
+    draft.missing = {}
+    for failure in failures:
+        for host in failure.hosts:
+            draft.missing.setdefault(host, failure.clause)
+    if not failures:
+        return
+    everywhere = set(candidates or draft.answers) <= set(draft.missing)
+    starts_later = _starts_later(cluster, draft)
+    for failure in failures:
+        _report_failure(draft, failure, everywhere, starts_later or draft.spec.request.force)
+    if not starts_later and not everywhere:
+        draft.spec.lacking = frozenset(draft.missing)
+
+
+def _probe_failures(draft: Draft) -> list[_ProbeFailure]:
+    request, answers = draft.spec.request, draft.answers
+    no_folder = _ProbeFailure("cwd", f"the folder {request.cwd} does not exist", [])
+    no_program = _ProbeFailure("cmd", f"the program {request.cmd[0]!r} is not found", [])
+    bad_program = _ProbeFailure("cmd", f"the program {request.cmd[0]!r} cannot run", [])
+    hosts_by_refusal: dict[str, list[str]] = {}
+    for host, answer in answers.items():
+        if answer.folder_found is False:
+            no_folder.hosts.append(host)
+        if answer.program_flaw:
+            bad_program.hosts.append(host)
+        elif answer.program_found is False:
+            no_program.hosts.append(host)
+        if answer.refusal:
+            hosts_by_refusal.setdefault(answer.refusal, []).append(host)
+    failures = [failure for failure in (no_folder, no_program, bad_program) if failure.hosts]
+    for refusal, hosts in hosts_by_refusal.items():
+        failures.append(_ProbeFailure(None, f"Slurm refuses it ({refusal.rstrip('.')})", hosts))
+    return failures
+
+
+def _starts_later(cluster: Cluster, draft: Draft) -> bool:
+    """Whether a draft's jobs would be held, or wait for a start time or a parent."""
+    request = draft.spec.request
+    stays_held = draft.edit_of and draft.edit_of.held and "hold" not in draft.spec.given
+    parents = cluster.waiting.dependencies.live_parents(request)
+    return bool(request.hold or stays_held or request.not_before or parents.jobs or parents.arrays)
+
+
+def _report_failure(
+    draft: Draft, failure: _ProbeFailure, everywhere: bool, may_appear: bool
+) -> None:
+    """Add a probe's failure to the draft, as an error only if it leaves the job nowhere to run."""
+    field = failure.field
+    fact = f"{failure.clause[0].upper()}{failure.clause[1:]} on {_list_hosts(failure.hosts)}"
+    offers = _OTHER_FOLDER_OFFERS if field == "cwd" and everywhere else []
+    if may_appear:
+        draft.warn(field, f"{fact} yet.", offers)
+    elif not everywhere:
+        draft.warn(field, f"{fact}, so it will run elsewhere.")
+    elif field == "cwd":
+        draft.refuse(field, f"{fact}; give another folder or none, or send its files.", offers)
+    elif field == "cmd":
+        advice, offers = _advice_on_program(draft)
+        draft.refuse(field, f"{fact}; {advice}.", offers)
+    else:
+        draft.refuse(field, f"{fact}.")
+
+
+def _advice_on_program(draft: Draft) -> tuple[str, list[Offer]]:
+    """Return how to fix a program that cannot run, in words that fit the CLI, form and API."""
+    program, *arguments = draft.spec.request.cmd
+    for answer in draft.answers.values():
+        if answer.program_flaw:
+            return answer.program_flaw, []
+    if not arguments and (" " in program.strip() or needs_shell(program)):
+        offer = Offer(label="Run it through a shell", changes={"cmd": shell_command(program)})
+        return "a whole command line needs a shell", [offer]
+    if "=" in program:
+        return "to set a variable, start the command with env", []
+    if needs_shell(program):
+        return "only a shell knows that word, so run the command through one", []
+    return "check its name, and that it is on the job's PATH", []
+
+
+# The Python environment
+
+
+def check_environment(draft: Draft) -> None:
+    """Keep a job off the hosts that lack its venv or conda environment, if a usable host has it.
+
+    Such a host would run the job all the same, under some other Python further down the PATH. If no
+    host has the environment, the job was probably submitted from a laptop for the hosts' own
+    Python, so it only gets a warning.
+    """
+    prefix = _active_environment(draft.spec.request)
+    lacking = _hosts_without_environment(draft, prefix) if prefix else []
+    is_somewhere = bool(draft.answers.keys() - draft.spec.lacking - set(lacking))
+    if is_somewhere:
+        # A host that joins or answers later was not asked, so its agent looks at the start.
+        draft.spec.python_environment = prefix
+    if not lacking:
+        return
+    fact = f"The active environment {prefix} is missing on {_list_hosts(lacking)}"
+    if is_somewhere:
+        draft.warn("env", f"{fact}, so the job will run elsewhere.")
+        for host in lacking:
+            draft.missing.setdefault(host, f"the active environment {prefix} is missing")
+        draft.spec.lacking |= frozenset(lacking)
+    else:
+        draft.warn("env", f"{fact}; another Python will be used.")
+
+
+def _active_environment(request: JobRequest) -> str | None:
+    """Return the folder of the job's venv or conda environment. An image brings its own."""
+    prefix = request.env.get("VIRTUAL_ENV") or request.env.get("CONDA_PREFIX")
+    if not prefix or request.image or varies_by_member(request, prefix):
+        return None
+    return prefix
+
+
+def _hosts_without_environment(draft: Draft, prefix: str) -> list[str]:
+    answers = draft.answers
+    lacking = {host for host, answer in answers.items() if prefix in answer.missing_folders}
+    # The place of the program also tells an incomplete environment, and older agents report it.
+    program = draft.spec.request.cmd[0]
+    paths = {host: answer.program_path for host, answer in answers.items() if answer.program_path}
+    folder = prefix.rstrip("/") + "/"
+    outside = {host for host, path in paths.items() if not path.startswith(folder)}
+    belongs_inside = len(outside) < len(paths) or program.startswith("python")
+    if "/" not in program and belongs_inside:
+        lacking |= outside
+    return sorted(lacking)

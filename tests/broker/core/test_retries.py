@@ -1,3 +1,5 @@
+"""What the end of an attempt means for its job: a final state, a retry or a requeue."""
+
 import pytest
 
 from gpudeck.models.state import State
@@ -7,7 +9,7 @@ OOM = {"reason": "cuda_out_of_memory"}
 
 
 @pytest.mark.parametrize(
-    ("asks", "end", "attempts", "state"),
+    ("options", "end", "attempts", "state"),
     [
         ({}, {"exit_code": 1}, 1, "failed"),
         ({"max_retries": 2}, {"exit_code": 1}, 3, "failed"),
@@ -22,9 +24,9 @@ OOM = {"reason": "cuda_out_of_memory"}
         ({"requires": {"idempotent": True}}, {"reason": "host_rebooted"}, 4, "orphaned"),
     ],
 )
-def test_what_an_end_means(deck, asks, end, attempts, state):
+def test_what_an_end_means(deck, options, end, attempts, state):
     deck.host()
-    job = deck.submit(**asks)
+    job = deck.submit(**options)
     while job.live:
         deck.end(job, **end)
     assert [start.attempt for start in deck.assignments] == list(range(attempts))
@@ -35,7 +37,7 @@ def test_a_retry_waits_for_its_delay_and_frees_its_room(deck):
     deck.host(cpus=1)
     job = deck.run_once(1, {"exit_code": 1}, max_retries=1, retry_delay_s=60)
     deck.run_once(59)
-    assert deck.why(job) == "retries in 1s"
+    assert deck.wait_reason(job) == "retries in 1s"
     deck.wait(1)
     assert (job.state, job.attempt) == ("running", 1)
 
@@ -63,7 +65,9 @@ def test_a_host_without_the_program_is_left_for_another(deck):
     job, tried = deck.submit(), []
     while job.live:
         tried.append(job.live.task.host)
-        job.live.started_at = deck.held[job.live.task.host][job.live.key].started_ago_s = None
+        job.live.started_at = deck.agent_attempts[job.live.task.host][
+            job.live.key
+        ].started_ago_s = None
         deck.end(job, 127, reason="program_missing")
     assert (tried, job.state, job.reason) == (["a", "b"], "failed", "program_missing")
 
@@ -88,13 +92,13 @@ def test_out_of_memory_is_retried_only_by_choice(deck):
     assert deck.run_once(1, {"exit_code": 1, **OOM}, vram_gb=4).state is State.FAILED
 
 
-def preempted(deck, **asks):
+def preempted(deck, **options):
     deck.host("a", [24])
-    victim = deck.submit(gpus=1, preemptible=True, **asks)
+    victim = deck.submit(gpus=1, preemptible=True, **options)
     child = deck.submit(depends_on=[victim.id])
     urgent = deck.submit(gpus=1, priority_delta=5)
     deck.wait(10)
-    assert deck.held["a"][victim.live.key].stopping
+    assert deck.agent_attempts["a"][victim.live.key].stopping
     return victim, child, urgent
 
 
@@ -126,13 +130,40 @@ def test_a_checkpoint_on_a_host_that_is_gone_is_not_waited_for(deck):
     assert "starts afresh" in victim.warning
 
 
+def test_a_preempted_attempt_names_the_job_that_it_made_room_for(deck):
+    deck.host("a", [24])
+    victim = deck.submit(owner="bo", gpus=1, preemptible=True)
+    urgent = deck.submit(owner="ana", gpus=1, priority_delta=10)
+    deck.wait(10)
+    attempt = victim.live
+    deck.end(victim, 143)
+    assert attempt.detail == f"Preempted by job {urgent.id} (ana, priority 10)."
+    assert deck.cluster.preempted_by == {}
+
+
+def test_a_manual_preemption_names_the_user(deck):
+    deck.host()
+    job = deck.submit(owner="bo", preemptible=True, requeue=False)
+    deck.act("preempt", job)
+    deck.end(job, 143)
+    assert (job.state, job.detail) == ("preempted", "Preempted by ana.")
+
+
+def test_a_preemption_names_no_cause_after_a_restart(deck):
+    victim, _, _ = preempted(deck, requeue=False)
+    deck.restart()
+    victim = deck.cluster.jobs[victim.id]
+    deck.end(victim, 143)
+    assert (victim.state, victim.detail) == ("preempted", "Preempted.")
+
+
 def test_without_requeue_a_victim_ends_as_preempted(deck):
     victim, child, _ = preempted(deck, requeue=False)
     deck.end(victim, 143)
     assert (victim.state, child.state) == ("preempted", "cancelled")
 
 
-def test_a_run_cut_short_from_outside_teaches_no_run_time(deck):
+def test_a_run_cut_short_from_outside_gives_no_run_time_estimate(deck):
     victim, _, _ = preempted(deck)
     deck.end(victim, 143)
     assert deck.dry_run().eta_p50_s is None

@@ -1,12 +1,14 @@
+"""Draining a host that fails every job, without blaming it for a broken job."""
+
 import pytest
 
 from gpudeck_broker.core import workers
 
 
 def fail_on(deck, jobs, *hosts):
-    while doomed := [job for job in jobs if job.live and job.live.task.host in hosts]:
+    while running := [job for job in jobs if job.live and job.live.task.host in hosts]:
         deck.wait(0.1)
-        deck.end(min(doomed, key=lambda job: job.id), 1)
+        deck.end(min(running, key=lambda job: job.id), 1)
 
 
 def failed(jobs):
@@ -14,7 +16,7 @@ def failed(jobs):
 
 
 @pytest.mark.parametrize("as_array", [True, False])
-def test_a_host_that_fails_every_job_at_once_is_taken_out(deck, as_array):
+def test_a_host_that_fails_every_job_at_once_is_drained(deck, as_array):
     good, bad = deck.host("good", cpus=2), deck.host("bad", cpus=2)
     jobs = deck.array(count=100) if as_array else [deck.submit() for _ in range(100)]
     fail_on(deck, jobs, "bad")
@@ -24,7 +26,7 @@ def test_a_host_that_fails_every_job_at_once_is_taken_out(deck, as_array):
     assert good.drain_reason is None
 
 
-def test_it_is_taken_out_again_after_an_undrain_that_mended_nothing(deck):
+def test_a_host_is_drained_again_after_an_undrain_that_mended_nothing(deck):
     deck.host("good", cpus=1)
     bad = deck.host("bad", cpus=1)
     jobs = deck.array(count=100)
@@ -44,7 +46,7 @@ def test_a_job_that_fails_everywhere_blames_no_host(deck, order):
     assert (failed(jobs), [host.drain_reason for host in hosts]) == (40, [None, None])
 
 
-def test_a_lone_host_is_never_taken_out(deck):
+def test_a_lone_host_is_never_drained(deck):
     deck.host()
     jobs = deck.array(count=20)
     fail_on(deck, jobs, "a")
@@ -72,7 +74,7 @@ def test_a_broken_host_is_found_while_the_others_are_busy_with_other_work(deck):
     assert "failed at once" in bad.drain_reason
 
 
-def test_one_user_who_tries_many_commands_takes_no_host_out(deck):
+def test_one_user_who_tries_many_commands_drains_no_host(deck):
     deck.host("good", cpus=1)
     deck.submit(cmd=["long"], owner="zoe")
     host = deck.host("other", cpus=1)
@@ -90,5 +92,5 @@ def test_jobs_that_come_one_by_one_turn_away_from_a_failing_host_for_a_while(dec
         deck.end(job, int(job.worker == "bad"))
     assert hosts == ["bad"] * 3 + ["good"] * 5
     deck.wait(600)
-    deck.beat("bad")
+    deck.heartbeat("bad")
     assert deck.submit().worker == "bad"

@@ -1,0 +1,125 @@
+"""Decides which queued jobs the scheduler may see.
+
+A queued job is always exactly one of these:
+
+- held, until a user releases it;
+- blocked, while it waits for a parent, for its start time or for the end of a retry delay;
+- ready, and so in the scheduler's queue, where it waits only for free resources.
+
+The indexes are keyed by a job's spec, shape and age. So code that changes a queued job calls
+`withdraw` first and `admit` afterwards, and code that takes a job off the queue calls `withdraw`.
+"""
+
+import heapq
+from collections.abc import Iterable, Sequence
+
+from gpudeck.models.state import State
+from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.dependencies import Barrier, ParentIds
+from gpudeck_broker.core.model import Blocked, Job
+
+
+def admit(cluster: Cluster, jobs: Iterable[Job]) -> None:
+    """Index queued jobs as held, blocked or ready. The jobs must not be indexed already."""
+    ready = []
+    spec = None
+    barrier = None
+    for job in jobs:
+        if job.spec is not spec:
+            spec = job.spec
+            barrier = cluster.waiting.dependencies.barrier_for(spec)
+        if barrier:
+            # A held job joins too, since a parent's failure cancels it all the same.
+            barrier.children[job.id] = job
+        if job.held:
+            continue
+        if job.adjustments.failed_on:
+            _track_retrying_member(cluster, job)
+        if not _block_if_waiting(cluster, job, barrier):
+            ready.append(job)
+            _start_queue_timers(cluster, job)
+    cluster.scheduler.enqueue(ready)
+
+
+def withdraw(cluster: Cluster, jobs: Sequence[Job]) -> None:
+    """Remove jobs from every index of queued jobs. A job that is in none is left alone."""
+    cluster.scheduler.dequeue(jobs)
+    waiting = cluster.waiting
+    for job in jobs:
+        waiting.blocked.pop(job.id, None)
+        waiting.spillable.pop(job.id, None)
+        if job.array_id in waiting.retrying:
+            waiting.retrying[job.array_id].pop(job.id, None)
+            if not waiting.retrying[job.array_id]:
+                del waiting.retrying[job.array_id]
+        waiting.dependencies.remove_child(job)
+
+
+def unblock(cluster: Cluster, jobs: Sequence[Job]) -> None:
+    """Admit jobs again once what they waited for has come. Their time in the queue starts now."""
+    withdraw(cluster, jobs)
+    for job in jobs:
+        job.ready_at = cluster.now
+        cluster.mark_job_changed(job)
+    admit(cluster, jobs)
+
+
+def paused_arrays(cluster: Cluster) -> dict[int, int]:
+    """Return the arrays that must start no untried member, each with its number of failures.
+
+    A member that waits for a retry has not failed for good, so it cannot put the rest on hold.
+    But it counts towards `max_failures` until its retry starts. Otherwise every member of a broken
+    array would have its first run before any had its last.
+    """
+    paused = {}
+    for array_id, members in cluster.waiting.retrying.items():
+        max_failures = next(iter(members.values())).spec.request.max_failures
+        failed = cluster.arrays[array_id].states[State.FAILED]
+        # Each release of the hold allows as many failures again.
+        if max_failures and failed % max_failures + len(members) >= max_failures:
+            paused[array_id] = failed + len(members)
+    return paused
+
+
+def earliest_start(job: Job) -> float | None:
+    """Return the later of a job's `not_before` and the end of its retry delay, if it has either."""
+    not_before = job.spec.request.not_before
+    if not_before is None:
+        return job.retry_at
+    return max(not_before.timestamp(), job.retry_at or 0)
+
+
+def scheduling_deadline(job: Job) -> float | None:
+    """Return when a ready job times out in the queue. A job that has run once never does."""
+    timeout_s = job.spec.request.scheduling_timeout_s
+    if timeout_s is None or job.attempt:
+        return None
+    return max(job.ready_at or job.submitted_at, earliest_start(job) or 0) + timeout_s
+
+
+def _block_if_waiting(cluster: Cluster, job: Job, barrier: Barrier | None) -> bool:
+    """Index a job as blocked if it waits for a time or a parent, and return whether it does."""
+    until = earliest_start(job)
+    if until is not None and until > cluster.now:
+        heapq.heappush(cluster.waiting.alarms, (until, job.id))
+    elif barrier:
+        until = None
+    else:
+        return False
+    parents = barrier.unfinished if barrier else ParentIds(set(), set())
+    cluster.waiting.blocked[job.id] = Blocked(job, parents.jobs, parents.arrays, until)
+    return True
+
+
+def _track_retrying_member(cluster: Cluster, job: Job) -> None:
+    if job.array_id is not None and job.spec.request.max_failures:
+        cluster.waiting.retrying.setdefault(job.array_id, {})[job.id] = job
+
+
+def _start_queue_timers(cluster: Cluster, job: Job) -> None:
+    """Have `timers` watch a ready job for its scheduling timeout and for its spill to Slurm."""
+    deadline = scheduling_deadline(job)
+    if deadline:
+        heapq.heappush(cluster.waiting.alarms, (deadline, job.id))
+    if job.spec.request.spill_after_s is not None and not job.adjustments.spilled:
+        cluster.waiting.spillable[job.id] = job
