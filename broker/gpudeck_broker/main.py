@@ -1,4 +1,4 @@
-"""Starts a broker from a home's settings."""
+"""The broker's entry point: prepares the process, builds a `Broker` and serves it."""
 
 import fcntl
 import json
@@ -21,7 +21,7 @@ from gpudeck.home import Home, private_folder, write_private
 from gpudeck_broker.api.server import Server, Tls, listen
 from gpudeck_broker.service.auth import new_secret
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.garbage_collection import Sweeper
+from gpudeck_broker.service.garbage_collection import GarbageCollector
 from gpudeck_broker.service.settings import BrokerSettings, Config
 from gpudeck_broker.store import Database
 
@@ -41,28 +41,31 @@ def run_broker(
     tls_key: Path | None = None,
     or_any_port: bool = False,
 ) -> None:
-    """Returns after SIGTERM or SIGINT. An argument beats [broker] in the config."""
+    """Run a broker until SIGTERM or SIGINT. An argument overrides `[broker]` in the config."""
     _prepare_process()
     config = Config(home.config_file)
     settings = config.broker
-    url, folder = locate(home, db, data_dir)
-    database = Database(url)
-    has_home = _claim(home)
-    if not has_home and not database.shared:
+    database_url, data_folder = locate(home, db, data_dir)
+    database = Database(database_url)
+    # Brokers of a shared database may share a home. Only the first writes its address there.
+    owns_home = _lock_home(home)
+    if not owns_home and not database.shared:
         raise GpudeckError(
             f"A broker is running for {home.state_dir} already; stop it (`gpudeck down`), "
             "or set GPUDECK_HOME to another folder."
         )
-    tls = _tls(tls_cert or settings.tls_cert, tls_key or settings.tls_key)
-    host, port = host or settings.host, settings.port if port is None else port
+    tls = _load_tls(tls_cert or settings.tls_cert, tls_key or settings.tls_key)
+    host = host or settings.host
+    port = settings.port if port is None else port
     listener = listen(host, port, or_any_port=or_any_port)
-    broker = Broker(config, database, private_folder(folder), _admin_secret(home))
-    broker.writer.listeners.append(sweeper := Sweeper())
+    broker = Broker(config, database, private_folder(data_folder), _admin_secret(home))
+    garbage_collector = GarbageCollector()
+    broker.writer.listeners.append(garbage_collector)
 
-    def begin() -> None:
-        sweeper.sweep()
-        address = _address(listener, host, tls)
-        if has_home:
+    def on_ready() -> None:
+        garbage_collector.collect_periodically()
+        address = _local_url(listener, host, tls)
+        if owns_home:
             write_private(home.address_file, json.dumps({"url": address, "pid": os.getpid()}))
         log.info("Listening on %s.", address)
         if not tls and not is_loopback(listener.getsockname()[0]):
@@ -72,11 +75,11 @@ def run_broker(
             )
 
     with suppress(KeyboardInterrupt):
-        uvloop.run(Server(broker, tls).serve_on(listener, begin))
+        uvloop.run(Server(broker, tls).serve_on(listener, on_ready))
 
 
 def locate(home: Home, db: str | None, data_dir: Path | None) -> tuple[str, Path]:
-    """The database's URL, and the folder of logs and staged files."""
+    """Return the database's URL, and the folder of logs and staged files."""
     settings = ConfigFile.read(home.config_file).table(BrokerSettings, "broker")
     folder = (data_dir or settings.data_dir or home.broker_dir).expanduser().absolute()
     return db or settings.db or f"sqlite:///{folder / 'gpudeck.db'}", folder
@@ -95,8 +98,11 @@ def _prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def _claim(home: Home) -> bool:
-    """Holds the home until this process ends. Those who only look hold it for a moment."""
+def _lock_home(home: Home) -> bool:
+    """Lock the home until this process ends, and return whether that succeeded.
+
+    It takes several tries, because a command that checks for a broker holds the lock for a moment.
+    """
     lock = os.open(private_folder(home.broker_dir) / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     for _ in range(_LOCK_TRIES):
         with suppress(BlockingIOError):
@@ -107,30 +113,38 @@ def _claim(home: Home) -> bool:
     return False
 
 
-def _tls(cert: Path | None, key: Path | None) -> Tls | None:
+def _load_tls(cert: Path | None, key: Path | None) -> Tls | None:
+    """Return the checked certificate and key, or None for plain HTTP."""
     if cert is None:
         if key:
             raise GpudeckError("A TLS key needs its certificate; give --tls-cert too.")
         return None
-    tls = Tls(cert.expanduser(), key and key.expanduser())
+    tls = Tls(cert.expanduser(), key.expanduser() if key else None)
     tls.check()
     return tls
 
 
 def _admin_secret(home: Home) -> str:
-    if secret := os.environ.get("GPUDECK_TOKEN", "").strip():
+    """Return the admin token: GPUDECK_TOKEN, or else the home's, which is made on first use."""
+    secret = os.environ.get("GPUDECK_TOKEN", "").strip()
+    if secret:
         return secret
     with suppress(FileNotFoundError):
         secret = home.admin_token_file.read_text().strip()
     if not secret:
-        write_private(home.admin_token_file, f"{(secret := new_secret())}\n")
+        secret = new_secret()
+        write_private(home.admin_token_file, f"{secret}\n")
     log.info("The admin token is in %s.", home.admin_token_file)
     return secret
 
 
-def _address(listener: socket.socket, host: str, tls: Tls | None) -> str:
-    """Where a client on this machine finds it."""
-    if host in ("0.0.0.0", "::"):
-        host = socket.getfqdn() if tls else "::1" if ":" in host else "127.0.0.1"
-    name = f"[{host}]" if ":" in host else host
-    return f"{'https' if tls else 'http'}://{name}:{listener.getsockname()[1]}"
+def _local_url(listener: socket.socket, host: str, tls: Tls | None) -> str:
+    """Return the URL at which a client on this machine finds the broker."""
+    loopback_by_wildcard = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+    if host in loopback_by_wildcard:
+        # A certificate is for the machine's name, not for its loopback address.
+        host = socket.getfqdn() if tls else loopback_by_wildcard[host]
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"

@@ -20,7 +20,9 @@ from tests.support.scripted import ScriptedAgent
 from tests.support.waiting import until
 
 
-class _Faults(logging.Handler):
+class _TracebackCollector(logging.Handler):
+    """Keeps every logged error that has a traceback."""
+
     def __init__(self):
         super().__init__(logging.ERROR)
         self.seen = []
@@ -31,7 +33,10 @@ class _Faults(logging.Handler):
 
 
 class ThreadBroker:
-    """`stop` and `start` keep the port and the data. A traceback in its log fails the test."""
+    """Runs a broker for the span of a `with` block, and makes clients and agents for it.
+
+    `stop` and `start` keep the port and the data. A traceback in the broker's log fails the test.
+    """
 
     token = "admin-token-of-the-test"
 
@@ -40,25 +45,28 @@ class ThreadBroker:
         self.home.config_file.write_text(config)
         self.ahead_s = 0
         """Added to the broker's time of day."""
-        self._db, self._port, self._thread = db, 0, None
-        self._faults = _Faults()
+        self._db = db
+        self._port = 0
+        self._thread = None
+        self._tracebacks = _TracebackCollector()
         self._to_close = []
 
     def __enter__(self):
-        logging.getLogger("gpudeck_broker").addHandler(self._faults)
+        logging.getLogger("gpudeck_broker").addHandler(self._tracebacks)
         self.start()
         self.url = f"http://127.0.0.1:{self._port}"
         self.connection = Connection((self.url,), self.token)
         self.env = {"GPUDECK_URL": self.url, "GPUDECK_TOKEN": self.token}
-        self.client, self.http = self.client_with(self.token), self.http_with(self.token)
+        self.client = self.client_with(self.token)
+        self.http = self.http_with(self.token)
         return self
 
     def __exit__(self, *_):
         for item in reversed(self._to_close):
             item.close()
         self.stop()
-        logging.getLogger("gpudeck_broker").removeHandler(self._faults)
-        assert not self._faults.seen, self._faults.seen[0]
+        logging.getLogger("gpudeck_broker").removeHandler(self._tracebacks)
+        assert not self._tracebacks.seen, self._tracebacks.seen[0]
 
     def start(self):
         url, folder = locate(self.home, self._db, None)
@@ -70,7 +78,8 @@ class ThreadBroker:
             clock=lambda: time.time() + self.ahead_s,
         )
         listener = listen("127.0.0.1", self._port)
-        self._port, self._server = listener.getsockname()[1], Server(self.service)
+        self._port = listener.getsockname()[1]
+        self._server = Server(self.service)
         self._thread = threading.Thread(
             target=uvloop.run, args=[self._serve(listener)], daemon=True
         )
@@ -85,8 +94,9 @@ class ThreadBroker:
             self._thread = None
 
     def take_faults(self):
-        """The tracebacks logged so far, which then do not fail the test."""
-        seen, self._faults.seen = self._faults.seen, []
+        """Return the tracebacks logged so far, which then do not fail the test."""
+        seen = self._tracebacks.seen
+        self._tracebacks.seen = []
         return seen
 
     def restart(self):
@@ -94,16 +104,17 @@ class ThreadBroker:
         self.start()
 
     def configure(self, text):
-        """Writes config.toml, and waits until the broker has read it."""
+        """Write config.toml, and wait until the broker has read it."""
         config = self.service.config
-        before = config.settings, config.fault
+        old_settings = config.settings
+        old_fault = config.fault
         draft = self.home.config_file.with_suffix(".new")
         draft.write_text(text)
         draft.replace(self.home.config_file)
-        until(lambda: config.settings is not before[0] or config.fault != before[1])
+        until(lambda: config.settings is not old_settings or config.fault != old_fault)
 
     def let_pass(self, seconds):
-        """As if the broker had been awake for that long, and no agent had called."""
+        """Advance the broker's clocks, as if it had been awake that long and no agent called."""
 
         def jump():
             self.ahead_s += seconds
@@ -113,22 +124,26 @@ class ThreadBroker:
         self.http.get("/livez")
 
     def agent(self, name="a", cards=(), **options):
-        """A registered `ScriptedAgent`."""
+        """Return a registered `ScriptedAgent`."""
         agent = ScriptedAgent(self.url, options.pop("token", self.token), name, cards, **options)
         self._to_close.append(agent)
         return agent
 
     def client_with(self, token):
-        self._to_close.append(client := client_of(Connection((self.url,), token)))
+        """Return a gpudeck client that sends the given token."""
+        client = client_of(Connection((self.url,), token))
+        self._to_close.append(client)
         return client
 
     def http_with(self, token):
+        """Return a plain HTTP client that sends the given token."""
         headers = {"Authorization": f"Bearer {token}"}
         http = httpx.Client(base_url=self.url, headers=headers, timeout=60, verify=False)
         self._to_close.append(http)
         return http
 
     def client_as(self, name, role="user"):
+        """Create a token of that name and role, and return a client that sends it."""
         return self.client_with(self.client.create_token(name, role, replace=True).secret)
 
     async def _serve(self, listener):

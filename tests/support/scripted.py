@@ -23,7 +23,7 @@ from tests.support.waiting import until
 
 
 class ScriptedAgent:
-    """Threads keep it listening: it starts what it is given, obeys stops and answers probes.
+    """A stand-in agent that accepts the jobs that it is given, obeys stops and answers probes.
 
     A card is a size in GiB or the fields of its reading. Other options are `HostFacts`.
     With `listen=False` nothing is sent but by `beat` and `report`.
@@ -36,8 +36,14 @@ class ScriptedAgent:
             "agent_id": agent_id or f"id-{name}",
             "instance": os.urandom(4).hex(),
         }
-        usual = {"version": __version__, "arch": "x86_64", "os": "linux", "cpus": 64, "ram_gb": 256}
-        self.facts = HostFacts(**usual | facts)
+        defaults = {
+            "version": __version__,
+            "arch": "x86_64",
+            "os": "linux",
+            "cpus": 64,
+            "ram_gb": 256,
+        }
+        self.facts = HostFacts(**defaults | facts)
         self.reading = HostReading(cards=[_card(name, i, card) for i, card in enumerate(cards)])
         self.missing = set()
         """The folders and programs that this host lacks."""
@@ -47,22 +53,32 @@ class ScriptedAgent:
         """The job keys that have a checkpoint folder here."""
         self.signals = {}
         """By order id, the job's attempt key and the signal's name."""
-        self.held, self.usage, self.assignments, self.stops = {}, {}, [], []
+        self.held = {}
+        """By attempt key, what its next report will say."""
+        self.usage = {}
+        self.assignments = []
+        self.stops = []
         headers = {"Authorization": f"Bearer {token}"}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=60, verify=False)
-        self._serials, self._obeyed = count(1), 0
-        self._logs, self._answers, self._ignoring = {}, [], []
-        self._lock, self._silent = threading.RLock(), threading.Event()
+        self._serials = count(1)
+        self._last_obeyed_serial = 0
+        self._log_sizes = {}
+        self._probe_results = []
+        self._ignoring = []
+        self._lock = threading.RLock()
+        self._silent = threading.Event()
         if listen:
             self.beat().raise_for_status()
             self.listen()
 
     def listen(self):
+        """Start the threads that poll for orders and send heartbeats."""
         self._silent = threading.Event()
-        for work in (self._poll, self._pulse):
+        for work in (self._poll, self._send_heartbeat):
             threading.Thread(target=self._repeat, args=[work, self._silent], daemon=True).start()
 
     def fall_silent(self):
+        """Stop the threads. A last report releases the request that waits for orders."""
         self._silent.set()
         with suppress(httpx.HTTPError):
             self._send(0)
@@ -71,13 +87,13 @@ class ScriptedAgent:
         self._silent.set()
 
     def beat(self, **fields):
-        """Sends `facts`, `reading` and `usage` as they are now."""
-        said = {"facts": self.facts, "reading": self.reading, "usage": list(self.usage.values())}
-        beat = Heartbeat(**self.identity | said | {"clock": time.time()} | fields)
+        """Send a heartbeat with `facts`, `reading` and `usage` as they are now."""
+        content = {"facts": self.facts, "reading": self.reading, "usage": list(self.usage.values())}
+        beat = Heartbeat(**self.identity | content | {"clock": time.time()} | fields)
         return self.http.post("/agent/v1/heartbeat", content=beat.model_dump_json())
 
     def report(self, wait_s=0):
-        """Sends what it holds, and obeys the orders, which it returns."""
+        """Report the held attempts, then obey and return the broker's orders."""
         serial, response = self._send(wait_s)
         if response.status_code == 404:
             self.beat()
@@ -87,28 +103,30 @@ class ScriptedAgent:
         return orders
 
     def running(self, job_id):
-        """Waits until the broker knows that the job runs here, and returns its assignment."""
+        """Wait until the broker knows that the job runs here, and return its assignment."""
         until(lambda: self._key(job_id))
         self.report()
         return next(a for a in reversed(self.assignments) if a.job_id == job_id)
 
     def write(self, job_id, data):
+        """Append text or bytes to a running job's log."""
         key = self.running(job_id).key
         data = data.encode() if isinstance(data, str) else data
-        offset = self._logs.get(key, 0)
+        offset = self._log_sizes.get(key, 0)
         for at in range(0, len(data), 2**21):
-            part, place = data[at : at + 2**21], {"offset": offset + at}
-            self.http.put(f"/agent/v1/log/{key}", params=place, content=part).raise_for_status()
-        self._logs[key] = offset + len(data)
+            part = data[at : at + 2**21]
+            query = {"offset": offset + at}
+            self.http.put(f"/agent/v1/log/{key}", params=query, content=part).raise_for_status()
+        self._log_sizes[key] = offset + len(data)
 
     def use(self, job_id, **fields):
-        """Fields of `AttemptUsage`, such as `progress`."""
+        """Send a running job's usage: fields of `AttemptUsage`, such as `progress`."""
         key = self.running(job_id).key
         self.usage[key] = AttemptUsage(key=key, **fields)
         self.beat().raise_for_status()
 
     def finish(self, job_id, exit_code=0, output=None, **end):
-        """Returns once the broker has stored the end."""
+        """End a job, and return once the broker has stored the end."""
         if output:
             self.write(job_id, output)
         key = self.running(job_id).key
@@ -116,9 +134,9 @@ class ScriptedAgent:
         until(lambda: self.report() and key not in self.held)
 
     def end(self, key, **end):
-        """Only notes it, for the next report."""
+        """Mark an attempt as ended. The broker hears of it in the next report."""
         with self._lock:
-            self.held[key].end = End(**{"log_size": self._logs.get(key, 0)} | end)
+            self.held[key].end = End(**{"log_size": self._log_sizes.get(key, 0)} | end)
             self.usage.pop(key, None)
             if end.get("checkpointed"):
                 self.checkpoints |= {a.job_key for a in self.assignments if a.key == key}
@@ -130,21 +148,23 @@ class ScriptedAgent:
 
     def _send(self, wait_s):
         with self._lock:
-            serial, answers, self._answers = next(self._serials), self._answers, []
-            said = {"attempts": list(self.held.values()), "ignoring": self._ignoring}
-            said["signal_results"] = [SignalResult(id=order_id) for order_id in self.signals]
+            serial = next(self._serials)
+            answers = self._probe_results
+            self._probe_results = []
+            content = {"attempts": list(self.held.values()), "ignoring": self._ignoring}
+            content["signal_results"] = [SignalResult(id=order_id) for order_id in self.signals]
             report = Report(
-                **self.identity, **said, serial=serial, probe_results=answers, wait_s=wait_s
+                **self.identity, **content, serial=serial, probe_results=answers, wait_s=wait_s
             )
             body = report.model_dump_json()
         return serial, self.http.post("/agent/v1/next-job", content=body)
 
     def _obey(self, serial, orders):
         with self._lock:
-            self._answers += map(self._answer, orders.probes)
-            if serial < self._obeyed:
+            self._probe_results += map(self._answer_probe, orders.probes)
+            if serial < self._last_obeyed_serial:
                 return
-            self._obeyed = serial
+            self._last_obeyed_serial = serial
             self._ignoring = self._ignoring + orders.ignore
             for order in (order for order in orders.start if order.key not in self.held):
                 self.assignments.append(order)
@@ -171,7 +191,7 @@ class ScriptedAgent:
         if self.obeys_stops and not item.end:
             self.end(order.key, exit_code=143, reason="signal", stopped=True)
 
-    def _answer(self, probe):
+    def _answer_probe(self, probe):
         return ProbeResult(
             id=probe.id,
             folder_found=probe.cwd not in self.missing if probe.cwd else None,
@@ -182,7 +202,7 @@ class ScriptedAgent:
     def _poll(self, silent):
         self.report(wait_s=5)
 
-    def _pulse(self, silent):
+    def _send_heartbeat(self, silent):
         if not silent.wait(1):
             self.beat()
 
@@ -195,5 +215,5 @@ class ScriptedAgent:
 
 
 def _card(host, index, card):
-    usual = {"uuid": f"GPU-{host}-{index}", "index": index, "model": "Test card", "used_gb": 0}
-    return CardReading(**usual | (card if isinstance(card, dict) else {"total_gb": card}))
+    defaults = {"uuid": f"GPU-{host}-{index}", "index": index, "model": "Test card", "used_gb": 0}
+    return CardReading(**defaults | (card if isinstance(card, dict) else {"total_gb": card}))

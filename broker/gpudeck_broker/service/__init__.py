@@ -1,1 +1,11 @@
-"""The only writer: decide, commit, publish."""
+"""The running broker: everything between the HTTP API, the core's rules and the store.
+
+Start with `writer`, through which every change to the cluster goes, and `broker`, which builds
+the other parts.
+
+    who may call        auth (where a token is checked)
+    changing jobs       submissions, idempotency, actions, revisions
+    reading             queries, records, views, forecasts, stream, logs, wakeups
+    workers             agents, sessions, agent_requests, hosts, telemetry
+    running the broker  settings, leadership, maintenance, metrics, notify, garbage_collection
+"""

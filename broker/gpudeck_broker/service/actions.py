@@ -1,8 +1,8 @@
-"""Cancel, hold, release, preempt, signal and edit, for one job or for many.
+"""Carries out users' actions on jobs, one at a time or in bulk.
 
-Which jobs a bulk action is for, and why it leaves some out.
-
-Reruns many jobs at once, keeping their arrays and the dependencies among them.
+The actions are cancel, hold, release, preempt and signal; in bulk, also edit and rerun, whose
+single forms are in `revisions`. `core.actions` decides whether a job's state allows an action. An
+action on one job fails if it does not. A bulk action skips that job, says why, and goes on.
 """
 
 import asyncio
@@ -21,169 +21,45 @@ from gpudeck.refs import parse_ref
 from gpudeck_broker.core import actions
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import parents_of
+from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.service import revisions, submissions
-from gpudeck_broker.service.auth import check_owner, not_theirs
+from gpudeck_broker.service.auth import check_owner, ownership_error
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.queries import show_job
 from gpudeck_broker.service.records import no_such_job
+from gpudeck_broker.service.revisions import RequestFields
 from gpudeck_broker.service.timings import Stopwatch
 from gpudeck_broker.service.views import View
 
-_MOST_TOLD = 100
-_MOST_NAMED = 10 * limits.ARRAY_SIZE
+# The errors for which a bulk action skips a job. Any other, such as an outage, ends the action.
+_REFUSALS = (Refused, NotFound, Conflict)
 
-
-@dataclass
-class Tally:
-    job_ids: list[int] = field(default_factory=list)
-    array_ids: list[int] = field(default_factory=list)
-    skipped: dict[int, str] = field(default_factory=dict)
-    skipped_count: int = 0
-
-    def skip(self, job_id: int, detail: str) -> None:
-        self.skipped_count += 1
-        if len(self.skipped) < _MOST_TOLD:
-            self.skipped[job_id] = detail
-
-    def outcome(self) -> Outcome:
-        return Outcome(
-            job_ids=sorted(self.job_ids),
-            array_ids=self.array_ids,
-            skipped=[Skipped(job_id=n, detail=text) for n, text in sorted(self.skipped.items())],
-            skipped_count=self.skipped_count,
-        )
-
-
-async def named_ids(broker: Broker, selection: Selection, tally: Tally) -> list[int]:
-    """In order, each once. A range may reach beyond the last job."""
-    ids: set[int] = set()
-    named = 0
-    for ref in dict.fromkeys(map(parse_ref, selection.jobs)):
-        first, end = ref.first, min(ref.last + 1, broker.writer.next_saved_id)
-        if ref.is_array:
-            end = first + (await broker.records.array(first)).size
-        if end <= max(first, 1):
-            tally.skip(first, str(no_such_job(first)))
-        if (named := named + max(0, end - first)) > _MOST_NAMED:
-            raise Refused(f"One action takes at most {_MOST_NAMED:,} jobs; name fewer.")
-        ids.update(range(max(first, 1), end))
-    return sorted(ids)
-
-
-async def live_jobs(broker: Broker, ids: Iterable[int], action: str, tally: Tally) -> list[Job]:
-    """The others are noted as skipped."""
-    live = (await broker.writer.settled()).jobs
-    jobs = [live[job_id] for job_id in ids if job_id in live]
-    ended = [job_id for job_id in ids if job_id not in live]
-    for job in await any_jobs(broker, ended[:_MOST_TOLD], tally):
-        tally.skip(job.id, actions.obstacle(action, job) or "")
-    tally.skipped_count += len(ended[_MOST_TOLD:])
-    return jobs
-
-
-async def any_jobs(broker: Broker, ids: Iterable[int], tally: Tally) -> list[Job]:
-    cluster = await broker.writer.settled()
-    found = {job_id: cluster.find(job_id) for job_id in ids}
-    if old := [job_id for job_id, job in found.items() if job is None]:
-        found |= {job.id: job for job in await asyncio.to_thread(broker.history.jobs, old)}
-    for job_id in [job_id for job_id in old if found[job_id] is None]:
-        tally.skip(job_id, f"Job {job_id} is no longer kept.")
-    return [job for job in found.values() if job]
-
-
-def by_spec(jobs: Iterable[Job]) -> list[list[Job]]:
-    groups: dict[int, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.spec.id, []).append(job)
-    return list(groups.values())
-
-
-_LATEST_FAILURES_S = 86400
-
-
-@dataclass
-class _Successors:
-    """By the id of a job or an array, what now stands in its place."""
-
-    jobs: dict[int, int] = field(default_factory=dict)
-    arrays: dict[int | None, list[int | str]] = field(default_factory=dict)
-
-    def parents(self, job: Job) -> revisions.Fields:
-        jobs, arrays = parents_of(job.spec.request)
-        if not any(n in self.jobs for n in jobs) and not any(n in self.arrays for n in arrays):
-            return {}
-        of_arrays = [new for n in sorted(arrays) for new in self.arrays.get(n, [f"A{n}"])]
-        return {"depends_on": [self.jobs.get(n, n) for n in sorted(jobs)] + of_arrays}
-
-
-async def rerun_many(
-    broker: Broker, caller: Caller, ids: list[int], selection: Selection, tally: Tally
-) -> None:
-    jobs = []
-    for job in await _choose(broker, ids, selection, tally):
-        if why := not_theirs(caller, job):
-            tally.skip(job.id, why)
-        else:
-            jobs.append(job)
-    successors, groups = _Successors(), by_spec(jobs)
-    changes = selection.changes | ({"resume": True} if selection.resume else {})
-    for group in groups:
-        try:
-            await _rerun(broker, group, changes, successors, tally)
-        except Refused as refusal:
-            if len(groups) == 1:
-                raise
-            for job in group:
-                tally.skip(job.id, f"Job {job.id}: {refusal}")
-
-
-async def _choose(broker: Broker, ids: list[int], selection: Selection, tally: Tally) -> list[Job]:
-    jobs = await any_jobs(broker, ids, tally)
-    if host := selection.failed_on:
-        since = broker.writer.clock() - _LATEST_FAILURES_S
-        there = await asyncio.to_thread(broker.history.failures_on, host, since)
-        named = set(ids)
-        jobs = [job for job in there if job.id in named or not selection.jobs]
-    if selection.failed:
-        jobs = [job for job in jobs if job.state.is_final and job.state is not State.COMPLETED]
-    if selection.chain:
-        causes = {job.id for job in jobs} | {job.array_id for job in jobs if job.array_id}
-        jobs += await asyncio.to_thread(broker.history.cancelled_because_of, causes)
-    return sorted({job.id: job for job in jobs}.values(), key=lambda job: job.id)
-
-
-async def _rerun(
-    broker: Broker, jobs: list[Job], changes: revisions.Fields, after: _Successors, tally: Tally
-) -> None:
-    watch, changes = Stopwatch(), after.parents(jobs[0]) | changes
-    _, draft = await revisions.rerun_draft(broker, jobs, changes, watch, as_array=len(jobs) > 1)
-    first = (await submissions.enqueue(broker, draft, None, watch)).first_id
-    new_ids = range(first, first + len(draft.indices))
-    tally.job_ids += new_ids
-    tally.array_ids += [first] if draft.is_array else []
-    after.jobs |= zip((job.id for job in jobs), new_ids, strict=False)
-    after.arrays.setdefault(jobs[0].array_id, []).append(f"A{first}" if draft.is_array else first)
-
-
+_MAX_SELECTED_JOBS = 10 * limits.ARRAY_SIZE
+_MAX_SKIP_REASONS = 100
+_FAILED_ON_WINDOW_S = 86400
 # Other requests get their turn between the commits of a large action.
-_JOBS_PER_COMMIT, _PAUSE_S = 5000, 0.01
+_JOBS_PER_COMMIT = 5000
+_PAUSE_BETWEEN_COMMITS_S = 0.01
 
 
 async def act(
     broker: Broker, caller: Caller, action: str, job_id: int, reason: str | None = None
 ) -> View:
+    """Cancel, hold, release or preempt one job, and return the job as it then is."""
     found = await broker.records.job(job_id)
     check_owner(caller, found)
 
     def change(cluster: Cluster) -> None:
         job = cluster.find(job_id) or found
         if action == "cancel" and job.state.is_final:
+            # The job stays as it ended, but an attempt that was given up may still be running.
             actions.stop_orphan(cluster, job_id)
-        elif obstacle := actions.obstacle(action, job):
-            raise Refused(obstacle, 409)
-        else:
-            actions.act(cluster, action, [job], caller.name, reason)
+            return
+        conflict = actions.obstacle(action, job)
+        if conflict:
+            raise Conflict(conflict)
+        actions.act(cluster, action, [job], caller.name, reason)
 
     await broker.writer.write(change)
     return show_job(broker, await broker.records.job(job_id))
@@ -192,64 +68,58 @@ async def act(
 async def send_signal(broker: Broker, caller: Caller, job_id: int, signal: str) -> View:
     """Send a signal to a running job, and record it once the agent has confirmed it."""
     job = await broker.records.job(job_id)
-    await _signal(broker, caller, job, signal)
+    await _signal_job(broker, caller, job, signal)
     return show_job(broker, await broker.records.job(job_id))
 
 
-async def _signal(broker: Broker, caller: Caller, job: Job, signal: str) -> None:
-    check_owner(caller, job)
-    if obstacle := actions.obstacle("signal", job):
-        raise Refused(obstacle, 409)
-    assert job.live
-    if obstacle := actions.signal_obstacle(broker.writer.peek(), job.live):
-        raise Refused(obstacle, 409)
-    await broker.signals.send(job.live.task.host, job.live.key, signal)
-    await broker.writer.write(lambda c: c.emit("job_signalled", job, signal=signal, by=caller.name))
-
-
-async def _signal_many(
-    broker: Broker, caller: Caller, jobs: list[Job], signal: str, tally: Tally
-) -> None:
-    """Signal all the jobs at once, so that one slow host does not delay the others."""
-
-    async def signal_one(job: Job) -> None:
-        try:
-            await _signal(broker, caller, job, signal)
-            tally.job_ids.append(job.id)
-        except Refused as refusal:
-            tally.skip(job.id, str(refusal))
-
-    await asyncio.gather(*map(signal_one, _permitted(caller, "signal", jobs, tally)))
-
-
 async def bulk(broker: Broker, caller: Caller, action: Action, selection: Selection) -> Outcome:
-    _check(action, selection)
-    tally = Tally()
-    ids = await named_ids(broker, selection, tally)
+    """Apply an action to the selected jobs, and report which it reached and which it skipped."""
+    _check_selection(action, selection)
+    result = _BulkResult()
+    job_ids = await _selected_ids(broker, selection, result)
     if action == "rerun":
-        await rerun_many(broker, caller, ids, selection, tally)
-        return tally.outcome()
+        await _rerun_many(broker, caller, job_ids, selection, result)
+        return result.to_response()
     if action == "cancel":
-        ids = await _stop_orphans(broker, caller, ids, tally)
-    jobs = await live_jobs(broker, ids, action, tally)
+        job_ids = await _stop_orphans(broker, caller, job_ids, result)
+    jobs = await _find_live_jobs(broker, job_ids, action, result)
     if action == "signal" and selection.signal:
-        await _signal_many(broker, caller, jobs, selection.signal, tally)
-        return tally.outcome()
-    if action == "edit":
-        jobs = _permitted(caller, action, jobs, tally, selection.changes)
-        await _edit_many(broker, jobs, selection, tally)
-        return tally.outcome()
-    # Those that would start next go last, lest stopping them make room for the rest.
-    jobs = jobs if action == "release" else jobs[::-1]
-    act_on = partial(_act_on, caller, action, selection.reason, tally)
-    with broker.writer.rush() if len(jobs) > _JOBS_PER_COMMIT else nullcontext():
-        for at in range(0, len(jobs), _JOBS_PER_COMMIT):
-            await asyncio.sleep(_PAUSE_S if at else 0)
-            await broker.writer.write(partial(act_on, jobs[at : at + _JOBS_PER_COMMIT]))
-    return tally.outcome()
+        await _signal_many(broker, caller, jobs, selection.signal, result)
+    elif action == "edit":
+        await _edit_many(broker, caller, jobs, selection.changes, result)
+    else:
+        await _change_states(broker, caller, action, jobs, selection.reason, result)
+    return result.to_response()
 
 
-def _check(action: Action, selection: Selection) -> None:
+@dataclass
+class _BulkResult:
+    """Collects what a bulk action did. Every skipped job is counted, and the first have reasons."""
+
+    job_ids: list[int] = field(default_factory=list)
+    array_ids: list[int] = field(default_factory=list)
+    skip_reasons: dict[int, str] = field(default_factory=dict)
+    skipped_count: int = 0
+
+    def skip(self, job_id: int, reason: str) -> None:
+        self.skipped_count += 1
+        if len(self.skip_reasons) < _MAX_SKIP_REASONS:
+            self.skip_reasons[job_id] = reason
+
+    def to_response(self) -> Outcome:
+        reasons = sorted(self.skip_reasons.items())
+        return Outcome(
+            job_ids=sorted(self.job_ids),
+            array_ids=self.array_ids,
+            skipped=[Skipped(job_id=job_id, detail=reason) for job_id, reason in reasons],
+            skipped_count=self.skipped_count,
+        )
+
+
+# Selecting the jobs
+
+
+def _check_selection(action: Action, selection: Selection) -> None:
     if not selection.jobs and not (action == "rerun" and selection.failed_on):
         raise Refused("jobs is empty; name the jobs by id (7), range (3-9) or array (A42).")
     if "dry_run" in selection.changes:
@@ -260,59 +130,270 @@ def _check(action: Action, selection: Selection) -> None:
         raise Refused("changes is empty; give the fields to change.")
 
 
-async def _stop_orphans(broker: Broker, caller: Caller, ids: list[int], tally: Tally) -> list[int]:
-    """Returns the other ids."""
-    orphans = actions.orphans(await broker.writer.settled())
-    stopped = {job.id for job in orphans if not not_theirs(caller, job)}.intersection(ids)
+async def _selected_ids(broker: Broker, selection: Selection, result: _BulkResult) -> list[int]:
+    """Expand ids, ranges and arrays into sorted job ids. A range may reach beyond the last job."""
+    job_ids: set[int] = set()
+    count = 0
+    for ref in dict.fromkeys(map(parse_ref, selection.jobs)):
+        if ref.is_array:
+            array = await broker.records.array(ref.first)
+            end = ref.first + array.size
+        else:
+            end = min(ref.last + 1, broker.writer.next_saved_id)
+        existing = range(max(ref.first, 1), end)
+        if not existing:
+            result.skip(ref.first, str(no_such_job(ref.first)))
+        count += max(0, end - ref.first)
+        if count > _MAX_SELECTED_JOBS:
+            raise Refused(f"One action takes at most {_MAX_SELECTED_JOBS:,} jobs; name fewer.")
+        job_ids.update(existing)
+    return sorted(job_ids)
 
-    def change(cluster: Cluster) -> None:
-        for job_id in stopped:
-            actions.stop_orphan(cluster, job_id)
 
-    if stopped:
-        await broker.writer.write(change)
-        tally.job_ids += stopped
-    return [job_id for job_id in ids if job_id not in stopped]
+async def _find_live_jobs(
+    broker: Broker, job_ids: Sequence[int], action: str, result: _BulkResult
+) -> list[Job]:
+    """Return the jobs that have not ended, and skip the others."""
+    live = (await broker.writer.read_committed()).jobs
+    jobs = [live[job_id] for job_id in job_ids if job_id in live]
+    ended_ids = [job_id for job_id in job_ids if job_id not in live]
+    # Only those whose reasons can be shown are worth reading from the database.
+    for job in await _find_jobs(broker, ended_ids[:_MAX_SKIP_REASONS], result):
+        result.skip(job.id, actions.obstacle(action, job) or "")
+    result.skipped_count += len(ended_ids[_MAX_SKIP_REASONS:])
+    return jobs
 
 
-def _act_on(
+async def _find_jobs(broker: Broker, job_ids: Iterable[int], result: _BulkResult) -> list[Job]:
+    """Return the jobs, live or ended, and skip those that have been pruned."""
+    cluster = await broker.writer.read_committed()
+    found = {job_id: cluster.find(job_id) for job_id in job_ids}
+    not_in_memory = [job_id for job_id, job in found.items() if job is None]
+    if not_in_memory:
+        stored = await asyncio.to_thread(broker.history.jobs, not_in_memory)
+        found |= {job.id: job for job in stored}
+    for job_id in not_in_memory:
+        if found[job_id] is None:
+            result.skip(job_id, f"Job {job_id} is no longer kept.")
+    return [job for job in found.values() if job]
+
+
+def _eligible_jobs(
     caller: Caller,
     action: str,
-    reason: str | None,
-    tally: Tally,
     jobs: Sequence[Job],
-    cluster: Cluster,
-) -> None:
-    jobs = _permitted(caller, action, [cluster.find(job.id) or job for job in jobs], tally)
-    jobs.sort(key=lambda job: job.id)
-    actions.act(cluster, action, jobs, caller.name, reason)
-    tally.job_ids += [job.id for job in jobs]
-
-
-def _permitted(
-    caller: Caller, action: str, jobs: Sequence[Job], tally: Tally, fields: Collection[str] = ()
+    result: _BulkResult,
+    edited_fields: Collection[str] = (),
 ) -> list[Job]:
-    kept = []
+    """Return the jobs whose owner and state allow the action, and skip the others."""
+    eligible = []
     for job in jobs:
-        if why := not_theirs(caller, job) or actions.obstacle(action, job, fields):
-            tally.skip(job.id, why)
+        reason = ownership_error(caller, job) or actions.obstacle(action, job, edited_fields)
+        if reason:
+            result.skip(job.id, reason)
         else:
-            kept.append(job)
-    return kept
+            eligible.append(job)
+    return eligible
 
 
-async def _edit_many(broker: Broker, jobs: list[Job], selection: Selection, tally: Tally) -> None:
+def _group_by_spec(jobs: Iterable[Job]) -> list[list[Job]]:
+    groups: dict[int, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.spec.id, []).append(job)
+    return list(groups.values())
+
+
+# Cancel, hold, release and preempt
+
+
+async def _change_states(
+    broker: Broker,
+    caller: Caller,
+    action: str,
+    jobs: list[Job],
+    reason: str | None,
+    result: _BulkResult,
+) -> None:
+    """Apply an action to live jobs, in as many commits as their number needs."""
+
+    def change(batch: list[Job], cluster: Cluster) -> None:
+        current = [cluster.find(job.id) or job for job in batch]
+        eligible = _eligible_jobs(caller, action, current, result)
+        eligible.sort(key=lambda job: job.id)
+        actions.act(cluster, action, eligible, caller.name, reason)
+        result.job_ids += [job.id for job in eligible]
+
+    if action != "release":
+        # Those that would start next go last, so that stopping them makes no room for the rest.
+        jobs = jobs[::-1]
+    with broker.writer.bulk_operation() if len(jobs) > _JOBS_PER_COMMIT else nullcontext():
+        for start in range(0, len(jobs), _JOBS_PER_COMMIT):
+            await asyncio.sleep(_PAUSE_BETWEEN_COMMITS_S if start else 0)
+            await broker.writer.write(partial(change, jobs[start : start + _JOBS_PER_COMMIT]))
+
+
+async def _stop_orphans(
+    broker: Broker, caller: Caller, job_ids: list[int], result: _BulkResult
+) -> list[int]:
+    """Stop the given-up attempts of ended jobs among `job_ids`, and return the other ids."""
+    orphaned_jobs = actions.orphans(await broker.writer.read_committed())
+    own_ids = {job.id for job in orphaned_jobs if not ownership_error(caller, job)}
+    to_stop = own_ids.intersection(job_ids)
+
+    def change(cluster: Cluster) -> None:
+        for job_id in to_stop:
+            actions.stop_orphan(cluster, job_id)
+
+    if to_stop:
+        await broker.writer.write(change)
+        result.job_ids += to_stop
+    return [job_id for job_id in job_ids if job_id not in to_stop]
+
+
+# Signal
+
+
+async def _signal_many(
+    broker: Broker, caller: Caller, jobs: list[Job], signal: str, result: _BulkResult
+) -> None:
+    """Signal all the jobs at once, so that one slow host does not delay the others."""
+
+    async def signal_or_skip(job: Job) -> None:
+        try:
+            await _signal_job(broker, caller, job, signal)
+            result.job_ids.append(job.id)
+        except _REFUSALS as refusal:
+            result.skip(job.id, str(refusal))
+
+    await asyncio.gather(*map(signal_or_skip, _eligible_jobs(caller, "signal", jobs, result)))
+
+
+async def _signal_job(broker: Broker, caller: Caller, job: Job, signal: str) -> None:
+    check_owner(caller, job)
+    conflict = actions.obstacle("signal", job)
+    if conflict:
+        raise Conflict(conflict)
+    assert job.live
+    conflict = actions.signal_obstacle(broker.writer.peek(), job.live)
+    if conflict:
+        raise Conflict(conflict)
+    await broker.signals.send(job.live.task.host, job.live.key, signal)
+    await broker.writer.write(
+        lambda cluster: cluster.emit("job_signalled", job, signal=signal, by=caller.name)
+    )
+
+
+# Edit
+
+
+async def _edit_many(
+    broker: Broker, caller: Caller, jobs: list[Job], changes: RequestFields, result: _BulkResult
+) -> None:
+    """Edit jobs in groups that share a spec. With only one group, its refusal is the answer."""
+    jobs = _eligible_jobs(caller, "edit", jobs, result, changes)
+    groups = _group_by_spec(job for job in jobs if not job.live)
     # Each running job is checked alone, since a time limit may suit one and not the next.
-    groups = by_spec(job for job in jobs if not job.live) + [[job] for job in jobs if job.live]
+    groups += [[job] for job in jobs if job.live]
     for group in groups:
         try:
-            _, draft = await revisions.edit_draft(broker, group, selection.changes, Stopwatch())
-            edited = set(await revisions.edit(broker, group, draft, selection.changes))
-            why = "It started or changed meanwhile."
-        except Refused as refusal:
+            _, draft = await revisions.prepare_edit(broker, group, changes, Stopwatch())
+            edited_ids = set(await revisions.commit_edit(broker, group, draft, changes))
+            skip_reason = "It started or changed meanwhile."
+        except _REFUSALS as refusal:
             if len(groups) == 1:
                 raise
-            edited, why = set(), str(refusal)
-        tally.job_ids += edited
-        for job in (job for job in group if job.id not in edited):
-            tally.skip(job.id, f"Job {job.id}: {why}")
+            edited_ids = set()
+            skip_reason = str(refusal)
+        result.job_ids += edited_ids
+        for job in group:
+            if job.id not in edited_ids:
+                result.skip(job.id, f"Job {job.id}: {skip_reason}")
+
+
+# Rerun
+
+
+@dataclass
+class _Replacements:
+    """By the id of an old job or array, what a bulk rerun has queued in its place so far."""
+
+    jobs: dict[int, int] = field(default_factory=dict)
+    arrays: dict[int | None, list[int | str]] = field(default_factory=dict)
+
+    def dependency_changes(self, job: Job) -> RequestFields:
+        """Return the change that points a job's rerun at the reruns of its parents, if any."""
+        job_ids, array_ids = parents_of(job.spec.request)
+        if self.jobs.keys().isdisjoint(job_ids) and self.arrays.keys().isdisjoint(array_ids):
+            return {}
+        depends_on: list[int | str] = [self.jobs.get(old, old) for old in sorted(job_ids)]
+        for array_id in sorted(array_ids):
+            depends_on += self.arrays.get(array_id, [f"A{array_id}"])
+        return {"depends_on": depends_on}
+
+
+async def _rerun_many(
+    broker: Broker, caller: Caller, job_ids: list[int], selection: Selection, result: _BulkResult
+) -> None:
+    """Rerun jobs in order of id, keeping their arrays and the dependencies among them."""
+    jobs = []
+    for job in await _jobs_to_rerun(broker, job_ids, selection, result):
+        reason = ownership_error(caller, job)
+        if reason:
+            result.skip(job.id, reason)
+        else:
+            jobs.append(job)
+    changes = dict(selection.changes)
+    if selection.resume:
+        changes["resume"] = True
+    replacements = _Replacements()
+    groups = _group_by_spec(jobs)
+    for group in groups:
+        try:
+            await _rerun_group(broker, group, changes, replacements, result)
+        except _REFUSALS as refusal:
+            if len(groups) == 1:
+                raise
+            for job in group:
+                result.skip(job.id, f"Job {job.id}: {refusal}")
+
+
+async def _jobs_to_rerun(
+    broker: Broker, job_ids: list[int], selection: Selection, result: _BulkResult
+) -> list[Job]:
+    """Narrow the named jobs by `failed_on` and `failed`, and widen them by `chain`."""
+    jobs = await _find_jobs(broker, job_ids, result)
+    if selection.failed_on:
+        since = broker.writer.clock() - _FAILED_ON_WINDOW_S
+        jobs = await asyncio.to_thread(broker.history.failures_on, selection.failed_on, since)
+        if selection.jobs:
+            named_ids = set(job_ids)
+            jobs = [job for job in jobs if job.id in named_ids]
+    if selection.failed:
+        jobs = [job for job in jobs if job.state.is_final and job.state is not State.COMPLETED]
+    if selection.chain:
+        cause_ids = {job.id for job in jobs} | {job.array_id for job in jobs if job.array_id}
+        jobs += await asyncio.to_thread(broker.history.cancelled_because_of, cause_ids)
+    by_id = {job.id: job for job in jobs}
+    return [by_id[job_id] for job_id in sorted(by_id)]
+
+
+async def _rerun_group(
+    broker: Broker,
+    jobs: list[Job],
+    changes: RequestFields,
+    replacements: _Replacements,
+    result: _BulkResult,
+) -> None:
+    """Rerun jobs of one spec, as an array if there are several."""
+    stopwatch = Stopwatch()
+    changes = replacements.dependency_changes(jobs[0]) | changes
+    as_array = len(jobs) > 1
+    _, draft = await revisions.prepare_rerun(broker, jobs, changes, stopwatch, as_array=as_array)
+    first_id = (await submissions.enqueue(broker, draft, None, stopwatch)).first_id
+    new_ids = range(first_id, first_id + len(draft.indices))
+    result.job_ids += new_ids
+    if draft.is_array:
+        result.array_ids.append(first_id)
+    replacements.jobs.update(zip((job.id for job in jobs), new_ids, strict=False))
+    new_ref = f"A{first_id}" if draft.is_array else first_id
+    replacements.arrays.setdefault(jobs[0].array_id, []).append(new_ref)

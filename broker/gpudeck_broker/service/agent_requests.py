@@ -1,10 +1,9 @@
-"""Questions for agents, and their answers for a short while.
+"""Requests that the broker makes of agents: probes, file fetches and signals.
 
-Relays a job's files from its agent to the client that asked, without storing them.
-
-Relays a user's signal to the agent that runs the job, and waits for the agent's answer.
-
-Signals are not stored. One that arrived hours late, after an outage, would do more harm than good.
+Agents only dial out, so all three work in the same way. A request waits here, the host's open
+next-job call is woken and takes the request along with its other orders, and the agent answers in
+a later call. A response to an agent can be lost, so an unanswered request is sent again under the
+same id. None of this is stored.
 """
 
 import asyncio
@@ -14,198 +13,251 @@ from collections import OrderedDict
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gpudeck.errors import Refused
 from gpudeck.models.agent import Fetch, Probe, ProbeResult, SendSignal, SignalResult
+from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.service.wakeups import Wakeups
 
-PATIENCE_S = 1.5
+_PROBE_TIMEOUT_S = 1.5
+_PROBE_RESEND_S = 0.5
+_MAX_CACHED_PROBES = 200
+_FOUND_TTL_S = 60
 # A user who is told that a file is missing makes it, and tries again at once.
-_FOUND_KEPT_S, _MISSING_KEPT_S, _OTHER_KEPT_S = 60, 0.5, 10
-_RESEND_AFTER_S = 0.5
-_QUESTIONS_KEPT = 200
+_MISSING_TTL_S = 0.5
+_DEFAULT_TTL_S = 10
 # Hundreds of answers at once would keep every other request waiting.
-_HOSTS_PER_WAVE, _WAVE_S = 50, 0.02
+_HOSTS_PER_WAVE = 50
+_WAVE_INTERVAL_S = 0.02
+
+_FETCH_TIMEOUT_S = 45
+_FETCH_RESEND_S = 1
+_FETCH_BUFFER_CHUNKS = 8
+
+_SIGNAL_TIMEOUT_S = 10
+_SIGNAL_RESEND_S = 1
 
 
 @dataclass(eq=False, slots=True)
-class _Asked:
+class _HostProbe:
+    """One probe of one host, with its result once that has come."""
+
     probe: Probe
     deadline: float
-    expires: float
+    """When callers stop waiting for the result."""
+    expires_at: float
+    """Until when an equal probe shares this one's result, or its lack of one."""
     sent_at: float = 0
     result: ProbeResult | None = None
 
 
-class Probes:
+class Prober:
+    """Asks hosts about their folders, programs and processes, and caches the answers briefly."""
+
     def __init__(self, wakeups: Wakeups) -> None:
         self._wakeups = wakeups
-        self._known: OrderedDict[str, dict[str, _Asked]] = OrderedDict()
-        self._open: dict[str, dict[str, _Asked]] = {}
+        self._cache: OrderedDict[str, dict[str, _HostProbe]] = OrderedDict()
+        """By the probe's JSON and then by host; the least recently used come first."""
+        self._unanswered: dict[str, dict[str, _HostProbe]] = {}
+        """By host and then by probe id."""
 
     async def ask(
-        self, questions: Iterable[tuple[Probe, Sequence[str]]], patience_s: float = PATIENCE_S
+        self, probes: Iterable[tuple[Probe, Sequence[str]]], timeout_s: float = _PROBE_TIMEOUT_S
     ) -> dict[str, ProbeResult]:
-        """Each question goes to its hosts. One that does not answer in time is left out."""
-        asked: dict[str, _Asked] = {}
-        for probe, hosts in questions:
-            asked |= self._pose(probe, hosts, patience_s)
-        unsent = (host for host, item in asked.items() if not item.sent_at)
-        for count, host in enumerate(unsent):
+        """Send each probe to its hosts, and return by host the results that came in time."""
+        by_host: dict[str, _HostProbe] = {}
+        for probe, hosts in probes:
+            by_host |= self._start_or_reuse(probe, hosts, timeout_s)
+        unsent_hosts = (host for host, entry in by_host.items() if not entry.sent_at)
+        for count, host in enumerate(unsent_hosts):
             if count and count % _HOSTS_PER_WAVE == 0:
-                await asyncio.sleep(_WAVE_S)
+                await asyncio.sleep(_WAVE_INTERVAL_S)
             self._wakeups.wake(("host", host))
-        for item in [item for item in asked.values() if item.result is None]:
-            if item.result is None and (left_s := item.deadline - time.monotonic()) > 0:
-                await self._wakeups.wait(left_s, item)
-        return {host: item.result for host, item in asked.items() if item.result}
+        for entry in by_host.values():
+            if entry.result is None:
+                left_s = entry.deadline - time.monotonic()
+                if left_s > 0:
+                    await self._wakeups.wait(left_s, entry)
+        return {host: entry.result for host, entry in by_host.items() if entry.result}
 
-    def take(self, host: str) -> list[Probe]:
-        """Those to send now. One whose reply may have been lost is sent again."""
-        if host not in self._open:
+    async def ask_host(
+        self, host: str, probe: Probe, timeout_s: float = _PROBE_TIMEOUT_S
+    ) -> ProbeResult | None:
+        """Send one probe to one host, and return the result if it came in time."""
+        results = await self.ask([(probe, [host])], timeout_s)
+        return results.get(host)
+
+    def take_due(self, host: str) -> list[Probe]:
+        """Return the probes to send to a host now, and note that they were sent."""
+        if host not in self._unanswered:
             return []
         now = time.monotonic()
-        items = self._open[host] = {k: i for k, i in self._open[host].items() if i.expires > now}
-        due = [i for i in items.values() if i.sent_at + _RESEND_AFTER_S < now < i.deadline]
-        for item in due:
-            item.sent_at = now
-        if not items:
-            del self._open[host]
-        return [item.probe for item in due]
+        unexpired = {
+            probe_id: entry
+            for probe_id, entry in self._unanswered[host].items()
+            if entry.expires_at > now
+        }
+        if unexpired:
+            self._unanswered[host] = unexpired
+        else:
+            del self._unanswered[host]
+        due = []
+        for entry in unexpired.values():
+            if entry.sent_at + _PROBE_RESEND_S < now < entry.deadline:
+                entry.sent_at = now
+                due.append(entry.probe)
+        return due
 
-    def answer(self, host: str, results: Iterable[ProbeResult]) -> None:
+    def accept_results(self, host: str, results: Iterable[ProbeResult]) -> None:
+        """Cache an agent's answers, and wake the requests that wait for them."""
         for result in results:
-            if item := self._open.get(host, {}).pop(result.id, None):
-                item.result, item.expires = result, time.monotonic() + _kept_s(item.probe, result)
-                self._wakeups.wake(item)
+            entry = self._unanswered.get(host, {}).pop(result.id, None)
+            if entry:
+                entry.result = result
+                entry.expires_at = time.monotonic() + _result_ttl_s(entry.probe, result)
+                self._wakeups.wake(entry)
 
-    def _pose(self, probe: Probe, hosts: Sequence[str], patience_s: float) -> dict[str, _Asked]:
-        known, now = self._answers_to(probe), time.monotonic()
-        if unasked := [h for h in hosts if h not in known or known[h].expires <= now]:
+    def _start_or_reuse(
+        self, probe: Probe, hosts: Sequence[str], timeout_s: float
+    ) -> dict[str, _HostProbe]:
+        """Return an entry for each host: a cached one if it is still good, or else a new one."""
+        cached = self._cached_entries(probe)
+        now = time.monotonic()
+        to_ask = [host for host in hosts if host not in cached or cached[host].expires_at <= now]
+        if to_ask:
             probe = probe.model_copy(update={"id": os.urandom(8).hex()})
-            for host in unasked:
-                item = known[host] = _Asked(probe, now + patience_s, now + _OTHER_KEPT_S)
-                self._open.setdefault(host, {})[probe.id] = item
-        return {host: known[host] for host in hosts}
+            for host in to_ask:
+                cached[host] = _HostProbe(probe, now + timeout_s, now + _DEFAULT_TTL_S)
+                self._unanswered.setdefault(host, {})[probe.id] = cached[host]
+        return {host: cached[host] for host in hosts}
 
-    def _answers_to(self, probe: Probe) -> dict[str, _Asked]:
+    def _cached_entries(self, probe: Probe) -> dict[str, _HostProbe]:
         key = probe.model_dump_json()
-        known = self._known[key] = self._known.pop(key, {})
-        if len(self._known) > _QUESTIONS_KEPT:
-            self._known.popitem(last=False)
-        return known
+        entries = self._cache.setdefault(key, {})
+        self._cache.move_to_end(key)
+        if len(self._cache) > _MAX_CACHED_PROBES:
+            self._cache.popitem(last=False)
+        return entries
 
 
-def _kept_s(probe: Probe, result: ProbeResult) -> float:
+def _result_ttl_s(probe: Probe, result: ProbeResult) -> float:
+    """Return for how long a probe's result may be reused."""
     if probe.pid or probe.job_key:
         return 0
     if result.folder_found is False or result.program_found is False or result.missing_folders:
-        return _MISSING_KEPT_S
-    return _OTHER_KEPT_S if probe.claim else _FOUND_KEPT_S
-
-
-_FETCH_PATIENCE_S = 45
-_FETCH_RESEND_AFTER_S = 1
+        return _MISSING_TTL_S
+    return _DEFAULT_TTL_S if probe.claim else _FOUND_TTL_S
 
 
 @dataclass(eq=False)
-class _Relay:
+class _FileTransfer:
+    """One fetch in progress: the order for the agent, and a small buffer on the way back."""
+
     host: str
     order: Fetch
-    chunks: asyncio.Queue[bytes | Refused] = field(default_factory=lambda: asyncio.Queue(8))
-    """An empty chunk is the end."""
+    chunks: asyncio.Queue[bytes | NotFound] = field(
+        default_factory=lambda: asyncio.Queue(_FETCH_BUFFER_CHUNKS)
+    )
+    """An empty chunk or an error is the end."""
     send_at: float = 0
     answered: bool = False
 
 
-class Fetches:
+class FileRelay:
+    """Relays a job's files from its agent to the client that asked, without storing them."""
+
     def __init__(self, wakeups: Wakeups) -> None:
         self._wakeups = wakeups
-        self._relays: dict[str, _Relay] = {}
+        self._transfers: dict[str, _FileTransfer] = {}
 
     async def open(
         self, host: str, job_key: str, path: str | None, *, checkpoint: bool
     ) -> AsyncIterator[bytes]:
-        """Waits for the first chunk, so that a refusal is still a plain error."""
+        """Ask a host for a job's files, and return the chunks of the tar that it sends.
+
+        This waits for the first chunk, so that the agent's refusal is still a plain HTTP error.
+        """
         order = Fetch(id=os.urandom(12).hex(), job_key=job_key, path=path, checkpoint=checkpoint)
-        relay = _Relay(host, order)
-        self._relays[relay.order.id] = relay
+        transfer = _FileTransfer(host, order)
+        self._transfers[order.id] = transfer
         self._wakeups.wake(("host", host))
         try:
-            return self._rest(relay, await _next_chunk(relay))
+            return self._stream(transfer, await _next_chunk(transfer))
         except BaseException:
-            self._close(relay)
+            self._close(transfer)
             raise
 
-    def take(self, host: str) -> list[Fetch]:
-        """Those to send now. One whose order may have been lost is sent again."""
+    def take_due(self, host: str) -> list[Fetch]:
+        """Return the fetch orders to send to a host now, and note that they were sent."""
         now = time.monotonic()
-        awaited = (r for r in self._relays.values() if r.host == host and not r.answered)
-        due = [relay for relay in awaited if relay.send_at <= now]
-        for relay in due:
-            relay.send_at = now + _FETCH_RESEND_AFTER_S
-        return [relay.order for relay in due]
+        due = []
+        for transfer in self._transfers.values():
+            if transfer.host == host and not transfer.answered and transfer.send_at <= now:
+                transfer.send_at = now + _FETCH_RESEND_S
+                due.append(transfer.order)
+        return due
 
     def host_of(self, fetch_id: str) -> str:
-        return self._find(fetch_id).host
+        """Return the host that was asked for these files, which alone may deliver them."""
+        return self._require(fetch_id).host
 
     async def deliver(self, fetch_id: str, body: AsyncIterable[bytes], error: str | None) -> None:
-        relay = self._find(fetch_id)
-        if relay.answered:
+        """Pass an agent's upload, or its error, on to the client. A second upload is ignored."""
+        transfer = self._require(fetch_id)
+        if transfer.answered:
             return
-        relay.answered = True
+        transfer.answered = True
         try:
             async for chunk in body:
                 if chunk:
-                    await self._put(relay, chunk)
+                    await self._put(transfer, chunk)
         except Exception:
-            error = f"{relay.host} broke off while it sent the files; try again."
+            error = f"{transfer.host} broke off while it sent the files; try again."
             raise
         finally:
-            if fetch_id in self._relays:
-                await self._put(relay, Refused(error, 404) if error else b"")
+            if fetch_id in self._transfers:
+                await self._put(transfer, NotFound(error) if error else b"")
 
-    async def _put(self, relay: _Relay, chunk: bytes | Refused) -> None:
-        self._find(relay.order.id)
+    async def _put(self, transfer: _FileTransfer, chunk: bytes | NotFound) -> None:
+        self._require(transfer.order.id)  # ends the upload if the client has gone
         try:
-            await asyncio.wait_for(relay.chunks.put(chunk), _FETCH_PATIENCE_S)
+            await asyncio.wait_for(transfer.chunks.put(chunk), _FETCH_TIMEOUT_S)
         except TimeoutError:
-            self._close(relay)
+            self._close(transfer)
 
-    async def _rest(self, relay: _Relay, chunk: bytes) -> AsyncIterator[bytes]:
+    async def _stream(self, transfer: _FileTransfer, first_chunk: bytes) -> AsyncIterator[bytes]:
+        chunk = first_chunk
         try:
             while chunk:
                 yield chunk
-                chunk = await _next_chunk(relay)
+                chunk = await _next_chunk(transfer)
         finally:
-            self._close(relay)
+            self._close(transfer)
 
-    def _find(self, fetch_id: str) -> _Relay:
-        if fetch_id not in self._relays:
-            raise Refused("Nobody is waiting for these files any more.", 404)
-        return self._relays[fetch_id]
+    def _require(self, fetch_id: str) -> _FileTransfer:
+        if fetch_id not in self._transfers:
+            raise NotFound("Nobody is waiting for these files any more.")
+        return self._transfers[fetch_id]
 
-    def _close(self, relay: _Relay) -> None:
-        self._relays.pop(relay.order.id, None)
-        while not relay.chunks.empty():
-            relay.chunks.get_nowait()
+    def _close(self, transfer: _FileTransfer) -> None:
+        self._transfers.pop(transfer.order.id, None)
+        # Emptying the buffer releases an upload that waits for room in it.
+        while not transfer.chunks.empty():
+            transfer.chunks.get_nowait()
 
 
-async def _next_chunk(relay: _Relay) -> bytes:
+async def _next_chunk(transfer: _FileTransfer) -> bytes:
     try:
-        chunk = await asyncio.wait_for(relay.chunks.get(), _FETCH_PATIENCE_S)
+        chunk = await asyncio.wait_for(transfer.chunks.get(), _FETCH_TIMEOUT_S)
     except TimeoutError:
-        raise Refused(f"{relay.host} did not send the files in time; try again.", 409) from None
-    if isinstance(chunk, Refused):
+        raise Conflict(f"{transfer.host} did not send the files in time; try again.") from None
+    if isinstance(chunk, NotFound):
         raise chunk
     return chunk
 
 
-_SIGNAL_PATIENCE_S = 10
-_SIGNAL_RESEND_AFTER_S = 1
-
-
 @dataclass(eq=False)
-class _Pending:
+class _PendingSignal:
+    """A signal on its way to an agent, with the agent's answer once that has come."""
+
     host: str
     order: SendSignal
     send_at: float = 0
@@ -213,38 +265,44 @@ class _Pending:
 
 
 class SignalRelay:
-    """The signals that are on their way to agents."""
+    """Relays a user's signal to the agent that runs the job, and waits for the agent's answer.
+
+    Signals are not stored. One that arrived hours late, after an outage, would do more harm than
+    good.
+    """
 
     def __init__(self, wakeups: Wakeups) -> None:
         self._wakeups = wakeups
-        self._pending: dict[str, _Pending] = {}
+        self._pending: dict[str, _PendingSignal] = {}
 
     async def send(self, host: str, attempt_key: str, signal: str) -> None:
-        """Return once the agent has sent the signal; raise `Refused` if it did not say so."""
+        """Return once the agent has sent the signal; raise `Conflict` if it did not say so."""
         order = SendSignal(id=os.urandom(12).hex(), key=attempt_key, signal=signal)
-        pending = self._pending[order.id] = _Pending(host, order)
-        deadline = time.monotonic() + _SIGNAL_PATIENCE_S
+        pending = _PendingSignal(host, order)
+        self._pending[order.id] = pending
+        deadline = time.monotonic() + _SIGNAL_TIMEOUT_S
         try:
             while pending.result is None and time.monotonic() < deadline:
                 self._wakeups.wake(("host", host))
-                await self._wakeups.wait(_SIGNAL_RESEND_AFTER_S, pending)
+                await self._wakeups.wait(_SIGNAL_RESEND_S, pending)
         finally:
             del self._pending[order.id]
         if pending.result is None:
-            raise Refused(f"{host} did not confirm the signal; see the job's log.", 409)
+            raise Conflict(f"{host} did not confirm the signal; see the job's log.")
         if pending.result.error:
-            raise Refused(pending.result.error, 409)
+            raise Conflict(pending.result.error)
 
-    def take(self, host: str) -> list[SendSignal]:
+    def take_due(self, host: str) -> list[SendSignal]:
         """Return the orders to send now. An order may be repeated: agents obey each id once."""
         now = time.monotonic()
-        unanswered = (p for p in self._pending.values() if p.host == host and p.result is None)
-        due = [pending for pending in unanswered if pending.send_at <= now]
-        for pending in due:
-            pending.send_at = now + _SIGNAL_RESEND_AFTER_S
-        return [pending.order for pending in due]
+        due = []
+        for pending in self._pending.values():
+            if pending.host == host and pending.result is None and pending.send_at <= now:
+                pending.send_at = now + _SIGNAL_RESEND_S
+                due.append(pending.order)
+        return due
 
-    def answer(self, host: str, results: Iterable[SignalResult]) -> None:
+    def accept_results(self, host: str, results: Iterable[SignalResult]) -> None:
         """Pass an agent's answers to the requests that wait for them."""
         for result in results:
             pending = self._pending.get(result.id)

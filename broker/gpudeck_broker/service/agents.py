@@ -1,145 +1,211 @@
-"""The broker's side of the conversation with an agent."""
+"""Handles what agents send: heartbeats, reports of their attempts, and logs.
+
+The broker never calls an agent. Each agent keeps a next-job request open, which carries its report
+and is answered when there are orders for it. `core.reconcile` decides what a report changes and
+what the orders are; this module does the waiting and the I/O around that.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from zlib import crc32
 
-from gpudeck.errors import Refused
 from gpudeck.models.access import Caller
 from gpudeck.models.agent import Heartbeat, Orders, Report, Welcome
 from gpudeck.units import GIB
 from gpudeck.version import __version__
 from gpudeck_broker.core import reconcile, workers
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.service.auth import check_host
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.sessions import Session
+from gpudeck_broker.service.logs import IncompleteLogs
+from gpudeck_broker.service.sessions import AgentSession
 
-_HEARTBEATS_PER_S = 70
-_SHORTEST_HEARTBEAT_S = 2
-_RETRY_DISK_S = 1
+_FLEET_HEARTBEATS_PER_S = 70
+_USUAL_HEARTBEAT_S = 2
+_INCOMPLETE_LOG_RETRY_S = 1
 
 
 async def heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
-    """Most change nothing that is stored, and so wait for no commit."""
-    writer, stale_after_s = broker.writer, broker.config.broker.stale_after_s
-    broker.sessions.greet(cluster := writer.peek(), beat, stale_after_s)
+    """Register a worker or take its readings, and tell its agent when to send the next ones.
+
+    Most heartbeats change nothing that is stored, and so wait for no commit.
+    """
+    stale_after_s = broker.config.broker.stale_after_s
+    cluster = broker.writer.peek()
+    broker.sessions.accept_heartbeat(cluster, beat, stale_after_s)
     if workers.needs_commit(cluster.workers.get(beat.host), beat):
-        await writer.write(lambda cluster: workers.register(cluster, beat))
-        cluster = await writer.readable()
-    if worker := cluster.workers.get(beat.host):
-        await _take_readings(broker, cluster, worker, beat)
-    pause_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
-    if pause_s > _SHORTEST_HEARTBEAT_S:
-        pause_s = until_its_turn_s(beat.host, pause_s, time.monotonic())
-    return Welcome(version=__version__, heartbeat_s=pause_s)
-
-
-def heartbeat_interval_s(hosts: int, stale_after_s: float) -> float:
-    """Readings are a large fleet's main cost. One lost heartbeat still leaves a host online."""
-    usual_s = min(_SHORTEST_HEARTBEAT_S, stale_after_s / 3)
-    return max(usual_s, min(hosts / _HEARTBEATS_PER_S, stale_after_s * 0.45))
-
-
-def until_its_turn_s(host: str, interval_s: float, now: float) -> float:
-    """Agents that all came back after a restart would otherwise go on beating together."""
-    turn = interval_s * crc32(host.encode()) / 2**32
-    left_s = (turn - now) % interval_s
-    return left_s if left_s > interval_s / 10 else interval_s
+        await broker.writer.write(lambda cluster: workers.register(cluster, beat))
+        cluster = await broker.writer.readable()
+    worker = cluster.workers.get(beat.host)
+    if worker:
+        await _record_readings(broker, worker, beat)
+    delay_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
+    if delay_s > _USUAL_HEARTBEAT_S:
+        delay_s = until_its_turn_s(beat.host, delay_s, time.monotonic())
+    return Welcome(version=__version__, heartbeat_s=delay_s)
 
 
 async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:
-    session = broker.sessions.find(broker.writer.peek(), report)
-    broker.probes.answer(report.host, report.probe_results)
-    broker.signals.answer(report.host, report.signal_results)
-    if report.serial < session.serial:
+    """Apply an agent's report, then wait until there are orders for it or its wait is over.
+
+    Reports can overtake each other. Each states all that the agent holds, so only the one with
+    the highest serial number counts, and an older one is answered with no orders.
+    """
+    session = broker.sessions.require(broker.writer.peek(), report)
+    broker.probes.accept_results(report.host, report.probe_results)
+    broker.signals.accept_results(report.host, report.signal_results)
+    if report.serial < session.received_serial:
         return Orders()
-    session.serial, session.is_listening = report.serial, is_listening
+    session.received_serial = report.serial
+    session.is_listening = is_listening
     broker.wakeups.wake(("host", report.host))  # releases the request before this one
     try:
-        short = await _hear(broker, session, report)
-        return await _await_orders(broker, session, report, short)
+        incomplete_logs = await _apply_report(broker, session, report)
+        return await _wait_for_orders(broker, session, report, incomplete_logs)
     finally:
         if session.is_listening is is_listening:
             session.is_listening = None
 
 
 async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data: bytes) -> int:
+    """Write bytes to an open attempt's log, and return the log's size. A closed log stays as is."""
     cluster = broker.writer.peek()
-    if attempt := cluster.attempts.get(key):
+    attempt = cluster.attempts.get(key)
+    if attempt:
         check_host(caller, attempt.task.host)
         return await broker.logs.append(attempt, offset, data)
     if key in cluster.closed_keys:
         return await asyncio.to_thread(broker.logs.files.size, key)
-    raise Refused("The broker has no such live attempt; report it first.", 404)
+    raise NotFound("The broker has no such live attempt; report it first.")
 
 
-async def _take_readings(broker: Broker, cluster: Cluster, worker: Worker, beat: Heartbeat) -> None:
-    if workers.take_readings(cluster, worker, beat) and cluster.jobs:
-        broker.writer.want_pass()
-    broker.telemetry.record(worker, beat, cluster.now)
+def heartbeat_interval_s(hosts: int, stale_after_s: float) -> float:
+    """Return the time between one host's heartbeats, which grows with the fleet.
+
+    Readings are a large fleet's main cost. The interval stays under half of `stale_after_s`, so
+    that one lost heartbeat still leaves a host online.
+    """
+    usual_s = min(_USUAL_HEARTBEAT_S, stale_after_s / 3)
+    return max(usual_s, min(hosts / _FLEET_HEARTBEATS_PER_S, stale_after_s * 0.45))
+
+
+def until_its_turn_s(host: str, interval_s: float, now: float) -> float:
+    """Return the time until the host's own slot in the interval, which its name determines.
+
+    Agents that all came back after a restart would otherwise go on sending heartbeats together.
+    """
+    slot_s = interval_s * crc32(host.encode()) / 2**32
+    left_s = (slot_s - now) % interval_s
+    return left_s if left_s > interval_s / 10 else interval_s
+
+
+async def _record_readings(broker: Broker, worker: Worker, beat: Heartbeat) -> None:
+    """Keep a heartbeat's readings in memory, and store any warning that they cause for a job."""
+
+    def update_readings(cluster: Cluster) -> None:
+        capacity_changed = workers.take_readings(cluster, worker, beat)
+        if capacity_changed and cluster.jobs:
+            broker.writer.want_pass()
+        broker.telemetry.record(worker, beat, cluster.now)
+
+    def store_warnings(cluster: Cluster) -> None:
+        workers.flag(cluster, workers.new_flags(workers.find_worker(cluster, beat.host)))
+
+    broker.writer.write_volatile(update_readings)
     broker.stream.worker_changed(worker.host)
     if not broker.writer.fault and workers.new_flags(worker):
-        await broker.writer.write(_for(beat.host, _flag))
+        await broker.writer.write(store_warnings)
 
 
-def _flag(cluster: Cluster, worker: Worker) -> None:
-    workers.flag(cluster, workers.new_flags(worker))
+async def _apply_report(broker: Broker, session: AgentSession, report: Report) -> IncompleteLogs:
+    """Commit what is new in a report, except the ends of attempts whose logs are incomplete.
 
-
-def _for(host: str, change: Callable[[Cluster, Worker], None]) -> Callable[[Cluster], None]:
-    return lambda cluster: change(cluster, workers.find_worker(cluster, host))
-
-
-async def _hear(broker: Broker, session: Session, report: Report) -> dict[str, int | None]:
-    """Applies the report, but for the ends whose logs are short. Returns those."""
-    cluster = await broker.writer.settled()
+    Whoever sees that a job has ended can thus read its whole log. The agent reports those ends
+    again, after it has sent the missing bytes.
+    """
+    cluster = await broker.writer.read_committed()
     worker = workers.find_worker(cluster, report.host)
-    if keys := reconcile.unfamiliar(cluster, worker, report):
-        found = await asyncio.to_thread(_stored_attempts, broker, keys)
-        await broker.writer.write(_for(report.host, lambda c, w: reconcile.recall(c, w, found)))
+    keys_to_load = reconcile.unfamiliar(cluster, worker, report)
+    if keys_to_load:
+        await _load_attempts(broker, report.host, keys_to_load)
     elif not reconcile.has_news(worker, report):
-        session.applied = max(session.applied, report.serial)
+        session.applied_serial = max(session.applied_serial, report.serial)
         return {}
-    ends = [(a.key, a.end) for a in report.attempts if a.end and a.key in worker.attempts]
-    short = await broker.logs.seal(ends)
-    held = [a.model_copy(update={"end": None}) if a.key in short else a for a in report.attempts]
-    heard = report.model_copy(update={"attempts": held}) if short else report
+    ends = {
+        reported.key: reported.end
+        for reported in report.attempts
+        if reported.end and reported.key in worker.attempts
+    }
+    incomplete_logs = await broker.logs.finalize(ends)
+    accepted = _without_ends(report, incomplete_logs)
 
-    def apply(cluster: Cluster, worker: Worker) -> None:
-        if report.serial >= session.applied:
-            session.applied = report.serial
-            reconcile.apply(cluster, worker, heard)
-
-    await broker.writer.write(_for(report.host, apply))
-    return short
-
-
-def _stored_attempts(broker: Broker, keys: list[str]) -> dict[str, Attempt]:
-    known = broker.history.known_attempts(keys)
-    job_ids = {int(key.partition(".")[0]) for key in known}
-    attempts = (attempt for job_id in job_ids for attempt in broker.history.attempts(job_id))
-    return {attempt.key: attempt for attempt in attempts if attempt.key in known}
-
-
-async def _await_orders(
-    broker: Broker, session: Session, report: Report, short: dict[str, int | None]
-) -> Orders:
-    deadline = time.monotonic() + min(report.wait_s, _RETRY_DISK_S if short else report.wait_s)
-    cap_bytes = int(broker.config.broker.log_cap_gb * GIB)
-    while True:
-        cluster = await broker.writer.settled()
-        # An attempt that is not offered to an agent that has gone can still go elsewhere.
-        if session.serial != report.serial or not (session.is_listening and session.is_listening()):
-            return Orders()
+    def change(cluster: Cluster) -> None:
         worker = workers.find_worker(cluster, report.host)
-        orders = reconcile.orders(cluster, worker, report, cap_bytes)
-        orders.resend = {key: size for key, size in short.items() if size is not None}
-        orders.probes = broker.probes.take(report.host)
-        orders.fetches = broker.fetches.take(report.host)
-        orders.signals = broker.signals.take(report.host)
-        if any(vars(orders).values()) or (left_s := deadline - time.monotonic()) <= 0:
+        if report.serial >= session.applied_serial:
+            session.applied_serial = report.serial
+            reconcile.apply(cluster, worker, accepted)
+
+    await broker.writer.write(change)
+    return incomplete_logs
+
+
+def _without_ends(report: Report, incomplete_logs: IncompleteLogs) -> Report:
+    if not incomplete_logs:
+        return report
+    attempts = [
+        reported.model_copy(update={"end": None}) if reported.key in incomplete_logs else reported
+        for reported in report.attempts
+    ]
+    return report.model_copy(update={"attempts": attempts})
+
+
+async def _load_attempts(broker: Broker, host: str, keys: list[str]) -> None:
+    """Bring back from the database those of a host's reported attempts that have left memory."""
+
+    def read_stored() -> dict[str, Attempt]:
+        known_keys = broker.history.known_attempts(keys)
+        found = {}
+        for job_id in {int(key.partition(".")[0]) for key in known_keys}:
+            for attempt in broker.history.attempts(job_id):
+                if attempt.key in known_keys:
+                    found[attempt.key] = attempt
+        return found
+
+    stored = await asyncio.to_thread(read_stored)
+    await broker.writer.write(
+        lambda cluster: reconcile.recall(cluster, workers.find_worker(cluster, host), stored)
+    )
+
+
+async def _wait_for_orders(
+    broker: Broker, session: AgentSession, report: Report, incomplete_logs: IncompleteLogs
+) -> Orders:
+    """Return the agent's orders as soon as there are any, made from committed state only."""
+    wait_s = min(report.wait_s, _INCOMPLETE_LOG_RETRY_S) if incomplete_logs else report.wait_s
+    deadline = time.monotonic() + wait_s
+    make_orders = partial(_make_orders, report, int(broker.config.broker.log_cap_gb * GIB))
+    while True:
+        await broker.writer.read_committed()
+        # An attempt that is not offered to an agent that has gone can still go elsewhere.
+        if session.received_serial != report.serial or not session.is_connected():
+            return Orders()
+        orders = broker.writer.write_volatile(make_orders)
+        orders.resend = {key: size for key, size in incomplete_logs.items() if size is not None}
+        orders.probes = broker.probes.take_due(report.host)
+        orders.fetches = broker.fetches.take_due(report.host)
+        orders.signals = broker.signals.take_due(report.host)
+        has_orders = any(vars(orders).values())
+        left_s = deadline - time.monotonic()
+        if has_orders or left_s <= 0:
             return orders
         await broker.wakeups.wait(left_s, ("host", report.host))
+
+
+def _make_orders(report: Report, log_cap_bytes: int, cluster: Cluster) -> Orders:
+    """Work out an agent's orders. This is a change, as it marks new attempts as offered."""
+    worker = workers.find_worker(cluster, report.host)
+    return reconcile.orders(cluster, worker, report, log_cap_bytes)

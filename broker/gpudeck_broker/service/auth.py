@@ -1,4 +1,11 @@
-"""Tokens. Only their SHA-256 is kept, which suffices as they are random and long."""
+"""Checks tokens, manages them, and decides whose jobs and hosts a caller may touch.
+
+`Authenticator` is the one place where a token is checked. The API calls it for each request, and
+then compares the caller's role with those that the route allows. `check_owner` and `check_host`
+add the checks that depend on what the request names.
+
+Only a token's SHA-256 is stored. A fast hash suffices, because the secrets are random and long.
+"""
 
 import hashlib
 import hmac
@@ -7,42 +14,24 @@ import secrets
 from gpudeck.errors import Refused, did_you_mean
 from gpudeck.models.access import Caller, NewToken
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Job, Token
 from gpudeck_broker.service.views import View, moment
 from gpudeck_broker.service.writer import Writer
 
 
-def new_secret() -> str:
-    return f"gd_{secrets.token_urlsafe(32)}"
+class Authenticator:
+    """Turns a bearer token into a caller, and lists, creates and revokes tokens."""
 
-
-def check_owner(caller: Caller, job: Job) -> None:
-    if refusal := not_theirs(caller, job):
-        raise Refused(refusal, 403)
-
-
-def not_theirs(caller: Caller, job: Job) -> str | None:
-    if caller.may_change(job.spec.owner):
-        return None
-    return f"Job {job.id} belongs to {job.spec.owner}; ask them or an admin."
-
-
-def check_host(caller: Caller, host: str) -> None:
-    if caller.role != "admin" and caller.name != host:
-        raise Refused(
-            f"This token is for the worker {caller.name!r}, not {host!r}; start the agent with "
-            f"--name {caller.name}, or make it a token of its own.",
-            403,
-        )
-
-
-class Access:
     def __init__(self, writer: Writer, admin_secret: str) -> None:
         self._writer = writer
         self._admin_digest = _digest(admin_secret)
 
     def identify(self, secret: str, login: str | None) -> Caller | None:
-        """An admin token acts under the client's login name."""
+        """Check a token: return its caller, or None if the token is wrong or revoked.
+
+        The broker's own admin token has no name, and acts under the client's `login` name.
+        """
         digest = _digest(secret)
         if hmac.compare_digest(digest, self._admin_digest):
             return Caller(name=login or "admin", role="admin")
@@ -53,29 +42,38 @@ class Access:
         return None
 
     async def tokens(self) -> list[View]:
-        tokens = (await self._writer.readable()).tokens.values()
-        return [_view(token) for token in sorted(tokens, key=lambda token: token.name)]
+        """Return the tokens in order of name, without their secrets."""
+        cluster = await self._writer.readable()
+        tokens = sorted(cluster.tokens.values(), key=lambda token: token.name)
+        return [_token_view(token) for token in tokens]
 
-    async def create(self, wish: NewToken, by: str) -> View:
+    async def create(self, request: NewToken, by: str) -> View:
+        """Create or replace a token. The result is the only place where its secret appears."""
         secret = new_secret()
 
         def change(cluster: Cluster) -> Token:
-            if (old := _named(cluster, wish.name)) and not wish.replace:
-                raise Refused(f"A token is named {wish.name!r} already; revoke or replace it.", 409)
-            if old:
-                del cluster.tokens[old.digest]
-            token = Token(wish.name, wish.role, _digest(secret), cluster.now)
-            cluster.tokens[token.digest] = cluster.changes.tokens[token.name] = token
+            existing = _find_token(cluster, request.name)
+            if existing and not request.replace:
+                raise Conflict(f"A token is named {request.name!r} already; revoke or replace it.")
+            if existing:
+                del cluster.tokens[existing.digest]
+            token = Token(request.name, request.role, _digest(secret), cluster.now)
+            cluster.tokens[token.digest] = token
+            cluster.changes.tokens[token.name] = token
             cluster.emit("token_created", name=token.name, role=token.role, by=by)
             return token
 
-        return _view(await self._writer.write(change)) | {"secret": secret}
+        token = await self._writer.write(change)
+        return _token_view(token) | {"secret": secret}
 
     async def revoke(self, name: str, by: str) -> None:
+        """Delete the token of that name, or raise `NotFound`."""
+
         def change(cluster: Cluster) -> None:
-            if not (token := _named(cluster, name)):
-                hint = did_you_mean(name, (token.name for token in cluster.tokens.values()))
-                raise Refused(f"No token is named {name!r}{hint}.", 404)
+            token = _find_token(cluster, name)
+            if token is None:
+                hint = did_you_mean(name, (known.name for known in cluster.tokens.values()))
+                raise NotFound(f"No token is named {name!r}{hint}.")
             del cluster.tokens[token.digest]
             cluster.changes.tokens[name] = None
             cluster.emit("token_revoked", name=name, by=by)
@@ -83,14 +81,43 @@ class Access:
         await self._writer.write(change)
 
 
+def check_owner(caller: Caller, job: Job) -> None:
+    """Refuse a caller who is neither the job's owner nor an admin."""
+    error = ownership_error(caller, job)
+    if error:
+        raise Refused(error, 403)
+
+
+def ownership_error(caller: Caller, job: Job) -> str | None:
+    """Return why the caller may not change the job, or None if they may."""
+    if caller.may_change(job.spec.owner):
+        return None
+    return f"Job {job.id} belongs to {job.spec.owner}; ask them or an admin."
+
+
+def check_host(caller: Caller, host: str) -> None:
+    """Refuse an agent's token that is used for a worker of another name."""
+    if caller.role != "admin" and caller.name != host:
+        raise Refused(
+            f"This token is for the worker {caller.name!r}, not {host!r}; start the agent with "
+            f"--name {caller.name}, or make it a token of its own.",
+            403,
+        )
+
+
+def new_secret() -> str:
+    """Return a random token secret of 256 bits."""
+    return f"gd_{secrets.token_urlsafe(32)}"
+
+
 def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def _named(cluster: Cluster, name: str) -> Token | None:
+def _find_token(cluster: Cluster, name: str) -> Token | None:
     return next((token for token in cluster.tokens.values() if token.name == name), None)
 
 
-def _view(token: Token) -> View:
+def _token_view(token: Token) -> View:
     created_at = moment(token.created_at)
     return {"name": token.name, "role": token.role, "created_at": created_at, "secret": None}

@@ -1,22 +1,22 @@
-"""The parts of a running broker. What it does is in the modules that take one as an argument."""
+"""Builds the parts of a running broker and connects them to the writer."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpudeck_broker.service.agent_requests import Fetches, Probes, SignalRelay
-from gpudeck_broker.service.auth import Access
-from gpudeck_broker.service.forecasts import Forecasts
-from gpudeck_broker.service.idempotency import FirstAnswers
+from gpudeck_broker.service.agent_requests import FileRelay, Prober, SignalRelay
+from gpudeck_broker.service.auth import Authenticator
+from gpudeck_broker.service.forecasts import ForecastCache
+from gpudeck_broker.service.idempotency import ResponseCache
 from gpudeck_broker.service.leadership import Leadership
 from gpudeck_broker.service.logs import Logs
-from gpudeck_broker.service.metrics import Metrics
 from gpudeck_broker.service.notify import Notifier
 from gpudeck_broker.service.records import Records
-from gpudeck_broker.service.sessions import Sessions
+from gpudeck_broker.service.sessions import AgentSessions
 from gpudeck_broker.service.settings import Config
-from gpudeck_broker.service.stream import Stream
+from gpudeck_broker.service.stream import UpdateStream
 from gpudeck_broker.service.telemetry import Telemetry
+from gpudeck_broker.service.timings import Metrics
 from gpudeck_broker.service.views import WorkerViews
 from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import Writer
@@ -24,6 +24,12 @@ from gpudeck_broker.store import Blobs, Database, LogFiles
 
 
 class Broker:
+    """Holds the stateful parts of a running broker.
+
+    The operations are functions that take a `Broker`, in `submissions`, `actions`, `revisions`,
+    `queries`, `hosts` and `agents`. `maintenance` runs the background tasks.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -37,22 +43,26 @@ class Broker:
         self.blobs = Blobs(data_dir / "blobs")
         self.writer = Writer(database, clock)
         self.leadership = Leadership(self.writer, config)
-        self.access = Access(self.writer, admin_secret)
+        self.access = Authenticator(self.writer, admin_secret)
         self.wakeups = Wakeups()
-        self.sessions = Sessions()
-        self.probes = Probes(self.wakeups)
-        self.fetches = Fetches(self.wakeups)
+
+        self.sessions = AgentSessions()
+        self.probes = Prober(self.wakeups)
+        self.fetches = FileRelay(self.wakeups)
         self.signals = SignalRelay(self.wakeups)
+        self.telemetry = Telemetry(self.writer)
+
         self.records = Records(self.writer)
         self.logs = Logs(LogFiles(data_dir / "logs"), self.records, self.wakeups)
-        self.forecasts = Forecasts(self.writer)
-        self.telemetry = Telemetry(self.writer)
+        self.forecasts = ForecastCache(self.writer)
         self.worker_views = WorkerViews(self.telemetry, self.sessions, config)
-        self.stream = Stream(self.writer, self.wakeups, self.worker_views)
+        self.stream = UpdateStream(self.writer, self.wakeups, self.worker_views)
+        self.submit_responses = ResponseCache()
         self.metrics = Metrics(self.writer)
         self.notifier = Notifier(config)
-        self.first_answers = FirstAnswers()
         self.open_streams = 0
+        """How many server-sent event responses are open. The API counts and limits them."""
+
         self.writer.listeners += [
             self.records,
             self.forecasts,
@@ -65,9 +75,10 @@ class Broker:
         ]
 
     def warnings(self) -> list[str]:
+        """Return what is wrong with the broker now, as sentences for /health."""
         faults = (self.writer.fault, self.logs.fault, self.config.fault)
         return [
             *filter(None, faults),
             *self.notifier.warnings(),
-            *self.sessions.turned_away().values(),
+            *self.sessions.rejection_warnings().values(),
         ]

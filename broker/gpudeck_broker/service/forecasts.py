@@ -1,4 +1,4 @@
-"""Keeps a forecast that is as fresh as a tenth of the broker's time can make it."""
+"""Keeps a forecast of the queue that is as fresh as a tenth of the broker's time can make it."""
 
 import asyncio
 import logging
@@ -8,71 +8,86 @@ from contextlib import suppress
 from gpudeck.errors import Unreachable
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.scheduler import Forecast
-from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
+from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
 log = logging.getLogger(__name__)
 
-_INLINE_SLICES = 3
-_REST_PER_WORK = 9
-_GOOD_FOR_S = 1
+_MAX_INLINE_SLICES = 3
+_COOLDOWN_FACTOR = 9
+_FRESH_FOR_S = 1
 
 
-class Forecasts:
-    """A small forecast is made on the spot. A large one is made between requests."""
+class ForecastCache:
+    """Holds the latest forecast, and computes the next when a reader finds it out of date.
+
+    A forecast is computed in slices. One of a few slices is finished on the spot. A larger one is
+    finished between requests, and readers get the previous forecast until then.
+    """
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._latest: Forecast | None = None
-        self._outdated = True
-        self._slices = 0
-        self._rest_until = 0.0
+        self._latest_slices = 0
+        self._cluster_changed = True
+        self._cooldown_until = 0.0
         self._task: asyncio.Task[None] | None = None
 
     def current(self, cluster: Cluster) -> Forecast | None:
-        due = self._outdated or self.age_s(cluster) > _GOOD_FOR_S
-        if due and self._task is None and self._is_rested():
-            self._begin(cluster)
+        """Return the latest finished forecast, if any, after starting a new one if that is due."""
+        is_outdated = self._cluster_changed or self.age_s(cluster) > _FRESH_FOR_S
+        if is_outdated and self._task is None and not self._is_cooling_down():
+            self._start(cluster)
         return self._latest
 
     def age_s(self, cluster: Cluster) -> float:
+        """Return the age of the latest forecast, which is infinite if there is none."""
         return abs(cluster.now - self._latest.made_at) if self._latest else float("inf")
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
-        self._outdated = True
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        self._cluster_changed = True
 
     def reset(self) -> None:
+        """Drop the latest forecast, and any that is being computed."""
         if self._task:
             self._task.cancel()
-        self._latest, self._outdated, self._task, self._slices = None, True, None, 0
+        self._task = None
+        self._latest = None
+        self._latest_slices = 0
+        self._cluster_changed = True
 
-    def _is_rested(self) -> bool:
-        return self._slices <= 1 or time.monotonic() >= self._rest_until
+    def _is_cooling_down(self) -> bool:
+        # A forecast of one slice is cheap enough to make for every reader.
+        return self._latest_slices > 1 and time.monotonic() < self._cooldown_until
 
-    def _begin(self, cluster: Cluster) -> None:
-        began, self._outdated = time.monotonic(), False
+    def _start(self, cluster: Cluster) -> None:
+        began = time.monotonic()
+        self._cluster_changed = False
         forecast = cluster.scheduler.forecast(cluster.now, cluster.waiting.blocked)
-        inline = _INLINE_SLICES if self._slices <= _INLINE_SLICES else 0
-        for done in range(inline):
+        inline_slices = _MAX_INLINE_SLICES if self._latest_slices <= _MAX_INLINE_SLICES else 0
+        for slices in range(1, inline_slices + 1):
             if forecast.advance():
-                self._keep(forecast, done + 1, time.monotonic() - began)
+                self._publish(forecast, slices, time.monotonic() - began)
                 return
-        self._task = asyncio.create_task(self._finish(forecast, inline))
+        self._task = asyncio.create_task(self._finish_in_background(forecast, inline_slices))
 
-    async def _finish(self, forecast: Forecast, slices: int) -> None:
-        spent_s, finished = 0.0, False
+    async def _finish_in_background(self, forecast: Forecast, slices: int) -> None:
+        spent_s = 0.0
+        finished = False
         try:
             with suppress(Unreachable):
                 while not finished:
-                    await asyncio.sleep(PAUSE_IN_A_RUSH_S if self._writer.rushes else 0)
+                    await asyncio.sleep(BULK_BACKOFF_S if self._writer.bulk_operations else 0)
                     await self._writer.readable()
                     began = time.monotonic()
                     finished = forecast.advance()
-                    slices, spent_s = slices + 1, spent_s + time.monotonic() - began
-                self._keep(forecast, slices, spent_s)
+                    slices += 1
+                    spent_s += time.monotonic() - began
+                self._publish(forecast, slices, spent_s)
         except Exception:
             log.exception("The forecast failed; the last one stays.")
         self._task = None
 
-    def _keep(self, forecast: Forecast, slices: int, spent_s: float) -> None:
-        self._latest, self._slices = forecast, slices
-        self._rest_until = time.monotonic() + _REST_PER_WORK * spent_s
+    def _publish(self, forecast: Forecast, slices: int, spent_s: float) -> None:
+        self._latest = forecast
+        self._latest_slices = slices
+        self._cooldown_until = time.monotonic() + _COOLDOWN_FACTOR * spent_s

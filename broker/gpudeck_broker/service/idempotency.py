@@ -1,4 +1,8 @@
-"""A submit that is repeated with its Idempotency-Key makes nothing new."""
+"""Makes a submit safe to retry: a repeat with the same Idempotency-Key creates nothing new.
+
+The key's record is committed in the same transaction as the jobs, so after a crash either both
+exist or neither does.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,39 +13,47 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Receipt
 from gpudeck_broker.service.views import View
 
-RECEIPTS_KEPT_S = 86400
-_ANSWERS_KEPT = 2000
-
-
-class FirstAnswers(OrderedDict[int, View]):
-    """By job id, the latest answers to submits, so that a repeat gets the very same."""
-
-    def first(self, job_id: int, answer: View) -> View:
-        if len(self) >= _ANSWERS_KEPT:
-            self.popitem(last=False)
-        return self.setdefault(job_id, answer)
+IDEMPOTENCY_TTL_S = 86400
+_MAX_CACHED_RESPONSES = 2000
 
 
 @dataclass(frozen=True, slots=True)
 class IdempotencyKey:
+    """A user's Idempotency-Key header, with a hash of the request that carried it."""
+
     owner: str
     key: str
     fingerprint: str
 
-    def redeemed(self, cluster: Cluster) -> Receipt | None:
-        receipt = cluster.receipts.get((self.owner, self.key))
-        if receipt is None or receipt.at < cluster.now - RECEIPTS_KEPT_S:
+    def find_record(self, cluster: Cluster) -> Receipt | None:
+        """Return the record of this key's earlier use. Refuse its reuse for another request."""
+        record = cluster.receipts.get((self.owner, self.key))
+        if record is None or record.at < cluster.now - IDEMPOTENCY_TTL_S:
             return None
-        if receipt.fingerprint != self.fingerprint:
+        if record.fingerprint != self.fingerprint:
             raise Refused(
-                f"This Idempotency-Key made job {receipt.first_job_id} from a different request; "
+                f"This Idempotency-Key made job {record.first_job_id} from a different request; "
                 "use a new key for each request."
             )
-        return receipt
+        return record
 
-    def redeem(self, cluster: Cluster, job_id: int, warnings: Sequence[str]) -> None:
-        receipt = Receipt(
+    def add_record(self, cluster: Cluster, job_id: int, warnings: Sequence[str]) -> None:
+        """Record what this key created. Call it inside the write that adds the jobs."""
+        record = Receipt(
             self.owner, self.key, self.fingerprint, job_id, cluster.now, tuple(warnings)
         )
-        cluster.receipts[self.owner, self.key] = receipt
-        cluster.changes.receipts.append(receipt)
+        cluster.receipts[self.owner, self.key] = record
+        cluster.changes.receipts.append(record)
+
+
+class ResponseCache:
+    """The responses to the latest submits, so that a repeated submit gets the very same one."""
+
+    def __init__(self) -> None:
+        self._by_job_id: OrderedDict[int, View] = OrderedDict()
+
+    def first_response(self, job_id: int, response: View) -> View:
+        """Return the job's cached response, caching the given one if there is none."""
+        if len(self._by_job_id) >= _MAX_CACHED_RESPONSES:
+            self._by_job_id.popitem(last=False)
+        return self._by_job_id.setdefault(job_id, response)

@@ -1,10 +1,14 @@
-"""Takes in attempts' logs, and hands them out."""
+"""Receives attempts' logs from agents, and reads them for clients.
+
+A log is a file that is written and read by byte offset. An agent can therefore send a part twice
+without harm, and a reader can go on where it stopped.
+"""
 
 import asyncio
 import base64
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,15 +25,22 @@ from gpudeck_broker.store import LogFiles, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-_LEAST_FREE_BYTES = MIB
-_PRUNED = "[gpudeck: this log was pruned, as it is older than the broker's keep_logs_s]\n"
+IncompleteLogs = dict[str, int | None]
+"""By attempt key, how many bytes of the log the broker has, or None if its disk failed."""
+
+_MIN_FREE_BYTES = MIB
+_PRUNED_NOTICE = "[gpudeck: this log was pruned, as it is older than the broker's keep_logs_s]\n"
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """One attempt's log, and its job at the moment before its size is looked at."""
+    """Identifies one attempt's log, with the state of its job from before the log is read.
+
+    Because the state is taken first, a log that is marked `complete` has all its bytes when read.
+    """
 
     key: str | None
+    """None if the attempt has not been made."""
     attempt: int
     complete: bool
     pruned: bool
@@ -38,104 +49,140 @@ class Place:
 
 
 class Logs:
+    """Writes and reads the log files in threads, and watches the disk that holds them."""
+
     def __init__(self, files: LogFiles, records: Records, wakeups: Wakeups) -> None:
         self.files = files
         self.fault: str | None = None
-        self._records, self._wakeups = records, wakeups
+        """Why logs cannot be written now. Submits are refused for as long as this is set."""
+        self._records = records
+        self._wakeups = wakeups
 
-    async def append(self, attempt: Attempt, offset: int, data: bytes) -> int:
-        try:
-            size = await asyncio.to_thread(self.files.write, attempt.key, offset, data)
-        except StoreUnavailable as error:
-            self._note(str(error))
-            raise
-        self._wakeups.wake(("log", attempt.job.id))
-        return size
-
-    async def seal(self, ends: Sequence[tuple[str, End]]) -> dict[str, int | None]:
-        """The logs that are not safely whole: each with its size, or None if the disk failed."""
-        if not (ends := [(key, end) for key, end in ends if end.log_size]):
-            return {}
-        sizes = await asyncio.to_thread(lambda: [self._seal(key, end) for key, end in ends])
-        pairs = zip(ends, sizes, strict=True)
-        return {key: size for (key, end), size in pairs if size is None or size < end.log_size}
-
-    def check(self) -> None:
-        if self.fault:
-            raise Unreachable(self.fault)
-
-    async def check_room(self) -> None:
-        try:
-            full = await asyncio.to_thread(self.files.free_bytes) < _LEAST_FREE_BYTES
-        except StoreUnavailable as error:
-            self._note(str(error))
-            return
-        folder = self.files.folder
-        self._note(f"The disk under {folder} is full; free some space there." if full else None)
+    # Reading
 
     async def locate(self, job_id: int, number: int | None) -> Place:
-        """With no `number`, the latest attempt that has been made."""
+        """Find the log of a job's attempt; with no `number`, of the latest that has been made."""
         job = await self._records.job(job_id)
-        latest, state = job.attempt, job.state
+        # Copied now, since the job may move on during the next await.
+        latest = job.attempt
+        state = job.state
         if number is None:
-            number = max(0, latest - (state is State.QUEUED))
-        complete = number < latest or state.is_final
+            # A queued job already has the number of its next attempt.
+            number = max(0, latest - 1) if state is State.QUEUED else latest
         attempt = await self._records.attempt(job, number)
-        key, pruned = (attempt.key, attempt.task.log_pruned) if attempt else (None, False)
-        return Place(key, number, complete, pruned, latest, state)
+        return Place(
+            key=attempt.key if attempt else None,
+            attempt=number,
+            complete=number < latest or state.is_final,
+            pruned=attempt.task.log_pruned if attempt else False,
+            latest_attempt=latest,
+            state=state,
+        )
+
+    async def read(self, location: Place, offset: int, limit: int) -> LogChunk:
+        """Return up to `limit` bytes of a log. A negative offset counts from the end."""
+
+        def read_file(key: str) -> tuple[int, int, bytes]:
+            size = self.files.size(key)
+            start = max(0, size + offset) if offset < 0 else offset
+            length = min(limit, size - start)
+            data = self.files.read(key, start, length) if length > 0 else b""
+            return size, start, data
+
+        if location.key:
+            size, start, data = await asyncio.to_thread(read_file, location.key)
+        else:
+            size, start, data = 0, max(0, offset), b""
+        return LogChunk(
+            data=data,
+            offset=start,
+            attempt=location.attempt,
+            size=size,
+            complete=location.complete,
+            latest_attempt=location.latest_attempt,
+            state=location.state,
+            pruned=location.pruned,
+        )
 
     async def chunk(
         self, job_id: int, number: int | None, offset: int, limit: int, wait_s: float
     ) -> LogChunk:
-        """A negative offset counts from the end. Waits while there is nothing to tell."""
+        """Read a log as `read` does, but wait up to `wait_s` for new bytes or for its end."""
         deadline = time.monotonic() + wait_s
         while True:
             left_s = deadline - time.monotonic()
-            with self._wakeups.listening(left_s, ("log", job_id), ("job", job_id)) as rung:
-                place = await self.locate(job_id, number)
-                chunk = await self.read(place, offset, limit)
-                if chunk.data or place.complete or left_s <= 0:
+            with self._wakeups.subscribe(left_s, ("log", job_id), ("job", job_id)) as wakeup:
+                location = await self.locate(job_id, number)
+                chunk = await self.read(location, offset, limit)
+                if chunk.data or location.complete or left_s <= 0:
                     return chunk
-                await rung
+                await wakeup
 
-    async def read(self, place: Place, offset: int, limit: int) -> LogChunk:
-        size, data = 0, b""
-        if place.key:
-            size, offset, data = await asyncio.to_thread(self._read, place.key, offset, limit)
-        return LogChunk(
-            data=data,
-            offset=max(0, offset),
-            attempt=place.attempt,
-            size=size,
-            complete=place.complete,
-            latest_attempt=place.latest_attempt,
-            state=place.state,
-            pruned=place.pruned,
-        )
-
-    async def output(self, place: Place, tail_bytes: int, lines: int | None) -> Output:
-        chunk = await self.read(place, -tail_bytes, 0 if lines else tail_bytes)
-        text, truncated = chunk.data.decode(errors="replace"), len(chunk.data) < chunk.size
-        if lines and place.key:
-            read = partial(self.files.read, place.key)
-            drawn, truncated = await asyncio.to_thread(last_lines, read, chunk.size, lines)
-            text = "".join(f"{line}\n" for line in drawn)
+    async def output(self, location: Place, tail_bytes: int, lines: int | None) -> Output:
+        """Return the end of a log as text: its last bytes, or `lines` as a terminal shows them."""
+        chunk = await self.read(location, -tail_bytes, 0 if lines else tail_bytes)
+        text = chunk.data.decode(errors="replace")
+        truncated = len(chunk.data) < chunk.size
+        if lines and location.key:
+            read = partial(self.files.read, location.key)
+            rendered, truncated = await asyncio.to_thread(last_lines, read, chunk.size, lines)
+            text = "".join(f"{line}\n" for line in rendered)
         return Output(
-            tail=_PRUNED if place.pruned else text,
+            tail=_PRUNED_NOTICE if location.pruned else text,
             size_bytes=chunk.size,
             returned_bytes=len(text.encode() if lines else chunk.data),
             truncated=truncated,
-            pruned=place.pruned,
-            state=place.state,
+            pruned=location.pruned,
+            state=location.state,
         )
 
-    def _read(self, key: str, offset: int, limit: int) -> tuple[int, int, bytes]:
-        size = self.files.size(key)
-        offset = max(0, size + offset) if offset < 0 else offset
-        length = min(limit, size - offset)
-        return size, offset, self.files.read(key, offset, length) if length > 0 else b""
+    # Writing
 
-    def _seal(self, key: str, end: End) -> int | None:
+    async def append(self, attempt: Attempt, offset: int, data: bytes) -> int:
+        """Write bytes at an offset, wake the log's followers, and return the log's size."""
+        try:
+            size = await asyncio.to_thread(self.files.write, attempt.key, offset, data)
+        except StoreUnavailable as error:
+            self._set_fault(str(error))
+            raise
+        self._wakeups.wake(("log", attempt.job.id))
+        return size
+
+    async def finalize(self, ends: Mapping[str, End]) -> IncompleteLogs:
+        """Complete and sync the logs of ended attempts, and return those that are not whole."""
+        with_output = {key: end for key, end in ends.items() if end.log_size}
+        if not with_output:
+            return {}
+
+        def finalize_files() -> IncompleteLogs:
+            incomplete: IncompleteLogs = {}
+            for key, end in with_output.items():
+                size = self._finalize_file(key, end)
+                if size is None or size < end.log_size:
+                    incomplete[key] = size
+            return incomplete
+
+        return await asyncio.to_thread(finalize_files)
+
+    def check_writable(self) -> None:
+        """Raise `Unreachable` with the cause if logs cannot be written now."""
+        if self.fault:
+            raise Unreachable(self.fault)
+
+    async def check_free_space(self) -> None:
+        """Set or clear `fault` according to the free space on the logs' disk."""
+        try:
+            free_bytes = await asyncio.to_thread(self.files.free_bytes)
+        except StoreUnavailable as error:
+            self._set_fault(str(error))
+            return
+        if free_bytes < _MIN_FREE_BYTES:
+            self._set_fault(f"The disk under {self.files.folder} is full; free some space there.")
+        else:
+            self._set_fault(None)
+
+    def _finalize_file(self, key: str, end: End) -> int | None:
+        """Write the last bytes, which come with the end. Return the size, or None on a failure."""
         try:
             tail = base64.b64decode(end.log_tail)
         except ValueError:
@@ -145,11 +192,11 @@ class Logs:
             if size >= end.log_size:
                 self.files.sync(key)
         except StoreUnavailable as error:
-            self._note(str(error))
+            self._set_fault(str(error))
             return None
         return size
 
-    def _note(self, fault: str | None) -> None:
+    def _set_fault(self, fault: str | None) -> None:
         if bool(fault) != bool(self.fault):
             log.warning("%s", fault or "Logs can be written again.")
         self.fault = fault

@@ -1,6 +1,7 @@
-"""What a broker does unasked, and the span of its life.
+"""Starts and stops the broker's background tasks, and holds the periodic ones.
 
-Erases and deletes what has been kept as long as the config says.
+They fire job timers, reload the config, notice silent workers, keep the forecast fresh, save
+telemetry, and delete what has been kept for as long as the config says.
 """
 
 import asyncio
@@ -16,111 +17,40 @@ from gpudeck_broker.core import timers, workers
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Worker
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.idempotency import RECEIPTS_KEPT_S
+from gpudeck_broker.service.idempotency import IDEMPOTENCY_TTL_S
 from gpudeck_broker.service.leadership import STANDBY
 from gpudeck_broker.service.settings import BrokerSettings
 
-_LONGEST_PAUSE_S = 600
+log = logging.getLogger(__name__)
+
+_PeriodicTask = Callable[[Broker], Awaitable[None]]
+_LogIds = list[tuple[int, str]]
+"""The job id and the attempt key of each log."""
+
+_TICK_S = 0.2
+_MAX_FORECAST_AGE_S = 10
+_MAX_RETENTION_INTERVAL_S = 600
 _UPLOAD_GRACE_S = 3600
 _WORKER_SAMPLES_KEPT_S = 30 * 86400
 
 
-def pause_s(settings: BrokerSettings) -> float:
-    times = (settings.keep_env_s, settings.keep_files_s, settings.keep_logs_s, settings.keep_jobs_s)
-    return max(1, min(_LONGEST_PAUSE_S, *(time / 10 for time in times if time is not None)))
-
-
-async def _prune_logs(broker: Broker) -> None:
-    database, run = broker.writer.database, broker.writer.between_commits
-    before = broker.writer.clock() - broker.config.broker.keep_logs_s
-    while logs := await run(database.logs_to_prune, before):
-        await asyncio.to_thread(_remove_logs, broker, logs)
-        await run(database.mark_pruned, [key for _, key in logs])
-        broker.records.reset()
-
-
-async def _prune_records(broker: Broker) -> None:
-    now, database = broker.writer.clock(), broker.writer.database
-    run = broker.writer.between_commits
-    while await run(database.prune_receipts, now - RECEIPTS_KEPT_S):
-        pass
-    while await run(database.prune_worker_samples, now - _WORKER_SAMPLES_KEPT_S):
-        pass
-
-
-async def _collect_blobs(broker: Broker) -> None:
-    now, kept_s = broker.writer.clock(), broker.config.broker.keep_files_s
-    in_use = await asyncio.to_thread(broker.history.manifests_in_use, now - kept_s)
-    await asyncio.to_thread(broker.blobs.collect, in_use, now - _UPLOAD_GRACE_S)
-
-
-async def _erase_env(broker: Broker) -> None:
-    writer = broker.writer
-    before = writer.clock() - broker.config.broker.keep_env_s
-    while erased := set(await writer.between_commits(writer.database.erase_env, before)):
-        broker.records.reset()
-        for spec in {job.spec for job in (await writer.settled()).recent.values()}:
-            if spec.id in erased:
-                spec.request.env, spec.env_erased = dict.fromkeys(spec.request.env, ""), True
-
-
-async def _prune_jobs(broker: Broker) -> None:
-    writer, kept_s = broker.writer, broker.config.broker.keep_jobs_s
-    if kept_s is None:
-        return
-    before = writer.clock() - kept_s
-    while True:
-        cluster = await writer.settled()
-        counted = Counter(cluster.state_counts)
-        # One call on the writing thread, so that no commit falls between it and `counted`.
-        logs, left = await writer.between_commits(_prune_batch, broker, before)
-        counted.subtract(left)
-        cluster.state_counts.subtract(counted)
-        await asyncio.to_thread(_remove_logs, broker, logs)
-        if not any(counted.values()):
-            return
-        broker.records.reset()
-        recent = list((await writer.settled()).recent)
-        kept = {job.id for job in await asyncio.to_thread(broker.history.jobs, recent)}
-        for job_id in set(recent) - kept:
-            cluster.recent.pop(job_id, None)
-
-
-def _prune_batch(broker: Broker, before: float) -> tuple[list[tuple[int, str]], Counter[State]]:
-    return broker.writer.database.prune_jobs(before), broker.history.state_counts()
-
-
-def _remove_logs(broker: Broker, logs: Iterable[tuple[int, str]]) -> None:
-    for _, key in logs:
-        broker.logs.files.remove(key)
-
-
-STEPS = (_erase_env, _prune_logs, _prune_jobs, _prune_records, _collect_blobs)
-"""Each is tried though another fails: on a full disk, removing files may be what makes room."""
-
-
-log = logging.getLogger(__name__)
-
-_TICK_S = 0.2
-_OLDEST_FORECAST_S = 10
-
-
 @asynccontextmanager
 async def running(broker: Broker) -> AsyncIterator[None]:
+    """Load the broker's state and run its background tasks; on exit, close the database."""
     tasks: list[asyncio.Task[None]] = []
     try:
         await broker.leadership.start()
         loops = [
             broker.writer.run(),
             broker.leadership.run(),
-            broker.leadership.notice_freezes(),
-            _count_time(broker),
-            _every(_TICK_S, broker, _ring_alarms),
-            _every(_TICK_S, broker, _reload_config),
-            _every(2 * _TICK_S, broker, _notice_silence),
-            _every(1, broker, _look_ahead),
-            _every(1, broker, _keep_books),
-            _tidy(broker),
+            broker.leadership.keep_lease(),
+            _count_awake_time(broker),
+            _repeat(_TICK_S, broker, _fire_timers),
+            _repeat(_TICK_S, broker, _reload_config),
+            _repeat(2 * _TICK_S, broker, _handle_silent_workers),
+            _repeat(1, broker, _review_queue),
+            _repeat(1, broker, _update_monitoring),
+            _enforce_retention(broker),
         ]
         tasks = [asyncio.create_task(loop) for loop in loops]
         yield
@@ -132,33 +62,79 @@ async def running(broker: Broker) -> AsyncIterator[None]:
 
 
 async def stop(broker: Broker) -> None:
-    """Lets a commit finish, then turns every open request away."""
+    """Save the telemetry and let a commit finish, then end every open request."""
     with suppress(GpudeckError):
         await broker.telemetry.save(everything=True)
-        await broker.writer.settled()
+        await broker.writer.read_committed()
     broker.leadership.resign()
 
 
-async def _every(
-    seconds: float, broker: Broker, chore: Callable[[Broker], Awaitable[None]]
-) -> None:
+async def _repeat(interval_s: float, broker: Broker, task: _PeriodicTask) -> None:
     while True:
-        await asyncio.sleep(seconds)
-        await _try(broker, chore)
+        await asyncio.sleep(interval_s)
+        await _run_logging_errors(broker, task)
 
 
-async def _try(broker: Broker, chore: Callable[[Broker], Awaitable[None]]) -> None:
+async def _run_logging_errors(broker: Broker, task: _PeriodicTask) -> None:
     try:
-        await chore(broker)
+        await task(broker)
     except Unreachable:
-        pass
+        pass  # `Leadership` logs the outage, once
     except GpudeckError as error:
         log.warning("%s", error)
     except Exception:
         log.exception("A chore failed; it will be tried again.")
 
 
-async def _count_time(broker: Broker) -> None:
+# The queue, the config and monitoring
+
+
+async def _fire_timers(broker: Broker) -> None:
+    """Look again at queued jobs whose timer has run out."""
+    cluster = broker.writer.peek()
+    if cluster.waiting.alarms:
+        earliest_at, _ = cluster.waiting.alarms[0]
+        if earliest_at <= cluster.now:
+            await broker.writer.write(timers.pass_time)
+
+
+async def _review_queue(broker: Broker) -> None:
+    """While jobs wait, run a scheduling pass, spill jobs to Slurm and refresh the forecast.
+
+    Waiting alone changes who may start, and the next reader should find a recent forecast.
+    """
+    cluster = await broker.writer.read_committed()
+    # The comparison of sizes spares a long queue the scan.
+    if len(cluster.jobs) <= len(cluster.attempts) and all(j.live for j in cluster.jobs.values()):
+        return
+    broker.writer.want_pass()
+    if cluster.waiting.spillable:
+        forecast = broker.forecasts.current(cluster)
+        await broker.writer.write(lambda cluster: timers.spill(cluster, forecast))
+    elif broker.forecasts.age_s(cluster) > _MAX_FORECAST_AGE_S:
+        broker.forecasts.current(cluster)
+
+
+async def _reload_config(broker: Broker) -> None:
+    if broker.config.reload():
+        await broker.writer.read_committed()
+        broker.writer.write_volatile(broker.config.apply_policy)
+        broker.worker_views.reset()
+        broker.writer.want_pass()
+
+
+async def _update_monitoring(broker: Broker) -> None:
+    broker.metrics.flush()
+    await broker.logs.check_free_space()
+    broker.writer.check()
+    await broker.telemetry.save()
+
+
+# Silent workers
+
+
+async def _count_awake_time(broker: Broker) -> None:
+    """Advance the clock of agents' silence, but only while this broker can serve them."""
     loop = asyncio.get_running_loop()
     while True:
         before = loop.time()
@@ -166,79 +142,155 @@ async def _count_time(broker: Broker) -> None:
         if broker.writer.fault == STANDBY:
             broker.sessions.forget_all()
         elif not broker.writer.fault:
-            broker.sessions.pass_time(loop.time() - before)
+            broker.sessions.add_awake_time(loop.time() - before)
 
 
-async def _tidy(broker: Broker) -> None:
-    last = broker.writer.clock() - pause_s(broker.config.broker) * 0.9
-    while True:
-        await asyncio.sleep(0.5)
-        due = abs(broker.writer.clock() - last) >= pause_s(broker.config.broker)
-        if due and broker.writer.cluster:
-            last = broker.writer.clock()
-            for step in STEPS:
-                await _try(broker, step)
+async def _handle_silent_workers(broker: Broker) -> None:
+    """Mark each silent worker as stale, later as offline, and in the end give up its jobs."""
 
-
-async def _ring_alarms(broker: Broker) -> None:
-    cluster = broker.writer.peek()
-    if cluster.waiting.alarms and cluster.waiting.alarms[0][0] <= cluster.now:
-        await broker.writer.write(timers.pass_time)
-
-
-async def _reload_config(broker: Broker) -> None:
-    if broker.config.reload():
-        broker.leadership.configure(await broker.writer.settled())
-        broker.worker_views.reset()
-        broker.writer.want_pass()
-
-
-async def _look_ahead(broker: Broker) -> None:
-    """Waiting alone changes who may start, and the next reader should find a recent forecast."""
-    cluster = await broker.writer.settled()
-    if len(cluster.jobs) <= len(cluster.attempts) and all(j.live for j in cluster.jobs.values()):
-        return
-    broker.writer.want_pass()
-    if cluster.waiting.spillable:
-        forecast = broker.forecasts.current(cluster)
-        await broker.writer.write(partial(timers.spill, forecast=forecast))
-    elif broker.forecasts.age_s(cluster) > _OLDEST_FORECAST_S:
-        broker.forecasts.current(cluster)
-
-
-async def _keep_books(broker: Broker) -> None:
-    broker.metrics.catch_up()
-    await broker.logs.check_room()
-    broker.writer.check()
-    await broker.telemetry.save()
-
-
-async def _notice_silence(broker: Broker) -> None:
     def change(cluster: Cluster) -> None:
+        # Decided again here, since a heartbeat may have come while this write was queued.
         for worker in list(cluster.workers.values()):
-            if step := _next_step(broker, worker):
-                step(cluster)
+            transition = _due_transition(broker, worker)
+            if transition:
+                transition(cluster)
 
-    if any(_next_step(broker, worker) for worker in broker.writer.peek().workers.values()):
+    if any(_due_transition(broker, worker) for worker in broker.writer.peek().workers.values()):
         await broker.writer.write(change)
 
 
-def _next_step(broker: Broker, worker: Worker) -> Callable[[Cluster], None] | None:
-    settings, silent_s = broker.config.broker, broker.sessions.silent_s(worker.host)
+def _due_transition(broker: Broker, worker: Worker) -> Callable[[Cluster], None] | None:
+    """Return the change that a worker's silence calls for now, if any."""
+    settings = broker.config.broker
+    silent_s = broker.sessions.silent_s(worker.host)
     if silent_s < settings.stale_after_s:
         return None
     if worker.state == "online":
-        return partial(workers.fall_silent, worker=worker, state="stale")
+        return lambda cluster: workers.fall_silent(cluster, worker, "stale")
     if worker.state == "stale" and silent_s >= settings.offline_after_s:
-        return partial(workers.fall_silent, worker=worker, state="offline")
-    awaited = any(not attempt.given_up for attempt in worker.attempts.values())
-    if silent_s >= settings.give_up_after_s and (
-        awaited or not broker.sessions.is_given_up(worker.host)
-    ):
-        return partial(_give_up, broker, worker, silent_s)
+        return lambda cluster: workers.fall_silent(cluster, worker, "offline")
+    if silent_s < settings.give_up_after_s:
+        return None
+    has_live_attempts = any(not attempt.given_up for attempt in worker.attempts.values())
+    if has_live_attempts or not broker.sessions.is_given_up(worker.host):
+        return partial(_give_up_worker, broker, worker, silent_s)
     return None
 
 
-def _give_up(broker: Broker, worker: Worker, silent_s: float, cluster: Cluster) -> None:
+def _give_up_worker(broker: Broker, worker: Worker, silent_s: float, cluster: Cluster) -> None:
     workers.give_up_after_silence(cluster, worker, silent_s)
-    broker.sessions.give_up(worker.host)
+    broker.sessions.mark_given_up(worker.host)
+
+
+# Retention. Rows are deleted in small transactions, between which the writer commits.
+
+
+async def _enforce_retention(broker: Broker) -> None:
+    """Periodically erase and delete what is older than the config's `keep_*` settings."""
+    steps = (_erase_environments, _prune_logs, _prune_jobs, _prune_other_rows, _prune_blobs)
+    # The first run comes after a tenth of the interval.
+    last_run_at = broker.writer.clock() - _retention_interval_s(broker.config.broker) * 0.9
+    while True:
+        await asyncio.sleep(0.5)
+        elapsed_s = abs(broker.writer.clock() - last_run_at)
+        if elapsed_s >= _retention_interval_s(broker.config.broker) and broker.writer.cluster:
+            last_run_at = broker.writer.clock()
+            # Each is tried though another fails: on a full disk, removing files may make room.
+            for step in steps:
+                await _run_logging_errors(broker, step)
+
+
+def _retention_interval_s(settings: BrokerSettings) -> float:
+    """Return a tenth of the shortest retention period, but from one second to ten minutes."""
+    periods_s = [settings.keep_env_s, settings.keep_files_s, settings.keep_logs_s]
+    if settings.keep_jobs_s is not None:
+        periods_s.append(settings.keep_jobs_s)
+    return max(1, min(_MAX_RETENTION_INTERVAL_S, min(periods_s) / 10))
+
+
+async def _erase_environments(broker: Broker) -> None:
+    """Erase the values of ended jobs' environment variables, in the database and in memory."""
+    writer = broker.writer
+    before = writer.clock() - broker.config.broker.keep_env_s
+    while spec_ids := await writer.run_between_commits(writer.database.erase_env, before):
+        broker.records.reset()
+        await writer.read_committed()
+        writer.write_volatile(partial(_erase_environments_in_memory, set(spec_ids)))
+
+
+def _erase_environments_in_memory(spec_ids: set[int], cluster: Cluster) -> None:
+    for spec in {job.spec for job in cluster.recent.values()}:
+        if spec.id in spec_ids:
+            spec.request.env = dict.fromkeys(spec.request.env, "")
+            spec.env_erased = True
+
+
+async def _prune_logs(broker: Broker) -> None:
+    writer = broker.writer
+    before = writer.clock() - broker.config.broker.keep_logs_s
+    while logs := await writer.run_between_commits(writer.database.logs_to_prune, before):
+        await asyncio.to_thread(_remove_log_files, broker, logs)
+        await writer.run_between_commits(writer.database.mark_pruned, [key for _, key in logs])
+        broker.records.reset()
+
+
+async def _prune_jobs(broker: Broker) -> None:
+    """Delete old ended jobs with their logs, and take them out of memory's counts and lists."""
+    writer = broker.writer
+    keep_s = broker.config.broker.keep_jobs_s
+    if keep_s is None:
+        return
+    before = writer.clock() - keep_s
+
+    def delete_batch() -> tuple[_LogIds, Counter[State]]:
+        return writer.database.prune_jobs(before), broker.history.state_counts()
+
+    while True:
+        cluster = await writer.read_committed()
+        deleted = Counter(cluster.state_counts)
+        # One call on the writing thread, so that no commit falls between the two counts.
+        logs, remaining = await writer.run_between_commits(delete_batch)
+        deleted.subtract(remaining)
+        if writer.cluster is cluster:  # a cluster that was loaded since has the right counts
+            writer.write_volatile(partial(_subtract_state_counts, deleted))
+        await asyncio.to_thread(_remove_log_files, broker, logs)
+        if not any(deleted.values()):
+            return
+        broker.records.reset()
+        recent_ids = list((await writer.read_committed()).recent)
+        kept_ids = {job.id for job in await asyncio.to_thread(broker.history.jobs, recent_ids)}
+        writer.write_volatile(partial(_forget_recent_jobs, set(recent_ids) - kept_ids))
+
+
+def _subtract_state_counts(deleted: Counter[State], cluster: Cluster) -> None:
+    cluster.state_counts.subtract(deleted)
+
+
+def _forget_recent_jobs(job_ids: Iterable[int], cluster: Cluster) -> None:
+    for job_id in job_ids:
+        cluster.recent.pop(job_id, None)
+
+
+def _remove_log_files(broker: Broker, logs: _LogIds) -> None:
+    for _, key in logs:
+        broker.logs.files.remove(key)
+
+
+async def _prune_other_rows(broker: Broker) -> None:
+    """Delete expired idempotency records and old samples of workers."""
+    writer = broker.writer
+    database = writer.database
+    now = writer.clock()
+    while await writer.run_between_commits(database.prune_receipts, now - IDEMPOTENCY_TTL_S):
+        pass
+    samples_before = now - _WORKER_SAMPLES_KEPT_S
+    while await writer.run_between_commits(database.prune_worker_samples, samples_before):
+        pass
+
+
+async def _prune_blobs(broker: Broker) -> None:
+    """Delete staged files that no recent job uses. A fresh upload may still get its job."""
+    now = broker.writer.clock()
+    used_since = now - broker.config.broker.keep_files_s
+    in_use = await asyncio.to_thread(broker.history.manifests_in_use, used_since)
+    await asyncio.to_thread(broker.blobs.collect, in_use, now - _UPLOAD_GRACE_S)

@@ -1,4 +1,4 @@
-"""Tells the config's targets when a job or an array ends, or a worker is lost."""
+"""Notifies the config's targets, through Apprise, when a job or array ends or a worker is lost."""
 
 import logging
 import queue
@@ -14,143 +14,172 @@ from gpudeck.models.state import State
 from gpudeck.units import format_duration, plural
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Event, Job
-from gpudeck_broker.service.settings import Config, Occasion, Target
+from gpudeck_broker.service.settings import Config, NotifyEvent, Target
 
 log = logging.getLogger(__name__)
 
-_MOST_WAITING = 1000
-_MOST_LINES = 20
-_ENDS = {f"job_{state}" for state in State if state.is_final}
+_MAX_QUEUED = 1000
+_MAX_DIGEST_LINES = 20
+_MAX_LABEL_CHARS = 200
+_JOB_END_EVENTS = {f"job_{state}" for state in State if state.is_final}
 _NO_APPRISE = needs_extra("[notify]", "notify")
 
 
 @dataclass(frozen=True, slots=True)
-class News:
-    occasion: Occasion
+class _Notification:
+    """One message, with the facts by which targets filter it."""
+
+    event: NotifyEvent
     title: str
     text: str
     failed: bool
     job: Job | None = None
 
-    def concerns(self, target: Target) -> bool:
-        if self.occasion not in target.events or (target.only_failures and not self.failed):
+    def is_wanted_by(self, target: Target) -> bool:
+        if self.event not in target.events:
+            return False
+        if target.only_failures and not self.failed:
             return False
         if self.job is None:
             return True
+        if target.owners and self.job.spec.owner not in target.owners:
+            return False
         project = (self.job.spec.request.project or "").casefold()
-        of_project = not target.projects or project in map(str.casefold, target.projects)
-        return of_project and (not target.owners or self.job.spec.owner in target.owners)
+        return not target.projects or project in map(str.casefold, target.projects)
 
 
 class Notifier:
-    """Each target has a thread of its own, so that a slow one holds up nothing else."""
+    """Turns committed events into notifications, and queues each for the targets that want it."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._couriers: dict[tuple[str, str], _Courier] = {}
+        self._senders: dict[tuple[str, str], _TargetSender] = {}
+        """By the target's name and URL, so that a changed URL gets a new sender."""
 
     def warnings(self) -> list[str]:
+        """Return why any of the configured targets is not being notified."""
         targets = self._config.settings.notify
         if targets and find_spec("apprise") is None:
             return [_NO_APPRISE]
-        couriers = (self._couriers.get((name, target.url)) for name, target in targets.items())
-        return [courier.fault for courier in couriers if courier and courier.fault]
+        senders = (self._senders.get((name, target.url)) for name, target in targets.items())
+        return [sender.fault for sender in senders if sender and sender.fault]
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
-        if not (targets := self._config.settings.notify):
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Queue the notifications that a commit's events call for."""
+        targets = self._config.settings.notify
+        if not targets:
             return
-        for news in _news(cluster, changes):
+        for notification in _notifications(cluster, changes):
             for name, target in targets.items():
-                if news.concerns(target):
-                    if (name, target.url) not in self._couriers:
-                        self._couriers[name, target.url] = _Courier(name, target.url)
-                    self._couriers[name, target.url].post(news)
+                if notification.is_wanted_by(target):
+                    self._sender_for(name, target.url).enqueue(notification)
 
     def reset(self) -> None:
-        """What was committed is still worth telling."""
+        """Keep the queues: what was committed is still worth sending."""
+
+    def _sender_for(self, name: str, url: str) -> "_TargetSender":
+        if (name, url) not in self._senders:
+            self._senders[name, url] = _TargetSender(name, url)
+        return self._senders[name, url]
 
 
-class _Courier:
+class _TargetSender:
+    """Sends one target's notifications on a thread of its own, so that it holds up no other.
+
+    Notifications that queue up during a send go out together, as one digest.
+    """
+
     def __init__(self, name: str, url: str) -> None:
         self.fault: str | None = None
-        self._name, self._url = name, url
-        self._waiting: queue.Queue[News] = queue.Queue(_MOST_WAITING)
+        self._name = name
+        self._url = url
+        self._queue: queue.Queue[_Notification] = queue.Queue(_MAX_QUEUED)
         threading.Thread(target=self._run, name=f"notify {name}", daemon=True).start()
 
-    def post(self, news: News) -> None:
+    def enqueue(self, notification: _Notification) -> None:
         try:
-            self._waiting.put_nowait(news)
+            self._queue.put_nowait(notification)
         except queue.Full:
             self.fault = f"[notify.{self._name}] is too slow, so some news was dropped."
 
     def _run(self) -> None:
         while True:
-            batch = [self._waiting.get()]
-            while not self._waiting.empty():
-                batch.append(self._waiting.get())
+            batch = [self._queue.get()]
+            while not self._queue.empty():
+                batch.append(self._queue.get())
             self.fault = self._send(batch)
             if self.fault:
                 log.warning("%s", self.fault)
 
-    def _send(self, batch: list[News]) -> str | None:
-        """The sentence names the target, never its URL, which holds its secret."""
+    def _send(self, batch: list[_Notification]) -> str | None:
+        """Send a batch, and return any error. An error never has the URL, which holds a secret."""
         try:
             import apprise
         except ImportError:
             return _NO_APPRISE
-        sender = apprise.Apprise()
-        if not sender.add(self._url):
+        client = apprise.Apprise()
+        if not client.add(self._url):
             return f"The url of [notify.{self._name}] is not one that Apprise knows."
-        failed = any(news.failed for news in batch)
-        title, text = _digest(batch)
-        sent = sender.notify(
+        failed = any(notification.failed for notification in batch)
+        title, body = _title_and_body(batch)
+        sent = client.notify(
             title=title,
-            body=text,
+            body=body,
             body_format=apprise.NotifyFormat.TEXT,
             notify_type=apprise.NotifyType.FAILURE if failed else apprise.NotifyType.SUCCESS,
         )
         return None if sent else f"The last message to [notify.{self._name}] was not delivered."
 
 
-def _digest(batch: list[News]) -> tuple[str, str]:
+def _title_and_body(batch: list[_Notification]) -> tuple[str, str]:
+    """Word a batch as one message. A digest of several lists the failures first."""
     if len(batch) == 1:
         return batch[0].title, batch[0].text
-    shown = sorted(batch, key=lambda news: not news.failed)[:_MOST_LINES]
-    more = [f"and {len(batch) - len(shown):,} more"] if len(batch) > len(shown) else []
-    lines = [f"{news.title}. {news.text}" for news in shown]
-    return plural(len(batch), "update"), "\n".join(lines + more)
+    shown = sorted(batch, key=lambda notification: not notification.failed)[:_MAX_DIGEST_LINES]
+    lines = [f"{notification.title}. {notification.text}" for notification in shown]
+    if len(batch) > len(shown):
+        lines.append(f"and {len(batch) - len(shown):,} more")
+    return plural(len(batch), "update"), "\n".join(lines)
 
 
-def _news(cluster: Cluster, changes: Changes) -> Iterator[News]:
+def _notifications(cluster: Cluster, changes: Changes) -> Iterator[_Notification]:
+    """Yield a commit's notifications. An array gets one at its end, and its members none."""
     for event in changes.events:
         job = cluster.find(event.job_id or 0)
         if event.event == "worker_offline":
-            host, jobs = event.payload["host"], plural(len(event.payload["job_ids"]), "job")
-            yield News(
-                "worker_lost", f"Worker {host} is lost", f"It went silent with {jobs}.", True
-            )
+            yield _worker_lost(event)
         elif event.event == "array_ended" and job:
-            yield _of_array(event, job)
-        elif event.event in _ENDS and job and job.array_id is None:
-            yield _of_job(job)
+            yield _array_ended(event, job)
+        elif event.event in _JOB_END_EVENTS and job and job.array_id is None:
+            yield _job_ended(job)
 
 
-def _of_job(job: Job) -> News:
-    ran_s = (job.finished_at or 0) - job.started_at if job.started_at else None
-    ran = "" if ran_s is None else f" ran {format_duration(ran_s)} on {job.worker}"
-    text = f"{_label(job)}{ran}. {one_line(job.detail or '')}".strip()
+def _worker_lost(event: Event) -> _Notification:
+    title = f"Worker {event.payload['host']} is lost"
+    text = f"It went silent with {plural(len(event.payload['job_ids']), 'job')}."
+    return _Notification("worker_lost", title, text, failed=True)
+
+
+def _job_ended(job: Job) -> _Notification:
+    summary = _job_label(job)
+    if job.started_at:
+        ran_s = (job.finished_at or 0) - job.started_at
+        summary += f" ran {format_duration(ran_s)} on {job.worker}"
+    text = f"{summary}. {one_line(job.detail or '')}".strip()
+    # A cancel counts as a failure only if another job's bad end caused it.
     failed = job.state not in (State.COMPLETED, State.CANCELLED) or job.cause_id is not None
-    return News("job_ended", f"Job {job.id} {job.state}", text, failed, job)
+    return _Notification("job_ended", f"Job {job.id} {job.state}", text, failed, job)
 
 
-def _of_array(event: Event, member: Job) -> News:
+def _array_ended(event: Event, member: Job) -> _Notification:
     states = event.payload["states"]
-    tally = ", ".join(f"{count:,} {state}" for state, count in states.items())
+    counts = ", ".join(f"{count:,} {state}" for state, count in states.items())
     failed = bool(states.keys() - {State.COMPLETED, State.CANCELLED})
     title = f"Array A{member.array_id} ended"
-    return News("array_ended", title, f"{_label(member)}: {tally}.", failed, member)
+    return _Notification("array_ended", title, f"{_job_label(member)}: {counts}.", failed, member)
 
 
-def _label(job: Job) -> str:
+def _job_label(job: Job) -> str:
     request = job.spec.request
-    return one_line(f"{(request.name or shlex.join(request.cmd))[:200]} ({job.spec.owner})")
+    name = request.name or shlex.join(request.cmd)
+    return one_line(f"{name[:_MAX_LABEL_CHARS]} ({job.spec.owner})")

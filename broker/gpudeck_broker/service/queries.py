@@ -1,8 +1,7 @@
-"""Answers about jobs and arrays.
+"""Answers read-only requests about jobs: one job, pages of jobs, a followed log, the timeline.
 
-A job's log and its end as server-sent events, which carry lines of text and not bytes.
-
-The attempts of a period as bars, and those that the forecast expects.
+Long answers are built in slices, with a turn for other requests between them. The cluster may
+change during that turn, so each slice asks the writer for it again.
 """
 
 import asyncio
@@ -31,8 +30,8 @@ from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.preflight import hold_back
 from gpudeck_broker.core.scheduler import Forecast, Planned
 from gpudeck_broker.core.shape import kind_of
-from gpudeck_broker.service import timings
 from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.timings import build_timing_tree
 from gpudeck_broker.service.views import (
     View,
     array_view,
@@ -45,69 +44,130 @@ from gpudeck_broker.service.views import (
 from gpudeck_broker.service.writer import run_in_db_thread
 from gpudeck_broker.store import JobFilter
 
-_VIEWS_PER_TURN = 100
+_VIEWS_PER_SLICE = 100
+
+_LOG_CHUNK_BYTES = 256 * KIB
+_PING_INTERVAL_S = 4
+_PARTIAL_LINE_WAIT_S = 0.3
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+_BARS_PER_SLICE = 500
+_MAX_LABEL_CHARS = 300
+# A job's own progress can promise an end that no calendar has.
+_LATEST_TIME = datetime(3000, 1, 1, tzinfo=UTC).timestamp()
+
+
+# One job or array
 
 
 def show_job(broker: Broker, job: Job) -> View:
+    """Return a job's full view, with its forecast if it is waiting."""
     cluster = broker.writer.peek()
-    return job_view(cluster, job, _forecast_for(broker, cluster, [job]))
+    return job_view(cluster, job, _forecast_if_needed(broker, cluster, [job]))
 
 
 async def job(broker: Broker, job_id: int, wait_s: float) -> View:
+    """Return a job's view once the job has ended or `wait_s` is up."""
     deadline = time.monotonic() + wait_s
     while True:
-        found = await broker.records.job(job_id)
-        if found.state.is_final or (left_s := deadline - time.monotonic()) <= 0:
-            return show_job(broker, found)
+        job = await broker.records.job(job_id)
+        left_s = deadline - time.monotonic()
+        if job.state.is_final or left_s <= 0:
+            return show_job(broker, job)
         await broker.wakeups.wait(left_s, ("job", job_id))
 
 
 async def array(broker: Broker, array_id: int, wait_s: float) -> View:
+    """Return an array's view once all its members have ended or `wait_s` is up."""
     deadline = time.monotonic() + wait_s
     while True:
-        found = await broker.records.array(array_id)
-        if not found.is_live or (left_s := deadline - time.monotonic()) <= 0:
+        array = await broker.records.array(array_id)
+        left_s = deadline - time.monotonic()
+        if not array.is_live or left_s <= 0:
             cluster = broker.writer.peek()
-            forecast = broker.forecasts.current(cluster) if found.is_live else None
-            return array_view(cluster, found, forecast)
+            forecast = broker.forecasts.current(cluster) if array.is_live else None
+            return array_view(cluster, array, forecast)
         await broker.wakeups.wait(left_s, ("array", array_id))
 
 
-async def page(broker: Broker, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Raw], int]:
+async def why(broker: Broker, job_id: int) -> Why:
+    """Explain what a job waits for, with a verdict for each host and card."""
+    job = await broker.records.job(job_id)
+    cluster = broker.writer.peek()
+    estimates = outlook(cluster, job, _forecast_if_needed(broker, cluster, [job]))
+    summary = estimates.get("wait_reason") or _not_waiting_summary(job)
+    is_queued = job.state is State.QUEUED
+    hosts = cluster.scheduler.verdicts(job, cluster.now, cards=True) if is_queued else []
+    if job.held or job.id in cluster.waiting.blocked:
+        hold_back(hosts, summary)
+    return Why(job_id=job_id, state=job.state, summary=summary, hosts=hosts, **estimates)
+
+
+async def attempts(broker: Broker, job_id: int) -> list[View]:
+    """Return each attempt of a job, with the size of its log."""
+    job = await broker.records.job(job_id)
+    found = await broker.records.attempts(job)
+    file_sizes = await asyncio.to_thread(lambda: [broker.logs.files.size(a.key) for a in found])
+    return [
+        attempt_view(attempt, file_size or attempt.task.log_size)
+        for attempt, file_size in zip(found, file_sizes, strict=True)
+    ]
+
+
+async def timing_tree(broker: Broker, job_id: int) -> list[View]:
+    """Return where the time went, from a job's submit to the end of its latest attempt."""
+    job = await broker.records.job(job_id)
+    attempt = await broker.records.attempt(job, job.attempt)
+    return build_timing_tree(job, attempt, broker.writer.clock())
+
+
+def _not_waiting_summary(job: Job) -> str:
+    if job.state.is_final:
+        return f"It has ended as {job.state}. {job.detail or ''}".strip()
+    return f"It is running on {job.worker}."
+
+
+def _forecast_if_needed(broker: Broker, cluster: Cluster, jobs: Sequence[Job]) -> Forecast | None:
+    any_waits = any(job.state is State.QUEUED and not job.held for job in jobs)
+    return broker.forecasts.current(cluster) if any_waits else None
+
+
+# Lists of jobs
+
+
+async def page(
+    broker: Broker, job_filter: JobFilter, limit: int, offset: int
+) -> tuple[list[Raw], int]:
+    """Return one page of the matching jobs, newest first, and the number of all matches.
+
+    Memory gives the page and the count where it can, and the database the rest.
+    """
     cluster = await broker.writer.readable()
-    if wanted.warnings_only:
-        wanted = replace(wanted, also_warned=_unreachable(cluster))
-    total = _known_total(cluster, wanted, broker.writer.next_saved_id)
-    jobs = _newest_in_memory(broker, cluster, limit, offset) if wanted == JobFilter() else None
+    if job_filter.warnings_only:
+        job_filter = replace(job_filter, also_warned=_job_ids_on_silent_workers(cluster))
+    next_saved_id = broker.writer.next_saved_id
+    total = _count_in_memory(cluster, job_filter, next_saved_id)
+    jobs = None
+    if job_filter == JobFilter():
+        jobs = _page_in_memory(cluster, next_saved_id, limit, offset)
     if jobs is None or total is None:
-        jobs, total = await run_in_db_thread(broker.history.page, wanted, limit, offset, total)
-    return await _list(broker, jobs), total
+        jobs, total = await run_in_db_thread(broker.history.page, job_filter, limit, offset, total)
+    return await _encode_jobs(broker, jobs), total
 
 
 async def dependants(broker: Broker, job_id: int, limit: int) -> tuple[list[Raw], int]:
-    found = await broker.records.job(job_id)
-    if found.state.is_final:
+    """Return the newest jobs that wait for a job or that its end cancelled, and their number."""
+    job = await broker.records.job(job_id)
+    if job.state.is_final:
         return await page(broker, JobFilter(cause_id=job_id), limit, 0)
-    cluster = await broker.writer.settled()
-    waiting = cluster.waiting.waiting_for(found)
-    newest = [waiting[n] for n in heapq.nlargest(limit, waiting)]
-    return await _list(broker, newest), len(waiting)
-
-
-async def _list(broker: Broker, jobs: Sequence[Job]) -> list[Raw]:
-    views: list[Raw] = []
-    for at in range(0, len(jobs), _VIEWS_PER_TURN):
-        if at:
-            await asyncio.sleep(0)
-        cluster = await broker.writer.readable()
-        some = [cluster.find(job.id) or job for job in jobs[at : at + _VIEWS_PER_TURN]]
-        some = [job for job in some if job.state.is_final or job.id in cluster.jobs]
-        forecast = _forecast_for(broker, cluster, some)
-        views += [_listed(job_view(cluster, job, forecast)) for job in some]
-    return views
+    cluster = await broker.writer.read_committed()
+    waiting = cluster.waiting.waiting_for(job)
+    newest = [waiting[waiting_id] for waiting_id in heapq.nlargest(limit, waiting)]
+    return await _encode_jobs(broker, newest), len(waiting)
 
 
 async def outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[int]) -> View:
+    """Return the ETAs, progress and wait reasons of those jobs and arrays that are in memory."""
     cluster = await broker.writer.readable()
     forecast = broker.forecasts.current(cluster) if cluster.jobs else None
     jobs = filter(None, map(cluster.find, job_ids))
@@ -119,187 +179,195 @@ async def outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[i
     }
 
 
-async def why(broker: Broker, job_id: int) -> Why:
-    found = await broker.records.job(job_id)
-    cluster = broker.writer.peek()
-    seen = outlook(cluster, found, _forecast_for(broker, cluster, [found]))
-    summary = seen.get("wait_reason") or _past_waiting(found)
-    queued = found.state is State.QUEUED
-    hosts = cluster.scheduler.verdicts(found, cluster.now, cards=True) if queued else []
-    if found.held or found.id in cluster.waiting.blocked:
-        hold_back(hosts, summary)
-    return Why(job_id=job_id, state=found.state, summary=summary, hosts=hosts, **seen)
+async def _encode_jobs(broker: Broker, jobs: Sequence[Job]) -> list[Raw]:
+    """Encode jobs for a list, each as memory has it if it is there."""
+    encoded: list[Raw] = []
+    for start in range(0, len(jobs), _VIEWS_PER_SLICE):
+        if start:
+            await asyncio.sleep(0)
+        cluster = await broker.writer.readable()
+        current = [cluster.find(job.id) or job for job in jobs[start : start + _VIEWS_PER_SLICE]]
+        # A job that was read as live and is not in memory is out of date.
+        current = [job for job in current if job.state.is_final or job.id in cluster.jobs]
+        forecast = _forecast_if_needed(broker, cluster, current)
+        for job in current:
+            view = job_view(cluster, job, forecast)
+            view["project"] = view["project"] or ""  # jobd's `job list` cannot show a null project
+            encoded.append(Raw(encode(view)))
+    return encoded
 
 
-async def attempts(broker: Broker, job_id: int) -> list[View]:
-    found = await broker.records.attempts(await broker.records.job(job_id))
-    sizes = await asyncio.to_thread(lambda: [broker.logs.files.size(a.key) for a in found])
-    return [attempt_view(a, size or a.task.log_size) for a, size in zip(found, sizes, strict=True)]
+def _job_ids_on_silent_workers(cluster: Cluster) -> list[int]:
+    job_ids = (
+        attempt.job.id
+        for worker in cluster.workers.values()
+        if worker.state != "online"
+        for attempt in worker.attempts.values()
+        if not attempt.given_up
+    )
+    return list(islice(job_ids, limits.PAGE_SIZE))
 
 
-async def timing_tree(broker: Broker, job_id: int) -> list[View]:
-    found = await broker.records.job(job_id)
-    attempt = await broker.records.attempt(found, found.attempt)
-    return timings.tree(found, attempt, broker.writer.clock())
+def _count_in_memory(cluster: Cluster, job_filter: JobFilter, next_saved_id: int) -> int | None:
+    """Count the matches of a filter by state or live array; return None for any other filter.
 
-
-def _listed(view: View) -> Raw:
-    # jobd's `job list` cannot show a null project.
-    view["project"] = view["project"] or ""
-    return Raw(encode(view))
-
-
-def _unreachable(cluster: Cluster) -> list[int]:
-    silent = (worker for worker in cluster.workers.values() if worker.state != "online")
-    attempts = (a for worker in silent for a in worker.attempts.values() if not a.given_up)
-    return [attempt.job.id for attempt in islice(attempts, limits.PAGE_SIZE)]
-
-
-def _past_waiting(job: Job) -> str:
-    if job.state.is_final:
-        return f"It has ended as {job.state}. {job.detail or ''}".strip()
-    return f"It is running on {job.worker}."
-
-
-def _forecast_for(broker: Broker, cluster: Cluster, jobs: Sequence[Job]) -> Forecast | None:
-    waiting = any(job.state is State.QUEUED and not job.held for job in jobs)
-    return broker.forecasts.current(cluster) if waiting else None
-
-
-def _known_total(cluster: Cluster, wanted: JobFilter, next_saved_id: int) -> int | None:
-    """Counting in the database costs by the number of matches."""
-    counts = cluster.state_counts
-    if wanted != JobFilter(states=wanted.states, array_id=wanted.array_id):
+    Counting in the database costs time for each match, while memory keeps these counts ready.
+    """
+    if job_filter != JobFilter(states=job_filter.states, array_id=job_filter.array_id):
         return None
-    if wanted.array_id is not None:
-        found = cluster.arrays.get(wanted.array_id)
-        if found is None or not found.is_live or found.id >= next_saved_id:
+    states = set(job_filter.states or State)
+    if job_filter.array_id is not None:
+        array = cluster.arrays.get(job_filter.array_id)
+        if array is None or not array.is_live or array.id >= next_saved_id:
             return None
-        counts = found.states
-    states = set(wanted.states or State)
-    unsaved = cluster.next_job_id - next_saved_id if wanted.array_id is None else 0
-    return sum(counts[state] for state in states) - (unsaved if State.QUEUED in states else 0)
+        return sum(array.states[state] for state in states)
+    total = sum(cluster.state_counts[state] for state in states)
+    if State.QUEUED in states:
+        total -= cluster.next_job_id - next_saved_id  # the jobs that are not yet committed
+    return total
 
 
-def _newest_in_memory(
-    broker: Broker, cluster: Cluster, limit: int, offset: int
+def _page_in_memory(
+    cluster: Cluster, next_saved_id: int, limit: int, offset: int
 ) -> list[Job] | None:
-    """None unless all up to the page's end are there, for a gap may be a pruned job."""
-    newest = broker.writer.next_saved_id - 1
+    """Return a page of all jobs, or None unless memory has every id up to the page's end.
+
+    A missing id may be a pruned job, which would shift the page.
+    """
+    newest_id = next_saved_id - 1
     jobs = []
-    for job_id in range(newest, max(0, newest - offset - limit), -1):
-        if (found := cluster.find(job_id)) is None:
+    for job_id in range(newest_id, max(0, newest_id - offset - limit), -1):
+        job = cluster.find(job_id)
+        if job is None:
             return None
-        jobs.append(found)
+        jobs.append(job)
     return jobs[offset:]
 
 
-_CHUNK_BYTES = 256 * KIB
-_QUIET_S = 4
-_UNFINISHED_LINE_S = 0.3
-_LINE_END = re.compile(r"\r\n|\r|\n")
+# Following a job to its end
 
 
-async def events(broker: Broker, job_id: int, allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
-    """Each event ends at a line's end where it can, since readers print its lines as lines."""
-    cursor, rest = LogCursor(job_id, None, 0), ""
+async def events(
+    broker: Broker, job_id: int, is_authorized: Callable[[], bool]
+) -> AsyncIterator[bytes]:
+    """Yield a job's log and then its end as server-sent events, which carry text and not bytes.
+
+    Each event ends at a line's end where it can, since readers print its lines as lines. A partial
+    line is held back until the log pauses or ends, or the line grows longer than a chunk.
+    """
+    cursor = LogCursor(job_id, None, 0)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    partial_line = ""
     while not cursor.done:
-        if not allowed():
+        if not is_authorized():
             return
-        wait_s = _UNFINISHED_LINE_S if rest else _QUIET_S
-        chunk = await broker.logs.chunk(job_id, cursor.attempt, cursor.offset, _CHUNK_BYTES, wait_s)
+        wait_s = _PARTIAL_LINE_WAIT_S if partial_line else _PING_INTERVAL_S
+        chunk = await broker.logs.chunk(
+            job_id, cursor.attempt, cursor.offset, _LOG_CHUNK_BYTES, wait_s
+        )
         data = cursor.advance(chunk)
-        text = rest + decoder.decode(data, final=cursor.done)
-        whole = text.rfind("\n") + 1 if data and not cursor.done else len(text)
-        cut = len(text) if len(text) - whole > _CHUNK_BYTES else whole
-        text, rest = text[:cut], text[cut:]
-        yield _event("log", text) if text else b": ping\n\n"
+        text = partial_line + decoder.decode(data, final=cursor.done)
+        partial_line = ""
+        if data and not cursor.done:
+            lines, newline, rest = text.rpartition("\n")
+            if len(rest) <= _LOG_CHUNK_BYTES:
+                text = lines + newline
+                partial_line = rest
+        yield _server_sent_event("log", text) if text else b": ping\n\n"
     job = await broker.records.job(job_id)
     end = {"state": job.state, "exit_code": wait_code(job.state, job.exit_code)}
-    yield _event("terminal", json.dumps(end))
+    yield _server_sent_event("terminal", json.dumps(end))
 
 
-def _event(name: str, text: str) -> bytes:
+def _server_sent_event(name: str, text: str) -> bytes:
     lines = "".join(f"data: {line}\n" for line in _LINE_END.split(text))
     return f"event: {name}\n{lines}\n".encode()
 
 
-_LABEL_CHARS = 300
-_BARS_PER_TURN = 500
-# A job's own progress can promise an end that no calendar has.
-_LAST_DATE = datetime(3000, 1, 1, tzinfo=UTC).timestamp()
+# The timeline
 
 
 @dataclass(frozen=True)
 class Period:
+    """Which attempts a timeline shows. None means no restriction."""
+
     since: float | None
     until: float | None
     project: str | None
     array_id: int | None
 
     def includes(self, job: Job) -> bool:
+        """Return whether a job is of the wanted project and array, whatever its time."""
         project = (job.spec.request.project or "").casefold()
-        of_project = self.project is None or self.project.casefold() == project
-        return of_project and self.array_id in (None, job.array_id)
+        is_of_project = self.project is None or self.project.casefold() == project
+        return is_of_project and self.array_id in (None, job.array_id)
 
 
-async def timeline(broker: Broker, period: Period, limit: int) -> View:
-    wanted = period.since, period.until, period.project, period.array_id
-    stored = await asyncio.to_thread(broker.history.attempts_between, *wanted, limit)
+async def timeline(broker: Broker, scope: Period, limit: int) -> View:
+    """Return a bar for each attempt of a period and, if it has no end, each forecast start."""
+    stored = await asyncio.to_thread(
+        broker.history.attempts_between,
+        scope.since,
+        scope.until,
+        scope.project,
+        scope.array_id,
+        limit,
+    )
     cluster = await broker.writer.readable()
-    forecast = broker.forecasts.current(cluster) if period.until is None and cluster.jobs else None
+    forecast = broker.forecasts.current(cluster) if scope.until is None and cluster.jobs else None
     bars: list[View] = []
-    for at in range(0, len(stored), _BARS_PER_TURN):
-        some = stored[at : at + _BARS_PER_TURN]
-        bars += [_past(cluster.attempts.get(a.key, a), forecast) for a in some]
+    for start in range(0, len(stored), _BARS_PER_SLICE):
+        for attempt in stored[start : start + _BARS_PER_SLICE]:
+            bars.append(_attempt_bar(cluster.attempts.get(attempt.key, attempt), forecast))
         await asyncio.sleep(0)
         cluster = await broker.writer.readable()
-    plans = [p for p in forecast.planned if p.job.state is State.QUEUED] if forecast else []
-    plans = [plan for plan in plans if plan.start < _LAST_DATE and period.includes(plan.job)]
-    bars += [_future(plan, cluster.now) for plan in plans]
+    if forecast:
+        for plan in forecast.planned:
+            is_still_queued = plan.job.state is State.QUEUED
+            if is_still_queued and plan.start < _LATEST_TIME and scope.includes(plan.job):
+                bars.append(_forecast_bar(plan, cluster.now))
     return {"now": moment(cluster.now), "bars": bars[:limit], "truncated": len(bars) >= limit}
 
 
-def _past(attempt: Attempt, forecast: Forecast | None) -> View:
-    job, end = attempt.job, attempt.finished_at
-    if forecast and job.live is attempt:
-        end = forecast.finish_at(job)
-    return _bar(job) | {
+def _attempt_bar(attempt: Attempt, forecast: Forecast | None) -> View:
+    job = attempt.job
+    end = forecast.finish_at(job) if forecast and job.live is attempt else attempt.finished_at
+    return _bar_job_fields(job) | {
         "attempt": attempt.number,
         "state": attempt.state,
         "worker": attempt.task.host,
         "gpu_indices": attempt.task.claim.gpu_indices,
         "start": moment(attempt.started_at or attempt.assigned_at),
-        "end": _foreseeable(end),
+        "end": _format_bar_end(end),
         "forecast": False,
     }
 
 
-def _future(plan: Planned, now: float) -> View:
-    delay = max(0, now - plan.start)
-    return _bar(plan.job) | {
+def _forecast_bar(plan: Planned, now: float) -> View:
+    # The forecast may be a little old, and a queued job cannot start in the past.
+    delay_s = max(0, now - plan.start)
+    return _bar_job_fields(plan.job) | {
         "attempt": plan.job.attempt,
         "state": State.QUEUED,
         "worker": plan.host,
         "gpu_indices": plan.gpu_indices,
-        "start": moment(plan.start + delay),
-        "end": _foreseeable(plan.end and plan.end + delay),
+        "start": moment(plan.start + delay_s),
+        "end": _format_bar_end(plan.end + delay_s if plan.end else None),
         "forecast": True,
     }
 
 
-def _foreseeable(end: float | None) -> str | None:
-    return moment(end) if end and end < _LAST_DATE else None
+def _format_bar_end(end: float | None) -> str | None:
+    return moment(end) if end and end < _LATEST_TIME else None
 
 
-def _bar(job: Job) -> View:
+def _bar_job_fields(job: Job) -> View:
     request = job.spec.request
     member = Member(job.spec, job.array_index)
     label = member.text(request.name) if request.name else shlex.join(member.command())
     return {
         "job_id": job.id,
-        "label": label[:_LABEL_CHARS],
+        "label": label[:_MAX_LABEL_CHARS],
         "kind": kind_of(job.spec),
         "owner": job.spec.owner,
     }

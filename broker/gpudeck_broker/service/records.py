@@ -2,81 +2,101 @@
 
 from collections import OrderedDict
 
-from gpudeck.errors import Refused
 from gpudeck.models.request import JobRequest
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.dependencies import Parents, parents_of
+from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.model import Array, Attempt, Job
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
-_LAST_ATTEMPTS_KEPT = 1000
-
-
-def no_such_job(job_id: int) -> Refused:
-    return Refused(f"There is no job {job_id}; `gpudeck list` shows those that there are.", 404)
+_MAX_CACHED_ATTEMPTS = 1000
 
 
 class Records:
-    """What it returns is as committed, until the caller next awaits."""
+    """Looks up records by id. A result is as committed until the caller next awaits."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._history = writer, writer.database.history
+        self._writer = writer
+        self._history = writer.database.history
         self._last_attempts: OrderedDict[int, Attempt] = OrderedDict()
+        """By job id, attempts that ended lately. Their logs are the likeliest to be read."""
 
     async def job(self, job_id: int) -> Job:
+        """Return a job, or raise `NotFound` if it never existed or has been pruned."""
         cluster = await self._writer.readable()
         if not 0 < job_id < self._writer.next_saved_id:
             raise no_such_job(job_id)
-        if job := cluster.find(job_id) or await run_in_db_thread(self._history.job, job_id):
-            return job
-        raise Refused(f"Job {job_id} ended so long ago that it is no longer kept.", 404)
+        job = cluster.find(job_id) or await run_in_db_thread(self._history.job, job_id)
+        if job is None:
+            raise NotFound(f"Job {job_id} ended so long ago that it is no longer kept.")
+        return job
 
     async def array(self, array_id: int) -> Array:
-        if array := await self._find_array(array_id):
-            return array
-        raise Refused(f"There is no array A{array_id}; `gpudeck list` shows the arrays.", 404)
+        """Return an array, or raise `NotFound`."""
+        array = await self._find_array(array_id)
+        if array is None:
+            raise NotFound(f"There is no array A{array_id}; `gpudeck list` shows the arrays.")
+        return array
 
     async def attempts(self, job: Job) -> list[Attempt]:
+        """Return a job's attempts. Open ones come from memory, which has their latest readings."""
         stored = await run_in_db_thread(self._history.attempts, job.id)
-        live = (await self._writer.readable()).attempts
-        return [live.get(attempt.key, attempt) for attempt in stored]
+        cluster = await self._writer.readable()
+        return [cluster.attempts.get(attempt.key, attempt) for attempt in stored]
 
     async def attempt(self, job: Job, number: int) -> Attempt | None:
-        # A job that ends in the queue never makes the attempt that its followers wait for.
-        if number > job.attempt + (job.state.is_final and job.worker is None):
-            raise Refused(f"Job {job.id} has no attempt {number}; its last is {job.attempt}.", 404)
-        for known in (job.live, self._last_attempts.get(job.id)):
-            if known and known.number == number:
-                return known
+        """Return one attempt of a job, or None if that attempt has not been made."""
+        last_number = job.attempt
+        if job.state.is_final and job.worker is None:
+            # A job that ends in the queue never makes the attempt that its followers wait for.
+            last_number += 1
+        if number > last_number:
+            raise NotFound(f"Job {job.id} has no attempt {number}; its last is {job.attempt}.")
+        for in_memory in (job.live, self._last_attempts.get(job.id)):
+            if in_memory and in_memory.number == number:
+                return in_memory
         if number == job.attempt and not job.state.is_final:
             return None
-        return next((a for a in await self.attempts(job) if a.number == number), None)
+        attempts = await self.attempts(job)
+        return next((attempt for attempt in attempts if attempt.number == number), None)
 
     async def parents(self, request: JobRequest) -> Parents:
+        """Look up the jobs and arrays that a request depends on. An unknown one maps to None."""
         if not request.depends_on:
             return Parents()
         job_ids, array_ids = parents_of(request)
-        cluster = await self._writer.settled()
+        cluster = await self._writer.read_committed()
         parents = Parents({job_id: cluster.find(job_id) for job_id in job_ids})
-        if old := [n for n, job in parents.jobs.items() if not job and n < cluster.next_job_id]:
-            parents.jobs.update(await run_in_db_thread(self._history.final_states, old))
+        not_in_memory = [
+            job_id
+            for job_id, job in parents.jobs.items()
+            if job is None and job_id < cluster.next_job_id
+        ]
+        if not_in_memory:
+            parents.jobs.update(await run_in_db_thread(self._history.final_states, not_in_memory))
         for array_id in array_ids:
             parents.arrays[array_id] = await self._find_array(array_id)
         return parents
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Cache the attempts that have just ended."""
         for attempt in changes.attempts.values():
             if attempt.finished_at is not None and not attempt.taken_back:
                 self._last_attempts[attempt.job.id] = attempt
-        while len(self._last_attempts) > _LAST_ATTEMPTS_KEPT:
+        while len(self._last_attempts) > _MAX_CACHED_ATTEMPTS:
             self._last_attempts.popitem(last=False)
 
     def reset(self) -> None:
+        """Empty the cache, after a reload or after maintenance has changed stored attempts."""
         self._last_attempts.clear()
 
     async def _find_array(self, array_id: int) -> Array | None:
         cluster = await self._writer.readable()
         if not 0 < array_id < self._writer.next_saved_id:
             return None
-        found = cluster.arrays.get(array_id)
-        return found or await run_in_db_thread(self._history.array, array_id)
+        return cluster.arrays.get(array_id) or await run_in_db_thread(self._history.array, array_id)
+
+
+def no_such_job(job_id: int) -> NotFound:
+    """Return the error for a job id that has never been given out."""
+    return NotFound(f"There is no job {job_id}; `gpudeck list` shows those that there are.")

@@ -1,10 +1,13 @@
-"""Edit and rerun: an earlier request with some fields changed, through the same preflight."""
+"""Edits and reruns jobs: an earlier request with some fields changed, through the same preflight.
+
+An edit gives live jobs a new spec, and a rerun queues new jobs. Both start from what the user gave
+at the time, so that today's profiles and projects apply beneath it.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from gpudeck.errors import Refused
 from gpudeck.models.access import Caller
 from gpudeck.models.agent import Probe
 from gpudeck.models.base import Problem
@@ -15,6 +18,7 @@ from gpudeck_broker.core import actions, checkpoints, submission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.service import submissions
@@ -22,170 +26,227 @@ from gpudeck_broker.service.auth import check_owner
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IdempotencyKey
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.submissions import inline_text
 from gpudeck_broker.service.timings import Stopwatch
 from gpudeck_broker.service.views import View
 
-Fields = dict[str, Any]
+RequestFields = dict[str, Any]
+"""Some fields of a `JobRequest`, by name and not yet validated."""
 
-_ARRAY_SHAPE = {"count", "sweep", "sweep_mode"}
-_MERGED = ("env", "requires")
+_ARRAY_FIELDS = {"count", "sweep", "sweep_mode"}
+# A change to one of these is merged into the old value key by key, and null removes a key.
+_MERGED_FIELDS = ("env", "requires")
 
 
 async def edit_job(
-    broker: Broker, caller: Caller, job_id: int, changes: Fields, watch: Stopwatch
+    broker: Broker, caller: Caller, job_id: int, changes: RequestFields, stopwatch: Stopwatch
 ) -> View | Preflight:
+    """Change fields of one job's request, or for a dry run say what would happen."""
     job = await broker.records.job(job_id)
     check_owner(caller, job)
-    if obstacle := actions.obstacle("edit", job, changes):
-        raise Refused(obstacle, 409)
-    request, draft = await edit_draft(broker, [job], changes, watch)
+    reason = actions.obstacle("edit", job, changes)
+    if reason:
+        raise Conflict(reason)
+    request, draft = await prepare_edit(broker, [job], changes, stopwatch)
     if request.dry_run and job.live:
         actions.check_edit(broker.writer.peek(), draft, [job])
         return actions.dry_run_answer(draft)
     if request.dry_run:
-        return await submissions.dry_run(broker, draft, watch)
-    if not await edit(broker, [job], draft, changes):
-        raise Refused(f"Job {job_id} started or changed meanwhile; look at it again.", 409)
+        return await submissions.preview(broker, draft, stopwatch)
+    if not await commit_edit(broker, [job], draft, changes):
+        raise Conflict(f"Job {job_id} started or changed meanwhile; look at it again.")
     view = show_job(broker, await broker.records.job(job_id))
-    return view | {"warning": view["warning"] or " ".join(draft.messages("warning")) or None}
+    if not view["warning"]:
+        view["warning"] = " ".join(draft.messages("warning")) or None
+    return view
 
 
 async def rerun_job(
     broker: Broker,
     caller: Caller,
     job_id: int,
-    changes: Fields,
+    changes: RequestFields,
     idempotency_key: IdempotencyKey | None,
-    watch: Stopwatch,
+    stopwatch: Stopwatch,
 ) -> View | Preflight:
-    if not changes.get("dry_run") and (
-        earlier := await submissions.repeated(broker, idempotency_key)
-    ):
-        return await submissions.show(broker, earlier)
+    """Queue a new job like an earlier one, or for a dry run say what would happen."""
+    if not changes.get("dry_run"):
+        earlier = await submissions.replay_response(broker, idempotency_key)
+        if earlier:
+            return earlier
     job = await broker.records.job(job_id)
     check_owner(caller, job)
-    request, draft = await rerun_draft(broker, [job], changes, watch, as_array=False)
-    return await submissions.conclude(broker, draft, request.dry_run, idempotency_key, watch)
+    request, draft = await prepare_rerun(broker, [job], changes, stopwatch, as_array=False)
+    if request.dry_run:
+        return await submissions.preview(broker, draft, stopwatch)
+    return await submissions.enqueue_and_respond(broker, draft, idempotency_key, stopwatch)
 
 
-async def edit_draft(
-    broker: Broker, jobs: Sequence[Job], changes: Fields, watch: Stopwatch
+async def prepare_edit(
+    broker: Broker, jobs: Sequence[Job], changes: RequestFields, stopwatch: Stopwatch
 ) -> tuple[JobRequest, Draft]:
-    """The jobs share a spec, and either all of them run or none does."""
+    """Return the edited request and its draft. The jobs share a spec, and all or none run."""
     if jobs[0].live:
-        return _running_edit_draft(broker, jobs, changes)
-    if fixed := sorted(_ARRAY_SHAPE & changes.keys()):
-        text = f"{fixed[0]} cannot be edited; cancel the job and submit or rerun it."
-        raise refusal([Problem(field=fixed[0], message=text)])
+        return _prepare_running_edit(broker, jobs, changes)
+    array_fields = _ARRAY_FIELDS & changes.keys()
+    if array_fields:
+        name = min(array_fields)
+        message = f"{name} cannot be edited; cancel the job and submit or rerun it."
+        raise refusal([Problem(field=name, message=message)])
     spec = jobs[0].spec
-    request = await _revised(broker, spec, changes, without={"hold"})
-    draft = await submissions.prepare(broker, request, spec.owner, watch)
-    draft.indices, draft.is_array = [job.array_index for job in jobs], len(jobs) > 1
-    draft.edit_of, draft.spec.timings = jobs[0], spec.timings
+    request = await _revised_request(broker, spec, changes, omit={"hold"})
+    draft = await submissions.prepare_draft(broker, request, spec.owner, stopwatch)
+    draft.indices = [job.array_index for job in jobs]
+    draft.is_array = len(jobs) > 1
+    draft.edit_of = jobs[0]
     draft.revises = spec
+    draft.spec.timings = spec.timings
     checkpoints.check_edit(broker.writer.peek(), draft, jobs)
     return request, draft
 
 
-def _running_edit_draft(
-    broker: Broker, jobs: Sequence[Job], changes: Fields
-) -> tuple[JobRequest, Draft]:
-    old = jobs[0].spec.request
-    context = {"cmd": ["true"], "project": old.project, "profile": old.profile}
-    request = validated(JobRequest, context | changes)
-    return request, actions.draft_edit(broker.config.settings.presets, jobs, request, changes)
-
-
-async def edit(broker: Broker, jobs: Sequence[Job], draft: Draft, changes: Fields) -> list[int]:
-    """Returns the ids of those that were still as the draft found them."""
-    fields = sorted(changes.keys() - {"dry_run"})
+async def commit_edit(
+    broker: Broker, jobs: Sequence[Job], draft: Draft, changes: RequestFields
+) -> list[int]:
+    """Apply a prepared edit to the jobs that are still as it found them, and return their ids."""
+    field_names = sorted(changes.keys() - {"dry_run"})
 
     def change(cluster: Cluster) -> list[int]:
-        same = [j for j in jobs if cluster.jobs.get(j.id) is j and j.spec is draft.revises]
-        same = [job for job in same if bool(job.live) == draft.edits_running]
-        if same and draft.edits_running:
-            actions.check_edit(cluster, draft, same)
+        unchanged = [
+            job
+            for job in jobs
+            if cluster.jobs.get(job.id) is job
+            and job.spec is draft.revises
+            and bool(job.live) == draft.edits_running
+        ]
+        if not unchanged:
+            return []
+        if draft.edits_running:
+            actions.check_edit(cluster, draft, unchanged)
             if not draft.ok:
                 raise refusal(draft.problems)
-            submission.edit_running(cluster, same, draft, fields)
-        elif same:
-            submissions.check(broker, cluster, draft)
-            submission.edit(cluster, same, draft, fields)
-        return [job.id for job in same]
+            submission.edit_running(cluster, unchanged, draft, field_names)
+        else:
+            submissions.check_draft(broker, cluster, draft)
+            submission.edit(cluster, unchanged, draft, field_names)
+        return [job.id for job in unchanged]
 
     return await broker.writer.write(change)
 
 
-async def rerun_draft(
-    broker: Broker, jobs: Sequence[Job], changes: Fields, watch: Stopwatch, *, as_array: bool
+async def prepare_rerun(
+    broker: Broker,
+    jobs: Sequence[Job],
+    changes: RequestFields,
+    stopwatch: Stopwatch,
+    *,
+    as_array: bool,
 ) -> tuple[JobRequest, Draft]:
-    """The jobs share a spec. Members keep their indices, and so their sweep values."""
-    spec, reshaped = jobs[0].spec, bool(_ARRAY_SHAPE & changes.keys())
+    """Return the request and the draft that rerun jobs of one spec.
+
+    Members of an array keep their indices, and so their sweep values, unless the changes give the
+    array a new count or sweep.
+    """
+    spec = jobs[0].spec
     if spec.adopt_pid:
-        raise Refused(f"Job {jobs[0].id} was adopted, so its environment is unknown.", 409)
+        raise Conflict(f"Job {jobs[0].id} was adopted, so its environment is unknown.")
+    is_new_array = bool(_ARRAY_FIELDS & changes.keys())
     changes = dict(changes)
+    # `resume` is no field of a request, so the model of a bulk action validates it.
     resume = validated(Selection, {"resume": changes.pop("resume", None) or False}).resume
-    if resume and reshaped:
-        text = "A resumed job keeps its place in its array; leave out count and sweep."
-        raise refusal([Problem(field="resume", message=text)])
-    without = {"hold", "not_before", *(_ARRAY_SHAPE if reshaped else ())}
-    request = await _revised(broker, spec, changes, without)
-    draft = await submissions.prepare(broker, request, spec.owner, watch)
-    if not reshaped:
-        draft.indices, draft.is_array = [job.array_index for job in jobs], as_array
-    draft.rerun_of, draft.revises = jobs[0].id, spec
+    if resume and is_new_array:
+        message = "A resumed job keeps its place in its array; leave out count and sweep."
+        raise refusal([Problem(field="resume", message=message)])
+    omit = {"hold", "not_before"}
+    if is_new_array:
+        omit |= _ARRAY_FIELDS
+    request = await _revised_request(broker, spec, changes, omit)
+    draft = await submissions.prepare_draft(broker, request, spec.owner, stopwatch)
+    if not is_new_array:
+        draft.indices = [job.array_index for job in jobs]
+        draft.is_array = as_array
+    draft.rerun_of = jobs[0].id
+    draft.revises = spec
     if resume:
-        await _plan_resume(broker, draft, jobs)
+        await _prepare_resume(broker, draft, jobs)
     return request, draft
 
 
-async def _plan_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> None:
-    """For one job, ask its host whether the files are still there. For many, the agent tells."""
-    found = None
-    if len(jobs) == 1 and jobs[0].state.is_final and (host := checkpoints.host_of_files(jobs[0])):
-        question = Probe(id="", job_key=job_key(jobs[0])), [host]
-        found = (await broker.probes.ask([question])).get(host)
-    checkpoints.plan_resume(draft, jobs, found)
+def _prepare_running_edit(
+    broker: Broker, jobs: Sequence[Job], changes: RequestFields
+) -> tuple[JobRequest, Draft]:
+    """Validate only the changed fields, since the rest of a running job's request is settled."""
+    request = validated(JobRequest, _minimal_fields(jobs[0].spec.request) | changes)
+    return request, actions.draft_edit(broker.config.settings.presets, jobs, request, changes)
 
 
-async def _revised(broker: Broker, spec: Spec, changes: Fields, without: set[str]) -> JobRequest:
-    """What the user gave then, so that today's profiles and projects lie under it."""
-    fields = _as_given(spec, broker.config.settings.presets, without)
-    if fields.get("files") and "files" not in changes:
-        fields["files"] = await asyncio.to_thread(inline_text, broker.blobs, fields["files"])
-    _check_env(spec, fields.get("env", {}), changes.get("env", {}))
-    for name in _MERGED:
+async def _prepare_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> None:
+    """Make a rerun continue from the old jobs' files.
+
+    For one job, its host is asked whether the files are still there. For many, each agent finds
+    out when it starts the job.
+    """
+    probe_result = None
+    if len(jobs) == 1 and jobs[0].state.is_final:
+        host = checkpoints.host_of_files(jobs[0])
+        if host:
+            probe = Probe(id="", job_key=job_key(jobs[0]))
+            probe_result = await broker.probes.ask_host(host, probe)
+    checkpoints.plan_resume(draft, jobs, probe_result)
+
+
+async def _revised_request(
+    broker: Broker, spec: Spec, changes: RequestFields, omit: set[str]
+) -> JobRequest:
+    """Build a request from what the user gave for a spec, less `omit` and plus `changes`."""
+    given = _fields_as_given(spec, broker.config.settings.presets, omit)
+    if given.get("files") and "files" not in changes:
+        given["files"] = await asyncio.to_thread(
+            submissions.read_inline_files, broker.blobs, given["files"]
+        )
+    _check_erased_env(spec, given.get("env", {}), changes.get("env", {}))
+    revised = given | changes
+    for name in _MERGED_FIELDS:
         if isinstance(changes.get(name), dict):
-            both = fields.get(name, {}) | _unmasked(changes[name])
-            changes = changes | {name: {k: v for k, v in both.items() if v is not None}}
-    return validated(JobRequest, fields | changes)
+            merged = given.get(name, {}) | _without_masked(changes[name])
+            revised[name] = {key: value for key, value in merged.items() if value is not None}
+    return validated(JobRequest, revised)
 
 
-def _as_given(spec: Spec, presets: Presets, without: set[str]) -> Fields:
-    """Undoes what the preflight has merged into the fields that the user set."""
+def _fields_as_given(spec: Spec, presets: Presets, omit: set[str]) -> RequestFields:
+    """Return the fields that the user set, without what the preflight has merged into them."""
     request = spec.request
-    fields = request.model_dump(include=set(spec.given) - without)
-    if fields.get("vram_gb", 0) is None:
-        fields["vram_gb"] = "auto"
-    if fields.get("cwd", "") is None:  # staged files replaced the folder that implied its project
-        fields["project"] = request.project
-    bare = JobRequest(cmd=["true"], project=request.project, profile=request.profile)
-    for name, laid in presets.resolve(bare).request.model_dump(include=set(_MERGED)).items():
-        if name in fields:
-            fields[name] = {k: v for k, v in fields[name].items() if laid.get(k) != v}
-    return fields
+    given = request.model_dump(include=set(spec.given) - omit)
+    if "vram_gb" in given and given["vram_gb"] is None:
+        given["vram_gb"] = "auto"
+    if "cwd" in given and given["cwd"] is None:
+        # Staged files replaced the folder that implied the project.
+        given["project"] = request.project
+    from_presets = presets.resolve(JobRequest(**_minimal_fields(request))).request
+    for name, preset in from_presets.model_dump(include=set(_MERGED_FIELDS)).items():
+        if name in given:
+            given[name] = {
+                key: value for key, value in given[name].items() if preset.get(key) != value
+            }
+    return given
 
 
-def _unmasked(values: Fields) -> Fields:
-    """A value that was read masked and sent back as it was means "as before"."""
+def _minimal_fields(request: JobRequest) -> RequestFields:
+    """Return the fields of the smallest valid request with the same project and profile."""
+    return {"cmd": ["true"], "project": request.project, "profile": request.profile}
+
+
+def _without_masked(values: RequestFields) -> RequestFields:
+    """Drop the values that were read masked and sent back unchanged, which means "as before"."""
     return {name: value for name, value in values.items() if value != MASK}
 
 
-def _check_env(spec: Spec, old: Fields, new: object) -> None:
-    if spec.env_erased and isinstance(new, dict) and old.keys() - _unmasked(new).keys():
-        text = (
+def _check_erased_env(spec: Spec, old_env: RequestFields, new_env: object) -> None:
+    """Refuse to reuse environment variables whose values retention has erased."""
+    if not spec.env_erased or not isinstance(new_env, dict):
+        return
+    if old_env.keys() - _without_masked(new_env).keys():
+        message = (
             "Its environment was erased some time after it ended; submit it afresh, "
             "or set env to null (--no-env) to run it without."
         )
-        raise refusal([Problem(field="env", message=text)])
+        raise refusal([Problem(field="env", message=message)])

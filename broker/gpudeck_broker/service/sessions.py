@@ -1,126 +1,164 @@
-"""Which run of which agent speaks for each worker, and how long it has been silent."""
+"""Tracks which agent process speaks for each worker, and how long each has been silent.
+
+An agent keeps its `agent_id` across restarts and makes a new `instance` at each start. A session
+belongs to one instance. Sessions are not stored: after a restart of the broker, each agent opens
+a new one with its next heartbeat.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpudeck.errors import Refused
 from gpudeck.models.agent import PROTOCOL, Sender
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.errors import Conflict
+from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.workers import check_name_is_free
 
 # A longer step of the clock means that the broker slept, not that its agents did.
-_LONGEST_STEP_S = 1.0
-_TURNED_AWAY_SHOWN_S = 60
-_MOST_TURNED_AWAY = 100
+_MAX_CLOCK_STEP_S = 1.0
+_REJECTION_SHOWN_S = 60
+_MAX_REJECTIONS = 100
+_AFTER_ALL_SERIALS = 2**63
 
 
 @dataclass(eq=False)
-class Session:
+class AgentSession:
+    """What the broker knows of one run of one agent."""
+
     instance: str
     heard_at: float
-    serial: int = -1
-    """Of the newest report that has arrived."""
-    applied: int = -1
+    """The value of `AgentSessions.awake_s` at the last heartbeat."""
+    received_serial: int = -1
+    """The serial number of the newest report that has arrived."""
+    applied_serial: int = -1
+    """The serial number of the newest report that the cluster reflects."""
     is_listening: Callable[[], bool] | None = None
-    """Set while a next-job request is open."""
-    retired: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+    """Set while a next-job request is open; tells whether its connection is still there."""
+    replaced_instances: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+
+    def is_connected(self) -> bool:
+        """Return whether the agent is waiting for orders now."""
+        return self.is_listening is not None and self.is_listening()
 
 
-class Sessions:
-    """Times here count only the seconds that the broker was awake and able to listen."""
+class _Rejection(NamedTuple):
+    """When and why an agent's heartbeat was last refused."""
+
+    at: float
+    reason: str
+
+
+class AgentSessions:
+    """The current session of each worker.
+
+    Times here count only the seconds in which the broker was awake and able to listen, so that
+    its own outage is not held against the agents.
+    """
 
     def __init__(self) -> None:
         self.awake_s = 0.0
-        self._since = 0.0
-        self._by_host: dict[str, Session] = {}
-        self._turned_away: dict[str, tuple[float, str]] = {}
+        self._listening_since = 0.0
+        self._by_host: dict[str, AgentSession] = {}
+        self._rejections: dict[str, _Rejection] = {}
         self._given_up: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._by_host)
 
-    def pass_time(self, seconds: float) -> None:
-        self.awake_s += min(max(seconds, 0), _LONGEST_STEP_S)
+    def accept_heartbeat(self, cluster: Cluster, sender: Sender, stale_after_s: float) -> None:
+        """Take a heartbeat's sender as the worker's agent, or refuse it and remember why."""
+        try:
+            self._open_or_refresh(cluster, sender, stale_after_s)
+        except (Refused, Conflict) as refusal:
+            if len(self._rejections) < _MAX_REJECTIONS or sender.host in self._rejections:
+                self._rejections[sender.host] = _Rejection(self.awake_s, str(refusal))
+            raise
+
+    def require(self, cluster: Cluster, sender: Sender) -> AgentSession:
+        """Return the sender's session. `NotFound` tells an agent to send a heartbeat first."""
+        check_protocol(sender.protocol)
+        session = self._by_host.get(sender.host)
+        worker = cluster.workers.get(sender.host)
+        is_registered = worker and worker.agent_id == sender.agent_id and worker.state == "online"
+        if not is_registered or session is None or session.instance != sender.instance:
+            raise NotFound(f"The broker wants a heartbeat from {sender.host} first.")
+        return session
+
+    def rejection_warnings(self) -> dict[str, str]:
+        """Return a warning for each host name that was refused in the last minute."""
+        since = self.awake_s - _REJECTION_SHOWN_S
+        self._rejections = {
+            host: rejection for host, rejection in self._rejections.items() if rejection.at >= since
+        }
+        return {
+            host: f"An agent named {host} is being turned away: {rejection.reason}"
+            for host, rejection in self._rejections.items()
+        }
+
+    def add_awake_time(self, seconds: float) -> None:
+        """Advance the clock by which silence is measured."""
+        self.awake_s += min(max(seconds, 0), _MAX_CLOCK_STEP_S)
 
     def silent_s(self, host: str) -> float:
+        """Return for how long the broker has listened without a heartbeat from the host."""
         session = self._by_host.get(host)
-        return self.awake_s - (session.heard_at if session else self._since)
+        return self.awake_s - (session.heard_at if session else self._listening_since)
 
-    def give_up(self, host: str) -> None:
+    def mark_given_up(self, host: str) -> None:
+        """Note that the host's jobs have been given up, until its next heartbeat."""
         self._given_up.add(host)
 
     def is_given_up(self, host: str) -> bool:
         return host in self._given_up
 
-    def greet(self, cluster: Cluster, sender: Sender, patience_s: float) -> None:
-        """Takes a heartbeat's sender as the worker's agent, or refuses it."""
-        try:
-            self._admit(cluster, sender, patience_s)
-        except (Refused, Conflict) as refusal:
-            if len(self._turned_away) < _MOST_TURNED_AWAY or sender.host in self._turned_away:
-                self._turned_away[sender.host] = self.awake_s, str(refusal)
-            raise
-
-    def find(self, cluster: Cluster, sender: Sender) -> Session:
-        check_protocol(sender.protocol)
-        session, worker = self._by_host.get(sender.host), cluster.workers.get(sender.host)
-        known = worker and worker.agent_id == sender.agent_id and worker.state == "online"
-        if not known or session is None or session.instance != sender.instance:
-            raise Refused(f"The broker wants a heartbeat from {sender.host} first.", 404)
-        return session
-
-    def turned_away(self) -> dict[str, str]:
-        """By name, the agents that were refused in the last minute."""
-        since = self.awake_s - _TURNED_AWAY_SHOWN_S
-        self._turned_away = {k: v for k, v in self._turned_away.items() if v[0] >= since}
-        return {
-            host: f"An agent named {host} is being turned away: {why}"
-            for host, (_, why) in self._turned_away.items()
-        }
-
     def forget(self, host: str) -> None:
+        """Drop the session of a deleted worker."""
         self._by_host.pop(host, None)
         self._given_up.discard(host)
 
     def forget_all(self) -> None:
-        """Agents have spoken to another broker since."""
+        """Drop every session, because the agents are talking to another broker."""
         self._by_host.clear()
         self._given_up.clear()
-        self._since = self.awake_s
+        self._listening_since = self.awake_s
 
-    def _admit(self, cluster: Cluster, sender: Sender, patience_s: float) -> None:
+    def _open_or_refresh(self, cluster: Cluster, sender: Sender, stale_after_s: float) -> None:
+        """Refresh the sender's session, or open one in place of an earlier instance's.
+
+        A new instance is usually a restarted agent. It is a second copy of the same agent if the
+        present one is still connected, or if the present one has already replaced it.
+        """
         check_protocol(sender.protocol)
-        if worker := cluster.workers.get(sender.host):
+        worker = cluster.workers.get(sender.host)
+        if worker:
             check_name_is_free(worker, sender.agent_id)
         self._given_up.discard(sender.host)
-        old = self._by_host.get(sender.host)
-        if old and old.instance == sender.instance:
-            old.heard_at = self.awake_s
+        present = self._by_host.get(sender.host)
+        if present and present.instance == sender.instance:
+            present.heard_at = self.awake_s
             return
-        new = Session(sender.instance, self.awake_s)
-        if old:
-            if self.silent_s(sender.host) < patience_s and _outranks(old, sender):
-                raise Refused(
+        session = AgentSession(sender.instance, self.awake_s)
+        if present:
+            is_copy = present.is_connected() or sender.instance in present.replaced_instances
+            if is_copy and self.silent_s(sender.host) < stale_after_s:
+                raise Conflict(
                     f"Another agent already has the name {sender.host!r} and this one's identity; "
-                    "if its state folder was copied, delete the copy and give it a --name.",
-                    409,
+                    "if its state folder was copied, delete the copy and give it a --name."
                 )
-            new.retired.extend([*old.retired, old.instance])
-            old.serial = old.applied = 2**63  # nothing more of its is heard
-        self._by_host[sender.host] = new
+            session.replaced_instances.extend([*present.replaced_instances, present.instance])
+            # Any report of the old instance that is still in progress now counts as out of date.
+            present.received_serial = _AFTER_ALL_SERIALS
+            present.applied_serial = _AFTER_ALL_SERIALS
+        self._by_host[sender.host] = session
 
 
 def check_protocol(protocol: object) -> None:
+    """Refuse an agent that speaks another version of the protocol."""
     if protocol != PROTOCOL:
         raise Refused(
             f"The agent speaks protocol {str(protocol)[:20]} and the broker {PROTOCOL}; "
             "upgrade the older one.",
             426,
         )
-
-
-def _outranks(session: Session, sender: Sender) -> bool:
-    listening = session.is_listening is not None and session.is_listening()
-    return listening or sender.instance in session.retired

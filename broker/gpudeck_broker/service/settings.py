@@ -1,9 +1,9 @@
-"""The broker's tables in config.toml, read again whenever the file changes."""
+"""Reads the broker's tables in config.toml, and again whenever the file changes."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -12,18 +12,21 @@ from gpudeck.connection import DEFAULT_PORT
 from gpudeck.errors import GpudeckError
 from gpudeck.models.base import StrictModel
 from gpudeck.models.fields import Gib, Seconds, TimeLimit
+from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.presets import Presets, Profile, Project
 from gpudeck_broker.core.scheduler import Policy
 
 log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=BaseModel)
-Occasion = Literal["job_ended", "array_ended", "worker_lost"]
+NotifyEvent = Literal["job_ended", "array_ended", "worker_lost"]
 
-_DAY = 86400
+_DAY_S = 86400
 
 
 class BrokerSettings(StrictModel):
+    """The `[broker]` table: where the broker listens and stores, its limits, and retention."""
+
     host: str = "127.0.0.1"
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     db: str | None = None
@@ -33,16 +36,16 @@ class BrokerSettings(StrictModel):
 
     stale_after_s: TimeLimit = 15
     offline_after_s: TimeLimit = 60
-    give_up_after_s: TimeLimit = _DAY
+    give_up_after_s: TimeLimit = _DAY_S
     idle_card_after_s: Seconds = 300
 
     max_queued_jobs: int = Field(500_000, ge=1)
     max_streams: int = Field(500, ge=1)
     log_cap_gb: Gib = Field(8, gt=0)
 
-    keep_env_s: Seconds = 7 * _DAY
-    keep_files_s: Seconds = 7 * _DAY
-    keep_logs_s: Seconds = 90 * _DAY
+    keep_env_s: Seconds = 7 * _DAY_S
+    keep_files_s: Seconds = 7 * _DAY_S
+    keep_logs_s: Seconds = 90 * _DAY_S
     keep_jobs_s: Seconds | None = None
 
 
@@ -50,7 +53,7 @@ class Target(StrictModel):
     """One `[notify.NAME]` table. An empty list of owners or projects means all."""
 
     url: str = Field(min_length=1)
-    events: list[Occasion] = ["job_ended", "array_ended", "worker_lost"]
+    events: list[NotifyEvent] = ["job_ended", "array_ended", "worker_lost"]
     only_failures: bool = False
     owners: list[str] = []
     projects: list[str] = []
@@ -58,6 +61,8 @@ class Target(StrictModel):
 
 @dataclass(frozen=True)
 class Settings:
+    """All that the broker reads from one version of config.toml."""
+
     broker: BrokerSettings
     policy: Policy
     presets: Presets
@@ -65,26 +70,42 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read and validate the file. An error names the line and the key."""
         file = ConfigFile.read(path)
-        presets = Presets(_named(file, Project, "projects"), _named(file, Profile, "profiles"))
+        projects = _named_tables(file, Project, "projects")
+        profiles = _named_tables(file, Profile, "profiles")
         return cls(
-            file.table(BrokerSettings, "broker"),
-            file.table(Policy, "scheduling"),
-            presets,
-            _named(file, Target, "notify"),
+            broker=file.table(BrokerSettings, "broker"),
+            policy=file.table(Policy, "scheduling"),
+            presets=Presets(projects, profiles),
+            notify=_named_tables(file, Target, "notify"),
         )
 
     def project_caps(self) -> dict[str, int]:
-        projects = self.presets.projects.items()
-        return {name: p.max_gpus for name, p in projects if p.max_gpus is not None}
+        """Return the GPU limit of each project that has one."""
+        return {
+            name: project.max_gpus
+            for name, project in self.presets.projects.items()
+            if project.max_gpus is not None
+        }
+
+
+class _FileVersion(NamedTuple):
+    """What tells one saved version of a file from the next."""
+
+    modified_ns: int
+    size: int
+
+
+_POSSIBLY_BEING_SAVED = _FileVersion(0, 0)
 
 
 class Config:
-    """The settings in force. A bad file leaves them as they were, and `fault` says why."""
+    """Holds the settings in force. A bad file leaves them as they were, and `fault` says why."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._seen = self._stamp()
+        self._last_version = self._file_version()
         self.settings = Settings.read(path)
         self.fault: str | None = None
 
@@ -92,33 +113,41 @@ class Config:
     def broker(self) -> BrokerSettings:
         return self.settings.broker
 
+    def apply_policy(self, cluster: Cluster) -> None:
+        """Give a cluster the scheduling policy and the project limits in force."""
+        cluster.policy = self.settings.policy
+        cluster.scheduler.configure(self.settings.policy, self.settings.project_caps())
+
     def reload(self) -> bool:
-        """Whether new settings are in force."""
-        stamp = self._stamp()
-        # An editor that saves by renaming or truncating leaves no file for a moment.
-        vanished = stamp is None or stamp[1] == 0
-        if stamp == self._seen:
+        """Read the file again if it has changed, and return whether new settings are in force."""
+        version = self._file_version()
+        if version == self._last_version:
             return False
-        if vanished and self._seen != (0, 0):
-            self._seen = (0, 0)
+        # An editor that saves by renaming or truncating leaves no file for a moment, so a missing
+        # or empty file counts only when it is seen twice in a row.
+        is_missing = version is None or version.size == 0
+        if is_missing and self._last_version != _POSSIBLY_BEING_SAVED:
+            self._last_version = _POSSIBLY_BEING_SAVED
             return False
-        self._seen = stamp
+        self._last_version = version
         try:
-            self.settings, self.fault = Settings.read(self._path), None
+            self.settings = Settings.read(self._path)
         except GpudeckError as error:
             self.fault = f"{error} The earlier settings stay in force."
             log.warning("%s", self.fault)
             return False
+        self.fault = None
         log.info("Read %s again.", self._path)
         return True
 
-    def _stamp(self) -> tuple[int, int] | None:
+    def _file_version(self) -> _FileVersion | None:
         try:
-            found = self._path.stat()
+            stat = self._path.stat()
         except OSError:
             return None
-        return found.st_mtime_ns, found.st_size
+        return _FileVersion(stat.st_mtime_ns, stat.st_size)
 
 
-def _named(file: ConfigFile, model: type[M], table: str) -> dict[str, M]:
+def _named_tables(file: ConfigFile, model: type[M], table: str) -> dict[str, M]:
+    """Return by name the tables that are headed `[TABLE.NAME]`."""
     return {name: file.table(model, table, name) for name in file.values.get(table, {})}

@@ -1,4 +1,8 @@
-"""The live stream. A viewer is owed ids, not messages, so a slow one just skips states."""
+"""The live stream of the queue and the workers: a snapshot, and then numbered updates.
+
+For each subscriber the broker remembers which jobs and hosts have changed, not the messages about
+them. An update shows them as they are when it is sent, so a slow subscriber just skips states.
+"""
 
 import asyncio
 import time
@@ -17,167 +21,211 @@ from gpudeck_broker.service.views import (
     View,
     WorkerViews,
     array_view,
+    changed_hosts,
     encode,
-    hosts_in,
     moment,
     row_view,
 )
 from gpudeck_broker.service.wakeups import Wakeups
-from gpudeck_broker.service.writer import PAUSE_IN_A_RUSH_S, Writer
+from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
-ROWS_PER_UPDATE = 1000
-# The larger the fleet, the longer changes are gathered, and readings alone longer still.
-_LEAST_PAUSE_S, _PAUSE_A_HOST_S, _LONGEST_PAUSE_S = 0.05, 0.001, 0.5
-_GATHER_A_HOST_S, _LONGEST_GATHER_S = 0.02, 1.0
-_READINGS = "readings"
-# Further behind than this and the whole queue, a viewer is better served by a new snapshot.
-_MOST_OWED = 300_000
-_MOST_ENDED_ROWS = 20_000
+_ROWS_PER_UPDATE = 1000
+# The larger the fleet, the longer the time between updates.
+_MIN_INTERVAL_S = 0.05
+_INTERVAL_PER_HOST_S = 0.001
+_MAX_INTERVAL_S = 0.5
+# An update that would hold nothing but readings waits longer still.
+_READINGS_DELAY_PER_HOST_S = 0.02
+_MAX_READINGS_DELAY_S = 1.0
+_READINGS_KEY = "readings"
+# Further behind than this and the whole queue, a subscriber is better served by a new snapshot.
+_MAX_UNSENT_JOBS = 300_000
+_MAX_CACHED_ENDED_ROWS = 20_000
 
 
 @dataclass(eq=False)
-class _Viewer:
+class _Subscriber:
+    """One open stream, and what has yet to be sent on it."""
+
     hosts: set[str]
     jobs: dict[int, Job]
     backlog: deque[Job]
-    """The queue at the snapshot, and large changes since: sent when nothing else is owed."""
-    left_to_load: int
+    """The queue at the snapshot, and large changes since: sent when `jobs` leaves room."""
+    snapshot_rows_left: int
     arrays: dict[int, Array] = field(default_factory=dict)
-    """Those of the jobs that it is owed, as the cluster may let them go first."""
+    """The arrays of the unsent jobs, which the cluster may forget before they are sent."""
     dropped: bool = False
-    has_news: bool = False
-    """More than readings has changed since its last update."""
+    has_committed_changes: bool = False
+    """More than readings has changed since the last update."""
 
     @property
-    def is_owed(self) -> bool:
+    def has_unsent(self) -> bool:
         return bool(self.hosts or self.jobs or self.backlog)
 
-    def take_jobs(self, most: int) -> list[Job]:
-        jobs = [self.jobs.pop(job_id) for job_id in list(islice(self.jobs, most))]
-        more = min(most - len(jobs), len(self.backlog))
-        self.left_to_load -= more
-        return jobs + [self.backlog.popleft() for _ in range(more)]
-
-    def owe(self, jobs: dict[int, Job]) -> None:
-        if len(jobs) > ROWS_PER_UPDATE:
+    def add_jobs(self, jobs: dict[int, Job]) -> None:
+        """Mark jobs as unsent. A large change goes to the backlog, so as to delay no small one."""
+        if len(jobs) > _ROWS_PER_UPDATE:
             self.backlog.extend(jobs.values())
         else:
             self.jobs |= jobs
 
+    def take_jobs(self, limit: int) -> list[Job]:
+        """Remove and return the jobs for the next update."""
+        jobs = [self.jobs.pop(job_id) for job_id in list(islice(self.jobs, limit))]
+        from_backlog = min(limit - len(jobs), len(self.backlog))
+        self.snapshot_rows_left -= from_backlog
+        return jobs + [self.backlog.popleft() for _ in range(from_backlog)]
 
-class Stream:
-    def __init__(self, writer: Writer, wakeups: Wakeups, workers: WorkerViews) -> None:
-        self._writer, self._wakeups, self._workers = writer, wakeups, workers
-        self._viewers: set[_Viewer] = set()
-        self._rows: dict[int, Raw] = {}
-        self._turn = asyncio.Lock()
+
+class UpdateStream:
+    """Serves every subscriber of the live stream, encoding each change once for them all."""
+
+    def __init__(self, writer: Writer, wakeups: Wakeups, worker_views: WorkerViews) -> None:
+        self._writer = writer
+        self._wakeups = wakeups
+        self._worker_views = worker_views
+        self._subscribers: set[_Subscriber] = set()
+        self._encoded_rows: dict[int, Raw] = {}
+        self._encoding_lock = asyncio.Lock()
         self._host_count = 0
 
-    async def follow(self, caller: Caller, allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
-        viewer = self._join(await self._writer.settled())
+    async def follow(
+        self, caller: Caller, is_authorized: Callable[[], bool]
+    ) -> AsyncIterator[bytes]:
+        """Yield updates as server-sent events. A client whose stream ends connects again."""
+        subscriber = self._subscribe(await self._writer.read_committed())
         try:
-            most, seq = len(viewer.jobs) + ROWS_PER_UPDATE, 0
-            while not viewer.dropped and allowed():
-                extra = {"seq": seq, "caller": None if seq else caller}
-                yield await self._next_update(viewer, most, extra)
-                most, seq = ROWS_PER_UPDATE, seq + 1
-                if self._writer.rushes:
-                    await _with_the_others(PAUSE_IN_A_RUSH_S)
-                elif not viewer.jobs and not viewer.backlog:
-                    await self._pause(viewer)
+            seq = 0
+            # The first update has all the running and recent jobs, however many they are.
+            row_limit = len(subscriber.jobs) + _ROWS_PER_UPDATE
+            while not subscriber.dropped and is_authorized():
+                header = {"seq": seq, "caller": None if seq else caller}
+                yield await self._encode_update(subscriber, row_limit, header)
+                seq += 1
+                row_limit = _ROWS_PER_UPDATE
+                if self._writer.bulk_operations:
+                    await _sleep_until_tick(BULK_BACKOFF_S)
+                elif not subscriber.jobs and not subscriber.backlog:
+                    await self._wait_for_changes(subscriber)
         finally:
-            self._drop(viewer)
+            self._drop(subscriber)
 
     def worker_changed(self, host: str) -> None:
-        self._workers.changed(host)
-        for viewer in self._viewers:
-            viewer.hosts.add(host)
-        self._wakeups.wake(_READINGS)
+        """Publish a worker's new readings, which come with no commit."""
+        self._worker_views.invalidate(host)
+        for subscriber in self._subscribers:
+            subscriber.hosts.add(host)
+        self._wakeups.wake(_READINGS_KEY)
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
-        if not self._viewers:
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Mark what a commit changed as unsent, and drop subscribers that are too far behind."""
+        if not self._subscribers:
             return
         for job_id in changes.jobs:
-            self._rows.pop(job_id, None)
-        hosts, arrays = hosts_in(changes), _arrays_of(changes.jobs.values(), cluster.arrays)
+            self._encoded_rows.pop(job_id, None)
+        hosts = changed_hosts(changes)
+        arrays = _arrays_of(changes.jobs.values(), cluster.arrays)
         arrays |= _arrays_of(changes.new_jobs.values(), cluster.arrays)
-        for viewer in list(self._viewers):
-            viewer.has_news |= bool(hosts or changes.jobs or changes.new_jobs)
-            viewer.hosts |= hosts
-            viewer.arrays |= arrays
-            viewer.owe(changes.jobs)
-            viewer.owe(changes.new_jobs)
-            if len(viewer.jobs) + len(viewer.backlog) > len(cluster.jobs) + _MOST_OWED:
-                self._drop(viewer)
+        for subscriber in list(self._subscribers):
+            subscriber.has_committed_changes |= bool(hosts or changes.jobs or changes.new_jobs)
+            subscriber.hosts |= hosts
+            subscriber.arrays |= arrays
+            subscriber.add_jobs(changes.jobs)
+            subscriber.add_jobs(changes.new_jobs)
+            unsent = len(subscriber.jobs) + len(subscriber.backlog)
+            if unsent > len(cluster.jobs) + _MAX_UNSENT_JOBS:
+                self._drop(subscriber)
         self._wakeups.wake(self)
 
     def reset(self) -> None:
-        for viewer in list(self._viewers):
-            self._drop(viewer)
+        """End every stream, so that each client fetches a new snapshot."""
+        for subscriber in list(self._subscribers):
+            self._drop(subscriber)
 
-    async def _pause(self, viewer: _Viewer) -> None:
-        pause_s = min(_LONGEST_PAUSE_S, max(_LEAST_PAUSE_S, _PAUSE_A_HOST_S * self._host_count))
-        await _with_the_others(pause_s)
-        gather_s = min(_LONGEST_GATHER_S, _GATHER_A_HOST_S * self._host_count)
-        if not viewer.has_news and not viewer.dropped:
-            await self._wakeups.wait(gather_s, self)
-        if not viewer.is_owed and not viewer.dropped:
-            await self._wakeups.wait(KEEPALIVE_S - gather_s - pause_s, self, _READINGS)
-
-    def _join(self, cluster: Cluster) -> _Viewer:
+    def _subscribe(self, cluster: Cluster) -> _Subscriber:
         recent = list(cluster.recent.values())[-RECENT_JOBS:]
-        running = [a.job for a in cluster.attempts.values() if not a.given_up]
-        first = {job.id: job for job in (*recent, *running)}
-        queue = deque([job for job in cluster.jobs.values() if not job.live])
-        viewer = _Viewer(set(cluster.workers), first, queue, len(queue))
-        self._viewers.add(viewer)
-        return viewer
+        running = [attempt.job for attempt in cluster.attempts.values() if not attempt.given_up]
+        queued = deque([job for job in cluster.jobs.values() if not job.live])
+        subscriber = _Subscriber(
+            hosts=set(cluster.workers),
+            jobs={job.id: job for job in (*recent, *running)},
+            backlog=queued,
+            snapshot_rows_left=len(queued),
+        )
+        self._subscribers.add(subscriber)
+        return subscriber
 
-    def _drop(self, viewer: _Viewer) -> None:
-        """A suspended client may keep its request open for weeks, so nothing is kept for it."""
-        viewer.dropped, viewer.jobs, viewer.arrays, viewer.backlog = True, {}, {}, deque()
-        self._viewers.discard(viewer)
-        if not self._viewers:
-            self._rows.clear()  # nothing keeps them true while nobody looks
+    def _drop(self, subscriber: _Subscriber) -> None:
+        """End a stream and free its state: a suspended client may keep its request for weeks."""
+        subscriber.dropped = True
+        subscriber.jobs = {}
+        subscriber.arrays = {}
+        subscriber.backlog = deque()
+        self._subscribers.discard(subscriber)
+        if not self._subscribers:
+            self._encoded_rows.clear()  # `on_commit` does not keep them true without subscribers
 
-    async def _next_update(self, viewer: _Viewer, most: int, extra: View) -> bytes:
-        # One viewer for each turn of the event loop, so that twenty do not add up to a stall.
-        async with self._turn:
+    async def _wait_for_changes(self, subscriber: _Subscriber) -> None:
+        """Sleep until the next update is due: soon after a commit, and later for readings alone.
+
+        With no change at all, an empty update serves as the keep-alive.
+        """
+        interval_s = max(_MIN_INTERVAL_S, _INTERVAL_PER_HOST_S * self._host_count)
+        interval_s = min(interval_s, _MAX_INTERVAL_S)
+        await _sleep_until_tick(interval_s)
+        delay_s = min(_READINGS_DELAY_PER_HOST_S * self._host_count, _MAX_READINGS_DELAY_S)
+        if not subscriber.has_committed_changes and not subscriber.dropped:
+            await self._wakeups.wait(delay_s, self)
+        if not subscriber.has_unsent and not subscriber.dropped:
+            await self._wakeups.wait(KEEPALIVE_S - delay_s - interval_s, self, _READINGS_KEY)
+
+    async def _encode_update(self, subscriber: _Subscriber, row_limit: int, header: View) -> bytes:
+        # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
+        async with self._encoding_lock:
             await asyncio.sleep(0)
             cluster = await self._writer.readable()
-            if viewer.dropped:
+            if subscriber.dropped:
                 return b""
             self._host_count = len(cluster.workers)
-            return b"data: " + encode(extra | self._update(cluster, viewer, most)) + b"\n\n"
+            update = header | self._take_update(cluster, subscriber, row_limit)
+            return b"data: " + encode(update) + b"\n\n"
 
-    def _update(self, cluster: Cluster, viewer: _Viewer, most: int) -> View:
-        jobs = viewer.take_jobs(most)
-        hosts, viewer.hosts, viewer.has_news = sorted(viewer.hosts), set(), False
-        arrays = _arrays_of(jobs, cluster.arrays) | _arrays_of(jobs, viewer.arrays)
-        if not viewer.is_owed:
-            viewer.arrays.clear()
+    def _take_update(self, cluster: Cluster, subscriber: _Subscriber, row_limit: int) -> View:
+        """Build a subscriber's next update, and mark its contents as sent."""
+        jobs = subscriber.take_jobs(row_limit)
+        hosts = sorted(subscriber.hosts)
+        subscriber.hosts = set()
+        subscriber.has_committed_changes = False
+        arrays = _arrays_of(jobs, cluster.arrays) | _arrays_of(jobs, subscriber.arrays)
+        if not subscriber.has_unsent:
+            subscriber.arrays.clear()
+        present_hosts = [host for host in hosts if host in cluster.workers]
         return {
             "now": moment(cluster.now),
-            "loading": viewer.left_to_load > 0,
-            "jobs": [self._row(cluster, job) for job in jobs],
+            "loading": subscriber.snapshot_rows_left > 0,
+            "jobs": [self._encoded_row(cluster, job) for job in jobs],
             "arrays": [array_view(cluster, array, None) for array in arrays.values()],
-            "workers": [self._workers.encoded(cluster, h) for h in hosts if h in cluster.workers],
+            "workers": [self._worker_views.encoded(cluster, host) for host in present_hosts],
             "removed_workers": [host for host in hosts if host not in cluster.workers],
         }
 
-    def _row(self, cluster: Cluster, job: Job) -> Raw:
-        if job.id not in self._rows:
-            # Ended jobs stay here only until there are many: each viewer needs them once.
-            if len(self._rows) > len(cluster.jobs) + _MOST_ENDED_ROWS:
-                self._rows.clear()
-            self._rows[job.id] = Raw(encode(row_view(job)))
-        return self._rows[job.id]
+    def _encoded_row(self, cluster: Cluster, job: Job) -> Raw:
+        if job.id not in self._encoded_rows:
+            # Ended jobs stay here only until there are many: each subscriber needs them once.
+            if len(self._encoded_rows) > len(cluster.jobs) + _MAX_CACHED_ENDED_ROWS:
+                self._encoded_rows.clear()
+            self._encoded_rows[job.id] = Raw(encode(row_view(job)))
+        return self._encoded_rows[job.id]
 
 
 def _arrays_of(jobs: Iterable[Job], known: dict[int, Array]) -> dict[int, Array]:
-    return {n: known[n] for n in {job.array_id for job in jobs} if n in known}
+    array_ids = {job.array_id for job in jobs}
+    return {array_id: known[array_id] for array_id in array_ids if array_id in known}
 
 
-async def _with_the_others(period_s: float) -> None:
-    """Viewers wake together, so that a worker is encoded once for them all."""
+async def _sleep_until_tick(period_s: float) -> None:
+    """Sleep until the clock's next multiple of a period.
+
+    Subscribers thus wake together, and a worker is encoded once for them all.
+    """
     await asyncio.sleep(period_s - time.monotonic() % period_s)

@@ -1,12 +1,16 @@
-"""A request's way through the preflight and into the queue.
+"""Takes a job request through the preflight checks and into the queue.
 
-A request's inline files and its snapshot, as one manifest in the blob store.
+A submit has two phases. `prepare_draft` does all that involves waiting: it stores the request's
+files, probes the hosts and looks up the parents. `enqueue` then runs the remaining checks and adds
+the jobs inside one write, so that nothing can change between the two. Edits and reruns use the
+same steps.
 """
 
 import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpudeck.errors import Refused
 from gpudeck.models.agent import Probe
@@ -18,50 +22,22 @@ from gpudeck.models.validation import refusal, validated
 from gpudeck_broker.core import preflight, submission
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.service import timings
+from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IdempotencyKey
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.timings import Stopwatch
+from gpudeck_broker.service.timings import SUBMIT_STAGES, Stopwatch, timing_branch
 from gpudeck_broker.service.views import View
 from gpudeck_broker.store import Blobs
 
-
-def store_files(blobs: Blobs, request: JobRequest, *, dry: bool) -> tuple[str, dict[str, str]]:
-    """The manifest's digest, and by path the digests that replace the inline text."""
-    put = _digest if dry else blobs.put
-    base = blobs.manifest(request.snapshot) if request.snapshot else Manifest(files=[])
-    if request.snapshot and not request.files:
-        return request.snapshot, {}
-    contents = {path: text.encode() for path, text in request.files.items()}
-    digests = {path: put(data) for path, data in contents.items()}
-    inline = [
-        StagedFile(path=path, digest=digests[path], size=len(data), executable=data[:2] == b"#!")
-        for path, data in contents.items()
-    ]
-    files = [file for file in base.files if file.path not in contents] + inline
-    manifest = validated(Manifest, {"files": files, "workdir": base.workdir})
-    return put(manifest.model_dump_json().encode()), digests
-
-
-def inline_text(blobs: Blobs, digests: dict[str, str]) -> dict[str, str]:
-    """Undoes `store_files`, for an edit or a rerun."""
-    try:
-        return {path: blobs.path(digest).read_bytes().decode() for path, digest in digests.items()}
-    except FileNotFoundError:
-        raise Refused("Its files are no longer kept on the broker; submit them again.") from None
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-# Storing this many takes long enough that readers should not wait for it.
+# Storing this many jobs takes long enough that readers should not wait for it.
 _LARGE_ARRAY = min(2000, submission.JOBS_PER_PART)
 
 
 @dataclass(frozen=True, slots=True)
-class Queued:
+class SubmitResult:
+    """What a submit created: a job, or an array whose ids run on from `first_id`."""
+
     first_id: int
     warnings: Sequence[str]
 
@@ -71,126 +47,198 @@ async def submit(
     request: JobRequest,
     owner: str,
     idempotency_key: IdempotencyKey | None,
-    watch: Stopwatch,
+    stopwatch: Stopwatch,
 ) -> View | Preflight:
-    if not request.dry_run and (earlier := await repeated(broker, idempotency_key)):
-        return await show(broker, earlier)
-    draft = await prepare(broker, request, owner, watch)
-    return await conclude(broker, draft, request.dry_run, idempotency_key, watch)
+    """Queue a job or an array, or for a dry run say what would happen."""
+    if not request.dry_run:
+        earlier = await replay_response(broker, idempotency_key)
+        if earlier:
+            return earlier
+    draft = await prepare_draft(broker, request, owner, stopwatch)
+    if request.dry_run:
+        return await preview(broker, draft, stopwatch)
+    return await enqueue_and_respond(broker, draft, idempotency_key, stopwatch)
 
 
-async def repeated(broker: Broker, idempotency_key: IdempotencyKey | None) -> Queued | None:
-    receipt = idempotency_key.redeemed(await broker.writer.settled()) if idempotency_key else None
-    return Queued(receipt.first_job_id, receipt.warnings) if receipt else None
+async def replay_response(broker: Broker, idempotency_key: IdempotencyKey | None) -> View | None:
+    """Return the response to an earlier submit with this key, if there was one."""
+    if idempotency_key is None:
+        return None
+    earlier = _earlier_result(await broker.writer.read_committed(), idempotency_key)
+    return await _response(broker, earlier) if earlier else None
 
 
-async def prepare(broker: Broker, request: JobRequest, owner: str, watch: Stopwatch) -> Draft:
-    """All that takes waiting. What is left of the preflight is done in one go."""
-    watch.lap("validate")
+async def prepare_draft(
+    broker: Broker, request: JobRequest, owner: str, stopwatch: Stopwatch
+) -> Draft:
+    """Resolve a request's settings, and gather all that the preflight has to wait for."""
+    stopwatch.lap("validate")
     cluster = await broker.writer.readable()
     draft = preflight.begin(cluster, broker.config.settings.presets, request, owner)
-    watch.lap("resolve settings")
+    stopwatch.lap("resolve settings")
     if request.files or request.snapshot:
-        await _store_files(broker, draft, dry=request.dry_run)
-    watch.lap("store files")
-    draft.answers = await broker.probes.ask(_questions(await broker.writer.readable(), draft))
-    watch.lap("probe hosts")
+        await _stage_files(broker, draft, dry_run=request.dry_run)
+    stopwatch.lap("store files")
+    cluster = await broker.writer.readable()
+    draft.answers = await broker.probes.ask(_probes_for(cluster, draft))
+    stopwatch.lap("probe hosts")
     # Last, since parents that were found before a reload would never be seen to end.
     draft.parents = await broker.records.parents(draft.spec.request)
     return draft
 
 
-async def conclude(
-    broker: Broker,
-    draft: Draft,
-    dry: bool,
-    idempotency_key: IdempotencyKey | None,
-    watch: Stopwatch,
-) -> View | Preflight:
-    if dry:
-        return await dry_run(broker, draft, watch)
-    queued = await enqueue(broker, draft, idempotency_key, watch)
-    view = await show(broker, queued)
-    watch.lap("forecast")
-    broker.metrics.submitted(watch.laps_ms)
-    return view
-
-
-async def dry_run(broker: Broker, draft: Draft, watch: Stopwatch) -> Preflight:
+async def preview(broker: Broker, draft: Draft, stopwatch: Stopwatch) -> Preflight:
+    """Answer a dry run: the draft's problems, and where and when its job would start."""
     cluster = await broker.writer.readable()
     forecast = broker.forecasts.current(cluster)
-    watch.lap("forecast")
+    stopwatch.lap("forecast")
     preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
-    for fault in filter(None, (broker.writer.fault, broker.logs.fault)):
-        draft.refuse(None, fault)
+    for fault in (broker.writer.fault, broker.logs.fault):
+        if fault:
+            draft.refuse(None, fault)
     if broker.config.fault:
         draft.warn(None, broker.config.fault)
-    answer = preflight.answer(cluster, draft, forecast)
-    watch.lap("match")
-    answer.timings = [Timing(**timings.branch("submit", timings.SUBMIT_STAGES, watch.laps_ms))]
-    return answer
+    response = preflight.answer(cluster, draft, forecast)
+    stopwatch.lap("match")
+    response.timings = [Timing(**timing_branch("submit", SUBMIT_STAGES, stopwatch.laps_ms))]
+    return response
+
+
+async def enqueue_and_respond(
+    broker: Broker, draft: Draft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
+) -> View:
+    """Queue a draft's jobs, and return the response to their submit."""
+    result = await enqueue(broker, draft, idempotency_key, stopwatch)
+    response = await _response(broker, result)
+    stopwatch.lap("forecast")
+    broker.metrics.record_submit(stopwatch.laps_ms)
+    return response
 
 
 async def enqueue(
-    broker: Broker, draft: Draft, idempotency_key: IdempotencyKey | None, watch: Stopwatch
-) -> Queued:
-    async def change(cluster: Cluster) -> Queued:
-        if idempotency_key and (receipt := idempotency_key.redeemed(cluster)):
-            return Queued(receipt.first_job_id, receipt.warnings)
-        check(broker, cluster, draft)
-        watch.lap("match")
-        draft.spec.timings = watch.stages()
+    broker: Broker, draft: Draft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
+) -> SubmitResult:
+    """Check a draft and add its jobs in one write, and return once they are committed."""
+
+    async def change(cluster: Cluster) -> SubmitResult:
+        # A retry of the same request may have overtaken this one while it was being prepared.
+        earlier = _earlier_result(cluster, idempotency_key) if idempotency_key else None
+        if earlier:
+            return earlier
+        check_draft(broker, cluster, draft)
+        stopwatch.lap("match")
+        draft.spec.timings = stopwatch.stages()
         parts = submission.submit_in_parts(cluster, draft)
-        first = next(parts)[0]
-        for _ in parts:
+        first_job = next(parts)[0]
+        for _ in parts:  # each step adds more members of a large array
             await asyncio.sleep(0)
-        first.spec.derived.late_timings_ms = watch.laps_ms
-        queued = Queued(first.id, draft.messages("warning"))
+        # Shared and not copied, so that it gains the stages that end after this write.
+        first_job.spec.derived.late_timings_ms = stopwatch.laps_ms
+        result = SubmitResult(first_job.id, draft.messages("warning"))
         if idempotency_key:
-            idempotency_key.redeem(cluster, first.id, queued.warnings)
-        return queued
+            idempotency_key.add_record(cluster, first_job.id, result.warnings)
+        return result
 
-    broker.logs.check()
-    queued = await broker.writer.add_jobs(change, many=len(draft.indices) >= _LARGE_ARRAY)
-    watch.lap("commit")
-    return queued
+    broker.logs.check_writable()
+    result = await broker.writer.add_jobs(change, large=len(draft.indices) >= _LARGE_ARRAY)
+    stopwatch.lap("commit")
+    return result
 
 
-def check(broker: Broker, cluster: Cluster, draft: Draft) -> None:
+def check_draft(broker: Broker, cluster: Cluster, draft: Draft) -> None:
+    """Run the preflight checks, and refuse the draft with all its problems if any is an error."""
     preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
     if not draft.ok:
         raise refusal(draft.problems)
 
 
-async def show(broker: Broker, queued: Queued) -> View:
-    job = await broker.records.job(queued.first_id)
+def read_inline_files(blobs: Blobs, digests: dict[str, str]) -> dict[str, str]:
+    """Return by path the text of a stored request's inline files, for an edit or a rerun."""
+    try:
+        return {path: blobs.path(digest).read_bytes().decode() for path, digest in digests.items()}
+    except FileNotFoundError:
+        raise Refused("Its files are no longer kept on the broker; submit them again.") from None
+
+
+def _earlier_result(cluster: Cluster, idempotency_key: IdempotencyKey) -> SubmitResult | None:
+    record = idempotency_key.find_record(cluster)
+    return SubmitResult(record.first_job_id, record.warnings) if record else None
+
+
+async def _response(broker: Broker, result: SubmitResult) -> View:
+    """Describe what a submit created: the job, or the array's ids."""
+    job = await broker.records.job(result.first_id)
     view: View = {}
     # An array of one is answered in both ways: to some clients a count of 1 means no array.
     if job.array_size in (None, 1):
         view = show_job(broker, job)
-        view["warning"] = " ".join(queued.warnings) or view["warning"]
-        view = broker.first_answers.first(job.id, view)
+        view["warning"] = " ".join(result.warnings) or view["warning"]
+        view = broker.submit_responses.first_response(job.id, view)
     if job.array_size:
-        ids = list(range(job.id, job.id + job.array_size))
-        members = {"array_id": job.id, "count": len(ids), "job_ids": ids}
-        view = view | members | {"warnings": queued.warnings}
+        view = view | {
+            "array_id": job.id,
+            "count": job.array_size,
+            "job_ids": list(range(job.id, job.id + job.array_size)),
+            "warnings": result.warnings,
+        }
     return view
 
 
-async def _store_files(broker: Broker, draft: Draft, *, dry: bool) -> None:
-    request = draft.spec.request
-    try:
-        stored = await asyncio.to_thread(store_files, broker.blobs, request, dry=dry)
-    except Refused as error:
-        draft.refuse("snapshot" if request.snapshot else "files", str(error))
-        return
-    draft.spec.manifest = stored[0]
-    draft.spec.request = draft.spec.request.model_copy(update={"files": stored[1]})
+def _probes_for(cluster: Cluster, draft: Draft) -> list[tuple[Probe, list[str]]]:
+    """Return the probes that the preflight needs, each with the hosts to send it to.
 
-
-def _questions(cluster: Cluster, draft: Draft) -> list[tuple[Probe, list[str]]]:
+    Each Slurm partition gets a probe of its own, and ordinary hosts share one.
+    """
     workers = preflight.hosts_to_ask(cluster, draft)
     groups = [[worker] for worker in workers if worker.facts.partition]
-    groups.append([worker for worker in workers if not worker.facts.partition])
-    questions = [(preflight.question(draft, g[0]), [w.host for w in g]) for g in groups if g]
-    return [(p, hosts) for p, hosts in questions if p.cmd or p.cwd or p.folders or p.claim]
+    ordinary_hosts = [worker for worker in workers if not worker.facts.partition]
+    if ordinary_hosts:
+        groups.append(ordinary_hosts)
+    probes = []
+    for group in groups:
+        probe = preflight.question(draft, group[0])
+        if probe.cmd or probe.cwd or probe.folders or probe.claim:
+            probes.append((probe, [worker.host for worker in group]))
+    return probes
+
+
+class _StoredFiles(NamedTuple):
+    """Where a request's files are in the blob store."""
+
+    manifest_digest: str
+    inline_digests: dict[str, str]
+    """By path. These take the place of the files' text in the stored request."""
+
+
+async def _stage_files(broker: Broker, draft: Draft, *, dry_run: bool) -> None:
+    """Store a draft's files and make it refer to them. A failure becomes one of its problems."""
+    request = draft.spec.request
+    try:
+        stored = await asyncio.to_thread(_store_files, broker.blobs, request, dry_run=dry_run)
+    except (Refused, NotFound) as error:
+        draft.refuse("snapshot" if request.snapshot else "files", str(error))
+        return
+    draft.spec.manifest = stored.manifest_digest
+    draft.spec.request = request.model_copy(update={"files": stored.inline_digests})
+
+
+def _store_files(blobs: Blobs, request: JobRequest, *, dry_run: bool) -> _StoredFiles:
+    """Store a request's snapshot and inline files as one manifest. A dry run only hashes them."""
+    put = _sha256 if dry_run else blobs.put
+    snapshot = blobs.manifest(request.snapshot) if request.snapshot else Manifest(files=[])
+    if request.snapshot and not request.files:
+        return _StoredFiles(request.snapshot, {})
+    contents = {path: text.encode() for path, text in request.files.items()}
+    digests = {path: put(data) for path, data in contents.items()}
+    files = [file for file in snapshot.files if file.path not in contents]
+    for path, data in contents.items():
+        is_script = data.startswith(b"#!")
+        files.append(
+            StagedFile(path=path, digest=digests[path], size=len(data), executable=is_script)
+        )
+    manifest = validated(Manifest, {"files": files, "workdir": snapshot.workdir})
+    return _StoredFiles(put(manifest.model_dump_json().encode()), digests)
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,6 +1,7 @@
-"""Recent readings of attempts, hosts and cards. They are stored thinned, apart from commits.
+"""Keeps the recent CPU, memory and GPU readings of attempts, hosts and cards.
 
-Samples over any length of time in a fixed amount of memory.
+Readings are held in memory, and saved downsampled every few minutes. They are no part of any
+commit, so a crash loses the latest ones.
 """
 
 import asyncio
@@ -18,145 +19,181 @@ from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
-FIELDS = tuple(Sample.model_fields)
-MOST_POINTS = 240
+_Point = Sequence[float | None]
+"""The values of a `Sample`'s fields in order, its time first. This is far smaller than a model."""
 
-Point = Sequence[float | None]
-"""The fields of a `Sample`, in order."""
-
-_WIDTH = len(FIELDS)
-
-
-class Series:
-    """When it is full, neighbours are averaged and each later point stands for twice as many."""
-
-    def __init__(self, earlier: Iterable[Sample] = ()) -> None:
-        self._values = array("d")
-        self._stride = 1
-        self._gathered: list[Point] = []
-        for sample in earlier:
-            self.add([getattr(sample, name) for name in FIELDS])
-
-    def add(self, point: Point) -> None:
-        self._gathered.append(point)
-        if len(self._gathered) >= self._stride:
-            self._append(mean(self._gathered))
-            self._gathered = []
-        if len(self._values) >= MOST_POINTS * _WIDTH:
-            points, self._values = self._points(), array("d")
-            for at in range(0, len(points), 2):
-                self._append(mean(points[at : at + 2]))
-            self._stride *= 2
-
-    def samples(self) -> list[Sample]:
-        last = [mean(self._gathered)] if self._gathered else []
-        return [as_sample(point) for point in (*self._points(), *last)]
-
-    def _append(self, point: Point) -> None:
-        self._values.extend(nan if value is None else value for value in point)
-
-    def _points(self) -> list[Point]:
-        values = [None if isnan(value) else value for value in self._values]
-        return [values[at : at + _WIDTH] for at in range(0, len(values), _WIDTH)]
-
-
-def mean(points: Sequence[Point]) -> Point:
-    if len(points) == 1:
-        return points[0]
-    return [mean_of(column) for column in zip(*points, strict=True)]
-
-
-def mean_of(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return round(sum(known) / len(known), 3) if known else None
-
-
-def as_sample(point: Point) -> Sample:
-    return Sample.model_validate(dict(zip(FIELDS, point, strict=True)))
-
-
-_IDLE_PERCENT = 2
-_HOST_SAVED_EVERY_S = 60
-_ATTEMPT_SAVED_EVERY_S = 300
+_FIELDS = tuple(Sample.model_fields)
+_MAX_SERIES_POINTS = 240
+_RECENT_HOST_POINTS = 150
+_RECENT_CARD_READINGS = 30
+_IDLE_BELOW_PERCENT = 2
+_HOST_SAVE_INTERVAL_S = 60
+_ATTEMPT_SAVE_INTERVAL_S = 300
 _ATTEMPTS_PER_SAVE = 40
 
 
+class _DownsampledSeries:
+    """Holds samples over any length of time in a fixed amount of memory.
+
+    When the series is full, neighbours are averaged, and each later point stands for twice as
+    many readings as before.
+    """
+
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
+        self._values = array("d")
+        """The points end to end, with NaN for None."""
+        self._readings_per_point = 1
+        self._pending: list[_Point] = []
+        for sample in samples:
+            self.add([getattr(sample, name) for name in _FIELDS])
+
+    def add(self, reading: _Point) -> None:
+        self._pending.append(reading)
+        if len(self._pending) >= self._readings_per_point:
+            self._append(_mean_point(self._pending))
+            self._pending = []
+        if len(self._values) >= _MAX_SERIES_POINTS * len(_FIELDS):
+            self._halve()
+
+    def samples(self) -> list[Sample]:
+        points = self._points()
+        if self._pending:
+            points.append(_mean_point(self._pending))
+        return [_to_sample(point) for point in points]
+
+    def _halve(self) -> None:
+        points = self._points()
+        self._values = array("d")
+        for start in range(0, len(points), 2):
+            self._append(_mean_point(points[start : start + 2]))
+        self._readings_per_point *= 2
+
+    def _append(self, point: _Point) -> None:
+        self._values.extend(nan if value is None else value for value in point)
+
+    def _points(self) -> list[_Point]:
+        width = len(_FIELDS)
+        values = [None if isnan(value) else value for value in self._values]
+        return [values[start : start + width] for start in range(0, len(values), width)]
+
+
 @dataclass(slots=True)
-class CardTrack:
-    utilization: deque[float | None] = field(default_factory=lambda: deque(maxlen=30))
+class CardTelemetry:
+    """A card's latest utilization readings."""
+
+    utilization: deque[float | None] = field(
+        default_factory=lambda: deque(maxlen=_RECENT_CARD_READINGS)
+    )
     idle_since: float | None = None
+    """Since when a running job has held the card without using it."""
 
 
 @dataclass(slots=True)
-class _HostTrack:
-    saved_at: float
-    recent: deque[Point] = field(default_factory=lambda: deque(maxlen=150))
-    cards: dict[str, CardTrack] = field(default_factory=dict)
+class _HostTelemetry:
+    """A host's latest readings. The database gets their mean once in each save interval."""
+
+    saved_until: float
+    recent: deque[_Point] = field(default_factory=lambda: deque(maxlen=_RECENT_HOST_POINTS))
+    cards: dict[str, CardTelemetry] = field(default_factory=dict)
+
+    def take_unsaved(self) -> Sample | None:
+        """Return the mean of the readings since the last save, and mark them as saved."""
+        points = [point for point in self.recent if _time_of(point) >= self.saved_until]
+        if not points:
+            return None
+        self.saved_until = _time_of(points[-1]) + 0.001
+        return _to_sample(_mean_point(points))
 
 
 @dataclass(slots=True)
-class _AttemptTrack:
+class _AttemptTelemetry:
+    """An attempt's readings over its whole run. Each save replaces the stored series."""
+
     save_at: float
-    series: Series = field(default_factory=Series)
-    joined: bool = False
+    series: _DownsampledSeries = field(default_factory=_DownsampledSeries)
+    includes_stored: bool = False
     """Whether the series includes what an earlier broker stored."""
     gpu_readings: int = 0
 
 
 class Telemetry:
+    """Records the readings in heartbeats, answers queries for them, and saves them."""
+
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._history = writer, writer.database.history
-        self._hosts: dict[str, _HostTrack] = {}
-        self._attempts: dict[str, _AttemptTrack] = {}
+        self._writer = writer
+        self._history = writer.database.history
+        self._hosts: dict[str, _HostTelemetry] = {}
+        self._attempts: dict[str, _AttemptTelemetry] = {}
 
     def record(self, worker: Worker, beat: Heartbeat, now: float) -> None:
-        reading, cards = beat.reading, beat.reading.cards
-        track = self._hosts.get(worker.host) or self._hosts.setdefault(worker.host, _HostTrack(now))
-        used = [card.used_gb for card in cards if card.used_gb is not None]
-        vram_gb, busy = sum(used) if used else None, mean_of(card.utilization for card in cards)
-        host = reading.cpu_percent, reading.ram_used_gb
-        track.recent.append((now, *host, vram_gb, busy, reading.cache_gb))
-        _record_cards(track, worker, now)
+        """Add a heartbeat's readings.
+
+        Call it within `Writer.write_volatile`: it also updates the attempts' mean GPU utilization.
+        """
+        if worker.host not in self._hosts:
+            self._hosts[worker.host] = _HostTelemetry(saved_until=now)
+        host = self._hosts[worker.host]
+        reading = beat.reading
+        used_gb = [card.used_gb for card in reading.cards if card.used_gb is not None]
+        vram_gb = sum(used_gb) if used_gb else None
+        gpu_percent = _mean(card.utilization for card in reading.cards)
+        host.recent.append(
+            (now, reading.cpu_percent, reading.ram_used_gb, vram_gb, gpu_percent, reading.cache_gb)
+        )
+        _record_cards(host, worker, now)
         for usage in beat.usage:
-            if (attempt := worker.attempts.get(usage.key)) and attempt.started_at is not None:
+            attempt = worker.attempts.get(usage.key)
+            if attempt and attempt.started_at is not None:
                 self._record_attempt(attempt, usage, now)
 
-    def card(self, host: str, uuid: str) -> CardTrack:
-        track = self._hosts.get(host)
-        return (track and track.cards.get(uuid)) or CardTrack()
+    def of_card(self, host: str, uuid: str) -> CardTelemetry:
+        """Return a card's latest readings, which are empty if there have been none."""
+        cards = self._hosts[host].cards if host in self._hosts else {}
+        return cards.get(uuid) or CardTelemetry()
 
     async def of_attempt(self, key: str) -> list[Sample]:
+        """Return an attempt's samples over its whole run."""
         if key in self._attempts:
-            return (await self._joined([key]))[key]
-        return (await run_in_db_thread(self._history.attempt_samples, [key])).get(key, [])
+            by_key = await self._whole_series([key])
+        else:
+            by_key = await run_in_db_thread(self._history.attempt_samples, [key])
+        return by_key.get(key, [])
 
     async def of_worker(self, host: str, since: float | None, until: float | None) -> list[Sample]:
+        """Return a host's samples in a period: the stored means, and then the latest readings."""
         stored = await asyncio.to_thread(self._history.worker_samples, host, since, until)
-        track = self._hosts.get(host)
-        recent = [as_sample(point) for point in track.recent] if track else []
-        recent = [s for s in recent if (since or 0) <= s.at <= (until or s.at)]
-        return [s for s in stored if not recent or s.at < recent[0].at] + recent
+        points = self._hosts[host].recent if host in self._hosts else ()
+        start = since or 0
+        end = until or float("inf")
+        recent = [_to_sample(point) for point in points if start <= _time_of(point) <= end]
+        if not recent:
+            return stored
+        return [sample for sample in stored if sample.at < recent[0].at] + recent
 
     async def save(self, *, everything: bool = False) -> None:
+        """Store the readings that are due, or at shutdown all, and forget ended attempts."""
         now = float("inf") if everything else self._writer.clock()
-        due = (key for key, track in self._attempts.items() if track.save_at <= now)
-        keys = list(islice(due, None if everything else _ATTEMPTS_PER_SAVE))
-        series = await self._joined(keys)
-        hosts = {
-            host: samples
-            for host, track in self._hosts.items()
-            if track.saved_at + _HOST_SAVED_EVERY_S <= now and (samples := _unsaved(track))
-        }
-        if series or hosts:
-            await self._writer.between_commits(self._writer.database.save_samples, series, hosts)
-        live = self._writer.peek().attempts
+        due_keys = (key for key, attempt in self._attempts.items() if attempt.save_at <= now)
+        keys = list(islice(due_keys, None if everything else _ATTEMPTS_PER_SAVE))
+        attempt_samples = await self._whole_series(keys)
+        host_samples = {}
+        for name, host in self._hosts.items():
+            if host.saved_until + _HOST_SAVE_INTERVAL_S <= now:
+                sample = host.take_unsaved()
+                if sample:
+                    host_samples[name] = [sample]
+        if attempt_samples or host_samples:
+            save_samples = self._writer.database.save_samples
+            await self._writer.run_between_commits(save_samples, attempt_samples, host_samples)
+        open_attempts = self._writer.peek().attempts
         for key in keys:
-            if key in live:
-                self._attempts[key].save_at = now + _ATTEMPT_SAVED_EVERY_S
+            if key in open_attempts:
+                self._attempts[key].save_at = now + _ATTEMPT_SAVE_INTERVAL_S
             else:
                 self._attempts.pop(key, None)
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Make ended attempts due for saving, and forget deleted workers."""
         for key, attempt in changes.attempts.items():
             if attempt.finished_at is not None and key in self._attempts:
                 self._attempts[key].save_at = 0
@@ -165,44 +202,64 @@ class Telemetry:
                 self._hosts.pop(host, None)
 
     def reset(self) -> None:
-        """Readings stay true."""
+        """Keep everything: readings stay true when the cluster is reloaded."""
 
-    async def _joined(self, keys: list[str]) -> dict[str, list[Sample]]:
-        tracks = {key: self._attempts[key] for key in keys}
-        if new := [key for key, track in tracks.items() if not track.joined]:
-            stored = await run_in_db_thread(self._history.attempt_samples, new)
-            for key, track in tracks.items():
-                if key in stored and not track.joined:
-                    track.series = Series([*stored[key], *track.series.samples()])
-                track.joined = True
-        return {key: track.series.samples() for key, track in tracks.items()}
+    async def _whole_series(self, keys: list[str]) -> dict[str, list[Sample]]:
+        """Return attempts' samples by key, after merging in what was stored before a restart."""
+        attempts = {key: self._attempts[key] for key in keys}
+        unmerged = [key for key, attempt in attempts.items() if not attempt.includes_stored]
+        if unmerged:
+            stored = await run_in_db_thread(self._history.attempt_samples, unmerged)
+            for key, attempt in attempts.items():
+                # Checked again, since another request may have merged it during the read.
+                if key in stored and not attempt.includes_stored:
+                    attempt.series = _DownsampledSeries([*stored[key], *attempt.series.samples()])
+                attempt.includes_stored = True
+        return {key: attempt.series.samples() for key, attempt in attempts.items()}
 
     def _record_attempt(self, attempt: Attempt, usage: AttemptUsage, now: float) -> None:
         if attempt.key not in self._attempts:
-            self._attempts[attempt.key] = _AttemptTrack(now + _ATTEMPT_SAVED_EVERY_S)
-        track = self._attempts[attempt.key]
-        busy = usage.gpu_percent
-        track.series.add((now, usage.cpu_percent, usage.ram_gb, usage.vram_gb, busy, None))
-        if busy is not None:
-            track.gpu_readings += 1
-            so_far = attempt.mean_gpu_percent or 0
-            attempt.mean_gpu_percent = so_far + (busy - so_far) / track.gpu_readings
+            self._attempts[attempt.key] = _AttemptTelemetry(save_at=now + _ATTEMPT_SAVE_INTERVAL_S)
+        telemetry = self._attempts[attempt.key]
+        percent = usage.gpu_percent
+        telemetry.series.add((now, usage.cpu_percent, usage.ram_gb, usage.vram_gb, percent, None))
+        if percent is not None:
+            telemetry.gpu_readings += 1
+            mean = attempt.mean_gpu_percent or 0
+            attempt.mean_gpu_percent = mean + (percent - mean) / telemetry.gpu_readings
 
 
-def _record_cards(track: _HostTrack, worker: Worker, now: float) -> None:
-    started = (a for a in worker.attempts.values() if a.started_at is not None)
-    held = {uuid for attempt in started for uuid in attempt.task.claim.cards}
-    track.cards = {c.uuid: track.cards.get(c.uuid) or CardTrack() for c in worker.reading.cards}
-    for card in worker.reading.cards:
-        seen = track.cards[card.uuid]
-        seen.utilization.append(card.utilization)
-        unused = card.utilization is not None and card.utilization < _IDLE_PERCENT
-        seen.idle_since = (seen.idle_since or now) if unused and card.uuid in held else None
+def _record_cards(host: _HostTelemetry, worker: Worker, now: float) -> None:
+    allocated: set[str] = set()
+    for attempt in worker.attempts.values():
+        if attempt.started_at is not None:
+            allocated.update(attempt.task.claim.cards)
+    cards = worker.reading.cards
+    host.cards = {card.uuid: host.cards.get(card.uuid) or CardTelemetry() for card in cards}
+    for card in cards:
+        telemetry = host.cards[card.uuid]
+        telemetry.utilization.append(card.utilization)
+        is_unused = card.utilization is not None and card.utilization < _IDLE_BELOW_PERCENT
+        if is_unused and card.uuid in allocated:
+            telemetry.idle_since = telemetry.idle_since or now
+        else:
+            telemetry.idle_since = None
 
 
-def _unsaved(track: _HostTrack) -> list[Sample]:
-    points = [point for point in track.recent if (point[0] or 0) >= track.saved_at]
-    if not points:
-        return []
-    track.saved_at = (points[-1][0] or 0) + 0.001
-    return [as_sample(mean(points))]
+def _time_of(point: _Point) -> float:
+    return point[0] or 0
+
+
+def _mean_point(points: Sequence[_Point]) -> _Point:
+    if len(points) == 1:
+        return points[0]
+    return [_mean(column) for column in zip(*points, strict=True)]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 3) if known else None
+
+
+def _to_sample(point: _Point) -> Sample:
+    return Sample.model_validate(dict(zip(_FIELDS, point, strict=True)))

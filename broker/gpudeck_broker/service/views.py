@@ -1,13 +1,7 @@
-"""Memory as the API shows it.
+"""Turns the cluster's jobs, attempts, arrays, events and workers into what the API sends.
 
-Views are plain dicts with the fields of the wire models, since building a model costs ten times
-as much as encoding one. The tests check each view against its model.
-
-Views as JSON.
-
-Jobs, attempts, arrays and events.
-
-Workers and their cards.
+A view is a plain dict with the fields of a wire model, since building a model costs ten times as
+much as encoding one. The tests check each view against its model.
 """
 
 from datetime import UTC, datetime
@@ -28,34 +22,39 @@ from gpudeck_broker.core.presets import shown_request
 from gpudeck_broker.core.scheduler import CardBudget, Forecast, card_budgets, host_budget
 from gpudeck_broker.core.shape import shape_of
 from gpudeck_broker.core.workers import card_availability, worker_warnings
-from gpudeck_broker.service.sessions import Sessions
+from gpudeck_broker.service.sessions import AgentSessions
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.service.telemetry import Telemetry
 
 View = dict[str, Any]
 
+_EMPTY_OUTLOOK = {name: field.default for name, field in Outlook.model_fields.items()}
+_ROW_DEFAULTS = {name: field.default for name, field in JobRow.model_fields.items()}
+_ROW_OPTIONS = JobRow.model_fields.keys() & JobOptions.model_fields.keys()
+_FIELDS_WITH_PLACEHOLDERS = ("name", "cwd", "stdin", "stdout", "stderr")
+_OUTSIDE_PROCESS_FIELDS = {"pid", "user", "name", "vram_gb"}
 
-def _model(value: BaseModel) -> msgspec.Raw:
-    return msgspec.Raw(value.model_dump_json())
+
+def _encode_model(model: BaseModel) -> Raw:
+    return Raw(model.model_dump_json())
 
 
-encode = msgspec.json.Encoder(enc_hook=_model).encode
+encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
+"""Encodes views as JSON, with any pydantic models and already encoded `Raw` parts in them."""
 
 
 def moment(seconds: float | None) -> str | None:
+    """Format seconds since 1970 as an ISO 8601 time in UTC."""
     if seconds is None:
         return None
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
-_NO_OUTLOOK = {name: field.default for name, field in Outlook.model_fields.items()}
-_ROW_DEFAULTS = {name: field.default for name, field in JobRow.model_fields.items()}
-_ROW_OPTIONS = JobRow.model_fields.keys() & JobOptions.model_fields.keys()
-_TEMPLATES = ("name", "cwd", "stdin", "stdout", "stderr")
-
-
 def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
-    view = _status(job) | _options(job.spec) | _NO_OUTLOOK | outlook(cluster, job, forecast)
+    """Return all that the API says of a job: its status, its request and its estimates."""
+    view = _status_fields(job) | _request_fields(job.spec)
+    view |= _EMPTY_OUTLOOK
+    view |= outlook(cluster, job, forecast)
     worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
     view["simulated"] = worker is not None and worker.facts.simulated
     view["checkpoint_dir"] = job.adjustments.checkpoint_dir
@@ -65,17 +64,20 @@ def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
     if job.array_index is not None:
         values = member_values(job.spec.request, job.array_index)
         view["sweep"] = [{"key": key, "values": [value]} for key, value in values.items()]
-    return _own(job, view)
+    _fill_in_job_values(job, view)
+    return view
 
 
 def row_view(job: Job) -> View:
-    """Leaves out what has its default, as a stream sends the whole queue."""
+    """Return a job's row for the live stream, without defaults, as that sends the whole queue."""
     request = job.spec.request
-    view = _own(job, _status(job) | {name: getattr(request, name) for name in _ROW_OPTIONS})
+    view = _status_fields(job) | {name: getattr(request, name) for name in _ROW_OPTIONS}
+    _fill_in_job_values(job, view)
     return {name: value for name, value in view.items() if value != _ROW_DEFAULTS[name]}
 
 
 def array_view(cluster: Cluster, array: Array, forecast: Forecast | None) -> View:
+    """Return how many of an array's members are in each state, and when the last may end."""
     end = forecast.array_finish_at(array.id) if forecast and array.is_live else None
     return {
         "array_id": array.id,
@@ -86,6 +88,7 @@ def array_view(cluster: Cluster, array: Array, forecast: Forecast | None) -> Vie
 
 
 def attempt_view(attempt: Attempt, log_bytes: int) -> View:
+    """Return where and when an attempt ran, and how it ended."""
     return {
         "job_id": attempt.job.id,
         "number": attempt.number,
@@ -105,6 +108,7 @@ def attempt_view(attempt: Attempt, log_bytes: int) -> View:
 
 
 def event_view(event: Event) -> View:
+    """Return an entry of the event log."""
     return {
         "id": event.id,
         "ts": moment(event.at),
@@ -117,15 +121,17 @@ def event_view(event: Event) -> View:
 
 
 def seconds_until(cluster: Cluster, at: float | None) -> float | None:
+    """Return the time left until `at`, which is zero once that has passed."""
     return None if at is None else round(max(0, at - cluster.now), 2)
 
 
 @lru_cache(maxsize=1024)
-def _options(spec: Spec) -> View:
+def _request_fields(spec: Spec) -> View:
+    """Return a spec's request as it is shown. The result is shared, so callers copy it."""
     return shown_request(spec.request)
 
 
-def _status(job: Job) -> View:
+def _status_fields(job: Job) -> View:
     shape = shape_of(job)
     return {
         "id": job.id,
@@ -151,54 +157,59 @@ def _status(job: Job) -> View:
     }
 
 
-def _own(job: Job, view: View) -> View:
-    """Puts in what is this job's own rather than its spec's."""
+def _fill_in_job_values(job: Job, view: View) -> None:
+    """Overwrite the spec's values with the job's own: adjusted VRAM and filled placeholders."""
     if job.adjustments.vram_gb:
         view["vram_gb"] = job.adjustments.vram_gb
     if job.array_index is not None:
         member = Member(job.spec, job.array_index)
         view["cmd"] = member.command()
-        for name in _TEMPLATES:
+        for name in _FIELDS_WITH_PLACEHOLDERS:
             if view.get(name):
                 view[name] = member.text(view[name]) or None
-    return view
 
 
-_OUTSIDER = {"pid", "user", "name", "vram_gb"}
-
-
-def hosts_in(changes: Changes) -> set[str]:
+def changed_hosts(changes: Changes) -> set[str]:
+    """Return the hosts whose views a commit has changed."""
     attempts = (*changes.new_attempts.values(), *changes.attempts.values())
     return {*changes.workers, *(attempt.task.host for attempt in attempts)}
 
 
 class WorkerViews:
-    """Each is encoded once for all who look, until its worker changes."""
+    """Caches each worker's view as JSON for all its readers, until the worker changes."""
 
-    def __init__(self, telemetry: Telemetry, sessions: Sessions, config: Config) -> None:
-        self._telemetry, self._sessions, self._config = telemetry, sessions, config
+    def __init__(self, telemetry: Telemetry, sessions: AgentSessions, config: Config) -> None:
+        self._telemetry = telemetry
+        self._sessions = sessions
+        self._config = config
         self._encoded: dict[str, Raw] = {}
 
     def encoded(self, cluster: Cluster, host: str) -> Raw:
+        """Return the view of a worker that exists, with its cards."""
         if host not in self._encoded:
-            self._encoded[host] = Raw(encode(self._view(cluster, cluster.workers[host])))
+            self._encoded[host] = Raw(encode(self._worker_view(cluster, cluster.workers[host])))
         return self._encoded[host]
 
-    def changed(self, host: str) -> None:
+    def invalidate(self, host: str) -> None:
         self._encoded.pop(host, None)
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
-        for host in hosts_in(changes):
-            self.changed(host)
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        for host in changed_hosts(changes):
+            self.invalidate(host)
 
     def reset(self) -> None:
         self._encoded.clear()
 
-    def _view(self, cluster: Cluster, worker: Worker) -> View:
-        facts, room = worker.facts, host_budget(worker)
-        cards = [self._card(cluster, worker, card) for card in card_budgets(worker, cluster.policy)]
+    def _worker_view(self, cluster: Cluster, worker: Worker) -> View:
+        facts = worker.facts
+        capacity = host_budget(worker)
+        budgets = card_budgets(worker, cluster.policy)
+        cards = [self._card_view(cluster, worker, budget) for budget in budgets]
         open_cards = [card for card in cards if card["availability"] in ("free", "in_use")]
-        twin = self._sessions.turned_away().get(worker.host)
+        warnings = worker_warnings(worker)
+        rejection = self._sessions.rejection_warnings().get(worker.host)
+        if rejection:
+            warnings = [*warnings, rejection]
         return {
             "host": worker.host,
             "kind": "slurm" if facts.partition else "host",
@@ -215,21 +226,26 @@ class WorkerViews:
             "running": len(worker.attempts),
             "job_ids": [attempt.job.id for attempt in worker.attempts.values()],
             "cpus": facts.cpus,
-            "idle_cpus": round(room.idle_cpus, 3),
+            "idle_cpus": round(capacity.idle_cpus, 3),
             "cpu_percent": worker.reading.cpu_percent,
             "ram_gb": facts.ram_gb,
-            "free_ram_gb": round(room.free_ram_gb, 3),
+            "free_ram_gb": round(capacity.free_ram_gb, 3),
             "ram_used_gb": worker.reading.ram_used_gb,
             "free_vram_gb": round(sum(card["free_gb"] for card in open_cards), 3),
             "gpus": cards,
-            "warnings": worker_warnings(worker) + ([twin] if twin else []),
+            "warnings": warnings,
             "notes": facts.notes,
         }
 
-    def _card(self, cluster: Cluster, worker: Worker, budget: CardBudget) -> View:
-        card, availability = budget.reading, card_availability(worker, budget)
-        track = self._telemetry.card(worker.host, card.uuid)
-        idle_s = cluster.now - track.idle_since if track.idle_since and budget.attempts else -1
+    def _card_view(self, cluster: Cluster, worker: Worker, budget: CardBudget) -> View:
+        card = budget.reading
+        availability = card_availability(worker, budget)
+        telemetry = self._telemetry.of_card(worker.host, card.uuid)
+        shown_idle_s = None
+        if telemetry.idle_since and budget.attempts:
+            idle_s = cluster.now - telemetry.idle_since
+            if idle_s >= self._config.broker.idle_card_after_s:
+                shown_idle_s = round(idle_s)
         return {
             "index": card.index,
             "uuid": card.uuid,
@@ -242,13 +258,15 @@ class WorkerViews:
             "availability": availability,
             "whole": availability == "free",
             "utilization": card.utilization,
-            "recent_utilization": list(track.utilization),
+            "recent_utilization": list(telemetry.utilization),
             "temperature_c": card.temperature_c,
             "power_w": card.power_w,
             "power_limit_w": card.power_limit_w,
             "job_ids": [attempt.job.id for attempt in budget.attempts],
-            "outsiders": [process.model_dump(include=_OUTSIDER) for process in budget.outsiders],
-            "idle_s": round(idle_s) if idle_s >= self._config.broker.idle_card_after_s else None,
+            "outsiders": [
+                process.model_dump(include=_OUTSIDE_PROCESS_FIELDS) for process in budget.outsiders
+            ],
+            "idle_s": shown_idle_s,
             "lost": card.lost,
             "draining": card.uuid in worker.drained_cards,
             "simulated": worker.facts.simulated,

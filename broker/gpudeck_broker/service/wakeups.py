@@ -1,4 +1,4 @@
-"""Lets a request sleep until the thing that it watches has changed."""
+"""Lets a long-polling request sleep until the thing that it watches has changed."""
 
 import asyncio
 from collections.abc import Hashable, Iterator
@@ -9,38 +9,51 @@ from gpudeck_broker.core.cluster import Changes, Cluster
 
 
 class Wakeups:
-    """Keys are ("job", id), ("log", job id), ("array", id), ("host", name), or any object."""
+    """Wakes the tasks that wait on a key.
+
+    A key is ("job", id), ("log", job id), ("array", id), ("host", name), or any object. A wakeup
+    carries no data and is not remembered, so a woken task looks at the state again.
+    """
 
     def __init__(self) -> None:
-        self._sleepers: dict[Hashable, set[asyncio.Future[None]]] = {}
+        self._waiters: dict[Hashable, set[asyncio.Future[None]]] = {}
 
     async def wait(self, timeout_s: float, *keys: Hashable) -> None:
-        with self.listening(timeout_s, *keys) as rung:
-            await rung
+        """Sleep until one of the keys is woken or the time is up."""
+        with self.subscribe(timeout_s, *keys) as wakeup:
+            await wakeup
 
     @contextmanager
-    def listening(self, timeout_s: float, *keys: Hashable) -> Iterator[asyncio.Future[None]]:
-        """For one who awaits other things between looking and sleeping, and must miss no ring."""
+    def subscribe(self, timeout_s: float, *keys: Hashable) -> Iterator[asyncio.Future[None]]:
+        """Yield a future that is done once one of the keys is woken or the time is up.
+
+        A task that awaits other things between looking and sleeping subscribes before it looks,
+        so that it misses no wakeup.
+        """
         loop = asyncio.get_running_loop()
-        sleeper = loop.create_future()
-        timer = loop.call_later(timeout_s, wake, sleeper)
+        waiter = loop.create_future()
+        timer = loop.call_later(timeout_s, resolve_future, waiter)
         for key in keys:
-            self._sleepers.setdefault(key, set()).add(sleeper)
+            self._waiters.setdefault(key, set()).add(waiter)
         try:
-            yield sleeper
+            yield waiter
         finally:
             timer.cancel()
             for key in keys:
-                self._sleepers[key].discard(sleeper)
-                if not self._sleepers[key]:
-                    del self._sleepers[key]
+                self._waiters[key].discard(waiter)
+                if not self._waiters[key]:
+                    del self._waiters[key]
 
     def wake(self, key: Hashable) -> None:
-        for sleeper in self._sleepers.get(key, ()):
-            wake(sleeper)
+        """Wake every task that waits on the key now."""
+        for waiter in self._waiters.get(key, ()):
+            resolve_future(waiter)
 
-    def committed(self, cluster: Cluster, changes: Changes) -> None:
-        for key in self._sleepers.keys() & zip(repeat("job"), changes.jobs):
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Wake the watchers of the jobs, arrays, hosts and logs that a commit changed."""
+        # A commit can change many thousands of jobs, few of which are watched.
+        changed_job_keys = zip(repeat("job"), changes.jobs)
+        for key in self._waiters.keys() & changed_job_keys:
             self.wake(key)
         for array_id in {job.array_id for job in changes.jobs.values()}:
             self.wake(("array", array_id))
@@ -49,10 +62,12 @@ class Wakeups:
             self.wake(("log", attempt.job.id))
 
     def reset(self) -> None:
-        for key in self._sleepers:
+        """Wake every waiter, so that each finds out that the cluster is gone."""
+        for key in self._waiters:
             self.wake(key)
 
 
-def wake(sleeper: asyncio.Future[None]) -> None:
-    if not sleeper.done():
-        sleeper.set_result(None)
+def resolve_future(future: asyncio.Future[None]) -> None:
+    """Complete a future, unless it is already done or cancelled."""
+    if not future.done():
+        future.set_result(None)

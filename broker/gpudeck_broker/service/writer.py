@@ -1,12 +1,26 @@
-"""The only writer: it applies changes in batches, schedules, commits, and then tells.
+"""The single writer, through which every change to the in-memory cluster goes.
 
-Memory runs ahead of the database only while a commit is in flight, and readers wait that out.
+A change is a function of the `Cluster`. The writer takes the changes that have queued up and, as
+one batch:
 
-Runs short work on the database in a thread, and lets it go first.
+1. applies them to memory, in the order of their arrival;
+2. runs one scheduling pass;
+3. commits all that changed in one database transaction;
+4. tells the listeners, and then answers the callers.
 
-SQLite's driver gives up the interpreter lock for every value that it reads or writes. A busy event
-loop takes it each time, and a read of two milliseconds lasts fifty. So the loop stands still for a
-moment, and goes on only if the work is waiting for a disk or a network.
+Changes that arrive during a commit form the next batch, so a busy broker makes fewer and larger
+commits. Only the event loop's thread changes the cluster, so there are no locks.
+
+The invariants:
+
+- Commit before publish. No caller, listener or agent hears of a change that a crash could undo.
+  Memory is ahead of the database only during a batch, and readers wait for the batch to end.
+- A change refuses (raises a `GpudeckError`) before it alters anything, since memory cannot be
+  rolled back. A refusal reaches its own caller and does not disturb the rest of the batch.
+- After any other exception, or a failed commit, memory may differ from the database. The writer
+  discards the cluster, the whole batch fails with `Unreachable`, and `Leadership` loads it again.
+- Readers do not change the cluster that they are given, apart from the core's own caches of
+  derived values. State that needs no commit is changed through `write_volatile`.
 """
 
 import asyncio
@@ -24,250 +38,349 @@ from typing import Any, Protocol, TypeVar, cast
 from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck_broker.core import lifecycle
 from gpudeck_broker.core.cluster import Changes, Cluster
-from gpudeck_broker.service.wakeups import wake
+from gpudeck_broker.service.wakeups import resolve_future
 from gpudeck_broker.store import Database, StoreUnavailable
-
-T = TypeVar("T")
-
-_HEAD_START_S = 0.005
-_MOST_IN_A_ROW = 4
-_calls_of_this_task = ContextVar("calls", default=0)
-_READERS = ThreadPoolExecutor(thread_name_prefix="read")
-
-
-async def run_in_db_thread(work: Callable[..., T], *args: Any, threads: Executor = _READERS) -> T:
-    """Other tasks are sure of a turn only at every few calls."""
-    _calls_of_this_task.set(calls := _calls_of_this_task.get() + 1)
-    if calls % _MOST_IN_A_ROW == 0:
-        await asyncio.sleep(0)
-    future = threads.submit(work, *args)
-    wait([future], _HEAD_START_S)
-    return future.result() if future.done() else await asyncio.wrap_future(future)
-
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
 STARTING = "The broker is starting; try again shortly."
-_UNSURE = "The broker is checking that it still leads; try again shortly."
-_OWN_FAULT = "The broker met a fault of its own and reloads its state; see its log."
+_LEASE_EXPIRED = "The broker is checking that it still leads; try again shortly."
+_INTERNAL_ERROR = "The broker met a fault of its own and reloads its state; see its log."
+
+BULK_BACKOFF_S = 1.5
+"""How long work that can wait pauses between its steps while a bulk operation runs."""
+
 # Less than the silence after which a standby takes over.
-_TRUSTED_FOR_S = 2.5
+_LEASE_S = 2.5
 
-# On a large fleet, changes share a pass, so that passes leave most of the time to requests.
-_SLOW_PASS_S, _LONG_QUEUE = 0.002, 1000
-_REST_PER_PASS, _LONGEST_REST_S = 15, 0.25
-PAUSE_IN_A_RUSH_S = 1.5
+# A scheduling pass is followed by a cooldown if it was this slow and the queue is this long.
+_SLOW_PASS_S = 0.002
+_LONG_QUEUE = 1000
+_COOLDOWN_FACTOR = 15
+_MAX_COOLDOWN_S = 0.25
+
+_DB_HEAD_START_S = 0.005
+_DB_CALLS_PER_YIELD = 4
+_db_calls_of_task = ContextVar("db_calls", default=0)
+_READ_THREADS = ThreadPoolExecutor(thread_name_prefix="read")
 
 
-class Listener(Protocol):
-    def committed(self, cluster: Cluster, changes: Changes) -> None: ...
+class CommitListener(Protocol):
+    """A part of the broker that follows the cluster's changes. Its methods must not block."""
+
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Take note of changes that the database now holds."""
 
     def reset(self) -> None:
-        """The cluster that it has seen is gone."""
+        """Forget what was derived from the cluster, which the writer has discarded."""
 
 
 @dataclass(slots=True)
-class _Write:
+class _PendingWrite:
+    """A queued change, and the future on which its caller waits."""
+
     change: Callable[[Cluster], Any]
-    done: asyncio.Future[Any]
-    alone: bool
+    future: asyncio.Future[Any]
+    is_large_insert: bool
+    """The change only adds jobs, may await, and gets a batch to itself."""
     result: Any = None
+    """What the change returned, or the `GpudeckError` that its caller is to get."""
 
 
 class Writer:
+    """Owns the cluster and the database's writing connection; see the module's invariants."""
+
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self.database = database
         self.clock = clock
-        self.listeners: list[Listener] = []
+        self.listeners: list[CommitListener] = []
         self.on_pass: Callable[[float], None] = lambda seconds: None
+        """Called with the duration of each scheduling pass."""
+        self.cluster: Cluster | None = None
         self.fault: str | None = STARTING
         """Why nothing can be written. Reading goes on for as long as there is a cluster."""
-        self.cluster: Cluster | None = None
         self.next_saved_id = 0
         """No job from this id on is in the database yet."""
-        self.trusted_until = float("inf")
-        """A broker that wakes from a freeze after this may have been replaced."""
-        self.rushes = 0
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
-        self._pending: deque[_Write] = deque()
-        self._called = asyncio.Event()
-        self._pass_wanted = self._pass_owed = self._resting = False
-        self._committing = self._only_adding = False
-        self._readers: list[asyncio.Future[None]] = []
+        self.bulk_operations = 0
+        """How many `bulk_operation` blocks are open."""
+
+        self._commit_thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
+        self._lease_until = float("inf")
+        self._pending: deque[_PendingWrite] = deque()
+        self._has_work = asyncio.Event()
+        self._in_batch = False
+        self._in_large_insert = False
+        self._waiting_readers: list[asyncio.Future[None]] = []
+        self._pass_requested = False
+        self._pass_deferred = False
+        self._cooling_down = False
+
+    # Reading
 
     def peek(self) -> Cluster:
-        """Memory as it is, committed or not."""
+        """Return the cluster at once, with its clock set. It may hold uncommitted changes."""
         if self.cluster is None:
             raise Unreachable(self.fault)
-        if time.monotonic() > self.trusted_until:
-            raise Unreachable(_UNSURE)
+        if time.monotonic() > self._lease_until:
+            raise Unreachable(_LEASE_EXPIRED)
         self.cluster.now = self.clock()
         return self.cluster
 
-    async def settled(self) -> Cluster:
-        """Memory as the database has it. It stays so until the caller next awaits."""
-        while self._committing:
-            self._readers.append(reader := asyncio.get_running_loop().create_future())
+    async def read_committed(self) -> Cluster:
+        """Return the cluster as the database has it, which holds until the caller next awaits."""
+        while self._in_batch:
+            reader = asyncio.get_running_loop().create_future()
+            self._waiting_readers.append(reader)
             await reader
         return self.peek()
 
     async def readable(self) -> Cluster:
-        """Does not wait for a large array to be stored; hide ids from `next_saved_id` on."""
-        return self.peek() if self._only_adding else await self.settled()
+        """Return the committed cluster, but without waiting for a large array to be stored.
+
+        The array's jobs may already be in memory. Callers hide ids from `next_saved_id` on.
+        """
+        if self._in_large_insert:
+            return self.peek()
+        return await self.read_committed()
+
+    # Writing
 
     async def write(self, change: Callable[[Cluster], T]) -> T:
-        """Returns once committed. `change` may raise a GpudeckError before it changes anything."""
-        return cast(T, await self._ask(change, alone=False))
+        """Apply a change in the next batch, and return its result once it is committed."""
+        return cast(T, await self._enqueue(change, is_large_insert=False))
 
-    async def add_jobs(self, change: Callable[[Cluster], Awaitable[T]], *, many: bool) -> T:
-        """A write that does nothing else. Only with `many` may it pause; readers then go on."""
-        return cast(T, await self._ask(change, alone=many))
+    async def add_jobs(self, change: Callable[[Cluster], Awaitable[T]], *, large: bool) -> T:
+        """Apply and commit a change that does nothing but add jobs.
 
-    @contextmanager
-    def rush(self) -> Iterator[None]:
-        """For a long series of writes. Work that can wait looks at `rushes`, and makes way."""
-        self.rushes += 1
-        try:
-            yield
-        finally:
-            self.rushes -= 1
+        Only a `large` change may give the event loop a turn. It is committed by itself, with no
+        scheduling pass, so existing jobs stay as they are and `readable` need not wait for it.
+        """
+        return cast(T, await self._enqueue(change, is_large_insert=large))
+
+    def write_volatile(self, change: Callable[[Cluster], T]) -> T:
+        """Apply at once a change that needs no commit, and return its result.
+
+        This is for state that a restart recovers from elsewhere: readings and what has been
+        offered to agents (from the agents), the scheduling policy (from the config), and what
+        maintenance has already erased (from the database). Such changes are frequent, and go on
+        while the database takes no writes. They trigger neither a scheduling pass nor the
+        listeners, and must record nothing in `cluster.changes`.
+        """
+        cluster = self.cluster
+        if cluster is None:
+            raise Unreachable(self.fault)
+        had_changes = bool(cluster.changes)
+        result = change(cluster)
+        assert had_changes or not cluster.changes, "this change needs a commit; use write()"
+        return result
+
+    def want_pass(self) -> None:
+        """Ask for a scheduling pass although no change is queued."""
+        self._pass_requested = True
+        self._has_work.set()
 
     def check(self) -> None:
+        """Raise `Unreachable` with the cause if nothing can be written now."""
         if self.fault:
             raise Unreachable(self.fault)
 
-    def want_pass(self) -> None:
-        self._pass_wanted = True
-        self._called.set()
+    @contextmanager
+    def bulk_operation(self) -> Iterator[None]:
+        """Mark a long series of writes, during which forecasts and the live stream back off."""
+        self.bulk_operations += 1
+        try:
+            yield
+        finally:
+            self.bulk_operations -= 1
 
-    async def between_commits(self, work: Callable[..., T], *args: Any) -> T:
-        """Runs other work on the database's one writing connection."""
-        return await run_in_db_thread(work, *args, threads=self._thread)
+    async def run_between_commits(self, work: Callable[..., T], *args: Any) -> T:
+        """Run work on the thread that owns the database's one writing connection."""
+        return await run_in_db_thread(work, *args, threads=self._commit_thread)
 
-    async def renew_trust(self) -> None:
-        """After a stall or a freeze, asks the database whether this broker still leads."""
-        if self.cluster and time.monotonic() > self.trusted_until:
-            await self.between_commits(self.database.ping)
-        if self.database.shared:
-            self.trusted_until = time.monotonic() + _TRUSTED_FOR_S
+    # Controlled by `Leadership`
 
     def install(self, cluster: Cluster, fault: str | None) -> None:
-        self.cluster, self.fault, self.next_saved_id = cluster, fault, cluster.next_job_id
+        """Serve a freshly loaded cluster; with a `fault`, for reading only."""
+        self.cluster = cluster
+        self.fault = fault
+        self.next_saved_id = cluster.next_job_id
 
-    def drop(self, fault: str) -> None:
-        """Memory can no longer be trusted."""
-        self.cluster, self.fault = None, fault
+    def set_fault(self, fault: str | None) -> None:
+        """Refuse writes for the given reason, or with None accept them again."""
+        self.fault = fault
+
+    def discard(self, fault: str) -> None:
+        """Throw away a cluster that can no longer be trusted. Requests fail with `fault`."""
+        self.cluster = None
+        self.fault = fault
         for listener in self.listeners:
             listener.reset()
 
+    async def renew_lease(self) -> None:
+        """Extend the time for which this broker may assume that it still leads a shared database.
+
+        A broker that stalled or was frozen past the lease may have been replaced by a standby, so
+        it serves nothing until the database has confirmed that it has not.
+        """
+        if self.cluster and time.monotonic() > self._lease_until:
+            await self.run_between_commits(self.database.ping)
+        if self.database.shared:
+            self._lease_until = time.monotonic() + _LEASE_S
+
+    # The write loop
+
     async def run(self) -> None:
+        """Process batches until the task is cancelled."""
         while True:
-            if not self._pending and not self._pass_wanted:
-                self._called.clear()
-                await self._called.wait()
-            await self._serve(self._next_batch())
+            if not self._pending and not self._pass_requested:
+                self._has_work.clear()
+                await self._has_work.wait()
+            await self._process_batch(self._next_batch())
             # Those who waited for this commit go first, or a busy broker would starve them.
             await asyncio.sleep(0)
 
     def close(self) -> None:
-        self._thread.submit(self.database.close)
-        self._thread.shutdown()
+        """Close the database once the work in progress on its thread has finished."""
+        self._commit_thread.submit(self.database.close)
+        self._commit_thread.shutdown()
 
-    def _ask(self, change: Callable[[Cluster], Any], *, alone: bool) -> asyncio.Future[Any]:
+    def _enqueue(
+        self, change: Callable[[Cluster], Any], *, is_large_insert: bool
+    ) -> asyncio.Future[Any]:
         self.check()
-        done = asyncio.get_running_loop().create_future()
-        self._pending.append(_Write(change, done, alone))
-        self._called.set()
-        return done
+        future = asyncio.get_running_loop().create_future()
+        self._pending.append(_PendingWrite(change, future, is_large_insert))
+        self._has_work.set()
+        return future
 
-    def _next_batch(self) -> list[_Write]:
-        if self._pending and self._pending[0].alone:
+    def _next_batch(self) -> list[_PendingWrite]:
+        """Take one large insert, or else all the writes up to the next large insert."""
+        if self._pending and self._pending[0].is_large_insert:
             return [self._pending.popleft()]
         batch = []
-        while self._pending and not self._pending[0].alone:
+        while self._pending and not self._pending[0].is_large_insert:
             batch.append(self._pending.popleft())
         return batch
 
-    async def _serve(self, batch: list[_Write]) -> None:
-        alone = any(write.alone for write in batch)
-        wanted, self._pass_wanted = self._pass_wanted, alone
+    async def _process_batch(self, batch: list[_PendingWrite]) -> None:
+        """Apply, schedule, commit and answer. The callers are answered whatever goes wrong."""
+        is_large_insert = any(write.is_large_insert for write in batch)
+        pass_requested = self._pass_requested
+        # A large insert gets its scheduling pass in the batch that follows it.
+        self._pass_requested = is_large_insert
         try:
             self.check()
             cluster = self.peek()
-            with self._ahead(only_adding=alone):
+            with self._holding_readers(is_large_insert=is_large_insert):
                 for write in batch:
                     await _apply(write, cluster)
-                if cluster is not self.cluster:  # it was dropped during a pause
+                if cluster is not self.cluster:  # it was discarded while a large insert awaited
                     raise Unreachable(self.fault or STARTING)
-                if not alone and (wanted or cluster.changes):
+                if not is_large_insert and (pass_requested or cluster.changes):
                     self._schedule(cluster)
                 await self._commit(cluster)
         except Unreachable as outage:
             for write in batch:
                 write.result = outage
         except StoreUnavailable as error:
-            self.drop(str(error))
+            self.discard(str(error))
         except Exception:
             log.exception("A change failed half way.")
-            self.drop(_OWN_FAULT)
+            self.discard(_INTERNAL_ERROR)
         self._answer(batch)
 
-    def _schedule(self, cluster: Cluster) -> None:
-        if self._resting:
-            self._pass_owed = True
-            return
-        began = time.perf_counter()
-        lifecycle.schedule(cluster)
-        self.on_pass(spent_s := time.perf_counter() - began)
-        if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
-            self._resting = True
-            rest_s = min(_REST_PER_PASS * spent_s, _LONGEST_REST_S)
-            asyncio.get_running_loop().call_later(rest_s, self._end_rest)
-
-    def _end_rest(self) -> None:
-        if self._pass_owed:
-            self.want_pass()
-        self._resting = self._pass_owed = False
-
     @contextmanager
-    def _ahead(self, *, only_adding: bool) -> Iterator[None]:
-        """While memory may be ahead of the database."""
-        self._committing, self._only_adding = True, only_adding
+    def _holding_readers(self, *, is_large_insert: bool) -> Iterator[None]:
+        """Make readers wait for as long as memory may be ahead of the database."""
+        self._in_batch = True
+        self._in_large_insert = is_large_insert
         try:
             yield
         finally:
-            self._committing = self._only_adding = False
+            self._in_batch = False
+            self._in_large_insert = False
+
+    def _schedule(self, cluster: Cluster) -> None:
+        """Run a scheduling pass, or defer it to the end of the cooldown after a slow one.
+
+        On a large fleet many changes thus share a pass, and passes leave most of the time to
+        requests. A short queue has no cooldown, so its jobs start in the commit that adds them.
+        """
+        if self._cooling_down:
+            self._pass_deferred = True
+            return
+        began = time.perf_counter()
+        lifecycle.schedule(cluster)
+        spent_s = time.perf_counter() - began
+        self.on_pass(spent_s)
+        if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
+            self._cooling_down = True
+            cooldown_s = min(_COOLDOWN_FACTOR * spent_s, _MAX_COOLDOWN_S)
+            asyncio.get_running_loop().call_later(cooldown_s, self._end_cooldown)
+
+    def _end_cooldown(self) -> None:
+        if self._pass_deferred:
+            self.want_pass()
+        self._cooling_down = False
+        self._pass_deferred = False
 
     async def _commit(self, cluster: Cluster) -> None:
-        if not (changes := cluster.take_changes()):
+        """Store the recorded changes, and only then tell the listeners."""
+        changes = cluster.take_changes()
+        if not changes:
             return
-        await run_in_db_thread(self.database.commit, changes, threads=self._thread)
-        await self.renew_trust()  # or what was just stored might be answered with a 503
+        await run_in_db_thread(self.database.commit, changes, threads=self._commit_thread)
+        await self.renew_lease()  # or what was just stored might be answered with a 503
         if cluster is self.cluster:
             self.next_saved_id = cluster.next_job_id
             for listener in self.listeners:
-                listener.committed(cluster, changes)
+                listener.on_commit(cluster, changes)
             cluster.forget_old()
 
-    def _answer(self, batch: list[_Write]) -> None:
+    def _answer(self, batch: list[_PendingWrite]) -> None:
+        """Give each caller its result or error, and release the waiting readers."""
         for write in batch:
-            if write.done.done():
+            if write.future.done():  # its caller was cancelled
                 continue
             if self.fault:
-                write.done.set_exception(Unreachable(self.fault))
+                write.future.set_exception(Unreachable(self.fault))
             elif isinstance(write.result, GpudeckError):
-                write.done.set_exception(write.result)
+                write.future.set_exception(write.result)
             else:
-                write.done.set_result(write.result)
-        for reader in self._readers:
-            wake(reader)
-        self._readers.clear()
+                write.future.set_result(write.result)
+        for reader in self._waiting_readers:
+            resolve_future(reader)
+        self._waiting_readers.clear()
 
 
-async def _apply(write: _Write, cluster: Cluster) -> None:
+async def _apply(write: _PendingWrite, cluster: Cluster) -> None:
     try:
         result = write.change(cluster)
         write.result = await result if iscoroutine(result) else result
     except GpudeckError as refusal:
-        write.result = refusal.with_traceback(None)  # which would be a cycle
+        # The traceback refers to `write`, which would make a reference cycle.
+        write.result = refusal.with_traceback(None)
+
+
+async def run_in_db_thread(
+    work: Callable[..., T], *args: Any, threads: Executor = _READ_THREADS
+) -> T:
+    """Run short database work in a thread, and block the event loop briefly to let it finish.
+
+    SQLite's driver gives up the interpreter lock for every value that it reads or writes. A busy
+    event loop takes the lock each time, and a read of two milliseconds lasts fifty. So the loop
+    stands still for a moment, and goes on only if the work is waiting for a disk or a network.
+
+    A quick call never suspends its task, so every few calls other tasks are given a turn.
+    """
+    calls = _db_calls_of_task.get() + 1
+    _db_calls_of_task.set(calls)
+    if calls % _DB_CALLS_PER_YIELD == 0:
+        await asyncio.sleep(0)
+    future = threads.submit(work, *args)
+    wait([future], _DB_HEAD_START_S)
+    if future.done():
+        return future.result()
+    return await asyncio.wrap_future(future)

@@ -1,7 +1,8 @@
-"""What others see while a large array is added in parts."""
+"""The writer's invariants: what readers see, what is stored, and when."""
 
 import asyncio
 import gc
+import threading
 import weakref
 from contextlib import suppress
 
@@ -9,7 +10,8 @@ import pytest
 
 from gpudeck import Refused, Unreachable
 from gpudeck_broker.core.recovery import recover
-from gpudeck_broker.service.writer import Writer
+from gpudeck_broker.core.scheduler import Policy
+from gpudeck_broker.service.writer import Writer, run_in_db_thread
 from gpudeck_broker.store import Database, EventFilter
 
 
@@ -28,35 +30,35 @@ async def writer(tmp_path):
     writer.close()
 
 
-async def pause_half_way(writer):
-    paused, go_on = asyncio.Event(), asyncio.Event()
+async def start_paused_insert(writer):
+    paused, resume = asyncio.Event(), asyncio.Event()
 
     async def change(cluster):
         cluster.emit("job_submitted")
         paused.set()
-        await go_on.wait()
+        await resume.wait()
 
-    adding = asyncio.create_task(writer.add_jobs(change, many=True))
+    adding = asyncio.create_task(writer.add_jobs(change, large=True))
     await paused.wait()
-    return adding, go_on
+    return adding, resume
 
 
-async def test_readers_go_on_and_those_who_need_all_of_it_wait(writer):
-    adding, go_on = await pause_half_way(writer)
-    settled = asyncio.create_task(writer.settled())
+async def test_only_readers_of_committed_state_wait_for_a_large_insert(writer):
+    adding, resume = await start_paused_insert(writer)
+    committed = asyncio.create_task(writer.read_committed())
     assert await asyncio.create_task(writer.readable())
-    assert not settled.done()
-    go_on.set()
-    await settled
+    assert not committed.done()
+    resume.set()
+    await committed
     assert len(writer.database.history.events(EventFilter(), 9)) == 1
     await adding
 
 
 async def test_nothing_is_stored_from_a_state_that_was_replaced_meanwhile(writer):
-    adding, go_on = await pause_half_way(writer)
-    writer.drop("The database is away.")
+    adding, resume = await start_paused_insert(writer)
+    writer.discard("The database is away.")
     load(writer)
-    go_on.set()
+    resume.set()
     with pytest.raises(Unreachable):
         await adding
     assert writer.database.history.events(EventFilter(), 9) == []
@@ -76,3 +78,42 @@ async def test_a_refused_change_is_freed_without_the_cycle_collector(writer):
         assert watched() is None
     finally:
         gc.enable()
+
+
+async def test_a_volatile_change_applies_at_once_while_the_database_takes_no_writes(writer):
+    writer.set_fault("The disk is full.")
+    policy = Policy()
+    writer.write_volatile(lambda cluster: setattr(cluster, "policy", policy))
+    assert writer.peek().policy is policy
+    with pytest.raises(Unreachable, match="disk is full"):
+        await writer.write(lambda cluster: None)
+
+
+async def test_a_volatile_change_may_record_nothing_for_the_database(writer):
+    with pytest.raises(AssertionError, match="needs a commit"):
+        writer.write_volatile(lambda cluster: cluster.emit("job_submitted"))
+
+
+async def test_a_volatile_change_needs_a_cluster(writer):
+    writer.discard("The database is away.")
+    with pytest.raises(Unreachable, match="database is away"):
+        writer.write_volatile(lambda cluster: None)
+
+
+async def test_database_work_that_waits_does_not_block_the_event_loop():
+    released = threading.Event()
+    asyncio.get_running_loop().call_soon(released.set)
+    assert await run_in_db_thread(released.wait, 30)
+
+
+async def test_an_error_in_database_work_reaches_the_caller():
+    with pytest.raises(ValueError, match="seven"):
+        await run_in_db_thread(int, "seven")
+
+
+async def test_a_long_series_of_quick_database_calls_lets_other_tasks_run():
+    others = []
+    asyncio.get_running_loop().call_soon(others.append, "ran")
+    for _ in range(10):
+        await run_in_db_thread(int, "7")
+    assert others == ["ran"]

@@ -1,21 +1,21 @@
 import subprocess
 import sys
 
-# In a process of its own, as the sweeper takes over the collector.
+# This runs in a subprocess, as `GarbageCollector` takes over the whole process.
 CYCLES = """
 import asyncio, weakref
-from gpudeck_broker.service.garbage_collection import Sweeper
+from gpudeck_broker.service.garbage_collection import GarbageCollector
 
-class Knot:
+class Cycle:
     def __init__(self):
         self.itself = self
 
 async def main():
-    Sweeper().sweep()
+    GarbageCollector().collect_periodically()
     freed = []
     while len(freed) < 5000:
         for _ in range(500):
-            weakref.finalize(Knot(), freed.append, 1)
+            weakref.finalize(Cycle(), freed.append, 1)
         await asyncio.sleep(0.02)
 
 asyncio.run(main())
