@@ -1,7 +1,7 @@
 """A real broker with four workers, 40 jobs and 128 events, on a clock that stands still.
 
-Its maintenance does not run, so that nothing but the workload is counted. Twelve jobs stay queued beside
-idle cards because their project's cap is 0; `sched_pass` lifts it.
+Its maintenance does not run, so that nothing but the workload is counted. Twelve jobs stay queued
+beside idle cards because their project's cap is 0; `sched_pass` lifts the cap.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ class Wire:
         self._dead.update(self._sockets)
 
     def mend(self, reset: bool = True) -> None:
-        """Carry new connections again. Without `reset` the old ones stay silent, as behind a NAT."""
+        """Carry connections again. Without `reset` the old ones stay silent, as behind a NAT."""
         self._is_cut = False
         for end in list(self._dead) if reset else ():
             self._hang_up(end)
