@@ -1,4 +1,4 @@
-"""Serves a broker on a socket until it is told to stop."""
+"""Opens the broker's listening socket, and serves the application on it with uvicorn."""
 
 import errno
 import socket
@@ -15,21 +15,26 @@ from gpudeck_broker.service import maintenance
 from gpudeck_broker.service.broker import Broker
 
 _BACKLOG = 4096
-# libuv accepts one connection on each socket in a turn of the loop. After a restart a thousand
-# wait, and the turns are long.
-_DOORS = 16
-# Longer than any client keeps an idle connection, so that it never closes under a request.
+# libuv accepts one connection per socket in each turn of the event loop. After a restart a thousand
+# connections wait and the turns are long, so the server accepts on several copies of its socket.
+_SOCKET_COPIES = 16
+# Longer than any client keeps an idle connection, so that none is closed under a request.
 _KEEP_ALIVE_S = 120
 
 
 @dataclass(frozen=True)
 class Tls:
+    """The PEM files to serve HTTPS with. Without a `key`, the certificate's file holds the key."""
+
     cert: Path
     key: Path | None
 
     def check(self) -> None:
+        """Raise an error that names the files if they cannot be loaded."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.cert, self.key, str)
+            # With no password callback, OpenSSL would prompt on the terminal for an encrypted key.
+            context.load_cert_chain(self.cert, self.key, password=lambda: "")
         except OSError as error:
             bad_pair = "they are not a PEM certificate and its unencrypted key"
             cause = bad_pair if isinstance(error, ssl.SSLError) else error.strerror
@@ -38,6 +43,8 @@ class Tls:
 
 
 class Server(uvicorn.Server):
+    """The HTTP server of one broker. The broker's background tasks start and stop with it."""
+
     def __init__(self, broker: Broker, tls: Tls | None = None) -> None:
         self._broker = broker
         config = uvicorn.Config(
@@ -59,16 +66,20 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve_on(self, listener: socket.socket, ready: Callable[[], None]) -> None:
+        """Start the broker, call `ready`, and serve requests until a signal or `should_exit`."""
         async with maintenance.running(self._broker):
             ready()
-            await self.serve([listener, *(listener.dup() for _ in range(_DOORS - 1))])
+            duplicates = [listener.dup() for _ in range(_SOCKET_COPIES - 1)]
+            await self.serve([listener, *duplicates])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stop the broker first, which ends the long polls and streams that uvicorn waits for."""
         await maintenance.stop(self._broker)
         await super().shutdown(sockets)
 
 
 def listen(host: str, port: int, *, or_any_port: bool = False) -> socket.socket:
+    """Open a listening socket. With `or_any_port`, a port that is taken gives way to a free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)

@@ -1,35 +1,69 @@
-"""Tokens, roles, and what never comes back."""
+"""Tokens and roles are enforced on every route, and no secret is sent back."""
 
+import re
+
+import httpx
 import pytest
+from litestar import get
 
 from gpudeck import JobRequest, Refused
-from gpudeck_broker.api.routes import ENDPOINTS
+from gpudeck_broker.api.app import create_app
 from tests.support.waiting import until
 
 REQUEST = JobRequest(cmd=["train"])
 
 
-def path_of(endpoint):
-    names = ("job_id", "array_id", "host", "action", "digest", "name", "key", "fetch_id")
-    return endpoint.path.format(**dict.fromkeys(names, "1"))
+def routes_of(broker):
+    """The method and path of every route, with 1 for each parameter in the path."""
+    routes = [
+        (method, re.sub(r"\{.*?\}", "1", route.path))
+        for route in create_app(broker.service).routes
+        for method in route.methods - {"OPTIONS"}
+    ]
+    assert len(routes) > 40
+    return routes
 
 
 def test_only_the_probes_answer_without_a_good_token(broker):
-    stranger = broker.http_with("wrong")
-    for endpoint in ENDPOINTS:
-        response = stranger.request(endpoint.method, path_of(endpoint))
-        if endpoint.path in ("/livez", "/readyz"):
+    unknown = broker.http_with("wrong")
+    for method, path in routes_of(broker):
+        response = unknown.request(method, path)
+        if path in ("/livez", "/readyz"):
             assert response.status_code == 200
         else:
             assert response.status_code == 401
             assert "GPUDECK_TOKEN" in response.json()["detail"]
 
 
+async def test_a_route_that_declares_no_roles_is_refused_to_everyone(broker):
+    @get("/forgotten")
+    async def forgotten() -> str:
+        return "open"
+
+    app = create_app(broker.service)
+    app.register(forgotten)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=broker.url) as http:
+        assert (await http.get("/forgotten")).status_code == 401
+        for role in ("admin", "user", "viewer", "agent"):
+            secret = broker.client.create_token(f"the-{role}", role).secret
+            response = await http.get("/forgotten", headers={"Authorization": f"Bearer {secret}"})
+            assert response.status_code == 403
+            assert "declares no roles" in response.json()["detail"]
+
+
+def test_every_route_declares_its_roles(broker):
+    for route in create_app(broker.service).routes:
+        for handler in route.route_handlers:
+            if handler.http_methods != {"OPTIONS"}:
+                assert handler.opt.get("roles") or handler.opt.get("public"), route.path
+
+
 def test_a_viewer_changes_nothing(broker):
     viewer = broker.http_with(broker.client.create_token("wall", "viewer").secret)
     assert viewer.get("/jobs").status_code == 200
-    for endpoint in (endpoint for endpoint in ENDPOINTS if endpoint.method != "GET"):
-        assert viewer.request(endpoint.method, path_of(endpoint)).status_code == 403
+    for method, path in routes_of(broker):
+        if method != "GET":
+            assert viewer.request(method, path).status_code == 403
 
 
 def test_a_user_changes_only_their_own_jobs(broker):
@@ -98,10 +132,8 @@ def test_an_environment_value_never_comes_back(broker):
         broker.http.post("/jobs/1/rerun", json={"dry_run": True}),
     ]
     agent.finish(1)
-    reads = [e for e in ENDPOINTS if e.method == "GET" and e.path != "/stream"]
-    answers += [
-        broker.http.get(path_of(endpoint)) for endpoint in reads if "files" not in endpoint.path
-    ]
+    reads = [path for method, path in routes_of(broker) if method == "GET" and path != "/stream"]
+    answers += [broker.http.get(path) for path in reads if "files" not in path]
     assert not [answer.url for answer in answers if "hunter2" in answer.text]
 
 

@@ -17,7 +17,7 @@ def submit(broker, **fields):
     return broker.client.submit(JobRequest(cmd=["train"], image="any", **fields))
 
 
-def manual(broker, name="a", cards=(), **options):
+def manual_agent(broker, name="a", cards=(), **options):
     agent = broker.agent(name, cards, listen=False, runtimes=["podman"], **options)
     agent.beat().raise_for_status()
     return agent
@@ -33,15 +33,15 @@ def raw_report(agent, serial, **fields):
 
 
 def test_a_lost_order_is_given_again_under_the_same_key(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     submit(broker)
     lost = raw_report(agent, 0).json()["start"]
     broker.restart()
     assert [order.key for order in agent.report().start] == [lost[0]["key"]]
 
 
-def test_a_report_that_comes_late_is_not_heard(broker):
-    agent = manual(broker)
+def test_a_report_that_comes_late_is_ignored(broker):
+    agent = manual_agent(broker)
     job = submit(broker)
     agent.report()
     agent.report()
@@ -50,7 +50,7 @@ def test_a_report_that_comes_late_is_not_heard(broker):
 
 
 def test_a_newer_report_releases_the_older(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     with ThreadPoolExecutor() as pool:
         older = pool.submit(raw_report, agent, 1, wait_s=60)
         until(lambda: raw_report(agent, 2) and older.done())
@@ -58,7 +58,7 @@ def test_a_newer_report_releases_the_older(broker):
 
 
 def test_an_end_is_taken_only_with_the_whole_log(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     job = submit(broker)
     [order] = agent.report().start
     agent.end(order.key, exit_code=3, log_size=10, log_tail=base64.b64encode(b"6789").decode())
@@ -71,7 +71,7 @@ def test_an_end_is_taken_only_with_the_whole_log(broker):
 
 
 def test_a_silent_worker_keeps_its_jobs_and_a_late_result_is_taken(broker):
-    agent = manual(broker, cards=[24])
+    agent = manual_agent(broker, cards=[24])
     job, waiting = submit(broker, gpus=1), submit(broker, gpus=1)
     key = agent.report().start[0].key
     agent.report()
@@ -85,7 +85,7 @@ def test_a_silent_worker_keeps_its_jobs_and_a_late_result_is_taken(broker):
 
 
 def test_time_that_the_broker_slept_through_is_not_silence(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     job = submit(broker)
     agent.report(), agent.report()
     broker.stop()
@@ -97,26 +97,26 @@ def test_time_that_the_broker_slept_through_is_not_silence(broker):
 
 
 def test_after_long_silence_only_an_idempotent_job_runs_again(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     plain, safe = submit(broker), submit(broker, requires={"idempotent": True})
     agent.report(), agent.report()
     broker.let_pass(2 * 86400)
     assert broker.client.wait(plain.id).state == "orphaned"
-    assert manual(broker, "b").report().start[0].job_id == safe.id
+    assert manual_agent(broker, "b").report().start[0].job_id == safe.id
     [stop] = agent.report().stop
     assert (stop.key.partition(".")[0], stop.reason) == (str(safe.id), "superseded")
 
 
 def test_a_job_that_no_agent_was_told_of_goes_elsewhere(broker):
-    manual(broker, "a")
+    manual_agent(broker, "a")
     job = submit(broker)
     broker.let_pass(20)
     until(lambda: broker.client.job(job.id).state == "queued")
-    assert manual(broker, "b").report().start[0].job_id == job.id
+    assert manual_agent(broker, "b").report().start[0].job_id == job.id
 
 
 def test_a_deleted_worker_may_still_bring_its_result(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     job = submit(broker)
     key = agent.report().start[0].key
     agent.report()
@@ -133,7 +133,7 @@ def test_a_deleted_worker_may_still_bring_its_result(broker):
 
 
 @pytest.mark.parametrize("agent_id", ["another", None], ids=["same name", "copied folder"])
-def test_a_second_agent_of_one_name_is_turned_away_and_shown(broker, agent_id):
+def test_a_second_agent_of_one_name_is_rejected_and_shown(broker, agent_id):
     first = broker.agent("a", runtimes=["podman"])
     job = submit(broker)
     first.running(job.id)
@@ -156,7 +156,7 @@ def test_another_protocol_is_told_to_upgrade(broker, body):
 
 
 def test_an_attempt_of_a_replaced_database_keeps_its_card(broker):
-    agent = manual(broker, cards=[24])
+    agent = manual_agent(broker, cards=[24])
     claim = Claim(gpus=1, cards=["GPU-a-0"], gpu_indices=[0], exclusive=True)
     agent.held["1.0.abc"] = AttemptReport(key="1.0.abc", claim=claim, started_ago_s=5)
     orders = agent.report()
@@ -170,7 +170,7 @@ def test_an_attempt_of_a_replaced_database_keeps_its_card(broker):
 
 
 def test_a_wrong_clock_is_only_a_warning(broker):
-    manual(broker).beat(clock=0)
+    manual_agent(broker).beat(clock=0)
     assert "behind" in broker.client.workers()[0].warnings[0]
 
 
@@ -211,7 +211,7 @@ def test_a_card_that_is_held_and_unused_is_flagged(broker):
 
 @pytest.mark.parametrize("odd", [{"cwd": ""}, {"cmd": ["python", "-c", "x" * 200_000]}])
 def test_a_process_that_no_request_could_describe_is_adopted(broker, odd):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     with ThreadPoolExecutor() as pool:
         adopting = pool.submit(broker.client.adopt, "a", 4242)
         [probe] = raw_report(agent, 1, wait_s=60).json()["probes"]
@@ -221,7 +221,7 @@ def test_a_process_that_no_request_could_describe_is_adopted(broker, odd):
 
 
 def test_a_fetch_goes_to_the_last_host_and_its_order_is_repeated_if_lost(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     job = submit(broker, max_retries=1, retry_delay_s=3600)
     agent.end(agent.report().start[0].key, exit_code=1)
     agent.report()
@@ -237,12 +237,12 @@ def test_a_fetch_goes_to_the_last_host_and_its_order_is_repeated_if_lost(broker)
 def test_a_job_that_has_found_a_worker_no_longer_warns_that_there_is_none(broker):
     job = submit(broker)
     assert "No worker" in job.warning
-    manual(broker)
+    manual_agent(broker)
     assert broker.client.job(job.id).warning is None
 
 
 def test_an_unreachable_job_is_among_those_with_a_warning(broker):
-    agent = manual(broker)
+    agent = manual_agent(broker)
     ended, running = submit(broker), submit(broker)
     agent.end(agent.report().start[0].key, exit_code=0)
     agent.report()
@@ -253,7 +253,7 @@ def test_an_unreachable_job_is_among_those_with_a_warning(broker):
     assert [job.id for job in broker.client.jobs(warnings_only=True).jobs] == [running.id]
 
 
-def test_agents_that_beat_together_drift_apart_and_then_keep_their_turns():
+def test_simultaneous_heartbeats_spread_out_and_then_keep_their_slots():
     pauses = {f"gpu{n}": until_its_turn_s(f"gpu{n}", 7, 1000) for n in range(500)}
     assert max(pauses.values()) <= 7
     assert max(Counter(map(int, pauses.values())).values()) < 100
@@ -262,7 +262,7 @@ def test_agents_that_beat_together_drift_apart_and_then_keep_their_turns():
 
 
 @pytest.mark.parametrize("stale_after_s", [3, 15, 120])
-def test_a_larger_fleet_beats_less_often_and_may_still_lose_a_beat(stale_after_s):
+def test_a_larger_fleet_sends_heartbeats_less_often_and_may_still_lose_one(stale_after_s):
     intervals = [heartbeat_interval_s(hosts, stale_after_s) for hosts in (1, 50, 500, 50_000)]
     assert intervals == sorted(intervals)
     assert intervals[0] < intervals[-1] < stale_after_s / 2

@@ -84,6 +84,20 @@ def test_a_bad_read(broker, path, cause):
     assert "X-Gpudeck-Version" in response.headers
 
 
+@pytest.mark.parametrize(
+    "query",
+    ["limit=", "limit=007", "warnings_only=yes", "state_filter=Queued&state_filter=failed", "x=1"],
+)
+def test_a_query_may_be_spelled_loosely(broker, query):
+    assert broker.http.get(f"/jobs?{query}").json() == []
+
+
+def test_each_bad_query_parameter_is_a_problem_of_its_own(broker):
+    response = broker.http.get("/jobs?limit=many&offset=-1")
+    assert response.status_code == 422
+    assert [problem["field"] for problem in response.json()["problems"]] == ["limit", "offset"]
+
+
 def test_a_blob_must_match_its_digest(broker):
     response = broker.http.put(f"/blobs/{'0' * 64}", content=b"other")
     assert "does not match" in response.json()["detail"]

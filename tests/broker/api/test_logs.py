@@ -1,4 +1,4 @@
-"""Reading a log: by range, by chunk, as drawn lines and as events."""
+"""Reading a log: by range, by chunk, as rendered lines and as events."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +60,7 @@ def test_each_attempt_has_its_own_log(broker, agent):
     assert "no attempt 2" in logs[3].json()["detail"]
 
 
-def test_output_gives_bytes_or_drawn_lines(broker, agent):
+def test_output_gives_bytes_or_rendered_lines(broker, agent):
     agent.finish(1, output=b"one\n1%\r2%\r3%\n\x1b[31mred\x1b[0m\n")
     tail = broker.http.get("/jobs/1/output?tail=5").json()
     assert (tail["tail"], tail["returned_bytes"], tail["truncated"]) == ("\x1b[0m\n", 5, True)

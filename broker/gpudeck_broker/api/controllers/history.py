@@ -1,0 +1,103 @@
+"""Routes that report on the past: events, the timeline, usage and resource samples."""
+
+import asyncio
+from typing import Annotated
+
+from annotated_types import Interval
+from litestar import Controller, Response, get
+from litestar.params import FromPath, FromQuery, QueryParameter
+
+from gpudeck import limits
+from gpudeck.models.history import Sample, Timeline, UsageKey, UsageRow
+from gpudeck.models.job import Event
+from gpudeck_broker.api.guards import READERS, require_leader
+from gpudeck_broker.api.parameters import (
+    AttemptNumber,
+    InjectedBroker,
+    PageSize,
+    PathId,
+    Timestamp,
+    WholeNumber,
+)
+from gpudeck_broker.api.responses import json_response
+from gpudeck_broker.service.queries import Period, timeline
+from gpudeck_broker.service.views import event_view
+from gpudeck_broker.service.writer import run_in_db_thread
+from gpudeck_broker.store import EventFilter
+
+TimelineSize = Annotated[int, Interval(ge=1, le=limits.ARRAY_SIZE), QueryParameter()]
+
+
+class HistoryController(Controller):
+    """Reports what has happened, and which resources were used."""
+
+    @get("/events", roles=READERS, guards=[require_leader])
+    async def list_events(
+        self,
+        broker: InjectedBroker,
+        since: Timestamp = None,
+        after_id: FromQuery[WholeNumber | None] = None,
+        job_id: FromQuery[WholeNumber | None] = None,
+        project: FromQuery[str | None] = None,
+        event: FromQuery[str | None] = None,
+        source: FromQuery[str | None] = None,
+        limit: PageSize = 1000,
+    ) -> Response[list[Event]]:
+        """List the latest events, or with `after_id` the next ones; oldest first."""
+        event_filter = EventFilter(
+            since=since,
+            after_id=after_id,
+            job_id=job_id,
+            project=project,
+            event=event,
+            source=source,
+        )
+        events = await run_in_db_thread(broker.history.events, event_filter, limit)
+        return json_response([event_view(found) for found in events])
+
+    @get("/timeline", roles=READERS, guards=[require_leader])
+    async def get_timeline(
+        self,
+        broker: InjectedBroker,
+        since: Timestamp = None,
+        until: Timestamp = None,
+        project: FromQuery[str | None] = None,
+        array_id: FromQuery[WholeNumber | None] = None,
+        limit: TimelineSize = 5000,
+    ) -> Response[Timeline]:
+        """Get the attempts that ran in a period and, with no `until`, those that are forecast."""
+        period = Period(since, until, project, array_id)
+        return json_response(await timeline(broker, period, limit))
+
+    @get("/usage", roles=READERS)
+    async def get_usage(
+        self,
+        broker: InjectedBroker,
+        since: Timestamp = None,
+        until: Timestamp = None,
+        by: FromQuery[UsageKey] = "owner",
+    ) -> Response[list[UsageRow]]:
+        """Sum up GPU hours, waits and failures by owner, project or host."""
+        now = broker.writer.peek().now
+        return json_response(await asyncio.to_thread(broker.history.usage, by, since, until, now))
+
+    @get("/jobs/{job_id:str}/samples", roles=READERS)
+    async def get_job_samples(
+        self, broker: InjectedBroker, job_id: PathId, attempt: AttemptNumber = None
+    ) -> Response[list[Sample]]:
+        """Get an attempt's CPU, memory and GPU use over time."""
+        location = await broker.logs.locate(job_id, attempt)
+        if not location.key:
+            return json_response([])
+        return json_response(await broker.telemetry.of_attempt(location.key))
+
+    @get("/workers/{host:str}/samples", roles=READERS, guards=[require_leader])
+    async def get_worker_samples(
+        self,
+        broker: InjectedBroker,
+        host: FromPath[str],
+        since: Timestamp = None,
+        until: Timestamp = None,
+    ) -> Response[list[Sample]]:
+        """Get a host's CPU, memory and GPU use over time, even if the host has been deleted."""
+        return json_response(await broker.telemetry.of_worker(host, since, until))

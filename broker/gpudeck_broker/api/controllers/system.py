@@ -1,0 +1,80 @@
+"""Routes about the broker itself: its health, its metrics and its tokens."""
+
+from typing import Any
+
+from litestar import Controller, MediaType, Response, delete, get, post
+from litestar.params import FromPath, JSONBody
+
+from gpudeck.models.access import Caller, Health, NewToken, Token
+from gpudeck.version import __version__
+from gpudeck_broker.api.guards import ADMINS, ALL_ROLES, READERS
+from gpudeck_broker.api.parameters import InjectedBroker
+from gpudeck_broker.api.request import ApiRequest
+from gpudeck_broker.api.responses import json_response
+from gpudeck_broker.service.views import moment
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4"
+
+
+class HealthController(Controller):
+    """Answers probes and monitoring. The two probes are the only routes that need no token."""
+
+    @get("/livez", public=True)
+    async def is_alive(self) -> dict[str, str]:
+        """Check that the process answers, be it the leader or a standby."""
+        return {"status": "ok"}
+
+    @get("/readyz", public=True)
+    async def is_ready(self, broker: InjectedBroker) -> dict[str, str]:
+        """Check that this broker is the leader, and that its database takes writes."""
+        broker.writer.check()
+        broker.writer.peek()
+        return {"status": "ok"}
+
+    @get("/health", roles=ALL_ROLES)
+    async def get_health(self, broker: InjectedBroker) -> Response[Health]:
+        """Get the version and the clock. The status is `degraded` while submits are refused."""
+        now = broker.writer.peek().now
+        is_degraded = broker.writer.fault or broker.logs.fault
+        health = {
+            "status": "degraded" if is_degraded else "ok",
+            "version": __version__,
+            "time": moment(now),
+            "warnings": broker.warnings(),
+        }
+        return json_response(health)
+
+    @get("/metrics", roles=READERS, media_type=MediaType.TEXT)
+    async def get_metrics(self, broker: InjectedBroker) -> Response[bytes]:
+        """Get the metrics in Prometheus's text format."""
+        await broker.writer.readable()
+        return Response(broker.metrics.text(), media_type=_PROMETHEUS_TEXT)
+
+
+class TokenController(Controller):
+    """Creates, lists and revokes tokens. Checking a request's token is the job of `api.guards`."""
+
+    @get("/whoami", roles=ALL_ROLES)
+    async def whoami(self, request: ApiRequest) -> Caller:
+        """Get the name and role of the caller's token."""
+        return request.user
+
+    @get("/tokens", roles=ADMINS)
+    async def list_tokens(self, broker: InjectedBroker) -> Response[list[Token]]:
+        """List the tokens, without their secrets."""
+        return json_response(await broker.access.tokens())
+
+    @post("/tokens", roles=ADMINS, status_code=200)
+    async def create_token(
+        self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[NewToken]
+    ) -> Response[Token]:
+        """Create a token. Its secret is shown only in this answer."""
+        return json_response(await broker.access.create(data, request.user.name))
+
+    @delete("/tokens/{name:str}", roles=ADMINS, status_code=200)
+    async def revoke_token(
+        self, broker: InjectedBroker, request: ApiRequest, name: FromPath[str]
+    ) -> dict[str, Any]:
+        """Revoke a token, which also ends its open streams."""
+        await broker.access.revoke(name, request.user.name)
+        return {"name": name, "revoked": True}

@@ -1,0 +1,86 @@
+"""Checks the token of every request, and the token's role against the roles of the route.
+
+A route names the roles that may call it, as in `@get("/jobs", roles=READERS)`, or says
+`public=True`. Litestar keeps both in the handler's `opt`. A route that says neither is refused to
+everyone, so a forgotten declaration never opens a route.
+
+Rules that depend on the data, such as who owns a job, are in `service.auth`.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+
+from gpudeck.errors import Refused
+from gpudeck.models.access import USER_HEADER, Caller, Role
+from gpudeck_broker.api.request import read_short_header
+from gpudeck_broker.service.broker import Broker
+
+Roles = tuple[Role, ...]
+
+ADMINS: Roles = ("admin",)
+USERS: Roles = ("admin", "user")
+READERS: Roles = ("admin", "user", "viewer")
+AGENTS: Roles = ("admin", "agent")
+ALL_ROLES: Roles = ("admin", "user", "viewer", "agent")
+
+_ROLE_NAMES = {"admin": "an admin", "user": "a user", "viewer": "a viewer", "agent": "an agent"}
+
+
+async def require_token(
+    connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
+) -> None:
+    """Refuse a request unless its token has one of the route's roles, and set `request.user`.
+
+    This guard is set on the whole application, and runs before the query or the body is read.
+    """
+    # Litestar answers OPTIONS itself, with nothing but the list of a path's methods.
+    if handler.opt.get("public") or connection.scope.get("method") == "OPTIONS":
+        return
+
+    caller = _authenticate(connection)
+    if caller is None:
+        raise Refused("The token is wrong or revoked; check GPUDECK_TOKEN.", 401)
+
+    roles: Roles = handler.opt.get("roles", ())
+    if not roles:
+        raise Refused("This route declares no roles, so no token may use it.", 403)
+    if caller.role not in roles:
+        needed = " or ".join(_ROLE_NAMES[role] for role in roles)
+        actual = _ROLE_NAMES[caller.role]
+        raise Refused(f"This takes the token of {needed}, and yours is {actual}'s.", 403)
+
+    connection.scope["user"] = caller
+
+
+async def require_leader(
+    connection: ASGIConnection[Any, Any, Any, Any], _: BaseRouteHandler
+) -> None:
+    """Refuse with a 503 unless this broker is the leader and has loaded its state.
+
+    The writer makes this check for most routes. This guard is for those that bypass the writer.
+    """
+    broker: Broker = connection.app.state["broker"]
+    broker.writer.peek()
+
+
+def is_token_still_valid(connection: ASGIConnection[Any, Caller, Any, Any]) -> bool:
+    """Check an accepted request's token again, so that revoking a token ends its open streams."""
+    return _authenticate(connection) == connection.user
+
+
+def _authenticate(connection: ASGIConnection[Any, Any, Any, Any]) -> Caller | None:
+    """Return the caller that the bearer token stands for, or None if the token is unknown."""
+    scheme, _, secret = connection.headers.get("Authorization", "").partition(" ")
+    secret = secret.strip()
+    if scheme.lower() != "bearer" or not secret:
+        raise Refused("No token was sent; set GPUDECK_TOKEN or run `gpudeck login`.", 401)
+
+    login = unquote(read_short_header(connection.headers, USER_HEADER)).strip()
+    if not login.isprintable():
+        raise Refused(f"{USER_HEADER} must be a login name, without control characters.", 400)
+
+    broker: Broker = connection.app.state["broker"]
+    return broker.access.identify(secret, login)
