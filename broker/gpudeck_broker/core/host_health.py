@@ -57,11 +57,15 @@ class _CommandKey(NamedTuple):
 
 
 class _FastFailure(NamedTuple):
+    """One entry in a host's streak of fast failures."""
+
     at: float
     command: _CommandKey
 
 
 class _Drain(NamedTuple):
+    """When and why a host was drained for its failures."""
+
     at: float
     reason: str
 
