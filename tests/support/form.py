@@ -2,8 +2,8 @@
 
 from textual import events
 
-from gpudeck_tui.submit import SubmitScreen
-from gpudeck_tui.submit.sheet import Sheet
+from gpudeck_tui.submit.screen import SubmitScreen
+from gpudeck_tui.submit.widgets import OptionsPanel
 
 
 async def open_form(seat, key="n"):
@@ -21,7 +21,7 @@ async def fill(seat, cmd=None, **texts):
     if cmd:
         await paste(seat, cmd)
     for field, text in texts.items():
-        await seat.app.screen.query_one(Sheet).go_to(field)
+        await seat.app.screen.query_one(OptionsPanel).go_to(field)
         await seat.press("ctrl+u")
         await paste(seat, text)
 

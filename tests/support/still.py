@@ -24,18 +24,23 @@ def ago(minutes):
 
 def row(id, command="true", state="queued", owner="ana", **fields):
     fields = {"priority": 0, "submitted_at": ago(300), **fields}
+    resolved = {"gpu_count": fields.get("gpus", 1 if "vram_gb" in fields else 0)}
+    resolved["whole_cards"] = "gpus" in fields
+    fields = resolved | fields
     return JobRow(id=id, cmd=command.split(), state=state, owner=owner, **fields)
 
 
 def card(index, total_gb=80, model="NVIDIA A100-SXM4-80GB", utilization=0, **fields):
     taken = sum(fields.get(part, 0) for part in ("used_gb", "reserved_gb", "outside_gb"))
+    availability = "in_use" if taken else "free"
     return Gpu(
         index=index,
         uuid=f"GPU-{index}",
         model=model,
         total_gb=total_gb,
         free_gb=total_gb - taken,
-        whole=not taken and not fields.get("lost"),
+        availability=availability,
+        whole=availability == "free",
         utilization=utilization,
         recent_utilization=[utilization * (6 + n * 7 % 5) / 10 for n in range(30)],
         temperature_c=34 + utilization * 0.4,
@@ -47,6 +52,8 @@ def card(index, total_gb=80, model="NVIDIA A100-SXM4-80GB", utilization=0, **fie
 def worker(host, gpus=(), state="online", **fields):
     facts = {"version": "1", "arch": "x86_64", "os": "linux", "cpus": 64, "idle_cpus": 52}
     facts |= {"ram_gb": 512, "free_ram_gb": 400, "ram_used_gb": 96, "cpu_percent": 23}
+    if state != "online":
+        gpus = [gpu.model_copy(update={"availability": "offline", "whole": False}) for gpu in gpus]
     return Worker(host=host, gpus=list(gpus), state=state, free_vram_gb=0, **facts | fields)
 
 

@@ -1,4 +1,4 @@
-"""The cockpit."""
+"""The cockpit: the terminal application that shows the queue and lets the user act on it."""
 
 import asyncio
 import gc
@@ -22,27 +22,46 @@ from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.models.job import Job
-from gpudeck_tui.acting.orders import Orders
-from gpudeck_tui.dashboard import Dashboard
-from gpudeck_tui.endings import Endings
+from gpudeck_tui.actions import ActionSender
+from gpudeck_tui.dashboard.queue_model import SORT_ORDERS
+from gpudeck_tui.dashboard.screen import Dashboard
 from gpudeck_tui.feed import Feed
+from gpudeck_tui.notifications import JobEndNotifier
 from gpudeck_tui.preferences import load_preferences, save_preferences
-from gpudeck_tui.queue.order import ORDERS
 from gpudeck_tui.theme import DARK, LIGHT, PLAIN, THEMES, log_colours
-from gpudeck_tui.widgets.inorder import InOrder
+from gpudeck_tui.widgets.keys import SequentialKeyScreen
 
-_CHANGING = ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain")
-_SAVE_EVERY_S = 10
-_IN_OTHER_PANES = {
+_SAVE_INTERVAL_S = 10
+# The beginnings of the action names that the help and the command palette hide from each role.
+_HIDDEN_FROM_ROLE = {
+    "admin": (),
+    "user": ("drain",),
+    "viewer": ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain"),
+}
+# Palette commands that belong to a pane without the focus, as the keys that reach them.
+_OTHER_PANE_COMMANDS = {
     "Drain a host or card: choose it, then press D": ("2",),
     "Switch the workers between full and compact": ("2", "v"),
     "Search the selected job's log": ("3", "slash"),
     "Wrap the log's long lines, or cut them": ("3", "w"),
 }
-_FILTERS = {"running": "state:running", "waiting": "state:queued,held", "failed": "state:failed"}
+_PRESET_FILTERS = {
+    "running": "state:running",
+    "waiting": "state:queued,held",
+    "failed": "state:failed",
+}
 
 
 class Cockpit(App[None]):
+    """The Textual application. It owns the feed and the preferences, and opens the screens.
+
+    No screen imports this module or opens another screen itself. A screen is given what it needs
+    when it is constructed, and navigates by running one of the `app.open_*` actions. An action is
+    awaited, unlike a message, so keys that were typed ahead reach the new screen.
+
+    Each screen is imported when it is first opened, which keeps the start-up short.
+    """
+
     TITLE = "gpudeck"
     CSS_PATH = "cockpit.tcss"
     ALLOW_SELECT = False
@@ -56,46 +75,81 @@ class Cockpit(App[None]):
     def __init__(self, feed: Feed, home: Home) -> None:
         no_colour = bool(os.environ.get("NO_COLOR"))
         super().__init__(ansi_color=no_colour or None)
-        self.feed, self.home = feed, home
+        self.feed = feed
+        self.home = home
         self.preferences = load_preferences(home)
-        self._saved = copy(self.preferences)
-        self.orders = Orders(self, feed.client)
-        Endings(self, feed, self.orders.cancelled)
-        self.ansi_theme_dark, self.ansi_theme_light = log_colours(DARK), log_colours(LIGHT)
+        self._saved_preferences = copy(self.preferences)
+        self.sender = ActionSender(self, feed.client)
+        feed.subscribe(JobEndNotifier(self, feed, self.sender.cancelled).collect)
+        self.ansi_theme_dark = log_colours(DARK)
+        self.ansi_theme_light = log_colours(LIGHT)
         for theme in THEMES.values():
             self.register_theme(theme)
-        self.theme = PLAIN.name if no_colour else self.preferences.theme or _likely_theme()
+        chosen_theme = self.preferences.theme or _guess_theme()
+        self.theme = PLAIN.name if no_colour else chosen_theme
         for name in BUILTIN_THEMES:
             self.unregister_theme(name)
 
     def get_default_screen(self) -> Dashboard:
-        self.dashboard = Dashboard(self.feed, self.orders, self.preferences)
+        self.dashboard = Dashboard(self.feed, self.sender, self.preferences)
         return self.dashboard
 
     def on_mount(self) -> None:
         self.run_worker(self.feed.run())
         # A closed terminal gives no chance to save.
-        self.set_interval(_SAVE_EVERY_S, self._keep_preferences)
+        self.set_interval(_SAVE_INTERVAL_S, self._save_changed_preferences)
 
     def on_unmount(self) -> None:
-        self._keep_preferences()
+        self._save_changed_preferences()
 
     async def on_event(self, event: events.Event) -> None:
-        is_new_key = isinstance(event, events.Key) and not event.is_forwarded
-        screen = self.screen if is_new_key else None
-        if isinstance(event, events.Key) and isinstance(screen, InOrder):
-            self.app_focus = True
-            if await screen.take_key(event):
-                return
+        """Let a `SequentialKeyScreen` finish each key before Textual reads the next one."""
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            screen = self.screen
+            if isinstance(screen, SequentialKeyScreen):
+                self.app_focus = True
+                if await screen.process_key(event):
+                    return
         await super().on_event(event)
 
     def notify(self, message: str, **options: Any) -> None:
-        """Toasts quote users' text, so they are never markup."""
+        """Show a toast. Toasts quote users' text, so the message is never read as markup."""
         options["markup"] = False
         super().notify(strip_controls(message), **options)
 
-    async def open_form(self, *, rerun: Job | None = None, edit: Job | None = None) -> None:
-        from gpudeck_tui.submit import SubmitScreen
+    async def action_open_job(self, job_id: int, tab: str = "overview") -> None:
+        from gpudeck_tui.job.screen import JobScreen
+
+        await self.push_screen(JobScreen(self.feed, self.sender, job_id, tab=tab))
+
+    async def action_open_log(self, job_id: int) -> None:
+        from gpudeck_tui.logs.screen import LogScreen
+
+        await self.push_screen(LogScreen(self.feed, self.sender, self.preferences, job_id))
+
+    async def action_open_worker(self, host: str) -> None:
+        from gpudeck_tui.worker.screen import WorkerScreen
+
+        await self.push_screen(WorkerScreen(self.feed, host))
+
+    async def action_open_timeline(self, job_id: int | None) -> None:
+        from gpudeck_tui.timeline.screen import TimelineScreen
+
+        await self.push_screen(TimelineScreen(self.feed, job_id=job_id))
+
+    async def action_open_rerun_form(self, job_id: int) -> None:
+        job = await self.sender.fetch_job(job_id)
+        if job:
+            await self.action_open_form(rerun=job)
+
+    async def action_open_edit_form(self, job_id: int) -> None:
+        job = await self.sender.fetch_job(job_id)
+        if job:
+            await self.action_open_form(edit=job)
+
+    async def action_open_form(self, rerun: Job | None = None, edit: Job | None = None) -> None:
+        """Open the submit form, and afterwards put the queue's cursor on the job that it sent."""
+        from gpudeck_tui.submit.screen import SubmitScreen
 
         def closed(job_id: int | None) -> None:
             if job_id is not None:
@@ -104,30 +158,32 @@ class Cockpit(App[None]):
         await self.push_screen(SubmitScreen(self.feed, self.home, rerun=rerun, edit=edit), closed)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
-        from gpudeck_tui.help import commands
+        """List what the command palette offers on `screen`."""
+        from gpudeck_tui.help import palette_commands
 
-        yield from commands(screen)
+        yield from palette_commands(screen)
         if screen is self.dashboard:
             queue = self.dashboard.queue
-            for order in ORDERS:
+            for order in SORT_ORDERS:
                 yield SystemCommand(f"Sort by {order}", "", partial(queue.action_sort, order))
-            for word, text in _FILTERS.items():
+            for word, text in _PRESET_FILTERS.items():
                 yield SystemCommand(f"Show {word} jobs", "", partial(queue.set_filter, text))
-            for title, keys in _IN_OTHER_PANES.items():
-                if self._allows(title.lower()):
-                    yield SystemCommand(title, "", partial(self._press, keys))
+            for title, keys in _OTHER_PANE_COMMANDS.items():
+                if self._is_allowed(title.lower()):
+                    yield SystemCommand(title, "", partial(self._simulate_keys, keys))
 
     async def action_help(self) -> None:
         from gpudeck_tui.help import HelpScreen
 
         if not isinstance(self.screen, ModalScreen):
-            await self.push_screen(HelpScreen(self.screen, self._allows))
+            await self.push_screen(HelpScreen(self.screen, self._is_allowed))
 
     async def action_quit(self) -> None:
-        await self.orders.settle()
+        await self.sender.flush()
         self.exit()
 
     def action_help_quit(self) -> None:
+        """Answer ctrl+c on a screen where that key does not quit."""
         self.notify("Esc goes back, and ctrl+q quits. Jobs go on either way.")
 
     def action_switch_theme(self) -> None:
@@ -135,21 +191,22 @@ class Cockpit(App[None]):
             self.preferences.theme = "light" if self.theme == "dark" else "dark"
             self.theme = self.preferences.theme
 
-    def _press(self, keys: tuple[str, ...]) -> None:
+    def _simulate_keys(self, keys: tuple[str, ...]) -> None:
         for key in keys:
             self.simulate_key(key)
 
-    def _keep_preferences(self) -> None:
-        if self.preferences != self._saved:
-            self._saved = copy(self.preferences)
-            save_preferences(self.home, self._saved)
+    def _save_changed_preferences(self) -> None:
+        if self.preferences != self._saved_preferences:
+            self._saved_preferences = copy(self.preferences)
+            save_preferences(self.home, self._saved_preferences)
 
-    def _allows(self, action: str) -> bool:
-        role = self.feed.caller.role
-        return not action.startswith({"admin": (), "user": ("drain",)}.get(role, _CHANGING))
+    def _is_allowed(self, action: str) -> bool:
+        return not action.startswith(_HIDDEN_FROM_ROLE[self.feed.caller.role])
 
 
 def run_cockpit(connection: Connection, home: Home) -> None:
+    """Run the cockpit in this terminal until the user quits."""
+
     async def run() -> int | None:
         urls = ",".join(connection.urls)
         async with AsyncClient(urls, connection.token, ca_file=connection.ca_file) as client:
@@ -157,6 +214,13 @@ def run_cockpit(connection: Connection, home: Home) -> None:
             await app.run_async()
             return app.return_code
 
+    _tune_for_key_latency()
+    if asyncio.run(run()):
+        raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
+
+
+def _tune_for_key_latency() -> None:
+    """Shorten the pauses that the interpreter and Textual put between a key and its effect."""
     # What is loaded by now stays for good; scanning it again and again would delay keys.
     gc.freeze()
     gc.set_threshold(10_000)
@@ -165,10 +229,8 @@ def run_cockpit(connection: Connection, home: Home) -> None:
     # After a frame Textual waits up to two of its periods, and a key pressed then waits with it.
     if "TEXTUAL_FPS" not in os.environ:
         textual.screen.UPDATE_PERIOD = 1 / 240  # type: ignore[misc]
-    if asyncio.run(run()):
-        raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
 
 
-def _likely_theme() -> str:
-    """Some terminals name their background in COLORFGBG."""
+def _guess_theme() -> str:
+    """Guess the theme from COLORFGBG, in which some terminals name their background."""
     return "light" if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else "dark"

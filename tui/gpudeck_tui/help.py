@@ -1,7 +1,8 @@
-"""Help and the command palette, both made from the keys of the focused pane and its screen."""
+"""The help dialog and the command palette's entries, both made from the key bindings."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import ceil
 from typing import Any
 
 from rich.table import Table
@@ -13,10 +14,12 @@ from textual.dom import DOMNode
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Static
 
-from gpudeck_tui.theme import palette
+from gpudeck_tui.theme import current_palette
 
 
 class HelpScreen(ModalScreen[None]):
+    """A dialog that lists the keys of the focused pane and its screen, with the pane's `HELP`."""
+
     DEFAULT_CSS = """
     HelpScreen {
         align: center middle;
@@ -40,16 +43,16 @@ class HelpScreen(ModalScreen[None]):
         Binding("k", "step(-1)", show=False),
     ]
 
-    def __init__(self, about: Screen[Any], is_allowed: Callable[[str], bool]) -> None:
+    def __init__(self, screen: Screen[Any], is_allowed: Callable[[str], bool]) -> None:
         super().__init__()
-        nodes = about.focused.ancestors_with_self if about.focused else [about, about.app]
-        self._topic = getattr(about.focused, "heading", "")
+        nodes = screen.focused.ancestors_with_self if screen.focused else [screen, screen.app]
+        self._pane_heading = getattr(screen.focused, "heading", "")
         self._text = next((node.HELP for node in nodes if node.HELP), "")
-        self._keys = _keys(about, is_allowed)
+        self._keys = _keys(screen, is_allowed)
 
     def compose(self) -> ComposeResult:
         with VerticalScroll() as box:
-            box.border_title = f"Help: {self._topic}" if self._topic else "Help"
+            box.border_title = f"Help: {self._pane_heading}" if self._pane_heading else "Help"
             box.border_subtitle = "esc back"
             yield Static(self._table(columns=2 if self.app.size.width >= 118 else 1))
             yield Static(Text(f"\n{self._text}" if self._text else ""))
@@ -58,45 +61,56 @@ class HelpScreen(ModalScreen[None]):
         self.query_one(VerticalScroll).scroll_relative(y=lines, animate=False)
 
     def _table(self, columns: int) -> Table:
-        ink, table = palette(self.app), Table.grid(padding=(0, 1), expand=True)
+        palette = current_palette(self.app)
+        table = Table.grid(padding=(0, 1), expand=True)
         for _ in range(columns):
-            table.add_column(justify="right", style=ink.key, no_wrap=True)
+            table.add_column(justify="right", style=palette.key, no_wrap=True)
             table.add_column(ratio=1)
-        rows = -(-len(self._keys) // columns)
+        rows = ceil(len(self._keys) / columns)
         for row in range(rows):
             table.add_row(*(Text(cell) for pair in self._keys[row::rows] for cell in pair))
         return table
 
 
-def commands(screen: Screen[Any]) -> Iterator[SystemCommand]:
-    """Those keys that work just now."""
-    app, seen = screen.app, set()
+def palette_commands(screen: Screen[Any]) -> Iterator[SystemCommand]:
+    """Yield a command palette entry for each key that works on `screen` just now."""
+    app = screen.app
+    seen = set()
     for node, binding, enabled, tooltip in screen.active_bindings.values():
         if enabled and tooltip and tooltip not in seen and binding.key != "ctrl+q":
             seen.add(tooltip)
             key = app.get_key_display(binding)
-            yield SystemCommand(f"{tooltip}  ({key})", "", partial(_run, app, binding, node))
+            yield SystemCommand(
+                f"{tooltip}  ({key})", "", partial(_run_binding, app, binding, node)
+            )
 
 
-async def _run(app: App[Any], binding: Binding, node: DOMNode) -> None:
+async def _run_binding(app: App[Any], binding: Binding, node: DOMNode) -> None:
     await app.run_action(binding.action, node)
 
 
 def _keys(screen: Screen[Any], is_allowed: Callable[[str], bool]) -> list[tuple[str, str]]:
-    """With the keys that apply only to other jobs, but none that the token may not use."""
+    """List each key and its description.
+
+    The list includes keys that apply only to other jobs, but none that the token may not use.
+    """
     nodes = screen.focused.ancestors_with_self if screen.focused else [screen, screen.app]
     found: dict[str, list[str]] = {}
     for node in nodes:
         for binding in _own_bindings(node):
-            words = binding.tooltip or binding.description.capitalize()
+            description = binding.tooltip or binding.description.capitalize()
             key = screen.app.get_key_display(binding)
-            if words and is_allowed(binding.action) and key not in found.setdefault(words, []):
-                found[words].append(key)
-    return [(" ".join(keys[:2]), words) for words, keys in found.items()]
+            if (
+                description
+                and is_allowed(binding.action)
+                and key not in found.setdefault(description, [])
+            ):
+                found[description].append(key)
+    return [(" ".join(keys[:2]), description) for description, keys in found.items()]
 
 
 def _own_bindings(node: DOMNode) -> Iterator[Binding]:
-    """Textual's built-in ones would bury ours."""
+    """Yield the bindings that gpudeck defines on `node`; Textual's own would bury them."""
     for kind in type(node).__mro__:
         if kind.__module__.startswith("gpudeck"):
             yield from Binding.make_bindings(vars(kind).get("BINDINGS", ()))

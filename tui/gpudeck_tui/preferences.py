@@ -1,4 +1,4 @@
-"""How the user last left the cockpit. A file that cannot be read or written is done without."""
+"""The cockpit's saved preferences. A file that cannot be read or written is ignored."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +11,8 @@ from gpudeck.home import Home, write_private
 
 
 class Preferences(msgspec.Struct):
+    """The display choices that last from one run to the next."""
+
     format: Literal[1] = 1
     theme: Literal["dark", "light"] | None = None
     clock_times: bool = False

@@ -1,8 +1,8 @@
-"""The themes, and the named inks that everything on screen is drawn with."""
+"""The colour themes, the palette that everything is drawn with, and how each job state looks."""
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.style import Style
 from rich.terminal_theme import TerminalTheme
@@ -10,9 +10,17 @@ from textual.app import App
 from textual.color import Color
 from textual.theme import BUILTIN_THEMES, Theme
 
+from gpudeck.models.state import State
+
+# For NO_COLOR: the terminal's own two colours, with bold, dim and reverse.
+PLAIN = replace(BUILTIN_THEMES["ansi-dark"], name="plain")
+_MORE_SERIES = {True: ("#ff9e64", "#f58fd0", "#b7d36b"), False: ("#b5500b", "#b02a83", "#5d7300")}
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Palette:
+    """The Rich styles of one theme, named for their roles."""
+
     text: Style
     strong: Style
     heading: Style
@@ -26,7 +34,7 @@ class Palette:
     warn: Style
     bad: Style
     other: Style
-    """What is none of our jobs."""
+    """For processes outside the queue, and for held and preempted jobs."""
     cursor: Style
     idle_cursor: Style
     """The cursor of a pane that has no focus."""
@@ -35,8 +43,9 @@ class Palette:
     """Distinct colours for plots and kinds of command."""
 
 
-def _theme(name: str, *, muted: str, faint: str, cursor: str, **colours: Any) -> Theme:
-    primary, text = colours["primary"], colours["foreground"]
+def _make_theme(name: str, *, muted: str, faint: str, cursor: str, **colours: Any) -> Theme:
+    primary = colours["primary"]
+    text = colours["foreground"]
     variables = {
         "text-muted": muted,
         "border": primary,
@@ -56,7 +65,7 @@ def _theme(name: str, *, muted: str, faint: str, cursor: str, **colours: Any) ->
     return Theme(name=name, variables=variables, **colours)
 
 
-DARK = _theme(
+DARK = _make_theme(
     "dark",
     background="#11141c",
     surface="#181c27",
@@ -72,7 +81,9 @@ DARK = _theme(
     warning="#f0c068",
     error="#ff7b86",
 )
-LIGHT = _theme(
+
+
+LIGHT = _make_theme(
     "light",
     dark=False,
     background="#fbfbfd",
@@ -89,66 +100,117 @@ LIGHT = _theme(
     warning="#925f00",
     error="#c22438",
 )
-# For NO_COLOR: the terminal's own two colours, with bold, dim and reverse.
-PLAIN = replace(BUILTIN_THEMES["ansi-dark"], name="plain")
-THEMES = {theme.name: theme for theme in (DARK, LIGHT, PLAIN)}
 
-_MORE_SERIES = {True: ("#ff9e64", "#f58fd0", "#b7d36b"), False: ("#b5500b", "#b02a83", "#5d7300")}
+
+THEMES = {theme.name: theme for theme in (DARK, LIGHT, PLAIN)}
 
 
 def log_colours(theme: Theme) -> TerminalTheme:
-    """The sixteen colours of a job's output, in tones that can be read on this theme."""
+    """Return the ANSI colours of a job's output, in tones that can be read on `theme`."""
     grey = theme.variables["text-muted"]
     names = [grey, theme.error, theme.success, theme.warning, theme.primary, theme.accent]
     names += [theme.secondary, theme.foreground, theme.background]
-    *inks, paper = (Color.parse(name or "").rgb for name in names)
-    return TerminalTheme(paper, inks[-1], inks, inks)
+    *colours, background = (Color.parse(name or "").rgb for name in names)
+    return TerminalTheme(background, colours[-1], colours, colours)
 
 
-def palette(app: App[Any]) -> Palette:
-    """Cheap enough to call for each line drawn."""
-    return _palette(app.theme if app.theme in THEMES else DARK.name)
+def current_palette(app: App[Any]) -> Palette:
+    """Return the palette of the app's theme. This is cheap enough to call for each line."""
+    return palette_named(app.theme if app.theme in THEMES else DARK.name)
 
 
 @cache
-def _palette(name: str) -> Palette:
+def palette_named(name: str) -> Palette:
     theme = THEMES[name]
     return _plain_palette() if theme.ansi else _coloured_palette(theme)
 
 
 def _coloured_palette(theme: Theme) -> Palette:
-    def ink(colour: str | None) -> Style:
+    def style_of(colour: str | None) -> Style:
         return Style(color=Color.parse(colour or "").rich_color)
 
     series = (theme.primary, theme.success, theme.accent, theme.warning, theme.secondary)
     return Palette(
-        text=ink(theme.foreground),
-        strong=ink(theme.foreground) + Style(bold=True),
-        heading=ink(theme.variables["text-muted"]) + Style(bold=True),
-        muted=ink(theme.variables["text-muted"]),
-        faint=ink(theme.variables["border-blurred"]),
-        accent=ink(theme.primary),
-        key=ink(theme.primary) + Style(bold=True),
-        good=ink(theme.success),
-        info=ink(theme.secondary),
-        warn=ink(theme.warning),
-        bad=ink(theme.error),
-        other=ink(theme.accent),
+        text=style_of(theme.foreground),
+        strong=style_of(theme.foreground) + Style(bold=True),
+        heading=style_of(theme.variables["text-muted"]) + Style(bold=True),
+        muted=style_of(theme.variables["text-muted"]),
+        faint=style_of(theme.variables["border-blurred"]),
+        accent=style_of(theme.primary),
+        key=style_of(theme.primary) + Style(bold=True),
+        good=style_of(theme.success),
+        info=style_of(theme.secondary),
+        warn=style_of(theme.warning),
+        bad=style_of(theme.error),
+        other=style_of(theme.accent),
         cursor=Style(bgcolor=theme.variables["block-cursor-background"]),
         idle_cursor=Style(bgcolor=theme.panel),
         match=Style(color=theme.background, bgcolor=theme.warning),
-        series=tuple(map(ink, series + _MORE_SERIES[theme.dark])),
+        series=tuple(map(style_of, series + _MORE_SERIES[theme.dark])),
     )
 
 
 def _plain_palette() -> Palette:
-    plain, bold, dim = Style(), Style(bold=True), Style(dim=True)
+    unstyled = Style()
+    bold = Style(bold=True)
+    dim = Style(dim=True)
     return Palette(
-        **dict.fromkeys(("text", "muted", "accent", "good", "info", "other"), plain),
+        **dict.fromkeys(("text", "muted", "accent", "good", "info", "other"), unstyled),
         **dict.fromkeys(("strong", "heading", "key", "warn", "bad"), bold),
         faint=dim,
         cursor=Style(reverse=True),
         idle_cursor=Style(underline=True),
         match=Style(reverse=True, bold=True),
-        series=(plain,),
+        series=(unstyled,),
     )
+
+
+class StateStyle(NamedTuple):
+    """How a state is shown. A glyph and a word go with each colour, so none depends on colour."""
+
+    glyph: str
+    word: str
+    colour: str
+    """The name of a field of `Palette`."""
+
+    def style(self, palette: Palette) -> Style:
+        style: Style = getattr(palette, self.colour)
+        return style
+
+    def __str__(self) -> str:
+        return f"{self.glyph} {self.word}"
+
+
+STATE_STYLES = {
+    State.QUEUED: StateStyle("○", "queued", "warn"),
+    State.ASSIGNED: StateStyle("◐", "starting", "info"),
+    State.RUNNING: StateStyle("●", "running", "accent"),
+    State.COMPLETED: StateStyle("✓", "completed", "good"),
+    State.FAILED: StateStyle("✗", "failed", "bad"),
+    State.CANCELLED: StateStyle("⊘", "cancelled", "muted"),
+    State.PREEMPTED: StateStyle("↓", "preempted", "other"),
+    State.ORPHANED: StateStyle("?", "orphaned", "bad"),
+    State.SCHEDULING_TIMEOUT: StateStyle("!", "timed out", "bad"),
+}
+
+
+HELD = StateStyle("‖", "held", "other")
+
+
+STOPPING = StateStyle("◌", "stopping", "warn")
+
+
+SILENT = StateStyle("?", "silent", "warn")
+
+
+def state_style(
+    state: State, *, held: bool = False, stopping: str | None = None, unreachable: bool = False
+) -> StateStyle:
+    """Return how to show a job, which may be held, stopping or on a silent host."""
+    if state.is_final:
+        return STATE_STYLES[state]
+    if state is State.QUEUED:
+        return HELD if held else STATE_STYLES[state]
+    if unreachable:
+        return SILENT
+    return STOPPING if stopping else STATE_STYLES[state]

@@ -4,11 +4,10 @@ import random
 
 import pytest
 
+from gpudeck_tui.dashboard.queue_filter import QueueFilter
+from gpudeck_tui.dashboard.queue_model import SORT_ORDERS, QueueModel
 from gpudeck_tui.feed import Feed
-from gpudeck_tui.feed.fleet import ENDED_KEPT
-from gpudeck_tui.queue.model import QueueModel
-from gpudeck_tui.queue.order import ORDERS
-from gpudeck_tui.queue.query import Query
+from gpudeck_tui.feed.cache import ENDED_KEPT
 from tests.support.still import StillLab, ago, row, update, worker
 
 
@@ -75,10 +74,10 @@ def test_filters(model, text, ids):
 
 
 def test_the_broker_is_asked_for_as_little_history_as_the_filter_allows(model):
-    scope = Query("state:failed owner:zoe on:gpu1 !project:x id:3-9", model.feed).scope
+    scope = QueueFilter("state:failed owner:zoe on:gpu1 !project:x id:3-9", model.feed).scope
     assert (scope.states, scope.owner, scope.worker) == (("failed",), "zoe", "gpu1")
     assert (scope.project, scope.before_id) == (None, 10)
-    assert not Query("state:running", model.feed).scope.states
+    assert not QueueFilter("state:running", model.feed).scope.states
 
 
 def test_running_jobs_come_first_then_the_queue_by_priority_then_the_latest_to_end(model):
@@ -150,7 +149,7 @@ def test_changes_during_a_long_sort_are_not_lost(model):
     assert lines(model) == [700, *range(599, 1, -1)]
 
 
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", SORT_ORDERS)
 def test_a_listing_kept_up_by_changes_equals_one_made_afresh(model, order):
     rng = random.Random(order)
     arrange(model, "!state:failed", order, reverse=rng.random() < 0.5)

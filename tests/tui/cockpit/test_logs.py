@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpudeck_tui.logs.buffer import MAX_BYTES
 from gpudeck_tui.logs.pane import LogPane
-from gpudeck_tui.logs.window import MOST_BYTES
 from tests.support.cockpit import open_cockpit
 
 
@@ -11,8 +11,8 @@ def numbered(start, stop):
     return "".join(f"line {n:07} {'.' * 20}\n" for n in range(start, stop))
 
 
-def window_of(seat):
-    return seat.app.screen.query_one(LogPane)._reader.window
+def buffer_of(seat):
+    return seat.app.screen.query_one(LogPane)._reader.buffer
 
 
 async def test_output_is_drawn_as_a_terminal_would_as_it_comes(broker, agent, submit):
@@ -52,7 +52,7 @@ async def test_scrolling_pauses_and_any_part_of_a_long_log_can_be_reached(broker
         await seat.burst("lk")
         await seat.sees("paused")
         agent.write(job, numbered(60_000, 60_100))
-        await seat.until(lambda: window_of(seat).end == len(numbered(0, 60_100)))
+        await seat.until(lambda: buffer_of(seat).end == len(numbered(0, 60_100)))
         assert "line 0059998" in seat.text() and "line 0060000" not in seat.text()
         await seat.press("g")
         await seat.sees("line 0000000")
@@ -102,8 +102,8 @@ async def test_the_tail_of_a_vast_log_shows_and_little_of_it_is_held(broker, age
         log.write(b"x" * 100_000 + b"\nthe very end\n")
     async with open_cockpit(broker) as seat:
         await seat.sees("the very end", "…xxxx")
-        window = window_of(seat)
-        assert sum(len(window.raw(row)) for row in range(window.first, window.stop)) < MOST_BYTES
+        buffer = buffer_of(seat)
+        assert sum(len(buffer.raw(row)) for row in range(buffer.first, buffer.stop)) < MAX_BYTES
 
 
 async def test_the_job_view_opens_the_log_and_paging_up_skips_no_line(broker, agent, submit):
@@ -114,7 +114,7 @@ async def test_the_job_view_opens_the_log_and_paging_up_skips_no_line(broker, ag
         await seat.sees("Log  job 1", "0179 ")
         for top in range(160, 0, -19):
             await seat.until(
-                lambda top=top: window_of(seat).offset_of(window_of(seat).first) < top * 1001
+                lambda top=top: buffer_of(seat).offset_of(buffer_of(seat).first) < top * 1001
             )
             await seat.press("pageup")
             await seat.sees(*(f"{n:04} ." for n in range(top, top + 21)))

@@ -29,7 +29,7 @@ async def still_cockpit(folder, size=(120, 36)):
     app = Cockpit(Feed(StillLab(), clock=lambda: 0), Home.at(folder))
     async with app.run_test(size=size) as pilot:
         seat = Seat(pilot)
-        await seat.sees("42%", "2052/5005", "2 failed", "drains")
+        await seat.sees("42%", "2052/5005", "2 failed", "queue empty")
         yield seat
 
 

@@ -2,7 +2,9 @@
 
 import re
 
-from gpudeck_tui.feed import history
+import pytest
+
+from gpudeck_tui.feed import polling
 from tests.support.cockpit import open_cockpit
 
 
@@ -39,6 +41,24 @@ async def test_a_row_tells_where_a_job_runs_how_far_it_is_and_why_another_waits(
         await seat.until(lambda: "in 20m" in seat.line_with("eval"), "the start ETA")
         await seat.press("T")
         await seat.until(lambda: re.search(r"~.*\d\d:\d\d", seat.line_with("eval")))
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "shown"),
+    [
+        ({"requires": {"gpu": True}}, "1×GPU"),
+        ({"exclusive": True}, "1×GPU"),
+        ({"vram_gb": 8}, "8G"),
+        ({"cpus": 2}, "2 CPU"),
+    ],
+    ids=str,
+)
+async def test_a_row_shows_the_resources_that_the_broker_resolved(
+    broker, agent, submit, request_fields, shown
+):
+    submit("train", hold=True, **request_fields)
+    async with open_cockpit(broker, size=(200, 30)) as seat:
+        await seat.until(lambda: re.search(rf"train .* held +{shown} ", seat.pane("#queue")), shown)
 
 
 async def test_an_array_folds_into_a_row_with_a_tally_and_speaks_once(broker, agent, submit):
@@ -82,7 +102,7 @@ async def test_filter_sort_and_mouse(broker, submit):
 
 
 async def test_history_pages_in_at_the_end_and_for_a_filter(broker, submit, monkeypatch):
-    monkeypatch.setattr(history, "PAGE", 4)
+    monkeypatch.setattr(polling, "PAGE_SIZE", 4)
     submit("oldest", client=broker.client_as("zoe"))
     for number in range(11):
         submit(f"job{number}")

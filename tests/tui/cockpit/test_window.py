@@ -7,23 +7,23 @@ from rich.cells import cell_len
 from rich.style import Style
 
 from gpudeck.ansi import LINE_BYTES, draw
-from gpudeck_tui.logs.paint import cropped, painted, text_of, wrapped
-from gpudeck_tui.logs.window import MOST_BYTES, MOST_ROWS, Window
+from gpudeck_tui.logs.buffer import MAX_BYTES, MAX_ROWS, LogBuffer
+from gpudeck_tui.logs.view import crop_line, decode_row, plain_row, wrap_line
 
 PIECES = ["a", "bc", "é", "雪", "\n", "\n", "\r", "\r\n", "\x1b[A", "\x1b[31m", "\x1b[0m", "\x1b[K"]
 logs = st.lists(st.sampled_from(PIECES), max_size=40).map(lambda parts: "".join(parts).encode())
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 
 
-def shown(window):
-    return [text_of(window.raw(row)) for row in range(window.first, window.stop)]
+def shown(buffer):
+    return [plain_row(buffer.raw(row)) for row in range(buffer.first, buffer.stop)]
 
 
 def fed(*writes):
-    window = Window()
+    buffer = LogBuffer()
     for data in writes:
-        window.append(data)
-    return window
+        buffer.append(data)
+    return buffer
 
 
 @quick
@@ -38,10 +38,10 @@ def test_any_cut_into_writes_draws_the_same(log, size):
 )
 def test_reading_backwards_draws_the_same(parts, data):
     log, size = "".join(parts).encode(), data.draw(st.integers(12, 30))
-    window = Window(max(0, len(log) - size), log[-size:])
-    while window.start:
-        window.prepend(log[max(0, window.start - size) : window.start])
-    assert shown(window) == draw(log)
+    buffer = LogBuffer(max(0, len(log) - size), log[-size:])
+    while buffer.start:
+        buffer.prepend(log[max(0, buffer.start - size) : buffer.start])
+    assert shown(buffer) == draw(log)
 
 
 @pytest.mark.parametrize(
@@ -61,41 +61,41 @@ def test_what_is_drawn(writes, lines):
 
 
 def test_a_vast_line_keeps_only_its_end():
-    window = fed(*[b"x" * 2**18] * 20, b"end\n")
-    assert shown(window) == ["…" + "x" * (LINE_BYTES - 3) + "end"]
+    buffer = fed(*[b"x" * 2**18] * 20, b"end\n")
+    assert shown(buffer) == ["…" + "x" * (LINE_BYTES - 3) + "end"]
 
 
 def test_a_colour_goes_on_over_lines_until_it_is_reset():
-    window = fed(b"\x1b[31mone\ntwo\x1b[0m\nthree\n")
-    styles = [painted(window.raw(row), "", Style())[0].style for row in range(3)]
+    buffer = fed(b"\x1b[31mone\ntwo\x1b[0m\nthree\n")
+    styles = [decode_row(buffer.raw(row), "", Style())[0].style for row in range(3)]
     assert [style and style.color.number for style in styles] == [1, 1, None]
 
 
 @pytest.mark.parametrize("padding", [b"", b"." * 2000], ids=["many rows", "long rows"])
 def test_rows_are_forgotten_at_one_end_and_can_be_read_again(padding):
     log = b"".join(b"%d%s\n" % (n, padding) for n in range(3000 if padding else 8000))
-    window = fed(log)
-    window.forget_above(window.stop)
-    assert 0 < window.first < window.stop
-    assert len(window) <= MOST_ROWS + 1 and sum(map(len, shown(window))) <= MOST_BYTES
-    window.prepend(log[: window.start])
-    assert window.first == 0
-    window.forget_below(0)
-    assert window.end < len(log)
-    window.append(log[window.end :])
-    assert shown(window) == draw(log)
+    buffer = fed(log)
+    buffer.forget_above(buffer.stop)
+    assert 0 < buffer.first < buffer.stop
+    assert len(buffer) <= MAX_ROWS + 1 and sum(map(len, shown(buffer))) <= MAX_BYTES
+    buffer.prepend(log[: buffer.start])
+    assert buffer.first == 0
+    buffer.forget_below(0)
+    assert buffer.end < len(log)
+    buffer.append(log[buffer.end :])
+    assert shown(buffer) == draw(log)
 
 
 @quick
 @given(st.text("a雪 ", max_size=40), st.integers(2, 9))
 def test_wrapping_loses_nothing_and_overflows_nothing(text, width):
-    line = painted(f"\x1b[1m{text}\x1b[0m{text}".encode(), "", Style())
-    rows = ["".join(segment.text for segment in row) for row in wrapped(line, width)]
+    line = decode_row(f"\x1b[1m{text}\x1b[0m{text}".encode(), "", Style())
+    rows = ["".join(segment.text for segment in row) for row in wrap_line(line, width)]
     assert "".join(rows) == 2 * text
     assert max(map(cell_len, rows)) <= width
-    assert cell_len("".join(segment.text for segment in cropped(line, 3, width))) == width
+    assert cell_len("".join(segment.text for segment in crop_line(line, 3, width))) == width
 
 
 def test_an_absurd_colour_code_is_dropped():
-    line = painted(b"\x1b[" + b"9" * 5000 + b"mtext", "", Style())
+    line = decode_row(b"\x1b[" + b"9" * 5000 + b"mtext", "", Style())
     assert [segment.text for segment in line] == ["text"]

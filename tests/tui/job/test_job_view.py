@@ -1,7 +1,6 @@
 import asyncio
 
 from gpudeck import JobRequest
-from gpudeck_tui.job import JobScreen
 from tests.support.cockpit import open_cockpit
 
 SMALL = (80, 24)
@@ -74,7 +73,7 @@ async def test_dependants_are_listed_while_they_wait_and_once_they_are_cancelled
     submit(broker, "prepare", hold=True)
     submit(broker, "evaluate", depends_on=[1])
     async with open_cockpit(broker, size=(200, 60)) as seat:
-        await seat.app.push_screen(JobScreen(seat.feed, 1))
+        await seat.app.action_open_job(1)
         await seat.sees("Waiting for it", "queued evaluate")
         broker.client.cancel(1)
         await seat.sees("Cancelled because of it", "cancelled evaluate")
@@ -84,7 +83,7 @@ async def test_parents_are_listed_and_the_keys_act_on_the_job_in_view(broker):
     submit(broker, "prepare", hold=True)
     submit(broker, "train", depends_on=[1])
     async with open_cockpit(broker, size=SMALL) as seat:
-        await seat.app.push_screen(JobScreen(seat.feed, 2))
+        await seat.app.action_open_job(2)
         await seat.sees("1 ‖ held prepare", "waits for job 1", "x cancel")
         await seat.press("x")
         await seat.sees("Cancel")
@@ -112,5 +111,5 @@ async def test_an_outage_keeps_the_data_and_an_unknown_job_is_said_plainly(broke
         await seat.sees("Request", broker.url)
         await asyncio.to_thread(broker.start)
         await seat.sees_no(broker.url)
-        await seat.app.push_screen(JobScreen(seat.feed, 99))
+        await seat.app.action_open_job(99)
         await seat.sees("no job 99")

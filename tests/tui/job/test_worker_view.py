@@ -1,5 +1,4 @@
 from gpudeck import JobRequest
-from gpudeck_tui.job import WorkerScreen
 from tests.support.cockpit import open_cockpit
 
 
@@ -10,7 +9,7 @@ async def test_a_worker_shows_who_is_on_each_card_and_its_load(broker):
     agent.reading.cpu_percent = 40
     agent.use(broker.client.submit(JobRequest(cmd=["train"], gpus=1)).id, vram_gb=2)
     async with open_cockpit(broker, size=(80, 24)) as seat:
-        await seat.app.push_screen(WorkerScreen(seat.feed, "atlas"))
+        await seat.app.action_open_worker("atlas")
         await seat.sees("1 ● running", "outside: [/x of bo, pid 77, 15G", "lost: fell off")
         await seat.press("3")
         await seat.sees("nvlink", "1 of 64 reserved")

@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 from gpudeck.staging.unpack import unpack
-from gpudeck_tui.submit.verdict import progress_lines
+from gpudeck_tui.submit.preflight import progress_lines
 from gpudeck_tui.text import as_text
-from gpudeck_tui.theme import _palette
+from gpudeck_tui.theme import palette_named
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, paste, submit
 
@@ -59,7 +59,7 @@ async def test_a_script_edited_while_queued_runs_as_it_was_submitted(fleet, scri
 
 
 def test_an_upload_shows_how_far_it_is():
-    lines = [as_text(line).plain for line in progress_lines(2**20, 2**22, 8, _palette("dark"))]
+    lines = [as_text(line).plain for line in progress_lines(2**20, 2**22, 8, palette_named("dark"))]
     assert lines == ["Sending files: 1M of 4M", "━━──────"]
 
 

@@ -4,8 +4,8 @@ import pytest
 from textual import events
 
 from gpudeck import JobRequest
-from gpudeck_tui.submit.entry import _LABEL_WIDTH, Entry
-from gpudeck_tui.submit.fields import BY_FIELD
+from gpudeck_tui.submit.fields import FORM_OPTIONS
+from gpudeck_tui.submit.widgets import _LABEL_WIDTH, FieldRow
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, paste, submit
 
@@ -76,7 +76,7 @@ async def test_every_field_is_behind_more_and_a_sweep_makes_an_array(broker):
     async with open_cockpit(broker, size=(110, 48)) as seat:
         await open_form(seat)
         await seat.sees("Inherit env")
-        assert {e.option.field for e in seat.app.screen.query(Entry)} == BY_FIELD.keys() - {
+        assert {e.option.field for e in seat.app.screen.query(FieldRow)} == FORM_OPTIONS.keys() - {
             "cmd",
             "resume",
         }
@@ -205,4 +205,4 @@ async def test_brackets_stay_text_and_a_pasted_script_keeps_all_its_lines(broker
 
 
 def test_every_label_leaves_a_gap_before_its_field():
-    assert [o.label for o in BY_FIELD.values() if len(o.label) >= _LABEL_WIDTH] == []
+    assert [o.label for o in FORM_OPTIONS.values() if len(o.label) >= _LABEL_WIDTH] == []

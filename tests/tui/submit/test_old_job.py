@@ -1,7 +1,7 @@
 import pytest
 
 from gpudeck import JobRequest
-from gpudeck_tui.submit import SubmitScreen
+from gpudeck_tui.submit.screen import SubmitScreen
 from tests.support.cockpit import open_cockpit
 from tests.support.form import fill, open_form, submit
 

@@ -7,21 +7,20 @@ from hypothesis import strategies as st
 from gpudeck.models.history import Bar
 from gpudeck.timeline_layout import lay_out
 from gpudeck_tui.text import as_text, width_of
-from gpudeck_tui.theme import THEMES, _palette
-from gpudeck_tui.timeline.bars import Painter
-from gpudeck_tui.timeline.caption import lane_outlook
-from gpudeck_tui.timeline.looks import Colours, label
-from gpudeck_tui.timeline.window import Window
+from gpudeck_tui.theme import THEMES, palette_named
+from gpudeck_tui.timeline.drawing import BarPainter, KindColours, bar_label
+from gpudeck_tui.timeline.screen import lane_forecast
+from gpudeck_tui.timeline.viewport import Viewport
 
 NOW = 1_900_800_000
-INK = _palette("dark")
+PALETTE = palette_named("dark")
 
 
 def bar(job_id, start, end, **fields):
     start, end = (t if t is None else datetime.fromtimestamp(NOW + t, UTC) for t in (start, end))
-    plain = {"label": "train", "kind": "train", "owner": "ana", "state": "completed"}
+    defaults = {"label": "train", "kind": "train", "owner": "ana", "state": "completed"}
     where = {"worker": "atlas", "gpu_indices": [0]}
-    return Bar(job_id=job_id, attempt=0, start=start, end=end, **plain | where | fields)
+    return Bar(job_id=job_id, attempt=0, start=start, end=end, **defaults | where | fields)
 
 
 def tracks_of(*bars, by_card=True):
@@ -32,8 +31,8 @@ def ids(tracks):
     return [(track.lane, [span.bar.job_id for span in track.spans]) for track in tracks]
 
 
-def drawn(*bars, width=60, ink=INK):
-    painter = Painter(Window(NOW - 30, 60), width, NOW, Colours(), ink, None)
+def drawn(*bars, width=60, palette=PALETTE):
+    painter = BarPainter(Viewport(NOW - 30, 60), width, NOW, KindColours(), palette, None)
     return [painter.row(track) for track in tracks_of(*bars)]
 
 
@@ -72,7 +71,7 @@ def test_failure_and_forecast_are_told_without_colour():
     assert as_text(drawn(*bars)[0]).plain.rstrip() == (
         "▏1 train ✗          ▏2 train  ·····▏3 train ······"
     )
-    assert "done in 5s" in (outlook := lane_outlook(tracks_of(*bars), ("atlas", 0), NOW))
+    assert "done in 5s" in (outlook := lane_forecast(tracks_of(*bars), ("atlas", 0), NOW))
     assert "next is 3 of ana" in outlook
 
 
@@ -90,7 +89,7 @@ def test_a_row_is_always_as_wide_as_the_pane_and_printable(times, name, width, t
         bar(n, start, length and start + length, label=name, forecast=forecast)
         for n, (start, length, forecast) in enumerate(times)
     ]
-    for line in drawn(*bars, width=width, ink=_palette(theme)):
+    for line in drawn(*bars, width=width, palette=palette_named(theme)):
         assert width_of(line) == width
         assert as_text(line).plain.isprintable()
 
@@ -109,27 +108,27 @@ def test_a_row_is_always_as_wide_as_the_pane_and_printable(times, name, width, t
 )
 def test_a_label_keeps_what_tells_jobs_apart(room, expected):
     command = "uv run python src/train.py --epochs 90 --lr 0.01"
-    assert label(bar(12, 0, 1, label=command, kind="train.py"), room) == expected
+    assert bar_label(bar(12, 0, 1, label=command, kind="train.py"), room) == expected
 
 
 def test_kinds_differ_in_colour_and_keep_it_as_others_come_and_go():
-    kinds, colours = [f"program{n}" for n in range(8)], Colours()
-    colours.learn(kinds[3:])
-    before = [colours.of(kind, INK) for kind in kinds[3:]]
-    colours.learn(kinds)
-    assert [colours.of(kind, INK) for kind in kinds[3:]] == before
-    assert len({colours.of(kind, INK) for kind in kinds}) == 8
+    kinds, colours = [f"program{n}" for n in range(8)], KindColours()
+    colours.assign(kinds[3:])
+    before = [colours.of(kind, PALETTE) for kind in kinds[3:]]
+    colours.assign(kinds)
+    assert [colours.of(kind, PALETTE) for kind in kinds[3:]] == before
+    assert len({colours.of(kind, PALETTE) for kind in kinds}) == 8
 
 
 def test_zooming_keeps_the_pivot_in_its_place_and_stops_at_the_ends():
-    window = Window.around_now(NOW, 600)
-    closer = window.zoomed(-1, NOW - 60, NOW)
-    assert (closer.span, closer.column(NOW - 60, 100)) == (300, window.column(NOW - 60, 100))
-    assert window.zoomed(-99, NOW, NOW).span == 10
+    viewport = Viewport.around_now(NOW, 600)
+    closer = viewport.zoomed(-1, NOW - 60, NOW)
+    assert (closer.span, closer.column(NOW - 60, 100)) == (300, viewport.column(NOW - 60, 100))
+    assert viewport.zoomed(-99, NOW, NOW).span == 10
 
 
 def test_a_window_moves_with_the_clock_only_while_now_is_in_it():
-    window = Window.around_now(NOW, 600)
-    assert window.at(NOW + 5).start == window.start + 5
-    past = window.panned(-1, NOW)
+    viewport = Viewport.around_now(NOW, 600)
+    assert viewport.at(NOW + 5).start == viewport.start + 5
+    past = viewport.panned(-1, NOW)
     assert past.at(NOW + 5) == past

@@ -1,7 +1,6 @@
-"""What the cockpit knows of the broker, kept up to date."""
+"""The cockpit's copy of the broker's state, and what keeps it current."""
 
-from gpudeck_tui.feed.fleet import Array, Change
-from gpudeck_tui.feed.live import Feed
-from gpudeck_tui.feed.row import Row
+from gpudeck_tui.feed.cache import ArraySummary, CachedRow, FeedChange
+from gpudeck_tui.feed.stream import Feed
 
-__all__ = ["Array", "Change", "Feed", "Row"]
+__all__ = ["ArraySummary", "CachedRow", "Feed", "FeedChange"]

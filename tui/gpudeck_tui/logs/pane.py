@@ -1,4 +1,4 @@
-"""The log pane: its keys and its mouse."""
+"""The log pane: its keys, its mouse, and the labels in its border."""
 
 import asyncio
 
@@ -9,23 +9,27 @@ from textual.geometry import Offset
 
 from gpudeck.ansi import one_line
 from gpudeck.errors import GpudeckError
-from gpudeck.units import plural
-from gpudeck_tui.feed import Feed
-from gpudeck_tui.logs import captions
-from gpudeck_tui.logs.paint import text_of
-from gpudeck_tui.logs.reader import Reader
-from gpudeck_tui.logs.search import find
-from gpudeck_tui.logs.view import LogView
+from gpudeck.models.state import State
+from gpudeck.units import GIB, format_size, plural
+from gpudeck_tui.feed import CachedRow, Feed
+from gpudeck_tui.logs.reader import LogReader, find_row
+from gpudeck_tui.logs.view import LogView, plain_row
 from gpudeck_tui.preferences import Preferences
-from gpudeck_tui.text import Line, fit_line
-from gpudeck_tui.widgets.pane import Frame, Pane, centred
-from gpudeck_tui.widgets.prompt import Ask, Prompt
+from gpudeck_tui.text import Line, clip, fit_line, join_parts
+from gpudeck_tui.theme import Palette, state_style
+from gpudeck_tui.widgets.dialogs import Prompt, PromptRequest
+from gpudeck_tui.widgets.pane import Pane, PaneContent, centred
 
-_SIDESTEP = 16
+_SIDEWAYS_STEP = 16
 _SETTLE_S = 0.08
 
 
 class LogPane(Pane):
+    """The pane that shows one job's log. It handles keys, searches and dragging to copy.
+
+    A `LogReader` fetches the bytes, and a `LogView` picks the lines on screen.
+    """
+
     HELP = """\
 It follows the end of the log. Scrolling up pauses, and G follows again. A search covers the whole \
 log, whatever its size, and ignores case.
@@ -43,8 +47,8 @@ tmux needs `set -g set-clipboard on`."""
             "left_square_bracket", "attempt(-1)", "earlier", tooltip="Show the earlier attempt"
         ),
         Binding("right_square_bracket", "attempt(1)", "later", tooltip="Show the later attempt"),
-        Binding("left,h", "sidestep(-1)", "left", show=False),
-        Binding("right,l", "sidestep(1)", "right", show=False),
+        Binding("left,h", "step_sideways(-1)", "left", show=False),
+        Binding("right,l", "step_sideways(1)", "right", show=False),
         Binding("escape", "end_search", "end search", tooltip="End the search"),
     ]
 
@@ -57,16 +61,17 @@ tmux needs `set -g set-clipboard on`."""
         job_id: int | None = None,
     ) -> None:
         super().__init__(digit, heading)
-        self._feed, self._preferences = feed, preferences
-        self._reader = Reader(feed.client, job_id or 0, self._changed)
+        self._feed = feed
+        self._preferences = preferences
+        self._reader = LogReader(feed.client, job_id or 0, self._redraw_with_keys)
         self._view = LogView(self._reader)
         self._match: int | None = None
-        self._scanned: float | None = None
+        self._search_progress: float | None = None
         self._dragged: tuple[int, int] | None = None
         self._pressed_at = Offset()
         self._rows: list[int] = []
         """The row that each line on screen belongs to."""
-        self._keys_for: object = None
+        self._enabled_keys: object = None
 
     @property
     def job_id(self) -> int | None:
@@ -77,33 +82,40 @@ tmux needs `set -g set-clipboard on`."""
 
     def on_resize(self) -> None:
         self._reader.height = self.body_height
-        self._moved()
+        self._view_moved()
 
     def show(self, job_id: int | None) -> None:
+        """Switch to another job's log, or to none."""
         if job_id != self.job_id:
-            self._reader = Reader(self._feed.client, job_id or 0, self._changed)
+            self._reader = LogReader(self._feed.client, job_id or 0, self._redraw_with_keys)
             self._reader.height = self.body_height
-            self._view, self._match = LogView(self._reader), None
+            self._view = LogView(self._reader)
+            self._match = None
             # A cursor that runs down the queue should not ask for each log that it passes.
             self._read(_SETTLE_S)
 
-    def frame(self, width: int, height: int) -> Frame:
-        ink, reader, view = self.palette, self._reader, self._view
+    def content_for(self, width: int, height: int) -> PaneContent:
+        palette = self.palette
+        reader = self._reader
+        view = self._view
         if self.job_id is None:
-            hint = [Segment("The selected job's output shows here.", ink.muted)]
-            return Frame(centred([hint], width, height))
-        reader.height, view.width = height, width
-        view.wrap, view.match_style = self._preferences.wrap, ink.match
-        lines, row = view.lines(), self._feed.jobs.get(reader.job_id)
+            hint = [Segment("The selected job's output shows here.", palette.muted)]
+            return PaneContent(centred([hint], width, height))
+        reader.height = height
+        view.width = width
+        view.wrap = self._preferences.wrap
+        view.match_style = palette.match
+        lines = view.lines()
+        row = self._feed.jobs.get(reader.job_id)
         self._rows = [number for number, _ in lines]
-        body = [self._dressed(number, line, width) for number, line in lines]
-        shown = self._shown()
-        return Frame(
-            body or centred(captions.instead(reader, row, width, ink), width, height),
-            title=captions.title(reader.job_id, row, ink),
-            corner=captions.corner(reader, row, ink),
+        body = [self._highlight(number, line, width) for number, line in lines]
+        shown = self._visible_range()
+        return PaneContent(
+            body or centred(_empty_message(reader, row, width, palette), width, height),
+            title=_title(reader.job_id, row, palette),
+            corner=_corner(reader, row, palette),
             foot=self._foot(),
-            position=captions.position(reader, shown[1], ink),
+            position=_position(reader, shown[1], palette),
             shown=shown,
         )
 
@@ -117,19 +129,22 @@ tmux needs `set -g set-clipboard on`."""
 
     def action_step(self, rows: int) -> None:
         self._view.scroll(rows)
-        self._moved()
+        self._view_moved()
 
-    def action_sidestep(self, step: int) -> None:
-        self._view.left = max(0, self._view.left + step * _SIDESTEP)
+    def action_step_sideways(self, step: int) -> None:
+        self._view.left = max(0, self._view.left + step * _SIDEWAYS_STEP)
         self.redraw()
 
     def action_first(self) -> None:
         self._view.show_start()
-        self._reader.jump_to, self._match = (0 if self._reader.window.start else None), None
+        self._reader.jump_to = 0 if self._reader.buffer.start else None
+        self._match = None
         self._read()
 
     def action_last(self) -> None:
-        self._reader.top = self._reader.jump_to = self._match = None
+        self._reader.top = None
+        self._reader.jump_to = None
+        self._match = None
         self._read()
 
     def action_wrap(self) -> None:
@@ -138,7 +153,10 @@ tmux needs `set -g set-clipboard on`."""
 
     def action_attempt(self, step: int) -> None:
         latest = self._reader.latest
-        if latest and 0 <= (attempt := latest.attempt + step) <= latest.latest_attempt:
+        if not latest:
+            return
+        attempt = latest.attempt + step
+        if 0 <= attempt <= latest.latest_attempt:
             self._reader.choose_attempt(None if attempt == latest.latest_attempt else attempt)
             self._match = None
             self._read()
@@ -147,8 +165,8 @@ tmux needs `set -g set-clipboard on`."""
         def accepted() -> None:
             self.action_find(-1 if self._reader.top is None else 1)
 
-        ask = Ask(self, "Search", "text in the log", "", self._set_needle, accepted)
-        self.screen.query_one(Prompt).open(ask)
+        request = PromptRequest(self, "Search", "text in the log", "", self._set_needle, accepted)
+        self.screen.query_one(Prompt).open(request)
 
     def action_end_search(self) -> None:
         self._set_needle("")
@@ -157,14 +175,15 @@ tmux needs `set -g set-clipboard on`."""
     def action_find(self, step: int) -> None:
         if self._view.needle and self._rows:
             edge = self._rows[0] - 1 if step > 0 else self._rows[-1] + 1
-            self._find(self._match if self._match in self._rows else edge, step)
+            self._search(self._match if self._match in self._rows else edge, step)
 
     def action_copy(self) -> None:
         if self._rows:
             self._copy(self._rows[0], self._rows[-1])
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
-        if 0 <= (y := self.body_offset(event).y) < len(self._rows) and event.button == 1:
+        y = self.body_offset(event).y
+        if 0 <= y < len(self._rows) and event.button == 1:
             self._dragged = self._rows[y], self._rows[y]
             self._pressed_at = event.offset
             self.capture_mouse()
@@ -176,32 +195,36 @@ tmux needs `set -g set-clipboard on`."""
             self.redraw()
 
     def on_mouse_up(self, event: events.MouseUp) -> None:
-        dragged, self._dragged = self._dragged, None
+        dragged = self._dragged
+        self._dragged = None
         self.release_mouse()
         if dragged and event.offset != self._pressed_at:
             self._copy(*sorted(dragged))
         self.redraw()
 
     def _copy(self, first: int, last: int) -> None:
-        window = self._reader.window
-        rows = range(max(first, window.first), min(last + 1, window.stop))
-        self.app.copy_to_clipboard("\n".join(text_of(window.raw(row)) for row in rows))
+        buffer = self._reader.buffer
+        rows = range(max(first, buffer.first), min(last + 1, buffer.stop))
+        self.app.copy_to_clipboard("\n".join(plain_row(buffer.raw(row)) for row in rows))
         self.notify(f"Copied {plural(len(rows), 'line')}.")
 
     def _set_needle(self, text: str) -> None:
-        self._view.needle, self._match = text, None
-        self._changed()
+        self._view.needle = text
+        self._match = None
+        self._redraw_with_keys()
 
-    def _moved(self) -> None:
+    def _view_moved(self) -> None:
+        """Redraw after a scroll or a resize, and read more of the log if the view needs it."""
         if self._reader.lacks_rows() and not self._reader.is_catching_up:
             self._read()
-        self._changed()
+        self._redraw_with_keys()
 
-    def _changed(self) -> None:
+    def _redraw_with_keys(self) -> None:
+        """Redraw, and refresh the key bar if a different set of keys applies now."""
         self.redraw()
-        keys_for = [self.check_action(action, ()) for action in ("find", "attempt", "last")]
-        if keys_for != self._keys_for and self.is_attached:
-            self._keys_for = keys_for
+        enabled_keys = [self.check_action(action, ()) for action in ("find", "attempt", "last")]
+        if enabled_keys != self._enabled_keys and self.is_attached:
+            self._enabled_keys = enabled_keys
             self.refresh_bindings()
 
     @work(exclusive=True)
@@ -209,16 +232,18 @@ tmux needs `set -g set-clipboard on`."""
         await asyncio.sleep(pause_s)
         # The last job's log stays until the next has come, so that the pane does not flash.
         if self._reader.latest or self.job_id is None:
-            self._changed()
+            self._redraw_with_keys()
         if self.job_id is not None:
             await self._reader.run()
 
     @work(exclusive=True)
-    async def _find(self, row: int, step: int) -> None:
-        """It takes the reading's place meanwhile, since both move the window."""
+    async def _search(self, row: int, step: int) -> None:
+        """Search for the next match. Reading stops meanwhile, since both move the buffer."""
         needle = self._view.needle
         try:
-            self._match = await find(self._reader, needle, row, step, self._show_scan)
+            self._match = await find_row(
+                self._reader, needle, row, step, self._show_search_progress
+            )
             if self._match is None:
                 self.notify(f"{needle!r} is not in this log.", severity="warning")
             else:
@@ -226,31 +251,90 @@ tmux needs `set -g set-clipboard on`."""
         except GpudeckError as error:
             self.notify(str(error), severity="error")
         finally:
-            self._scanned = None
-        self._changed()
+            self._search_progress = None
+        self._redraw_with_keys()
         await self._reader.run()
 
-    def _show_scan(self, part: float) -> None:
-        self._scanned = part
+    def _show_search_progress(self, part: float) -> None:
+        self._search_progress = part
         self.redraw()
 
-    def _dressed(self, row: int, line: Line, width: int) -> Line:
+    def _highlight(self, row: int, line: Line, width: int) -> Line:
+        """Highlight a line if it is the current match or is being dragged over."""
         is_dragged = self._dragged and min(self._dragged) <= row <= max(self._dragged)
         if is_dragged or row == self._match:
             return list(Segment.apply_style(fit_line(line, width), self.cursor_style))
         return line
 
-    def _shown(self) -> tuple[float, float]:
-        window, size = self._reader.window, self._reader.size
+    def _visible_range(self) -> tuple[float, float]:
+        """Return where the screen begins and ends, as fractions of the log's size."""
+        buffer = self._reader.buffer
+        size = self._reader.size
         if not (self._rows and size):
             return 0, 1
-        first, last = self._rows[0], self._rows[-1]
-        end = 1 if self._reader.top is None else window.offset_of(last + 1) / size
-        return window.offset_of(first) / size, end
+        first = self._rows[0]
+        last = self._rows[-1]
+        end = 1 if self._reader.top is None else buffer.offset_of(last + 1) / size
+        return buffer.offset_of(first) / size, end
 
     def _foot(self) -> Line:
-        ink, needle = self.palette, self._view.needle
+        palette = self.palette
+        needle = self._view.needle
         if self._reader.problem and self._rows:
-            return [Segment(one_line(self._reader.problem), ink.bad)]
-        scan = "" if self._scanned is None else f"  searching, {self._scanned:.0%}"
-        return [Segment(f"/{one_line(needle)}", ink.warn), Segment(scan, ink.muted)] * bool(needle)
+            return [Segment(one_line(self._reader.problem), palette.bad)]
+        scan = "" if self._search_progress is None else f"  searching, {self._search_progress:.0%}"
+        return (
+            [Segment(f"/{one_line(needle)}", palette.warn), Segment(scan, palette.muted)]
+            if needle
+            else []
+        )
+
+
+def _title(job_id: int, row: CachedRow | None, palette: Palette) -> Line:
+    label = [Segment(f" {row.label}", palette.text)] if row else []
+    return [Segment(f"job {job_id}", palette.muted), *label]
+
+
+def _corner(reader: LogReader, row: CachedRow | None, palette: Palette) -> Line:
+    """Say which attempt is shown, and the job's state."""
+    parts = []
+    latest = reader.latest
+    if latest and latest.latest_attempt:
+        style = palette.muted if latest.attempt == latest.latest_attempt else palette.warn
+        parts.append([Segment(f"attempt {latest.attempt} of 0-{latest.latest_attempt}", style)])
+    if row:
+        state = state_style(row.state, held=row.held, stopping=row.stopping)
+        parts.append([Segment(str(state), state.style(palette))])
+    return join_parts(parts, Segment("  "))
+
+
+def _position(reader: LogReader, fraction: float, palette: Palette) -> Line:
+    """Say how large the log is and, unless the pane follows its end, how far down the view is."""
+    if not (reader.latest and reader.size):
+        return []
+    size = Segment(format_size(reader.size / GIB), palette.muted)
+    if reader.top is None:
+        return [size] if reader.latest.complete else [Segment("following  ", palette.muted), size]
+    word, fraction = (
+        ("", fraction) if reader.latest.complete else ("paused at ", min(fraction, 0.99))
+    )
+    return [Segment(f"{word}{fraction:.0%}", palette.warn), Segment(" of ", palette.muted), size]
+
+
+def _empty_message(
+    reader: LogReader, row: CachedRow | None, width: int, palette: Palette
+) -> list[Line]:
+    """Explain why a log has no rows to show."""
+    latest = reader.latest
+    if reader.problem or not latest:
+        texts = [reader.problem or ""]
+    elif latest.pruned:
+        texts = ["This log was removed after its retention time."]
+    elif latest.state is State.QUEUED:
+        texts = ["It has not started.", "Press e to see why it waits."]
+    elif not latest.state.is_final:
+        texts = ["No output yet."]
+    else:
+        has_cause = row and latest.state is not State.COMPLETED
+        texts = ["It printed nothing.", (row.ending or "") if row and has_cause else ""]
+    return [[Segment(clip(one_line(text), width), palette.muted)] for text in texts if text]

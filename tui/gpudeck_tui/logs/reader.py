@@ -1,41 +1,50 @@
-"""Keeps a window on one job's log filled around the rows that the user looks at."""
+"""Reads and searches a log of any size from the broker, a block at a time."""
 
 import asyncio
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 
+from gpudeck.ansi import LINE_BYTES
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.client.calls import POLL_S
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import LogChunk
 from gpudeck.models.state import State
-from gpudeck_tui.logs.window import Window
+from gpudeck_tui.logs.buffer import LogBuffer
+from gpudeck_tui.logs.view import plain_row
 
-BLOCK = 32 * 1024
-_LARGEST_BLOCK = 256 * 1024
-_ROWS_NEAR = 100
+BLOCK_BYTES = 32 * 1024
+_MAX_BLOCK_BYTES = 256 * 1024
+_MARGIN_ROWS = 100
 _LOOK_BACK_BYTES = 16 * 2**20
 _FRAME_S = 0.08
 _RETRY_S = 1.0
+_SEARCH_BLOCK_BYTES = 32 * BLOCK_BYTES
+_STYLE_CODE = re.compile(rb"\x1b\[[0-9;:]*[mK]")
 
 
-class Reader:
-    """`run` reads whatever the view lacks. Cancel it and call it again when the view has moved."""
+class LogReader:
+    """Keeps a `LogBuffer` filled around the rows on screen, however large the log is.
 
-    def __init__(self, client: AsyncClient, job_id: int, changed: Callable[[], object]) -> None:
+    `run` reads whatever the view lacks. Cancel it and call it again when the view has moved.
+    """
+
+    def __init__(self, client: AsyncClient, job_id: int, on_change: Callable[[], object]) -> None:
         self.job_id = job_id
         self.chosen_attempt: int | None = None
-        """None goes with the latest."""
+        """None follows the latest attempt."""
         self.latest: LogChunk | None = None
         """The broker's last answer, without its bytes."""
         self.problem: str | None = None
-        self.window = Window()
+        self.buffer = LogBuffer()
         self.top: int | None = None
         """The first row on screen; None follows the end."""
         self.height = 1
         self.jump_to: int | None = None
         self.is_catching_up = False
         """Bytes that the view lacks are on their way, and starting again would only delay them."""
-        self._client, self._changed = client, changed
+        self._client = client
+        self._on_change = on_change
 
     @property
     def size(self) -> int:
@@ -43,17 +52,23 @@ class Reader:
 
     @property
     def shown_top(self) -> int:
+        """The first row on screen, also while following the end."""
         return (
-            max(self.window.first, self.window.stop - self.height) if self.top is None else self.top
+            max(self.buffer.first, self.buffer.stop - self.height) if self.top is None else self.top
         )
 
     def lacks_rows(self) -> bool:
+        """Say whether the view is near an end of the buffer, and the log goes on there."""
         return self._lacks_earlier() or self._lacks_later()
 
     def choose_attempt(self, attempt: int | None) -> None:
-        self.chosen_attempt, self.latest, self.window, self.top = attempt, None, Window(), None
+        self.chosen_attempt = attempt
+        self.latest = None
+        self.buffer = LogBuffer()
+        self.top = None
 
     async def run(self) -> None:
+        """Read until the job has ended and the view lacks nothing. Errors are shown and retried."""
         looked_back = 0
         while True:
             try:
@@ -63,20 +78,21 @@ class Reader:
                     await self._read_later()
                 elif self._lacks_earlier() and looked_back < _LOOK_BACK_BYTES:
                     looked_back += await self._read_earlier(looked_back)
-                elif self._has_successor():
+                elif self._has_newer_attempt():
                     self.choose_attempt(None)
                 elif self.latest.complete and self.latest.state.is_final:
                     return
                 else:
                     await self._wait()
                 self.problem = None
-                self._changed()
+                self._on_change()
             except GpudeckError as error:
                 self.problem = str(error)
-                self._changed()
+                self._on_change()
                 await asyncio.sleep(_RETRY_S)
 
     async def read(self, offset: int, limit: int, wait_s: float = 0) -> LogChunk:
+        """Read a chunk of the attempt that is shown, and note what it says of the log."""
         attempt = self.latest.attempt if self.latest else self.chosen_attempt
         self.is_catching_up = not wait_s
         try:
@@ -89,56 +105,130 @@ class Reader:
         return chunk
 
     def _is_far_behind(self) -> bool:
-        return self.top is None and self.size - self.window.end > _LARGEST_BLOCK
+        return self.top is None and self.size - self.buffer.end > _MAX_BLOCK_BYTES
 
     def _lacks_earlier(self) -> bool:
-        margin = self.height if self.top is None else _ROWS_NEAR
-        return self.window.start > 0 and self.shown_top - self.window.first < margin
+        margin = self.height if self.top is None else _MARGIN_ROWS
+        return self.buffer.start > 0 and self.shown_top - self.buffer.first < margin
 
     def _is_near_end(self) -> bool:
-        return self.window.stop - self.shown_top - self.height < _ROWS_NEAR
+        return self.buffer.stop - self.shown_top - self.height < _MARGIN_ROWS
 
     def _lacks_later(self) -> bool:
-        return self.window.end < self.size and self._is_near_end()
+        return self.buffer.end < self.size and self._is_near_end()
 
     async def _open(self) -> None:
-        chunk = await self.read(-BLOCK if self.jump_to is None else self.jump_to, BLOCK)
-        self.window = Window(chunk.offset, chunk.data)
-        self.top = None if self.jump_to is None else self.window.first
+        """Start a new buffer at `jump_to`, or else at the end of the log."""
+        chunk = await self.read(-BLOCK_BYTES if self.jump_to is None else self.jump_to, BLOCK_BYTES)
+        self.buffer = LogBuffer(chunk.offset, chunk.data)
+        self.top = None if self.jump_to is None else self.buffer.first
         self.jump_to = None
 
     async def _read_later(self, wait_s: float = 0) -> None:
-        chunk = await self.read(self.window.end, _LARGEST_BLOCK, wait_s)
-        if chunk.offset != self.window.end or (not chunk.data and chunk.size > chunk.offset):
+        chunk = await self.read(self.buffer.end, _MAX_BLOCK_BYTES, wait_s)
+        if chunk.offset != self.buffer.end or (not chunk.data and chunk.size > chunk.offset):
             raise GpudeckError("The rest of this log is gone from the broker.")
         # Of a flood only the end will be seen, and `_open` goes straight there.
-        if not (self.top is None and len(chunk.data) > 2 * BLOCK):
-            self.window.append(chunk.data)
+        if not (self.top is None and len(chunk.data) > 2 * BLOCK_BYTES):
+            self.buffer.append(chunk.data)
         else:
-            self.window = Window(chunk.offset + len(chunk.data) - BLOCK, chunk.data[-BLOCK:])
-        self.window.forget_above(self.shown_top - _ROWS_NEAR)
+            self.buffer = LogBuffer(
+                chunk.offset + len(chunk.data) - BLOCK_BYTES, chunk.data[-BLOCK_BYTES:]
+            )
+        self.buffer.forget_above(self.shown_top - _MARGIN_ROWS)
 
     async def _read_earlier(self, so_far: int) -> int:
-        """Takes larger steps while a bar's redraws, or one vast line, yield no rows."""
-        size = min(self.window.start, max(BLOCK, min(so_far, _LARGEST_BLOCK)))
-        chunk = await self.read(self.window.start - size, size)
+        """Read the block before the buffer, and return its size.
+
+        The blocks grow while a progress bar's redraws, or one vast line, yield no rows.
+        """
+        size = min(self.buffer.start, max(BLOCK_BYTES, min(so_far, _MAX_BLOCK_BYTES)))
+        chunk = await self.read(self.buffer.start - size, size)
         if len(chunk.data) != size:
             raise GpudeckError("The start of this log is gone from the broker.")
-        self.window.prepend(chunk.data)
-        self.window.forget_below(self.shown_top + self.height + _ROWS_NEAR)
+        self.buffer.prepend(chunk.data)
+        self.buffer.forget_below(self.shown_top + self.height + _MARGIN_ROWS)
         return size
 
-    def _has_successor(self) -> bool:
-        """A later attempt has begun, and the user follows the job and not this attempt."""
+    def _has_newer_attempt(self) -> bool:
+        """Say whether a later attempt has begun while the user follows the job's end."""
         latest = self.latest
         if not latest or self.chosen_attempt is not None or self.top is not None:
             return False
         return latest.attempt < latest.latest_attempt - (latest.state is State.QUEUED)
 
     async def _wait(self) -> None:
+        """Wait for new output; or, far from the end, only keep the log's size current."""
         if self._is_near_end() and self.latest and not self.latest.complete:
             await asyncio.sleep(_FRAME_S)
             await self._read_later(POLL_S)
         else:
             await asyncio.sleep(_RETRY_S)
             await self.read(self.size, 1)
+
+
+async def find_row(
+    reader: LogReader, text: str, row: int, step: int, on_progress: Callable[[float], object]
+) -> int | None:
+    """Return the next row after `row` that holds `text`, ignoring case and going round the end.
+
+    The rows in the buffer are searched first, and then the rest of the log, a block at a time. A
+    match there replaces the reader's buffer. A negative `step` searches backwards, and
+    `on_progress` is told what fraction has been read.
+    """
+    buffer = reader.buffer
+    needle = text.lower()
+    rows_ahead = range(row + 1, buffer.stop) if step > 0 else range(row - 1, buffer.first - 1, -1)
+    found = _first_match(buffer, rows_ahead, needle)
+    if found is not None:
+        return found
+    # The window may end in the middle of its last row.
+    is_cut = buffer.end < reader.size and buffer.first < buffer.stop - 1 != row
+    resume_at = buffer.offset_of(buffer.stop - 1) if is_cut else buffer.end
+    after = list(_split_range(resume_at, reader.size, _SEARCH_BLOCK_BYTES))
+    before = list(_split_range(0, buffer.start, _SEARCH_BLOCK_BYTES))
+    blocks = (after + before)[::step]
+    for done, (start, end) in enumerate(blocks):
+        on_progress(done / len(blocks))
+        # A row that lies across an edge is read whole with the block in which it begins.
+        chunk = await reader.read(max(0, start - 1), end - start + 1 + LINE_BYTES)
+        hit = _search_block(chunk.offset, chunk.data, end, needle, step)
+        if hit:
+            reader.buffer, found = hit
+            reader.top = found
+            return found
+    return _first_match(buffer, range(buffer.first, buffer.stop)[::step], needle)
+
+
+def _search_block(
+    offset: int, data: bytes, end: int, needle: str, step: int
+) -> tuple[LogBuffer, int] | None:
+    """Search the rows that begin before `end`. Return a buffer around the match, and its row."""
+    if not _may_contain(data, needle):
+        return None
+    for start, stop in list(_split_range(0, end - offset, BLOCK_BYTES))[::step]:
+        part = data[start : stop + LINE_BYTES]
+        if _may_contain(part, needle):
+            buffer = LogBuffer(offset + start, part)
+            rows = range(buffer.first, buffer.stop)[::step]
+            own = [row for row in rows if buffer.offset_of(row) < offset + stop]
+            found = _first_match(buffer, own, needle)
+            if found is not None:
+                return buffer, found
+    return None
+
+
+def _may_contain(data: bytes, needle: str) -> bool:
+    """Search the raw bytes quickly, which spares most blocks from being split into rows."""
+    data = _STYLE_CODE.sub(b"", data)
+    if needle.isascii():
+        return needle.encode() in data.lower()
+    return needle in data.decode(errors="replace").lower()
+
+
+def _first_match(buffer: LogBuffer, rows: range | list[int], needle: str) -> int | None:
+    return next((row for row in rows if needle in plain_row(buffer.raw(row)).lower()), None)
+
+
+def _split_range(start: int, end: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(end, at + size)) for at in range(start, end, size))

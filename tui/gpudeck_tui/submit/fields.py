@@ -1,28 +1,51 @@
-"""The form's fields: the options of a request, and those that the form works out itself."""
+"""The submit form's fields, and converting between their texts and a request's values.
+
+Most fields come from the option table that the command line uses. Those defined here are the ones
+that the form works out itself.
+"""
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from gpudeck.ansi import strip_controls
-from gpudeck.errors import BadValue
+from gpudeck.ansi import one_line, strip_controls
+from gpudeck.errors import BadValue, Refused
 from gpudeck.models.base import Problem
+from gpudeck.models.job import Job
+from gpudeck.models.preflight import Preflight
 from gpudeck.submitting import options
-from gpudeck.submitting.options import OPTIONS, Given, Option, default_of
-from gpudeck.submitting.shell import split_words
+from gpudeck.submitting.environment import full_path, read_assignments
+from gpudeck.submitting.options import (
+    OPTIONS,
+    Given,
+    Option,
+    chosen_values,
+    default_of,
+    flagged,
+    read_options,
+    value_in,
+)
+from gpudeck.submitting.placeholders import keys_in
+from gpudeck.submitting.shell import parse_command, split_words, typed_command
 
-Texts = Mapping[str, str]
-"""What stands in each field. A switch holds "yes", "no" or nothing."""
+FieldTexts = Mapping[str, str]
+"""The text in each field, by the field's name. A switch holds "yes", "no" or nothing."""
 
-_GROUP = "Files and environment"
 _TEXT = options.text("")
-
 COMMAND = Option(
     "cmd", "", "Command", "As you would type it in a shell. ↑ recalls earlier ones.", _TEXT, ""
 )
+_FILES_GROUP = "Files and environment"
 FOLDER = Option(
-    "cwd", "--cwd", "Folder", "Where it runs on the worker; empty, a private folder.", _TEXT, _GROUP
+    "cwd",
+    "--cwd",
+    "Folder",
+    "Where it runs on the worker; empty, a private folder.",
+    _TEXT,
+    _FILES_GROUP,
 )
 SNAPSHOT = Option(
     "snapshot",
@@ -30,14 +53,26 @@ SNAPSHOT = Option(
     "Snapshot",
     "Send this git work tree as it is now, and run in a copy of it.",
     options.SWITCH,
-    _GROUP,
+    _FILES_GROUP,
 )
 FILES = Option(
-    "files", "--file", "Files", "Files or folders to send with it, as SRC[:DEST].", _TEXT, _GROUP
+    "files",
+    "--file",
+    "Files",
+    "Files or folders to send with it, as SRC[:DEST].",
+    _TEXT,
+    _FILES_GROUP,
 )
-ENV = Option("env", "--env", "Variables", "Environment variables, as NAME=value.", _TEXT, _GROUP)
+ENV = Option(
+    "env", "--env", "Variables", "Environment variables, as NAME=value.", _TEXT, _FILES_GROUP
+)
 INHERIT = Option(
-    "inherit", "", "Inherit env", "Send this shell's variables and limits.", options.SWITCH, _GROUP
+    "inherit",
+    "",
+    "Inherit env",
+    "Send this shell's variables and limits.",
+    options.SWITCH,
+    _FILES_GROUP,
 )
 RESUME = Option(
     "resume",
@@ -45,30 +80,38 @@ RESUME = Option(
     "Resume",
     "Continue in the old job's checkpoint folder and private folder.",
     options.SWITCH,
-    _GROUP,
+    _FILES_GROUP,
 )
-
-BY_FIELD = {o.field: o for o in (COMMAND, RESUME, FOLDER, SNAPSHOT, FILES, ENV, INHERIT, *OPTIONS)}
-COMMON = (
+FORM_OPTIONS = {
+    o.field: o for o in (COMMAND, RESUME, FOLDER, SNAPSHOT, FILES, ENV, INHERIT, *OPTIONS)
+}
+# The fields that show before "More options" is opened.
+COMMON_FIELDS = (
     *("resume", "gpus", "vram_gb", "cpus", "ram_gb", "name", "project", "profile", "host_pin"),
     *("priority_delta", "max_wall_s", "cwd", "snapshot"),
 )
-_WHILE_EMPTY = {
+# Fields that a rerun and an edit do not offer.
+ONLY_WHEN_NEW = ("inherit", "count", "sweep", "sweep_mode")
+_EMPTY_MEANS = {
     "cwd": "a private one",
     "snapshot": "no",
     "inherit": "yes",
     "exclusive": "with GPUs",
 }
-ONLY_WHEN_NEW = ("inherit", "count", "sweep", "sweep_mode")
+_NAMES_SHOWN = 30
 
 
 def field_of(path: str | None) -> str | None:
-    """The field that a problem's path, such as `sweep.0.key`, lies in."""
+    """Return the field that a problem's path, such as `sweep.0.key`, lies in."""
     parts = (path or "").split(".")
-    return next((f for n in (2, 1) if (f := ".".join(parts[:n])) in BY_FIELD), None)
+    for name in (".".join(parts[:2]), parts[0]):
+        if name in FORM_OPTIONS:
+            return name
+    return None
 
 
-def given(option: Option, text: str) -> Given:
+def parse_field(option: Option, text: str) -> Given:
+    """Convert a field's text to what the command line would have given for its option."""
     text = text.strip()
     if not text:
         return ""
@@ -80,11 +123,12 @@ def given(option: Option, text: str) -> Given:
 
 
 def printable(text: str) -> str:
-    """As much of it as a field can hold."""
+    """Remove from `text` what a one-line field cannot hold."""
     return strip_controls(text).replace("\t", " ").replace("\n", " ")
 
 
-def text_of(option: Option, value: Any) -> str:
+def field_text(option: Option, value: Any) -> str:
+    """Write an option's value as the text of its field."""
     if value is None:
         return ""
     words = option.kind.write(value)
@@ -92,20 +136,159 @@ def text_of(option: Option, value: Any) -> str:
 
 
 def default_text(option: Option) -> str:
-    """What applies while the field is empty, unless a project or profile says otherwise."""
-    if option.field in _WHILE_EMPTY or option not in OPTIONS:
-        return _WHILE_EMPTY.get(option.field, "")
-    return text_of(option, default_of(option))
+    """Return what applies while a field is empty, unless a project or profile says otherwise."""
+    if option.field in _EMPTY_MEANS or option not in OPTIONS:
+        return _EMPTY_MEANS.get(option.field, "")
+    return field_text(option, default_of(option))
 
 
-def in_own_words(problem: Problem) -> Problem:
-    """A sentence that starts with a field's name in the API gets that field's label."""
-    path, field = problem.field or "", field_of(problem.field)
+def with_field_label(problem: Problem) -> Problem:
+    """Replace the API's name of a field, at the start of a message, with the field's label."""
+    path = problem.field or ""
+    field = field_of(problem.field)
     if not (field and re.match(rf"{re.escape(path)}[ :]", problem.message)):
         return problem
-    message = BY_FIELD[field].label + problem.message.removeprefix(path)
+    message = FORM_OPTIONS[field].label + problem.message.removeprefix(path)
     return problem.model_copy(update={"message": message})
 
 
-def as_sentence(option: Option, error: BadValue) -> str:
+def error_message(option: Option, error: BadValue) -> str:
     return f"{option.label}: {str(error).rstrip('.')}."
+
+
+@dataclass
+class ParsedForm:
+    """The form's texts, parsed into the fields of a request and what goes with them."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    snapshot: bool = False
+    inherit: bool = True
+    flags: list[str] = field(default_factory=list)
+    """What the equivalent `gpudeck` command needs besides `fields`."""
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether files are uploaded with the job."""
+        return self.snapshot or bool(self.files)
+
+
+def texts_from_job(job: Job) -> dict[str, str]:
+    """Fill in the form's fields from an existing job."""
+    texts = {
+        option.field: field_text(option, value) for option, value in chosen_values(job).items()
+    }
+    texts |= {"cmd": typed_command(job.cmd), "cwd": job.cwd or ""}
+    return {field: printable(text) for field, text in texts.items()}
+
+
+def parse_form(texts: FieldTexts, before: FieldTexts) -> ParsedForm:
+    """Parse the form's texts, and collect a problem for each field that cannot be read.
+
+    Only a field whose text differs from `before` is read, so that no value of an existing job is
+    rounded by being written as text and read back.
+    """
+    parsed = ParsedForm(
+        snapshot=texts.get("snapshot") == "yes", inherit=texts.get("inherit") != "no"
+    )
+
+    def changed(option: Option) -> bool:
+        return texts.get(option.field, "").strip() != before.get(option.field, "").strip()
+
+    _parse_options(parsed, texts, changed)
+    if changed(COMMAND):
+        with _collecting_problems(parsed, COMMAND):
+            in_container = bool(texts.get("image", "").strip())
+            parsed.fields["cmd"] = parse_command(texts["cmd"], in_container)
+    _parse_env_and_files(parsed, texts)
+    if texts.get("resume") == "yes":
+        parsed.fields["resume"] = True
+        parsed.flags.append("--resume")
+    if parsed.is_staged:
+        parsed.fields["cwd"] = None
+    elif changed(FOLDER):
+        folder = texts.get("cwd", "").strip()
+        parsed.fields["cwd"] = full_path(folder) if folder else None
+        parsed.flags += ["--cwd", parsed.fields["cwd"]] if folder else ["--no-cwd"]
+    return parsed
+
+
+def refilled_value_problems(member: Job, cmd: Sequence[str]) -> list[Problem]:
+    """Refuse an array member's changed command if the broker would fill in its values again.
+
+    The form shows the command with the values in it, and the broker takes a changed command for
+    a template. That goes wrong only if a value itself holds something like `{i}`.
+    """
+    keys = {"i", *(axis.key for axis in member.sweep)}
+    in_values = {key for axis in member.sweep for key in keys_in(axis.values[0], keys)}
+    refilled = {key for word in cmd for key in keys_in(word, in_values)}
+    if not refilled:
+        return []
+    message = (
+        f"Command: the {{{min(refilled)}}} comes from a sweep value, and in a changed command it "
+        "would be replaced. Leave the command as it was, or submit a new job."
+    )
+    return [Problem(field="cmd", message=message)]
+
+
+def _parse_options(
+    parsed: ParsedForm, texts: FieldTexts, changed: Callable[[Option], bool]
+) -> None:
+    typed: dict[str, Given] = {}
+    for option in filter(changed, OPTIONS):
+        with _collecting_problems(parsed, option):
+            typed[option.field] = parse_field(option, texts.get(option.field, ""))
+    try:
+        parsed.fields |= read_options(typed)
+    except Refused as refusal:
+        parsed.problems += refusal.problems
+
+
+def _parse_env_and_files(parsed: ParsedForm, texts: FieldTexts) -> None:
+    with _collecting_problems(parsed, ENV):
+        assignments = split_words(texts.get("env", ""))
+        if assignments:
+            parsed.fields["env"] = read_assignments(assignments)
+            for assignment in assignments:
+                parsed.flags += flagged("--env", assignment)
+    with _collecting_problems(parsed, FILES):
+        parsed.files = split_words(texts.get("files", ""))
+        for path in parsed.files:
+            parsed.flags += flagged("--file", path)
+    if parsed.snapshot:
+        parsed.flags.append("--snapshot")
+    if not parsed.inherit:
+        parsed.flags.append("--no-env")
+
+
+@contextmanager
+def _collecting_problems(parsed: ParsedForm, option: Option) -> Iterator[None]:
+    """Record a `BadValue` from the block as a problem of `option`."""
+    try:
+        yield
+    except BadValue as error:
+        parsed.problems.append(Problem(field=option.field, message=error_message(option, error)))
+
+
+def help_line(option: Option, names: Sequence[str]) -> str:
+    """Return an option's help, with the names that its field can complete."""
+    known = f" → completes: {', '.join(names[:_NAMES_SHOWN])}" if names else ""
+    return option.help + known
+
+
+def placeholders(preflight: Preflight | None) -> dict[str, str]:
+    """Return what each empty field stands for; a project's or profile's value with its source."""
+    if not preflight:
+        return {}
+    effective = preflight.validation.effective
+    sources = preflight.validation.sources
+    texts = {}
+    for option in OPTIONS:
+        value = value_in(effective, option.field)
+        source = sources.get(option.field, "request")
+        if value in (None, default_of(option)) or source in ("request", "default"):
+            texts[option.field] = default_text(option)
+        else:
+            texts[option.field] = one_line(f"{field_text(option, value)} ({source})")
+    return texts

@@ -1,120 +1,341 @@
-"""What the form does, apart from how it looks: check the texts, and send them."""
+"""What the submit form does, apart from how it looks: checking, uploading and sending."""
+
+from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from gpudeck.client.asynchronous import connection_of
+from gpudeck.client.asynchronous import AsyncClient, connection_of
+from gpudeck.client.blocking import client_of
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.home import Home
 from gpudeck.models.base import Problem
 from gpudeck.models.job import Job
+from gpudeck.models.preflight import Preflight
+from gpudeck.models.request import JobRequest
 from gpudeck.models.validation import refusal
-from gpudeck.staging.bundle import STAND_IN
+from gpudeck.staging.bundle import STAND_IN, Bundle, gather
 from gpudeck.staging.live_tree import live_tree_warnings
-from gpudeck.submitting.environment import current_folder
-from gpudeck.submitting.options import equivalent_command
+from gpudeck.staging.upload import upload
+from gpudeck.submitting.environment import current_folder, inherited_fields
+from gpudeck.submitting.options import build_request, equivalent_command
+from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck_tui.feed import Feed
-from gpudeck_tui.submit.fields import Texts, in_own_words
-from gpudeck_tui.submit.memory import Draft, Memory, drafts
-from gpudeck_tui.submit.offers import WayOut, way_back, ways_out
-from gpudeck_tui.submit.purpose import Edit, NewJob, Purpose, Rerun, Sent
-from gpudeck_tui.submit.reading import Reading, read_form, refilled_values
-from gpudeck_tui.submit.shipping import Shipping
-from gpudeck_tui.submit.verdict import Verdict
+from gpudeck_tui.submit.fields import (
+    ONLY_WHEN_NEW,
+    FieldTexts,
+    ParsedForm,
+    parse_form,
+    refilled_value_problems,
+    texts_from_job,
+    with_field_label,
+)
+from gpudeck_tui.submit.history import FormDraft, FormHistory, drafts_of
+from gpudeck_tui.submit.preflight import CheckResult, SuggestedFix, suggested_fixes, undo_folder_fix
 
 _NO_COMMAND = Problem(field="cmd", message="Type the command to run.")
 
 
-class Form:
+class SubmitForm:
+    """The submit form without its widgets: it keeps the draft, checks it and sends it."""
+
     def __init__(self, feed: Feed, home: Home, rerun: Job | None, edit: Job | None) -> None:
-        client, old = feed.client, rerun or edit
-        self._here = _here()
-        self._old, self.is_new = old, old is None
-        self.purpose: Purpose = NewJob(client, home, self._here)
-        if old:
-            self.purpose = Rerun(client, old) if rerun else Edit(client, old)
-        self._memory = Memory(home, ",".join(connection_of(client).urls))
-        self._remembered = self._memory.folder_choice() if self.is_new else {}
-        self._shipping = Shipping(client, self._here)
-        self._drafts = drafts(feed)
-        self.history = self._memory.commands()
-        self.draft = self._drafts.get(self.purpose.title) or Draft(self.fresh_texts())
+        client = feed.client
+        old_job = rerun or edit
+        self._folder = _start_folder()
+        self._old_job = old_job
+        self.is_new = old_job is None
+        self.mode: FormMode = NewJobMode(client, home, self._folder)
+        if old_job:
+            self.mode = RerunMode(client, old_job) if rerun else EditMode(client, old_job)
+        self._saved = FormHistory(home, ",".join(connection_of(client).urls))
+        self._saved_folder_texts = self._saved.folder_choice() if self.is_new else {}
+        self._uploader = FileUploader(client, self._folder)
+        self._drafts = drafts_of(feed)
+        self.history = self._saved.commands()
+        self.draft = self._drafts.get(self.mode.title) or FormDraft(self.initial_texts())
 
-    def fresh_texts(self) -> dict[str, str]:
-        return {**self.purpose.before, **self._remembered}
+    def initial_texts(self) -> dict[str, str]:
+        """Return what the fields hold before the user types anything."""
+        return {**self.mode.initial_texts, **self._saved_folder_texts}
 
-    def read(self) -> Reading:
-        reading = read_form(self.draft.texts, self.purpose.before)
-        if self._old:
-            reading.problems += refilled_values(self._old, reading.fields.get("cmd", []))
-        return reading
+    def parse(self) -> ParsedForm:
+        """Parse the draft."""
+        parsed = parse_form(self.draft.texts, self.mode.initial_texts)
+        if self._old_job:
+            parsed.problems += refilled_value_problems(self._old_job, parsed.fields.get("cmd", []))
+        return parsed
 
     @property
     def has_command(self) -> bool:
         return bool(self.draft.texts.get("cmd", "").strip())
 
-    def equivalent(self) -> str | None:
-        """None while a field cannot be read: the command would silently lack it."""
-        reading = self.read()
-        if reading.problems:
+    def equivalent_command(self) -> str | None:
+        """Return the `gpudeck` command that does the same as the form.
+
+        Returns None while a field cannot be read, since the command would silently lack it.
+        """
+        parsed = self.parse()
+        if parsed.problems:
             return None
-        return equivalent_command(reading.fields, self.purpose.verb, reading.flags)
+        return equivalent_command(parsed.fields, self.mode.subcommand, parsed.flags)
 
     def keep_draft(self) -> None:
-        self._drafts[self.purpose.title] = self.draft
+        self._drafts[self.mode.title] = self.draft
 
-    def remember(self, way: WayOut) -> None:
-        if way.is_about_folder and self.is_new:
-            self._remember_folder({} if way == way_back(self._here) else way.texts)
+    def remember_fix(self, fix: SuggestedFix) -> None:
+        """Keep a fix about the folder for later jobs, or forget it if `fix` undoes it."""
+        if fix.is_about_folder and self.is_new:
+            self._remember_folder({} if fix == undo_folder_fix(self._folder) else fix.texts)
 
-    async def check(self) -> Verdict:
-        reading, bundle = self.read(), None
-        if reading.problems or not self.has_command:
-            return Verdict(reading.problems)
+    async def check(self) -> CheckResult:
+        """Ask the broker what would happen to the draft. Nothing is queued or uploaded."""
+        parsed = self.parse()
+        bundle = None
+        if parsed.problems or not self.has_command:
+            return CheckResult(parsed.problems)
         try:
-            if reading.is_staged:
-                bundle = await self._shipping.survey(reading)
-                reading.fields |= bundle.origin_fields() | STAND_IN
-                cmd, env = self.purpose.command_and_env(reading)
+            if parsed.is_staged:
+                bundle = await self._uploader.preview(parsed)
+                parsed.fields |= bundle.origin_fields() | STAND_IN
+                cmd, env = self.mode.command_and_env(parsed)
                 warnings = await asyncio.to_thread(live_tree_warnings, bundle, cmd, env)
-                reading.fields["local_warnings"] = warnings
-            preflight = await self.purpose.check(reading)
+                parsed.fields["local_warnings"] = warnings
+            preflight = await self.mode.check(parsed)
         except GpudeckError as error:
-            return self.verdict_on(error)
+            return self.result_of_error(error)
         problems = preflight.validation.problems
-        return replace(self._verdict(problems), preflight=preflight, bundle=bundle)
+        return replace(self._result(problems), preflight=preflight, bundle=bundle)
 
-    async def send(self, show_upload: Callable[[int, int], None]) -> Sent:
-        reading, key, texts = self.read(), self.draft.key(), dict(self.draft.texts)
-        if problems := reading.problems + [_NO_COMMAND] * (not self.has_command):
+    async def send(self, show_upload: Callable[[int, int], None]) -> SubmitResult:
+        """Upload the draft's files and submit it. Raises a `GpudeckError` if that is refused."""
+        parsed = self.parse()
+        key = self.draft.idempotency_key()
+        texts = dict(self.draft.texts)
+        problems = parsed.problems + ([_NO_COMMAND] if not self.has_command else [])
+        if problems:
             raise refusal(problems)
-        if reading.is_staged:
-            reading.fields |= await self._shipping.send(reading, show_upload)
-        sent = await self.purpose.send(reading, key)
-        self._drafts.pop(self.purpose.title, None)
-        self._memory.add_command(texts["cmd"].strip())
-        if self._remembered and not self._remembered.items() <= texts.items():
+        if parsed.is_staged:
+            parsed.fields |= await self._uploader.send(parsed, show_upload)
+        sent = await self.mode.send(parsed, key)
+        self._drafts.pop(self.mode.title, None)
+        self._saved.add_command(texts["cmd"].strip())
+        if self._saved_folder_texts and not self._saved_folder_texts.items() <= texts.items():
             self._remember_folder({})
         return sent
 
-    def verdict_on(self, error: GpudeckError) -> Verdict:
+    def result_of_error(self, error: GpudeckError) -> CheckResult:
+        """Turn an error into problems that the form can show."""
         problems = error.problems if isinstance(error, Refused) else []
-        return self._verdict(problems or [Problem(message=str(error))])
+        return self._result(problems or [Problem(message=str(error))])
 
-    def _verdict(self, problems: list[Problem]) -> Verdict:
-        ways = ways_out(problems, self._here)
-        if not ways and self._remembered and self._remembered.items() <= self.draft.texts.items():
-            ways = [way_back(self._here)]
-        return Verdict([in_own_words(problem) for problem in problems], ways=ways)
+    def _result(self, problems: list[Problem]) -> CheckResult:
+        fixes = suggested_fixes(problems, self._folder)
+        if (
+            not fixes
+            and self._saved_folder_texts
+            and self._saved_folder_texts.items() <= self.draft.texts.items()
+        ):
+            fixes = [undo_folder_fix(self._folder)]
+        return CheckResult([with_field_label(problem) for problem in problems], fixes=fixes)
 
-    def _remember_folder(self, texts: Texts) -> None:
-        self._remembered = dict(texts)
-        self._memory.choose_folder(texts)
+    def _remember_folder(self, texts: FieldTexts) -> None:
+        self._saved_folder_texts = dict(texts)
+        self._saved.choose_folder(texts)
 
 
-def _here() -> str:
+def _start_folder() -> str:
+    """Return the folder that the cockpit runs in, or "" if that is gone."""
     try:
         return current_folder()
     except GpudeckError:
         return ""
+
+
+class SubmitResult(NamedTuple):
+    """The result of a submit: the job, and the message for the toast."""
+
+    job_id: int
+    """For an array, the id of its first member."""
+    message: str
+
+
+class FormMode(ABC):
+    """What the form is for: a new job, a rerun or an edit. Each makes its own broker requests."""
+
+    client: AsyncClient
+    title: str
+    subcommand: tuple[str, ...]
+    """The start of the equivalent `gpudeck` command."""
+    initial_texts: FieldTexts
+    """What the fields hold before the user changes any."""
+    placeholders: FieldTexts
+    """Placeholders for empty fields that stand for something which cannot be shown."""
+    omitted_fields: tuple[str, ...]
+    """The fields that the form does not offer."""
+
+    @abstractmethod
+    def command_and_env(self, parsed: ParsedForm) -> tuple[list[str], dict[str, str]]:
+        """Return what the job would run, and those of its variables that are known here."""
+
+    @abstractmethod
+    async def check(self, parsed: ParsedForm) -> Preflight:
+        """Ask the broker for a preflight."""
+
+    @abstractmethod
+    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+        """Make the change. `key` is the idempotency key."""
+
+
+class NewJobMode(FormMode):
+    """Submits a new job or array, which inherits this shell's folder and variables."""
+
+    title = "New job"
+    verb = ("submit",)
+    omitted_fields = ("resume",)
+
+    def __init__(self, client: AsyncClient, home: Home, folder: str) -> None:
+        self.client = client
+        self._home = home
+        self.initial_texts = {"cwd": folder}
+        self.placeholders = {}
+
+    def command_and_env(self, parsed: ParsedForm) -> tuple[list[str], dict[str, str]]:
+        request = self._request(parsed)
+        return request.cmd, request.env
+
+    async def check(self, parsed: ParsedForm) -> Preflight:
+        return await self.client.preflight(self._request(parsed))
+
+    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+        request = self._request(parsed)
+        if request.array_count:
+            array = await self.client.submit_array(request, idempotency_key=key)
+            return SubmitResult(
+                array.array_id, f"Submitted A{array.array_id}, an array of {array.count:,}."
+            )
+        return _submitted(await self.client.submit(request, idempotency_key=key))
+
+    def _request(self, parsed: ParsedForm) -> JobRequest:
+        token = connection_of(self.client).token
+        fields: dict[str, Any] = {"cwd": self.initial_texts["cwd"] or None, **parsed.fields}
+        written_env = fields.get("env", {})
+        fields |= inherited_fields(self._home, token, written_env, with_env=parsed.inherit)
+        fields["local_warnings"] = script_warnings(fields) + fields.get("local_warnings", [])
+        return build_request(fields | {"submitted_via": "tui"})
+
+
+class ExistingJobMode(FormMode):
+    """A mode that starts from an existing job, and sends only the fields that were changed."""
+
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        self.client = client
+        self._id = job.id
+        self.placeholders = _hidden_placeholders(job)
+        self._cmd = job.cmd
+        self.omitted_fields = (*ONLY_WHEN_NEW, "resume")
+
+    def command_and_env(self, parsed: ParsedForm) -> tuple[list[str], dict[str, str]]:
+        return parsed.fields.get("cmd", self._cmd), parsed.fields.get("env", {})
+
+
+class RerunMode(ExistingJobMode):
+    """Queues a changed copy of a job."""
+
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        super().__init__(client, job)
+        if job.state.is_final and job.resume_on:
+            self.omitted_fields = ONLY_WHEN_NEW
+        self.initial_texts = texts_from_job(job) | {"hold": "", "not_before": ""}
+        self.title = f"Rerun job {job.id}"
+        self.subcommand = ("rerun", str(job.id))
+
+    async def check(self, parsed: ParsedForm) -> Preflight:
+        return await self.client.preflight_rerun(self._id, **parsed.fields)
+
+    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+        return _submitted(await self.client.rerun(self._id, idempotency_key=key, **parsed.fields))
+
+
+class EditMode(ExistingJobMode):
+    """Changes a job that has not ended, which keeps its id."""
+
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        super().__init__(client, job)
+        self.initial_texts = texts_from_job(job) | {"hold": "yes" if job.held else ""}
+        self.title = f"Edit job {job.id}"
+        self.subcommand = ("edit", str(job.id))
+
+    async def check(self, parsed: ParsedForm) -> Preflight:
+        return await self.client.preflight_edit(self._id, **parsed.fields)
+
+    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+        if parsed.fields:
+            await self.client.edit(self._id, **parsed.fields)
+        return SubmitResult(self._id, f"Edited job {self._id}.")
+
+
+def _submitted(job: Job) -> SubmitResult:
+    return SubmitResult(job.id, f"Submitted job {job.id}.")
+
+
+def _hidden_placeholders(job: Job) -> FieldTexts:
+    had = {"env": job.env, "files": job.files, "snapshot": job.snapshot}
+    return {field: "as before" for field, value in had.items() if value}
+
+
+class FileUploader:
+    """Gathers and uploads a job's files on a thread, so that the form stays responsive."""
+
+    def __init__(self, client: AsyncClient, folder: str) -> None:
+        self._connection = connection_of(client)
+        self._here = Path(folder)
+        self._last_preview: tuple[object, Bundle] | None = None
+
+    async def preview(self, parsed: ParsedForm) -> Bundle:
+        """Return what would be sent. The files are listed again only when others are named."""
+        named = parsed.snapshot, parsed.files
+        if not self._last_preview or self._last_preview[0] != named:
+            self._last_preview = named, await asyncio.to_thread(self._gather, parsed, hashed=False)
+        return self._last_preview[1]
+
+    async def send(self, parsed: ParsedForm, show: Callable[[int, int], None]) -> dict[str, Any]:
+        """Upload the files and return the request's fields for them.
+
+        `show(sent, total)` is called on this thread, ten times a second.
+        """
+        latest = [0, 0]
+        abandoned = False
+
+        def on_progress(sent: int, total: int) -> None:
+            if abandoned:
+                raise GpudeckError("The form was closed.")
+            latest[:] = sent, total
+
+        task = asyncio.create_task(asyncio.to_thread(self._upload, parsed, on_progress))
+        try:
+            while not task.done():
+                show(*latest)
+                await asyncio.wait([task], timeout=0.1)
+            return task.result()
+        finally:
+            abandoned = True
+            task.cancel()
+
+    def _upload(
+        self, parsed: ParsedForm, on_progress: Callable[[int, int], None]
+    ) -> dict[str, Any]:
+        bundle = self._gather(parsed, hashed=True)
+        with client_of(self._connection) as client:
+            return bundle.origin_fields() | {"snapshot": upload(client, bundle, on_progress)}
+
+    def _gather(self, parsed: ParsedForm, *, hashed: bool) -> Bundle:
+        try:
+            return gather(parsed.files, snapshot=parsed.snapshot, folder=self._here, hashed=hashed)
+        except GpudeckError as error:
+            field = "files" if parsed.files else "snapshot"
+            raise refusal([Problem(field=field, message=str(error))]) from None

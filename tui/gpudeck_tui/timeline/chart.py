@@ -1,4 +1,4 @@
-"""The lanes on screen, and the cursor in them."""
+"""The timeline's chart widget: its cursor, and its keys that pan and zoom."""
 
 from collections.abc import Sequence
 
@@ -7,18 +7,17 @@ from textual.binding import Binding
 from textual.message import Message
 
 from gpudeck.timeline_layout import Span, Track
-from gpudeck_tui.job.layout import hanging
-from gpudeck_tui.text import Line
-from gpudeck_tui.timeline.bars import Painter
-from gpudeck_tui.timeline.grid import Grid, Stripe
-from gpudeck_tui.timeline.looks import Colours
-from gpudeck_tui.timeline.window import Window
-from gpudeck_tui.widgets.canvas import Canvas
+from gpudeck_tui.text import Line, wrap_hanging
+from gpudeck_tui.timeline.drawing import BarPainter, KindColours, LaneGrid, ScreenLine
+from gpudeck_tui.timeline.viewport import Viewport
+from gpudeck_tui.widgets.canvas import LineCanvas
 
 _PAN_SHARE = 0.25
 
 
-class Lanes(Canvas, can_focus=True):
+class TimelineChart(LineCanvas, can_focus=True):
+    """The timeline's lanes, with a cursor that selects one attempt. It pans and zooms."""
+
     BINDINGS = [
         Binding("enter", "screen.open_job", "open", tooltip="Open the job under the cursor"),
         Binding("left", "step(-1)", "job before", show=False),
@@ -37,30 +36,37 @@ class Lanes(Canvas, can_focus=True):
     ]
 
     class Moved(Message):
-        """The cursor or the window is elsewhere."""
+        """Posted when the cursor or the viewport has moved."""
 
-    def __init__(self, window: Window, now: float, colours: Colours) -> None:
+    def __init__(self, viewport: Viewport, now: float, colours: KindColours) -> None:
         super().__init__()
-        self.window, self.now, self.colours = window, now, colours
+        self.viewport = viewport
+        self.now = now
+        self.colours = colours
         self.tracks: Sequence[Track] = ()
         self.selected: Span | None = None
         self.if_empty = "Loading…"
-        self._row = self._top = 0
-        self._grid = Grid(())
-        self._stripes: list[Stripe] = []
+        self._row = 0
+        self._top = 0
+        self._grid = LaneGrid(())
+        self._screen_lines: list[ScreenLine] = []
 
     @property
     def track(self) -> Track | None:
         return self.tracks[self._row] if self.tracks else None
 
     def show(self, tracks: Sequence[Track]) -> None:
-        """The cursor stays with its attempt, or failing that in its lane."""
-        old, key = self.track, self.selected and self.selected.key
-        self.tracks, self._grid = tracks, Grid(tracks)
+        """Replace the tracks. The cursor stays with its attempt, or failing that in its lane."""
+        old = self.track
+        key = self.selected.key if self.selected else None
+        self.tracks = tracks
+        self._grid = LaneGrid(tracks)
         rows = [n for n, track in enumerate(tracks) if old and track.lane == old.lane]
         for row in (*rows, *range(len(tracks))):
-            if span := next((s for s in tracks[row].spans if s.key == key), None):
-                self._row, self.selected = row, span
+            span = next((s for s in tracks[row].spans if s.key == key), None)
+            if span:
+                self._row = row
+                self.selected = span
                 break
         else:
             self._row = rows[min(old.number, len(rows) - 1)] if old and rows else 0
@@ -68,6 +74,7 @@ class Lanes(Canvas, can_focus=True):
         self._moved()
 
     def go_to(self, job_id: int) -> None:
+        """Select a job's latest attempt, if the tracks have one."""
         rows = enumerate(self.tracks)
         found = [(n, s) for n, track in rows for s in track.spans if s.bar.job_id == job_id]
         if found:
@@ -76,12 +83,12 @@ class Lanes(Canvas, can_focus=True):
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.tracks:
-            return hanging([], self.if_empty, self.palette.muted, width)
+            return wrap_hanging([], self.if_empty, self.palette.muted, width)
         room = height - 1
         top = min(self._top, self._row, max(0, len(self.tracks) - room))
         self._top = max(top, self._row - room + 1)
-        self._stripes = self._grid.stripes(self._top, room)
-        return self._grid.lines(self._stripes, self._painter(), self._row)
+        self._screen_lines = self._grid.screen_lines(self._top, room)
+        return self._grid.lines(self._screen_lines, self._painter(), self._row)
 
     def action_move(self, step: int) -> None:
         pivot = self._pivot()
@@ -93,35 +100,38 @@ class Lanes(Canvas, can_focus=True):
         self.action_move(step * max(1, self.size.height - 2))
 
     def action_step(self, step: int) -> None:
+        """Select the next or previous bar of the track, or pan if there is none."""
         spans = self.track.spans if self.track else []
         if self.selected in spans:
             at = spans.index(self.selected) + step
-            ahead = spans[at : at + 1] if at >= 0 else []
+            candidates = spans[at : at + 1] if at >= 0 else []
         else:
-            ahead = [s for s in spans if (s.start - self._pivot()) * step > 0][::step]
-        if ahead:
-            self._select(ahead[0])
+            candidates = [s for s in spans if (s.start - self._pivot()) * step > 0][::step]
+        if candidates:
+            self._select(candidates[0])
         else:
             self.action_pan(step)
 
     def action_zoom(self, step: int) -> None:
-        self._look_through(self.window.zoomed(step, self._pivot(), self.now))
+        self._set_viewport(self.viewport.zoomed(step, self._pivot(), self.now))
 
     def action_pan(self, step: int) -> None:
-        self._look_through(self.window.panned(step * _PAN_SHARE, self.now))
+        self._set_viewport(self.viewport.panned(step * _PAN_SHARE, self.now))
 
     def action_now(self) -> None:
         self.selected = None
-        self._look_through(Window.around_now(self.now, self.window.span))
+        self._set_viewport(Viewport.around_now(self.now, self.viewport.span))
 
     async def on_click(self, event: events.Click) -> None:
-        spot = event.get_content_offset(self)
-        if not spot or not 0 < spot.y <= len(self._stripes):
+        offset = event.get_content_offset(self)
+        if not offset or not 0 < offset.y <= len(self._screen_lines):
             return
-        if (row := self._stripes[spot.y - 1].row) is not None:
-            placed = self._painter().placed(self.tracks[row])
-            x = spot.x - self._grid.gutter
-            self._row, self.selected = row, next((s for s, a, b in placed if a <= x < b), None)
+        row = self._screen_lines[offset.y - 1].row
+        if row is not None:
+            place_bars = self._painter().place_bars(self.tracks[row])
+            x = offset.x - self._grid.gutter
+            self._row = row
+            self.selected = next((s for s, a, b in place_bars if a <= x < b), None)
             self._moved()
             if event.chain > 1:
                 await self.run_action("screen.open_job")
@@ -133,37 +143,43 @@ class Lanes(Canvas, can_focus=True):
         self._wheel(event, -1)
 
     def _wheel(self, event: events.MouseEvent, step: int) -> None:
-        act = (
-            self.action_zoom if event.ctrl else self.action_pan if event.shift else self.action_move
-        )
-        act(step)
+        if event.ctrl:
+            self.action_zoom(step)
+        elif event.shift:
+            self.action_pan(step)
+        else:
+            self.action_move(step)
 
-    def _painter(self) -> Painter:
+    def _painter(self) -> BarPainter:
         width = max(1, self.size.width - self._grid.gutter)
-        return Painter(self.window, width, self.now, self.colours, self.palette, self.selected)
+        return BarPainter(self.viewport, width, self.now, self.colours, self.palette, self.selected)
 
     def _pivot(self) -> float:
-        """The moment that the user is looking at."""
-        window = self.window
-        moment = self.now if window.lead is not None else window.start + window.span / 2
-        if span := self.selected:
-            first, last = max(span.start, window.start), min(span.end, window.end)
+        """Return the moment that the user is looking at, which a zoom keeps in its place."""
+        viewport = self.viewport
+        moment = self.now if viewport.past_share is not None else viewport.start + viewport.span / 2
+        span = self.selected
+        if span:
+            first = max(span.start, viewport.start)
+            last = min(span.end, viewport.end)
             if first <= last and not first <= moment <= last:
                 return (first + last) / 2
         return moment
 
     def _nearest(self, moment: float) -> Span | None:
         spans = self.track.spans if self.track else []
-        seen = [s for s in spans if s.end >= self.window.start and s.start <= self.window.end]
+        seen = [s for s in spans if s.end >= self.viewport.start and s.start <= self.viewport.end]
         return min(seen, key=lambda s: max(s.start - moment, moment - s.end, 0), default=None)
 
     def _select(self, span: Span) -> None:
-        self.selected, self.window = span, self.window.showing(span.start, span.end, self.now)
+        self.selected = span
+        self.viewport = self.viewport.showing(span.start, span.end, self.now)
         self._moved()
 
-    def _look_through(self, window: Window) -> None:
-        self.window, span = window, self.selected
-        if not span or span.end < window.start or span.start > window.end:
+    def _set_viewport(self, viewport: Viewport) -> None:
+        self.viewport = viewport
+        span = self.selected
+        if not span or span.end < viewport.start or span.start > viewport.end:
             self.selected = self._nearest(self._pivot())
         self._moved()
 

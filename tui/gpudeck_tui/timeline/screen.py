@@ -1,37 +1,51 @@
-"""The timeline's screen: it loads what the window needs."""
+"""The timeline screen, which loads the bars, and the caption and legend under its chart."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from weakref import WeakKeyDictionary
 
+from rich.segment import Segment
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 
+from gpudeck.ansi import one_line
 from gpudeck.errors import GpudeckError
 from gpudeck.models.history import Timeline
-from gpudeck.timeline_layout import lay_out
+from gpudeck.timeline_layout import LaneKey, Span, Track, lay_out
 from gpudeck.units import format_duration
 from gpudeck_tui.feed import Feed
-from gpudeck_tui.job import JobScreen
-from gpudeck_tui.text import clock_time, plain
-from gpudeck_tui.timeline.caption import Caption, Legend
-from gpudeck_tui.timeline.chart import Lanes
-from gpudeck_tui.timeline.looks import Colours
-from gpudeck_tui.timeline.window import Window
-from gpudeck_tui.widgets.inorder import InOrder
-from gpudeck_tui.widgets.keybar import KeyBar
+from gpudeck_tui.text import (
+    Line,
+    clock_time,
+    fit_line,
+    join_parts,
+    literal_text,
+    place_text,
+    width_of,
+)
+from gpudeck_tui.theme import Palette, state_style
+from gpudeck_tui.timeline.chart import TimelineChart
+from gpudeck_tui.timeline.drawing import KindColours
+from gpudeck_tui.timeline.viewport import Viewport
+from gpudeck_tui.widgets.canvas import LineCanvas
+from gpudeck_tui.widgets.keys import KeyBar, SequentialKeyScreen
+from gpudeck_tui.widgets.placement import time_ahead_text
 
 _RELOAD_EVERY_S = 2.0
-_BARS_A_SECOND = 500
+_BARS_PER_SECOND = 500
 _MARGIN_SHARE = 0.5
 _NO_WORKERS = "No worker has joined yet. `gpudeck agent` on a host adds one."
+# A kind of command keeps its colour when the timeline is closed and opened again.
+_colours: WeakKeyDictionary[Feed, KindColours] = WeakKeyDictionary()
+_GAP = Segment("  ")
 
-_colours: WeakKeyDictionary[Feed, Colours] = WeakKeyDictionary()
 
+class TimelineScreen(SequentialKeyScreen[None]):
+    """Shows what ran where and when, and to the right of now what the forecast expects."""
 
-class TimelineScreen(InOrder[None]):
     HELP = (
         "A bar is one attempt, coloured by its program; jobs that share a card lie in rows under "
         "it. Faded, dotted bars are the forecast, and › marks an end that nobody can tell yet. "
@@ -39,7 +53,7 @@ class TimelineScreen(InOrder[None]):
     )
     DEFAULT_CSS = """
     TimelineScreen {
-        & Lanes {
+        & TimelineChart {
             height: 1fr;
             padding: 0 1;
             border: round $border;
@@ -58,22 +72,23 @@ class TimelineScreen(InOrder[None]):
 
     def __init__(self, feed: Feed, *, job_id: int | None = None) -> None:
         super().__init__()
-        self._feed, self._wanted = feed, job_id
+        self._feed = feed
+        self._job_to_select = job_id
         self._by_card = True
         self._timeline: Timeline | None = None
-        self._loaded = (0.0, 0.0)
+        self._loaded_period = (0.0, 0.0)
         self._stale = asyncio.Event()
         now = feed.data_time()
-        window = Window.fitting(feed.jobs.values(), now)
+        viewport = Viewport.for_recent_jobs(feed.jobs.values(), now)
         row = feed.jobs.get(job_id or 0)
         if row and row.started_at and row.finished_at:
-            window = window.showing(row.started_at, row.finished_at, now)
-        self._lanes = Lanes(window, now, _colours.setdefault(feed, Colours()))
-        self._notes = Legend(self._lanes), Caption(self._lanes)
+            viewport = viewport.showing(row.started_at, row.finished_at, now)
+        self._chart = TimelineChart(viewport, now, _colours.setdefault(feed, KindColours()))
+        self._captions = Legend(self._chart), Caption(self._chart)
 
     def compose(self) -> ComposeResult:
-        yield self._lanes
-        yield from reversed(self._notes)
+        yield self._chart
+        yield from reversed(self._captions)
         yield KeyBar()
 
     def on_mount(self) -> None:
@@ -83,68 +98,186 @@ class TimelineScreen(InOrder[None]):
     def on_screen_resume(self) -> None:
         self._stale.set()
 
-    def action_open_job(self) -> None:
-        if span := self._lanes.selected:
+    async def action_open_job(self) -> None:
+        span = self._chart.selected
+        if span:
             tab = "why" if span.bar.forecast else "overview"
-            self.app.push_screen(JobScreen(self._feed, span.bar.job_id, tab=tab))
+            await self.run_action(f"app.open_job({span.bar.job_id}, {tab!r})")
 
     def action_group(self) -> None:
         self._by_card = not self._by_card
         self._show()
 
-    @on(Lanes.Moved)
+    @on(TimelineChart.Moved)
     def _moved(self) -> None:
-        window, now = self._lanes.window, self._lanes.now
-        title = f"Timeline by {'card' if self._by_card else 'host'}: {format_duration(window.span)}"
-        if window.lead is None:
-            title += f" from {clock_time(window.start, now)}"
-        if title != self._lanes.border_title:
-            self._lanes.border_title = title
-        for note in self._notes:
-            note.redraw()
-        first, last = self._loaded
+        """Update the title and the captions, and reload if the viewport needs other data."""
+        viewport = self._chart.viewport
+        now = self._chart.now
+        title = (
+            f"Timeline by {'card' if self._by_card else 'host'}: {format_duration(viewport.span)}"
+        )
+        if viewport.past_share is None:
+            title += f" from {clock_time(viewport.start, now)}"
+        if title != self._chart.border_title:
+            self._chart.border_title = title
+        for caption in self._captions:
+            caption.redraw()
+        first, last = self._loaded_period
         is_cut_short = bool(self._timeline and self._timeline.truncated)
-        is_finer = is_cut_short and last - first > window.span * (2 + 2 * _MARGIN_SHARE)
-        if window.start < first or window.end > last or is_finer:
+        is_finer = is_cut_short and last - first > viewport.span * (2 + 2 * _MARGIN_SHARE)
+        if viewport.start < first or viewport.end > last or is_finer:
             self._stale.set()
 
     @work
     async def _keep_loading(self) -> None:
+        """Reload at intervals, which grow with the number of bars, or when stale."""
         while True:
             if self.is_current:
                 await self._load()
             bars = len(self._timeline.bars) if self._timeline else 0
             with suppress(TimeoutError):
-                pause_s = max(_RELOAD_EVERY_S, bars / _BARS_A_SECOND)
+                pause_s = max(_RELOAD_EVERY_S, bars / _BARS_PER_SECOND)
                 await asyncio.wait_for(self._stale.wait(), pause_s)
             self._stale.clear()
 
     async def _load(self) -> None:
-        window = self._lanes.window.at(now := self._feed.now())
-        margin = window.span * _MARGIN_SHARE
-        first, last = self._loaded = max(0, window.start - margin), window.end + margin
+        """Load the viewport's period with a margin on each side, so that panning need not wait."""
+        now = self._feed.now()
+        viewport = self._chart.viewport.at(now)
+        margin = viewport.span * _MARGIN_SHARE
+        first = max(0, viewport.start - margin)
+        last = viewport.end + margin
+        self._loaded_period = (first, last)
         since = datetime.fromtimestamp(min(first, now), UTC)
         until = datetime.fromtimestamp(last, UTC) if last < now else None
         try:
             self._timeline = await self._feed.client.timeline(since=since, until=until)
         except GpudeckError as error:
-            self._lanes.if_empty = str(error)
-            self._lanes.border_subtitle = plain(str(error)) if self._lanes.tracks else None
-            self._lanes.redraw()
+            self._chart.if_empty = str(error)
+            self._chart.border_subtitle = literal_text(str(error)) if self._chart.tracks else None
+            self._chart.redraw()
             return
-        self._lanes.if_empty = _NO_WORKERS
+        self._chart.if_empty = _NO_WORKERS
         cut_short = "too many attempts to show all; zoom in"
-        self._lanes.border_subtitle = cut_short * self._timeline.truncated
+        self._chart.border_subtitle = cut_short if self._timeline.truncated else ""
         self._show()
 
     def _show(self) -> None:
-        if not (timeline := self._timeline):
+        timeline = self._timeline
+        if not timeline:
             return
-        lanes, now = self._lanes, timeline.now.timestamp()
-        lanes.colours.learn(bar.kind for bar in timeline.bars)
-        lanes.now, lanes.window = now, lanes.window.at(now)
+        chart = self._chart
+        now = timeline.now.timestamp()
+        chart.colours.assign(bar.kind for bar in timeline.bars)
+        chart.now = now
+        chart.viewport = chart.viewport.at(now)
         tracks = lay_out(timeline.bars, self._feed.workers, now, by_card=self._by_card)
-        lanes.show(tracks)
-        if self._wanted is not None:
-            lanes.go_to(self._wanted)
-            self._wanted = None
+        chart.show(tracks)
+        if self._job_to_select is not None:
+            chart.go_to(self._job_to_select)
+            self._job_to_select = None
+
+
+class Caption(LineCanvas):
+    """Describes the attempt at the cursor, and says when its lane comes free."""
+
+    def __init__(self, chart: TimelineChart) -> None:
+        super().__init__()
+        self._chart = chart
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        chart = self._chart
+        palette = self.palette
+        if not chart.track:
+            return []
+        lines = [[Segment("Nothing ran here in this period.", palette.muted)], []]
+        span = chart.selected
+        if span:
+            lines = [
+                _job_line(span, palette),
+                [Segment(_times_text(span, chart.now), palette.muted)],
+            ]
+        if chart.viewport.end >= chart.now:
+            outlook = lane_forecast(chart.tracks, chart.track.lane, chart.now)
+            lines.append([Segment(outlook, palette.info)])
+        return [fit_line(line, width) for line in lines]
+
+
+class Legend(LineCanvas):
+    """Names the colour of each kind of command that is in sight."""
+
+    def __init__(self, chart: TimelineChart) -> None:
+        super().__init__()
+        self._chart = chart
+        self._cached_kinds: tuple[Viewport, Sequence[Track], list[str]] = chart.viewport, (), []
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        chart = self._chart
+        palette = self.palette
+        line: Line = []
+        for kind in self._kinds() if len(palette.series) > 1 else ():
+            entry = [
+                Segment("■ ", chart.colours.of(kind, palette)),
+                Segment(one_line(kind), palette.muted),
+            ]
+            if width_of(line + entry) <= width - len("  ··· forecast"):
+                line += [*entry, _GAP]
+        return [[*line, Segment("··· forecast", palette.muted)]]
+
+    def _kinds(self) -> list[str]:
+        """Return the kinds in sight, sorted by name so that the legend holds still."""
+        viewport = self._chart.viewport
+        tracks = self._chart.tracks
+        if self._cached_kinds[0] != viewport or self._cached_kinds[1] is not tracks:
+            spans = (span for track in tracks for span in track.spans)
+            kinds = {
+                s.bar.kind for s in spans if s.end >= viewport.start and s.start <= viewport.end
+            }
+            self._cached_kinds = viewport, tracks, sorted(kinds)
+        return self._cached_kinds[2]
+
+
+def lane_forecast(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
+    """Say when a lane's jobs should be done, and which job is expected next."""
+    spans = [span for track in tracks if track.lane == lane for span in track.spans]
+    live = [span for span in spans if span.is_live]
+    name = place_text(lane[0], None if lane[1] is None else [lane[1]])
+    if not live:
+        text = f"{name} runs no job"
+    elif any(span.is_open for span in live):
+        text = f"{name} is busy, with no estimate of how long"
+    else:
+        text = f"{name} is done {time_ahead_text(max(span.end for span in live) - now, now)}"
+    coming = min((s for s in spans if s.bar.forecast), key=lambda s: s.start, default=None)
+    if coming:
+        bar = coming.bar
+        text += f"; next is {bar.job_id} of {one_line(bar.owner)}: {one_line(bar.label)}"
+    return text
+
+
+def _job_line(span: Span, palette: Palette) -> Line:
+    bar = span.bar
+    state = state_style(span.bar.state)
+    parts = [
+        Segment(str(bar.job_id), palette.strong),
+        Segment(str(state), state.style(palette)),
+        Segment(one_line(bar.owner), palette.muted),
+        Segment(one_line(bar.label), palette.text),
+    ]
+    return join_parts(([part] for part in parts), _GAP)
+
+
+def _times_text(span: Span, now: float) -> str:
+    bar = span.bar
+    start = clock_time(span.start, now)
+    length = format_duration(span.end - span.start)
+    where = place_text(bar.worker, bar.gpu_indices) + (
+        f", attempt {bar.attempt}" if bar.attempt else ""
+    )
+    if bar.forecast:
+        takes = "" if span.is_open else f", for about {length}"
+        return f"{where}: should start {time_ahead_text(span.start - now, now)}{takes}"
+    if span.is_live:
+        ends = "" if span.is_open else f"; should end {time_ahead_text(span.end - now, now)}"
+        return f"{where}: since {start}, for {format_duration(now - span.start)}{ends}"
+    return f"{where}: {start} to {clock_time(span.end, now)}, for {length}"

@@ -1,1 +1,1 @@
-"""Parts that more than one screen uses."""
+"""The widgets and drawing helpers that more than one screen uses."""

@@ -1,4 +1,4 @@
-"""A widget that draws only what is on screen, and sends only the lines that changed."""
+"""The base of the widgets that draw their own lines."""
 
 from rich.segment import Segment
 from textual.geometry import Region
@@ -6,14 +6,15 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from gpudeck_tui.text import Line
-from gpudeck_tui.theme import Palette, palette
+from gpudeck_tui.theme import Palette, current_palette
 
 
-class Canvas(Widget):
-    """Subclasses give `draw`, and call `redraw` when their data may have changed.
+class LineCanvas(Widget):
+    """A widget that draws only what is on screen, and repaints only the lines that changed.
 
-    They keep their own scroll position: a `ScrollView` would lay the whole screen out again each
-    time that a row came or went.
+    Subclasses implement `draw`, and call `redraw` when their data may have changed. They keep their
+    own scroll position: a `ScrollView` would lay the whole screen out again each time that a row
+    came or went.
     """
 
     ALLOW_SELECT = False
@@ -25,12 +26,14 @@ class Canvas(Widget):
 
     @property
     def palette(self) -> Palette:
-        return palette(self.app)
+        return current_palette(self.app)
 
     def draw(self, width: int, height: int) -> list[Line]:
+        """Return the lines to show at this size."""
         raise NotImplementedError
 
     def redraw(self) -> None:
+        """Draw again and repaint the lines that differ. A hidden widget draws when next shown."""
         if not (self.is_attached and self.size.area and self.screen.is_current):
             self._drawn_for = ()
             return
@@ -46,6 +49,7 @@ class Canvas(Widget):
             self.refresh(*changed)
 
     def lines(self) -> list[Line]:
+        """Return the drawn lines, drawing again if the size, the theme or the focus has changed."""
         if self._drawn_for != self._conditions():
             self._draw_now()
             self._styles_cache.clear()

@@ -15,14 +15,16 @@ _LEFT_DOTS = (0, 0x40, 0x44, 0x46, 0x47)
 _RIGHT_DOTS = (0, 0x80, 0xA0, 0xB0, 0xB8)
 
 
-class Part(NamedTuple):
+class BarPart(NamedTuple):
+    """One share of a stacked bar."""
+
     amount: float
     glyph: str
     style: Style
 
 
-def stacked_bar(parts: Sequence[Part], width: int) -> Line:
-    """Where there is room, a part that is not nothing gets at least one cell."""
+def stacked_bar(parts: Sequence[BarPart], width: int) -> Line:
+    """Divide `width` cells among the parts. Given room, none that is above zero vanishes."""
     parts = [part for part in parts if part.amount > 0]
     if not parts:
         return [Segment(" " * width)]
@@ -31,23 +33,25 @@ def stacked_bar(parts: Sequence[Part], width: int) -> Line:
     cells = [max(int(share), int(len(parts) <= width)) for share in exact]
     while excess := sum(cells) - width:
         step = -1 if excess > 0 else 1
-        able = [n for n in range(len(parts)) if step > 0 or cells[n] > 1]
-        cells[max(able, key=lambda n: step * (exact[n] - cells[n]))] += step
+        adjustable = [n for n in range(len(parts)) if step > 0 or cells[n] > 1]
+        cells[max(adjustable, key=lambda n: step * (exact[n] - cells[n]))] += step
     return [Segment(p.glyph * n, p.style) for p, n in zip(parts, cells, strict=True) if n]
 
 
-def progress_bar(fraction: float, width: int, style: Style, ink: Palette) -> Line:
+def progress_bar(fraction: float, width: int, style: Style, palette: Palette) -> Line:
     done = int(fraction * width)
-    return [Segment("━" * done, style), Segment("─" * (width - done), ink.faint)]
+    return [Segment("━" * done, style), Segment("─" * (width - done), palette.faint)]
 
 
-def vram_bar(card: Gpu, width: int, ink: Palette) -> Line:
-    return list(_vram_bar(_amounts(card), width, ink))
+def vram_bar(card: Gpu, width: int, palette: Palette) -> Line:
+    """Draw a card's memory as used, reserved, used outside the queue, and free."""
+    return list(_vram_bar(_amounts(card), width, palette))
 
 
-def pooled_vram_bar(cards: Sequence[Gpu], width: int, ink: Palette) -> Line:
+def pooled_vram_bar(cards: Sequence[Gpu], width: int, palette: Palette) -> Line:
+    """Draw the memory of several cards as one bar."""
     totals = tuple(map(sum, zip((0, 0, 0, 0), *map(_amounts, cards), strict=True)))
-    return list(_vram_bar(totals, width, ink))
+    return list(_vram_bar(totals, width, palette))
 
 
 def _amounts(card: Gpu) -> tuple[float, ...]:
@@ -55,37 +59,41 @@ def _amounts(card: Gpu) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=2048)
-def _vram_bar(amounts: tuple[float, ...], width: int, ink: Palette) -> Line:
+def _vram_bar(amounts: tuple[float, ...], width: int, palette: Palette) -> Line:
     # A desktop's few hundred MB would otherwise take a cell of even the smallest bar.
-    least = sum(amounts) / max(4, width) / 4
-    looks = _vram_looks(ink).values()
-    *taken, free = (Part(gb, *look) for gb, look in zip(amounts, looks, strict=True))
+    negligible_gb = sum(amounts) / max(4, width) / 4
+    styles = _vram_styles(palette).values()
+    *taken, free = (
+        BarPart(gb, *state_style) for gb, state_style in zip(amounts, styles, strict=True)
+    )
     # In the smallest bars, that a card is taken matters more than how much of it is left.
     largest = sorted(taken, key=lambda part: -part.amount)[:width]
-    parts = [part for part in [*taken, free] if part.amount > least and part in [*largest, free]]
-    return stacked_bar(parts[:width], width) if parts else [Segment("?" * width, ink.muted)]
+    parts = [
+        part for part in [*taken, free] if part.amount > negligible_gb and part in [*largest, free]
+    ]
+    return stacked_bar(parts[:width], width) if parts else [Segment("?" * width, palette.muted)]
 
 
-def vram_legend(ink: Palette) -> list[Line]:
+def vram_legend(palette: Palette) -> list[Line]:
     return [
-        [Segment(glyph, style), Segment(f" {word}", ink.muted)]
-        for word, (glyph, style) in _vram_looks(ink).items()
+        [Segment(glyph, style), Segment(f" {word}", palette.muted)]
+        for word, (glyph, style) in _vram_styles(palette).items()
     ]
 
 
-def sparkline(percents: Sequence[float | None], width: int, ink: Palette) -> Line:
-    """In Braille dots, two readings to a cell. Nought is one dot high, and no reading is none."""
+def sparkline(percents: Sequence[float | None], width: int, palette: Palette) -> Line:
+    """Draw percentages as Braille dots, two to a cell. Zero is one dot high; None is blank."""
     recent = [*[None] * 2 * width, *percents][-2 * width :]
     dots = [0 if value is None else 1 + min(3, round(value / 100 * 3)) for value in recent]
     pairs = zip(dots[::2], dots[1::2], strict=True)
     marks = "".join(chr(0x2800 + _LEFT_DOTS[a] + _RIGHT_DOTS[b]) for a, b in pairs)
-    return [Segment(marks, ink.info if max(dots) > 1 else ink.faint)]
+    return [Segment(marks, palette.info if max(dots) > 1 else palette.faint)]
 
 
-def _vram_looks(ink: Palette) -> dict[str, tuple[str, Style]]:
+def _vram_styles(palette: Palette) -> dict[str, tuple[str, Style]]:
     return {
-        "used": ("■", ink.accent),
-        "reserved": ("□", ink.accent),
-        "outside": ("▪", ink.other),
-        "free": ("·", ink.muted),
+        "used": ("■", palette.accent),
+        "reserved": ("□", palette.accent),
+        "outside": ("▪", palette.other),
+        "free": ("·", palette.muted),
     }

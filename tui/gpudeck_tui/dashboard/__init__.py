@@ -1,0 +1,1 @@
+"""The main screen: the header, the queue, the workers and the logs."""

@@ -1,0 +1,199 @@
+"""What each column of the queue says of a job or an array."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rich.segment import Segment
+
+from gpudeck.ansi import one_line
+from gpudeck.display import resources_text
+from gpudeck.models.job import Outlook
+from gpudeck.models.state import Ending, State
+from gpudeck.units import format_duration, plural
+from gpudeck_tui.dashboard.queue_model import EntryId, QueueModel
+from gpudeck_tui.feed import ArraySummary, CachedRow
+from gpudeck_tui.feed.polling import EtaPoller
+from gpudeck_tui.text import Line, clock_time, eta_text, join_parts, place_text, strip_interpreter
+from gpudeck_tui.theme import STATE_STYLES, Palette, StateStyle, state_style
+
+_SHORT_CAUSES: dict[str, str] = {
+    Ending.CUDA_OUT_OF_MEMORY: "CUDA OOM",
+    Ending.OUT_OF_MEMORY: "no RAM",
+    Ending.WALL_TIMEOUT: "time limit",
+    Ending.IDLE_TIMEOUT: "idle limit",
+    Ending.PROGRAM_MISSING: "no program",
+    Ending.FOLDER_MISSING: "no folder",
+    Ending.CANCELLED: "",
+}
+
+
+@dataclass
+class RowCells:
+    """The text of one row, by column name.
+
+    The progress bar depends on its column's width, so it is drawn later, from `fraction` or
+    `state_counts`.
+    """
+
+    texts: dict[str, Line]
+    is_command: bool
+    """The job has no name, so the name column holds its command."""
+    fraction: float | None = None
+    state_counts: Mapping[State, int] | None = None
+
+
+@dataclass(frozen=True)
+class CellFormatter:
+    """Words the cells of the queue's rows, for one redraw."""
+
+    model: QueueModel
+    outlooks: EtaPoller
+    palette: Palette
+    now: float
+    clock_times: bool
+    is_wide: bool
+
+    def cells(self, entry: EntryId) -> RowCells:
+        row = self.model.row(entry)
+        return self._job(row) if entry > 0 else self._array(self.model.feed.arrays[-entry], row)
+
+    def _job(self, row: CachedRow) -> RowCells:
+        palette = self.palette
+        outlook = self.outlooks.outlook(row)
+        texts = self._common_cells(row, row.name, row.command, _job_style(row, outlook))
+        flag = Segment(" !", palette.warn) if outlook.warning and row.is_active else None
+        if flag and not outlook.unreachable:
+            texts["state"].append(flag)
+        if row.array_id is not None:
+            texts["name"].insert(0, Segment(f"└ {row.array_index} ", palette.muted))
+        texts |= {"id": [Segment(str(row.id), palette.muted)], "note": self._note(row, outlook)}
+        if row.state is not State.QUEUED:
+            texts |= self._run_cells(row)
+        texts["start"] = self._time(_start_time(row), self.outlooks.moment(outlook.eta_start_p50_s))
+        texts["finish"] = self._time(
+            row.finished_at, self.outlooks.moment(outlook.eta_finish_p50_s)
+        )
+        if row.state.is_final and texts["note"]:
+            texts["brief"] = [Segment(_short_cause(row), texts["note"][0].style)]
+        return RowCells(texts, is_command=not row.name, fraction=outlook.progress)
+
+    def _array(self, array: ArraySummary, representative: CachedRow) -> RowCells:
+        palette = self.palette
+        listing = self.model.listing
+        state_counts = (
+            array.status.states if array.status else {representative.state: array.members}
+        )
+        outlook = self.outlooks.outlook(representative)
+        state = (
+            state_style(representative.state, held=representative.held)
+            if array.is_live
+            else _worst_style(state_counts)
+        )
+        texts = self._common_cells(representative, array.name, array.command, state)
+        texts["name"].insert(
+            0, Segment("▾ " if listing.is_open(array.id) else "▸ ", palette.accent)
+        )
+        texts["id"] = [Segment(f"A{array.id}", palette.muted)]
+        texts["note"] = self._state_counts(state_counts)
+        if array.queued and not array.active:
+            texts["note"] = join_parts(
+                [texts["note"], self._note(representative, outlook)], Segment("  ")
+            )
+        texts["start"] = self._time(array.started_at, self.outlooks.moment(outlook.eta_start_p50_s))
+        hosts = {self.model.feed.jobs[id].worker for id in array.active}
+        where = (representative.worker or "") if len(hosts) == 1 else plural(len(hosts), "host")
+        texts["where"] = [Segment(where, palette.text)] if hosts else []
+        ended_at = None if array.is_live else representative.finished_at
+        texts["finish"] = self._time(ended_at, self.outlooks.array_ends_at(array.id))
+        return RowCells(texts, is_command=not array.name, state_counts=state_counts)
+
+    def _common_cells(
+        self, row: CachedRow, name: str | None, command: str, state: StateStyle
+    ) -> dict[str, Line]:
+        """Return the cells that are the same for a job and for an array."""
+        palette = self.palette
+        style = palette.muted if row.state.is_final else palette.text
+        resources = resources_text(row.gpu_count, row.whole_cards, row.vram_gb, row.cpus)
+        label = [Segment(name or strip_interpreter(command), style)]
+        return {
+            "name": label,
+            "command": [Segment(command, palette.muted)],
+            "owner": [Segment(row.owner, palette.muted)],
+            "project": [Segment(row.project or "", palette.muted)],
+            "state": [Segment(str(state), state.style(palette))],
+            "priority": [Segment(f"{row.priority:+}" if row.priority else "", style)],
+            "asks": [Segment(resources, palette.muted)],
+        }
+
+    def _run_cells(self, row: CachedRow) -> dict[str, Line]:
+        style = self.palette.muted if row.state.is_final else self.palette.text
+        texts = {
+            "where": [Segment(place_text(row.worker, row.gpu_indices), style)] if row.worker else []
+        }
+        if row.started_at is not None:
+            elapsed = format_duration((row.finished_at or self.now) - row.started_at)
+            texts["elapsed"] = [Segment(elapsed, style)]
+        return texts
+
+    def _note(self, row: CachedRow, outlook: Outlook) -> Line:
+        """Say why a job waits, what is wrong with it, or how it ended."""
+        palette = self.palette
+        if row.state.is_final:
+            style = palette.bad if STATE_STYLES[row.state].colour == "bad" else palette.muted
+            is_plain = row.state is State.COMPLETED or not row.ending
+            return [] if is_plain else [Segment((row.ending or "").rstrip("."), style)]
+        parts = [
+            (f"stopping: {row.stopping}" if row.stopping else None, palette.warn),
+            (outlook.wait_reason if outlook.wait_reason != "held" else None, palette.muted),
+            (outlook.warning, palette.warn),
+            (f"attempt {row.attempt}" if row.attempt else None, palette.muted),
+        ]
+        notes = ([Segment(one_line(text), style)] for text, style in parts if text)
+        return join_parts(notes, Segment(" · ", palette.faint))
+
+    def _time(self, past: float | None, expected: float | None) -> Line:
+        """Write a past moment as a time of day, or else an expected one as an estimate."""
+        if past is not None:
+            return [Segment(clock_time(past, self.now), self.palette.muted)]
+        if expected is None:
+            return [Segment("–", self.palette.muted)]
+        return [
+            Segment(
+                eta_text(expected, self.now, self.clock_times, "in " if self.is_wide else "+"),
+                self.palette.info,
+            )
+        ]
+
+    def _state_counts(self, state_counts: Mapping[State, int]) -> Line:
+        counts = (
+            [Segment(f"{state.glyph}{state_counts[key]:,}", state.style(self.palette))]
+            for key, state in sorted(STATE_STYLES.items(), key=lambda pair: pair[1].colour != "bad")
+            if state_counts.get(key)
+        )
+        return join_parts(counts, Segment("  " if self.is_wide else " "))
+
+
+def _short_cause(row: CachedRow) -> str:
+    """Say how a job ended in a word or two, for where the sentence has no room."""
+    if row.reason in (Ending.EXIT_CODE, Ending.SIGNAL, None):
+        return "" if row.exit_code is None else f"exit {row.exit_code}"
+    return _SHORT_CAUSES.get(row.reason or "", (row.reason or "").replace("_", " "))
+
+
+def _job_style(row: CachedRow, outlook: Outlook) -> StateStyle:
+    return state_style(
+        row.state, held=row.held, stopping=row.stopping, unreachable=outlook.unreachable
+    )
+
+
+def _start_time(row: CachedRow) -> float | None:
+    return None if row.state is State.QUEUED else row.started_at
+
+
+def _worst_style(state_counts: Mapping[State, int]) -> StateStyle:
+    """Return the style of an ended array: that of its worst outcome."""
+    found = [
+        STATE_STYLES[state] for state in STATE_STYLES if state_counts.get(state) and state.is_final
+    ]
+    ranked = sorted(found, key=lambda state: (state.colour != "bad", state.colour == "good"))
+    return ranked[0] if ranked else STATE_STYLES[State.COMPLETED]

@@ -1,0 +1,1 @@
+"""The screen that shows one worker in full."""
