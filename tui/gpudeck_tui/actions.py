@@ -29,13 +29,14 @@ from gpudeck_tui.widgets.keys import SequentialKeyScreen
 
 _MAX_RANGES_NAMED = 6
 _MAX_JOBS_LISTED = 6
+# Keys whose Textual action is not named after the `JobAction` that decides whether they work.
 _ACTION_ALIASES = {"priority": "edit"}
 _BROKER_TIMEOUT_S = 5
 
 
 @dataclass(frozen=True)
 class JobAction:
-    """Something that can be done to jobs: when its key is offered, and how it is worded.
+    """Something that the user can do to jobs, with its wording and the jobs that it suits.
 
     This only decides what the screen offers. The broker checks every request itself.
     """
@@ -43,6 +44,7 @@ class JobAction:
     name: Action
     applies: Callable[[CachedRow], bool]
     eligible_text: str
+    """Names the jobs that the action applies to, for when none of the targets is one."""
     past_tense: str
     effect: str | None = None
     """The consequence, which the question states. An action without one needs no question."""
@@ -159,10 +161,10 @@ class JobActionScreen(SequentialKeyScreen[None]):
 
     def action_hold(self) -> None:
         """Hold the queued targets, or release them if all are held."""
-        job_action = "hold" if self._targets_of("hold") else "release"
-        rows = self._targets_of(job_action)
+        name = "hold" if self._targets_of("hold") else "release"
+        rows = self._targets_of(name)
         if rows:
-            self._sender.send(JOB_ACTIONS[job_action], rows)
+            self._sender.send(JOB_ACTIONS[name], rows)
 
     def action_priority(self, step: int) -> None:
         self._sender.shift_priority(self._targets_of("edit"), step)
@@ -180,9 +182,9 @@ class JobActionScreen(SequentialKeyScreen[None]):
             row for row in rows if row.state.is_final and row.state is not State.COMPLETED
         ]
         is_one_array = len({row.array_id or -row.id for row in rows}) == 1
-        await self._confirm_and_send(
-            JOB_ACTIONS["rerun"], unsuccessful if unsuccessful and is_one_array else rows
-        )
+        if unsuccessful and is_one_array:
+            rows = unsuccessful
+        await self._confirm_and_send(JOB_ACTIONS["rerun"], rows)
 
     async def action_edit(self) -> None:
         rows = self._targets_of("edit")
@@ -202,8 +204,8 @@ class JobActionScreen(SequentialKeyScreen[None]):
             self.app.copy_to_clipboard(show_command(job.cmd))
             self.notify(f"Copied the command of job {job_id}.")
 
-    def _targets_of(self, job_action: str) -> list[CachedRow]:
-        return JOB_ACTIONS[job_action].eligible(self.targets(), self._feed.caller)
+    def _targets_of(self, name: str) -> list[CachedRow]:
+        return JOB_ACTIONS[name].eligible(self.targets(), self._feed.caller)
 
     async def _confirm_and_send(self, job_action: JobAction, rows: list[CachedRow]) -> None:
         """Ask before acting. The answer is for `rows`, whatever is under the cursor by then."""
@@ -260,6 +262,7 @@ class ActionSender:
         self._pending: set[asyncio.Task[None]] = set()
 
     def send(self, job_action: JobAction, rows: Sequence[CachedRow]) -> None:
+        """Apply an action to some jobs, in one request."""
         ids = [row.id for row in rows]
         if job_action.name == "cancel":
             self.cancelled.update(ids)
@@ -279,7 +282,7 @@ class ActionSender:
         self._enqueue(self._send_drain(host, card, draining))
 
     async def fetch_job(self, job_id: int) -> Job | None:
-        """Return a job in full, or show a toast and return None if the broker does not give it."""
+        """Return a job in full; or, if the broker does not answer, show a toast and return None."""
         try:
             return await asyncio.wait_for(self._client.job(job_id), _BROKER_TIMEOUT_S)
         except (GpudeckError, TimeoutError) as error:
@@ -326,14 +329,18 @@ class ActionSender:
         self._report_skipped(outcome)
 
     async def _send_drain(self, host: str, card: int | None, draining: bool) -> None:
-        await (self._client.drain if draining else self._client.undrain)(host, gpu=card)
         name = place_text(host, None if card is None else [card])
-        self._app.notify(f"{name} takes no new jobs." if draining else f"{name} takes jobs again.")
+        if draining:
+            await self._client.drain(host, gpu=card)
+            self._app.notify(f"{name} takes no new jobs.")
+        else:
+            await self._client.undrain(host, gpu=card)
+            self._app.notify(f"{name} takes jobs again.")
 
     def _report_skipped(self, outcome: Outcome) -> None:
         if outcome.skipped:
             others = outcome.skipped_count - 1
-            more = (
-                f" It did not apply to {plural(others, 'more job')} either." if others > 0 else ""
-            )
-            self._app.notify(outcome.skipped[0].detail + more, severity="warning")
+            message = outcome.skipped[0].detail
+            if others > 0:
+                message += f" It did not apply to {plural(others, 'more job')} either."
+            self._app.notify(message, severity="warning")

@@ -1,4 +1,4 @@
-"""The cockpit: the terminal application that shows the queue and lets the user act on it."""
+"""The cockpit: the terminal application for watching the queue and acting on jobs."""
 
 import asyncio
 import gc
@@ -53,7 +53,7 @@ _PRESET_FILTERS = {
 
 
 class Cockpit(App[None]):
-    """The Textual application. It owns the feed and the preferences, and opens the screens.
+    """The Textual application, which owns the feed and the preferences and opens the screens.
 
     No screen imports this module or opens another screen itself. A screen is given what it needs
     when it is constructed, and navigates by running one of the `app.open_*` actions. An action is

@@ -95,22 +95,20 @@ def _keys(screen: Screen[Any], is_allowed: Callable[[str], bool]) -> list[tuple[
     The list includes keys that apply only to other jobs, but none that the token may not use.
     """
     nodes = screen.focused.ancestors_with_self if screen.focused else [screen, screen.app]
-    found: dict[str, list[str]] = {}
+    keys_by_description: dict[str, list[str]] = {}
     for node in nodes:
         for binding in _own_bindings(node):
             description = binding.tooltip or binding.description.capitalize()
             key = screen.app.get_key_display(binding)
-            if (
-                description
-                and is_allowed(binding.action)
-                and key not in found.setdefault(description, [])
-            ):
-                found[description].append(key)
-    return [(" ".join(keys[:2]), description) for description, keys in found.items()]
+            if description and is_allowed(binding.action):
+                keys = keys_by_description.setdefault(description, [])
+                if key not in keys:
+                    keys.append(key)
+    return [(" ".join(keys[:2]), description) for description, keys in keys_by_description.items()]
 
 
 def _own_bindings(node: DOMNode) -> Iterator[Binding]:
-    """Yield the bindings that gpudeck defines on `node`; Textual's own would bury them."""
+    """Yield the bindings that gpudeck defines on `node`, without Textual's many built-in ones."""
     for kind in type(node).__mro__:
         if kind.__module__.startswith("gpudeck"):
             yield from Binding.make_bindings(vars(kind).get("BINDINGS", ()))

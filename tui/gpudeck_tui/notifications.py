@@ -1,5 +1,6 @@
 """The toasts that say when the user's jobs have ended."""
 
+from collections import Counter
 from typing import Any
 
 from textual.app import App
@@ -61,8 +62,7 @@ class JobEndNotifier:
             if array.status and not array.is_live:
                 self._toast_array(array, array.status.states)
         if len(rows) > _MAX_SEPARATE_TOASTS:
-            states = [row.state for row in rows]
-            state_counts = {state: states.count(state) for state in set(states)}
+            state_counts = Counter(row.state for row in rows)
             self._toast(
                 f"{plural(len(rows), 'job')} of yours ended",
                 _counts_text(state_counts),
@@ -84,10 +84,9 @@ class JobEndNotifier:
         self._toast(title, "\n".join(lines), row.state)
 
     def _toast_array(self, array: ArraySummary, state_counts: dict[State, int]) -> None:
-        text = (
-            f"{clip(array.name or array.command, _MAX_LABEL_WIDTH)}\n{_counts_text(state_counts)}"
-        )
-        self._toast(f"Array A{array.id} ended", text, *(s for s in state_counts if state_counts[s]))
+        label = clip(array.name or array.command, _MAX_LABEL_WIDTH)
+        states = [state for state, count in state_counts.items() if count]
+        self._toast(f"Array A{array.id} ended", f"{label}\n{_counts_text(state_counts)}", *states)
 
     def _toast(self, title: str, text: str, *states: State) -> None:
         is_bad = any(STATE_STYLES[state].colour == "bad" for state in states)
@@ -97,5 +96,7 @@ class JobEndNotifier:
 
 def _counts_text(state_counts: dict[State, int]) -> str:
     return ", ".join(
-        f"{state_counts[s]:,} {STATE_STYLES[s].word}" for s in STATE_STYLES if state_counts.get(s)
+        f"{state_counts[state]:,} {STATE_STYLES[state].word}"
+        for state in STATE_STYLES
+        if state_counts.get(state)
     )

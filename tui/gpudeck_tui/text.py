@@ -15,6 +15,7 @@ from rich.style import Style
 from rich.text import Text
 
 from gpudeck.ansi import one_line
+from gpudeck.display import Fact
 from gpudeck.units import format_duration
 from gpudeck_tui.theme import Palette, StateStyle
 
@@ -174,16 +175,15 @@ def wrap_hanging(lead: Line, text: str, style: Style, width: int) -> list[Line]:
 
 
 def fact_lines(
-    pairs: Sequence[tuple[str, str | None]], width: int, palette: Palette, min_label_width: int = 11
+    pairs: Sequence[Fact], width: int, palette: Palette, min_label_width: int = 11
 ) -> list[Line]:
     """Lay out labels and values in two columns. Pairs without a value are left out."""
     filled = [(label, value) for label, value in pairs if value]
     label_width = max([min_label_width, *(cell_len(label) for label, _ in filled)]) + 2
     lines: list[Line] = []
     for label, value in filled:
-        lines += wrap_hanging(
-            [Segment(fit(label, label_width), palette.muted)], value, palette.text, width
-        )
+        lead = [Segment(fit(label, label_width), palette.muted)]
+        lines += wrap_hanging(lead, value, palette.text, width)
     return lines
 
 

@@ -14,6 +14,7 @@ from gpudeck.models.state import State
 
 # For NO_COLOR: the terminal's own two colours, with bold, dim and reverse.
 PLAIN = replace(BUILTIN_THEMES["ansi-dark"], name="plain")
+# Further colours for plots, by whether the theme is dark.
 _MORE_SERIES = {True: ("#ff9e64", "#f58fd0", "#b7d36b"), False: ("#b5500b", "#b02a83", "#5d7300")}
 
 
@@ -121,6 +122,7 @@ def current_palette(app: App[Any]) -> Palette:
 
 @cache
 def palette_named(name: str) -> Palette:
+    """Return the palette of one of `THEMES`."""
     theme = THEMES[name]
     return _plain_palette() if theme.ansi else _coloured_palette(theme)
 

@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.style import Style
 
 from gpudeck.ansi import LINE_BYTES, draw
-from gpudeck_tui.logs.buffer import MAX_BYTES, MAX_ROWS, LogBuffer
-from gpudeck_tui.logs.view import crop_line, decode_row, plain_row, wrap_line
+from gpudeck_tui.logs.buffer import MAX_BYTES, MAX_ROWS, LogBuffer, plain_row
+from gpudeck_tui.logs.view import crop_line, decode_row, wrap_line
 
 PIECES = ["a", "bc", "é", "雪", "\n", "\n", "\r", "\r\n", "\x1b[A", "\x1b[31m", "\x1b[0m", "\x1b[K"]
 logs = st.lists(st.sampled_from(PIECES), max_size=40).map(lambda parts: "".join(parts).encode())

@@ -33,14 +33,14 @@ class DashboardHeader(LineCanvas):
     def __init__(
         self,
         feed: Feed,
-        outlooks: EtaPoller,
+        etas: EtaPoller,
         totals: EndedTotals,
         preferences: Preferences,
         filter_by: Callable[[str], None],
     ) -> None:
         super().__init__()
         self._feed = feed
-        self._etas = outlooks
+        self._etas = etas
         self._totals = totals
         self._preferences = preferences
         self._filter_by = filter_by
@@ -70,12 +70,10 @@ class DashboardHeader(LineCanvas):
         palette = self.palette
         feed = self._feed
         age = feed.data_age()
+        if feed.connected and feed.loading:
+            return [Segment("◐ loading", palette.info)]
         if feed.connected:
-            return [
-                Segment("◐ loading", palette.info)
-                if feed.loading
-                else Segment("● live", palette.good)
-            ]
+            return [Segment("● live", palette.good)]
         word = "◌ connecting" if age is None else "◌ reconnecting"
         if feed.refused:
             word = "✗ refused"
@@ -83,7 +81,7 @@ class DashboardHeader(LineCanvas):
         return [Segment(word + old, palette.bad if feed.problem else palette.muted)]
 
     def _identity(self, room: int) -> Line:
-        """Return the user's name and the broker's address, as far as they fit."""
+        """Return as much of the user's name and the broker's address as fits."""
         palette = self.palette
         caller = self._feed.caller
         parts = [
@@ -102,12 +100,12 @@ class DashboardHeader(LineCanvas):
         if not cards:
             cpus = sum(worker.cpus for worker in workers)
             free = sum(worker.idle_cpus for worker in workers if worker.state == "online")
-            counts = [self._count(free, "free", True), self._count(cpus - free, "busy", False)]
+            counts = [self._count(free, "free", is_good=True), self._count(cpus - free, "busy")]
             return [[Segment("CPUs ", palette.muted), *join_parts(counts, _GAP)]] if workers else []
         usable = [card for card in cards if card.availability in ("free", "in_use")]
         free = sum(card.availability == "free" for card in usable)
         out = len(cards) - len(usable)
-        counts = [self._count(free, "free", True), self._count(len(usable) - free, "busy", False)]
+        counts = [self._count(free, "free", is_good=True), self._count(len(usable) - free, "busy")]
         if out:
             counts.append([Segment(f"{out:,} out", palette.warn)])
         taken = sum(card.used_gb + card.reserved_gb + card.outside_gb for card in usable)
@@ -121,7 +119,7 @@ class DashboardHeader(LineCanvas):
         label = Segment("Simulated GPUs " if is_simulated else "GPUs ", palette.muted)
         return [[label, *join_parts(counts, _GAP)], *([vram] if total else [])]
 
-    def _count(self, count: float, word: str, is_good: bool) -> Line:
+    def _count(self, count: float, word: str, *, is_good: bool = False) -> Line:
         palette = self.palette
         style = palette.good + Style(bold=True) if is_good and count else palette.strong
         return [Segment(f"{count:,g}", style), Segment(f" {word}", palette.text)]
@@ -156,7 +154,7 @@ class DashboardHeader(LineCanvas):
         return line + empty_eta
 
     def _queue_empty_eta(self) -> Line:
-        moment = self._etas.drains_at()
+        moment = self._etas.queue_empty_at()
         if moment is None or not self._feed.live_counts.total():
             return []
         when = eta_text(moment, self._feed.data_time(), self._preferences.clock_times)

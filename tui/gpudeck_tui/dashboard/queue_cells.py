@@ -47,7 +47,7 @@ class CellFormatter:
     """Words the cells of the queue's rows, for one redraw."""
 
     model: QueueModel
-    outlooks: EtaPoller
+    etas: EtaPoller
     palette: Palette
     now: float
     clock_times: bool
@@ -59,20 +59,17 @@ class CellFormatter:
 
     def _job(self, row: CachedRow) -> RowCells:
         palette = self.palette
-        outlook = self.outlooks.outlook(row)
+        outlook = self.etas.outlook(row)
         texts = self._common_cells(row, row.name, row.command, _job_style(row, outlook))
-        flag = Segment(" !", palette.warn) if outlook.warning and row.is_active else None
-        if flag and not outlook.unreachable:
-            texts["state"].append(flag)
+        if outlook.warning and row.is_active and not outlook.unreachable:
+            texts["state"].append(Segment(" !", palette.warn))
         if row.array_id is not None:
             texts["name"].insert(0, Segment(f"└ {row.array_index} ", palette.muted))
         texts |= {"id": [Segment(str(row.id), palette.muted)], "note": self._note(row, outlook)}
         if row.state is not State.QUEUED:
             texts |= self._run_cells(row)
-        texts["start"] = self._time(_start_time(row), self.outlooks.moment(outlook.eta_start_p50_s))
-        texts["finish"] = self._time(
-            row.finished_at, self.outlooks.moment(outlook.eta_finish_p50_s)
-        )
+        texts["start"] = self._time(_start_time(row), self.etas.moment(outlook.eta_start_p50_s))
+        texts["finish"] = self._time(row.finished_at, self.etas.moment(outlook.eta_finish_p50_s))
         if row.state.is_final and texts["note"]:
             texts["brief"] = [Segment(_short_cause(row), texts["note"][0].style)]
         return RowCells(texts, is_command=not row.name, fraction=outlook.progress)
@@ -83,12 +80,11 @@ class CellFormatter:
         state_counts = (
             array.status.states if array.status else {representative.state: array.members}
         )
-        outlook = self.outlooks.outlook(representative)
-        state = (
-            state_style(representative.state, held=representative.held)
-            if array.is_live
-            else _worst_style(state_counts)
-        )
+        outlook = self.etas.outlook(representative)
+        if array.is_live:
+            state = state_style(representative.state, held=representative.held)
+        else:
+            state = _worst_style(state_counts)
         texts = self._common_cells(representative, array.name, array.command, state)
         texts["name"].insert(
             0, Segment("▾ " if listing.is_open(array.id) else "▸ ", palette.accent)
@@ -99,12 +95,12 @@ class CellFormatter:
             texts["note"] = join_parts(
                 [texts["note"], self._note(representative, outlook)], Segment("  ")
             )
-        texts["start"] = self._time(array.started_at, self.outlooks.moment(outlook.eta_start_p50_s))
+        texts["start"] = self._time(array.started_at, self.etas.moment(outlook.eta_start_p50_s))
         hosts = {self.model.feed.jobs[id].worker for id in array.active}
         where = (representative.worker or "") if len(hosts) == 1 else plural(len(hosts), "host")
         texts["where"] = [Segment(where, palette.text)] if hosts else []
         ended_at = None if array.is_live else representative.finished_at
-        texts["finish"] = self._time(ended_at, self.outlooks.array_ends_at(array.id))
+        texts["finish"] = self._time(ended_at, self.etas.array_ends_at(array.id))
         return RowCells(texts, is_command=not array.name, state_counts=state_counts)
 
     def _common_cells(
@@ -136,7 +132,7 @@ class CellFormatter:
         return texts
 
     def _note(self, row: CachedRow, outlook: Outlook) -> Line:
-        """Say why a job waits, what is wrong with it, or how it ended."""
+        """Give a job's wait reason, its warning, or the cause of its end."""
         palette = self.palette
         if row.state.is_final:
             style = palette.bad if STATE_STYLES[row.state].colour == "bad" else palette.muted
@@ -157,14 +153,11 @@ class CellFormatter:
             return [Segment(clock_time(past, self.now), self.palette.muted)]
         if expected is None:
             return [Segment("–", self.palette.muted)]
-        return [
-            Segment(
-                eta_text(expected, self.now, self.clock_times, "in " if self.is_wide else "+"),
-                self.palette.info,
-            )
-        ]
+        text = eta_text(expected, self.now, self.clock_times, "in " if self.is_wide else "+")
+        return [Segment(text, self.palette.info)]
 
     def _state_counts(self, state_counts: Mapping[State, int]) -> Line:
+        """Count an array's members by state, the failures first."""
         counts = (
             [Segment(f"{state.glyph}{state_counts[key]:,}", state.style(self.palette))]
             for key, state in sorted(STATE_STYLES.items(), key=lambda pair: pair[1].colour != "bad")

@@ -21,7 +21,7 @@ _JOBS_PER_STEP = 200
 
 
 class QueueModel:
-    """The queue as the user has arranged it: the filter, order, folds, marks and cursor.
+    """The user's arrangement of the queue: the filter, order, folds, marks and cursor.
 
     The cursor follows its job through changes. Until the user moves it, it keeps to a job that is
     running.
@@ -40,6 +40,7 @@ class QueueModel:
         """The listing last asked for, which may still be filling."""
 
     def apply(self, change: FeedChange) -> None:
+        """Update the listings, the marks and the cursor for a change in the feed."""
         for listing in {self.listing, self.requested}:
             listing.update(change.jobs, change.arrays)
         self.marks -= {id for id in change.jobs if id not in self.feed.jobs}
@@ -54,13 +55,14 @@ class QueueModel:
         The work comes in small steps, so that keys are answered while 100,000 jobs are sorted. The
         old listing stays on screen until the last step.
         """
-        is_refiltered = text.strip() != self.listing.query.text
+        is_refiltered = text.strip() != self.listing.queue_filter.text
         self.requested = QueueListing(
             self.feed, QueueFilter(text, self.feed), order, reverse, self._unfolded
         )
         return self._fill(self.requested, is_refiltered)
 
     def move_to(self, index: int) -> None:
+        """Put the cursor on a line, as the user's own choice."""
         if len(self.listing):
             self.index = max(0, min(index, len(self.listing) - 1))
             self.selected = self.listing.at(self.index)
@@ -86,7 +88,7 @@ class QueueModel:
         first = self.feed.jobs[self.listing.first_member(-entry)]
         return first if first.status == representative.status else representative
 
-    def samples(self) -> list[CachedRow]:
+    def sample_rows(self) -> list[CachedRow]:
         """Return the job under the cursor, or one member of each kind for an array."""
         if self.selected is None:
             return []
@@ -126,9 +128,10 @@ class QueueModel:
         self.apply(FeedChange())
 
     def _index_of(self, entry: EntryId) -> int | None:
+        """Return an entry's line; for a member of a folded array, the array's line."""
         index = self.listing.index(entry)
         row = self.feed.jobs.get(entry)
-        if index is None and row and row.array_id and self.listing.query.matches(row):
+        if index is None and row and row.array_id and self.listing.queue_filter.matches(row):
             return self.listing.index(-row.array_id)
         return index
 
@@ -154,12 +157,12 @@ class QueueListing:
     def __init__(
         self,
         cache: ClusterCache,
-        query: QueueFilter,
+        queue_filter: QueueFilter,
         order: str,
         reverse: bool,
         unfolded: dict[int, bool],
     ) -> None:
-        self.query = query
+        self.queue_filter = queue_filter
         self.order = order
         self.reverse = reverse
         self.job_count = 0
@@ -180,7 +183,7 @@ class QueueListing:
         for job_id in job_ids:
             touched.add(self._remove(job_id))
             row = self._cache.jobs.get(job_id)
-            if row and self.query.matches(row):
+            if row and self.queue_filter.matches(row):
                 self._add((*SORT_ORDERS[self.order](row), row.array_id or 0, job_id))
                 touched.add(row.array_id or 0)
         for array_id in touched - {0}:
@@ -237,11 +240,15 @@ class QueueListing:
         index = keys.bisect_left(key)
         return len(keys) - 1 - index if self.reverse else index
 
+    def _keys_under(self, array_id: int) -> SortedList[SortKey]:
+        """Return the sorted keys of an array's members, or for 0 those of the top level."""
+        return self._members[array_id] if array_id else self._top
+
     def _add(self, key: SortKey) -> None:
         *_, array_id, entry = key
         if array_id and array_id not in self._members:
             self._members[array_id] = SortedList()
-        (self._members[array_id] if array_id else self._top).add(key)
+        self._keys_under(array_id).add(key)
         self._keys[entry] = key
         if entry > 0:
             self.job_count += 1
@@ -252,7 +259,7 @@ class QueueListing:
         if not key:
             return 0
         array_id: int = key[-2]
-        (self._members[array_id] if array_id else self._top).remove(key)
+        self._keys_under(array_id).remove(key)
         if entry > 0:
             self.job_count -= 1
         return array_id
@@ -278,7 +285,7 @@ class QueueListing:
 def _by_state(row: CachedRow) -> SortKey:
     """Sort running jobs first, then waiting ones by priority and age, then the latest to end."""
     if row.state is State.QUEUED:
-        return (1 + row.held, -row.priority, row.id)
+        return (2 if row.held else 1, -row.priority, row.id)
     return (0, 0, row.id) if row.is_active else (3, -(row.finished_at or 0), -row.id)
 
 

@@ -23,10 +23,11 @@ _ECHO_S = 0.03
 _BETWEEN_STEPS_S = 0.001
 _TYPING_PAUSE_S = 0.2
 _PAGES_AT_A_TIME = 30
+_MAX_PAGERS = 100
 
 
 class QueuePane(Pane):
-    """The pane that lists the jobs. It handles keys and clicks, and pages in older jobs."""
+    """The pane that lists the jobs, and loads older ones as the user reaches them."""
 
     HELP = """\
 A filter is words that must all match. Plain words are looked for in the name, command, owner, \
@@ -53,14 +54,14 @@ the members that pass the filter."""
     def __init__(
         self,
         feed: Feed,
-        outlooks: EtaPoller,
+        etas: EtaPoller,
         preferences: Preferences,
         on_cursor_moved: Callable[[], None],
     ) -> None:
         super().__init__(1, "Queue", id="queue")
         self.model = QueueModel(feed)
         self._feed = feed
-        self._etas = outlooks
+        self._etas = etas
         self._preferences = preferences
         self._cursor_moved = on_cursor_moved
         self._view = QueueView(self.model)
@@ -69,13 +70,14 @@ the members that pass the filter."""
 
     @property
     def filter_text(self) -> str:
-        return self.model.requested.query.text
+        return self.model.requested.queue_filter.text
 
     def apply(self, change: FeedChange) -> None:
+        """Apply a change in the feed. After a snapshot, the history is loaded anew."""
         self.model.apply(change)
         if change.is_snapshot:
             self._pagers.clear()
-            self._load_history(self.model.requested.query.scope, pages=1)
+            self._load_history(self.model.requested.queue_filter.scope, pages=1)
 
     def content_for(self, width: int, height: int) -> PaneContent:
         now = self._feed.data_time()
@@ -83,25 +85,25 @@ the members that pass the filter."""
         formatter = CellFormatter(
             self.model, self._etas, self.palette, now, clock_times, width > WIDE_TABLE
         )
-        pager = self._pagers.get(self.model.listing.query.scope)
-        below = (
-            "Looking through older jobs…"
-            if self._is_loading_history
-            else "Press ↓ here for older jobs."
-        )
-        return self._view.content_for(
-            formatter, width, height, below if pager and pager.has_more else ""
-        )
+        pager = self._pagers.get(self.model.listing.queue_filter.scope)
+        below = ""
+        if pager and pager.has_more and self._is_loading_history:
+            below = "Looking through older jobs…"
+        elif pager and pager.has_more:
+            below = "Press ↓ here for older jobs."
+        return self._view.content_for(formatter, width, height, below)
 
     def set_filter(self, text: str) -> None:
         if text.strip() != self.filter_text:
             self._rebuild_listing(text, self.model.requested.order, self.model.requested.reverse)
-            self._load_history(self.model.requested.query.scope, pages=1, pause_s=_TYPING_PAUSE_S)
+            self._load_history(
+                self.model.requested.queue_filter.scope, pages=1, pause_s=_TYPING_PAUSE_S
+            )
 
     def reveal(self, job_id: int) -> None:
         """Put the cursor on a job, and clear the filter if that would hide the job."""
         row = self._feed.jobs.get(job_id)
-        if not (row and self.model.requested.query.matches(row)):
+        if not (row and self.model.requested.queue_filter.matches(row)):
             self.set_filter("")
         self.model.reveal(job_id)
         self._cursor_moved()
@@ -110,7 +112,7 @@ the members that pass the filter."""
         if action == "clear":
             return bool(self.model.marks or self.filter_text)
         if action == "unfold":
-            return any(row.array_id for row in self.model.samples())
+            return any(row.array_id for row in self.model.sample_rows())
         return action not in ("open", "mark", "mark_all") or self.model.selected is not None
 
     def action_step(self, rows: int) -> None:
@@ -130,8 +132,10 @@ the members that pass the filter."""
             await self.run_action("screen.open_job")
 
     def action_unfold(self, is_open: bool) -> None:
-        rows = self.model.samples()
-        if rows and (array := self._feed.arrays.get(rows[0].array_id or 0)):
+        """Fold or unfold the array under the cursor, loading members that are not in memory."""
+        rows = self.model.sample_rows()
+        array = self._feed.arrays.get(rows[0].array_id or 0) if rows else None
+        if array:
             self.model.move_to(self.model.index)
             self.model.unfold(array.id, is_open)
             if is_open and array.members < array.size:
@@ -183,6 +187,7 @@ the members that pass the filter."""
         )
 
     async def on_click(self, event: events.Click) -> None:
+        """Sort by a column's title, open on a double click, or else select and perhaps mark."""
         x, y = self.body_offset(event)
         index = self._view.top + y - 1
         column = self._view.column_at(x)
@@ -201,7 +206,7 @@ the members that pass the filter."""
     def _move_to(self, index: int) -> None:
         self.model.move_to(index)
         if index >= len(self.model.listing) - 1 and not self._is_loading_history:
-            self._load_history(self.model.listing.query.scope, pages=_PAGES_AT_A_TIME)
+            self._load_history(self.model.listing.queue_filter.scope, pages=_PAGES_AT_A_TIME)
         self._cursor_moved()
 
     def _rebuild_listing(self, text: str, order: str, reverse: bool) -> None:
@@ -227,7 +232,7 @@ the members that pass the filter."""
     ) -> None:
         """Load up to `pages` pages of history, until `enough` more jobs pass the filter."""
         await asyncio.sleep(pause_s)
-        if len(self._pagers) > 100:
+        if len(self._pagers) > _MAX_PAGERS:
             self._pagers.clear()
         pager = self._pagers.setdefault(scope, HistoryPager(self._feed, scope))
         listing = self.model.requested

@@ -68,7 +68,7 @@ class QueueView:
         palette = formatter.palette
         count = len(model.listing)
         rows = max(1, height - 1)
-        self._scroll(rows, count + bool(below))
+        self._scroll(rows, count + 1 if below else count)
         entries = [model.listing.at(i) for i in range(self.top, min(count, self.top + rows))]
         self._watch_etas(formatter, rows)
         if not entries:
@@ -86,8 +86,10 @@ class QueueView:
         return PaneContent(
             [*body, [Segment(f"  {below}", palette.muted)]],
             title=_title(model, palette),
-            corner=_corner(model, palette),
-            foot=_foot(cells[model.index - self.top], {column.name for column in widths}, palette),
+            top_right=_top_right(model, palette),
+            bottom_left=_bottom_left(
+                cells[model.index - self.top], {column.name for column in widths}, palette
+            ),
             position=[Segment(f"{model.index + 1:,} of {count:,}", palette.muted)],
             shown=(self.top / count, (self.top + rows) / count),
             cursor=1 + model.index - self.top,
@@ -108,14 +110,16 @@ class QueueView:
             max(0, self.top - _ROWS_AHEAD), min(len(listing), self.top + rows + _ROWS_AHEAD)
         )
         entries = [listing.at(index) for index in near]
-        formatter.outlooks.watch(map(self._model.row, entries), (-e for e in entries if e < 0))
+        formatter.etas.watch(
+            map(self._model.row, entries), (-entry for entry in entries if entry < 0)
+        )
 
     def _widths(self, cells: list[RowCells], width: int) -> dict[QueueColumn, int]:
         """Size the columns. None ever narrows, so that scrolling does not make them jitter."""
         if width != self._width:
-            etas = 8 if width >= WIDE_TABLE else 1
+            eta_width = 8 if width >= WIDE_TABLE else 1
             self._width = width
-            self._needed_widths = {"where": 8, "start": etas, "finish": etas}
+            self._needed_widths = {"where": 8, "start": eta_width, "finish": eta_width}
         for name, need in needed_widths(cells).items():
             self._needed_widths[name] = max(need, self._needed_widths.get(name, 0))
         return column_widths(width, self._needed_widths)
@@ -138,7 +142,7 @@ class QueueView:
 
 def _title(model: QueueModel, palette: Palette) -> Line:
     parts = []
-    text = model.requested.query.text
+    text = model.requested.queue_filter.text
     if text:
         parts.append([Segment(f"/{literal_text(text)}", palette.warn)])
         found = plural(model.listing.job_count, "job") if model.requested is model.listing else "…"
@@ -148,7 +152,7 @@ def _title(model: QueueModel, palette: Palette) -> Line:
     return join_parts(parts, Segment("  "))
 
 
-def _corner(model: QueueModel, palette: Palette) -> Line:
+def _top_right(model: QueueModel, palette: Palette) -> Line:
     order = model.requested.order
     reverse = model.requested.reverse
     if (order, reverse) == ("state", False):
@@ -156,7 +160,7 @@ def _corner(model: QueueModel, palette: Palette) -> Line:
     return [Segment(f"by {order}, reversed" if reverse else f"by {order}", palette.muted)]
 
 
-def _foot(cells: RowCells, shown: set[str], palette: Palette) -> Line:
+def _bottom_left(cells: RowCells, shown: set[str], palette: Palette) -> Line:
     """Return what the row under the cursor had no room for."""
     hidden = [name for name in ("owner", "asks") if name not in shown]
     parts = (cells.texts[name] for name in (*hidden, "note", "command"))
@@ -165,7 +169,7 @@ def _foot(cells: RowCells, shown: set[str], palette: Palette) -> Line:
 
 def _empty_message(model: QueueModel, below: str, palette: Palette) -> list[Line]:
     feed = model.feed
-    query = model.listing.query
+    queue_filter = model.listing.queue_filter
 
     def advice(key: str, words: str) -> Line:
         return [
@@ -175,15 +179,10 @@ def _empty_message(model: QueueModel, below: str, palette: Palette) -> list[Line
         ]
 
     if feed.loading:
-        return [
-            [
-                Segment(
-                    "No answer from the broker yet." if feed.problem else "Loading…", palette.muted
-                )
-            ]
-        ]
-    if query:
-        headline = Segment(query.problem or "No job matches this filter.", palette.text)
+        text = "No answer from the broker yet." if feed.problem else "Loading…"
+        return [[Segment(text, palette.muted)]]
+    if queue_filter:
+        headline = Segment(queue_filter.problem or "No job matches this filter.", palette.text)
         return [[headline], advice("esc", " to clear it."), [Segment(below, palette.muted)]]
     headline = Segment("No jobs yet.", palette.strong)
     if feed.caller.role == "viewer":
@@ -201,6 +200,7 @@ class QueueColumn(NamedTuple):
     shown_from: int = 0
     right: bool = False
     short: str | None = None
+    """The title to use where the name does not fit."""
 
     def title(self, width: int) -> str:
         return (self.short if self.short and width < len(self.name) else self.name).upper()
@@ -232,7 +232,9 @@ def column_widths(width: int, needs: Mapping[str, int]) -> dict[QueueColumn, int
 
     `needs` has the width of the longest text in some columns. One that needs nothing is left out.
     """
-    shown = [c for c in COLUMNS if width >= c.shown_from and needs.get(c.name, 1)]
+    shown = [
+        column for column in COLUMNS if width >= column.shown_from and needs.get(column.name, 1)
+    ]
     widths = {column.name: column.min_width for column in shown}
     room = width - sum(widths.values()) - column_gap(width) * (len(shown) - 1)
     for name, limit in _COLUMN_GROWTH:
@@ -258,7 +260,10 @@ def fit_row(cells: RowCells, widths: Mapping[QueueColumn, int], gap: int, palett
     if cells.is_command and width_of(texts["name"]) > sizes["name"]:
         *lead, command = texts["name"]
         texts["name"] = [*lead, Segment(_short_command(command.text), command.style)]
-    drawn = {c.name: fit_line(texts.get(c.name, []), n, right=c.right) for c, n in widths.items()}
+    drawn = {
+        column.name: fit_line(texts.get(column.name, []), size, right=column.right)
+        for column, size in widths.items()
+    }
     if "note" not in sizes and texts["note"]:
         spare = [name for name in _spare_columns(cells, texts) if name in sizes]
         room = sum(sizes[name] + gap for name in spare) - gap

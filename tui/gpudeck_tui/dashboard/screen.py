@@ -82,7 +82,7 @@ class Dashboard(JobActionScreen):
         self._redraw_scheduled = False
         self._drawn_at = 0.0
         self._binding_inputs: object = None
-        feed.subscribe(self._on_feed_change)
+        feed.subscribe(self._apply_change)
 
     def compose(self) -> ComposeResult:
         yield from (self._header, self.queue, self._lower, KeyBar(), Prompt())
@@ -124,7 +124,7 @@ class Dashboard(JobActionScreen):
             return super().can_offer(job_action)
         if self.queue.model.marks:
             return self._feed.caller.role != "viewer"
-        return bool(job_action.eligible(self.queue.model.samples(), self._feed.caller))
+        return bool(job_action.eligible(self.queue.model.sample_rows(), self._feed.caller))
 
     def after_action(self) -> None:
         self.queue.model.marks = set()
@@ -160,7 +160,7 @@ class Dashboard(JobActionScreen):
         self._activate(self._logs[0])
 
     async def action_pin(self) -> None:
-        """Pin the log of the job in view beside the others, or unpin it if it is pinned."""
+        """Pin or unpin the log of the job in view."""
         job_id = self._job_in_view()
         pinned = next((pane for pane in self._logs[1:] if pane.job_id == job_id), None)
         if pinned:
@@ -189,6 +189,7 @@ class Dashboard(JobActionScreen):
         self.queue.action_filter()
 
     def action_back(self) -> None:
+        """Undo the zoom, or else go back to the queue."""
         if self._zoomed:
             self.action_zoom()
         else:
@@ -212,9 +213,9 @@ class Dashboard(JobActionScreen):
         return [self.queue, self._workers, *self._logs]
 
     def _job_in_view(self) -> int | None:
-        return (
-            self._active_pane if isinstance(self._active_pane, LogPane) else self._logs[0]
-        ).job_id
+        """Return the job of the log pane in use, or else the one at the queue's cursor."""
+        pane = self._active_pane if isinstance(self._active_pane, LogPane) else self._logs[0]
+        return pane.job_id
 
     def _activate(self, pane: Pane) -> None:
         self._active_pane = pane
@@ -226,7 +227,7 @@ class Dashboard(JobActionScreen):
         """Filter the queue by `text`, or clear the filter if that is the filter already."""
         self.queue.set_filter("" if text == self.queue.filter_text else text)
 
-    def _on_feed_change(self, change: FeedChange) -> None:
+    def _apply_change(self, change: FeedChange) -> None:
         """Apply a change to the queue, and schedule one redraw for a whole burst of changes."""
         self.queue.apply(change)
         # Readings come from each host every few seconds; the tick is soon enough for them.
@@ -253,7 +254,7 @@ class Dashboard(JobActionScreen):
             self._feed.caller,
             len(self._feed.workers),
         ]
-        binding_inputs += [(row.status, row.owner, row.preemptible) for row in model.samples()]
+        binding_inputs += [(row.status, row.owner, row.preemptible) for row in model.sample_rows()]
         if binding_inputs != self._binding_inputs:
             self._binding_inputs = binding_inputs
             self.refresh_bindings()
@@ -287,7 +288,8 @@ class Dashboard(JobActionScreen):
         """Size and show the panes for the terminal, their contents and the zoom."""
         workers = self._feed.workers.values()
         pane = self._active_pane
-        self._header.styles.height = header_height = 3 if self._feed.problem else 2
+        header_height = 3 if self._feed.problem else 2
+        self._header.styles.height = header_height
         width = self.size.width
         height = self.size.height - header_height - 1
         focus = "logs" if pane in self._logs else pane.id or ""
@@ -343,19 +345,12 @@ def dashboard_layout(
         (contents.queue_lines // _QUEUE_GROWTH_ROWS + 1) * _QUEUE_GROWTH_ROWS + _BORDER_ROWS + 1,
     )
     max_rows = height * 3 // 5
-    lower = min(
-        max_rows,
-        max(
-            full_rows if full_rows <= max_rows else compact_rows,
-            height * 2 // 5,
-            height - queue_rows,
-        ),
-    )
+    workers_rows = full_rows if full_rows <= max_rows else compact_rows
+    lower = min(max_rows, max(workers_rows, height * 2 // 5, height - queue_rows))
     room = width - contents.logs * _MIN_LOG_WIDTH
     if room >= _MIN_WORKERS_WIDTH and full_rows > lower * 2 // 5:
-        return DashboardLayout(
-            lower, max(_MIN_WORKERS_WIDTH, min(_MAX_WORKERS_WIDTH, room, width * 11 // 20)), lower
-        )
+        workers_width = max(_MIN_WORKERS_WIDTH, min(_MAX_WORKERS_WIDTH, room, width * 11 // 20))
+        return DashboardLayout(lower, workers_width, lower)
     return _stacked_layout(height, full_rows, compact_rows, queue_rows, focus)
 
 

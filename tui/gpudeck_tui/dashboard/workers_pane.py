@@ -1,6 +1,7 @@
 """The workers pane: its keys, its mouse, and the choice between its two views."""
 
 import re
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -67,7 +68,8 @@ CPU shows the cores reserved, and the load."""
         palette = self.palette
         workers = self._sorted_workers()
         if not workers:
-            self._view = self._cursor = None
+            self._view = None
+            self._cursor = None
             return PaneContent(centred(self._empty_message(), width, height))
         formatter = WorkerFormatter(self._feed, palette)
         is_compact = self._compact
@@ -78,14 +80,15 @@ CPU shows the cores reserved, and the load."""
         self._view = view
         row = self._locate_cursor(view)[0]
         count = len(view.rows)
-        self._top = top = scroll_top(row, self._top, height, count)
+        top = scroll_top(row, self._top, height, count)
+        self._top = top
         cursor = self._cursor if self.has_focus else None
         has_cards = any(worker.gpus for worker in workers)
         legend = join_fitting(vram_legend(palette), Segment("  "), width - 2) if has_cards else []
         return PaneContent(
             [view.line(y, cursor) for y in range(top, min(count, top + height))],
-            corner=self._corner(workers),
-            foot=self._details(formatter) if cursor and is_compact else legend,
+            top_right=self._top_right(workers),
+            bottom_left=self._details(formatter) if cursor and is_compact else legend,
             shown=(top / count, (top + height) / count),
             cursor=row - top if cursor and not is_compact else None,
         )
@@ -110,16 +113,17 @@ CPU shows the cores reserved, and the load."""
             self._move_to(targets[max(0, min(position + step, len(targets) - 1))])
 
     def action_first(self) -> None:
-        self.action_step(-(10**6))
+        self.action_step(-sys.maxsize)
 
     def action_last(self) -> None:
-        self.action_step(10**6)
+        self.action_step(sys.maxsize)
 
     def action_switch_view(self) -> None:
         self._compact = not isinstance(self._view, CompactView)
         self.redraw()
 
     async def action_open(self) -> None:
+        """Open the host under the cursor, or filter the queue by the card there."""
         if self._cursor and self._cursor.card is None:
             await self.run_action(f"app.open_worker({self._cursor.host!r})")
         else:
@@ -130,8 +134,9 @@ CPU shows the cores reserved, and the load."""
             self._filter_by(f"on:{self._cursor}")
 
     async def action_drain(self) -> None:
+        """Drain the host or card under the cursor after a question, or undo that at once."""
         target = self._cursor
-        (worker, card) = self._selected()
+        worker, card = self._selected()
         if not (target and worker):
             return
 
@@ -150,6 +155,7 @@ CPU shows the cores reserved, and the load."""
         )
 
     async def on_click(self, event: events.Click) -> None:
+        """Move the cursor. One click on a card filters by the card; two open a host."""
         x, y = self.body_offset(event)
         if self._view and 0 <= y < min(self.body_height, len(self._view.rows) - self._top):
             target = self._view.target_at(self._top + y, x)
@@ -167,7 +173,7 @@ CPU shows the cores reserved, and the load."""
         self.redraw()
 
     def _locate_cursor(self, view: FullView | CompactView) -> tuple[int, int]:
-        """Return the cursor's row and its position in that row; reset it if its host is gone."""
+        """Return the cursor's row and position there. A cursor whose host is gone is reset."""
         for row, targets in enumerate(view.rows):
             if self._cursor in targets:
                 return row, targets.index(self._cursor)
@@ -180,22 +186,19 @@ CPU shows the cores reserved, and the load."""
         cards = worker.gpus if worker else []
         return worker, next((card for card in cards if card.index == target.card), None)
 
-    def _corner(self, workers: list[Worker]) -> Line:
+    def _top_right(self, workers: list[Worker]) -> Line:
         palette = self.palette
         silent = sum(worker.state != "online" for worker in workers)
-        parts = [
-            [Segment(f"{silent} silent", palette.bad)] if silent else [],
-            [Segment(plural(len(workers), "host"), palette.muted)],
-            [Segment("simulated", palette.muted)]
-            if any(worker.simulated for worker in workers)
-            else [],
-        ]
+        parts = [[Segment(f"{silent} silent", palette.bad)]] if silent else []
+        parts.append([Segment(plural(len(workers), "host"), palette.muted)])
+        if any(worker.simulated for worker in workers):
+            parts.append([Segment("simulated", palette.muted)])
         return join_parts(parts, Segment(" · ", palette.faint))
 
     def _details(self, formatter: WorkerFormatter) -> Line:
         """Describe what is under the cursor, for the border of the compact view."""
         palette = self.palette
-        (worker, card) = self._selected()
+        worker, card = self._selected()
         parts = [[Segment(one_line(str(self._cursor)), palette.strong)]]
         if worker and card:
             figures = [model_name(card), memory_text(card), reading_text(card.utilization, "%")]

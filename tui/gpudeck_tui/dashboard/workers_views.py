@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from math import ceil
 from typing import NamedTuple
 
@@ -35,6 +36,14 @@ _MODEL_NOISE = re.compile(
 _NEGLIGIBLE_GB = 0.5
 
 
+class _Detail(IntEnum):
+    """How much to say of each job and process on a card."""
+
+    LEAST = 0
+    SHORT = 1
+    FULL = 2
+
+
 class HostOrCard(NamedTuple):
     """A place for the cursor in the workers pane: a host, or one of its cards."""
 
@@ -46,7 +55,11 @@ class HostOrCard(NamedTuple):
 
 
 class FullView:
-    """Draws a line for each host and each card, with a gap between hosts if there is room."""
+    """Draws a line for each host and each card, with a gap between hosts if there is room.
+
+    As in `CompactView`, `rows` lists the places for the cursor on each line, `line` draws one line,
+    and `target_at` says what a click hits.
+    """
 
     def __init__(
         self, workers: Sequence[Worker], formatter: WorkerFormatter, width: int, height: int
@@ -60,7 +73,7 @@ class FullView:
         self._formatter = formatter
         self._width = width
         cards = [card for worker in workers for card in worker.gpus]
-        self._host_width = min(20, max((cell_len(w.host) for w in workers), default=0))
+        self._host_width = min(20, max((cell_len(worker.host) for worker in workers), default=0))
         longest = max((cell_len(name) for name in {model_name(card) for card in cards}), default=0)
         self._model_width = min(16, longest) if width >= 70 else 0
         self._memory_width = 8 if any((card.total_gb or 0) >= 99.5 for card in cards) else 6
@@ -116,12 +129,11 @@ class FullView:
         palette = self._formatter.palette
         is_hot = (card.temperature_c or 0) >= _HOT_C
         heat = reading_text(card.temperature_c, "°!" if is_hot else "°")
+        recent: Line = []
+        if self._spark_width:
+            recent = sparkline(card.recent_utilization, self._spark_width, palette)
         return [
-            *(
-                sparkline(card.recent_utilization, self._spark_width, palette)
-                if self._spark_width
-                else ()
-            ),
+            *recent,
             Segment(f"{reading_text(card.utilization, '%'):>5}", palette.text),
             Segment(f"{heat:>4}", palette.bad if is_hot else palette.muted),
             Segment(f"{reading_text(card.power_w, 'W'):>5}", palette.muted),
@@ -138,14 +150,16 @@ def _indices(worker: Worker) -> list[int | None]:
 
 
 class CompactView:
-    """Draws a tile for each host, in as many columns as it takes to show them all."""
+    """Draws a tile for each host, in as many columns as are needed to show every host."""
 
     def __init__(
         self, workers: Sequence[Worker], formatter: WorkerFormatter, width: int, height: int
     ) -> None:
         self._formatter = formatter
-        cards = max(1, min(_MAX_CARDS_SIZED_FOR, max((len(w.gpus) for w in workers), default=0)))
-        self._name_width = min(16, max((cell_len(w.host) for w in workers), default=0))
+        cards = max(
+            1, min(_MAX_CARDS_SIZED_FOR, max((len(worker.gpus) for worker in workers), default=0))
+        )
+        self._name_width = min(16, max((cell_len(worker.host) for worker in workers), default=0))
         fixed = self._name_width + 3 + _NOTE_WIDTH
         max_columns = max(1, (width + _TILE_GAP) // (fixed + 2 * cards + _TILE_GAP))
         columns = max(1, min(max_columns, ceil(len(workers) / max(1, height))))
@@ -159,7 +173,9 @@ class CompactView:
         ]
 
     def line(self, row: int, cursor: HostOrCard | None) -> Line:
-        tiles = (fit_line(self._tile(w, cursor), self._tile_width) for w in self._hosts[row])
+        tiles = (
+            fit_line(self._tile(worker, cursor), self._tile_width) for worker in self._hosts[row]
+        )
         return join_parts(tiles, Segment(" " * _TILE_GAP))
 
     def target_at(self, row: int, x: int) -> HostOrCard:
@@ -195,10 +211,9 @@ class CompactView:
         palette = self._formatter.palette
         free = sum(card.availability == "free" for card in worker.gpus)
         count = [Segment(f"{free} free", palette.good if free else palette.muted)]
-        return [
-            count + ([Segment(" !", palette.warn)] if worker.warnings else []),
-            *self._formatter.load(worker),
-        ]
+        if worker.warnings:
+            count.append(Segment(" !", palette.warn))
+        return [count, *self._formatter.load(worker)]
 
     def _card(self, card: Gpu, worker: Worker) -> Line:
         palette = self._formatter.palette
@@ -246,7 +261,7 @@ class WorkerFormatter:
     palette: Palette
 
     def host_status(self, worker: Worker) -> Line:
-        """Say that a host is draining, stale or offline; nothing if it is well."""
+        """Say that a host is draining, stale or offline; nothing for a healthy host."""
         state = host_style(worker)
         word = state.word
         if worker.state != "online" and worker.last_heartbeat:
@@ -255,22 +270,27 @@ class WorkerFormatter:
         return [Segment(word, state.style(self.palette))] if word else []
 
     def host_notes(self, worker: Worker) -> list[Line]:
+        """Return a host's warnings, after the reason for its drain."""
         reason = [worker.drain_reason] if worker.draining and worker.drain_reason else []
         return [
             [Segment(one_line(text), self.palette.warn)] for text in [*reason, *worker.warnings]
         ]
 
     def load(self, worker: Worker) -> list[Line]:
+        """Return a host's CPU and RAM figures, or a Slurm partition's number of jobs."""
         palette = self.palette
         if worker.kind == "slurm":
             return [[Segment(f"Slurm, {plural(worker.running, 'job')}", palette.muted)]]
         cpus = f"{worker.cpus - worker.idle_cpus:g}/{worker.cpus:g}"
         ram = f"{reading_text(worker.ram_used_gb, '')}/{format_size(round(worker.ram_gb))}"
         figures = {"CPU ": f"{cpus} {reading_text(worker.cpu_percent, '%')}", "RAM ": ram}
-        return [[Segment(k, palette.muted), Segment(v, palette.text)] for k, v in figures.items()]
+        return [
+            [Segment(label, palette.muted), Segment(figure, palette.text)]
+            for label, figure in figures.items()
+        ]
 
     def card_flag(self, card: Gpu) -> Line:
-        """Say that a card is lost, idle or drained; nothing if it is well."""
+        """Say that a card is lost, idle or drained; nothing for a healthy card."""
         if card.lost:
             return [Segment(f"✗ lost: {one_line(card.lost)}", self.palette.bad)]
         if card.idle_s is not None:
@@ -279,11 +299,14 @@ class WorkerFormatter:
 
     def card_users(self, card: Gpu, room: int) -> Line:
         """List the jobs and outside processes on a card, in as much detail as fits."""
-        is_explained = card.whole or card.job_ids
+        # A small process is worth naming only if nothing else explains why the card is not free.
+        is_explained = card.availability == "free" or card.job_ids
         outsiders = [
-            o for o in card.outsiders if (o.vram_gb or 1) >= _NEGLIGIBLE_GB or not is_explained
+            outsider
+            for outsider in card.outsiders
+            if (outsider.vram_gb or 1) >= _NEGLIGIBLE_GB or not is_explained
         ]
-        for detail in (2, 1, 0):
+        for detail in reversed(_Detail):
             parts = [self.card_flag(card), self._jobs(card.job_ids, detail)]
             parts += [self._outsider(process, detail) for process in outsiders]
             parts.append(self._availability(card))
@@ -300,20 +323,21 @@ class WorkerFormatter:
             return [Segment(availability_text(card), self.palette.warn)]
         return []
 
-    def _jobs(self, ids: list[int], detail: int) -> Line:
-        rows = [row for id in ids if (row := self.feed.jobs.get(id))]
+    def _jobs(self, ids: list[int], detail: _Detail) -> Line:
+        if not ids:
+            return []
+        rows = [self.feed.jobs[job_id] for job_id in ids if job_id in self.feed.jobs]
         owners = ",".join(dict.fromkeys(row.owner for row in rows))
-        what = ",".join(map(str, ids)) if len(ids) < 3 or detail == 2 else f"{len(ids)} jobs"
-        if len(rows) == 1 and detail:
-            what += f" {rows[0].label if detail == 2 else rows[0].label.split(' ')[0]}"
-        return (
-            [Segment(owners, self.palette.text), Segment(f" {what}", self.palette.muted)]
-            if ids
-            else []
-        )
+        lists_ids = len(ids) < 3 or detail is _Detail.FULL
+        text = ",".join(map(str, ids)) if lists_ids else f"{len(ids)} jobs"
+        if len(rows) == 1 and detail is _Detail.FULL:
+            text += f" {rows[0].label}"
+        elif len(rows) == 1 and detail is _Detail.SHORT:
+            text += f" {rows[0].label.split(' ')[0]}"
+        return [Segment(owners, self.palette.text), Segment(f" {text}", self.palette.muted)]
 
-    def _outsider(self, process: Outsider, detail: int) -> Line:
+    def _outsider(self, process: Outsider, detail: _Detail) -> Line:
         name = one_line(process.name or f"pid {process.pid}")
-        what = ("", f" {name}", f" {name}, outside")[detail]
-        who = Segment(f"▪ {one_line(process.user or 'unknown')}", self.palette.other)
-        return [who, Segment(what, self.palette.muted)]
+        texts = {_Detail.LEAST: "", _Detail.SHORT: f" {name}", _Detail.FULL: f" {name}, outside"}
+        user = Segment(f"▪ {one_line(process.user or 'unknown')}", self.palette.other)
+        return [user, Segment(texts[detail], self.palette.muted)]

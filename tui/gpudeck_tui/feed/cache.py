@@ -26,7 +26,7 @@ HISTORY_KEPT = 20_000
 
 
 class CachedRow(msgspec.Struct, frozen=True, gc=False):
-    """One job, in the compact form that lets the cockpit hold 100,000 of them.
+    """One job, in a form so compact that the cockpit can hold 100,000 jobs.
 
     The garbage collector does not track rows. Their text is safe to draw, and their times are
     seconds on the broker's clock.
@@ -63,6 +63,7 @@ class CachedRow(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, job: JobRow | Job) -> Self:
+        """Make a row from a job of the stream, or from a full one."""
         return cls(
             id=job.id,
             state=job.state,
@@ -150,7 +151,7 @@ class FeedChange:
 
 
 class ClusterCache:
-    """The broker's state as the cockpit last heard it.
+    """The jobs, arrays and workers of the broker, as of its last update.
 
     The cache holds every live job, the latest that ended, and those paged in from the history. The
     last two kinds are each bounded, and the oldest are dropped first.
@@ -268,9 +269,8 @@ class ClusterCache:
             return
         array = self.arrays.get(row.array_id)
         if not array:
-            array = self.arrays[row.array_id] = ArraySummary(
-                row.array_id, row, row.name, row.command
-            )
+            array = ArraySummary(row.array_id, row, row.name, row.command)
+            self.arrays[array.id] = array
         array.members += step
         if queued:
             array.queued += step

@@ -43,6 +43,7 @@ class HistoryPager:
         self.has_more = bool(scope.states)
 
     async def load(self) -> None:
+        """Load the next page."""
         scope = self._scope
         page = await self._feed.client.jobs(
             states=scope.states,
@@ -77,6 +78,7 @@ class EndedTotals:
             self._due.set()
 
     async def run(self) -> None:
+        """Recount after each snapshot and at intervals, until cancelled."""
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), _RECOUNT_S)
@@ -126,10 +128,11 @@ class EtaPoller:
         status = self._answer.arrays.get(array_id)
         return self.moment(status.eta_finish_p50_s) if status else None
 
-    def drains_at(self) -> float | None:
+    def queue_empty_at(self) -> float | None:
         return self.moment(self._answer.drains_in_s)
 
     async def run(self) -> None:
+        """Poll at intervals, and sooner when new rows come into view, until cancelled."""
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), _POLL_INTERVAL_S)

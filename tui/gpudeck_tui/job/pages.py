@@ -7,14 +7,14 @@ from typing import Any
 from rich.segment import Segment
 
 from gpudeck.ansi import one_line
-from gpudeck.display import checkpoint_facts, commit_fact
+from gpudeck.display import Fact, checkpoint_facts, commit_fact
 from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
 from gpudeck.models.state import State
 from gpudeck.refs import JobRef
 from gpudeck.submitting.options import described
 from gpudeck.submitting.shell import typed_command
 from gpudeck.units import GIB, format_duration, format_size
-from gpudeck_tui.job.screen import JobDetails
+from gpudeck_tui.job.details import JobDetails
 from gpudeck_tui.text import (
     Line,
     clip,
@@ -44,16 +44,18 @@ def headline(job: Job, now: float, palette: Palette) -> Line:
     parts = [[Segment(str(state), state.style(palette))]]
     if job.worker:
         parts.append([Segment(place_text(job.worker, job.gpu_indices), palette.text)])
-        parts[-1] += [Segment(" simulated", palette.muted)] if job.simulated else []
+        if job.simulated:
+            parts[-1].append(Segment(" simulated", palette.muted))
     if job.started_at:
         ran = (job.finished_at.timestamp() if job.finished_at else now) - job.started_at.timestamp()
         parts.append([Segment(format_duration(ran), palette.text)])
     if job.state is State.RUNNING and job.progress is not None:
         bar = progress_bar(job.progress, _PROGRESS_BAR_WIDTH, palette.accent, palette)
         parts.append([*bar, Segment(f" {int(job.progress * 100)}%", palette.text)])
+    end = time_ahead_text(job.eta_finish_p50_s, now)
     if job.state.is_final and job.exit_code is not None:
         parts.append([Segment(f"exit code {job.exit_code}", palette.text)])
-    elif job.state is State.RUNNING and (end := time_ahead_text(job.eta_finish_p50_s, now)):
+    elif job.state is State.RUNNING and end:
         parts.append([Segment(f"ends {end}", palette.muted)])
     elif not job.state.is_final and job.wait_reason:
         parts.append([Segment(one_line(job.wait_reason), palette.muted)])
@@ -87,15 +89,11 @@ def why_lines(details: JobDetails, now: float, width: int, palette: Palette) -> 
     state = _job_style(details.job)
     if not why:
         return []
-    head = wrap_hanging(
-        [Segment(f"{state.glyph} ", state.style(palette))], why.summary, palette.strong, width
-    )
-    outlook = (
-        []
-        if why.state.is_final
-        else fact_lines(forecast_facts(why, now), width - 2, palette, min_label_width=0)
-    )
-    head += [[Segment("  "), *line] for line in outlook]
+    glyph = Segment(f"{state.glyph} ", state.style(palette))
+    head = wrap_hanging([glyph], why.summary, palette.strong, width)
+    if not why.state.is_final:
+        forecast = fact_lines(forecast_facts(why, now), width - 2, palette, min_label_width=0)
+        head += [[Segment("  "), *line] for line in forecast]
     return stack_blocks(
         [
             head,
@@ -133,16 +131,16 @@ def _last_lines(output: Output | None, width: int, palette: Palette) -> list[Lin
     return lines + wrap_hanging([], clip(last, 4 * width), palette.text, width)
 
 
-def _request_facts(job: Job) -> list[tuple[str, str | None]]:
+def _request_facts(job: Job) -> list[Fact]:
     member = f"A{job.array_id}, index {job.array_index} of {job.array_size}"
     skipped = ("Name", "Depends on", "Priority", "Count", "Hold")
+    files = _first_names(list(job.files))
+    if not files and job.snapshot:
+        files = f"snapshot {job.snapshot[:12]}"
     return [
         ("Command", typed_command(job.cmd)),
         ("Folder", job.cwd or "a private one on the worker"),
-        (
-            "Files",
-            _first_names(list(job.files)) or (job.snapshot and f"snapshot {job.snapshot[:12]}"),
-        ),
+        ("Files", files),
         commit_fact(job),
         *checkpoint_facts(job),
         ("Variables", _first_names(list(job.env))),
@@ -159,7 +157,7 @@ def _first_names(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _time_facts(job: Job, now: float) -> list[tuple[str, str | None]]:
+def _time_facts(job: Job, now: float) -> list[Fact]:
     def past(moment: datetime | None) -> str | None:
         if not moment:
             return None
@@ -186,7 +184,9 @@ def _dependant_lines(page: JobPage, width: int, palette: Palette) -> list[Line]:
 def _with_remainder(lines: list[Line], total: int, palette: Palette) -> list[Line]:
     """Add a line that counts those of `total` that `lines` leaves out."""
     more = total - len(lines)
-    return lines + ([[Segment(f"and {more:,} more", palette.muted)]] if more > 0 else [])
+    if more <= 0:
+        return lines
+    return [*lines, [Segment(f"and {more:,} more", palette.muted)]]
 
 
 def _related_job_line(job: Job, width: int, palette: Palette) -> Line:
@@ -196,13 +196,12 @@ def _related_job_line(job: Job, width: int, palette: Palette) -> Line:
 def _parent_line(
     ref: JobRef, found: Job | ArrayStatus | None, width: int, palette: Palette
 ) -> Line:
+    """Describe a dependency: a job on its own line, and an array by its members' states."""
     if isinstance(found, Job):
         return _related_job_line(found, width, palette)
     counts = found.states.items() if found else ()
-    state_counts = ", ".join(
-        f"{count:,} {state_style(state).word}" for state, count in counts if count
-    )
-    return [Segment(f"{ref} ", palette.strong), Segment(state_counts, palette.muted)]
+    text = ", ".join(f"{count:,} {state_style(state).word}" for state, count in counts if count)
+    return [Segment(f"{ref} ", palette.strong), Segment(text, palette.muted)]
 
 
 def history_lines(details: JobDetails, now: float, width: int, palette: Palette) -> list[Line]:
@@ -296,7 +295,7 @@ def _event_lines(event: Event, now: float, width: int, palette: Palette) -> list
 
 
 def _payload_text(payload: dict[str, Any]) -> str:
-    """Word an event's payload: its own sentence if it has one, or else its fields."""
+    """Word an event's payload: the sentence in the payload if there is one, or else the fields."""
     rest = {key: value for key, value in payload.items() if value not in (None, "", [])}
     detail = rest.get("detail") or rest.get("warning")
     if detail:

@@ -1,37 +1,26 @@
-"""The job screen, and loading the details that it shows."""
-
-from __future__ import annotations
+"""The job screen: its pages, its keys, and reloading what they show."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 
-from gpudeck.client.asynchronous import AsyncClient
-from gpudeck.errors import GpudeckError, Refused
-from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
-from gpudeck.models.preflight import Why
-from gpudeck.models.state import State
-from gpudeck.refs import JobRef, parse_ref
+from gpudeck.errors import GpudeckError
+from gpudeck.models.job import Attempt, Job
 from gpudeck.units import format_size
 from gpudeck_tui.actions import ActionSender, JobActionScreen
 from gpudeck_tui.feed import CachedRow, Feed, FeedChange
+from gpudeck_tui.job.details import JobDetails, load_details
 from gpudeck_tui.job.pages import headline, history_lines, overview_lines, timing_lines, why_lines
 from gpudeck_tui.widgets.charts import Chart, ChartPage, PlotSeries, percent
 from gpudeck_tui.widgets.keys import KeyBar
 from gpudeck_tui.widgets.pages import Banner, Page, PageGroup
 
-T = TypeVar("T")
 _RELOAD_LIVE_S = 2.0
 _RELOAD_ENDED_S = 15.0
-_RELATIVES_SHOWN = 12
-_EVENTS_SHOWN = 200
 
 
 class JobScreen(JobActionScreen):
@@ -61,10 +50,9 @@ class JobScreen(JobActionScreen):
         self._history = Page(4, "History", id="history")
         self._timings = Page(5, "Timings", id="timings")
         self._plots = ChartPage(3)
-        self._pages = PageGroup(
-            ([[self._overview], [self._history]], [[self._why, self._plots], [self._timings]]),
-            tab,
-        )
+        left = [[self._overview], [self._history]]
+        right = [[self._why, self._plots], [self._timings]]
+        self._pages = PageGroup([left, right], tab)
 
     def compose(self) -> ComposeResult:
         yield self._banner
@@ -72,8 +60,8 @@ class JobScreen(JobActionScreen):
         yield KeyBar()
 
     def on_mount(self) -> None:
-        self._unsubscribe = self._feed.subscribe(self._on_feed_change)
-        self.set_interval(1, self._show)
+        self._unsubscribe = self._feed.subscribe(self._note_change)
+        self.set_interval(1, self._update_pages)
         self._keep_loading()
 
     def on_unmount(self) -> None:
@@ -85,9 +73,8 @@ class JobScreen(JobActionScreen):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "attempt":
-            return (
-                self._plots.has_focus and len(self._details.attempts if self._details else ()) > 1
-            )
+            has_several = self._details is not None and len(self._details.attempts) > 1
+            return self._plots.has_focus and has_several
         return super().check_action(action, parameters)
 
     def targets(self) -> list[CachedRow]:
@@ -104,11 +91,11 @@ class JobScreen(JobActionScreen):
 
     def action_attempt(self, step: int) -> None:
         """Plot an earlier or a later attempt."""
-        most = len(self._details.attempts) - 1 if self._details else 0
-        self._attempts_back = max(0, min(most, self._attempts_back - step))
+        oldest = len(self._details.attempts) - 1 if self._details else 0
+        self._attempts_back = max(0, min(oldest, self._attempts_back - step))
         self._stale.set()
 
-    def _on_feed_change(self, change: FeedChange) -> None:
+    def _note_change(self, change: FeedChange) -> None:
         if self._job_id in change.jobs or (self._banner.problem and self._feed.connected):
             self._stale.set()
 
@@ -129,15 +116,16 @@ class JobScreen(JobActionScreen):
         return _RELOAD_LIVE_S
 
     async def _load(self) -> None:
+        """Load and show the details, and the readings too if their page is in sight."""
         try:
-            before = self._details
+            previous = self._details
             lines = self.app.size.height // 3
             self._details = await load_details(self._feed.client, self._job_id, lines)
             job = self._details.job
-            if not before or before.job.state is not job.state:
+            if not previous or previous.job.state is not job.state:
                 self._pages.prefer(self._plots if job.started_at else self._why)
             self._banner.show_problem(None)
-            self._show()
+            self._update_pages()
             self.refresh_bindings()
             if self._plots.display:
                 await self._load_plots(self._details)
@@ -151,12 +139,10 @@ class JobScreen(JobActionScreen):
         attempt = details.attempts[-1 - self._attempts_back]
         samples = await self._feed.client.job_samples(self._job_id, attempt=attempt.number)
         self._plots.set_status(f"attempt {attempt.number}" if len(details.attempts) > 1 else "")
-        if_empty = (
-            "No readings yet." if not details.job.state.is_final else "No readings were kept."
-        )
+        if_empty = "No readings were kept." if details.job.state.is_final else "No readings yet."
         self._plots.plot(Chart(_job_series(details.job, attempt), samples, if_empty=if_empty))
 
-    def _show(self) -> None:
+    def _update_pages(self) -> None:
         if not (self._details and self.is_current):
             return
         details = self._details
@@ -179,52 +165,3 @@ def _job_series(job: Job, attempt: Attempt) -> list[PlotSeries]:
         PlotSeries("CPU", "cpu_percent", percent, 100 * job.cpus, "reserved"),
         PlotSeries("RAM", "ram_gb", format_size, job.ram_gb, "reserved", attempt.peak_ram_gb),
     ]
-
-
-@dataclass(frozen=True)
-class JobDetails:
-    """Everything that the job screen shows about one job, as the broker last told it."""
-
-    job: Job
-    attempts: Sequence[Attempt]
-    events: Sequence[Event]
-    timings: Sequence[Timing]
-    why: Why | None
-    output: Output | None
-    parents: dict[JobRef, Job | ArrayStatus | None]
-    """The first few dependencies. None stands for a range, or a job that the broker forgot."""
-    dependants: JobPage
-
-
-async def load_details(client: AsyncClient, job_id: int, last_lines: int) -> JobDetails:
-    """Ask the broker for a job's details, with the last `last_lines` lines of its output."""
-    job = await client.job(job_id)
-    attempts, events, timings, why, dependants = await asyncio.gather(
-        client.attempts(job_id),
-        client.events(job_id=job_id, limit=_EVENTS_SHOWN),
-        client.timings(job_id),
-        _unless_refused(client.why(job_id)),
-        client.dependants(job_id, limit=_RELATIVES_SHOWN),
-    )
-    output = None
-    if attempts and job.state is not State.ASSIGNED:
-        latest = attempts[-1].number
-        output = await _unless_refused(client.output(job_id, lines=last_lines, attempt=latest))
-    refs = [parse_ref(parent) for parent in job.depends_on[:_RELATIVES_SHOWN]]
-    found = await asyncio.gather(*(_load_parent(client, ref) for ref in refs))
-    parents = dict(zip(refs, found, strict=True))
-    return JobDetails(job, attempts, events, timings, why, output, parents, dependants)
-
-
-async def _load_parent(client: AsyncClient, ref: JobRef) -> Job | ArrayStatus | None:
-    if ref.is_array:
-        return await _unless_refused(client.array(ref.first))
-    return await _unless_refused(client.job(ref.first)) if ref.first == ref.last else None
-
-
-async def _unless_refused(answer: Awaitable[T]) -> T | None:
-    """Return the broker's answer, or None if it refuses, as it does for what it has forgotten."""
-    try:
-        return await answer
-    except Refused:
-        return None

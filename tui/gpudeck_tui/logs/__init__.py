@@ -1,1 +1,1 @@
-"""A job's log, of any size, as a terminal would have drawn it."""
+"""The log pane and the log screen, which show a log of any size as a terminal would draw it."""

@@ -11,14 +11,16 @@ from gpudeck.ansi import LINE_BYTES, strip_controls
 
 MAX_ROWS = 6000
 MAX_BYTES = 4 * 2**20
-_MOVE = re.compile(rb"(\r|\n|\x1b\[\d{0,4}A)")
-_BREAK = re.compile(rb"[\r\n]")
-_COLOUR = re.compile(rb"\x1b\[[0-9;:]{0,64}m")
+_CURSOR_MOVE = re.compile(rb"(\r|\n|\x1b\[\d{0,4}A)")
+_LINE_BREAK = re.compile(rb"[\r\n]")
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;:]{0,64}m")
 _RESETS = (b"\x1b[m", b"\x1b[0m", b"\x1b[00m", b"\x1b[0;")
+# An escape code or a UTF-8 character that the end of the data cuts short.
 _UNFINISHED = re.compile(
     rb"(?:\x1b(?:\[[0-?]*)?|[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z"
 )
 _COLOURS_CARRIED = 4
+_MAX_ROWS_ABOVE = 100
 _ELLIPSIS = "…".encode()
 
 
@@ -40,7 +42,7 @@ class LogBuffer:
 
     def __init__(self, offset: int = 0, data: bytes = b"") -> None:
         # A stretch from the middle of a log begins at its first line break.
-        first_break = _BREAK.search(data) if offset else None
+        first_break = _LINE_BREAK.search(data) if offset else None
         skip = first_break.start() if first_break else 0
         self.start = offset + skip
         self.end = self.start
@@ -55,8 +57,9 @@ class LogBuffer:
         self.append(data[skip:])
 
     def __len__(self) -> int:
-        is_open = not (self._rows[-1].raw or self.raw(self.first + len(self._rows) - 1))
-        return len(self._rows) - is_open
+        """Count the rows, without an empty last one, where the cursor waits after a newline."""
+        has_last = self._rows[-1].raw or self.raw(self.first + len(self._rows) - 1)
+        return len(self._rows) if has_last else len(self._rows) - 1
 
     @property
     def stop(self) -> int:
@@ -78,7 +81,7 @@ class LogBuffer:
 
     def append(self, data: bytes) -> None:
         """Add the bytes that follow `end`."""
-        *parts, pending = _MOVE.split(self._pending + data)
+        *parts, pending = _CURSOR_MOVE.split(self._pending + data)
         offset = self.end - len(self._pending)
         for piece, move in zip(parts[::2], parts[1::2], strict=True):
             self._write(piece)
@@ -117,8 +120,8 @@ class LogBuffer:
         if count > self._origin:
             self.start = self._rows[count + 1].offset if count + 1 < len(self._rows) else self.end
             self._rows[: count + 1] = [LogRow(self.start, b"")]
-            self.first = self.first + count
-            self._cursor = self._cursor - count
+            self.first += count
+            self._cursor -= count
             self._origin = 0
 
     def forget_below(self, number: int) -> None:
@@ -148,7 +151,7 @@ class LogBuffer:
                 self._rows[self._cursor].offset, self._with_colours(piece)
             )
         if b"\x1b" in piece:
-            for code in _COLOUR.findall(piece[-LINE_BYTES:]):
+            for code in _COLOUR_CODE.findall(piece[-LINE_BYTES:]):
                 kept = [] if code.startswith(_RESETS) else self._colours
                 self._colours = [*kept, code][-_COLOURS_CARRIED:] if code not in _RESETS else []
 
@@ -164,18 +167,29 @@ class LogBuffer:
             self._rows.append(LogRow(offset, b""))
 
     def _move_up(self, rows: int) -> None:
-        while self.start and self._cursor < min(rows, 100) and self._origin < 100:
+        """Move the cursor up. In the middle of a log, that may reach rows not read so far."""
+        while (
+            self.start
+            and self._cursor < min(rows, _MAX_ROWS_ABOVE)
+            and self._origin < _MAX_ROWS_ABOVE
+        ):
             self._add_row_above()
         self._cursor = max(0, self._cursor - rows)
 
     def _add_row_above(self) -> None:
         self._rows.insert(0, LogRow(self.start, b""))
-        self.first = self.first - 1
-        self._cursor = self._cursor + 1
-        self._origin = self._origin + 1
+        self.first -= 1
+        self._cursor += 1
+        self._origin += 1
+
+
+def plain_row(raw: bytes) -> str:
+    """Return a row as plain text."""
+    return strip_controls(raw.decode(errors="replace"))
 
 
 def _is_visible(piece: bytes) -> bool:
+    """Say whether a piece of a row has anything to show besides control codes."""
     if not piece or 0x20 <= piece[0] < 0x7F:
         return bool(piece)
     return bool(strip_controls(piece[-2 * LINE_BYTES :].decode(errors="replace")))

@@ -12,8 +12,9 @@ from gpudeck.errors import GpudeckError
 from gpudeck.models.state import State
 from gpudeck.units import GIB, format_size, plural
 from gpudeck_tui.feed import CachedRow, Feed
+from gpudeck_tui.logs.buffer import plain_row
 from gpudeck_tui.logs.reader import LogReader, find_row
-from gpudeck_tui.logs.view import LogView, plain_row
+from gpudeck_tui.logs.view import LogView
 from gpudeck_tui.preferences import Preferences
 from gpudeck_tui.text import Line, clip, fit_line, join_parts
 from gpudeck_tui.theme import Palette, state_style
@@ -68,6 +69,7 @@ tmux needs `set -g set-clipboard on`."""
         self._match: int | None = None
         self._search_progress: float | None = None
         self._dragged: tuple[int, int] | None = None
+        """The row where a drag began, and the row that the mouse is on now."""
         self._pressed_at = Offset()
         self._rows: list[int] = []
         """The row that each line on screen belongs to."""
@@ -113,8 +115,8 @@ tmux needs `set -g set-clipboard on`."""
         return PaneContent(
             body or centred(_empty_message(reader, row, width, palette), width, height),
             title=_title(reader.job_id, row, palette),
-            corner=_corner(reader, row, palette),
-            foot=self._foot(),
+            top_right=_top_right(reader, row, palette),
+            bottom_left=self._bottom_left(),
             position=_position(reader, shown[1], palette),
             shown=shown,
         )
@@ -136,12 +138,14 @@ tmux needs `set -g set-clipboard on`."""
         self.redraw()
 
     def action_first(self) -> None:
+        """Go to the start of the log, reading it if the buffer begins later."""
         self._view.show_start()
         self._reader.jump_to = 0 if self._reader.buffer.start else None
         self._match = None
         self._read()
 
     def action_last(self) -> None:
+        """Go to the end of the log, and follow new output."""
         self._reader.top = None
         self._reader.jump_to = None
         self._match = None
@@ -152,6 +156,7 @@ tmux needs `set -g set-clipboard on`."""
         self.redraw()
 
     def action_attempt(self, step: int) -> None:
+        """Show an earlier or a later attempt's log."""
         latest = self._reader.latest
         if not latest:
             return
@@ -162,6 +167,8 @@ tmux needs `set -g set-clipboard on`."""
             self._read()
 
     def action_search(self) -> None:
+        """Open the prompt. The search goes backwards while following the end, else forwards."""
+
         def accepted() -> None:
             self.action_find(-1 if self._reader.top is None else 1)
 
@@ -195,6 +202,7 @@ tmux needs `set -g set-clipboard on`."""
             self.redraw()
 
     def on_mouse_up(self, event: events.MouseUp) -> None:
+        """Copy the rows that were dragged over. A plain click copies nothing."""
         dragged = self._dragged
         self._dragged = None
         self.release_mouse()
@@ -229,6 +237,7 @@ tmux needs `set -g set-clipboard on`."""
 
     @work(exclusive=True)
     async def _read(self, pause_s: float = 0) -> None:
+        """Start reading afresh, which cancels the reading or search that was going on."""
         await asyncio.sleep(pause_s)
         # The last job's log stays until the next has come, so that the pane does not flash.
         if self._reader.latest or self.job_id is None:
@@ -260,7 +269,7 @@ tmux needs `set -g set-clipboard on`."""
         self.redraw()
 
     def _highlight(self, row: int, line: Line, width: int) -> Line:
-        """Highlight a line if it is the current match or is being dragged over."""
+        """Highlight the line of the current match, and the lines being dragged over."""
         is_dragged = self._dragged and min(self._dragged) <= row <= max(self._dragged)
         if is_dragged or row == self._match:
             return list(Segment.apply_style(fit_line(line, width), self.cursor_style))
@@ -277,17 +286,15 @@ tmux needs `set -g set-clipboard on`."""
         end = 1 if self._reader.top is None else buffer.offset_of(last + 1) / size
         return buffer.offset_of(first) / size, end
 
-    def _foot(self) -> Line:
+    def _bottom_left(self) -> Line:
         palette = self.palette
         needle = self._view.needle
         if self._reader.problem and self._rows:
             return [Segment(one_line(self._reader.problem), palette.bad)]
         scan = "" if self._search_progress is None else f"  searching, {self._search_progress:.0%}"
-        return (
-            [Segment(f"/{one_line(needle)}", palette.warn), Segment(scan, palette.muted)]
-            if needle
-            else []
-        )
+        if not needle:
+            return []
+        return [Segment(f"/{one_line(needle)}", palette.warn), Segment(scan, palette.muted)]
 
 
 def _title(job_id: int, row: CachedRow | None, palette: Palette) -> Line:
@@ -295,7 +302,7 @@ def _title(job_id: int, row: CachedRow | None, palette: Palette) -> Line:
     return [Segment(f"job {job_id}", palette.muted), *label]
 
 
-def _corner(reader: LogReader, row: CachedRow | None, palette: Palette) -> Line:
+def _top_right(reader: LogReader, row: CachedRow | None, palette: Palette) -> Line:
     """Say which attempt is shown, and the job's state."""
     parts = []
     latest = reader.latest
@@ -315,10 +322,8 @@ def _position(reader: LogReader, fraction: float, palette: Palette) -> Line:
     size = Segment(format_size(reader.size / GIB), palette.muted)
     if reader.top is None:
         return [size] if reader.latest.complete else [Segment("following  ", palette.muted), size]
-    word, fraction = (
-        ("", fraction) if reader.latest.complete else ("paused at ", min(fraction, 0.99))
-    )
-    return [Segment(f"{word}{fraction:.0%}", palette.warn), Segment(" of ", palette.muted), size]
+    text = f"{fraction:.0%}" if reader.latest.complete else f"paused at {min(fraction, 0.99):.0%}"
+    return [Segment(text, palette.warn), Segment(" of ", palette.muted), size]
 
 
 def _empty_message(

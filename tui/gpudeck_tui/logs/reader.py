@@ -10,8 +10,7 @@ from gpudeck.client.calls import POLL_S
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import LogChunk
 from gpudeck.models.state import State
-from gpudeck_tui.logs.buffer import LogBuffer
-from gpudeck_tui.logs.view import plain_row
+from gpudeck_tui.logs.buffer import LogBuffer, plain_row
 
 BLOCK_BYTES = 32 * 1024
 _MAX_BLOCK_BYTES = 256 * 1024
@@ -41,6 +40,7 @@ class LogReader:
         """The first row on screen; None follows the end."""
         self.height = 1
         self.jump_to: int | None = None
+        """A byte offset at which to start a new buffer."""
         self.is_catching_up = False
         """Bytes that the view lacks are on their way, and starting again would only delay them."""
         self._client = client
@@ -53,15 +53,16 @@ class LogReader:
     @property
     def shown_top(self) -> int:
         """The first row on screen, also while following the end."""
-        return (
-            max(self.buffer.first, self.buffer.stop - self.height) if self.top is None else self.top
-        )
+        if self.top is not None:
+            return self.top
+        return max(self.buffer.first, self.buffer.stop - self.height)
 
     def lacks_rows(self) -> bool:
         """Say whether the view is near an end of the buffer, and the log goes on there."""
         return self._lacks_earlier() or self._lacks_later()
 
     def choose_attempt(self, attempt: int | None) -> None:
+        """Start over on another attempt; None means the latest."""
         self.chosen_attempt = attempt
         self.latest = None
         self.buffer = LogBuffer()
@@ -92,7 +93,7 @@ class LogReader:
                 await asyncio.sleep(_RETRY_S)
 
     async def read(self, offset: int, limit: int, wait_s: float = 0) -> LogChunk:
-        """Read a chunk of the attempt that is shown, and note what it says of the log."""
+        """Read a chunk of the attempt that is shown, and note the log's size and state."""
         attempt = self.latest.attempt if self.latest else self.chosen_attempt
         self.is_catching_up = not wait_s
         try:
@@ -129,12 +130,11 @@ class LogReader:
         if chunk.offset != self.buffer.end or (not chunk.data and chunk.size > chunk.offset):
             raise GpudeckError("The rest of this log is gone from the broker.")
         # Of a flood only the end will be seen, and `_open` goes straight there.
-        if not (self.top is None and len(chunk.data) > 2 * BLOCK_BYTES):
-            self.buffer.append(chunk.data)
+        if self.top is None and len(chunk.data) > 2 * BLOCK_BYTES:
+            tail = chunk.data[-BLOCK_BYTES:]
+            self.buffer = LogBuffer(chunk.offset + len(chunk.data) - len(tail), tail)
         else:
-            self.buffer = LogBuffer(
-                chunk.offset + len(chunk.data) - BLOCK_BYTES, chunk.data[-BLOCK_BYTES:]
-            )
+            self.buffer.append(chunk.data)
         self.buffer.forget_above(self.shown_top - _MARGIN_ROWS)
 
     async def _read_earlier(self, so_far: int) -> int:
@@ -155,7 +155,11 @@ class LogReader:
         latest = self.latest
         if not latest or self.chosen_attempt is not None or self.top is not None:
             return False
-        return latest.attempt < latest.latest_attempt - (latest.state is State.QUEUED)
+        # A queued job's latest attempt has not begun.
+        last_begun = latest.latest_attempt
+        if latest.state is State.QUEUED:
+            last_begun -= 1
+        return latest.attempt < last_begun
 
     async def _wait(self) -> None:
         """Wait for new output; or, far from the end, only keep the log's size current."""
@@ -182,9 +186,10 @@ async def find_row(
     found = _first_match(buffer, rows_ahead, needle)
     if found is not None:
         return found
-    # The window may end in the middle of its last row.
-    is_cut = buffer.end < reader.size and buffer.first < buffer.stop - 1 != row
-    resume_at = buffer.offset_of(buffer.stop - 1) if is_cut else buffer.end
+    last_row = buffer.stop - 1
+    # The buffer may end in the middle of its last row.
+    is_cut = buffer.end < reader.size and buffer.first < last_row and row != last_row
+    resume_at = buffer.offset_of(last_row) if is_cut else buffer.end
     after = list(_split_range(resume_at, reader.size, _SEARCH_BLOCK_BYTES))
     before = list(_split_range(0, buffer.start, _SEARCH_BLOCK_BYTES))
     blocks = (after + before)[::step]

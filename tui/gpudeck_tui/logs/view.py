@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from functools import lru_cache
+from typing import NamedTuple
 
 from rich.ansi import AnsiDecoder
 from rich.cells import cell_len
@@ -20,11 +21,17 @@ _OVERLONG_CODE = re.compile(r"\x1b\[[0-9;:]{65,}m")
 _NO_BLINK_OR_CONCEAL = Style(blink=False, blink2=False, conceal=False)
 
 
+class ScrollPosition(NamedTuple):
+    """The top of the screen: a row of the log, and how many of its wrapped lines are above it."""
+
+    row: int
+    skip: int
+
+
 class LogView:
     """Picks the lines of a log that are on screen, and scrolls through them.
 
-    A row is one line of the log; when wrapped, it takes several lines of the screen. A scroll
-    position is therefore a row and a number of its lines to skip.
+    A row is one line of the log; when wrapped, a row takes several lines of the screen.
     """
 
     def __init__(self, reader: LogReader) -> None:
@@ -59,7 +66,7 @@ class LogView:
         while row < buffer.stop and skip >= self._height_of(row):
             skip -= self._height_of(row)
             row += 1
-        position = (row, max(0, skip))
+        position = ScrollPosition(row, max(0, skip))
         last = self._last_top()
         is_at_end = position >= last and buffer.end >= reader.size
         if is_at_end and (lines > 0 or not buffer.start):
@@ -84,12 +91,14 @@ class LogView:
             self._skip = max(0, column // self.width - self.reader.height // 2)
         self.left = max(0, column - self.width // 2) if is_beyond and not self.wrap else 0
 
-    def _top(self) -> tuple[int, int]:
+    def _top(self) -> ScrollPosition:
         top = self.reader.top
         last = self._last_top()
-        return last if top is None else min((max(top, self.reader.buffer.first), self._skip), last)
+        if top is None:
+            return last
+        return min(ScrollPosition(max(top, self.reader.buffer.first), self._skip), last)
 
-    def _last_top(self) -> tuple[int, int]:
+    def _last_top(self) -> ScrollPosition:
         """Return the scroll position at which the buffer's last line is at the bottom."""
         buffer = self.reader.buffer
         lines = 0
@@ -97,24 +106,19 @@ class LogView:
         while row > buffer.first and lines < self.reader.height:
             row -= 1
             lines += self._height_of(row)
-        return row, max(0, lines - self.reader.height)
+        return ScrollPosition(row, max(0, lines - self.reader.height))
 
     def _height_of(self, row: int) -> int:
         return len(self._lines_of(row)) if self.wrap else 1
 
     def _lines_of(self, row: int) -> list[Line]:
         line = self._decoded(row)
-        return (
-            wrap_line(line, self.width) if self.wrap else [crop_line(line, self.left, self.width)]
-        )
+        if self.wrap:
+            return wrap_line(line, self.width)
+        return [crop_line(line, self.left, self.width)]
 
     def _decoded(self, row: int) -> Line:
         return decode_row(self.reader.buffer.raw(row), self.needle, self.match_style)
-
-
-def plain_row(raw: bytes) -> str:
-    """Return a row as plain text."""
-    return strip_controls(raw.decode(errors="replace"))
 
 
 @lru_cache(maxsize=256)

@@ -35,10 +35,11 @@ FieldTexts = Mapping[str, str]
 """The text in each field, by the field's name. A switch holds "yes", "no" or nothing."""
 
 _TEXT = options.text("")
+_FILES_GROUP = "Files and environment"
+
 COMMAND = Option(
     "cmd", "", "Command", "As you would type it in a shell. ↑ recalls earlier ones.", _TEXT, ""
 )
-_FILES_GROUP = "Files and environment"
 FOLDER = Option(
     "cwd",
     "--cwd",
@@ -183,10 +184,10 @@ def texts_from_job(job: Job) -> dict[str, str]:
     return {field: printable(text) for field, text in texts.items()}
 
 
-def parse_form(texts: FieldTexts, before: FieldTexts) -> ParsedForm:
+def parse_form(texts: FieldTexts, initial_texts: FieldTexts) -> ParsedForm:
     """Parse the form's texts, and collect a problem for each field that cannot be read.
 
-    Only a field whose text differs from `before` is read, so that no value of an existing job is
+    Only a field whose text differs from `initial_texts` is read, so that no value of an existing job is
     rounded by being written as text and read back.
     """
     parsed = ParsedForm(
@@ -194,7 +195,7 @@ def parse_form(texts: FieldTexts, before: FieldTexts) -> ParsedForm:
     )
 
     def changed(option: Option) -> bool:
-        return texts.get(option.field, "").strip() != before.get(option.field, "").strip()
+        return texts.get(option.field, "").strip() != initial_texts.get(option.field, "").strip()
 
     _parse_options(parsed, texts, changed)
     if changed(COMMAND):

@@ -41,7 +41,7 @@ _NO_COMMAND = Problem(field="cmd", message="Type the command to run.")
 
 
 class SubmitForm:
-    """The submit form without its widgets: it keeps the draft, checks it and sends it."""
+    """Keeps, checks and sends the submit form's draft. The widgets are elsewhere."""
 
     def __init__(self, feed: Feed, home: Home, rerun: Job | None, edit: Job | None) -> None:
         client = feed.client
@@ -64,7 +64,7 @@ class SubmitForm:
         return {**self.mode.initial_texts, **self._saved_folder_texts}
 
     def parse(self) -> ParsedForm:
-        """Parse the draft."""
+        """Parse the draft, with the problems that can be found without the broker."""
         parsed = parse_form(self.draft.texts, self.mode.initial_texts)
         if self._old_job:
             parsed.problems += refilled_value_problems(self._old_job, parsed.fields.get("cmd", []))
@@ -85,6 +85,7 @@ class SubmitForm:
         return equivalent_command(parsed.fields, self.mode.subcommand, parsed.flags)
 
     def keep_draft(self) -> None:
+        """Keep the draft for the next time that this form is opened."""
         self._drafts[self.mode.title] = self.draft
 
     def remember_fix(self, fix: SuggestedFix) -> None:
@@ -116,15 +117,16 @@ class SubmitForm:
         parsed = self.parse()
         key = self.draft.idempotency_key()
         texts = dict(self.draft.texts)
-        problems = parsed.problems + ([_NO_COMMAND] if not self.has_command else [])
-        if problems:
-            raise refusal(problems)
+        if not self.has_command:
+            parsed.problems.append(_NO_COMMAND)
+        if parsed.problems:
+            raise refusal(parsed.problems)
         if parsed.is_staged:
             parsed.fields |= await self._uploader.send(parsed, show_upload)
         sent = await self.mode.send(parsed, key)
         self._drafts.pop(self.mode.title, None)
         self._saved.add_command(texts["cmd"].strip())
-        if self._saved_folder_texts and not self._saved_folder_texts.items() <= texts.items():
+        if self._saved_folder_texts and not self._uses_saved_folder(texts):
             self._remember_folder({})
         return sent
 
@@ -135,13 +137,14 @@ class SubmitForm:
 
     def _result(self, problems: list[Problem]) -> CheckResult:
         fixes = suggested_fixes(problems, self._folder)
-        if (
-            not fixes
-            and self._saved_folder_texts
-            and self._saved_folder_texts.items() <= self.draft.texts.items()
-        ):
+        if not fixes and self._uses_saved_folder(self.draft.texts):
             fixes = [undo_folder_fix(self._folder)]
         return CheckResult([with_field_label(problem) for problem in problems], fixes=fixes)
+
+    def _uses_saved_folder(self, texts: FieldTexts) -> bool:
+        """Say whether a choice of folder is saved, and `texts` still keeps to that choice."""
+        saved = self._saved_folder_texts
+        return bool(saved) and saved.items() <= texts.items()
 
     def _remember_folder(self, texts: FieldTexts) -> None:
         self._saved_folder_texts = dict(texts)
@@ -195,7 +198,7 @@ class NewJobMode(FormMode):
     """Submits a new job or array, which inherits this shell's folder and variables."""
 
     title = "New job"
-    verb = ("submit",)
+    subcommand = ("submit",)
     omitted_fields = ("resume",)
 
     def __init__(self, client: AsyncClient, home: Home, folder: str) -> None:
@@ -284,6 +287,7 @@ def _submitted(job: Job) -> SubmitResult:
 
 
 def _hidden_placeholders(job: Job) -> FieldTexts:
+    """Mark the fields whose values a job has but the broker does not reveal."""
     had = {"env": job.env, "files": job.files, "snapshot": job.snapshot}
     return {field: "as before" for field, value in had.items() if value}
 
@@ -293,7 +297,7 @@ class FileUploader:
 
     def __init__(self, client: AsyncClient, folder: str) -> None:
         self._connection = connection_of(client)
-        self._here = Path(folder)
+        self._folder = Path(folder)
         self._last_preview: tuple[object, Bundle] | None = None
 
     async def preview(self, parsed: ParsedForm) -> Bundle:
@@ -335,7 +339,9 @@ class FileUploader:
 
     def _gather(self, parsed: ParsedForm, *, hashed: bool) -> Bundle:
         try:
-            return gather(parsed.files, snapshot=parsed.snapshot, folder=self._here, hashed=hashed)
+            return gather(
+                parsed.files, snapshot=parsed.snapshot, folder=self._folder, hashed=hashed
+            )
         except GpudeckError as error:
             field = "files" if parsed.files else "snapshot"
             raise refusal([Problem(field=field, message=str(error))]) from None

@@ -66,6 +66,7 @@ class FormHistory:
         return self._load().commands
 
     def add_command(self, line: str) -> None:
+        """Put a command first in the history, unless the command is very long."""
         if len(line) <= _MAX_COMMAND_LENGTH:
             stored = self._load()
             stored.commands = list(dict.fromkeys([line, *stored.commands]))[:_COMMANDS_KEPT]

@@ -168,7 +168,10 @@ def _fix_from_offer(offer: Offer) -> SuggestedFix:
 
 
 def _is_about_old_code(problem: Problem) -> bool:
-    """Say whether a problem is the preflight's only snapshot warning: a rerun reuses it."""
+    """Say whether a problem is the warning that a rerun reuses the old snapshot.
+
+    The preflight has no other warning about that field.
+    """
     return problem.field == "snapshot" and problem.severity == "warning"
 
 

@@ -57,7 +57,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         Binding("tab", "app.focus_next", "next"),
         Binding("shift+tab", "app.focus_previous", "previous", show=False),
         Binding("ctrl+o", "more", "more", tooltip="Show or hide the other options"),
-        Binding("ctrl+y", "copy", "copy", tooltip="Copy the equal gpudeck command"),
+        Binding("ctrl+y", "copy", "copy", tooltip="Copy the equivalent gpudeck command"),
         Binding("ctrl+n", "reset", "reset", tooltip="Put every field back as it was at first"),
         Binding("escape", "back", "back", tooltip="Close the form; what you typed is kept"),
         *(
@@ -75,7 +75,8 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
     ) -> None:
         super().__init__()
         self._feed = feed
-        self._form = form = SubmitForm(feed, home, rerun, edit)
+        form = SubmitForm(feed, home, rerun, edit)
+        self._form = form
         self._command = CommandField(form.draft.texts.get("cmd", ""), form.history)
         self._command_box = Container(self._command, id="command")
         self._command_box.border_title = form.mode.title
@@ -104,19 +105,20 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
             self.call_after_refresh(self._options.open, True)
 
     def on_descendant_focus(self) -> None:
+        """Show the help of the focused field."""
         # After a burst of keys these events arrive out of order.
-        entries = self._options.rows.values()
-        option = next((e.option for e in entries if e.field is self.focused), COMMAND)
+        rows = self._options.rows.values()
+        option = next((row.option for row in rows if row.field is self.focused), COMMAND)
         line = help_line(option, self._completions.get(option.field, []))
         self._help.update(literal_text(line), layout=False)
 
     @on(Input.Changed)
     @on(SwitchField.Changed)
     def _edited(self) -> None:
+        """Update what depends on the fields, and ask for a preflight once typing pauses."""
         self._update_draft()
-        self._equivalent.update(
-            literal_text(clip(f"$ {self._form.equivalent_command() or '…'}", _MAX_COMMAND_WIDTH))
-        )
+        command = self._form.equivalent_command() or "…"
+        self._equivalent.update(literal_text(clip(f"$ {command}", _MAX_COMMAND_WIDTH)))
         self._options.rows["cwd"].disabled = self._form.parse().is_staged
         self._options.update_more_line()
         if not self._sending:
@@ -130,6 +132,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
             self._send()
 
     def action_back(self) -> None:
+        """Close the form, keeping its draft."""
         self._update_draft()
         self._form.keep_draft()
         if self._sending:
@@ -151,6 +154,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         self._command.focus()
 
     def action_apply_fix(self, number: int) -> None:
+        """Put one of the suggested fixes into the fields."""
         if number < len(self._result.fixes):
             fix = self._result.fixes[number]
             self._form.remember_fix(fix)
@@ -219,6 +223,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         self._command_box.border_subtitle = literal_text(f"✗ {faults[0]}" if faults else shell)
 
     def _show(self, result: CheckResult) -> None:
+        """Show a check's result: beside the form, and at each field that it concerns."""
         self._result = result
         by_field = defaultdict(list)
         for problem in result.problems:

@@ -61,9 +61,13 @@ class OptionsPanel(VerticalScroll, can_focus=False):
         self.is_open = False
         self.fields = [field for field in FORM_OPTIONS if field not in ("cmd", *omitted_fields)]
         self._common = [field for field in COMMON_FIELDS if field in self.fields]
-        self.rows = {f: FieldRow(FORM_OPTIONS[f], texts.get(f, "")) for f in self._common}
-        """The other rows are made only when they are first shown, so that the form opens at once."""
-        self._unbuilt_texts = {f: texts.get(f, "") for f in self.fields if f not in COMMON_FIELDS}
+        self.rows = {
+            name: FieldRow(FORM_OPTIONS[name], texts.get(name, "")) for name in self._common
+        }
+        """The other rows are made only when first shown, so that the form opens at once."""
+        self._unbuilt_texts = {
+            name: texts.get(name, "") for name in self.fields if name not in COMMON_FIELDS
+        }
         self._problems: Mapping[str | None, list[Problem]] = {}
         self._placeholders: FieldTexts = {}
         self._names: Mapping[str, Sequence[str]] = {}
@@ -98,8 +102,9 @@ class OptionsPanel(VerticalScroll, can_focus=False):
             await self.mount(self._other_rows)
 
     async def toggle(self) -> None:
+        """Open or close "More options", and move the focus with it."""
         await self.open(not self.is_open)
-        first = self.rows[next(f for f in self.fields if f not in COMMON_FIELDS)].field
+        first = self.rows[next(name for name in self.fields if name not in COMMON_FIELDS)].field
         self.screen.set_focus(first if self.is_open else self._more, scroll_visible=False)
         self.call_after_refresh(self._more.scroll_visible, animate=False, top=self.is_open)
 
@@ -113,9 +118,9 @@ class OptionsPanel(VerticalScroll, can_focus=False):
     def update_more_line(self) -> None:
         """Name the hidden fields that are set in the "More options" line, so none is forgotten."""
         used = [
-            FORM_OPTIONS[f].label
-            for f, text in self.texts().items()
-            if text and f not in COMMON_FIELDS
+            FORM_OPTIONS[name].label
+            for name, text in self.texts().items()
+            if text and name not in COMMON_FIELDS
         ]
         closed = f"▸ More options: {', '.join(used)} set" if used else "▸ More options"
         self._more.update("▾ More options" if self.is_open else closed, layout=False)
@@ -134,17 +139,18 @@ class OptionsPanel(VerticalScroll, can_focus=False):
         """Give fields the names that they complete."""
         self._names = names
         for field in names.keys() & self.rows.keys():
-            if isinstance(widget := self.rows[field].field, TextField):
-                widget.suggester = Completer(names[field], listed=FORM_OPTIONS[field].kind.repeats)
+            widget = self.rows[field].field
+            if isinstance(widget, TextField):
+                widget.suggester = Completer(names[field], is_list=FORM_OPTIONS[field].kind.repeats)
 
     def _build_other_rows(self) -> list[Widget]:
         widgets: list[Widget] = []
         for group, fields in groupby(self._unbuilt_texts, lambda field: FORM_OPTIONS[field].group):
-            entries = {
+            rows = {
                 field: FieldRow(FORM_OPTIONS[field], self._unbuilt_texts[field]) for field in fields
             }
-            widgets += [Static(group, classes="group"), *entries.values()]
-            self.rows |= entries
+            widgets += [Static(group, classes="group"), *rows.values()]
+            self.rows |= rows
         self._unbuilt_texts = {}
         return widgets
 
@@ -217,13 +223,13 @@ class FieldRow(LineCanvas):
 class Completer(Suggester):
     """Suggests a known name for the whole text or, in a list, for its last item."""
 
-    def __init__(self, names: Sequence[str], *, listed: bool = False) -> None:
+    def __init__(self, names: Sequence[str], *, is_list: bool = False) -> None:
         super().__init__(use_cache=False, case_sensitive=True)
         self._names = [name for name in names if name.isprintable()]
-        self._listed = listed
+        self._is_list = is_list
 
     async def get_suggestion(self, value: str) -> str | None:
-        start = re.split(r"[, ]", value)[-1] if self._listed else value
+        start = re.split(r"[, ]", value)[-1] if self._is_list else value
         match = next((name for name in self._names if start and name.startswith(start)), None)
         return value + match[len(start) :] if match else None
 
@@ -289,9 +295,9 @@ class SwitchField(Widget, can_focus=True):
     BINDINGS = [
         Binding("space", "cycle", "switch"),
         Binding("enter", "app.focus_next", "next field", show=False),
-        Binding("y", "put('yes')", "yes", show=False),
-        Binding("n", "put('no')", "no", show=False),
-        Binding("backspace,delete,ctrl+u", "put('')", "default", show=False),
+        Binding("y", "set_text('yes')", "yes", show=False),
+        Binding("n", "set_text('no')", "no", show=False),
+        Binding("backspace,delete,ctrl+u", "set_text('')", "default", show=False),
     ]
 
     value = reactive("", init=False)
@@ -322,7 +328,7 @@ class SwitchField(Widget, can_focus=True):
     def on_click(self) -> None:
         self.action_cycle()
 
-    def action_put(self, text: str) -> None:
+    def action_set_text(self, text: str) -> None:
         self.set_text(text)
 
     def action_cycle(self) -> None:

@@ -1,1 +1,1 @@
-"""What ran where and when, and right of now what the forecast expects."""
+"""The timeline screen: what ran where and when, and what the forecast expects."""

@@ -16,7 +16,7 @@ _PAN_SHARE = 0.25
 
 
 class TimelineChart(LineCanvas, can_focus=True):
-    """The timeline's lanes, with a cursor that selects one attempt. It pans and zooms."""
+    """The widget that shows the timeline's lanes, with a cursor that selects one attempt."""
 
     BINDINGS = [
         Binding("enter", "screen.open_job", "open", tooltip="Open the job under the cursor"),
@@ -75,8 +75,9 @@ class TimelineChart(LineCanvas, can_focus=True):
 
     def go_to(self, job_id: int) -> None:
         """Select a job's latest attempt, if the tracks have one."""
-        rows = enumerate(self.tracks)
-        found = [(n, s) for n, track in rows for s in track.spans if s.bar.job_id == job_id]
+        found = []
+        for row, track in enumerate(self.tracks):
+            found += [(row, span) for span in track.spans if span.bar.job_id == job_id]
         if found:
             self._row, span = max(found, key=lambda each: each[1].key)
             self._select(span)
@@ -91,6 +92,7 @@ class TimelineChart(LineCanvas, can_focus=True):
         return self._grid.lines(self._screen_lines, self._painter(), self._row)
 
     def action_move(self, step: int) -> None:
+        """Move the cursor to another track, and select the bar nearest in time."""
         pivot = self._pivot()
         self._row = max(0, min(len(self.tracks) - 1, self._row + step))
         self.selected = self._nearest(pivot)
@@ -123,15 +125,16 @@ class TimelineChart(LineCanvas, can_focus=True):
         self._set_viewport(Viewport.around_now(self.now, self.viewport.span))
 
     async def on_click(self, event: events.Click) -> None:
+        """Select the bar under the mouse, and on a double click open its job."""
         offset = event.get_content_offset(self)
         if not offset or not 0 < offset.y <= len(self._screen_lines):
             return
         row = self._screen_lines[offset.y - 1].row
         if row is not None:
-            place_bars = self._painter().place_bars(self.tracks[row])
+            bars = self._painter().place_bars(self.tracks[row])
             x = offset.x - self._grid.gutter
             self._row = row
-            self.selected = next((s for s, a, b in place_bars if a <= x < b), None)
+            self.selected = next((span for span, first, last in bars if first <= x < last), None)
             self._moved()
             if event.chain > 1:
                 await self.run_action("screen.open_job")

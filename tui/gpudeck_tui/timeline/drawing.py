@@ -54,6 +54,7 @@ class LaneGrid:
     def lines(
         self, screen_lines: Sequence[ScreenLine], painter: BarPainter, cursor: int
     ) -> list[Line]:
+        """Draw the time axis, and then each line with its lane's name. `cursor` is a track's index."""
         lines = [[Segment(" " * self.gutter), *_axis(painter)]]
         for row, edge in screen_lines:
             track = Track(("", None), 0) if row is None else self._tracks[row]
@@ -95,6 +96,7 @@ class LaneGrid:
 
 
 def _axis(painter: BarPainter) -> Line:
+    """Draw the time axis, with "now" in place of the labels that are too near it."""
     width = painter.width
     at = painter.now_column
     palette = painter.palette
@@ -169,7 +171,8 @@ class BarPainter:
         cells = last - first
         ran = 0 if span.bar.forecast else cells
         if span.is_live and not span.is_open:
-            ran = min(cells, max(self.now_column - first, int(span.start >= self.viewport.start)))
+            min_cells = 1 if span.start >= self.viewport.start else 0
+            ran = min(cells, max(self.now_column - first, min_cells))
         solid, faint = self._styles(span)
         if edge:
             text = edge * cells
@@ -206,9 +209,8 @@ class BarPainter:
         if not colour.color:
             return emphasis + Style(reverse=True), emphasis
         solid = Style(color=palette.match.color, bgcolor=colour.color)
-        faint = Style(
-            color=colour.color, bgcolor=faded(colour, palette, 0.16 + is_selected / 6).color
-        )
+        background = faded(colour, palette, 0.33 if is_selected else 0.16)
+        faint = Style(color=colour.color, bgcolor=background.color)
         return solid + emphasis, faint + emphasis
 
 

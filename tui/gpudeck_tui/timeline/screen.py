@@ -84,11 +84,11 @@ class TimelineScreen(SequentialKeyScreen[None]):
         if row and row.started_at and row.finished_at:
             viewport = viewport.showing(row.started_at, row.finished_at, now)
         self._chart = TimelineChart(viewport, now, _colours.setdefault(feed, KindColours()))
-        self._captions = Legend(self._chart), Caption(self._chart)
+        self._captions = (Caption(self._chart), Legend(self._chart))
 
     def compose(self) -> ComposeResult:
         yield self._chart
-        yield from reversed(self._captions)
+        yield from self._captions
         yield KeyBar()
 
     def on_mount(self) -> None:
@@ -209,7 +209,9 @@ class Legend(LineCanvas):
     def __init__(self, chart: TimelineChart) -> None:
         super().__init__()
         self._chart = chart
-        self._cached_kinds: tuple[Viewport, Sequence[Track], list[str]] = chart.viewport, (), []
+        self._cached_kinds: list[str] = []
+        self._cached_viewport = chart.viewport
+        self._cached_tracks: Sequence[Track] = ()
 
     def draw(self, width: int, height: int) -> list[Line]:
         chart = self._chart
@@ -228,13 +230,15 @@ class Legend(LineCanvas):
         """Return the kinds in sight, sorted by name so that the legend holds still."""
         viewport = self._chart.viewport
         tracks = self._chart.tracks
-        if self._cached_kinds[0] != viewport or self._cached_kinds[1] is not tracks:
+        if self._cached_viewport != viewport or self._cached_tracks is not tracks:
             spans = (span for track in tracks for span in track.spans)
             kinds = {
                 s.bar.kind for s in spans if s.end >= viewport.start and s.start <= viewport.end
             }
-            self._cached_kinds = viewport, tracks, sorted(kinds)
-        return self._cached_kinds[2]
+            self._cached_kinds = sorted(kinds)
+            self._cached_viewport = viewport
+            self._cached_tracks = tracks
+        return self._cached_kinds
 
 
 def lane_forecast(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
@@ -271,9 +275,9 @@ def _times_text(span: Span, now: float) -> str:
     bar = span.bar
     start = clock_time(span.start, now)
     length = format_duration(span.end - span.start)
-    where = place_text(bar.worker, bar.gpu_indices) + (
-        f", attempt {bar.attempt}" if bar.attempt else ""
-    )
+    where = place_text(bar.worker, bar.gpu_indices)
+    if bar.attempt:
+        where += f", attempt {bar.attempt}"
     if bar.forecast:
         takes = "" if span.is_open else f", for about {length}"
         return f"{where}: should start {time_ahead_text(span.start - now, now)}{takes}"

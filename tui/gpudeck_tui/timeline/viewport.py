@@ -47,11 +47,9 @@ class Viewport:
 
     def at(self, now: float) -> Self:
         """Return the viewport moved along to `now`, if it follows the clock."""
-        return (
-            self
-            if self.past_share is None
-            else replace(self, start=now - self.past_share * self.span)
-        )
+        if self.past_share is None:
+            return self
+        return replace(self, start=now - self.past_share * self.span)
 
     def column(self, moment: float, width: int) -> int:
         """Return a moment's column. Columns are fixed in time, so moving bars keep their widths."""

@@ -8,6 +8,7 @@ from itertools import pairwise, zip_longest
 from statistics import fmean
 
 from rich.segment import Segment
+from rich.style import Style
 
 from gpudeck.models.history import Sample
 from gpudeck_tui.text import Line, faded, fit, fit_line, wrap_hanging
@@ -118,6 +119,7 @@ def _points(chart: Chart, series: PlotSeries) -> list[Point]:
 def _stack(
     chart: Chart, series_list: Sequence[PlotSeries], width: int, height: int, palette: Palette
 ) -> list[Line]:
+    """Draw some plots one under the other, above one time axis."""
     start, end = chart.period or (chart.samples[0].at, chart.samples[-1].at)
     end = max(end, start + 1)
     plot_width = max(1, width - _SCALE_WIDTH)
@@ -136,35 +138,29 @@ def _stack(
             merge(each) if each else None
             for each in readings_by_column(points, start, end, plot_width)
         ]
-        lines += _area(series, heights, rows - 1 - spaced, palette)
-    return [
-        *lines,
-        [
-            Segment(
-                " " * _SCALE_WIDTH + ruler(ticks(start, end, plot_width), plot_width), palette.muted
-            )
-        ],
-    ]
+        lines += _area(series, heights, rows - (2 if spaced else 1), palette)
+    axis = ruler(ticks(start, end, plot_width), plot_width)
+    return [*lines, [Segment(" " * _SCALE_WIDTH + axis, palette.muted)]]
 
 
 def _title(series: PlotSeries, values: list[float], width: int, palette: Palette) -> Line:
+    """Give a plot's name and latest value, and its peak and mean where there is room."""
     parts = [f"  peak {series.format(max(series.peak or 0, *values))}"]
     if series.bound and series.bound_label:
         parts.append(f" of {series.format(series.bound)} {series.bound_label}")
     parts.append(f"  mean {series.format(fmean(values))}")
-    line = [Segment(fit(series.title, _SCALE_WIDTH), palette.strong)]
-    line.append(
-        Segment(
-            series.format(values[-1]),
-            palette.series[_SERIES_COLOURS[series.field] % len(palette.series)],
-        )
-    )
-    plot_width = width - _SCALE_WIDTH - line[1].cell_length
+    latest = Segment(series.format(values[-1]), _colour(series, palette))
+    line = [Segment(fit(series.title, _SCALE_WIDTH), palette.strong), latest]
+    room = width - _SCALE_WIDTH - latest.cell_length
     for part in parts:
-        if len(part) <= plot_width:
+        if len(part) <= room:
             line.append(Segment(part, palette.muted))
-            plot_width -= len(part)
+            room -= len(part)
     return line
+
+
+def _colour(series: PlotSeries, palette: Palette) -> Style:
+    return palette.series[_SERIES_COLOURS[series.field] % len(palette.series)]
 
 
 def _area(
@@ -178,7 +174,7 @@ def _area(
     bound_row = (
         math.ceil(series.bound / top * rows) - 1 if series.bound and series.bound_label else None
     )
-    colour = palette.series[_SERIES_COLOURS[series.field] % len(palette.series)]
+    colour = _colour(series, palette)
     lines = []
     for row in reversed(range(rows)):
         label = {0: "0", rows - 1: series.format(top)}.get(row, "")

@@ -23,7 +23,7 @@ _SIGNAL_HINT = "A job that does not handle the signal usually ends. Enter sends,
 
 
 class ConfirmDialog(ModalScreen[bool], SequentialKeyScreen[bool]):
-    """Asks before a destructive action. Only `y`, or choosing Yes, confirms it."""
+    """Asks before a destructive action. The only ways to confirm are `y` and the Yes button."""
 
     DEFAULT_CSS = """
     ConfirmDialog {
@@ -129,7 +129,7 @@ class PromptRequest:
 
 
 class Prompt(Horizontal):
-    """The line in which a filter or a search is typed. It covers the key bar while it is open."""
+    """The line in which a filter or a search is typed, shown in place of the key bar."""
 
     DEFAULT_CSS = """
     Prompt {
@@ -160,6 +160,7 @@ class Prompt(Horizontal):
         yield Label("enter keep  esc clear")
 
     def open(self, request: PromptRequest) -> None:
+        """Show the prompt and give it the focus."""
         self._label.update(f"{request.label} /")
         self._field.placeholder = request.example
         self._field.value = request.text
@@ -197,7 +198,7 @@ class Prompt(Horizontal):
 
 
 class _PromptInput(Input):
-    """The prompt's input. It calls the prompt directly, so that the next key meets the result."""
+    """The prompt's input, which reports directly so that the next key meets the result."""
 
     # Its width is fixed, so a letter need not lay the whole screen out again.
     virtual_size = Reactive(Size(0, 0), layout=False)

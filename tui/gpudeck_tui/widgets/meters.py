@@ -11,6 +11,7 @@ from gpudeck.models.worker import Gpu
 from gpudeck_tui.text import Line
 from gpudeck_tui.theme import Palette
 
+# The bits of a Braille character for a column of 0 to 4 dots.
 _LEFT_DOTS = (0, 0x40, 0x44, 0x46, 0x47)
 _RIGHT_DOTS = (0, 0x80, 0xA0, 0xB0, 0xB8)
 
@@ -30,9 +31,11 @@ def stacked_bar(parts: Sequence[BarPart], width: int) -> Line:
         return [Segment(" " * width)]
     total = sum(part.amount for part in parts)
     exact = [part.amount / total * width for part in parts]
-    cells = [max(int(share), int(len(parts) <= width)) for share in exact]
-    while excess := sum(cells) - width:
-        step = -1 if excess > 0 else 1
+    min_cells = 1 if len(parts) <= width else 0
+    cells = [max(int(share), min_cells) for share in exact]
+    # Rounding left too many or too few cells: correct the part that is furthest off, and repeat.
+    while sum(cells) != width:
+        step = -1 if sum(cells) > width else 1
         adjustable = [n for n in range(len(parts)) if step > 0 or cells[n] > 1]
         cells[max(adjustable, key=lambda n: step * (exact[n] - cells[n]))] += step
     return [Segment(p.glyph * n, p.style) for p, n in zip(parts, cells, strict=True) if n]
@@ -64,7 +67,7 @@ def _vram_bar(amounts: tuple[float, ...], width: int, palette: Palette) -> Line:
     negligible_gb = sum(amounts) / max(4, width) / 4
     styles = _vram_styles(palette).values()
     *taken, free = (
-        BarPart(gb, *state_style) for gb, state_style in zip(amounts, styles, strict=True)
+        BarPart(gb, glyph, style) for gb, (glyph, style) in zip(amounts, styles, strict=True)
     )
     # In the smallest bars, that a card is taken matters more than how much of it is left.
     largest = sorted(taken, key=lambda part: -part.amount)[:width]
@@ -75,6 +78,7 @@ def _vram_bar(amounts: tuple[float, ...], width: int, palette: Palette) -> Line:
 
 
 def vram_legend(palette: Palette) -> list[Line]:
+    """Explain the glyphs of `vram_bar`."""
     return [
         [Segment(glyph, style), Segment(f" {word}", palette.muted)]
         for word, (glyph, style) in _vram_styles(palette).items()

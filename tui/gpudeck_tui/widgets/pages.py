@@ -38,7 +38,7 @@ class Page(Pane):
         self._top = 0
 
     def show(self, lay_out: LayOutLines) -> None:
-        """Set the function that lays out the text. It is called again for each redraw."""
+        """Set the function that lays out the text for each redraw."""
         self._lay_out = lay_out
         self.redraw()
 
@@ -49,11 +49,13 @@ class Page(Pane):
 
     def content_for(self, width: int, height: int) -> PaneContent:
         lines = self._lay_out(width, self.palette)
-        self._top = top = max(0, min(self._top, len(lines) - height))
+        top = max(0, min(self._top, len(lines) - height))
+        self._top = top
         shown = (top / len(lines), (top + height) / len(lines)) if lines else (0, 1)
         return PaneContent(lines[top : top + height], shown=shown)
 
     def draw(self, width: int, height: int) -> list[Line]:
+        """Draw the pane, with the tabs and the status in place of its top border."""
         palette = self.palette
         edge = palette.accent if self.has_focus else palette.faint
         left = [Segment("╭─", edge), *join_parts(map(self._tab, self.tabs), Segment("─", edge))]
@@ -112,6 +114,7 @@ class Banner(LineCanvas):
         self._has_shown = False
 
     def show(self, title: str, line: Callable[[Palette], Line]) -> None:
+        """Set the title, and the function that draws the line."""
         if title != self._title:
             self._title = title
             self.border_title = literal_text(title)

@@ -24,9 +24,8 @@ class PaneContent:
 
     body: list[Line]
     title: Line = field(default_factory=list)
-    corner: Line = field(default_factory=list)
-    """At the top right."""
-    foot: Line = field(default_factory=list)
+    top_right: Line = field(default_factory=list)
+    bottom_left: Line = field(default_factory=list)
     position: Line = field(default_factory=list)
     """At the bottom right."""
     shown: tuple[float, float] = (0, 1)
@@ -38,7 +37,7 @@ class PaneContent:
 class Pane(LineCanvas, can_focus=True):
     """A bordered, scrolling pane. Its labels and scroll thumb lie in the border, to save room.
 
-    Subclasses implement `frame` and the scrolling actions. `digit` is the key that focuses it.
+    Subclasses implement `content_for` and the scrolling actions. `digit` is the pane's key.
     """
 
     BINDINGS = [
@@ -85,6 +84,7 @@ class Pane(LineCanvas, can_focus=True):
         self.action_step(-_WHEEL_ROWS)
 
     def render_lines(self, crop: Region) -> list[Strip]:
+        """Hand the lines to Textual through a `StripCache`, which is quicker than its own way."""
         lines = self.lines()
         filters = tuple(self.get_line_filters())
         if len(lines) < crop.bottom:
@@ -99,26 +99,23 @@ class Pane(LineCanvas, can_focus=True):
             return []
         palette = self.palette
         rows = height - 2
-        frame = self.content_for(width - 4, rows)
+        content = self.content_for(width - 4, rows)
         edge = palette.accent if self.has_focus else palette.faint
         heading = Segment(self.heading, palette.key if self.has_focus else palette.strong)
         title = [Segment(f"{self.digit} " if self.digit else "", palette.muted), heading]
-        if frame.title:
-            title += [Segment("  "), *frame.title]
+        if content.title:
+            title += [Segment("  "), *content.title]
         side = Segment("│", edge)
         thumb = Segment("┃", palette.accent if self.has_focus else palette.muted)
-        thumb_rows = _thumb(frame.shown, rows)
-        lines = [_border("╭╮", title, frame.corner, width, edge)]
+        thumb_rows = _thumb(content.shown, rows)
+        lines = [_border("╭╮", title, content.top_right, width, edge)]
         for y in range(rows):
-            body = [
-                Segment(" "),
-                *fit_line(frame.body[y] if y < len(frame.body) else [], width - 4),
-            ]
-            body.append(Segment(" "))
-            if y == frame.cursor:
+            line = content.body[y] if y < len(content.body) else []
+            body = [Segment(" "), *fit_line(line, width - 4), Segment(" ")]
+            if y == content.cursor:
                 body = highlighted(body, self.cursor_style)
             lines.append([side, *body, thumb if y in thumb_rows else side])
-        return [*lines, _border("╰╯", frame.foot, frame.position, width, edge)]
+        return [*lines, _border("╰╯", content.bottom_left, content.position, width, edge)]
 
 
 def highlighted(line: Line, style: Style) -> Line:
@@ -151,7 +148,7 @@ def _thumb(shown: tuple[float, float], rows: int) -> range:
 def _border(corners: str, left: Line, right: Line, width: int, edge: Style) -> Line:
     room = width - 4
     right = _label(right, room * 2 // 3)
-    left = _label(left, room - width_of(right) - bool(right))
+    left = _label(left, room - width_of(right) - (1 if right else 0))
     rule = Segment("─" * (room - width_of(left) - width_of(right)), edge)
     return [Segment(f"{corners[0]}─", edge), *left, rule, *right, Segment(f"─{corners[1]}", edge)]
 

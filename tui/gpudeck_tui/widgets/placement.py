@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.segment import Segment
 
 from gpudeck.ansi import one_line
+from gpudeck.display import Fact
 from gpudeck.models.job import Etas
 from gpudeck.models.preflight import CardVerdict, HostVerdict
 from gpudeck.units import format_duration
@@ -29,20 +30,20 @@ _MAX_HOST_WIDTH = 24
 
 
 def host_verdict_lines(hosts: Sequence[HostVerdict], width: int, palette: Palette) -> list[Line]:
-    """Lay out what each host says to a job: those that can run it first."""
+    """Lay out each host's verdict on a job, beginning with the hosts that can run the job now."""
     ordered = sorted(hosts, key=lambda host: list(_GLYPHS).index(host.verdict))
     lines: list[Line] = []
     for host in ordered[:_MAX_HOSTS_SHOWN]:
         lines += _host_lines(host, width, palette)
     if len(hosts) > _MAX_HOSTS_SHOWN:
         lines.append([Segment(f"and {len(hosts) - _MAX_HOSTS_SHOWN:,} more", palette.muted)])
-    state_counts = Counter(host.verdict for host in ordered)
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in state_counts.items())
+    verdict_counts = Counter(host.verdict for host in ordered)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts.items())
     return section(f"Hosts: {counts}", lines, width, palette)
 
 
-def forecast_facts(etas: Etas, now: float) -> list[tuple[str, str | None]]:
-    """Return when a job should start, how long it should take and when it should end."""
+def forecast_facts(etas: Etas, now: float) -> list[Fact]:
+    """Return a job's expected start, run time and end."""
     return [
         ("Starts", time_ahead_text(etas.eta_start_p50_s, now)),
         ("Takes", _run_time(etas)),
@@ -76,13 +77,12 @@ def _host_lines(host: HostVerdict, width: int, palette: Palette) -> list[Line]:
     if host.simulated:
         head.append(Segment(" simulated", palette.muted))
     indent = [Segment("  ")]
-    (first, *others) = _sentences(host)
+    first, *others = _sentences(host)
     beside = [*head, Segment(f"  {one_line(first)}", style)]
-    lines = (
-        [beside]
-        if width_of(beside) <= width
-        else [head, *wrap_hanging(indent, first, style, width)]
-    )
+    if width_of(beside) <= width:
+        lines = [beside]
+    else:
+        lines = [head, *wrap_hanging(indent, first, style, width)]
     for sentence in others:
         lines += wrap_hanging(indent, sentence, palette.muted, width)
     # What its cards hold is beside the point for a host that could never run the job.
@@ -92,14 +92,16 @@ def _host_lines(host: HostVerdict, width: int, palette: Palette) -> list[Line]:
 
 
 def _sentences(host: HostVerdict) -> list[str]:
-    """Return a host's reasons. A summary that only strings them together is left out."""
+    """Return a host's reasons, and the summary too if that says more than the reasons do."""
     reasons = [reason.text for reason in host.reasons]
     rest = host.summary
     for reason in reasons:
         rest = rest.replace(reason, "")
     if rest.strip(".; ") or not reasons:
         reasons = [host.summary, *(reason for reason in reasons if reason not in host.summary)]
-    return reasons + (["folder and program not checked"] if host.files == "not checked" else [])
+    if host.files == "not checked":
+        reasons.append("folder and program not checked")
+    return reasons
 
 
 def _card_lines(verdicts: Sequence[CardVerdict], width: int, palette: Palette) -> list[Line]:

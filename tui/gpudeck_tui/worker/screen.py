@@ -57,7 +57,9 @@ class WorkerScreen(SequentialKeyScreen[None]):
         self._cards = Page(1, "Cards", id="cards")
         self._facts = Page(3, "Host", id="host")
         self._plots = ChartPage(2)
-        self._pages = PageGroup(([[self._cards], [self._facts]], [[self._plots]]), "cards")
+        left = [[self._cards], [self._facts]]
+        right = [[self._plots]]
+        self._pages = PageGroup([left, right], "cards")
 
     def compose(self) -> ComposeResult:
         yield self._banner
@@ -96,7 +98,8 @@ class WorkerScreen(SequentialKeyScreen[None]):
         """Reload the plots for as long as they are in sight."""
         period_s = _PERIODS_S[self._period_index]
         self._plots.set_status(f"last {format_duration(period_s)}")
-        while self._plots.display and (worker := self._feed.workers.get(self._host)):
+        while self._plots.display and self._host in self._feed.workers:
+            worker = self._feed.workers[self._host]
             try:
                 samples = await self._feed.client.worker_samples(self._host, since=f"{period_s}s")
             except GpudeckError as error:
