@@ -1,4 +1,4 @@
-"""How the cockpit feels with a long queue: keys, first screen, idle CPU and memory.
+"""Measures the cockpit with a long queue: key latency, first screen, idle CPU and memory.
 
 The real command runs in a pseudo-terminal against a real broker. A key's time runs from the byte
 sent to the first output that shows its effect.
@@ -9,16 +9,19 @@ import sys
 import time
 from statistics import quantiles
 
-from cockpits.lab import Lab, lab
-from cockpits.terminal import Terminal, cockpit
+from cockpit_harness.cluster import BusyCluster, busy_cluster
+from cockpit_harness.terminal import PseudoTerminal, cockpit
 
 SMALL_QUEUE = 100
 BETWEEN_KEYS_S = 0.07
 KEYS_IN_A_RUN = 20
 
 
-def cursor_keys(terminal: Terminal, count: int) -> list[float]:
-    """Space moves the cursor as `j` does, and changes a count that says when it has been drawn."""
+def time_cursor_keys(terminal: PseudoTerminal, count: int) -> list[float]:
+    """Time keys that move the cursor.
+
+    Space moves the cursor as `j` does, and changes a count that says when it has been drawn.
+    """
     times: list[float] = []
     while len(times) < count:
         terminal.press("g ")
@@ -34,8 +37,10 @@ def cursor_keys(terminal: Terminal, count: int) -> list[float]:
     return times
 
 
-def filter_keys(terminal: Terminal, count: int) -> list[float]:
-    text, times = "state:queued,running lr=0.4", list[float]()
+def time_filter_keys(terminal: PseudoTerminal, count: int) -> list[float]:
+    """Time the keys of a filter, from each letter to its echo."""
+    text = "state:queued,running lr=0.4"
+    times: list[float] = []
     while len(times) < count:
         terminal.press("/")
         terminal.wait_for("Filter /")
@@ -52,28 +57,35 @@ def p95_ms(times: list[float]) -> float:
     return 1000 * quantiles(times, n=20)[-1]
 
 
-def idle_percent(terminal: Terminal, seconds: float) -> float:
+def idle_percent(terminal: PseudoTerminal, seconds: float) -> float:
+    """Return the cockpit's CPU use while nothing happens, in percent of one core."""
     time.sleep(3)
     before = terminal.cpu_seconds()
     time.sleep(seconds)
     return 100 * (terminal.cpu_seconds() - before) / seconds
 
 
-def long_run(terminal: Terminal, place: Lab, seconds: float) -> None:
-    readings, ended = [], place.ended
+def report_memory(terminal: PseudoTerminal, cluster: BusyCluster, seconds: float) -> None:
+    """Print the cockpit's memory at intervals, while jobs come and go."""
+    readings = []
+    ended = cluster.ended
     for _ in range(4):
         time.sleep(seconds / 4)
         readings.append(f"{terminal.memory_mb():.0f}")
-    print(f"  memory, MB, each {seconds / 4:g} s while {place.ended - ended:,} jobs end: ", end="")
+    print(
+        f"  memory, MB, each {seconds / 4:g} s while {cluster.ended - ended:,} jobs end: ", end=""
+    )
     print(" ".join(readings))
 
 
-def vast_log(terminal: Terminal, place: Lab, gigabytes: float) -> None:
-    job_id, before = place.write_log(int(gigabytes * 2**30)), terminal.memory_mb()
+def report_large_log(terminal: PseudoTerminal, cluster: BusyCluster, gigabytes: float) -> None:
+    """Print how long a huge log takes to show and to search, and the memory that takes."""
+    job_id = cluster.write_log(int(gigabytes * 2**30))
+    before = terminal.memory_mb()
     terminal.press(f"/id:{job_id}\r")
     tail_s = terminal.wait_for("last line")[0]
     terminal.press("l/first line\r")
-    search_s = terminal.wait_for("│ first line", patience_s=600)[0]
+    search_s = terminal.wait_for("│ first line", timeout_s=600)[0]
     print(
         f"  a {gigabytes:g} GB log: tail in {tail_s:.2f} s, searched through in {search_s:.1f} s, "
         f"memory {before:.0f} to {terminal.memory_mb():.0f} MB"
@@ -81,27 +93,29 @@ def vast_log(terminal: Terminal, place: Lab, gigabytes: float) -> None:
 
 
 def measure(jobs: int, options: argparse.Namespace) -> float:
+    """Print every figure for one queue length, and return the cursor's p95 latency in ms."""
     print(f"{jobs:,} jobs, {options.workers} workers, {options.columns}x{options.rows}")
     with (
-        lab(jobs, options.workers) as place,
-        cockpit(place.env, options.columns, options.rows) as terminal,
+        busy_cluster(jobs, options.workers) as cluster,
+        cockpit(cluster.env, options.columns, options.rows) as terminal,
     ):
-        first_s, whole_s = terminal.wait_for("train.py")[0], terminal.wait_for("● live")[0]
+        first_s = terminal.wait_for("train.py")[0]
+        whole_s = terminal.wait_for("● live")[0]
         print(f"  first screen in {first_s:.2f} s, whole queue in {whole_s:.2f} s")
         print(f"  idle CPU {idle_percent(terminal, options.idle_s):.1f}%")
-        place.set_busy(True)
+        cluster.set_busy(True)
         began = time.monotonic()
-        moving = p95_ms(cursor_keys(terminal, options.keys))
-        typing = p95_ms(filter_keys(terminal, options.keys))
-        rate = place.ended / (time.monotonic() - began)
+        moving = p95_ms(time_cursor_keys(terminal, options.keys))
+        typing = p95_ms(time_filter_keys(terminal, options.keys))
+        rate = cluster.ended / (time.monotonic() - began)
         print(f"  key to screen, p95: cursor {moving:.0f} ms, filter {typing:.0f} ms", end="")
         print(f", while {rate:.0f} jobs a second ended and as many were queued and started")
         if jobs > SMALL_QUEUE:
-            long_run(terminal, place, options.long_s)
+            report_memory(terminal, cluster, options.long_s)
         else:
-            place.set_busy(False)
+            cluster.set_busy(False)
             time.sleep(3)
-            vast_log(terminal, place, options.log_gb)
+            report_large_log(terminal, cluster, options.log_gb)
         return moving
 
 
@@ -117,7 +131,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=45)
     options = parser.parse_args()
     sys.setswitchinterval(0.001)  # The workers' threads must not delay the stopwatch.
-    small, large = measure(SMALL_QUEUE, options), measure(options.jobs, options)
+    small = measure(SMALL_QUEUE, options)
+    large = measure(options.jobs, options)
     print(f"A cursor key takes {large / small:.2f} times as long with {options.jobs:,} jobs.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import report
-from render import Camera, camera
+from render import ScreenRenderer, open_renderer
 from textual.pilot import Pilot
 
 from gpudeck import AsyncClient
@@ -19,31 +19,41 @@ from gpudeck_tui.feed import Feed
 VIEWER = "ana"
 
 
-class Sitting:
-    def __init__(self, app: Cockpit, pilot: Pilot[None], lens: Camera, folder: Path) -> None:
-        self._app, self._pilot, self._lens, self._folder = app, pilot, lens, folder
+class SceneDriver:
+    """Drives one running cockpit, and saves pictures of it."""
+
+    def __init__(
+        self, app: Cockpit, pilot: Pilot[None], renderer: ScreenRenderer, folder: Path
+    ) -> None:
+        self._app = app
+        self._pilot = pilot
+        self._renderer = renderer
+        self._folder = folder
 
     async def press(self, *keys: str) -> None:
         await self._pilot.press(*keys)
 
     async def select(self, words: str, state: str) -> None:
-        """Waits for a job whose command has the words, and puts the cursor on it."""
+        """Wait for a job whose command has the words, and put the cursor on that job."""
 
         def find() -> int | None:
             rows = self._app.feed.jobs.values()
-            return next((r.id for r in rows if words in r.command and r.state == state), None)
+            return next(
+                (row.id for row in rows if words in row.command and row.state == state), None
+            )
 
-        self._app.dashboard.reveal(await until(find, f"a {state} job with {words!r}"))
+        self._app.dashboard.reveal(await wait_until(find, f"a {state} job with {words!r}"))
 
-    async def shoot(self, name: str, settle_s: float = 3) -> None:
+    async def capture(self, name: str, settle_s: float = 3) -> None:
+        """Let the screen fill with data, and save it as `name`.png."""
         await asyncio.sleep(settle_s)
         self._app.clear_notifications()
         await self._pilot.pause()
-        await self._lens.shoot(self._app, self._folder / f"{name}.png")
+        await self._renderer.capture(self._app, self._folder / f"{name}.png")
         print(self._folder / f"{name}.png")
 
 
-async def until(find: Callable[[], int | None], what: str) -> int:
+async def wait_until(find: Callable[[], int | None], what: str) -> int:
     deadline = time.monotonic() + 180
     while (found := find()) is None:
         if time.monotonic() > deadline:
@@ -52,62 +62,63 @@ async def until(find: Callable[[], int | None], what: str) -> int:
     return found
 
 
-async def take_all(fleet: DemoFleet, folder: Path) -> None:
-    async with AsyncClient(fleet.url, fleet.token) as client, camera(scale=2) as lens:
+async def capture_scenes(fleet: DemoFleet, folder: Path) -> None:
+    """Run each scene in a cockpit of its own, at the scene's terminal size."""
+    async with AsyncClient(fleet.url, fleet.token) as client, open_renderer(scale=2) as renderer:
         for scene, size in SCENES:
             app = Cockpit(Feed(client), fleet.home)
             async with app.run_test(size=size) as pilot:
-                await scene(Sitting(app, pilot, lens, folder))
+                await scene(SceneDriver(app, pilot, renderer, folder))
 
 
-async def dashboard(seat: Sitting) -> None:
-    await seat.select("finetune.py", "running")
-    await seat.shoot("dashboard")
-    await seat.select("train.py --model", "running")
-    await seat.press("ctrl+t", "2", "j")
-    await seat.shoot("light")
-    await seat.press("ctrl+t")
+async def dashboard(cockpit: SceneDriver) -> None:
+    await cockpit.select("finetune.py", "running")
+    await cockpit.capture("dashboard")
+    await cockpit.select("train.py --model", "running")
+    await cockpit.press("ctrl+t", "2", "j")
+    await cockpit.capture("light")
+    await cockpit.press("ctrl+t")
 
 
-async def small(seat: Sitting) -> None:
-    await seat.select("train.py --model", "running")
-    await seat.shoot("80x24")
+async def small_terminal(cockpit: SceneDriver) -> None:
+    await cockpit.select("train.py --model", "running")
+    await cockpit.capture("80x24")
 
 
-async def logs(seat: Sitting) -> None:
-    await seat.select("train.py --model", "running")
-    await seat.press("L")
-    await seat.select("finetune.py", "running")
+async def logs(cockpit: SceneDriver) -> None:
+    await cockpit.select("train.py --model", "running")
+    await cockpit.press("L")
+    await cockpit.select("finetune.py", "running")
     await asyncio.sleep(1)
-    await seat.press("l", "z", "/", *"warning", "enter")
-    await seat.shoot("logs")
+    await cockpit.press("l", "z", "/", *"warning", "enter")
+    await cockpit.capture("logs")
 
 
-async def views(seat: Sitting) -> None:
-    await seat.select("--batch-size", "failed")
-    await seat.press("enter")
-    await seat.shoot("job")
-    await seat.press("escape", "2", "enter")
-    await seat.shoot("resources")
+async def job_and_worker(cockpit: SceneDriver) -> None:
+    await cockpit.select("--batch-size", "failed")
+    await cockpit.press("enter")
+    await cockpit.capture("job")
+    await cockpit.press("escape", "2", "enter")
+    await cockpit.capture("resources")
 
 
-async def timeline(seat: Sitting) -> None:
-    await seat.select("train.py --model", "running")
-    await seat.press("t")
-    await seat.shoot("timeline")
+async def timeline(cockpit: SceneDriver) -> None:
+    await cockpit.select("train.py --model", "running")
+    await cockpit.press("t")
+    await cockpit.capture("timeline")
 
 
-async def form(seat: Sitting) -> None:
-    await seat.select("finetune.py", "running")
-    await seat.press("n", *"python train.py --model vit-l --epochs 30", "tab", "tab", *"30G")
-    await seat.shoot("form")
+async def form(cockpit: SceneDriver) -> None:
+    await cockpit.select("finetune.py", "running")
+    await cockpit.press("n", *"python train.py --model vit-l --epochs 30", "tab", "tab", *"30G")
+    await cockpit.capture("form")
 
 
 SCENES = (
     (dashboard, (160, 40)),
-    (small, (80, 24)),
+    (small_terminal, (80, 24)),
     (logs, (170, 34)),
-    (views, (156, 44)),
+    (job_and_worker, (156, 44)),
     (timeline, (150, 32)),
     (form, (130, 24)),
 )
@@ -129,7 +140,7 @@ def main() -> None:
         os.environ.pop("NO_COLOR", None)
         os.environ["PATH"] = f"{Path.cwd() / 'bin'}{os.pathsep}{os.environ['PATH']}"
         time.sleep(options.warm_s)
-        asyncio.run(take_all(fleet, folder))
+        asyncio.run(capture_scenes(fleet, folder))
 
 
 if __name__ == "__main__":

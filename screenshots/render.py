@@ -19,7 +19,7 @@ from textual.app import App
 _PAGE = """
 <style>
   body {{ margin: 0; }}
-  main {{ width: max-content; padding: 10px; background: {paper}; white-space: pre;
+  main {{ width: max-content; padding: 10px; background: {background}; white-space: pre;
          font: 15px/17px "DejaVu Sans Mono", Symbola, monospace; }}
   div {{ height: 17px; display: flex; }}
   i {{ font-style: inherit; width: 9px; flex: none; text-align: center; }}
@@ -30,11 +30,13 @@ _PAGE = """
 """
 
 
-class Camera:
+class ScreenRenderer:
+    """Saves an app's screen as a PNG, using one browser page."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
 
-    async def shoot(self, app: App[Any], path: Path) -> None:
+    async def capture(self, app: App[Any], path: Path) -> None:
         await self._page.set_content(_html(app))
         picture = Image.open(BytesIO(await self._page.locator("main").screenshot()))
         # A terminal has few colours, and a palette makes the file a third of the size.
@@ -42,21 +44,26 @@ class Camera:
 
 
 @asynccontextmanager
-async def camera(scale: float = 1) -> AsyncIterator[Camera]:
+async def open_renderer(scale: float = 1) -> AsyncIterator[ScreenRenderer]:
+    """Start headless Chromium, and yield a renderer. `scale` is the pixel density."""
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program)
-        yield Camera(await browser.new_page(device_scale_factor=scale))
+        yield ScreenRenderer(await browser.new_page(device_scale_factor=scale))
         await browser.close()
 
 
 def _html(app: App[Any]) -> str:
-    strips, theme = app.screen._compositor.render_strips(), app.ansi_theme
+    strips = app.screen._compositor.render_strips()
+    theme = app.ansi_theme
     rows = "".join(f"<div>{''.join(_span(s, theme) for s in strip)}</div>" for strip in strips)
-    return _PAGE.format(paper=app.current_theme.background, rows=rows)
+    return _PAGE.format(background=app.current_theme.background, rows=rows)
 
 
 def _span(segment: Segment, theme: TerminalTheme) -> str:
-    cells = (f"<i{' class=wide' * (cell_len(c) == 2)}>{escape(c)}</i>" for c in segment.text)
+    cells = []
+    for character in segment.text:
+        tag = "<i class=wide>" if cell_len(character) == 2 else "<i>"
+        cells.append(f"{tag}{escape(character)}</i>")
     style = segment.style.get_html_style(theme) if segment.style else ""
     return f'<span style="{style}">{"".join(cells)}</span>'

@@ -16,7 +16,8 @@ _DATA_MIB = (24, 40, 16, 32)
 _PAUSE_S = 20
 
 
-def shoot_report(fleet: DemoFleet, path: Path) -> None:
+def capture_report(fleet: DemoFleet, path: Path) -> None:
+    """Write the fleet's report, and save a picture of the whole page."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         report = Path(folder) / "run.html"
         _gpudeck(fleet, "report", "-o", str(report))
@@ -28,7 +29,7 @@ def shoot_report(fleet: DemoFleet, path: Path) -> None:
 
 
 def _stage_data(fleet: DemoFleet, mib: int) -> None:
-    """The demo's own jobs stage nothing, which would leave the cache's curve flat."""
+    """Submit a job with a file. The demo's own stage nothing, so the cache's plot would be flat."""
     with tempfile.NamedTemporaryFile() as data:
         data.write(os.urandom(mib * 2**20))
         data.flush()
@@ -48,7 +49,7 @@ def main() -> None:
             time.sleep(_PAUSE_S)
             _stage_data(fleet, mib)
         time.sleep(_PAUSE_S)
-        shoot_report(fleet, Path(__file__).with_name("report.png"))
+        capture_report(fleet, Path(__file__).with_name("report.png"))
 
 
 if __name__ == "__main__":

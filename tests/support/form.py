@@ -6,26 +6,31 @@ from gpudeck_tui.submit.screen import SubmitScreen
 from gpudeck_tui.submit.widgets import OptionsPanel
 
 
-async def open_form(seat, key="n"):
-    await seat.press(key)
-    await seat.until(lambda: isinstance(seat.app.screen, SubmitScreen) and seat.app.focused)
+async def open_form(cockpit, key="n"):
+    await cockpit.press(key)
+    await cockpit.wait_until(
+        lambda: isinstance(cockpit.app.screen, SubmitScreen) and cockpit.app.focused
+    )
 
 
-async def paste(seat, text):
-    """Quicker than typing it."""
-    seat.app.post_message(events.Paste(text))
-    await seat.pilot.pause()
+async def paste(cockpit, text):
+    """Paste text into the focused field, which is quicker than typing it."""
+    cockpit.app.post_message(events.Paste(text))
+    await cockpit.pilot.pause()
 
 
-async def fill(seat, cmd=None, **texts):
+async def fill(cockpit, cmd=None, **texts):
+    """Paste a command, and replace the text of each named field."""
     if cmd:
-        await paste(seat, cmd)
+        await paste(cockpit, cmd)
     for field, text in texts.items():
-        await seat.app.screen.query_one(OptionsPanel).go_to(field)
-        await seat.press("ctrl+u")
-        await paste(seat, text)
+        await cockpit.app.screen.query_one(OptionsPanel).go_to(field)
+        await cockpit.press("ctrl+u")
+        await paste(cockpit, text)
 
 
-async def submit(seat):
-    await seat.press("ctrl+s")
-    await seat.until(lambda: not isinstance(seat.app.screen, SubmitScreen), "the form to close")
+async def submit(cockpit):
+    await cockpit.press("ctrl+s")
+    await cockpit.wait_until(
+        lambda: not isinstance(cockpit.app.screen, SubmitScreen), "the form to close"
+    )

@@ -20,37 +20,37 @@ def script(here):
 
 async def test_a_snapshot_is_offered_and_sent_as_it_is_at_the_submit(broker, here, script):
     broker.agent("atlas").missing = {str(here)}
-    async with open_cockpit(broker) as seat:
-        await open_form(seat)
-        await fill(seat, "sh run.sh")
-        await seat.sees("f4 Send a snapshot")
-        await seat.press("f4")
-        await seat.sees("Starts now", "1 file", "--snapshot")
-        assert "│ !" not in seat.text()
+    async with open_cockpit(broker) as cockpit:
+        await open_form(cockpit)
+        await fill(cockpit, "sh run.sh")
+        await cockpit.wait_for_text("f4 Send a snapshot")
+        await cockpit.press("f4")
+        await cockpit.wait_for_text("Starts now", "1 file", "--snapshot")
+        assert "│ !" not in cockpit.text()
         script.write_text("echo later\n")
-        await submit(seat)
+        await submit(cockpit)
     job, later = broker.client.job(1), hashlib.sha256(b"echo later\n").hexdigest()
     assert (job.cwd, broker.client.missing_blobs([job.snapshot, later])) == (None, [])
 
 
 async def test_a_missing_file_is_told_at_its_field_until_it_is_there(broker, here):
-    async with open_cockpit(broker) as seat:
-        await open_form(seat)
-        await fill(seat, "true")
-        await seat.press("ctrl+o")
-        await paste(seat, "data.csv")
-        await seat.sees("│ ✗ There is no file or folder 'data.csv'")
+    async with open_cockpit(broker) as cockpit:
+        await open_form(cockpit)
+        await fill(cockpit, "true")
+        await cockpit.press("ctrl+o")
+        await paste(cockpit, "data.csv")
+        await cockpit.wait_for_text("│ ✗ There is no file or folder 'data.csv'")
         (here / "data.csv").write_text("1")
-        await submit(seat)
+        await submit(cockpit)
 
 
 @pytest.mark.slow
 async def test_a_script_edited_while_queued_runs_as_it_was_submitted(fleet, script, tmp_path):
     fleet.home = fleet.broker.home
-    async with open_cockpit(fleet) as seat:
-        await open_form(seat)
-        await fill(seat, "sh run.sh", files="run.sh")
-        await submit(seat)
+    async with open_cockpit(fleet) as cockpit:
+        await open_form(cockpit)
+        await fill(cockpit, "sh run.sh", files="run.sh")
+        await submit(cockpit)
     script.write_text("echo edited > out.txt\n")
     fleet.start_agent()
     assert fleet.client.wait(1).state == "completed"
@@ -65,17 +65,17 @@ def test_an_upload_shows_how_far_it_is():
 
 async def test_a_rerun_says_that_it_runs_the_old_code_and_offers_a_new_snapshot(broker, script):
     broker.agent("atlas")
-    async with open_cockpit(broker) as seat:
-        await open_form(seat)
-        await fill(seat, f"sh {script}", files="run.sh")
-        await submit(seat)
+    async with open_cockpit(broker) as cockpit:
+        await open_form(cockpit)
+        await fill(cockpit, f"sh {script}", files="run.sh")
+        await submit(cockpit)
         script.write_text("echo later\n")
-        await open_form(seat, "r")
-        await seat.sees("runs the old code", "f2 Send a new snapshot")
-        await seat.press("f2")
-        await seat.sees("$ gpudeck rerun 1 --snapshot", "The command names")
-        assert "old code" not in seat.text()
-        await submit(seat)
+        await open_form(cockpit, "r")
+        await cockpit.wait_for_text("runs the old code", "f2 Send a new snapshot")
+        await cockpit.press("f2")
+        await cockpit.wait_for_text("$ gpudeck rerun 1 --snapshot", "The command names")
+        assert "old code" not in cockpit.text()
+        await submit(cockpit)
     old, new = broker.client.job(1), broker.client.job(2)
     assert new.snapshot != old.snapshot
     assert (new.snapshot_root, new.git_dirty) == (str(script.parent), True)
@@ -85,11 +85,11 @@ async def test_the_form_sends_what_the_job_inherits(broker, here, monkeypatch):
     agent = broker.agent("atlas")
     monkeypatch.setenv("FORMAT", "{i}")
     (here / "job.sh").write_text("#SBATCH -t 5\n")
-    async with open_cockpit(broker) as seat:
-        await open_form(seat)
-        await fill(seat, "sh job.sh", count="1", env="MINE={i}")
-        await seat.sees("#SBATCH lines")
-        await submit(seat)
+    async with open_cockpit(broker) as cockpit:
+        await open_form(cockpit)
+        await fill(cockpit, "sh job.sh", count="1", env="MINE={i}")
+        await cockpit.wait_for_text("#SBATCH lines")
+        await submit(cockpit)
     order = agent.running(1)
     assert (order.env["FORMAT"], order.env["MINE"]) == ("{i}", "0")
     assert order.umask == int(subprocess.check_output(["sh", "-c", "umask"]), 8)

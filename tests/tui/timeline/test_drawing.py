@@ -127,7 +127,7 @@ def test_zooming_keeps_the_pivot_in_its_place_and_stops_at_the_ends():
     assert viewport.zoomed(-99, NOW, NOW).span == 10
 
 
-def test_a_window_moves_with_the_clock_only_while_now_is_in_it():
+def test_a_viewport_moves_with_the_clock_only_while_now_is_in_it():
     viewport = Viewport.around_now(NOW, 600)
     assert viewport.at(NOW + 5).start == viewport.start + 5
     past = viewport.panned(-1, NOW)

@@ -187,8 +187,8 @@ def texts_from_job(job: Job) -> dict[str, str]:
 def parse_form(texts: FieldTexts, initial_texts: FieldTexts) -> ParsedForm:
     """Parse the form's texts, and collect a problem for each field that cannot be read.
 
-    Only a field whose text differs from `initial_texts` is read, so that no value of an existing job is
-    rounded by being written as text and read back.
+    Only a field whose text differs from `initial_texts` is read, so that no value of an existing
+    job is rounded by being written as text and read back.
     """
     parsed = ParsedForm(
         snapshot=texts.get("snapshot") == "yes", inherit=texts.get("inherit") != "no"

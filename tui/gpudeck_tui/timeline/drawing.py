@@ -54,7 +54,7 @@ class LaneGrid:
     def lines(
         self, screen_lines: Sequence[ScreenLine], painter: BarPainter, cursor: int
     ) -> list[Line]:
-        """Draw the time axis, and then each line with its lane's name. `cursor` is a track's index."""
+        """Draw the time axis, then each line with its lane's name. `cursor` is a track."""
         lines = [[Segment(" " * self.gutter), *_axis(painter)]]
         for row, edge in screen_lines:
             track = Track(("", None), 0) if row is None else self._tracks[row]
@@ -209,7 +209,7 @@ class BarPainter:
         if not colour.color:
             return emphasis + Style(reverse=True), emphasis
         solid = Style(color=palette.match.color, bgcolor=colour.color)
-        background = faded(colour, palette, 0.33 if is_selected else 0.16)
+        background = faded(colour, palette, 0.327 if is_selected else 0.16)
         faint = Style(color=colour.color, bgcolor=background.color)
         return solid + emphasis, faint + emphasis
 

@@ -47,7 +47,7 @@ def test_a_silence_is_a_gap_and_thinned_readings_are_not():
     assert all(readings_by_column(thinned, 0, 902, 9))
 
 
-def test_a_curve_tells_its_peak_against_what_was_reserved():
+def test_a_plot_tells_its_peak_against_what_was_reserved():
     assert "peak 10G of 8G reserved" in text(chart_lines(Chart(CURVES, SAMPLES), 80, 30, PALETTE))
 
 

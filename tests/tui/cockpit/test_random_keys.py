@@ -15,7 +15,7 @@ SIZES = [(80, 24), (120, 40), (200, 60), (50, 15)]
 @pytest.mark.slow
 async def test_random_keys(broker, agent, submit):
     rng = random.Random(1)
-    async with open_cockpit(broker) as seat:
+    async with open_cockpit(broker) as cockpit:
         for step in range(200):
             if step % 15 == 0:
                 with suppress(GpudeckError):
@@ -26,11 +26,13 @@ async def test_random_keys(broker, agent, submit):
                         f"/agent/v1/log/{key}?offset=0", content=b"a\tb\r\x1b[1mc\n" * 99
                     )
             if step % 60 == 0:
-                await seat.pilot.resize_terminal(*rng.choice(SIZES))
+                await cockpit.pilot.resize_terminal(*rng.choice(SIZES))
             if step % 7 == 0:
-                spot = [rng.randrange(length) for length in seat.app.size]
-                await seat.pilot.click(offset=(spot[0], min(spot[1], seat.app.size.height - 2)))
-            await seat.press(rng.choice(KEYS + ["escape"] * 8))
-        await seat.pilot.resize_terminal(120, 40)
-        await seat.press(*["escape"] * (len(seat.app.screen_stack) + 3), "1")
-        await seat.sees("1 Queue", "● live")
+                spot = [rng.randrange(length) for length in cockpit.app.size]
+                await cockpit.pilot.click(
+                    offset=(spot[0], min(spot[1], cockpit.app.size.height - 2))
+                )
+            await cockpit.press(rng.choice(KEYS + ["escape"] * 8))
+        await cockpit.pilot.resize_terminal(120, 40)
+        await cockpit.press(*["escape"] * (len(cockpit.app.screen_stack) + 3), "1")
+        await cockpit.wait_for_text("1 Queue", "● live")

@@ -1,4 +1,4 @@
-"""A window on a log draws what `gpudeck.ansi` draws, however the bytes come."""
+"""A log buffer draws what `gpudeck.ansi` draws, however the bytes come."""
 
 import pytest
 from hypothesis import given, settings
@@ -19,7 +19,7 @@ def shown(buffer):
     return [plain_row(buffer.raw(row)) for row in range(buffer.first, buffer.stop)]
 
 
-def fed(*writes):
+def buffer_with(*writes):
     buffer = LogBuffer()
     for data in writes:
         buffer.append(data)
@@ -29,7 +29,9 @@ def fed(*writes):
 @quick
 @given(logs, st.integers(1, 7))
 def test_any_cut_into_writes_draws_the_same(log, size):
-    assert shown(fed(*(log[at : at + size] for at in range(0, len(log), size)))) == draw(log)
+    assert shown(buffer_with(*(log[at : at + size] for at in range(0, len(log), size)))) == draw(
+        log
+    )
 
 
 @quick
@@ -57,16 +59,16 @@ def test_reading_backwards_draws_the_same(parts, data):
     ],
 )
 def test_what_is_drawn(writes, lines):
-    assert shown(fed(*writes)) == lines
+    assert shown(buffer_with(*writes)) == lines
 
 
 def test_a_vast_line_keeps_only_its_end():
-    buffer = fed(*[b"x" * 2**18] * 20, b"end\n")
+    buffer = buffer_with(*[b"x" * 2**18] * 20, b"end\n")
     assert shown(buffer) == ["…" + "x" * (LINE_BYTES - 3) + "end"]
 
 
 def test_a_colour_goes_on_over_lines_until_it_is_reset():
-    buffer = fed(b"\x1b[31mone\ntwo\x1b[0m\nthree\n")
+    buffer = buffer_with(b"\x1b[31mone\ntwo\x1b[0m\nthree\n")
     styles = [decode_row(buffer.raw(row), "", Style())[0].style for row in range(3)]
     assert [style and style.color.number for style in styles] == [1, 1, None]
 
@@ -74,7 +76,7 @@ def test_a_colour_goes_on_over_lines_until_it_is_reset():
 @pytest.mark.parametrize("padding", [b"", b"." * 2000], ids=["many rows", "long rows"])
 def test_rows_are_forgotten_at_one_end_and_can_be_read_again(padding):
     log = b"".join(b"%d%s\n" % (n, padding) for n in range(3000 if padding else 8000))
-    buffer = fed(log)
+    buffer = buffer_with(log)
     buffer.forget_above(buffer.stop)
     assert 0 < buffer.first < buffer.stop
     assert len(buffer) <= MAX_ROWS + 1 and sum(map(len, shown(buffer))) <= MAX_BYTES

@@ -23,41 +23,47 @@ from gpudeck.version import __version__
 CARDS = 8
 ENDS_A_SECOND = 70
 _ROUND_S = 0.5
-_SEEDS = 100
+_DISTINCT_JOBS = 100
 _FACTS = HostFacts(version=__version__, arch="x86_64", os="linux", cpus=64, ram_gb=512)
 
 
-class Worker:
+class SimulatedWorker:
+    """A host that speaks the agent's protocol and runs nothing."""
+
     def __init__(self, name: str, http: httpx.Client) -> None:
-        self.held: dict[str, AttemptReport] = {}
-        self.beat_due = 0.0
-        self._name, self._http, self._serials = name, http, count(1)
+        self.attempts: dict[str, AttemptReport] = {}
+        self.heartbeat_due = 0.0
+        self._name = name
+        self._http = http
+        self._serials = count(1)
         self._sender = {"host": name, "agent_id": name, "instance": name}
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         cards = [self._card(index) for index in range(CARDS)]
-        said = {"clock": time.time(), "facts": _FACTS, "reading": HostReading(cards=cards)}
-        answer = self._post("heartbeat", Heartbeat.model_validate(self._sender | said))
-        self.beat_due = time.monotonic() + Welcome.model_validate_json(answer).heartbeat_s
+        fields = {"clock": time.time(), "facts": _FACTS, "reading": HostReading(cards=cards)}
+        answer = self._post("heartbeat", Heartbeat.model_validate(self._sender | fields))
+        self.heartbeat_due = time.monotonic() + Welcome.model_validate_json(answer).heartbeat_s
 
     def report(self) -> None:
-        said = {"serial": next(self._serials), "attempts": list(self.held.values())}
-        answer = self._post("next-job", Report.model_validate(self._sender | said))
+        """Report the attempts to the broker, and pretend to start those that it assigns."""
+        fields = {"serial": next(self._serials), "attempts": list(self.attempts.values())}
+        answer = self._post("next-job", Report.model_validate(self._sender | fields))
         orders = Orders.model_validate_json(answer)
         for key in orders.forget:
-            self.held.pop(key, None)
+            self.attempts.pop(key, None)
         for order in orders.start:
             started = AttemptReport(key=order.key, claim=order.claim, started_ago_s=0, pid=1)
-            self.held.setdefault(order.key, started)
+            self.attempts.setdefault(order.key, started)
 
-    def finish(self, most: int) -> list[int]:
-        live = [attempt for attempt in self.held.values() if not attempt.end][: max(0, most)]
+    def finish(self, limit: int) -> list[int]:
+        """Mark up to `limit` attempts as completed, and return their jobs' ids."""
+        live = [attempt for attempt in self.attempts.values() if not attempt.end][: max(0, limit)]
         for attempt in live:
             attempt.end = End(exit_code=0)
         return [_job_id(attempt.key) for attempt in live]
 
     def _card(self, index: int) -> CardReading:
-        load = random.randrange(80, 100) if index < len(self.held) else 0
+        load = random.randrange(80, 100) if index < len(self.attempts) else 0
         fixed = {"uuid": f"GPU-{self._name}-{index}", "index": index, "model": "A100"}
         moving = {"utilization": load, "temperature_c": 30 + load / 2, "power_w": 50 + 3 * load}
         return CardReading.model_validate(fixed | moving | {"total_gb": 80, "used_gb": 0})
@@ -67,8 +73,11 @@ class Worker:
         return response.raise_for_status().content
 
 
-class Lab:
-    """While it is busy, jobs end at a steady rate, and as many are queued anew and started."""
+class BusyCluster:
+    """A broker and its simulated workers.
+
+    While the cluster is busy, jobs end at a steady rate, and as many are queued anew and started.
+    """
 
     def __init__(self, fleet: Fleet, workers: int) -> None:
         self.ended = 0
@@ -79,23 +88,24 @@ class Lab:
         self._client = client_of(fleet.connection, timeout_s=120)
         headers = {"Authorization": f"Bearer {fleet.token}"}
         self._http = httpx.Client(base_url=fleet.url, headers=headers, timeout=120, trust_env=False)
-        self.workers = [Worker(f"gpu{n}", self._http) for n in range(workers)]
+        self.workers = [SimulatedWorker(f"gpu{n}", self._http) for n in range(workers)]
 
     def fill(self, jobs: int) -> None:
-        """With single jobs, since an array folds into one line. Reruns take fewer requests."""
-        for n in range(_SEEDS):
+        """Queue single jobs, since an array folds into one line. Reruns take fewer requests."""
+        for n in range(_DISTINCT_JOBS):
             command = ["python", "train.py", f"--lr=0.{n}", "--data", "imagenet"]
             self._client.submit(JobRequest(cmd=command, gpus=1))
         with ThreadPoolExecutor(32) as pool:
-            batches = [[f"1-{_SEEDS}"]] * (jobs // _SEEDS - 1)
+            batches = [[f"1-{_DISTINCT_JOBS}"]] * (jobs // _DISTINCT_JOBS - 1)
             list(pool.map(lambda ids: self._client.bulk("rerun", ids), batches))
 
     def set_busy(self, busy: bool) -> None:
-        self.ended, self._busy_since = 0, time.monotonic() if busy else None
+        self.ended = 0
+        self._busy_since = time.monotonic() if busy else None
 
     def write_log(self, size: int) -> int:
-        """Straight into the broker's file of one running job, whose id it returns."""
-        key = max((key for worker in self.workers for key in list(worker.held)), key=_job_id)
+        """Write a log straight into the broker's file of a running job; return the job's id."""
+        key = max((key for worker in self.workers for key in list(worker.attempts)), key=_job_id)
         self._http.put(f"/agent/v1/log/{key}", params={"offset": 0}, content=b"first line\n")
         block = b"".join(
             b"step %7d  \x1b[32mloss\x1b[0m 0.1234  lr 3e-4\n" % n for n in range(10**5)
@@ -106,13 +116,17 @@ class Lab:
             log.write(b"last line\n")
         return _job_id(key)
 
-    def serve(self, worker: Worker) -> None:
+    def serve(self, worker: SimulatedWorker) -> None:
+        """Run one worker until the cluster stops."""
         while not self.stopped.wait(_ROUND_S * random.uniform(0.5, 1.5)):
-            if is_due := time.monotonic() > worker.beat_due:
-                worker.beat()
+            is_due = time.monotonic() > worker.heartbeat_due
+            if is_due:
+                worker.send_heartbeat()
             since = self._busy_since
-            owed = int((time.monotonic() - since) * ENDS_A_SECOND) - self.ended if since else 0
-            ended = worker.finish(owed)
+            due_to_end = (
+                int((time.monotonic() - since) * ENDS_A_SECOND) - self.ended if since else 0
+            )
+            ended = worker.finish(due_to_end)
             self.ended += len(ended)
             if since or is_due:
                 worker.report()
@@ -121,19 +135,22 @@ class Lab:
 
 
 @contextmanager
-def lab(jobs: int, workers: int) -> Iterator[Lab]:
+def busy_cluster(jobs: int, workers: int) -> Iterator[BusyCluster]:
+    """Start a cluster with a queue of `jobs`, and yield it once its cards are taken."""
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
-        made = Lab(fleet, workers)
-        made.fill(jobs)
-        threads = [threading.Thread(target=made.serve, args=[worker]) for worker in made.workers]
+        cluster = BusyCluster(fleet, workers)
+        cluster.fill(jobs)
+        threads = [
+            threading.Thread(target=cluster.serve, args=[worker]) for worker in cluster.workers
+        ]
         for thread in threads:
             thread.start()
         try:
             full = min(jobs, CARDS * workers)
-            until(lambda: sum(len(worker.held) for worker in made.workers) >= full, 120)
-            yield made
+            until(lambda: sum(len(worker.attempts) for worker in cluster.workers) >= full, 120)
+            yield cluster
         finally:
-            made.stopped.set()
+            cluster.stopped.set()
             for thread in threads:
                 thread.join()
 

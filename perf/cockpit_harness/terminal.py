@@ -14,30 +14,38 @@ import psutil
 
 _STYLE = re.compile(rb"\x1b\[[0-9;]*m")
 _CUT_STYLE = re.compile(rb"\x1b(\[[0-9;]*)?\Z")
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 
 
-class Terminal:
+class PseudoTerminal:
+    """Sends keys to a process's terminal, and notes when each piece of its output arrives."""
+
     def __init__(self, descriptor: int, pid: int, started_at: float) -> None:
-        self._descriptor, self._process = descriptor, psutil.Process(pid)
-        self._output, self._since = bytearray(), started_at
+        self._descriptor = descriptor
+        self._process = psutil.Process(pid)
+        self._output = bytearray()
+        self._since = started_at
         self._arrivals: list[tuple[int, float]] = []
         """How long the output was at each moment."""
-        self._news = threading.Condition()
+        self._output_arrived = threading.Condition()
         threading.Thread(target=self._read, daemon=True).start()
 
     def press(self, keys: str) -> None:
-        with self._news:
-            self._output, self._arrivals, self._since = bytearray(), [], time.perf_counter()
+        with self._output_arrived:
+            self._output = bytearray()
+            self._arrivals = []
+            self._since = time.perf_counter()
         os.write(self._descriptor, keys.encode())
 
     def wait_for(
-        self, pattern: str, patience_s: float = _PATIENCE_S
+        self, pattern: str, timeout_s: float = _TIMEOUT_S
     ) -> tuple[float, re.Match[bytes]]:
-        """Seconds from the last key, or the start, until the text was written to the terminal."""
+        """Wait for `pattern`. Return the seconds since the last key or the start, and the match."""
         wanted = re.compile(pattern.encode())
-        with self._news:
-            found = self._news.wait_for(lambda: wanted.search(bytes(self._output)), patience_s)
+        with self._output_arrived:
+            found = self._output_arrived.wait_for(
+                lambda: wanted.search(bytes(self._output)), timeout_s
+            )
             if not found:
                 last = self._output[-4000:].decode(errors="replace")
                 raise SystemExit(f"The cockpit never showed {pattern!r}. It last wrote {last!r}")
@@ -57,17 +65,18 @@ class Terminal:
                 data = rest + data
                 cut = found.start() if (found := _CUT_STYLE.search(data)) else len(data)
                 data, rest = data[:cut], data[cut:]
-                with self._news:
+                with self._output_arrived:
                     self._output += _STYLE.sub(b"", data)
                     self._arrivals.append((len(self._output), time.perf_counter()))
-                    self._news.notify()
+                    self._output_arrived.notify()
 
 
 @contextmanager
-def cockpit(env: Mapping[str, str], columns: int, rows: int) -> Iterator[Terminal]:
+def cockpit(env: Mapping[str, str], columns: int, rows: int) -> Iterator[PseudoTerminal]:
+    """Run `gpudeck` in a pseudo-terminal of this size."""
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (rows, columns))
-    looks = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "LANG": "C.UTF-8"}
+    terminal_env = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "LANG": "C.UTF-8"}
     size = {"COLUMNS": str(columns), "LINES": str(rows)}
     started_at = time.perf_counter()
     with subprocess.Popen(
@@ -75,12 +84,12 @@ def cockpit(env: Mapping[str, str], columns: int, rows: int) -> Iterator[Termina
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        env={**os.environ, **env, **looks, **size},
+        env={**os.environ, **env, **terminal_env, **size},
         start_new_session=True,
     ) as process:
         os.close(theirs)
         try:
-            yield Terminal(ours, process.pid, started_at)
+            yield PseudoTerminal(ours, process.pid, started_at)
         finally:
             process.kill()
             os.close(ours)

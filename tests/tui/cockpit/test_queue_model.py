@@ -8,12 +8,12 @@ from gpudeck_tui.dashboard.queue_filter import QueueFilter
 from gpudeck_tui.dashboard.queue_model import SORT_ORDERS, QueueModel
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.feed.cache import ENDED_KEPT
-from tests.support.still import StillLab, ago, row, update, worker
+from tests.support.frozen_cluster import FrozenClient, ago, row, update, worker
 
 
 @pytest.fixture
 def model():
-    feed = Feed(StillLab())
+    feed = Feed(FrozenClient())
     model = QueueModel(feed)
     feed.subscribe(model.apply)
     feed.receive(update(workers=[worker("gpu1"), worker("gpu10")]))

@@ -1,4 +1,4 @@
-"""A lab frozen at one moment, for pictures of the cockpit that never change."""
+"""A cluster frozen at one moment, for snapshots of the cockpit that never change."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -24,9 +24,8 @@ def ago(minutes):
 
 def row(id, command="true", state="queued", owner="ana", **fields):
     fields = {"priority": 0, "submitted_at": ago(300), **fields}
-    resolved = {"gpu_count": fields.get("gpus", 1 if "vram_gb" in fields else 0)}
-    resolved["whole_cards"] = "gpus" in fields
-    fields = resolved | fields
+    gpu_count = fields.get("gpus", 1 if "vram_gb" in fields else 0)
+    fields |= {"gpu_count": gpu_count, "whole_cards": "gpus" in fields}
     return JobRow(id=id, cmd=command.split(), state=state, owner=owner, **fields)
 
 
@@ -110,8 +109,8 @@ def _workers():
     ]
 
 
-_TALLY = {"completed": 1, "failed": 1, "running": 2, "queued": 2}
-_ARRAY = ArrayStatus(array_id=20, count=6, states=_TALLY, eta_finish_p50_s=1680)
+_STATE_COUNTS = {"completed": 1, "failed": 1, "running": 2, "queued": 2}
+_ARRAY = ArrayStatus(array_id=20, count=6, states=_STATE_COUNTS, eta_finish_p50_s=1680)
 _OUTLOOKS = {
     14: Outlook(progress=0.42, eta_finish_p50_s=7860),
     15: Outlook(warning="Its card has been idle for 40m."),
@@ -125,8 +124,8 @@ _OUTLOOKS = {
 }
 
 
-class StillLab:
-    """Stands where the cockpit's client would."""
+class FrozenClient:
+    """Answers the cockpit in place of a client, always with the same jobs, workers and log."""
 
     url = "http://queue.lab:8787"
 
