@@ -112,7 +112,7 @@ class SubmitForm:
         problems = preflight.validation.problems
         return replace(self._result(problems), preflight=preflight, bundle=bundle)
 
-    async def send(self, show_upload: Callable[[int, int], None]) -> SubmitResult:
+    async def send(self, show_upload: Callable[[int, int], None]) -> SentJob:
         """Upload the draft's files and submit it. Raises a `GpudeckError` if that is refused."""
         parsed = self.parse()
         key = self.draft.idempotency_key()
@@ -159,7 +159,7 @@ def _start_folder() -> str:
         return ""
 
 
-class SubmitResult(NamedTuple):
+class SentJob(NamedTuple):
     """The result of a submit: the job, and the message for the toast."""
 
     job_id: int
@@ -190,7 +190,7 @@ class FormMode(ABC):
         """Ask the broker for a preflight."""
 
     @abstractmethod
-    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+    async def send(self, parsed: ParsedForm, key: str) -> SentJob:
         """Make the change. `key` is the idempotency key."""
 
 
@@ -214,11 +214,11 @@ class NewJobMode(FormMode):
     async def check(self, parsed: ParsedForm) -> Preflight:
         return await self.client.preflight(self._request(parsed))
 
-    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+    async def send(self, parsed: ParsedForm, key: str) -> SentJob:
         request = self._request(parsed)
         if request.array_count:
             array = await self.client.submit_array(request, idempotency_key=key)
-            return SubmitResult(
+            return SentJob(
                 array.array_id, f"Submitted A{array.array_id}, an array of {array.count:,}."
             )
         return _submitted(await self.client.submit(request, idempotency_key=key))
@@ -260,7 +260,7 @@ class RerunMode(ExistingJobMode):
     async def check(self, parsed: ParsedForm) -> Preflight:
         return await self.client.preflight_rerun(self._id, **parsed.fields)
 
-    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+    async def send(self, parsed: ParsedForm, key: str) -> SentJob:
         return _submitted(await self.client.rerun(self._id, idempotency_key=key, **parsed.fields))
 
 
@@ -276,14 +276,14 @@ class EditMode(ExistingJobMode):
     async def check(self, parsed: ParsedForm) -> Preflight:
         return await self.client.preflight_edit(self._id, **parsed.fields)
 
-    async def send(self, parsed: ParsedForm, key: str) -> SubmitResult:
+    async def send(self, parsed: ParsedForm, key: str) -> SentJob:
         if parsed.fields:
             await self.client.edit(self._id, **parsed.fields)
-        return SubmitResult(self._id, f"Edited job {self._id}.")
+        return SentJob(self._id, f"Edited job {self._id}.")
 
 
-def _submitted(job: Job) -> SubmitResult:
-    return SubmitResult(job.id, f"Submitted job {job.id}.")
+def _submitted(job: Job) -> SentJob:
+    return SentJob(job.id, f"Submitted job {job.id}.")
 
 
 def _hidden_placeholders(job: Job) -> FieldTexts:
