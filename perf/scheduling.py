@@ -19,15 +19,17 @@ from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.scheduler import Forecast
 
 OWNERS = 50
+WHOLE_CARDS = [{"gpus": gpus} for gpus in (1, 2, 4, 8)]
+SHARES = [{"vram_gb": vram_gb} for vram_gb in (4, 7, 12, 20)]
 SHAPES: list[dict[str, Any]] = [
-    {**cards, "cpus": cpus}
-    for cards in [{"gpus": n} for n in (1, 2, 4, 8)] + [{"vram_gb": gb} for gb in (4, 7, 12, 20)]
-    for cpus in (1, 4, 8)
+    {**cards, "cpus": cpus} for cards in WHOLE_CARDS + SHARES for cpus in (1, 4, 8)
 ]
 TINY_JOBS = 1000
 
 
-class Bench:
+class CoreBenchmark:
+    """A broker core with no store and no network, and a seeded stream of mixed requests."""
+
     def __init__(self, hosts: int, cards: int, cpus: int) -> None:
         self.cluster = Cluster(StoredState(), 1.8e9, map("{:x}".format, count()).__next__)
         self.random = random.Random(1)
@@ -36,6 +38,7 @@ class Bench:
             workers.register(self.cluster, _heartbeat(f"host{number}", cards, cpus))
 
     def mixed_request(self, size: int | None = None) -> tuple[JobRequest, str]:
+        """Return a random request, for an array if `size` is given, and its owner."""
         pick = self.random
         request = JobRequest(
             cmd=[f"train{pick.randrange(3)}.py", f"--lr={pick.random():.3f}"],
@@ -46,25 +49,30 @@ class Bench:
         return request, f"user{pick.randrange(OWNERS)}"
 
     def submit(self, request: JobRequest, owner: str) -> None:
+        """Take a request through the preflight and into the queue."""
         draft = preflight.begin(self.cluster, self.presets, request, owner)
         preflight.review(self.cluster, draft, 10**7)
         submission.submit(self.cluster, draft)
 
     def schedule(self) -> None:
+        """Run a pass, and mark the new attempts as running."""
         lifecycle.schedule(self.cluster)
         for attempt in self.cluster.take_changes().new_attempts.values():
             lifecycle.mark_started(self.cluster, attempt, 0, 1)
 
     def end_oldest(self) -> None:
+        """Complete the attempt that has run longest."""
         attempt = next(iter(self.cluster.attempts.values()))
         lifecycle.end_attempt(self.cluster, attempt, End(exit_code=0))
 
-    def turn_over(self) -> None:
+    def end_and_refill(self) -> None:
+        """End one attempt, and run the pass that fills its place."""
         self.cluster.now += 1
         self.end_oldest()
         self.schedule()
 
     def fill(self, queued: int) -> None:
+        """Submit jobs and arrays until that many jobs are queued."""
         while len(self.cluster.jobs) - len(self.cluster.attempts) < queued:
             for _ in range(200):
                 self.submit(*self.mixed_request(self.random.choice([None] * 9 + [40])))
@@ -72,10 +80,11 @@ class Bench:
                 self.schedule()
 
     def forecast(self) -> tuple[Forecast, list[float]]:
-        """With the milliseconds of each slice."""
+        """Make a forecast, and return it with the milliseconds of each slice."""
         began = process_time()
         forecast = self.cluster.scheduler.forecast(self.cluster.now, self.cluster.waiting.blocked)
-        slices, done = [], False
+        slices = []
+        done = False
         while not done:
             done = forecast.advance()
             slices.append(1000 * (process_time() - began))
@@ -93,6 +102,8 @@ def _heartbeat(host: str, cards: int, cpus: int) -> Heartbeat:
 
 
 def median_ms(work: Callable[[], object], times: int = 50) -> float:
+    """Return the median CPU time of a call, in milliseconds."""
+
     def once() -> float:
         began = process_time()
         work()
@@ -101,13 +112,14 @@ def median_ms(work: Callable[[], object], times: int = 50) -> float:
     return median(once() for _ in range(times))
 
 
-def measure(bench: Bench) -> dict[str, float]:
+def measure(bench: CoreBenchmark) -> dict[str, float]:
+    """Return the CPU milliseconds of each operation, at the present length of the queue."""
     cluster = bench.cluster
     gc.freeze()
-    figures = {"an end and a pass": median_ms(bench.turn_over)}
+    figures = {"an end and a pass": median_ms(bench.end_and_refill)}
     figures["a pass with no news"] = median_ms(bench.schedule)
     figures["first forecast"] = sum(bench.forecast()[1])
-    bench.turn_over()
+    bench.end_and_refill()
     forecast, slices = bench.forecast()
     figures |= {"next forecast": sum(slices), "its longest slice": max(slices)}
     page = list(islice(reversed(cluster.jobs.values()), 50))
@@ -125,7 +137,8 @@ def measure(bench: Bench) -> dict[str, float]:
 
 
 def tiny_job_ms() -> float:
-    bench = Bench(hosts=1, cards=0, cpus=4)
+    """Return the CPU milliseconds of one tiny job, from its submit to its end."""
+    bench = CoreBenchmark(hosts=1, cards=0, cpus=4)
     requests = [JobRequest(cmd=["echo", str(number)]) for number in range(TINY_JOBS)]
     began = process_time()
     for request in requests:
@@ -139,12 +152,14 @@ def tiny_job_ms() -> float:
 
 
 def main() -> None:
+    """Print a table with a column for each length of the queue."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=500, help="of eight cards each")
     parser.add_argument("--queued", type=int, nargs="+", default=[10_000, 100_000])
     arguments = parser.parse_args()
     print(f"{TINY_JOBS} tiny jobs through four slots: {tiny_job_ms():.2f} ms each")
-    bench, columns = Bench(arguments.hosts, cards=8, cpus=64), []
+    bench = CoreBenchmark(arguments.hosts, cards=8, cpus=64)
+    columns = []
     for queued in sorted(arguments.queued):
         bench.fill(queued)
         columns.append(measure(bench))

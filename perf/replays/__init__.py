@@ -1,1 +1,1 @@
-"""The parts of replay.py."""
+"""The trace reader and the scheduling replay of replay.py."""

@@ -1,17 +1,34 @@
-"""Which job starts where, and when. docs/scheduling.md has the rules."""
+"""The scheduler: which job starts where, and when. docs/scheduling.md has the rules for users.
 
-from gpudeck_broker.core.scheduler.budget import (
+Each module imports only from those below it:
+
+    scheduler          the interface that the rest of the broker calls
+    explain            why a job waits, and where it would start
+    forecast           when each job should start and finish
+    simulation         the scheduler played forward, and the extrapolation beyond that
+    preemption         which running jobs to stop for a job of higher priority
+    plan               one scheduling pass: rank order, reservations and backfill
+    state              what a pass reads, and the caps
+    fair_share         the rank of a job, and each owner's recent use
+    runtime_estimates  how long jobs should run
+    queue              the jobs that are ready to start
+    fit                whether and where a job fits
+    capacity           what a host has, and what is free
+    policy             the settings
+"""
+
+from gpudeck_broker.core.scheduler.fit import Placement
+from gpudeck_broker.core.scheduler.forecast import Forecast
+from gpudeck_broker.core.scheduler.policy import Policy
+from gpudeck_broker.core.scheduler.scheduler import Scheduler
+from gpudeck_broker.core.scheduler.simulation import Planned
+from gpudeck_broker.core.scheduler.survey import (
     CardBudget,
     HostBudget,
     budgets_stay,
     card_budgets,
     host_budget,
 )
-from gpudeck_broker.core.scheduler.forecast import Forecast
-from gpudeck_broker.core.scheduler.placement import Placement
-from gpudeck_broker.core.scheduler.policy import Policy
-from gpudeck_broker.core.scheduler.scheduler import Scheduler
-from gpudeck_broker.core.scheduler.simulation import Planned
 
 __all__ = [
     "CardBudget",

@@ -1,263 +1,349 @@
-"""When each job should start and finish: simulated up to a horizon, and extrapolated beyond it."""
+"""The forecast of when each job should start and finish."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
 from math import inf
+from typing import NamedTuple
 
 from gpudeck_broker.core.model import Blocked, Job, Spec
-from gpudeck_broker.core.scheduler.backlog import Backlog, pool_of
-from gpudeck_broker.core.scheduler.board import Board
-from gpudeck_broker.core.scheduler.fit import Need
-from gpudeck_broker.core.scheduler.lanes import LaneKey, entry_of, key_of
-from gpudeck_broker.core.scheduler.lengths import SHOWN_FOR_S, expected_start
-from gpudeck_broker.core.scheduler.order import Order
-from gpudeck_broker.core.scheduler.reservation import first_opening
-from gpudeck_broker.core.scheduler.simulation import MOST_STARTS, Planned, Simulation, Steps
+from gpudeck_broker.core.scheduler.fit import Demand
+from gpudeck_broker.core.scheduler.plan import earliest_fit
+from gpudeck_broker.core.scheduler.queue import QueueEntry, SubqueueKey, queue_entry, subqueue_key
+from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, expected_start
+from gpudeck_broker.core.scheduler.simulation import (
+    MAX_SIMULATED_STARTS,
+    Backlog,
+    Planned,
+    Simulation,
+    WorkSteps,
+)
+from gpudeck_broker.core.scheduler.state import SchedulerState
 
-# In rough microseconds.
-_SLICE, _FIT, _PREDICTION = 1200, 8, 200
-_CHUNK = 4000
+# Work is measured in rough microseconds, by counting, since the core has no clock.
+_SLICE_COST = 1200
+_FIT_COST = 8
+_PREDICTION_COST = 200
+_BLOCKED_JOBS_PER_STEP = 4000
+
+
+class _Unblocking(NamedTuple):
+    """When the blocked jobs of one spec become ready, and the first of those jobs."""
+
+    ready_at: float
+    first_job_id: int
 
 
 class Forecast:
-    """Inside, a time that cannot be told is infinite; outside it is None."""
+    """Expected start and finish times for all jobs, as of one moment.
 
-    def __init__(self, live: Board, now: float, blocked: Mapping[int, Blocked]) -> None:
+    Call `advance` until it returns True; the live state may change between calls. A job's times
+    then come from the first of these that knows the job:
+
+    1. the `Simulation`, for the next few hundred starts;
+    2. the `Backlog`, for the rest of the queue;
+    3. the job's rank among those starts, for a job that is blocked or was submitted later.
+
+    A time that cannot be told is None in the public methods, and infinite in the private ones.
+    """
+
+    def __init__(self, live: SchedulerState, now: float, blocked: Mapping[int, Blocked]) -> None:
         self.made_at = now
         self.drains_at: float | None = None
+        """When the last job that can run should have finished."""
         self.planned: list[Planned] = []
         """The jobs that have yet to start, up to the horizon, in order of start."""
-        self._live, self._still_blocked = live, blocked
-        self._blocked = list(blocked.values())
-        self._sim = Simulation(live, now)
-        self._backlog = Backlog(self._sim.board, now)
-        self._known: dict[int, Planned] = {}
-        self._last_members = self._sim.last_members
-        self._array_ends: dict[int | None, float] = {}
-        self._released: dict[Spec, tuple[float, int]] = {}
-        """For blocked jobs beyond the horizon: when, and the id of the first of them."""
-        self._blocked_jobs: dict[int, Job] = {}
-        self._openings: dict[tuple[Need, bool], float] = {}
-        self._wide: dict[str, list[tuple[float, Planned]]] = {}
-        """By host, the planned jobs that take several whole cards, with their ranks."""
-        self._hopeful: Simulation | None = None
-        self._steps = self._work()
+        self._live = live
+        self._live_blocked = blocked
+        self._blocked_at_start = list(blocked.values())
+        self._simulation = Simulation(live, now)
+        self._optimistic_simulation: Simulation | None = None
+        self._backlog = Backlog(self._simulation.state, now)
+        self._simulated: dict[int, Planned] = {}
+        """The running and the planned jobs, by id."""
+        self._simulated_array_ends: dict[int | None, float] = {}
+        self._last_members = self._simulation.last_members
+        self._unsimulated_blocked: dict[int, Job] = {}
+        """The blocked jobs that start beyond the horizon, by id."""
+        self._unblockings: dict[Spec, _Unblocking] = {}
+        self._earliest_fits: dict[tuple[Demand, bool], float] = {}
+        self._wide_jobs: dict[str, list[tuple[float, Planned]]] = {}
+        """By host, the rank and plan of each planned job that takes several whole cards."""
+        self._steps = self._compute()
 
     def advance(self) -> bool:
-        """Does a slice of the work, and says whether all is done."""
-        budget = _SLICE + self._counted_work()
+        """Do about a millisecond of the work, and return whether the forecast is complete."""
+        budget = _SLICE_COST + self._cache_miss_cost()
         for cost in self._steps:
             budget -= cost
-            if self._counted_work() >= budget:
+            if self._cache_miss_cost() >= budget:
                 return False
         return True
 
     def start_at(self, job: Job) -> float | None:
-        return _told(self._start(job))
+        """Return when a job should start."""
+        return _finite_or_none(self._start_time(job))
 
     def soonest_start_at(self, job: Job) -> float | None:
-        """Behind a job of unknown length: the start if that one took no time."""
-        if (start := self.start_at(job)) is not None or self._hopeful is None:
+        """Return when a job should start, assuming if need be that unknown run times are zero."""
+        start = self.start_at(job)
+        if start is not None or self._optimistic_simulation is None:
             return start
-        if plan := self._hopeful.planned.get(job.id):
-            return plan.start
-        return None
+        plan = self._optimistic_simulation.planned.get(job.id)
+        return plan.start if plan else None
 
     def finish_at(self, job: Job) -> float | None:
-        return _told(self._finish(job))
+        """Return when a job should finish."""
+        return _finite_or_none(self._finish_time(job))
 
     def array_finish_at(self, array_id: int) -> float | None:
-        return _told(self._array_end(array_id))
+        """Return when the last member of an array should finish."""
+        return _finite_or_none(self._array_finish_time(array_id))
 
     def start_if_added(self, job: Job, *, waits: bool = False) -> float | None:
-        """`waits` if a pass would not start it, whatever room there is."""
-        since = max(entry_of(job)[0], self.made_at)
-        return _told(self._newcomer(job, key_of(job), since, waits=waits))
+        """Return when a job would start if it were submitted now.
 
-    def _counted_work(self) -> float:
-        fleet = self._sim.board.fleet
-        fits = fleet.rooms.fits + fleet.emptied.fits + self._live.fleet.emptied.fits
-        return _FIT * fits + _PREDICTION * self._live.lengths.predictions
+        Pass `waits` if a pass would not start the job at once, whatever room there is.
+        """
+        ready_at = max(queue_entry(job).ready_at, self.made_at)
+        return _finite_or_none(self._start_by_rank(job, subqueue_key(job), ready_at, waits=waits))
 
-    def _work(self) -> Steps:
-        sim = self._sim
-        yield from sim.load()
-        yield from sim.warm(self._live)
-        yield from self._count_blocked()
-        for blocked in self._blocked[:MOST_STARTS]:
-            sim.block(blocked)
-            yield 5 + len(blocked.parents)
-        yield from sim.play()
-        self._known = sim.live | sim.planned
-        self.planned = list(sim.planned.values())
-        for (key, rank, at), plan in zip(sim.served, self.planned, strict=True):
-            self._backlog.pools[pool_of(key)].note(rank, at)
-            if key.need.shape.exclusive and len(plan.gpu_indices) > 1:
-                self._wide.setdefault(plan.host, []).append((rank, plan))
-        for plan in self._known.values():
-            end, array_id = inf if plan.end is None else plan.end, plan.job.array_id
-            self._array_ends[array_id] = max(self._array_ends.get(array_id, end), end)
-        yield _SLICE
-        yield from self._backlog.spread(sim.now, moving=sim.cut_short)
-        yield from self._release_blocked()
-        yield from self._find_last_end()
-        yield from self._hope()
+    # Computing the forecast
 
-    def _hope(self) -> Steps:
-        """Only the choice to spill needs it, so only a fleet with Slurm pays for it."""
-        board = self._sim.board
-        has_slurm = any(room.frame.site.slurm for room in board.fleet.rooms.values())
-        if has_slurm and board.queue.groups and None in board.ends.values():
-            self._hopeful = Simulation(self._live, self.made_at, hopeful=True)
-            yield from self._hopeful.load()
-            yield from self._hopeful.warm(self._live)
-            yield from self._hopeful.play()
+    def _cache_miss_cost(self) -> float:
+        """Return the cost of all fits and predictions so far, which no step can tell beforehand."""
+        fleet = self._simulation.state.fleet
+        fits = fleet.rooms.fit_count + fleet.when_empty.fit_count
+        fits += self._live.fleet.when_empty.fit_count
+        return _FIT_COST * fits + _PREDICTION_COST * self._live.runtimes.prediction_count
 
-    def _count_blocked(self) -> Steps:
-        for at in range(0, len(self._blocked), _CHUNK):
-            chunk = self._blocked[at : at + _CHUNK]
-            self._sim.members.update(blocked.job.array_id for blocked in chunk)
+    def _compute(self) -> WorkSteps:
+        simulation = self._simulation
+        yield from simulation.load()
+        yield from simulation.warm_caches(self._live)
+        yield from self._add_blocked_to_simulation()
+        yield from simulation.run()
+        self._index_simulated_jobs()
+        yield _SLICE_COST
+        yield from self._backlog.extrapolate(
+            simulation.now, reached_horizon=simulation.reached_horizon
+        )
+        yield from self._resolve_unsimulated_blocked()
+        yield from self._find_last_finish()
+        yield from self._simulate_optimistically()
+
+    def _add_blocked_to_simulation(self) -> WorkSteps:
+        """Count every blocked job towards its array, and simulate as many as could start."""
+        for first in range(0, len(self._blocked_at_start), _BLOCKED_JOBS_PER_STEP):
+            chunk = self._blocked_at_start[first : first + _BLOCKED_JOBS_PER_STEP]
+            self._simulation.unfinished_members.update(blocked.job.array_id for blocked in chunk)
             yield len(chunk) / 5
+        for blocked in self._blocked_at_start[:MAX_SIMULATED_STARTS]:
+            self._simulation.add_blocked(blocked)
+            yield 5 + len(blocked.parents)
 
-    def _release_blocked(self) -> Steps:
-        """Parents come before their children, so one sweep in order of id settles every chain."""
-        self._blocked.sort(key=lambda blocked: blocked.job.id)
-        last: dict[Spec, Job] = {}
-        for blocked in self._blocked:
+    def _index_simulated_jobs(self) -> None:
+        simulation = self._simulation
+        self._simulated = simulation.already_running | simulation.planned
+        self.planned = list(simulation.planned.values())
+        for key, rank, plan in simulation.starts:
+            self._backlog.pool_of(key).record_start(rank, plan.start)
+            if key.demand.shape.exclusive and len(plan.gpu_indices) > 1:
+                self._wide_jobs.setdefault(plan.host, []).append((rank, plan))
+        array_ends = self._simulated_array_ends
+        for plan in self._simulated.values():
+            end = inf if plan.end is None else plan.end
+            array_ends[plan.job.array_id] = max(array_ends.get(plan.job.array_id, end), end)
+
+    def _resolve_unsimulated_blocked(self) -> WorkSteps:
+        """Work out when the blocked jobs that the simulation did not start become ready.
+
+        Parents come before their children, so one sweep in order of id settles every chain.
+        """
+        self._blocked_at_start.sort(key=lambda blocked: blocked.job.id)
+        specs_seen: set[Spec] = set()
+        for blocked in self._blocked_at_start:
             job = blocked.job
-            if job.id in self._known:
+            if job.id in self._simulated:
                 continue
-            self._blocked_jobs[job.id] = job
-            if job.spec not in self._released:
-                self._released[job.spec] = self._ready_at(blocked), job.id
+            self._unsimulated_blocked[job.id] = job
+            if job.spec not in self._unblockings:
+                self._unblockings[job.spec] = _Unblocking(self._ready_time(blocked), job.id)
                 yield 20 + 10 * len(blocked.parents)
             elif job.id % 1000 == 0:
                 yield 500
-            if last.setdefault(job.spec, job) is job:
-                self._last_members[job.array_id].append(job)
-            else:
+            if job.spec in specs_seen:
                 self._last_members[job.array_id][-1] = job
+            else:
+                specs_seen.add(job.spec)
+                self._last_members[job.array_id].append(job)
 
-    def _find_last_end(self) -> Steps:
-        ends = list(self._array_ends.values())
+    def _find_last_finish(self) -> WorkSteps:
+        """Find when the queue is empty, leaving out the jobs that no host could run."""
+        ends = list(self._simulated_array_ends.values())
         for jobs in self._last_members.values():
             for job in jobs:
-                if self._backlog.slots(key_of(job).need):
-                    ends.append(self._finish(job))
+                if self._backlog.slots(subqueue_key(job).demand):
+                    ends.append(self._finish_time(job))
                 yield 25
-        self.drains_at = _told(max(ends, default=inf))
+        self.drains_at = _finite_or_none(max(ends, default=inf))
 
-    def _ready_at(self, blocked: Blocked) -> float:
-        times = [self.made_at, blocked.until or 0, *map(self._array_end, blocked.arrays)]
-        for parent_id in blocked.parents:
-            plan = self._known.get(parent_id)
-            parent = plan.job if plan else self._blocked_jobs.get(parent_id)
-            parent = parent or self._live.queue.job(parent_id)
-            times.append(self._finish(parent) if parent else inf)
-        return max(times)
+    def _simulate_optimistically(self) -> WorkSteps:
+        """Simulate again with unknown run times as zero, if such jobs hold up the queue.
 
-    def _array_end(self, array_id: int) -> float:
-        ends = [self._finish(job) for job in self._last_members.get(array_id, ())]
-        if array_id in self._array_ends:
-            ends.append(self._array_ends[array_id])
-        return max(ends, default=inf)
+        Only the choice to spill needs the result, so only a fleet with Slurm pays for it.
+        """
+        state = self._simulation.state
+        has_slurm = any(each.inventory.spec.slurm for each in state.fleet.rooms.values())
+        if has_slurm and state.queue.by_demand and None in state.simulated_ends.values():
+            simulation = Simulation(self._live, self.made_at, optimistic=True)
+            self._optimistic_simulation = simulation
+            yield from simulation.load()
+            yield from simulation.warm_caches(self._live)
+            yield from simulation.run()
 
-    def _finish(self, job: Job) -> float:
-        plan = self._known.get(job.id)
-        if job.live and job.id not in self._sim.live:
-            end = self._live.lengths.end(
-                job.live, max(job.live.assigned_at, self.made_at), SHOWN_FOR_S
-            )
-        elif plan and (job.live or job.id in self._sim.planned):
-            end = plan.end
-        else:
-            return self._start(job) + self._backlog.length_s(job)
-        return inf if end is None else end
+    # Looking up one job
 
-    def _start(self, job: Job) -> float:
+    def _start_time(self, job: Job) -> float:
         if job.live:
             return expected_start(job.live, max(job.live.assigned_at, self.made_at))
         if job.held:
             return inf
-        if plan := self._sim.planned.get(job.id):
+        plan = self._simulation.planned.get(job.id)
+        if plan:
             return plan.start
-        lane = self._live.queue.lane_of(job)
-        key, entry = lane.key if lane else key_of(job), entry_of(job)
-        if job.id in self._blocked_jobs or job.id in self._still_blocked:
-            return self._blocked_start(job, key)
-        if (start := self._backlog.start(key, entry)) is not None:
+        subqueue = self._live.queue.subqueue_of(job)
+        key = subqueue.key if subqueue else subqueue_key(job)
+        if job.id in self._unsimulated_blocked or job.id in self._live_blocked:
+            return self._blocked_start_time(job, key)
+        entry = queue_entry(job)
+        start = self._backlog.start_time(key, entry)
+        if start is not None:
             return start
-        since, last_id, _ = self._sim.last_entries.get(key, (0, 0, job))
-        ahead = lane.position(entry) - lane.position((since, last_id + 1, job)) if lane else 0
-        return self._behind(self._newcomer(job, key, entry[0], waits=bool(lane)), job, key, ahead)
+        # The job was queued after the forecast began, perhaps behind others of its kind.
+        jobs_ahead = 0
+        if subqueue:
+            last = self._simulation.last_entries.get(key, QueueEntry(0, 0, job))
+            first_new = last._replace(job_id=last.job_id + 1)
+            jobs_ahead = subqueue.position(entry) - subqueue.position(first_new)
+        first_start = self._start_by_rank(job, key, entry.ready_at, waits=subqueue is not None)
+        return self._start_behind(first_start, job, key, jobs_ahead)
 
-    def _blocked_start(self, job: Job, key: LaneKey) -> float:
-        if job.id in self._blocked_jobs and job.spec in self._released:
-            ready_at, first_id = self._released[job.spec]
-            ahead = (job.array_index or 0) if job.id != first_id else 0
-        elif (blocked := self._still_blocked.get(job.id)) and job.id not in self._blocked_jobs:
-            self._blocked_jobs[job.id] = job
-            self._released.setdefault(job.spec, (self._ready_at(blocked), job.id))
-            return self._blocked_start(job, key)
+    def _finish_time(self, job: Job) -> float:
+        plan = self._simulated.get(job.id)
+        if job.live and job.id not in self._simulation.already_running:
+            # The job started after the forecast began.
+            now = max(job.live.assigned_at, self.made_at)
+            end = self._live.runtimes.expected_end(job.live, now, DISPLAY_MAX_AGE_S)
+        elif plan and (job.live or job.id in self._simulation.planned):
+            end = plan.end
         else:
+            return self._start_time(job) + self._backlog.runtime_s(job)
+        return inf if end is None else end
+
+    def _array_finish_time(self, array_id: int) -> float:
+        ends = [self._finish_time(job) for job in self._last_members.get(array_id, ())]
+        if array_id in self._simulated_array_ends:
+            ends.append(self._simulated_array_ends[array_id])
+        return max(ends, default=inf)
+
+    def _ready_time(self, blocked: Blocked) -> float:
+        """Return when everything that a blocked job waits for should have happened."""
+        times = [self.made_at, blocked.until or 0, *map(self._array_finish_time, blocked.arrays)]
+        for parent_id in blocked.parents:
+            parent = self._find_job(parent_id)
+            times.append(self._finish_time(parent) if parent else inf)
+        return max(times)
+
+    def _find_job(self, job_id: int) -> Job | None:
+        if job_id in self._simulated:
+            return self._simulated[job_id].job
+        return self._unsimulated_blocked.get(job_id) or self._live.queue.find_job(job_id)
+
+    def _blocked_start_time(self, job: Job, key: SubqueueKey) -> float:
+        if job.id not in self._unsimulated_blocked:
+            # The job became blocked after the forecast began. Noting it first ends any recursion.
+            self._unsimulated_blocked[job.id] = job
+            ready_at = self._ready_time(self._live_blocked[job.id])
+            self._unblockings.setdefault(job.spec, _Unblocking(ready_at, job.id))
+        if job.spec not in self._unblockings:
             return inf
-        return self._behind(max(ready_at, self._newcomer(job, key, ready_at)), job, key, ahead)
+        ready_at, first_job_id = self._unblockings[job.spec]
+        jobs_ahead = 0 if job.id == first_job_id else job.array_index or 0
+        first_start = max(ready_at, self._start_by_rank(job, key, ready_at))
+        return self._start_behind(first_start, job, key, jobs_ahead)
 
-    def _behind(self, first_start: float, job: Job, key: LaneKey, ahead: int) -> float:
-        """The start of a job with that many of its like ahead of it."""
-        width = self._backlog.width(key)
-        waves = ahead // width if width else 0
-        return first_start + waves * self._backlog.length_s(job) if waves > 0 else first_start
+    def _start_behind(self, first_start: float, job: Job, key: SubqueueKey, ahead: int) -> float:
+        """Return the start of a job with that many of its kind ahead of it, which run in waves."""
+        concurrency = self._backlog.concurrency(key)
+        waves = ahead // concurrency if concurrency else 0
+        return first_start + waves * self._backlog.runtime_s(job) if waves > 0 else first_start
 
-    def _newcomer(self, job: Job, key: LaneKey, since: float, *, waits: bool = False) -> float:
-        """The start of a job that the simulation did not have."""
-        if (start := self._backlog.after(key)) is not None:
+    def _start_by_rank(
+        self, job: Job, key: SubqueueKey, ready_at: float, *, waits: bool = False
+    ) -> float:
+        """Return the start of a job that neither the simulation nor the backlog has.
+
+        The job takes the turn of the first start in its pool that it outranks.
+        """
+        start = self._backlog.start_time_if_appended(key)
+        if start is not None:
             return start
-        if since == inf:
+        if ready_at == inf:
             return inf
-        pool = self._backlog.pools[pool_of(key)]
-        rank = Order(self._live, self.made_at).rank(key, job, since)
+        pool = self._backlog.pool_of(key)
+        rank = self._live.ranking(self.made_at).rank(key, job, ready_at)
         turn = bisect_right(pool.ranks, rank)
-        soonest = self._opening(key.need, at_horizon=False)
-        if turn < len(pool.times):
-            start = max(soonest, pool.times[turn])
+        soonest = self._earliest_fit_time(key.demand, at_horizon=False)
+        if turn < len(pool.start_times):
+            start = max(soonest, pool.start_times[turn])
             if start > self.made_at or waits:
-                return self._after_wide_jobs(job, key.need, rank, start)
+                return self._start_after_wide_jobs(job, key.demand, rank, start)
             return start
-        has_room = soonest <= self.made_at
-        kept_out = waits or self._live.cap_on(key)
-        if (has_room and not kept_out) or (not has_room and not pool.times):
-            return soonest
-        if self._sim.cut_short and pool.at < inf:
-            return max(soonest, pool.at)
-        later = self._opening(key.need, at_horizon=True)
-        return inf if kept_out and later <= self.made_at else later
 
-    def _after_wide_jobs(self, job: Job, need: Need, rank: float, start: float) -> float:
-        """Small jobs pass a wide one on other hosts, which a newcomer may not fit."""
-        if not (need.shape.gpus and self._wide):
+        # The job outranks nobody, so it starts in room that is free now or comes after all others.
+        fits_now = soonest <= self.made_at
+        kept_out = waits or self._live.blocking_cap(key) is not None
+        if (fits_now and not kept_out) or (not fits_now and not pool.start_times):
+            return soonest
+        if self._simulation.reached_horizon and pool.next_start < inf:
+            return max(soonest, pool.next_start)
+        after_all = self._earliest_fit_time(key.demand, at_horizon=True)
+        return inf if kept_out and after_all <= self.made_at else after_all
+
+    def _start_after_wide_jobs(self, job: Job, demand: Demand, rank: float, start: float) -> float:
+        """Delay a start until some host is clear of the higher-ranked wide jobs planned there.
+
+        Small jobs pass a wide one on other hosts, so their turn may be of no use to a job that does
+        not fit those hosts.
+        """
+        if not (demand.shape.gpus and self._wide_jobs):
             return start
-        rooms, best = self._live.fleet.emptied, inf
-        for host in rooms.spots(need):
-            at, spare = start, len(rooms[host].frame.cards) - need.shape.gpus
-            for its_rank, plan in self._wide.get(host, ()):
-                in_the_way = its_rank <= rank and len(plan.gpu_indices) > spare
-                if in_the_way and at + self._backlog.length_s(job) > plan.start:
-                    at = max(at, inf if plan.end is None else plan.end)
-            if at == start:
+        empty = self._live.fleet.when_empty
+        best = inf
+        for host in empty.candidates(demand):
+            start_here = start
+            other_cards = len(empty[host].inventory.cards) - demand.shape.gpus
+            for wide_rank, plan in self._wide_jobs.get(host, ()):
+                in_the_way = wide_rank <= rank and len(plan.gpu_indices) > other_cards
+                if in_the_way and start_here + self._backlog.runtime_s(job) > plan.start:
+                    start_here = max(start_here, inf if plan.end is None else plan.end)
+            if start_here == start:
                 return start
-            best = min(best, at)
+            best = min(best, start_here)
         return best
 
-    def _opening(self, need: Need, *, at_horizon: bool) -> float:
-        board, now = (self._sim.board, self._sim.now) if at_horizon else (self._live, self.made_at)
-        if board.fleet.rooms.spots(need):
+    def _earliest_fit_time(self, demand: Demand, *, at_horizon: bool) -> float:
+        """Return when a job first fits if nothing else starts, from now or from the horizon."""
+        state = self._simulation.state if at_horizon else self._live
+        now = self._simulation.now if at_horizon else self.made_at
+        if state.fleet.rooms.candidates(demand):
             return now
-        if (need, at_horizon) not in self._openings:
-            found = first_opening(board, need, now)
-            self._openings[need, at_horizon] = found.at if found and found.known else inf
-        return self._openings[need, at_horizon]
+        if (demand, at_horizon) not in self._earliest_fits:
+            found = earliest_fit(state, demand, now)
+            time = found.time if found and found.time_is_known else inf
+            self._earliest_fits[demand, at_horizon] = time
+        return self._earliest_fits[demand, at_horizon]
 
 
-def _told(time: float) -> float | None:
+def _finite_or_none(time: float) -> float | None:
     return time if time < inf else None

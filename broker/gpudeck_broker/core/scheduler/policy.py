@@ -9,6 +9,8 @@ _HOUR = 3600
 
 
 class Policy(StrictModel):
+    """The settings of the scheduler. docs/scheduling.md describes each."""
+
     vram_margin_gb: Gib = Field(0.5, description="Left unreserved on each card.")
     whole_card_outside_gb: Gib = Field(
         1, description="Outside processes may hold this much of a card that counts as whole."

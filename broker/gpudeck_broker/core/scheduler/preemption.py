@@ -1,242 +1,333 @@
-"""Which preemptible jobs to stop so that a job of higher priority can start."""
+"""Preemption: which running jobs to stop so that a job of higher priority can start."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from gpudeck_broker.core.model import Attempt, Job
-from gpudeck_broker.core.scheduler import caps
-from gpudeck_broker.core.scheduler.board import Board
-from gpudeck_broker.core.scheduler.fit import Need, fit
-from gpudeck_broker.core.scheduler.lanes import Entry, Lane, LaneKey, key_of
-from gpudeck_broker.core.scheduler.order import Order
-from gpudeck_broker.core.scheduler.reservation import Reservation, host_to_await, once_cleared
-from gpudeck_broker.core.scheduler.room import Hold, Room
+from gpudeck_broker.core.scheduler.fit import Demand, fit
+from gpudeck_broker.core.scheduler.plan import (
+    Reservation,
+    choose_host_to_reserve,
+    host_after_preemption,
+)
+from gpudeck_broker.core.scheduler.queue import QueueEntry, Subqueue, SubqueueKey, subqueue_key
+from gpudeck_broker.core.scheduler.state import (
+    CapScope,
+    SchedulerState,
+    cap_scopes_of,
+    gpus_freed_by,
+)
+from gpudeck_broker.core.scheduler.survey import Allocation, HostCapacity
 
-_EVERY_S = 1
-_RETRY_S = 5
-_MOST_SEARCHES = 8
+_SEARCH_INTERVAL_S = 1
+_RETRY_FAILED_SEARCH_S = 5
+_MAX_SEARCHES = 8
 _HOSTS_COMPARED = 16
 # What a stop costs beside the work that is lost, in seconds of one card.
-_RESTART_S = 60
+_RESTART_COST_S = 60
+# The work of a job with no card, or a tiny share of one, counts as this much of a card's.
+_MIN_GPU_WEIGHT = 0.1
 
 
-class Preemption:
-    def __init__(self, board: Board) -> None:
-        self.candidates: dict[str, Attempt] = {}
-        """The live attempts that are preemptible."""
-        self._board = board
-        self._looked_at = -float("inf")
-        self._in_vain: dict[tuple[Need, int], tuple[float, Job]] = {}
-        self._by_cap: dict[caps.CapName, list[Hold]] | None = None
+class _VictimSet(NamedTuple):
+    """The allocations to stop so that a job can start on a host. Some may be on other hosts."""
 
-    def victims(self, now: float) -> Iterator[tuple[Attempt, Job]]:
-        """The caller marks each as stopping before it asks for the next."""
-        self._by_cap = None
-        self._drop_broken_promises(now)
-        if not self.candidates or 0 <= now - self._looked_at < _EVERY_S:
+    host: str
+    allocations: list[Allocation]
+
+
+class _FailedSearch(NamedTuple):
+    """A job for which no victims could be found, and when."""
+
+    searched_at: float
+    job: Job
+
+
+class Preemptor:
+    """Chooses the victims of preemption after each scheduling pass.
+
+    A job that has waited `preempt_after_s` may stop preemptible jobs of a strictly lower priority,
+    and only if that lets the job start. Age and fair share give no such right. The victims are
+    those of the lowest priority, and then those that lose the least work.
+
+    The job's host is recorded in `SchedulerState.nominated_hosts`. Later passes keep the freed
+    resources for that job, so that a victim or a third job cannot take them back.
+    """
+
+    def __init__(self, state: SchedulerState) -> None:
+        self.preemptible: dict[str, Attempt] = {}
+        """The live attempts that may be preempted, by key."""
+        self._state = state
+        self._searched_at = -inf
+        self._failed_searches: dict[tuple[Demand, int], _FailedSearch] = {}
+        """By demand and priority, so that similar jobs do not repeat the search."""
+        self._allocations_by_cap: dict[CapScope, list[Allocation]] | None = None
+
+    def choose_victims(self, now: float) -> Iterator[tuple[Attempt, Job]]:
+        """Yield each attempt to stop, with the job for which it is stopped.
+
+        The caller must mark each attempt as stopping before it asks for the next.
+        """
+        self._allocations_by_cap = None
+        self._drop_stale_nominations(now)
+        if not self.preemptible or 0 <= now - self._searched_at < _SEARCH_INTERVAL_S:
             return
-        self._looked_at = now
-        self._in_vain = {
-            key: (at, job) for key, (at, job) in self._in_vain.items() if 0 <= now - at < _RETRY_S
+        self._searched_at = now
+        self._failed_searches = {
+            key: search
+            for key, search in self._failed_searches.items()
+            if 0 <= now - search.searched_at < _RETRY_FAILED_SEARCH_S
         }
-        for key, job in islice(self._claimants(now), _MOST_SEARCHES):
-            if found := self._cheapest(key, job, now):
-                self._board.promises[job], holds = found
-                yield from ((hold.attempt, job) for hold in holds if hold.attempt)
-            else:
-                self._in_vain[key.need, key.priority] = now, job
+        for key, job in islice(self._jobs_that_may_preempt(now), _MAX_SEARCHES):
+            victims = self._cheapest_victims(key, job, now)
+            if victims is None:
+                self._failed_searches[key.demand, key.priority] = _FailedSearch(now, job)
+                continue
+            self._state.nominated_hosts[job] = victims.host
+            for allocation in victims.allocations:
+                if allocation.attempt:
+                    yield allocation.attempt, job
 
-    def _drop_broken_promises(self, now: float) -> None:
-        board = self._board
-        for host in set(board.promises.values()):
-            if host in board.fleet.rooms:
-                broken = once_cleared(board, host, now)[1]
+    def _drop_stale_nominations(self, now: float) -> None:
+        """Release the hosts of jobs that could not start even once their victims have stopped."""
+        state, nominated = self._state, self._state.nominated_hosts
+        for host in set(nominated.values()):
+            if host in state.fleet.rooms:
+                stale = host_after_preemption(state, host, now).jobs_left_out
             else:
-                broken = [job for job, promised in board.promises.items() if promised == host]
-            for job in broken:
-                del board.promises[job]
-        for job in list(board.promises):
-            # Its cap may have been lowered, or taken by a job that was adopted.
-            if self._cap_victims(key_of(job), [], now) != []:
-                del board.promises[job]
+                stale = [job for job in nominated if nominated[job] == host]
+            for job in stale:
+                del nominated[job]
+        for job in list(nominated):
+            # The job's cap may have been lowered, or taken by a job that was adopted.
+            if self._victims_for_caps(subqueue_key(job), [], now) != []:
+                del nominated[job]
 
-    def _claimants(self, now: float) -> Iterator[tuple[LaneKey, Job]]:
-        board, order = self._board, Order(self._board, now)
-        lowest = min(attempt.job.spec.priority for attempt in self.candidates.values())
-        lanes = [lane for lane in board.queue.lanes() if lane.key.priority > lowest]
-        lanes.sort(key=order.of_head)
-        stuck: dict[caps.CapName, int] = {}
-        for lane in lanes:
-            key = lane.key
-            for since, _, job in self._front(lane, now, stuck):
-                waited = now - since >= board.policy.preempt_after_s
-                if not waited or (key.need, key.priority) in self._in_vain:
+    def _jobs_that_may_preempt(self, now: float) -> Iterator[tuple[SubqueueKey, Job]]:
+        """Yield, in order of rank, the queued jobs for which victims are worth looking for."""
+        state = self._state
+        lowest = min(attempt.job.spec.priority for attempt in self.preemptible.values())
+        subqueues = [each for each in state.queue.lanes() if each.key.priority > lowest]
+        subqueues.sort(key=state.ranking(now).head_rank)
+        waiting_for_caps: dict[CapScope, int] = {}
+        for subqueue in subqueues:
+            key = subqueue.key
+            for entry in self._entries_allowed_by_caps(subqueue, now, waiting_for_caps):
+                has_waited = now - entry.ready_at >= state.policy.preempt_after_s
+                if not has_waited or (key.demand, key.priority) in self._failed_searches:
                     break
-                if job not in board.promises:
-                    yield key, job
+                if entry.job not in state.nominated_hosts:
+                    yield key, entry.job
 
-    def _front(self, lane: Lane, now: float, stuck: dict[caps.CapName, int]) -> list[Entry]:
-        """Return the jobs of a lane that may preempt.
+    def _entries_allowed_by_caps(
+        self, subqueue: Subqueue, now: float, waiting_for_caps: dict[CapScope, int]
+    ) -> list[QueueEntry]:
+        """Return the first jobs of a subqueue, as far as their caps let them preempt.
 
         Under a cap one job at a time preempts, as the next might not be allowed to start.
-        `stuck` collects the caps for which a job has to wait, each with that job's priority;
-        no job of a lower priority may preempt its way past it.
+        `waiting_for_caps` collects the caps for which a job has to wait, each with that job's
+        priority; no job of a lower priority may preempt its way past that job.
         """
-        board, key = self._board, lane.key
-        cap = board.cap_on(key)
-        if (cap and cap[0] in ("array", "failures")) or caps.exceeded_alone(board, key):
+        state, key = self._state, subqueue.key
+        cap = state.blocking_cap(key)
+        if (cap and not cap.limits_gpus) or state.cap_exceeded_alone(key):
             return []
-        if not key.max_parallel and board.gpu_cap(key) is None:
-            return lane.entries[: len(board.promises) + _MOST_SEARCHES]
-        names: list[caps.CapName] = [("owner", key.owner)]
-        if key.project in board.project_caps:
-            names.append(("project", key.project))
-        if any(name in names for job in board.promises for name in caps.names_of(job)):
+        if not key.max_parallel and state.lowest_gpu_cap(key) is None:
+            return subqueue.entries[: len(state.nominated_hosts) + _MAX_SEARCHES]
+        scopes = {CapScope("owner", key.owner)}
+        if key.project in state.project_caps:
+            scopes.add(CapScope("project", key.project))
+        if any(scopes.intersection(cap_scopes_of(job)) for job in state.nominated_hosts):
             return []
-        if key.need.shape.gpus and any(stuck.get(name, -inf) > key.priority for name in names):
+        highest_waiting = max(waiting_for_caps.get(scope, -inf) for scope in scopes)
+        if key.demand.shape.gpus and highest_waiting > key.priority:
             return []
-        if self._cap_victims(key, [], now) is None:
-            if cap and board.fleet.emptied.spots(key.need):
-                stuck.setdefault(caps.name_of(cap, key), key.priority)
+        if self._victims_for_caps(key, [], now) is None:
+            if cap and state.fleet.when_empty.candidates(key.demand):
+                waiting_for_caps.setdefault(cap.scope(key), key.priority)
             return []
-        return lane.entries[:1]
+        return subqueue.entries[:1]
 
-    def _kept_from(self, key: LaneKey, job: Job, now: float) -> set[str]:
-        """The hosts where it would delay a job of still higher priority that has to wait."""
-        board, hosts = self._board, set()
-        for (need, priority), (_, rival) in self._in_vain.items():
-            waits = priority > key.priority and rival in board.queue
-            if waits and (awaited := host_to_await(board, rival, need, now, ())):
-                kept = Reservation(board, rival, need, awaited.host, now)
-                if not (
-                    kept.leaves_room_for(key.need) or kept.lends_to(board.lengths.span(job, now))
-                ):
-                    hosts.add(kept.host)
+    def _cheapest_victims(self, key: SubqueueKey, job: Job, now: float) -> _VictimSet | None:
+        """Compare a bounded number of hosts, and return the victims that cost least."""
+        options = []
+        for host in self._hosts_to_search(key, job, now):
+            allocations = self._victims_for_host(host, key, now)
+            if allocations is not None:
+                options.append(_VictimSet(host, allocations))
+                if len(options) == _HOSTS_COMPARED:
+                    break
+        return min(options, key=lambda option: _cost(option.allocations, now), default=None)
+
+    def _hosts_to_search(self, key: SubqueueKey, job: Job, now: float) -> list[str]:
+        """Return the hosts where preemption might help, those with the newest attempts first."""
+        state = self._state
+        usable = state.fleet.when_empty.candidates(key.demand).keys()
+        allowed = usable - self._hosts_needed_by_higher_priorities(key, job, now)
+        hosts = dict.fromkeys(
+            attempt.task.host
+            for attempt in reversed(self.preemptible.values())
+            if attempt.job.spec.priority < key.priority and attempt.task.host in allowed
+        )
+        candidates = state.fleet.rooms.candidates(key.demand)
+        if candidates and not state.blocking_cap_at(key, min(candidates.values())):
+            # The job fits there and is kept out by a job ahead of it: no reason to preempt there.
+            return [host for host in hosts if host not in candidates]
+        # Only a cap keeps the job from these hosts, and victims elsewhere may free that cap.
+        with_room = [each.host for each in sorted(candidates.values()) if each.host in allowed]
+        return list(dict.fromkeys([*hosts, *with_room]))
+
+    def _hosts_needed_by_higher_priorities(
+        self, key: SubqueueKey, job: Job, now: float
+    ) -> set[str]:
+        """Return the hosts where a job would delay one of higher priority that has to wait."""
+        state = self._state
+        hosts = set()
+        for (demand, priority), search in self._failed_searches.items():
+            if priority <= key.priority or search.job not in state.queue:
+                continue
+            choice = choose_host_to_reserve(state, search.job, demand, now, excluded=())
+            if choice is None:
+                continue
+            reservation = Reservation(state, search.job, demand, choice.host, now)
+            if reservation.could_share_host_with(key.demand):
+                continue
+            if not reservation.allows_backfill(state.runtimes.expected_runtime(job, now)):
+                hosts.add(choice.host)
         return hosts
 
-    def _cheapest(self, key: LaneKey, job: Job, now: float) -> tuple[str, list[Hold]] | None:
-        board = self._board
-        able = board.fleet.emptied.spots(key.need).keys() - self._kept_from(key, job, now)
-        hosts = {
-            attempt.task.host: None
-            for attempt in reversed(self.candidates.values())
-            if attempt.job.spec.priority < key.priority and attempt.task.host in able
-        }
-        spots = board.fleet.rooms.spots(key.need)
-        if spots and not board.cap_at(key, min(spots.values())):
-            # It has room, and is kept out by a job ahead of it; that is no reason to preempt there.
-            hosts = {host: None for host in hosts if host not in spots}
-        else:
-            hosts |= {spot.host: None for spot in sorted(spots.values()) if spot.host in able}
-        options = ((host, self._victims_for(host, key, now)) for host in hosts)
-        found = ((host, holds) for host, holds in options if holds is not None)
-        return min(
-            islice(found, _HOSTS_COMPARED),
-            key=lambda option: _cost(option[1], now),
-            default=None,
-        )
-
-    def _victims_for(self, host: str, key: LaneKey, now: float) -> list[Hold] | None:
+    def _victims_for_host(self, host: str, key: SubqueueKey, now: float) -> list[Allocation] | None:
         """Choose the jobs to stop for room on a host and, on any host, for room under the caps."""
-        for_room = self._cheapest_on(host, key, [], now)
-        for_caps = None if for_room is None else self._cap_victims(key, for_room, now)
-        if for_room is None or for_caps is None:
+        for_room = self._victims_for_room(host, key, [], now)
+        if for_room is None:
+            return None
+        for_caps = self._victims_for_caps(key, for_room, now)
+        if for_caps is None:
             return None
         if not for_caps:
             return for_room
         # Those that must go for the cap's sake may make room enough, so try that order too.
-        first = self._cap_victims(key, [], now, near=host) or []
-        then = self._cheapest_on(host, key, first, now) or []
-        return min(for_room + for_caps, first + then, key=lambda holds: _cost(holds, now))
+        caps_first = self._victims_for_caps(key, [], now, preferred_host=host) or []
+        then_room = self._victims_for_room(host, key, caps_first, now) or []
+        return min(for_room + for_caps, caps_first + then_room, key=lambda each: _cost(each, now))
 
-    def _cap_victims(
-        self, key: LaneKey, leaving: list[Hold], now: float, near: str | None = None
-    ) -> list[Hold] | None:
-        """Choose the jobs to stop, beside `leaving`, so that the caps allow one job of the lane.
+    def _victims_for_room(
+        self, host: str, key: SubqueueKey, already_chosen: list[Allocation], now: float
+    ) -> list[Allocation] | None:
+        """Choose the jobs to stop on a host so that a job fits there, or None if it cannot.
 
-        None if that cannot be done. Jobs on the host `near` are the last to be spared.
+        The list is empty if `already_chosen` and the jobs that are already stopping free enough.
         """
-        board = self._board
-        if not key.need.shape.gpus or board.gpu_cap(key) is None:
+        capacity = host_after_preemption(self._state, host, now).capacity
+        if capacity.inventory.spec.slurm:
+            return None
+        for allocation in already_chosen:
+            if allocation in capacity.allocations:
+                capacity.remove(allocation)
+        stoppable = [each for each in capacity.allocations if self._may_stop(each, key, now)]
+        for allocation in stoppable:
+            capacity.remove(allocation)
+        if not fit(key.demand, capacity):
+            return None
+        # Sparing the costliest first can stop many small jobs where one large one would have done.
+        stoppable.sort(key=lambda allocation: _cost([allocation], now))
+        sparing_costliest = _unavoidable_victims(key.demand, capacity.copy(), stoppable[::-1])
+        sparing_cheapest = _unavoidable_victims(key.demand, capacity.copy(), stoppable)
+        return min(sparing_costliest, sparing_cheapest, key=lambda victims: _cost(victims, now))
+
+    def _victims_for_caps(
+        self,
+        key: SubqueueKey,
+        already_chosen: list[Allocation],
+        now: float,
+        preferred_host: str | None = None,
+    ) -> list[Allocation] | None:
+        """Choose the jobs to stop, beside `already_chosen`, so that the caps allow one more job.
+
+        Returns None if that cannot be done. Jobs on `preferred_host` are the last to be spared.
+        """
+        state = self._state
+        if not key.demand.shape.gpus or state.lowest_gpu_cap(key) is None:
             return []
-        gpus = board.fleet.gpu_range(key.need).most
-        names = caps.excess(board, key, gpus, ())
-        holds = dict.fromkeys(hold for name in names for hold in self._holds_under(name))
-        gone = caps.freed_by(h for h in holds if h.stopping or h in leaving)
-        victims = [
-            hold
-            for hold in holds
-            if not hold.stopping and hold not in leaving and self._may_stop(hold, key.priority, now)
-        ]
-        there = board.fleet.rooms[near].holds if near else []
-        victims.sort(key=lambda hold: (hold not in there, _cost([hold], now)))
+        gpus = state.fleet.gpu_range(key.demand).most
+        leaving, stoppable = [], []
+        for allocation in self._allocations_under(state.caps_exceeded_after(key, gpus, ())):
+            if allocation.stopping or allocation in already_chosen:
+                leaving.append(allocation)
+            elif self._may_stop(allocation, key, now):
+                stoppable.append(allocation)
+        preferred = state.fleet.rooms[preferred_host].allocations if preferred_host else []
+        stoppable.sort(key=lambda each: (each not in preferred, _cost([each], now)))
+        freed_anyway = gpus_freed_by(leaving)
 
-        def suffices(stopped: list[Hold]) -> bool:
-            return not caps.excess(board, key, gpus, gone + caps.freed_by(stopped))
+        def is_enough(victims: list[Allocation]) -> bool:
+            return not state.caps_exceeded_after(key, gpus, freed_anyway + gpus_freed_by(victims))
 
-        count = bisect_left(range(len(victims) + 1), True, key=lambda n: suffices(victims[:n]))
-        if count > len(victims):
+        # Take the shortest prefix that is enough, and then spare each job that is not needed.
+        count = bisect_left(range(len(stoppable) + 1), True, key=lambda n: is_enough(stoppable[:n]))
+        if count > len(stoppable):
             return None
-        chosen = victims[:count]
-        for hold in reversed(victims[:count]):
-            if suffices(others := [other for other in chosen if other is not hold]):
-                chosen = others
-        return chosen
+        victims = stoppable[:count]
+        for allocation in reversed(stoppable[:count]):
+            others = [victim for victim in victims if victim is not allocation]
+            if is_enough(others):
+                victims = others
+        return victims
 
-    def _holds_under(self, name: caps.CapName) -> list[Hold]:
-        """Return the live attempts that count towards a cap."""
-        if self._by_cap is None:
-            self._by_cap = defaultdict(list)
-            for room in self._board.fleet.rooms.values():
-                for hold in room.holds:
-                    if hold.attempt and hold.attempt.task.gpu_share:
-                        for its_name in caps.names_of(hold.attempt.job):
-                            self._by_cap[its_name].append(hold)
-        return self._by_cap[name]
+    def _allocations_under(self, scopes: list[CapScope]) -> list[Allocation]:
+        """Return the allocations that count towards any of some GPU caps, each once."""
+        allocations = []
+        for scope in scopes:
+            if self._allocations_by_cap is None:
+                self._allocations_by_cap = _group_allocations_by_cap(self._state)
+            allocations += self._allocations_by_cap[scope]
+        return list(dict.fromkeys(allocations))
 
-    def _cheapest_on(
-        self, host: str, key: LaneKey, leaving: list[Hold], now: float
-    ) -> list[Hold] | None:
-        """Empty if `leaving` and the jobs that are stopping anyway make room enough."""
-        room, _ = once_cleared(self._board, host, now)
-        if room.frame.site.slurm:
-            return None
-        for hold in leaving:
-            if hold in room.holds:
-                room.remove(hold)
-        holds = [hold for hold in room.holds if self._may_stop(hold, key.priority, now)]
-        for hold in holds:
-            room.remove(hold)
-        if not fit(key.need, room):
-            return None
-        # Sparing the dearest first can cost many small jobs where one large one would have done.
-        holds.sort(key=lambda hold: _cost([hold], now))
-        sets = [_needed(key.need, room.copy(), order) for order in (holds[::-1], holds)]
-        return min(sets, key=lambda victims: _cost(victims, now))
+    def _may_stop(self, allocation: Allocation, key: SubqueueKey, now: float) -> bool:
+        """Whether a job with that key may preempt an allocation.
 
-    def _may_stop(self, hold: Hold, priority: int, now: float) -> bool:
-        attempt = hold.attempt
-        if attempt is None or attempt.key not in self.candidates or attempt.given_up:
+        A job is protected for longer after each preemption, so that it still makes progress.
+        """
+        attempt = allocation.attempt
+        if attempt is None or attempt.key not in self.preemptible or attempt.given_up:
             return False
-        shield_s = self._board.policy.preempt_shield_s * attempt.job.preemptions
-        return attempt.job.spec.priority < priority and now - hold.since >= shield_s
+        shield_s = self._state.policy.preempt_shield_s * attempt.job.preemptions
+        return attempt.job.spec.priority < key.priority and now - allocation.assigned_at >= shield_s
 
 
-def _needed(need: Need, room: Room, removed: list[Hold]) -> list[Hold]:
-    """Puts back, in order, every hold that is not in the way."""
+def _group_allocations_by_cap(state: SchedulerState) -> dict[CapScope, list[Allocation]]:
+    by_cap = defaultdict(list)
+    for capacity in state.fleet.rooms.values():
+        for allocation in capacity.allocations:
+            if allocation.attempt and allocation.attempt.task.gpu_share:
+                for scope in cap_scopes_of(allocation.attempt.job):
+                    by_cap[scope].append(allocation)
+    return by_cap
+
+
+def _unavoidable_victims(
+    demand: Demand, capacity: HostCapacity, removed: list[Allocation]
+) -> list[Allocation]:
+    """Put removed allocations back in order, and return those that would keep a job out."""
     victims = []
-    for hold in removed:
-        if not fit(need, room.add(hold)):
-            room.remove(hold)
-            victims.append(hold)
+    for allocation in removed:
+        capacity.add(allocation)
+        if not fit(demand, capacity):
+            capacity.remove(allocation)
+            victims.append(allocation)
     return victims
 
 
-def _cost(holds: list[Hold], now: float) -> tuple[float, float]:
-    """The highest priority among them, then the work that is lost."""
-    attempts = [hold.attempt for hold in holds if hold.attempt]
-    lost = sum((now - a.assigned_at) * max(a.task.gpu_share, 0.1) + _RESTART_S for a in attempts)
-    return max((a.job.spec.priority for a in attempts), default=-float("inf")), lost
+def _cost(victims: list[Allocation], now: float) -> tuple[float, float]:
+    """Return the cost of stopping some jobs: their highest priority, then the work that is lost."""
+    attempts = [allocation.attempt for allocation in victims if allocation.attempt]
+    highest_priority = max((attempt.job.spec.priority for attempt in attempts), default=-inf)
+    lost_gpu_s = sum(
+        (now - attempt.assigned_at) * max(attempt.task.gpu_share, _MIN_GPU_WEIGHT) + _RESTART_COST_S
+        for attempt in attempts
+    )
+    return highest_priority, lost_gpu_s

@@ -1,91 +1,50 @@
-"""What the rest of the broker calls."""
+"""The scheduler's interface to the rest of the broker."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 
 from gpudeck.models.preflight import HostVerdict
 from gpudeck_broker.core.estimator import Estimate, Estimator
 from gpudeck_broker.core.model import Attempt, Blocked, Job, Shape, Worker
-from gpudeck_broker.core.scheduler.advice import Adviser
-from gpudeck_broker.core.scheduler.board import Board
-from gpudeck_broker.core.scheduler.fit import need_of
+from gpudeck_broker.core.scheduler.explain import Explainer
+from gpudeck_broker.core.scheduler.fair_share import ResourceUse, UsageTracker
+from gpudeck_broker.core.scheduler.fit import Placement, demand_of, placement_at
 from gpudeck_broker.core.scheduler.forecast import Forecast
-from gpudeck_broker.core.scheduler.lanes import key_of
-from gpudeck_broker.core.scheduler.ledger import Ledger, Tenancy, tenancy_of
-from gpudeck_broker.core.scheduler.lengths import SHOWN_FOR_S, Lengths
-from gpudeck_broker.core.scheduler.placement import Placement, placement_at
+from gpudeck_broker.core.scheduler.plan import SchedulingPass
 from gpudeck_broker.core.scheduler.policy import Policy
-from gpudeck_broker.core.scheduler.preemption import Preemption
-from gpudeck_broker.core.scheduler.room import Room
-from gpudeck_broker.core.scheduler.rounds import Round
-from gpudeck_broker.core.scheduler.survey import room_of, room_once_started, room_with, room_without
+from gpudeck_broker.core.scheduler.preemption import Preemptor
+from gpudeck_broker.core.scheduler.queue import subqueue_key
+from gpudeck_broker.core.scheduler.runtime_estimates import (
+    DISPLAY_MAX_AGE_S,
+    RemainingTime,
+    RuntimeEstimates,
+)
+from gpudeck_broker.core.scheduler.state import SchedulerState
+from gpudeck_broker.core.scheduler.survey import (
+    HostCapacity,
+    capacity_after_assignment,
+    capacity_after_end,
+    capacity_after_start,
+    room_of,
+)
 
 
 class Scheduler:
-    """The caller owns the workers and the jobs' states, and says when they have changed."""
+    """Decides which job starts where, and answers questions about jobs that wait.
+
+    The caller owns the workers, jobs and attempts, and must report each change to them. The
+    scheduler keeps its own view of them up to date from those reports. It does no I/O, reads no
+    clock, and stores nothing: after a restart the caller reports everything again.
+    """
 
     def __init__(self, workers: dict[str, Worker], estimator: Estimator, policy: Policy) -> None:
         self._workers = workers
-        self._board = Board(policy, Lengths(estimator), Ledger(policy.fair_share_half_life_s))
-        self._preemption = Preemption(self._board)
-        self._adviser = Adviser(self._board, workers)
-        self._tenancies: dict[str, Tenancy] = {}
+        usage = UsageTracker(policy.fair_share_half_life_s)
+        self._board = SchedulerState(policy, RuntimeEstimates(estimator), usage)
+        self._preemptor = Preemptor(self._board)
+        self._explainer = Explainer(self._board, workers)
+        self._use_by_attempt: dict[str, ResourceUse] = {}
         self.configure(policy, {})
-
-    def configure(self, policy: Policy, project_max_gpus: Mapping[str, int]) -> None:
-        board = self._board
-        board.policy, board.ledger.half_life_s = policy, policy.fair_share_half_life_s
-        board.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
-        for lane in board.queue.lanes():
-            lane.standing = None
-        for host in self._workers:
-            self.worker_changed(host)
-
-    def worker_changed(self, host: str) -> bool:
-        """Whether what it offers has changed."""
-        if worker := self._workers.get(host):
-            return self._board.fleet.put(room_of(worker, self._board.policy))
-        return self._board.fleet.drop(host)
-
-    def enqueue(self, jobs: Sequence[Job]) -> None:
-        """Only jobs that are ready to start. Dequeue a job before changing what it asks for."""
-        self._board.queue.add(jobs)
-
-    def dequeue(self, jobs: Sequence[Job]) -> None:
-        board = self._board
-        board.queue.remove(jobs)
-        if board.promises:
-            board.promises = {job: at for job, at in board.promises.items() if job in board.queue}
-
-    def pause_arrays(self, failures: Mapping[int, int]) -> None:
-        """Start only the retries of these arrays, given with their numbers of failed members."""
-        self._board.paused_arrays = dict(failures)
-
-    def started(self, attempt: Attempt, now: float) -> None:
-        if attempt.key not in self._tenancies:
-            tenancy = self._tenancies[attempt.key] = _tenancy(attempt)
-            self._board.ledger.open(tenancy, attempt.assigned_at, now)
-        self._note_preemptible(attempt)
-        self._amend(attempt, room_with)
-
-    def running(self, attempt: Attempt) -> None:
-        """Note that the attempt's process has begun, or that its job has a new spec."""
-        self._note_preemptible(attempt)
-        if room := self._board.fleet.rooms.get(attempt.task.host):
-            for hold in room.holds:
-                if hold.attempt is attempt:
-                    hold.forget_late_end()
-        self._amend(attempt, room_once_started)
-
-    def ended(self, attempt: Attempt, now: float) -> None:
-        if tenancy := self._tenancies.pop(attempt.key, None):
-            self._board.ledger.close(tenancy, now)
-        self._preemption.candidates.pop(attempt.key, None)
-        self._amend(attempt, room_without)
-
-    def remember(self, attempt: Attempt) -> None:
-        """An attempt that ended before this scheduler was made, for fair share."""
-        if attempt.finished_at is not None:
-            self._board.ledger.remember(_tenancy(attempt), attempt.assigned_at, attempt.finished_at)
 
     def plan(
         self,
@@ -93,63 +52,152 @@ class Scheduler:
         start: Callable[[Job, Placement], None],
         preempt: Callable[[Attempt, Job], None],
     ) -> None:
-        """One pass. `start` must dequeue the job, and call `started` if it makes an attempt."""
-        board = self._board
-        round_ = Round(board, now)
-        for job, lane, spot in round_.starts():
-            start(job, placement_at(spot, board.fleet.rooms[spot.host].frame, lane.key.need.shape))
-            lane.note_start(now)
-            if job in board.queue:
+        """Run one scheduling pass, and then choose the attempts to preempt.
+
+        `start` must dequeue the job, and report the new attempt if it makes one. `preempt` gets the
+        victim and the job that preempts it, and must mark the victim as stopping.
+        """
+        state = self._board
+        scheduling_pass = SchedulingPass(state, now)
+        for job, subqueue, candidate in scheduling_pass.starts():
+            inventory = state.fleet.rooms[candidate.host].inventory
+            start(job, placement_at(candidate, inventory, subqueue.key.demand.shape))
+            subqueue.record_start(now)
+            if job in state.queue:
                 raise RuntimeError(f"job {job.id} was started and is still queued")
-        board.awaited = round_.awaited or board.awaited
-        self._adviser.last_round = round_
-        for victim, job in self._preemption.victims(now):
+        # A pass in which nothing could start reserves nothing, and the earlier choices stand.
+        if scheduling_pass.reserved_hosts:
+            state.reserved_hosts = scheduling_pass.reserved_hosts
+        self._explainer.last_pass = scheduling_pass
+        for victim, job in self._preemptor.choose_victims(now):
             preempt(victim, job)
 
+    # Changes that the caller reports
+
+    def configure(self, policy: Policy, project_max_gpus: Mapping[str, int]) -> None:
+        """Apply new settings, and recompute everything that was derived from the old ones."""
+        state = self._board
+        state.policy = policy
+        state.usage.half_life_s = policy.fair_share_half_life_s
+        state.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
+        for subqueue in state.queue.lanes():
+            subqueue.head_rank = None
+        for host in self._workers:
+            self.worker_changed(host)
+
+    def worker_changed(self, host: str) -> bool:
+        """Rebuild or remove a host's capacity, and return whether it affects where jobs fit."""
+        state = self._board
+        worker = self._workers.get(host)
+        if worker is None:
+            return state.fleet.remove(host)
+        return state.fleet.put(room_of(worker, state.policy))
+
+    def enqueue(self, jobs: Sequence[Job]) -> None:
+        """Add jobs that are ready to start. Dequeue a job before changing what it asks for."""
+        self._board.queue.add(jobs)
+
+    def dequeue(self, jobs: Sequence[Job]) -> None:
+        """Remove jobs from the queue, and release any host that was being cleared for them."""
+        state = self._board
+        state.queue.remove(jobs)
+        if state.nominated_hosts:
+            state.nominated_hosts = {
+                job: host for job, host in state.nominated_hosts.items() if job in state.queue
+            }
+
+    def pause_arrays(self, failures: Mapping[int, int]) -> None:
+        """Start only the retries of these arrays, given with their numbers of failed members."""
+        self._board.paused_arrays = dict(failures)
+
+    def started(self, attempt: Attempt, now: float) -> None:
+        """Note that an attempt has been assigned to a host, and holds resources there."""
+        if attempt.key not in self._use_by_attempt:
+            use = self._use_by_attempt[attempt.key] = _resource_use(attempt)
+            self._board.usage.acquire(use, attempt.assigned_at, now)
+        self._track_if_preemptible(attempt)
+        self._update_capacity(attempt, capacity_after_assignment)
+
+    def running(self, attempt: Attempt) -> None:
+        """Note that an attempt's process has begun, or that its job has a new spec."""
+        self._track_if_preemptible(attempt)
+        capacity = self._board.fleet.rooms.get(attempt.task.host)
+        if capacity:
+            for allocation in capacity.allocations:
+                if allocation.attempt is attempt:
+                    allocation.latest_end_expires_at = -inf
+        self._update_capacity(attempt, capacity_after_start)
+
+    def ended(self, attempt: Attempt, now: float) -> None:
+        """Note that an attempt has ended, and free its resources."""
+        use = self._use_by_attempt.pop(attempt.key, None)
+        if use:
+            self._board.usage.release(use, now)
+        self._preemptor.preemptible.pop(attempt.key, None)
+        self._update_capacity(attempt, capacity_after_end)
+
+    def remember(self, attempt: Attempt) -> None:
+        """Count an attempt that ended before the broker started towards its owner's fair share."""
+        if attempt.finished_at is not None:
+            use = _resource_use(attempt)
+            self._board.usage.add_past_use(use, attempt.assigned_at, attempt.finished_at)
+
+    # Questions
+
     def could_run(self, shape: Shape, limit_s: float | None) -> list[str]:
-        """The hosts that could ever run it, whatever their state."""
-        return self._board.fleet.able(need_of(shape, limit_s))[:]
+        """Return the hosts that could ever run such a job, whatever their state."""
+        return list(self._board.fleet.eligible_hosts(demand_of(shape, limit_s)))
 
     def above_cap(self, job: Job) -> str | None:
-        """Say why the job can never start, if it asks for more than a GPU cap allows."""
-        reason = self._adviser.above_cap(key_of(job))
+        """Say why a job can never start, if it asks for more than a GPU cap allows."""
+        reason = self._explainer.exceeds_cap_reason(subqueue_key(job))
         return reason.text if reason else None
 
     def verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
-        return self._adviser.verdicts(job, now, cards=cards)
+        """Say for each host, and optionally each card, whether a job could start there."""
+        return self._explainer.host_verdicts(job, now, with_cards=cards)
 
     def try_out(self, job: Job, now: float) -> Placement | None:
-        """Where a pass would start the job if it were queued now."""
-        return self._adviser.try_out(job, now)
+        """Return where a pass would start a job if the job were queued now."""
+        return self._explainer.preview_placement(job, now)
 
     def wait_reason(self, job: Job, now: float) -> str:
-        return self._adviser.wait_reason(job, now)
+        """Say in one line why a ready job has not started."""
+        return self._explainer.wait_reason(job, now)
 
     def estimate(self, job: Job, now: float) -> Estimate | None:
+        """Return the estimate of a job's whole run time, or None if there is no basis."""
         card_model = job.live.task.card_model if job.live else None
-        return self._board.lengths.estimate(job, now, card_model, SHOWN_FOR_S)
+        return self._board.runtimes.estimate(job, now, card_model, DISPLAY_MAX_AGE_S)
 
-    def remaining(self, attempt: Attempt, now: float) -> tuple[float, float, str] | None:
-        """The p50 and p90 of its time left, and their basis."""
-        return self._board.lengths.remaining(attempt, now, SHOWN_FOR_S)
+    def remaining(self, attempt: Attempt, now: float) -> RemainingTime | None:
+        """Return the time that an attempt has left, or None if there is no basis."""
+        return self._board.runtimes.remaining(attempt, now, DISPLAY_MAX_AGE_S)
 
     def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
+        """Begin a forecast of start and finish times, which the caller then advances."""
         return Forecast(self._board, now, blocked)
 
-    def _note_preemptible(self, attempt: Attempt) -> None:
+    def _track_if_preemptible(self, attempt: Attempt) -> None:
         if attempt.job.spec.request.preemptible:
-            self._preemption.candidates[attempt.key] = attempt
+            self._preemptor.preemptible[attempt.key] = attempt
         else:
-            self._preemption.candidates.pop(attempt.key, None)
+            self._preemptor.preemptible.pop(attempt.key, None)
 
-    def _amend(self, attempt: Attempt, change: Callable[[Room, Attempt], Room | None]) -> None:
-        if (room := self._board.fleet.rooms.get(attempt.task.host)) is None:
+    def _update_capacity(
+        self, attempt: Attempt, short_cut: Callable[[HostCapacity, Attempt], HostCapacity | None]
+    ) -> None:
+        """Update an attempt's host through a short cut, or rebuild it if that does not apply."""
+        fleet = self._board.fleet
+        capacity = fleet.rooms.get(attempt.task.host)
+        if capacity is None:
             return
-        if amended := change(room, attempt):
-            self._board.fleet.put(amended)
+        updated = short_cut(capacity, attempt)
+        if updated:
+            fleet.put(updated)
         else:
             self.worker_changed(attempt.task.host)
 
 
-def _tenancy(attempt: Attempt) -> Tenancy:
-    return tenancy_of(attempt.job, attempt.task.gpu_share, attempt.task.claim.cpus)
+def _resource_use(attempt: Attempt) -> ResourceUse:
+    return ResourceUse.of_job(attempt.job, attempt.task.gpu_share, attempt.task.claim.cpus)

@@ -1,33 +1,53 @@
-"""The scheduler played forward on a copy of its board, up to a horizon."""
+"""The two models of the future from which a forecast is made.
 
+`Simulation` plays the real scheduling pass forward on estimated run times, up to a horizon of a few
+hundred starts. `Backlog` extrapolates the rest of the queue, as work that flows through the fleet.
+
+Both do their work in small steps, so that the broker can answer requests in between.
+"""
+
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from heapq import heappop, heappush
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
 from itertools import count
+from math import ceil, inf, log
 from typing import NamedTuple
 
-from gpudeck_broker.core.model import Blocked, Job
-from gpudeck_broker.core.scheduler.board import Board
-from gpudeck_broker.core.scheduler.fit import Spot
-from gpudeck_broker.core.scheduler.lanes import Entry, LaneKey
-from gpudeck_broker.core.scheduler.ledger import Tenancy, tenancy_of
-from gpudeck_broker.core.scheduler.lengths import SHOWN_FOR_S, expected_start
-from gpudeck_broker.core.scheduler.order import Order
-from gpudeck_broker.core.scheduler.placement import gpu_share, hold_at
-from gpudeck_broker.core.scheduler.room import Hold
-from gpudeck_broker.core.scheduler.rounds import Round, Start
+from gpudeck_broker.core.model import Blocked, Job, Shape
+from gpudeck_broker.core.scheduler.fair_share import Ranking, ResourceUse
+from gpudeck_broker.core.scheduler.fit import (
+    EPSILON,
+    Candidate,
+    Demand,
+    allocation_at,
+    fitting_cards,
+    gpu_share_at,
+)
+from gpudeck_broker.core.scheduler.plan import SchedulingPass, StartDecision
+from gpudeck_broker.core.scheduler.queue import AGEING_WINDOW, QueueEntry, Subqueue, SubqueueKey
+from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, expected_start
+from gpudeck_broker.core.scheduler.state import SchedulerState
+from gpudeck_broker.core.scheduler.survey import Allocation, HostCapacity
 
-MOST_STARTS = 300
-_LEAST_PASSES, _MOST_PASSES = 10, 600
-_MOST_LOOKS = 30_000
+WorkSteps = Iterator[float]
+"""Work that is done in steps, each of which yields its rough cost in microseconds."""
 
-Steps = Iterator[float]
-"""Work done in steps, each of which yields its rough cost in microseconds."""
+MAX_SIMULATED_STARTS = 300
+_MIN_PASSES = 10
+_MAX_PASSES = 600
+# A pass costs more with more subqueues, so a simulation of many has fewer passes.
+_MAX_SUBQUEUES_RANKED = 30_000
 
-Parent = tuple[str, int]
+_MAX_BACKLOG_BATCHES = 500
+_HOSTS_SAMPLED = 16
+_SLOTS_IF_UNLIMITED = 1000
 
 
 class Planned(NamedTuple):
+    """Where and when a job runs in a simulation. `end` is None if its run time is not known."""
+
     job: Job
     host: str
     gpu_indices: tuple[int, ...]
@@ -35,147 +55,420 @@ class Planned(NamedTuple):
     end: float | None
 
 
-class Simulation:
-    def __init__(self, live: Board, now: float, *, hopeful: bool = False) -> None:
-        """A job of unknown length never ends, or if `hopeful` ends at once."""
-        self._hopeful = hopeful
-        self.board = live.fork()
-        self.now = self.began = now
-        self.live: dict[int, Planned] = {}
-        self.planned: dict[int, Planned] = {}
-        self.served: list[tuple[LaneKey, float, float]] = []
-        """The lane, rank and time of each start."""
-        self.cut_short = False
-        self.members: Counter[int | None] = Counter()
-        """Of each array, the members that have not ended."""
-        self.last_members: dict[int | None, list[Job]] = defaultdict(list)
-        """The last job of each array in each lane; jobs in no array count as one array."""
-        self.last_entries: dict[LaneKey, Entry] = {}
-        self._lanes = list(live.queue.lanes())
-        self._order = Order(live, now)
-        self._events: list[tuple[float, int, tuple[str, Hold, Tenancy] | Job]] = []
-        self._serial = count()
-        self._children: dict[Parent, list[Job]] = defaultdict(list)
-        self._waits: Counter[Job] = Counter()
+class SimulatedStart(NamedTuple):
+    """A start in a simulation, with the key and rank that the job had in the queue."""
 
-    def load(self) -> Steps:
-        for lane in self._lanes:
-            if lane.entries:
-                self.board.queue.copy_lane(lane)
-                self.last_entries[lane.key] = lane.entries[-1]
-                self.members.update(lane.members)
-                for job in lane.last_jobs():
+    key: SubqueueKey
+    rank: float
+    plan: Planned
+
+
+class _AllocationEnd(NamedTuple):
+    """The event of an allocation's end."""
+
+    host: str
+    allocation: Allocation
+    use: ResourceUse
+
+
+class Simulation:
+    """A discrete-event simulation of the scheduler, on a copy of its state.
+
+    Call `load`, `warm_caches`, `add_blocked` and `run`, in that order. Each job runs for its p50
+    estimate. A job of unknown run time never ends or, if `optimistic`, ends at once. Preemption is
+    not simulated.
+    """
+
+    def __init__(self, live: SchedulerState, now: float, *, optimistic: bool = False) -> None:
+        self.state = live.copy_without_queue()
+        self.now = now
+        self.already_running: dict[int, Planned] = {}
+        self.planned: dict[int, Planned] = {}
+        """The jobs that the simulation has started, by id."""
+        self.starts: list[SimulatedStart] = []
+        self.reached_horizon = False
+        """The simulation stopped at its limit of work, and not because nothing more could start."""
+        self.unfinished_members: Counter[int | None] = Counter()
+        """By array, the number of members that have not ended."""
+        self.last_members: dict[int | None, list[Job]] = defaultdict(list)
+        """The last job of each array in each subqueue; jobs in no array count as one array."""
+        self.last_entries: dict[SubqueueKey, QueueEntry] = {}
+        self._optimistic = optimistic
+        self._began_at = now
+        self._live_subqueues = list(live.queue.lanes())
+        self._ranking = live.ranking(now)
+        self._events: list[tuple[float, int, _AllocationEnd | Job]] = []
+        """A heap by time and serial number. A job stands for the end of its timed wait."""
+        self._serial = count()
+        self._children_of_job: dict[int, list[Job]] = defaultdict(list)
+        self._children_of_array: dict[int, list[Job]] = defaultdict(list)
+        self._unmet_conditions: Counter[Job] = Counter()
+
+    def load(self) -> WorkSteps:
+        """Copy the live queue, and schedule the end of each running attempt."""
+        for subqueue in self._live_subqueues:
+            if subqueue.entries:
+                self.state.queue.add_copy(subqueue)
+                self.last_entries[subqueue.key] = subqueue.entries[-1]
+                self.unfinished_members.update(subqueue.array_members)
+                for job in subqueue.last_jobs():
                     self.last_members[job.array_id].append(job)
-            yield 8 + len(lane.entries) / 100 + 2 * len(lane.members)
-        for host, room in list(self.board.fleet.rooms.items()):
-            for hold in room.holds:
-                self._load_hold(host, hold)
+            yield 8 + len(subqueue.entries) / 100 + 2 * len(subqueue.array_members)
+        for host, capacity in list(self.state.fleet.rooms.items()):
+            for allocation in capacity.allocations:
+                self._load_allocation(host, allocation)
                 yield 15
 
-    def warm(self, live: Board) -> Steps:
-        """Works out in small steps what the first pass would otherwise do in one."""
-        for need, group in list(self.board.queue.groups.items()):
+    def warm_caches(self, live: SchedulerState) -> WorkSteps:
+        """Work out in small steps the fits and ranks that the first pass would need all at once."""
+        fleet = self.state.fleet
+        for demand, group in list(self.state.queue.by_demand.items()):
             # The live fleet's answer is kept for the next forecast.
-            for rooms in (live.fleet.emptied, self.board.fleet.emptied, self.board.fleet.rooms):
-                yield len(rooms.spots(need)) / 100
-            for lane in group.values():
-                self._order.of_head(lane)
+            for index in (live.fleet.when_empty, fleet.when_empty, fleet.rooms):
+                yield len(index.candidates(demand)) / 100
+            for subqueue in group.values():
+                self._ranking.head_rank(subqueue)
                 yield 3
 
-    def block(self, blocked: Blocked) -> None:
+    def add_blocked(self, blocked: Blocked) -> None:
+        """Add a job that becomes ready once its parents have ended and its time has come."""
         job = blocked.job
-        parents = [("job", id_) for id_ in blocked.parents]
-        parents += [("array", id_) for id_ in blocked.arrays]
-        for parent in parents:
-            self._children[parent].append(job)
-        self._waits[job] = len(parents) + 1
+        for parent_id in blocked.parents:
+            self._children_of_job[parent_id].append(job)
+        for array_id in blocked.arrays:
+            self._children_of_array[array_id].append(job)
+        self._unmet_conditions[job] = len(blocked.parents) + len(blocked.arrays) + 1
         heappush(self._events, (max(blocked.until or 0, self.now), next(self._serial), job))
 
-    def play(self) -> Steps:
-        lanes = sum(map(len, self.board.queue.groups.values()))
-        for _ in range(min(_MOST_PASSES, _LEAST_PASSES + _MOST_LOOKS // (lanes + 1))):
-            self._fire_events()
-            round_ = Round(self.board, self.now)
-            for start in round_.starts():
-                self._start(start)
+    def run(self) -> WorkSteps:
+        """Alternate events and passes, until nothing more can start or the horizon is reached."""
+        state = self.state
+        subqueue_count = sum(map(len, state.queue.by_demand.values()))
+        passes = min(_MAX_PASSES, _MIN_PASSES + _MAX_SUBQUEUES_RANKED // (subqueue_count + 1))
+        for _ in range(passes):
+            self._handle_due_events()
+            scheduling_pass = SchedulingPass(state, self.now)
+            for decision in scheduling_pass.starts():
+                self._start(decision)
                 yield 80
-                if len(self.planned) >= MOST_STARTS:
-                    self.cut_short = bool(self.board.queue.groups or self._waits)
+                if len(self.planned) >= MAX_SIMULATED_STARTS:
+                    self.reached_horizon = self._has_waiting_jobs()
                     return
-            self.board.awaited = round_.awaited or self.board.awaited
-            yield 40 + round_.looked_at + 2 * len(self.board.queue.groups)
-            if not self._events or not (self.board.queue.groups or self._waits):
+            if scheduling_pass.reserved_hosts:
+                state.reserved_hosts = scheduling_pass.reserved_hosts
+            yield 40 + scheduling_pass.subqueues_ranked + 2 * len(state.queue.by_demand)
+            if not self._events or not self._has_waiting_jobs():
                 return
-            self.now = self._events[0][0]
-        self.cut_short = True
+            self.now = self._next_event_time()
+        self.reached_horizon = True
 
-    def spot_in_first_pass(self, job: Job) -> Spot | None:
+    def candidate_in_first_pass(self, job: Job) -> Candidate | None:
+        """Load the state and run a single pass, and return where that pass starts a job."""
         for _ in self.load():
             pass
-        for start in Round(self.board, self.now).starts():
-            if start.job is job:
-                return start.spot
-            self._start(start)
-            if len(self.planned) >= MOST_STARTS:
+        for decision in SchedulingPass(self.state, self.now).starts():
+            if decision.job is job:
+                return decision.candidate
+            self._start(decision)
+            if len(self.planned) >= MAX_SIMULATED_STARTS:
                 break
         return None
 
-    def _load_hold(self, host: str, hold: Hold) -> None:
-        attempt, now = hold.attempt, self.now
+    def _has_waiting_jobs(self) -> bool:
+        return bool(self.state.queue.by_demand or self._unmet_conditions)
+
+    def _load_allocation(self, host: str, allocation: Allocation) -> None:
+        attempt = allocation.attempt
         if attempt is None:
             return
-        end = self.board.ends[hold] = self.board.lengths.end(attempt, now, SHOWN_FOR_S)
+        job = attempt.job
+        end = self.state.runtimes.expected_end(attempt, self.now, DISPLAY_MAX_AGE_S)
         if not attempt.given_up:
-            indices, start = tuple(attempt.task.claim.gpu_indices), expected_start(attempt, now)
-            self.live[attempt.job.id] = Planned(attempt.job, host, indices, start, end)
-            self.members[attempt.job.array_id] += 1
-        self._end_at(end, host, hold, tenancy_of(attempt.job, attempt.task.gpu_share, hold.cpus))
+            indices = tuple(attempt.task.claim.gpu_indices)
+            start = expected_start(attempt, self.now)
+            self.already_running[job.id] = Planned(job, host, indices, start, end)
+            self.unfinished_members[job.array_id] += 1
+        use = ResourceUse.of_job(job, attempt.task.gpu_share, allocation.cpus)
+        self._schedule_end(end, _AllocationEnd(host, allocation, use))
 
-    def _start(self, start: Start) -> None:
-        job, lane, spot = start
-        board, now, shape = self.board, self.now, lane.key.need.shape
-        self.served.append((lane.key, self._order.of_head(lane), now))
-        board.queue.pop(lane)
-        lane.note_start(now)
-        room = board.fleet.rooms[spot.host]
-        cards = [room.frame.cards[at] for at in spot.cards]
-        model = cards[0].model if cards else None
-        estimate = board.lengths.estimate(job, self.began, model, SHOWN_FOR_S)
-        hold = hold_at(spot, room.frame, shape, job, now)
-        end = board.ends[hold] = None if estimate is None else now + estimate.p50_s
-        board.fleet.rooms.put(room.copy().add(hold))
-        tenancy = tenancy_of(job, gpu_share(spot, room.frame, shape), shape.cpus)
-        board.ledger.open(tenancy, now, now)
-        self._end_at(end, spot.host, hold, tenancy)
-        indices = tuple(card.number for card in cards)
-        self.planned[job.id] = Planned(job, spot.host, indices, now, end)
+    def _start(self, decision: StartDecision) -> None:
+        job, subqueue, candidate = decision
+        state, now = self.state, self.now
+        rank = self._ranking.head_rank(subqueue)
+        state.queue.pop_head(subqueue)
+        subqueue.record_start(now)
 
-    def _end_at(self, end: float | None, host: str, hold: Hold, tenancy: Tenancy) -> None:
-        end = self.now if end is None and self._hopeful else end
+        shape = subqueue.key.demand.shape
+        capacity = state.fleet.rooms[candidate.host]
+        inventory = capacity.inventory
+        allocation = allocation_at(candidate, inventory, shape, job, now)
+        state.fleet.rooms.put(capacity.copy().add(allocation))
+        use = ResourceUse.of_job(job, gpu_share_at(candidate, inventory, shape), shape.cpus)
+        state.usage.acquire(use, now, now)
+
+        cards = [inventory.cards[position] for position in candidate.cards]
+        card_model = cards[0].model if cards else None
+        estimate = state.runtimes.estimate(job, self._began_at, card_model, DISPLAY_MAX_AGE_S)
+        end = None if estimate is None else now + estimate.p50_s
+        self._schedule_end(end, _AllocationEnd(candidate.host, allocation, use))
+        plan = Planned(job, candidate.host, tuple(card.gpu_index for card in cards), now, end)
+        self.planned[job.id] = plan
+        self.starts.append(SimulatedStart(subqueue.key, rank, plan))
+
+    def _schedule_end(self, end: float | None, event: _AllocationEnd) -> None:
+        self.state.simulated_ends[event.allocation] = end
+        if end is None and self._optimistic:
+            end = self.now
         if end is not None:
-            heappush(self._events, (end, next(self._serial), (host, hold, tenancy)))
+            heappush(self._events, (end, next(self._serial), event))
 
-    def _fire_events(self) -> None:
-        while self._events and self._events[0][0] <= self.now:
-            event = heappop(self._events)[2]
+    def _next_event_time(self) -> float:
+        time, _, _ = self._events[0]
+        return time
+
+    def _handle_due_events(self) -> None:
+        while self._events and self._next_event_time() <= self.now:
+            _, _, event = heappop(self._events)
             if isinstance(event, Job):
-                self._release(event)
+                self._meet_condition(event)
             else:
-                self._end(*event)
+                self._end(event)
 
-    def _end(self, host: str, hold: Hold, tenancy: Tenancy) -> None:
-        rooms = self.board.fleet.rooms
-        rooms.put(rooms[host].copy().remove(hold))
-        self.board.ledger.close(tenancy, self.now)
-        self.members[tenancy.array_id] -= 1
-        children = self._children.pop(("job", hold.job.id), []) if hold.job else []
-        if tenancy.array_id is not None and self.members[tenancy.array_id] <= 0:
-            children += self._children.pop(("array", tenancy.array_id), [])
+    def _end(self, event: _AllocationEnd) -> None:
+        host, allocation, use = event
+        capacities = self.state.fleet.rooms
+        capacities.put(capacities[host].copy().remove(allocation))
+        self.state.usage.release(use, self.now)
+        self.unfinished_members[use.array_id] -= 1
+        children = self._children_of_job.pop(allocation.job.id, []) if allocation.job else []
+        if use.array_id is not None and self.unfinished_members[use.array_id] <= 0:
+            children += self._children_of_array.pop(use.array_id, [])
         for child in children:
-            self._release(child)
+            self._meet_condition(child)
 
-    def _release(self, job: Job) -> None:
-        self._waits[job] -= 1
-        if self._waits[job] <= 0:
-            del self._waits[job]
-            self.board.queue.push(job, self.now)
+    def _meet_condition(self, job: Job) -> None:
+        """Count one of a blocked job's conditions as met, and queue the job after the last."""
+        self._unmet_conditions[job] -= 1
+        if self._unmet_conditions[job] <= 0:
+            del self._unmet_conditions[job]
+            self.state.queue.push(job, self.now)
+
+
+# Beyond the horizon
+
+
+class _PoolKey(NamedTuple):
+    """Identifies a `ResourcePool`."""
+
+    uses_gpus: bool
+    pinned_host: str | None
+
+
+@dataclass(slots=True)
+class ResourcePool:
+    """Resources for which jobs compete. Jobs in different pools are taken not to delay each other.
+
+    GPU jobs and CPU jobs have a pool each, and so have the jobs that are pinned to any one host.
+    """
+
+    next_start: float = inf
+    """When all the work so far has been handed out; infinite once that cannot be told."""
+    unknown_fraction: float = 0
+    """The fraction of the pool that jobs of unknown run time have taken."""
+    ranks: list[float] = field(default_factory=list)
+    """For each start, the highest rank that had started by then."""
+    start_times: list[float] = field(default_factory=list)
+
+    def record_start(self, rank: float, time: float) -> None:
+        """Note a start, so that a job that comes later can be placed among the starts by rank."""
+        self.ranks.append(max(rank, self.ranks[-1]) if self.ranks else rank)
+        self.start_times.append(time)
+
+
+class _Batch(NamedTuple):
+    """Consecutive jobs of a subqueue, which start at even intervals."""
+
+    first_start: float
+    interval_s: float
+
+
+@dataclass(slots=True)
+class _SubqueueSchedule:
+    """The start times of a subqueue's jobs, as batches with the position of each."""
+
+    subqueue: Subqueue
+    positions: list[int] = field(default_factory=list)
+    batches: list[_Batch] = field(default_factory=list)
+
+    def start_time(self, position: int) -> float:
+        """Return when the job at a position in the subqueue starts."""
+        index = bisect_right(self.positions, position) - 1
+        batch = self.batches[index]
+        return batch.first_start + batch.interval_s * (position - self.positions[index])
+
+
+class Backlog:
+    """Start times for the jobs that are still queued at a simulation's horizon.
+
+    The jobs are handed out in batches, in order of rank. Each batch keeps its pool busy for its
+    run time multiplied by its fraction of the pool, and raises its owner's fair-share penalty. The
+    number of batches is bounded, so the cost does not grow with the queue.
+    """
+
+    def __init__(self, state: SchedulerState, now: float) -> None:
+        self._state = state
+        self._began_at = now
+        self._pools: dict[_PoolKey, ResourcePool] = defaultdict(ResourcePool)
+        self._schedules: dict[SubqueueKey, _SubqueueSchedule] = {}
+        self._slots: dict[Demand, float] = {}
+
+    def extrapolate(self, now: float, *, reached_horizon: bool) -> WorkSteps:
+        """Give each queued job a start time.
+
+        If the simulation stopped before its horizon, no known end makes room for these jobs, and
+        their times stay infinite.
+        """
+        subqueues = list(self._state.queue.lanes())
+        batch_size = ceil(sum(len(each.entries) for each in subqueues) / _MAX_BACKLOG_BATCHES)
+        ranking = self._state.ranking(now)
+        pools_seen: set[_PoolKey] = set()
+        heap = []
+        for subqueue in subqueues:
+            key = subqueue.key
+            if reached_horizon and _pool_key(key) not in pools_seen:
+                pools_seen.add(_pool_key(key))
+                self.pool_of(key).next_start = self._first_end(key.demand.shape, now)
+                yield len(self._state.simulated_ends) / 4
+            self._schedules[key] = _SubqueueSchedule(subqueue)
+            rank = ranking.head_rank(subqueue)
+            heap.append((rank, subqueue.head.id, 0, ranking.owner_penalty_s(key.owner), subqueue))
+            yield 5
+        heapify(heap)
+        while heap:
+            rank, job_id, position, old_penalty_s, subqueue = heappop(heap)
+            penalty_s = ranking.owner_penalty_s(subqueue.key.owner)
+            if penalty_s > old_penalty_s:
+                # The owner has had another batch since, so it may be someone else's turn.
+                rank += penalty_s - old_penalty_s
+                heappush(heap, (rank, job_id, position, penalty_s, subqueue))
+                yield 3
+                continue
+            size = min(batch_size, len(subqueue.entries) - position)
+            self._schedule_batch(subqueue, position, size, rank, ranking)
+            position += size
+            if position < len(subqueue.entries):
+                rank = self._rank_at(subqueue, position, ranking)
+                job_id = subqueue.entries[position].job_id
+                penalty_s = ranking.owner_penalty_s(subqueue.key.owner)
+                heappush(heap, (rank, job_id, position, penalty_s, subqueue))
+            yield 30
+
+    def start_time(self, key: SubqueueKey, entry: QueueEntry) -> float | None:
+        """Return when a job starts, or None if the job is not part of the backlog."""
+        schedule = self._schedules.get(key)
+        if schedule is None or entry.sort_key() > schedule.subqueue.entries[-1].sort_key():
+            return None
+        return schedule.start_time(schedule.subqueue.position(entry))
+
+    def start_time_if_appended(self, key: SubqueueKey) -> float | None:
+        """Return when one more job at the end of a subqueue would start, if that has a backlog."""
+        schedule = self._schedules.get(key)
+        return None if schedule is None else schedule.start_time(len(schedule.subqueue.entries))
+
+    def pool_of(self, key: SubqueueKey) -> ResourcePool:
+        """Return the pool for which jobs with that key compete."""
+        return self._pools[_pool_key(key)]
+
+    def runtime_s(self, job: Job) -> float:
+        """Return a job's p50 run time, which is infinite if there is no basis."""
+        estimate = self._state.runtimes.estimate(job, self._began_at, None, DISPLAY_MAX_AGE_S)
+        return inf if estimate is None else estimate.p50_s
+
+    def concurrency(self, key: SubqueueKey) -> float:
+        """Return how many jobs with that key can run at once, given the fleet and the caps."""
+        cap = self._state.lowest_gpu_cap(key)
+        under_cap = inf
+        if cap is not None and key.demand.shape.gpus:
+            under_cap = (cap + EPSILON) // self._state.fleet.gpu_range(key.demand).least
+        return min(self.slots(key.demand), key.max_parallel or inf, under_cap)
+
+    def slots(self, demand: Demand) -> float:
+        """Return about how many such jobs the empty fleet holds, from a sample of its hosts."""
+        if demand not in self._slots:
+            empty = self._state.fleet.when_empty
+            hosts = list(empty.candidates(demand))
+            stride = max(ceil(len(hosts) / _HOSTS_SAMPLED), 1)
+            sample = hosts[::stride]
+            in_sample = sum(_slots_on_host(demand.shape, empty[host]) for host in sample)
+            self._slots[demand] = in_sample * len(hosts) / len(sample) if sample else 0
+        return self._slots[demand]
+
+    def _rank_at(self, subqueue: Subqueue, position: int, ranking: Ranking) -> float:
+        entry = subqueue.entries[position]
+        ageing_since = subqueue.head_ageing_since
+        if position >= AGEING_WINDOW:
+            ageing_since = self._schedules[subqueue.key].start_time(position - AGEING_WINDOW)
+        return ranking.rank(subqueue.key, entry.job, entry.ready_at, ageing_since)
+
+    def _schedule_batch(
+        self, subqueue: Subqueue, position: int, size: int, rank: float, ranking: Ranking
+    ) -> None:
+        """Give start times to `size` jobs from a position on, and charge their pool and owner."""
+        key = subqueue.key
+        schedule, pool = self._schedules[key], self.pool_of(key)
+        concurrency = self.concurrency(key)
+        runtime_s = self.runtime_s(subqueue.entries[position].job)
+        first_start = max(pool.next_start, schedule.start_time(position) if position else 0)
+        batch = _Batch(first_start=inf, interval_s=0)
+        if concurrency:
+            pool.record_start(rank, pool.next_start)
+            pool_fraction = size / self.slots(key.demand)
+            if runtime_s < inf:
+                batch = _Batch(first_start, runtime_s / concurrency)
+                busy_s = pool_fraction * runtime_s
+                pool.next_start += busy_s
+                half_life_s = self._state.policy.fair_share_half_life_s
+                ranking.add_owner_share(key.owner, busy_s * log(2) / half_life_s)
+            else:
+                # Jobs of unknown run time never end, so only the first wave has a start time.
+                if position + size <= concurrency:
+                    batch = _Batch(first_start, 0)
+                pool.unknown_fraction += pool_fraction
+                if pool.unknown_fraction >= 1 - EPSILON:
+                    pool.next_start = inf
+        schedule.positions.append(position)
+        schedule.batches.append(batch)
+
+    def _first_end(self, shape: Shape, now: float) -> float:
+        """Return when the first allocation in the pool of such a job ends."""
+        ends = []
+        for host, capacity in self._state.fleet.rooms.items():
+            if shape.host not in (None, host):
+                continue
+            for allocation in capacity.allocations:
+                if allocation.cards or not shape.gpus:
+                    end = self._state.simulated_ends.get(allocation)
+                    ends.append(inf if end is None else end)
+        return min(ends, default=now)
+
+
+def _pool_key(key: SubqueueKey) -> _PoolKey:
+    return _PoolKey(bool(key.demand.shape.gpus), key.demand.shape.host)
+
+
+def _slots_on_host(shape: Shape, capacity: HostCapacity) -> float:
+    """Return how many such jobs run at once on an empty host that fits at least one."""
+    slurm = capacity.inventory.spec.slurm
+    if slurm:
+        return slurm.max_pending
+    cards = fitting_cards(shape, capacity)
+    card_slots: float = len(cards)
+    if shape.vram_gb and not shape.exclusive:
+        card_slots = sum(max(capacity.free_vram_gb[n] // shape.vram_gb, 1) for n in cards)
+    resources = (
+        (card_slots, shape.gpus),
+        (capacity.free_cpus, shape.cpus),
+        (capacity.free_ram_gb, shape.ram_gb),
+    )
+    limits = [(free + EPSILON) // per_job for free, per_job in resources if per_job]
+    return max(min(limits, default=_SLOTS_IF_UNLIMITED), 1)

@@ -1,109 +1,568 @@
-"""Makes a worker's room from its facts, readings and attempts."""
+"""A host's capacity: what the host has, what its attempts take, and what is left.
 
+There are two views. `CardBudget` and `HostBudget` are worked out from a worker's latest reading,
+and are the figures that users see. `HostCapacity` is built from those budgets for the scheduler,
+which adds and removes allocations to try out placements. So the two cannot disagree.
+
+Within a `HostCapacity` a card is known by its position in `HostInventory.cards`, which need not
+be the index that the driver gives the card.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from math import ceil, inf
+from operator import or_
+from typing import NamedTuple
 
-from gpudeck_broker.core.model import Attempt, Worker
-from gpudeck_broker.core.scheduler.budget import CardBudget, card_budgets, claims_on
+from gpudeck.models.agent import Claim
+from gpudeck.models.worker import CardProcess, CardReading, HostReading, Partition
+from gpudeck_broker.core.model import Attempt, Job, Worker
 from gpudeck_broker.core.scheduler.policy import Policy
-from gpudeck_broker.core.scheduler.room import Card, Frame, Hold, Room, Site, Slurm, canonical
+
+_PLATFORM_ALIASES = {"amd64": "x86_64", "x64": "x86_64", "arm64": "aarch64", "macos": "darwin"}
+_BLANK_LOAD_FIELDS = dict.fromkeys(("utilization", "temperature_c", "power_w"))
 
 
-def room_of(worker: Worker, policy: Policy) -> Room:
+@dataclass(eq=False, slots=True)
+class HostCapacity:
+    """A host's free resources, and the allocations that take the rest.
+
+    A capacity that belongs to a fleet is never changed, only replaced by a changed copy, so that
+    forecasts can share it with the live scheduler. The per-card lists go by position.
+    """
+
+    inventory: HostInventory
+    free_cpus: float
+    free_ram_gb: float
+    free_vram_gb: list[float]
+    users: list[int]
+    """The number of allocations on each card."""
+    exclusive_users: list[int]
+    idle_cards: set[int]
+    """The cards with no users."""
+    pending_in_slurm: int = 0
+    allocations: list[Allocation] = field(default_factory=list)
+    reported_attempts: frozenset[str] | None = frozenset()
+    """The attempts that the agent has reported, or None if its readings cannot tell them apart."""
+
+    @classmethod
+    def empty(cls, inventory: HostInventory) -> HostCapacity:
+        """Return the capacity of a host with none of our jobs on it."""
+        count = len(inventory.cards)
+        return cls(
+            inventory,
+            free_cpus=inventory.spec.cpus,
+            free_ram_gb=inventory.spec.ram_gb,
+            free_vram_gb=[card.available_gb for card in inventory.cards],
+            users=[0] * count,
+            exclusive_users=[0] * count,
+            idle_cards=set(range(count)),
+        )
+
+    def copy(self) -> HostCapacity:
+        """Return a capacity that can be changed without changing this one."""
+        return HostCapacity(
+            self.inventory,
+            self.free_cpus,
+            self.free_ram_gb,
+            self.free_vram_gb.copy(),
+            self.users.copy(),
+            self.exclusive_users.copy(),
+            self.idle_cards.copy(),
+            self.pending_in_slurm,
+            self.allocations.copy(),
+            self.reported_attempts,
+        )
+
+    def add(self, allocation: Allocation) -> HostCapacity:
+        """Take an allocation's resources, in place, and return this capacity."""
+        self.allocations.append(allocation)
+        self._account_for(allocation, 1)
+        return self
+
+    def remove(self, allocation: Allocation) -> HostCapacity:
+        """Give an allocation's resources back, in place, and return this capacity."""
+        self.allocations.remove(allocation)
+        self._account_for(allocation, -1)
+        return self
+
+    def intersection(self, other: HostCapacity) -> HostCapacity:
+        """Return what is free in both of two states of one host.
+
+        The result is only for `fit`: its numbers of users tell no more than zero from non-zero.
+        """
+        vram_pairs = zip(self.free_vram_gb, other.free_vram_gb, strict=True)
+        return HostCapacity(
+            self.inventory,
+            free_cpus=min(self.free_cpus, other.free_cpus),
+            free_ram_gb=min(self.free_ram_gb, other.free_ram_gb),
+            free_vram_gb=[ours if ours < theirs else theirs for ours, theirs in vram_pairs],
+            users=list(map(or_, self.users, other.users)),
+            exclusive_users=list(map(or_, self.exclusive_users, other.exclusive_users)),
+            idle_cards=self.idle_cards & other.idle_cards,
+        )
+
+    def whole_cards(self) -> list[int]:
+        """Return the positions of the cards that a job could have to itself."""
+        cards = self.inventory.cards
+        return [
+            position
+            for position in self.idle_cards
+            if cards[position].clean and cards[position].schedulable
+        ]
+
+    def offers_the_same(self, other: HostCapacity) -> bool:
+        """Whether every job fits the two capacities in the same way."""
+        return self.free_cpus == other.free_cpus and self._fit_inputs() == other._fit_inputs()
+
+    def _fit_inputs(self) -> tuple[object, ...]:
+        spec, free_vram_gb = self.inventory.spec, self.free_vram_gb
+        if not spec.unified_memory:
+            # Nothing else fits on a card that is held exclusively, however its memory moves.
+            cards = zip(free_vram_gb, self.exclusive_users, strict=True)
+            free_vram_gb = [0 if exclusive else free_gb for free_gb, exclusive in cards]
+        return (
+            self.inventory,
+            self.free_cpus,
+            self.free_ram_gb,
+            free_vram_gb,
+            self.users,
+            self.exclusive_users,
+            self.pending_in_slurm if spec.slurm else 0,
+        )
+
+    def _account_for(self, allocation: Allocation, sign: int) -> None:
+        if self.inventory.spec.slurm:
+            # Slurm accounts for its own nodes. We limit only how many jobs wait in its queue.
+            if allocation.pending:
+                self.pending_in_slurm += sign
+            return
+        self.free_cpus -= sign * allocation.cpus
+        self.free_ram_gb -= sign * allocation.ram_gb
+        for position in allocation.cards:
+            self.users[position] += sign
+            if self.users[position]:
+                self.idle_cards.discard(position)
+            else:
+                self.idle_cards.add(position)
+        for position in allocation.exclusive_cards:
+            self.exclusive_users[position] += sign
+        for position, vram_gb in allocation.vram_gb.items():
+            self.free_vram_gb[position] -= sign * vram_gb
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """The resources that one attempt takes from a host.
+
+    A simulated allocation has no `attempt`. One for an attempt that this broker does not know has
+    no `job` either.
+    """
+
+    cpus: float
+    ram_gb: float
+    job: Job | None = None
+    attempt: Attempt | None = None
+    assigned_at: float = 0
+    pending: bool = True
+    """The attempt's process has not started yet."""
+    cards: list[int] = field(default_factory=list)
+    exclusive_cards: list[int] = field(default_factory=list)
+    vram_gb: dict[int, float] = field(default_factory=dict)
+    """The memory that is charged on each card."""
+    latest_end: float | None = None
+    """Cached by `SchedulerState.expected_end`, until `latest_end_expires_at`."""
+    latest_end_expires_at: float = -inf
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the attempt has been told to stop."""
+        return self.attempt is not None and self.attempt.stop is not None
+
+
+class HostInventory(NamedTuple):
+    """The present state of a host, apart from our jobs."""
+
+    host: str
+    spec: HostSpec
+    schedulable: bool
+    cards: tuple[CardInventory, ...]
+    is_suspect: bool
+
+
+class CardInventory(NamedTuple):
+    """The present state of a card, apart from our jobs."""
+
+    uuid: str
+    gpu_index: int
+    model: str
+    size_gb: float
+    """The advertised size. Infinite for a lost card whose size is not known."""
+    largest_share_gb: float
+    available_gb: float
+    """The usable memory that outside processes leave."""
+    clean: bool
+    """Outside processes hold too little to matter."""
+    schedulable: bool
+
+
+class HostSpec(NamedTuple):
+    """The lasting properties of a host, which decide whether it could ever run a job."""
+
+    arch: str
+    os: str
+    tags: frozenset[str]
+    has_container_runtime: bool
+    cpus: float
+    ram_gb: float
+    card_sizes_gb: tuple[float, ...]
+    largest_shares_gb: tuple[float, ...]
+    unified_memory: bool
+    """The cards and the CPUs draw on one pool of memory."""
+    gpu_fault: bool
+    slurm: PartitionLimits | None
+
+
+class PartitionLimits(NamedTuple):
+    """What a Slurm partition allows. A size or time that is not known is infinite."""
+
+    gpus_per_node: int
+    card_size_gb: float
+    time_limit_s: float
+    max_pending: int
+
+
+def canonical_platform(name: str) -> str:
+    """Return the one spelling of an architecture or operating system that is compared."""
+    name = name.casefold()
+    return _PLATFORM_ALIASES.get(name, name)
+
+
+# Building and updating a capacity
+
+
+def room_of(worker: Worker, policy: Policy) -> HostCapacity:
+    """Build a worker's capacity from its facts, its latest reading and its attempts."""
     budgets = card_budgets(worker, policy)
-    claims = claims_on(worker)
-    holds = {key: Hold(claim.cpus, claim.ram_gb) for key, claim in claims.items()}
+    claims = _claims_on(worker)
+    allocations = {key: Allocation(claim.cpus, claim.ram_gb) for key, claim in claims.items()}
     for key, attempt in worker.attempts.items():
-        hold = holds[key]
-        hold.job, hold.attempt, hold.since = attempt.job, attempt, attempt.assigned_at
-        hold.pending = attempt.started_at is None
-    for at, budget in enumerate(budgets):
-        for key, gb in budget.charges:
-            holds[key].charges[at] = gb
-        for key in budget.keys:
-            holds[key].cards.append(at)
+        allocation = allocations[key]
+        allocation.job = attempt.job
+        allocation.attempt = attempt
+        allocation.assigned_at = attempt.assigned_at
+        allocation.pending = attempt.started_at is None
+    for position, budget in enumerate(budgets):
+        for key, charged_gb in budget.charged_gb.items():
+            allocations[key].vram_gb[position] = charged_gb
+        for key in budget.attempt_keys:
+            allocations[key].cards.append(position)
             if claims[key].exclusive and budget.reading.uuid in claims[key].cards:
-                holds[key].locks.append(at)
-    room = Room.empty(_frame(worker, budgets))
-    for hold in holds.values():
-        room.add(hold)
-    processes = [process for card in worker.reading.cards for process in card.processes]
-    blind = room.frame.site.unified or any(process.vram_gb is None for process in processes)
-    keys = [
-        *worker.unknown_attempts,
-        *(process.attempt for process in processes if process.attempt),
-    ]
-    room.seen = None if blind else frozenset(keys)
-    return room
+                allocations[key].exclusive_cards.append(position)
+    capacity = HostCapacity.empty(_host_inventory(worker, budgets))
+    for allocation in allocations.values():
+        capacity.add(allocation)
+    capacity.reported_attempts = _reported_attempts(worker, capacity.inventory.spec)
+    return capacity
 
 
-def room_with(room: Room, attempt: Attempt) -> Room | None:
-    """What `room_of` would give now that the attempt has come. None if only that can tell."""
-    unseen = room.seen is not None and attempt.key not in room.seen
-    if not unseen or any(hold.attempt is attempt for hold in room.holds):
+# The next three are short cuts. Each returns what `room_of` would after a change to one
+# attempt, or None if only `room_of` can tell.
+
+
+def capacity_after_assignment(capacity: HostCapacity, attempt: Attempt) -> HostCapacity | None:
+    """Return the capacity with a new attempt added, unless a reading may already include it."""
+    if capacity.reported_attempts is None or attempt.key in capacity.reported_attempts:
         return None
-    claim, given = attempt.task.claim, set(attempt.task.claim.cards)
-    cards = [at for at, card in enumerate(room.frame.cards) if card.uuid in given]
-    charges = dict.fromkeys(cards, 0 if claim.exclusive else claim.vram_gb)
-    who = attempt.job, attempt, attempt.assigned_at, attempt.started_at is None
-    locks = cards if claim.exclusive else []
-    return room.copy().add(Hold(claim.cpus, claim.ram_gb, *who, cards, locks, charges))
-
-
-def room_once_started(room: Room, attempt: Attempt) -> Room | None:
-    """A start matters only in Slurm, and where readings cannot tell attempts apart."""
-    return None if room.seen is None or room.frame.site.slurm else room
-
-
-def room_without(room: Room, attempt: Attempt) -> Room | None:
-    hold = next((hold for hold in room.holds if hold.attempt is attempt), None)
-    return room.copy().remove(hold) if hold and room.seen is not None else None
-
-
-def _frame(worker: Worker, budgets: list[CardBudget]) -> Frame:
-    facts, part = worker.facts, worker.facts.partition
-    cards = tuple([_card(budget, worker) for budget in budgets])
-    site = Site(
-        canonical(facts.arch),
-        canonical(facts.os),
-        frozenset(tag.casefold() for tag in facts.tags),
-        bool(facts.runtimes),
-        facts.cpus,
-        facts.ram_gb,
-        tuple([(card.size_gb, card.largest_share_gb) for card in cards]),
-        any(card.unified for card in worker.reading.cards),
-        worker.reading.gpu_fault is not None,
-        None
-        if part is None
-        else Slurm(
-            part.gpus_per_node,
-            _sold_as(part.vram_gb) if part.vram_gb else inf,
-            part.max_wall_s or inf,
-            part.max_pending,
-        ),
+    if any(allocation.attempt is attempt for allocation in capacity.allocations):
+        return None
+    claim = attempt.task.claim
+    uuids = set(claim.cards)
+    cards = [n for n, card in enumerate(capacity.inventory.cards) if card.uuid in uuids]
+    allocation = Allocation(
+        cpus=claim.cpus,
+        ram_gb=claim.ram_gb,
+        job=attempt.job,
+        attempt=attempt,
+        assigned_at=attempt.assigned_at,
+        pending=attempt.started_at is None,
+        cards=cards,
+        exclusive_cards=cards if claim.exclusive else [],
+        vram_gb=dict.fromkeys(cards, 0 if claim.exclusive else claim.vram_gb),
     )
-    is_open = worker.state == "online" and worker.drain_reason is None and not worker.unaccounted
-    return Frame(worker.host, site, is_open, cards, worker.is_suspect)
+    return capacity.copy().add(allocation)
 
 
-def _card(budget: CardBudget, worker: Worker) -> Card:
+def capacity_after_start(capacity: HostCapacity, attempt: Attempt) -> HostCapacity | None:
+    """Return the capacity once an attempt's process has started.
+
+    A start matters only in Slurm, and where readings cannot tell attempts apart.
+    """
+    if capacity.reported_attempts is None or capacity.inventory.spec.slurm:
+        return None
+    return capacity
+
+
+def capacity_after_end(capacity: HostCapacity, attempt: Attempt) -> HostCapacity | None:
+    """Return the capacity with an ended attempt removed."""
+    if capacity.reported_attempts is not None:
+        for allocation in capacity.allocations:
+            if allocation.attempt is attempt:
+                return capacity.copy().remove(allocation)
+    return None
+
+
+def _reported_attempts(worker: Worker, spec: HostSpec) -> frozenset[str] | None:
+    processes = [process for card in worker.reading.cards for process in card.processes]
+    if spec.unified_memory or any(process.vram_gb is None for process in processes):
+        return None
+    on_cards = [process.attempt for process in processes if process.attempt]
+    return frozenset([*worker.unknown_attempts, *on_cards])
+
+
+def _host_inventory(worker: Worker, budgets: list[CardBudget]) -> HostInventory:
+    facts = worker.facts
+    cards = [_card_inventory(budget, worker) for budget in budgets]
+    spec = HostSpec(
+        arch=canonical_platform(facts.arch),
+        os=canonical_platform(facts.os),
+        tags=frozenset(tag.casefold() for tag in facts.tags),
+        has_container_runtime=bool(facts.runtimes),
+        cpus=facts.cpus,
+        ram_gb=facts.ram_gb,
+        card_sizes_gb=tuple([card.size_gb for card in cards]),
+        largest_shares_gb=tuple([card.largest_share_gb for card in cards]),
+        unified_memory=any(card.unified for card in worker.reading.cards),
+        gpu_fault=worker.reading.gpu_fault is not None,
+        slurm=_partition_limits(facts.partition) if facts.partition else None,
+    )
+    accepts_jobs = worker.state == "online" and worker.drain_reason is None
+    schedulable = accepts_jobs and not worker.unaccounted
+    return HostInventory(worker.host, spec, schedulable, tuple(cards), worker.is_suspect)
+
+
+def _partition_limits(partition: Partition) -> PartitionLimits:
+    return PartitionLimits(
+        gpus_per_node=partition.gpus_per_node,
+        card_size_gb=_advertised_gb(partition.vram_gb or inf),
+        time_limit_s=partition.max_wall_s or inf,
+        max_pending=partition.max_pending,
+    )
+
+
+def _card_inventory(budget: CardBudget, worker: Worker) -> CardInventory:
     card = budget.reading
     lost = card.lost is not None
-    total_gb = budget.total_gb or (inf if lost else 0)
-    size_gb = _sold_as(total_gb)
-    # `--vram 24G` on a card that reports 23.99 means all of it.
-    share_gb = budget.usable_gb if card.unified else min(size_gb, total_gb * 1.01)
-    is_open = not lost and card.uuid not in worker.drained_cards
-    spare_gb = budget.usable_gb - budget.outside_gb
-    return Card(
-        card.uuid, card.index, card.model, size_gb, share_gb, spare_gb, budget.clean, is_open
+    total_gb = inf if lost and not budget.total_gb else budget.total_gb
+    size_gb = _advertised_gb(total_gb)
+    return CardInventory(
+        uuid=card.uuid,
+        gpu_index=card.index,
+        model=card.model,
+        size_gb=size_gb,
+        # `--vram 24G` on a card that reports 23.99 means all of it.
+        largest_share_gb=budget.usable_gb if card.unified else min(size_gb, total_gb * 1.01),
+        available_gb=budget.usable_gb - budget.outside_gb,
+        clean=budget.clean,
+        schedulable=not lost and card.uuid not in worker.drained_cards,
     )
 
 
-def _sold_as(total_gb: float) -> float:
-    """Cards report less than their box says: 79.6 for 80, and with ECC on, 22.5 for 24."""
-    if total_gb == inf:
+def _advertised_gb(reported_gb: float) -> float:
+    """Return the size that a card is sold as, which is the size that users ask for.
+
+    Cards report less: 79.6 for 80, and with ECC on, 22.5 for 24.
+    """
+    if reported_gb == inf:
         return inf
-    for step, most in ((8, 1.07), (1, 1.03)):
-        if (size_gb := ceil(total_gb / step) * step) <= total_gb * most:
-            return size_gb
-    return total_gb
+    for step_gb, max_ratio in ((8, 1.07), (1, 1.03)):
+        rounded_gb = ceil(reported_gb / step_gb) * step_gb
+        if rounded_gb <= reported_gb * max_ratio:
+            return rounded_gb
+    return reported_gb
+
+
+# Budgets: from a reading to what is used, reserved and free
+
+
+@dataclass(slots=True)
+class CardBudget:
+    """How a card's memory divides into used, reserved, outside and free.
+
+    The four add up to `usable_gb`, unless the card is fuller than that.
+    """
+
+    reading: CardReading
+    total_gb: float
+    usable_gb: float
+    """The total, less the driver's share and the margin."""
+    used_gb: float = 0
+    reserved_gb: float = 0
+    """Promised to our attempts and not allocated by them yet."""
+    outside_gb: float = 0
+    free_gb: float = 0
+    clean: bool = True
+    """Outside processes hold too little to matter."""
+    whole: bool = False
+    """The card is clean, is not lost, and has none of our attempts on it."""
+    attempts: tuple[Attempt, ...] = ()
+    """The attempts that were given the card or are seen on it."""
+    attempt_keys: tuple[str, ...] = ()
+    """The keys of `attempts`, and of attempts on the card that this broker does not know."""
+    charged_gb: dict[str, float] = field(default_factory=dict)
+    """By attempt key, the larger of reserved and used."""
+
+    @property
+    def outsiders(self) -> list[CardProcess]:
+        """The processes on the card that belong to no attempt."""
+        return [process for process in self.reading.processes if process.attempt is None]
+
+
+@dataclass(frozen=True, slots=True)
+class HostBudget:
+    """The CPUs and RAM of a host that no attempt has reserved."""
+
+    idle_cpus: float
+    free_ram_gb: float
+
+
+def host_budget(worker: Worker) -> HostBudget:
+    """Return a worker's unreserved CPUs and RAM. With unified memory, VRAM comes out of the RAM."""
+    facts = worker.facts
+    if facts.partition:
+        return HostBudget(facts.cpus, facts.ram_gb)
+    claims = _claims_on(worker).values()
+    unified = any(card.unified for card in worker.reading.cards)
+    ram_gb = sum(claim.ram_gb + (claim.vram_gb if unified else 0) for claim in claims)
+    cpus = sum(claim.cpus for claim in claims)
+    return HostBudget(max(facts.cpus - cpus, 0), max(facts.ram_gb - ram_gb, 0))
+
+
+def card_budgets(worker: Worker, policy: Policy) -> list[CardBudget]:
+    """Return the memory budget of each of a worker's cards.
+
+    An attempt is charged the larger of what it reserved and what it uses. So its memory counts
+    before the process has allocated it, and only once afterwards.
+    """
+    if not worker.reading.cards:
+        return []
+    claims = _claims_on(worker)
+    claims_by_card: dict[str, dict[str, Claim]] = {}
+    for key, claim in claims.items():
+        for uuid in claim.cards:
+            claims_by_card.setdefault(uuid, {})[key] = claim
+    return [
+        _card_budget(card, worker, claims, claims_by_card.get(card.uuid, {}), policy)
+        for card in worker.reading.cards
+    ]
+
+
+def budgets_stay(old: HostReading, new: HostReading) -> bool:
+    """Whether two readings give the same budgets. Most differ in load and temperature alone."""
+    if any(card.unified for card in new.cards):
+        return False  # the jobs' RAM counts too, and is not part of the reading
+    return old.gpu_fault == new.gpu_fault and _cards_without_load(old) == _cards_without_load(new)
+
+
+def _cards_without_load(reading: HostReading) -> list[object]:
+    return [
+        vars(card) | _BLANK_LOAD_FIELDS | {"processes": list(map(vars, card.processes))}
+        for card in reading.cards
+    ]
+
+
+def _claims_on(worker: Worker) -> dict[str, Claim]:
+    """Return the claim of each attempt on a worker by key, whether the broker knows it or not."""
+    known = {key: attempt.task.claim for key, attempt in worker.attempts.items()}
+    return worker.unknown_attempts | known
+
+
+def _card_budget(
+    card: CardReading,
+    worker: Worker,
+    host_claims: dict[str, Claim],
+    card_claims: dict[str, Claim],
+    policy: Policy,
+) -> CardBudget:
+    total_gb = card.total_gb or (worker.facts.ram_gb if card.unified else 0)
+    usable_gb = max(total_gb - card.driver_gb - policy.vram_margin_gb, 0)
+    budget = CardBudget(card, total_gb, usable_gb)
+
+    # An exclusive claim's `vram_gb` is the least size of its card, and no reservation.
+    reserved = {
+        key: 0 if claim.exclusive and not card.unified else claim.vram_gb
+        for key, claim in card_claims.items()
+    }
+    used, outside_gb = _measured_use(card, host_claims)
+    budget.attempt_keys = keys = tuple(reserved | used)
+    budget.attempts = tuple(worker.attempts[key] for key in keys if key in worker.attempts)
+    if card.unified:
+        reserved = {key: reserved.get(key, 0) + claim.ram_gb for key, claim in host_claims.items()}
+
+    # Memory under no process may still be ours, and must not be counted twice.
+    if outside_gb:
+        for key, max_gb in _unmeasured_attempts(card, worker, card_claims, reserved):
+            moved_gb = min(outside_gb, max(max_gb - used.get(key, 0), 0))
+            used[key] = used.get(key, 0) + moved_gb
+            outside_gb -= moved_gb
+    budget.outside_gb = round(outside_gb, 3)
+    foreign_gb = _measured_gb(budget.outsiders) if card.unified else outside_gb
+    budget.clean = foreign_gb <= policy.whole_card_outside_gb
+
+    budget.charged_gb = reserved | {key: max(gb, reserved.get(key, 0)) for key, gb in used.items()}
+    charged_gb = sum(budget.charged_gb.values())
+    left_gb = max(usable_gb - budget.outside_gb - charged_gb, 0)
+    budget.used_gb = sum(used.values())
+    budget.reserved_gb = charged_gb - budget.used_gb
+    if any(claim.exclusive for claim in card_claims.values()):
+        budget.reserved_gb += left_gb
+    elif card.lost is None:
+        budget.free_gb = left_gb
+    budget.whole = card.lost is None and budget.clean and not keys
+    return budget
+
+
+def _measured_use(card: CardReading, claims: dict[str, Claim]) -> tuple[dict[str, float], float]:
+    """Return the memory that each live attempt uses on a card, and the memory that is not ours.
+
+    An attempt that has ended is in neither, so its memory is free before the next reading.
+    """
+    used: dict[str, float] = {}
+    ours_gb = others_gb = 0.0
+    for process in card.processes:
+        vram_gb = process.vram_gb or 0
+        if process.attempt is None:
+            others_gb += vram_gb
+            continue
+        ours_gb += vram_gb
+        if process.attempt in claims:
+            used[process.attempt] = used.get(process.attempt, 0) + vram_gb
+    return used, max((card.used_gb or 0) - ours_gb, others_gb)
+
+
+def _unmeasured_attempts(
+    card: CardReading, worker: Worker, card_claims: dict[str, Claim], reserved: dict[str, float]
+) -> Iterator[tuple[str, float]]:
+    """Yield the attempts whose memory is in a card's total but under no process.
+
+    Each comes as its key and the most memory that may be put down to it.
+    """
+    unmeasured = [process for process in card.processes if process.vram_gb is None]
+    has_anonymous = any(process.attempt is None and process.user is None for process in unmeasured)
+    unmeasured_keys = {process.attempt for process in unmeasured}
+    for key, claim in card_claims.items():
+        attempt = worker.attempts.get(key)
+        may_be_running = attempt is None or attempt.started_at is not None
+        if key in unmeasured_keys or (has_anonymous and may_be_running):
+            yield key, inf if claim.exclusive and not card.unified else reserved[key]
+    if card.unified:
+        for key, attempt in worker.attempts.items():
+            if attempt.usage and attempt.usage.ram_gb:
+                on_card = [process for process in card.processes if process.attempt == key]
+                yield key, attempt.usage.ram_gb + _measured_gb(on_card)
+
+
+def _measured_gb(processes: list[CardProcess]) -> float:
+    return sum(process.vram_gb or 0 for process in processes)

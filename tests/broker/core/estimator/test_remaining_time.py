@@ -28,6 +28,6 @@ def test_time_left_grows_for_a_job_that_has_outlived_its_history():
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(SECONDS, min_size=3, max_size=3), SECONDS, SECONDS)
-def test_time_left_is_ordered_and_within_the_limit(band, limit_s, elapsed_s):
-    p50, p90 = Estimate(*sorted(band), "", limit_s).remaining(elapsed_s)
+def test_time_left_is_ordered_and_within_the_limit(quantiles, limit_s, elapsed_s):
+    p50, p90 = Estimate(*sorted(quantiles), "", limit_s).remaining(elapsed_s)
     assert 0 <= p50 <= p90 <= max(limit_s - elapsed_s, 0)

@@ -10,7 +10,9 @@ from gpudeck_broker.core.scheduler import Policy, Scheduler, card_budgets
 from gpudeck_broker.core.shape import traits_of
 
 
-class Lab:
+class SchedulerHarness:
+    """Plays the broker's part: owns the workers and jobs, and carries out each decision."""
+
     def __init__(self, **policy):
         self.now = 1_000_000.0
         self.policy = Policy(**policy)
@@ -21,8 +23,8 @@ class Lab:
         self.preempted = []
         self._ids = count(1)
 
-    def host(self, name="a", cards=(), **facts):
-        """A card is a size in GiB, or the fields of its reading."""
+    def add_host(self, name="a", cards=(), **facts):
+        """Add an online worker. A card is a size in GiB, or the fields of its reading."""
         fields = [card if isinstance(card, dict) else {"total_gb": card} for card in cards]
         readings = [
             CardReading(**{"uuid": f"{name}-{i}", "index": i, "model": "card", "used_gb": 0} | card)
@@ -34,13 +36,13 @@ class Lab:
         self.scheduler.worker_changed(name)
         return self.workers[name]
 
-    def change(self, host, **fields):
+    def change_worker(self, host, **fields):
         for name, value in fields.items():
             setattr(self.workers[host], name, value)
         return self.scheduler.worker_changed(host)
 
-    def read(self, host, index, *processes, used_gb=None):
-        """A process is (job, GiB), or a CardProcess."""
+    def report_processes(self, host, index, *processes, used_gb=None):
+        """Set the processes on a card. A process is (job, GiB), or a CardProcess."""
         card = self.workers[host].reading.cards[index]
         card.processes = [
             p
@@ -54,8 +56,8 @@ class Lab:
     def budget(self, host="a", index=0):
         return card_budgets(self.workers[host], self.policy)[index]
 
-    def jobs(self, size, owner="ana", priority=0, cmd="train", **request):
-        """An array that is not queued yet; of size 1, a plain job."""
+    def make_jobs(self, size, owner="ana", priority=0, cmd="train", **request):
+        """Make an array that is not queued yet or, with a size of 1, a plain job."""
         ids = [next(self._ids) for _ in range(size)]
         spec = Spec(ids[0], "0", owner, JobRequest(cmd=[cmd], **request), priority=priority)
         if size == 1:
@@ -65,11 +67,11 @@ class Lab:
             for i, job_id in enumerate(ids)
         ]
 
-    def job(self, **options):
-        return self.jobs(1, **options)[0]
+    def make_job(self, **options):
+        return self.make_jobs(1, **options)[0]
 
     def submit_many(self, size, **options):
-        jobs = self.jobs(size, **options)
+        jobs = self.make_jobs(size, **options)
         self.scheduler.enqueue(jobs)
         self.plan()
         return jobs
@@ -94,9 +96,9 @@ class Lab:
                 self.scheduler.enqueue([job])
         self.plan()
 
-    def teach(self, run_s, runs=10, **options):
-        """Gives such jobs a history."""
-        traits = traits_of(self.job(**options))
+    def add_history(self, run_s, runs=10, **options):
+        """Teach the estimator that such jobs have completed in that time."""
+        traits = traits_of(self.make_job(**options))
         for _ in range(runs):
             self.estimator.learn(traits, run_s, True, self.now - run_s, self.now)
 
@@ -109,7 +111,7 @@ class Lab:
     def verdict(self, job, host="a"):
         return next(v for v in self.scheduler.verdicts(job, self.now, cards=True) if v.host == host)
 
-    def why(self, job):
+    def wait_reason(self, job):
         return self.scheduler.wait_reason(job, self.now)
 
     def _start(self, job, placement):
@@ -138,8 +140,11 @@ class Lab:
         self.preempted.append(attempt.job)
 
 
-def where(job):
-    return job.live and (job.live.task.host, job.live.task.claim.gpu_indices)
+def location_of(job):
+    """Return a job's host and card indices, or None if the job is not running."""
+    if job.live is None:
+        return None
+    return job.live.task.host, job.live.task.claim.gpu_indices
 
 
 def running(jobs):

@@ -1,0 +1,225 @@
+"""Which job goes first: ranking by priority, waiting time, fair share and run time.
+
+`Ranking` has the formula. `UsageTracker` keeps the owners' recent use, which fair share needs, and
+the present totals, which caps need.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import exp, log
+from typing import NamedTuple
+
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.scheduler.fit import FleetCapacity
+from gpudeck_broker.core.scheduler.policy import Policy
+from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue, SubqueueKey, project_of
+from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
+
+# A job that takes this fraction of the largest host is not set back for its run time.
+_WIDE_JOB = 0.5
+# A job that takes a whole host gains this many extra seconds of rank for each second it waits.
+_WIDTH_AGEING_RATE = 2
+# Below this run time and this wait, jobs keep the order in which they came.
+_SHORT_RUN_S = 600
+_SHORT_WAIT_S = 3600
+_RUNTIME_WEIGHT = 4
+# Less than one point, so that run time never outweighs priority.
+_MAX_RUNTIME_POINTS = 0.9
+_MIN_RANK_TTL_S = 60
+_MAX_RANK_TTL_S = 3600
+# What an owner holds counts at once for this long, so that owners take turns within one pass.
+_LOOKAHEAD_S = 300
+
+
+class Ranking:
+    """The order of the ready jobs at one moment. The lowest rank goes first.
+
+    A rank is a time: the job counts as if it had been waiting since then.
+
+        rank = when the job became ready
+             - priority * ageing_s
+             - extra ageing for a wide job
+             + a penalty for a long run time
+             + a penalty for the owner's recent use
+
+    Priority and both penalties are bounded, so waiting long enough makes up for any of them.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        fleet: FleetCapacity,
+        usage: UsageTracker,
+        runtimes: RuntimeEstimates,
+        now: float,
+    ) -> None:
+        self._fleet = fleet
+        self._usage = usage
+        self._runtimes = runtimes
+        self._now = now
+        self._seconds_per_point = policy.ageing_s
+        self._max_owner_penalty_s = policy.fair_share_points * policy.ageing_s
+        self._owner_penalties_s: dict[str, float] = {}
+
+    def head_rank(self, subqueue: Subqueue) -> float:
+        """Return the rank of a subqueue's first job."""
+        ready_at, _, job = subqueue.entries[0]
+        cached = subqueue.head_rank
+        if cached is None or cached.job is not job or cached.expires_at < self._now:
+            cached = self._base_rank(subqueue.key, job, ready_at, subqueue.head_ageing_since)
+            subqueue.head_rank = cached
+        return self._current_rank(cached)
+
+    def rank(self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float = 0) -> float:
+        """Return the rank of any job.
+
+        If others were ahead of the job, `ageing_since` is when it came within the ageing window.
+        """
+        return self._current_rank(self._base_rank(key, job, ready_at, ageing_since))
+
+    def runtime_penalty_s(self, job: Job) -> float:
+        """Return how far a long run time sets a job back.
+
+        Only history counts, so that giving a time limit never sets a job back.
+        """
+        typical_s = self._runtimes.expected_runtime(job, self._now).typical_s
+        return _RUNTIME_WEIGHT * max((typical_s or 0) - _SHORT_RUN_S, 0)
+
+    def owner_penalty_s(self, owner: str) -> float:
+        """Return how far an owner's recent use of the fleet sets the owner's jobs back."""
+        penalty_s = self._owner_penalties_s.get(owner)
+        if penalty_s is None:
+            fleet = self._fleet
+            share = self._usage.recent_share(owner, fleet.total_gpus, fleet.total_cpus, self._now)
+            penalty_s = self._owner_penalties_s[owner] = share * self._max_owner_penalty_s
+        return penalty_s
+
+    def refresh_owner(self, owner: str) -> None:
+        """Forget an owner's cached penalty, because one of the owner's jobs has started."""
+        self._owner_penalties_s.pop(owner, None)
+
+    def add_owner_share(self, owner: str, share: float) -> None:
+        """Raise an owner's penalty as if the owner had used that much more of the fleet."""
+        penalty_s = self.owner_penalty_s(owner) + share * self._max_owner_penalty_s
+        self._owner_penalties_s[owner] = min(penalty_s, self._max_owner_penalty_s)
+
+    def _current_rank(self, cached: CachedRank) -> float:
+        rank = cached.base_rank
+        if cached.extra_ageing_rate:
+            long_wait_s = max(self._now - cached.ageing_since - _SHORT_WAIT_S, 0)
+            rank -= cached.extra_ageing_rate * long_wait_s
+        return rank + self.owner_penalty_s(cached.owner)
+
+    def _base_rank(
+        self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float
+    ) -> CachedRank:
+        width = self._fleet.job_width(key.demand.shape)
+        if ageing_since > ready_at:
+            # Otherwise a sweep that has run for days would outrank everyone by its age alone.
+            extra_ageing_rate = 0.0
+        else:
+            ageing_since = ready_at
+            extra_ageing_rate = _WIDTH_AGEING_RATE * width
+        rank = ageing_since - key.priority * self._seconds_per_point
+        if width < _WIDE_JOB:
+            rank += min(self.runtime_penalty_s(job), _MAX_RUNTIME_POINTS * self._seconds_per_point)
+        ttl_s = min(max(self._now - ageing_since, _MIN_RANK_TTL_S), _MAX_RANK_TTL_S)
+        return CachedRank(job, key.owner, ageing_since, rank, extra_ageing_rate, self._now + ttl_s)
+
+
+class ResourceUse(NamedTuple):
+    """The GPUs and CPUs of one attempt, and the owner, project and array that they count for."""
+
+    owner: str
+    project: str | None
+    array_id: int | None
+    gpus: float
+    cpus: float
+
+    @classmethod
+    def of_job(cls, job: Job, gpus: float, cpus: float) -> ResourceUse:
+        """Return the use of an attempt of that job."""
+        return cls(job.spec.owner, project_of(job), job.array_id, gpus, cpus)
+
+
+class _OwnerUsage(NamedTuple):
+    """What an owner holds, and the exponential moving average of that."""
+
+    updated_at: float
+    gpus: float = 0
+    cpus: float = 0
+    average_gpus: float = 0
+    average_cpus: float = 0
+
+
+class UsageTracker:
+    """What each owner, project and array holds now, and what each owner has used recently."""
+
+    def __init__(self, half_life_s: float) -> None:
+        self.half_life_s = half_life_s
+        self.project_gpus: dict[str | None, float] = defaultdict(float)
+        self.live_array_members: dict[int | None, int] = {}
+        self._owners: dict[str, _OwnerUsage] = {}
+
+    def acquire(self, use: ResourceUse, since: float, now: float) -> None:
+        """Count an attempt as live, including the time for which it has been so already."""
+        self._change_totals(use, 1, now)
+        self.add_past_use(use, since, now)
+
+    def release(self, use: ResourceUse, now: float) -> None:
+        """Stop counting an attempt as live. Its use then fades from the owner's average."""
+        self._change_totals(use, -1, now)
+
+    def add_past_use(self, use: ResourceUse, start: float, end: float) -> None:
+        """Add a past period of use to an owner's average."""
+        usage = self._usage_at(use.owner, end)
+        as_of = usage.updated_at
+        weight = self._decay(as_of - end) - self._decay(as_of - min(start, end))
+        self._owners[use.owner] = usage._replace(
+            average_gpus=usage.average_gpus + weight * use.gpus,
+            average_cpus=usage.average_cpus + weight * use.cpus,
+        )
+
+    def owner_gpus(self, owner: str) -> float:
+        """Return how many GPUs an owner holds now."""
+        return self._owners[owner].gpus if owner in self._owners else 0
+
+    def recent_share(self, owner: str, total_gpus: int, total_cpus: float, now: float) -> float:
+        """Return an owner's recent share of the fleet's GPUs or CPUs, the larger: 0 to 1."""
+        if owner not in self._owners:
+            return 0
+        usage = self._usage_at(owner, now + _LOOKAHEAD_S)
+        gpu_share = usage.average_gpus / total_gpus if total_gpus else 0
+        cpu_share = usage.average_cpus / total_cpus if total_cpus > 0 else 0
+        return min(max(gpu_share, cpu_share), 1)
+
+    def copy(self) -> UsageTracker:
+        """Return a tracker that a simulation can change without changing this one."""
+        tracker = UsageTracker(self.half_life_s)
+        tracker.project_gpus.update(self.project_gpus)
+        tracker.live_array_members = self.live_array_members.copy()
+        tracker._owners = self._owners.copy()
+        return tracker
+
+    def _change_totals(self, use: ResourceUse, sign: int, now: float) -> None:
+        usage = self._usage_at(use.owner, now)
+        self._owners[use.owner] = usage._replace(
+            gpus=max(usage.gpus + sign * use.gpus, 0), cpus=max(usage.cpus + sign * use.cpus, 0)
+        )
+        self.project_gpus[use.project] += sign * use.gpus
+        members = self.live_array_members.pop(use.array_id, 0) + sign
+        if members:
+            self.live_array_members[use.array_id] = members
+
+    def _usage_at(self, owner: str, now: float) -> _OwnerUsage:
+        """Return an owner's usage with the averages brought forward to `now`."""
+        usage = self._owners.get(owner) or _OwnerUsage(now)
+        decay = self._decay(max(now - usage.updated_at, 0))
+        average_gpus = usage.gpus + (usage.average_gpus - usage.gpus) * decay
+        average_cpus = usage.cpus + (usage.average_cpus - usage.cpus) * decay
+        updated_at = max(usage.updated_at, now)
+        return _OwnerUsage(updated_at, usage.gpus, usage.cpus, average_gpus, average_cpus)
+
+    def _decay(self, age_s: float) -> float:
+        return exp(-log(2) * age_s / self.half_life_s)

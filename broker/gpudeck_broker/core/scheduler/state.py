@@ -1,0 +1,209 @@
+"""The state that a scheduling pass reads, and the caps that follow from that state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.scheduler.fair_share import Ranking, UsageTracker
+from gpudeck_broker.core.scheduler.fit import EPSILON, Candidate, FleetCapacity, gpu_share_at
+from gpudeck_broker.core.scheduler.policy import Policy
+from gpudeck_broker.core.scheduler.queue import ReadyQueue, SubqueueKey, project_of
+from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
+from gpudeck_broker.core.scheduler.survey import Allocation
+
+# An allocation's latest end is cached for this fraction of the time until then.
+_LATEST_END_TTL_FRACTION = 0.05
+
+
+@dataclass(eq=False)
+class SchedulerState:
+    """Everything that a scheduling pass reads. Each simulation works on a copy of the live one."""
+
+    policy: Policy
+    runtimes: RuntimeEstimates
+    usage: UsageTracker
+    fleet: FleetCapacity = field(default_factory=FleetCapacity)
+    queue: ReadyQueue = field(default_factory=ReadyQueue)
+    project_caps: dict[str | None, int] = field(default_factory=dict)
+    paused_arrays: dict[int, int] = field(default_factory=dict)
+    """The arrays that start only retries for now, each with its number of failed members."""
+    reserved_hosts: dict[Job, ReservedHost] = field(default_factory=dict)
+    """The hosts that blocked jobs chose in earlier passes, and will try to keep."""
+    nominated_hosts: dict[Job, str] = field(default_factory=dict)
+    """For each job that has preempted others, the host that is being cleared for it."""
+    simulated_ends: dict[Allocation, float | None] = field(default_factory=dict)
+    """In a simulation, when each allocation ends."""
+
+    def copy_without_queue(self) -> SchedulerState:
+        """Return a copy for a simulation, which then copies the queue in small steps."""
+        return replace(
+            self,
+            usage=self.usage.copy(),
+            fleet=self.fleet.copy(),
+            queue=ReadyQueue(),
+            reserved_hosts=self.reserved_hosts.copy(),
+            nominated_hosts={},
+            simulated_ends={},
+        )
+
+    def ranking(self, now: float) -> Ranking:
+        """Return the order of jobs at a given time."""
+        return Ranking(self.policy, self.fleet, self.usage, self.runtimes, now)
+
+    def expected_end(
+        self, allocation: Allocation, now: float, *, latest: bool = False
+    ) -> float | None:
+        """Return when an allocation should end or, with `latest`, when it almost surely has."""
+        if allocation in self.simulated_ends:
+            return self.simulated_ends[allocation]
+        attempt = allocation.attempt
+        if attempt is None:
+            return None
+        if not latest or allocation.stopping:
+            return self.runtimes.expected_end(attempt, now)
+        if attempt.usage and attempt.usage.remaining_s is not None:
+            # Not cached, because any reading may move the job's own progress.
+            return self.runtimes.expected_end(attempt, now, latest=True)
+        if allocation.latest_end_expires_at <= now:
+            end = allocation.latest_end = self.runtimes.expected_end(attempt, now, latest=True)
+            time_left_s = end - now if end else 0
+            allocation.latest_end_expires_at = now + _LATEST_END_TTL_FRACTION * time_left_s
+        return allocation.latest_end
+
+    # Caps. Each method answers for one more job with the given key.
+
+    def owner_gpu_cap(self, owner: str) -> int | None:
+        """Return the most GPUs that an owner may hold, or None if there is no cap."""
+        return self.policy.owner_max_gpus.get(owner, self.policy.max_gpus_per_owner)
+
+    def lowest_gpu_cap(self, key: SubqueueKey) -> int | None:
+        """Return the lower of the owner's and the project's GPU caps, if either has one."""
+        caps = self.owner_gpu_cap(key.owner), self.project_caps.get(key.project)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    def blocking_cap(self, key: SubqueueKey, gpus: float | None = None) -> Cap | None:
+        """Return a cap that the job would exceed if it started now.
+
+        The job counts as `gpus`, or by default as the fewest that it could count as on any host.
+        """
+        usage = self.usage
+        if key.max_parallel and usage.live_array_members.get(key.array_id, 0) >= key.max_parallel:
+            return Cap("array", key.max_parallel)
+        if key.pausable_array_id in self.paused_arrays:
+            return Cap("failures", self.paused_arrays[key.pausable_array_id])
+        if not key.demand.shape.gpus or self.lowest_gpu_cap(key) is None:
+            return None
+        if gpus is None:
+            gpus = self.fleet.gpu_range(key.demand).least
+        limit = self.owner_gpu_cap(key.owner)
+        if limit is not None and usage.owner_gpus(key.owner) + gpus > limit + EPSILON:
+            return Cap("owner", limit)
+        limit = self.project_caps.get(key.project)
+        if limit is not None and usage.project_gpus[key.project] + gpus > limit + EPSILON:
+            return Cap("project", limit)
+        return None
+
+    def blocking_cap_at(self, key: SubqueueKey, candidate: Candidate) -> Cap | None:
+        """Return a cap that the job would exceed if it started at that candidate."""
+        inventory = self.fleet.rooms[candidate.host].inventory
+        return self.blocking_cap(key, gpu_share_at(candidate, inventory, key.demand.shape))
+
+    def cap_exceeded_alone(self, key: SubqueueKey) -> Cap | None:
+        """Return a GPU cap that the job would exceed even if nothing else ran."""
+        if not key.demand.shape.gpus or self.lowest_gpu_cap(key) is None:
+            return None
+        gpus = self.fleet.gpu_range(key.demand).least
+        limit = self.owner_gpu_cap(key.owner)
+        if limit is not None and gpus > limit + EPSILON:
+            return Cap("owner", limit)
+        limit = self.project_caps.get(key.project)
+        if limit is not None and gpus > limit + EPSILON:
+            return Cap("project", limit)
+        return None
+
+    def fits_once_cap_is_free(self, key: SubqueueKey, cap: Cap) -> bool:
+        """Whether waiting for the other jobs under a full GPU cap would let the job start."""
+        if cap.kind == "owner":
+            held = self.usage.owner_gpus(key.owner)
+        else:
+            held = self.usage.project_gpus[key.project]
+        empty = self.fleet.when_empty
+        limit = (self.lowest_gpu_cap(key) or 0) + EPSILON
+        return held > EPSILON and any(
+            gpu_share_at(candidate, empty[host].inventory, key.demand.shape) <= limit
+            for host, candidate in empty.candidates(key.demand).items()
+        )
+
+    def caps_exceeded_after(
+        self, key: SubqueueKey, gpus: float, changes: Iterable[GpuChange]
+    ) -> list[CapScope]:
+        """Return the GPU caps that the job, counting as `gpus`, would exceed after some changes."""
+        excess: dict[CapScope, float] = {}
+        limit = self.owner_gpu_cap(key.owner)
+        if limit is not None:
+            excess[CapScope("owner", key.owner)] = self.usage.owner_gpus(key.owner) + gpus - limit
+        limit = self.project_caps.get(key.project)
+        if limit is not None:
+            held = self.usage.project_gpus[key.project]
+            excess[CapScope("project", key.project)] = held + gpus - limit
+        for change in changes:
+            for scope in excess.keys() & cap_scopes_of(change.job):
+                excess[scope] += change.gpus
+        return [scope for scope, amount in excess.items() if amount > EPSILON]
+
+
+class ReservedHost(NamedTuple):
+    """The host that a blocked job has reserved, as remembered from one pass to the next."""
+
+    host: str
+    chosen_at: float
+    first_reserved_at: float
+    """When the job first reserved any host."""
+
+
+class Cap(NamedTuple):
+    """A limit that keeps a job from starting even where the job fits.
+
+    "owner" and "project" limit GPUs, "array" is an array's `max_parallel`, and "failures" is an
+    array that is paused by its `max_failures`.
+    """
+
+    kind: Literal["array", "failures", "owner", "project"]
+    limit: int
+
+    @property
+    def limits_gpus(self) -> bool:
+        """Whether this is an owner's or a project's cap, and not an array's."""
+        return self.kind in ("owner", "project")
+
+    def scope(self, key: SubqueueKey) -> CapScope:
+        """Return the owner or project whose GPU cap this is, given the key that it blocks."""
+        return CapScope(self.kind, key.owner if self.kind == "owner" else key.project)
+
+
+class CapScope(NamedTuple):
+    """Whose GPU cap is meant: ("owner", "ana") or ("project", "vision")."""
+
+    kind: str
+    name: str | None
+
+
+class GpuChange(NamedTuple):
+    """GPUs that a job is about to take or, if negative, to give back."""
+
+    job: Job
+    gpus: float
+
+
+def cap_scopes_of(job: Job) -> tuple[CapScope, CapScope]:
+    """Return the owner and the project towards whose caps a job counts."""
+    return CapScope("owner", job.spec.owner), CapScope("project", project_of(job))
+
+
+def gpus_freed_by(allocations: Iterable[Allocation]) -> list[GpuChange]:
+    """Return the changes that the end of some allocations would make."""
+    attempts = [allocation.attempt for allocation in allocations if allocation.attempt]
+    return [GpuChange(attempt.job, -attempt.task.gpu_share) for attempt in attempts]

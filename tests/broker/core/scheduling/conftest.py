@@ -1,8 +1,0 @@
-import pytest
-
-from tests.support.lab import Lab
-
-
-@pytest.fixture
-def lab():
-    return Lab()
