@@ -14,7 +14,7 @@ from gpudeck_cli.fleet.build import Build
 from tests.support.broker import ThreadBroker
 from tests.support.cli import Cli, is_alive
 from tests.support.sshd import sshd
-from tests.support.systemd import StandIn
+from tests.support.systemd import FakeSystemd
 from tests.support.waiting import until
 from tests.support.wheel import install, wheel
 
@@ -123,7 +123,7 @@ def test_without_systemd_a_crashed_agent_comes_back_and_a_revoked_token_is_repla
 
 
 def test_with_systemd_it_is_a_service_and_a_failed_upgrade_is_undone(broker, cli, sshd, tmp_path):
-    systemd = StandIn(sshd.bin)
+    systemd = FakeSystemd(sshd.bin)
     assert UNIT in cli.ok(*add(sshd, "--name", "gpu1")).out
     assert systemd.is_enabled(UNIT) and psutil.Process(systemd.pid(UNIT)) == agent_process(sshd)
     unit = (sshd.home / ".config/systemd/user" / UNIT).read_text()
@@ -155,7 +155,7 @@ def test_a_library_that_does_not_fit_the_host_comes_from_its_own_index(cli, sshd
 
 
 def test_a_systemd_that_would_end_jobs_at_logout_is_not_used(cli, sshd):
-    systemd = StandIn(sshd.bin, may_linger=False)
+    systemd = FakeSystemd(sshd.bin, may_linger=False)
     assert "enable-linger" in cli.ok(*add(sshd)).out
     assert not systemd.is_enabled(UNIT) and agent_process(sshd)
     account = {"HOME": sshd.home, "PATH": sshd.bin}

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from gpudeck_cli.local import places
+from gpudeck_cli.local import processes
 from tests.support.cli import COMMAND, finish, is_alive
 from tests.support.local import Local
 from tests.support.waiting import until
@@ -28,7 +28,7 @@ def deck(tmp_path, monkeypatch):
 
 
 def holder(deck, role):
-    return psutil.Process(places.claim(deck.home, role).holder() or -1)
+    return psutil.Process(processes.daemon_lock(deck.home, role).holder() or -1)
 
 
 def test_racing_commands_start_one_set_up_though_the_port_is_taken(deck):
@@ -44,7 +44,7 @@ def test_racing_commands_start_one_set_up_though_the_port_is_taken(deck):
     assert token["role"] == "agent"
     admin, agent = deck.home.admin_token_file.read_text().strip(), holder(deck, "agent")
     assert admin not in str([agent.cmdline(), agent.environ()])
-    for path in (deck.home.admin_token_file, *places.folder(deck.home).glob("*.json")):
+    for path in (deck.home.admin_token_file, *processes.local_dir(deck.home).glob("*.json")):
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 

@@ -19,7 +19,7 @@ def chromium():
 
 @contextmanager
 def open_report(browser, path):
-    """Fails if the page raises, complains, opens a dialog or asks for anything but itself."""
+    """Open a report, and fail on any error, dialog or request for anything but the page."""
     faults = []
     with browser.new_context(offline=True, viewport={"width": 1400, "height": 1300}) as context:
         page = context.new_page()

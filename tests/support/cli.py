@@ -16,7 +16,9 @@ from gpudeck_cli.main import main
 COMMAND = [sys.executable, "-m", "gpudeck_cli"]
 
 
-class Ran(NamedTuple):
+class CommandResult(NamedTuple):
+    """A command's exit code, the bytes of its standard output, and its standard error."""
+
     code: int
     data: bytes
     err: str
@@ -31,15 +33,15 @@ class Ran(NamedTuple):
 
 
 class Cli:
-    """`env` lies over this process's variables, less those that would steer gpudeck."""
+    """Runs commands with `env` added to this process's variables, less any that affect gpudeck."""
 
     def __init__(self, env):
-        steering = ("GPUDECK_", "CUDA_", "SLURM_", "NO_COLOR", "PYTEST_")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(steering)}
+        excluded = ("GPUDECK_", "CUDA_", "SLURM_", "NO_COLOR", "PYTEST_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(excluded)}
         self.env |= {"TERM": "xterm", "GPUDECK_RUNTIMES": "", **{k: str(v) for k, v in env.items()}}
 
     def __call__(self, *words, stdin=b"", columns=None, env=None):
-        """With `columns`, it writes to a terminal of that width."""
+        """Run a command in this process. With `columns`, it writes to a terminal of that width."""
         out, err = _Stream(columns), _Stream(columns)
         env = self.env | {"COLUMNS": str(columns or 200)} | (env or {})
         with (
@@ -50,7 +52,7 @@ class Cli:
                 code = main([str(word) for word in words])
             except SystemExit as ending:
                 code = ending.code
-        return Ran(code, out.taken(), err.taken().decode())
+        return CommandResult(code, out.written(), err.written().decode())
 
     def ok(self, *words, **options):
         ran = self(*words, **options)
@@ -58,17 +60,19 @@ class Cli:
         return ran
 
     def fails(self, *words, **options):
-        """What it said."""
+        """Run a command that must fail without a traceback, and return its standard error."""
         ran = self(*words, **options)
         assert ran.code != 0 and ran.err and "Traceback" not in ran.err, ran
         return ran.err
 
     def spawn(self, *words, env=None, **options):
+        """Start a command as a process of its own."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         words = [word if isinstance(word, bytes) else str(word) for word in words]
         return subprocess.Popen([*COMMAND, *words], env=self.env | (env or {}), **pipes | options)
 
     def apart(self, *words, **options):
+        """Run a command to its end as a process of its own."""
         return finish(self.spawn(*words, **options))
 
 
@@ -77,7 +81,7 @@ def finish(process):
         data, err = process.communicate(timeout=120)
     finally:
         process.kill()
-    return Ran(process.returncode, data or b"", (err or b"").decode())
+    return CommandResult(process.returncode, data or b"", (err or b"").decode())
 
 
 def is_alive(process):
@@ -94,6 +98,6 @@ class _Stream(io.TextIOWrapper):
     def isatty(self):
         return self._is_terminal
 
-    def taken(self):
+    def written(self):
         self.flush()
         return self.buffer.getvalue()

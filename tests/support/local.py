@@ -16,7 +16,7 @@ HOST = "box"
 
 
 class Local(Cli):
-    """Its broker takes a free port, so that no real set-up is disturbed."""
+    """Runs commands in a home of its own, whose broker takes a free port to disturb no real one."""
 
     def __init__(self, folder):
         super().__init__({"GPUDECK_HOME": folder})
@@ -32,7 +32,7 @@ class Local(Cli):
         return client_of(Connection((self.url,), self.home.admin_token_file.read_text().strip()))
 
     def submit(self, *words, **options):
-        """The id, or the array's name."""
+        """Submit a job and return its id, or an array and return its name."""
         name = self.ok("submit", *words, **options).out.strip()
         return int(name) if name.isdigit() else name
 

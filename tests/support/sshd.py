@@ -18,6 +18,8 @@ from tests.support.waiting import until
 
 
 class Sshd:
+    """A running sshd, with its keys, its config and its account's home in `folder`."""
+
     def __init__(self, folder, program):
         self.folder, self.home, self.bin = folder, folder / "home", folder / "bin"
         self.home.mkdir()

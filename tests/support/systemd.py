@@ -1,6 +1,6 @@
 """A stand-in for a user's systemd, which a test cannot start. It runs what a unit says to run.
 
-`StandIn(folder)` puts this file on a PATH as systemctl, loginctl and journalctl.
+`FakeSystemd(folder)` puts this file on a PATH as systemctl, loginctl and journalctl.
 """
 
 import os
@@ -13,7 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 
-class StandIn:
+class FakeSystemd:
+    """Installs the fake commands in `bin_folder`, and tells a test what they have done."""
+
     def __init__(self, bin_folder, *, may_linger=True):
         self.state = bin_folder / "systemd-state"
         self.state.mkdir(parents=True)

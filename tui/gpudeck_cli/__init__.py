@@ -1,1 +1,1 @@
-"""The gpudeck command."""
+"""The `gpudeck` command. `main` is the entry point, and `commands` lists the subcommands."""

@@ -1,4 +1,4 @@
-"""The entry point: finds the command, runs it, and turns what goes wrong into a sentence."""
+"""The entry point: finds the subcommand, runs it, and reports any error as a sentence."""
 
 import argparse
 import os
@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from gpudeck.errors import GpudeckError, Refused, did_you_mean
+from gpudeck.home import Home
 from gpudeck.version import __version__
 from gpudeck_cli import commands
-from gpudeck_cli.lean import loading, skip_unused_imports
+from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser, UsageError, is_text
-from gpudeck_cli.terminal import drop_output, prepare_streams, say
+from gpudeck_cli.startup import gc_paused_for_imports
+from gpudeck_cli.terminal import discard_stdout, prepare_streams, print_note, require_terminal
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
 _EXAMPLES = """
@@ -23,58 +25,66 @@ gpudeck submit --help
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    skip_unused_imports()
+    """Run the command line in `argv`, or this process's own, and return the exit code.
+
+    The code is 2 for a wrong command line, 1 for any other error, and 128 plus the signal's number
+    after Ctrl+C or a closed pipe, as a shell would report it.
+    """
     prepare_streams()
+    words = sys.argv[1:] if argv is None else argv
     try:
         try:
-            return _run(sys.argv[1:] if argv is None else argv, owns_process=argv is None) or 0
+            return _dispatch(words, owns_process=argv is None) or 0
         finally:
             sys.stdout.flush()
     except GpudeckError as error:
-        _explain(error)
+        _print_error(error)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        drop_output()
+        discard_stdout()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        drop_output()
-        say(f"Cannot use {error.filename or 'a file or the output'}: {error.strerror or error}.")
+        discard_stdout()
+        target = error.filename or "a file or the output"
+        print_note(f"Cannot use {target}: {error.strerror or error}.")
         return 1
 
 
-def _explain(error: GpudeckError) -> None:
-    if isinstance(error, Refused) and error.problems:
-        from gpudeck_cli.show.problems import say_problems
+def _dispatch(words: Sequence[str], *, owns_process: bool = False) -> int | None:
+    """Run the subcommand that `words` name, or open the cockpit if there is none.
 
-        say_problems(error.problems)
-    else:
-        say(str(error))
-
-
-def _run(words: Sequence[str], *, owns_process: bool = False) -> int | None:
+    The garbage collector is tuned only if `owns_process` says that no other program called `main`.
+    """
     if "_ARGCOMPLETE" in os.environ:
-        from gpudeck_cli.commands.completion import complete
+        from gpudeck_cli.completion import complete
 
         complete()
     _require_text(words)
-    at = _verb_position(words)
-    args = _top_parser().read(words[:at], argparse.Namespace(url=None))
-    if at == len(words):
-        from gpudeck_cli.cockpit import open_cockpit
-
-        return open_cockpit(args.url)
-    verb, rest = words[at], words[at + 1 :]
-    if verb == "help":
-        return _run([*rest, "--help"])
-    if verb not in commands.SUMMARIES:
-        guess = did_you_mean(commands.ELSEWHERE.get(verb, verb), commands.SUMMARIES)
-        raise UsageError(f"There is no command {verb!r}{guess}; see `gpudeck --help`.")
-    parser = Parser(f"gpudeck {verb}")
-    with loading() if owns_process else nullcontext():
-        command = commands.declare(verb, parser)
+    position = _command_position(words)
+    args = _top_parser().read(words[:position], argparse.Namespace(url=None))
+    if position == len(words):
+        _open_cockpit(args.url)
+        return 0
+    name, rest = words[position], words[position + 1 :]
+    if name == "help":
+        return _dispatch([*rest, "--help"])
+    if name not in commands.SUMMARIES:
+        guess = did_you_mean(commands.SYNONYMS.get(name, name), commands.SUMMARIES)
+        raise UsageError(f"There is no command {name!r}{guess}; see `gpudeck --help`.")
+    parser = Parser(f"gpudeck {name}")
+    with gc_paused_for_imports() if owns_process else nullcontext():
+        command = commands.load(name, parser)
     return command.run(parser.read(rest, args))
+
+
+def _open_cockpit(url: str | None) -> None:
+    require_terminal()
+    connection = find_broker(url, "worker")
+    from gpudeck_tui.app import run_cockpit
+
+    run_cockpit(connection, Home.find())
 
 
 def _require_text(words: Sequence[str]) -> None:
@@ -83,20 +93,32 @@ def _require_text(words: Sequence[str]) -> None:
             raise UsageError(f"{os.fsencode(word)!r} is not UTF-8 text; put it in a script.")
 
 
-def _verb_position(words: Sequence[str]) -> int:
-    for at, word in enumerate(words):
-        if not word.startswith("-") and (at == 0 or words[at - 1] != "--url"):
-            return at
+def _command_position(words: Sequence[str]) -> int:
+    """Return the index of the subcommand's name, or the length of `words` if there is none."""
+    for position, word in enumerate(words):
+        is_url = position > 0 and words[position - 1] == "--url"
+        if not word.startswith("-") and not is_url:
+            return position
     return len(words)
 
 
 def _top_parser() -> Parser:
+    """Build the parser of the flags before the subcommand, whose help lists every subcommand."""
+    sections = [_ABOUT]
+    for title, group in commands.GROUPS.items():
+        rows = [f"  {entry.name:12}{entry.summary}" for entry in group]
+        sections.append("\n".join([f"{title.lower()}:", *rows]))
     parser = Parser("gpudeck", usage="gpudeck [--url URL] [COMMAND ...]")
-    groups = [
-        "\n".join([f"{title.lower()}:", *(f"  {verb:12}{text}" for verb, text in group.items())])
-        for title, group in commands.GROUPS.items()
-    ]
-    parser.describe("\n\n".join([_ABOUT, *groups]), _EXAMPLES)
+    parser.describe("\n\n".join(sections), _EXAMPLES)
     parser.add_argument("--version", action="version", version=f"gpudeck {__version__}")
     parser.add_url()
     return parser
+
+
+def _print_error(error: GpudeckError) -> None:
+    if isinstance(error, Refused) and error.problems:
+        from gpudeck_cli.output.preflight import print_problems
+
+        print_problems(error.problems)
+    else:
+        print_note(str(error))

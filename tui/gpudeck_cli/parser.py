@@ -1,4 +1,7 @@
-"""argparse with our manners. It loads in a twentieth of the time that Typer takes."""
+"""Argument parsing: argparse with one-sentence errors, and the shared argument types.
+
+argparse is used because it loads in a twentieth of the time that Typer takes.
+"""
 
 import argparse
 import re
@@ -14,7 +17,7 @@ from gpudeck.units import parse_moment
 T = TypeVar("T")
 
 # What Slurm and others call our flags. They are only suggested, since an alias would have to last.
-_ELSEWHERE = {
+_FLAG_SYNONYMS = {
     "--gpus": "--gres --gpus-per-node -G",
     "--vram": "--vram-required --gpu-memory",
     "--cpus": "--cpus-per-task -c",
@@ -44,61 +47,81 @@ class UsageError(GpudeckError):
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `UsageError`, and suggests a fix for an unknown flag."""
+
     def __init__(self, prog: str, **options: Any) -> None:
-        defaults: dict[str, Any] = {"allow_abbrev": False, "formatter_class": _Formatter}
+        defaults: dict[str, Any] = {"allow_abbrev": False, "formatter_class": _HelpFormatter}
         super().__init__(prog, **(defaults | options))
 
     def describe(self, text: str, examples: str) -> None:
+        """Set the text that `--help` shows above the flags, and the examples below them."""
         self.description = text
         self.epilog = "examples:\n" + textwrap.indent(examples.strip(), "  ")
 
     def add_url(self) -> None:
+        """Add --url. It has no default, so that a --url before the subcommand is kept."""
         self.add_argument("--url", default=argparse.SUPPRESS, help="the broker; beats GPUDECK_URL")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
     def read(self, words: Sequence[str], into: argparse.Namespace) -> argparse.Namespace:
-        """Flags may stand between operands. What follows `--` joins `cmd`, if there is one."""
-        words, after = list(words), None
+        """Parse `words` into a namespace, allowing flags to stand between operands.
+
+        If the parser takes a job's command (`cmd`), the words after `--` are added to that.
+        """
+        words = list(words)
+        after_dashes = None
         if "--" in words and self.get_default("cmd") is not None:
-            words, after = words[: words.index("--")], words[words.index("--") + 1 :]
-        in_order = any(a.nargs in (argparse.PARSER, argparse.REMAINDER) for a in self._actions)
-        parse = self.parse_known_args if in_order else self.parse_known_intermixed_args
-        args, unknown = parse(words, into)
+            dashes = words.index("--")
+            after_dashes = words[dashes + 1 :]
+            words = words[:dashes]
+        # argparse cannot intermix flags with subcommands, or with an operand that takes the rest.
+        if any(action.nargs in (argparse.PARSER, argparse.REMAINDER) for action in self._actions):
+            args, unknown = self.parse_known_args(words, into)
+        else:
+            args, unknown = self.parse_known_intermixed_args(words, into)
         if unknown:
-            self._refuse(unknown[0])
-        if after is not None:
-            args.cmd = [*args.cmd, "--", *after] if args.cmd else after
+            self._reject(unknown[0])
+        if after_dashes is not None:
+            args.cmd = [*args.cmd, "--", *after_dashes] if args.cmd else after_dashes
         return args
 
     def error(self, message: str) -> NoReturn:
+        """Raise argparse's message as one sentence that ends with the fix."""
         message = re.sub(r"^argument (?:-\w/|[A-Z]+: )?", "", message)
-        if lacking := re.match(r"the following arguments are required: (.*)", message):
-            about = {
-                a.metavar: f", {a.help}" for a in self._actions if not a.option_strings and a.help
-            }
-            message = f"give {lacking[1]}{about.get(lacking[1], '')}"
+        missing = re.match(r"the following arguments are required: (.*)", message)
+        if missing:
+            message = f"give {self._describe_operand(missing[1])}"
         fix = "" if "; " in message else f"; see `{self.prog} --help`"
         raise UsageError(f"{message[0].upper()}{message[1:].rstrip('.')}{fix}.")
 
-    def _refuse(self, word: str) -> NoReturn:
+    def _describe_operand(self, metavar: str) -> str:
+        for action in self._actions:
+            if action.metavar == metavar and action.help and not action.option_strings:
+                return f"{metavar}, {action.help}"
+        return metavar
+
+    def _reject(self, word: str) -> NoReturn:
         if not word.startswith("-"):
             self.error(f"{word!r} is one word too many")
         flag = word.partition("=")[0]
-        guess = self._nearest(flag)
+        guess = self._nearest_flag(flag)
         self.error(f"there is no flag {flag}" + (f" (did you mean {guess!r}?)" if guess else ""))
 
-    def _nearest(self, typed: str) -> str | None:
+    def _nearest_flag(self, typed: str) -> str | None:
+        """Return the flag that the user probably meant: a synonym's, or one spelled alike."""
         # Compared with their dashes, any two short flags would look alike.
         flags = {flag.lstrip("-"): flag for flag in self._option_string_actions}
-        for flag, others in _ELSEWHERE.items():
-            if typed in others.split() and flag in flags.values():
+        for flag, synonyms in _FLAG_SYNONYMS.items():
+            if typed in synonyms.split() and flag in flags.values():
                 return flag
         return flags.get(near_miss(typed.lstrip("-"), flags) or "")
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Shows each argument's help as a sentence, and leaves descriptions as they are written."""
+
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=30)
 
@@ -108,30 +131,31 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 def is_text(word: str) -> bool:
-    """False if it holds bytes that the system could not decode."""
+    """Return whether `word` is free of bytes that the system could not decode."""
     return word.encode(errors="replace").decode() == word
 
 
-def reader(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """An argument type that shows the sentence of `parse`, which argparse would replace."""
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Wrap `parse` as an argument type that keeps its message, which argparse would replace."""
 
-    def read(text: str) -> T:
+    def convert(text: str) -> T:
         try:
             return parse(text)
         except BadValue as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return read
+    return convert
 
 
-@reader
+@argument_type
 def past_moment(text: str) -> datetime:
+    """Parse a date, or a time ago such as `2h`."""
     return parse_moment(text, time.time())
 
 
-@reader
+@argument_type
 def plain_name(text: str) -> str:
-    """A worker's or a token's."""
+    """Check the name of a worker or a token."""
     from pydantic import TypeAdapter, ValidationError
 
     from gpudeck.models.fields import Name
@@ -142,10 +166,17 @@ def plain_name(text: str) -> str:
         raise BadValue(f"{text!r} will not do; use letters, digits and . _ - @ +") from None
 
 
-def whole_number(least: int, most: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not re.fullmatch(r"\d{1,18}", text.strip(), re.ASCII) or not least <= int(text) <= most:
-            raise BadValue(f"{text!r} will not do; give a whole number from {least} to {most:,}")
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    """Return an argument type for a whole number within the given bounds."""
+
+    def parse(text: str) -> int:
+        if (
+            not re.fullmatch(r"\d{1,18}", text.strip(), re.ASCII)
+            or not lowest <= int(text) <= highest
+        ):
+            raise BadValue(
+                f"{text!r} will not do; give a whole number from {lowest} to {highest:,}"
+            )
         return int(text)
 
-    return reader(read)
+    return argument_type(parse)

@@ -1,6 +1,7 @@
-"""Writing to the terminal. Data goes to standard output, and all else to standard error.
+"""Writes to the terminal: data to standard output, and everything else to standard error.
 
-Every function here takes text as users and jobs gave it, and lets no control code through.
+The functions that print text take it as users and jobs gave it, and let no control code through.
+Only `write_bytes` passes a job's output on unchanged.
 """
 
 import io
@@ -13,11 +14,80 @@ from datetime import datetime
 from typing import Any, TextIO
 
 from gpudeck.ansi import one_line
+from gpudeck.errors import GpudeckError
 
-_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
+_ANSI_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
+_NARROWEST_WRAP = 30
+
+
+def print_line(text: str = "", style: str = "") -> None:
+    """Print one line of data on standard output."""
+    print(colourize(one_line(text), style, sys.stdout))
+
+
+def print_wrapped(prefix: str, text: str, style: str = "") -> None:
+    """Print `text` after `prefix`. On a terminal, long text wraps with a hanging indent."""
+    available = (terminal_width() or 0) - len(prefix)
+    rows = []
+    if available >= _NARROWEST_WRAP:
+        rows = textwrap.wrap(one_line(text), available, break_on_hyphens=False)
+    first, *rest = rows or [text]
+    print_line(prefix + first, style)
+    for row in rest:
+        print_line(" " * len(prefix) + row, style)
+
+
+def print_note(text: str, style: str = "") -> None:
+    """Print one line for the user on standard error. Losing the line is no reason to fail."""
+    sys.stdout.flush()
+    with suppress(OSError):
+        print(colourize(one_line(text), style, sys.stderr), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    print_note(f"Warning: {text}", "yellow")
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    """Print a model, or lists and dicts of models, as JSON in ASCII."""
+    print(json.dumps(value, indent=indent, default=_to_json))
+
+
+def write_bytes(data: bytes) -> None:
+    """Write bytes to standard output unchanged, and flush them."""
+    sys.stdout.flush()
+    rest = memoryview(data)
+    while rest:  # with PYTHONUNBUFFERED the stream is raw, and may take only a part
+        rest = rest[sys.stdout.buffer.write(rest) or 0 :]
+    sys.stdout.buffer.flush()
+
+
+def colourize(text: str, style: str, stream: TextIO) -> str:
+    """Return `text` in an ANSI style, or unchanged if `stream` shows no colour."""
+    if not style or not text or not has_colour(stream):
+        return text
+    return f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m"
+
+
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def terminal_width() -> int | None:
+    """Return the terminal's width in columns, or None in a pipe, where nothing is cut."""
+    from shutil import get_terminal_size
+
+    return get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def require_terminal() -> None:
+    """Raise an error unless the cockpit would have a terminal to draw on and read from."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise GpudeckError("The cockpit needs a terminal; in a script, use `gpudeck list`.")
 
 
 def prepare_streams() -> None:
+    """Make the standard streams safe to use, even if one is closed or cannot encode a character."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by the caller, as with >&-
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -25,57 +95,15 @@ def prepare_streams() -> None:
         sys.stdout.reconfigure(errors="replace")  # the locale may lack a job's characters
 
 
-def drop_output() -> None:
-    """Python flushes standard output once more as it exits, and would complain again."""
+def discard_stdout() -> None:
+    """Point standard output at /dev/null after a write has failed.
+
+    Python flushes the stream once more as it exits, and would report the failure again.
+    """
     with suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def line(text: str = "", style: str = "") -> None:
-    print(paint(one_line(text), style, sys.stdout))
-
-
-def wrapped(lead: str, text: str, style: str = "") -> None:
-    """On a terminal, a long text goes on under its own start."""
-    room = (width() or 0) - len(lead)
-    rows = textwrap.wrap(one_line(text), room, break_on_hyphens=False) if room >= 30 else []
-    for at, row in enumerate(rows or [text]):
-        line((" " * len(lead) if at else lead) + row, style)
-
-
-def say(text: str, style: str = "") -> None:
-    """One line on standard error. Losing it is no reason to fail."""
-    sys.stdout.flush()
-    with suppress(OSError):
-        print(paint(one_line(text), style, sys.stderr), file=sys.stderr, flush=True)
-
-
-def warn(text: str) -> None:
-    say(f"Warning: {text}", "yellow")
-
-
-def print_json(value: object, *, indent: int | None = 2) -> None:
-    """Models, or lists and dicts of them, in ASCII."""
-    print(json.dumps(value, indent=indent, default=_for_json))
-
-
-def _for_json(value: Any) -> object:
-    """Times are written as the broker writes them."""
+def _to_json(value: Any) -> object:
+    """Convert a model or a time for `json.dumps`. Times are written as the broker writes them."""
     return value.isoformat() if isinstance(value, datetime) else value.model_dump()
-
-
-def paint(text: str, style: str, stream: TextIO) -> str:
-    if not style or not text or not has_colour(stream):
-        return text
-    return f"\x1b[{_CODES[style]}m{text}\x1b[0m"
-
-
-def has_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def width() -> int | None:
-    """The terminal's; None in a pipe, where nothing is cut."""
-    from shutil import get_terminal_size
-
-    return get_terminal_size().columns if sys.stdout.isatty() else None

@@ -1,1 +1,1 @@
-"""The MCP server."""
+"""The MCP server, which lets an AI agent use the queue."""

@@ -1,40 +1,47 @@
-"""What each tool takes. `submit` takes the API's own request."""
+"""The arguments of each tool, and the JSON schemas that a model is shown of them."""
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
 from gpudeck.models.base import StrictModel
 from gpudeck.models.fields import Digest, Label, Name, PathText
-from gpudeck.models.request import Cancel as Reason
-from gpudeck.models.request import GitCommit, JobRequest, Parent, SignalName
+from gpudeck.models.request import Cancel, GitCommit, JobRequest, Parent, SignalName
 from gpudeck.models.state import State
 from gpudeck.models.worker import WorkerState
 from gpudeck.submitting.slurm_script import script_warnings
 
-LONGEST_WAIT_S = 300
+_MAX_WAIT_S = 300
+# Higher limits are left out of a schema: no real request nears them, and an error would name them.
+_MAX_SHOWN_LIMIT = 1000
+_LIMIT_KEYWORDS = ("maximum", "maxLength", "maxItems")
+_OMITTED_KEYWORDS = ("title", "minLength", "$defs")
+
+_Schema = dict[str, Any]
 
 
-def _not_a_switch(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):  # it would be read as job 1
         raise ValueError("give an id, not true or false")
     return value
 
 
-Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID), BeforeValidator(_not_a_switch)]
-Ref = Annotated[Parent, BeforeValidator(_not_a_switch)]
-Jobs = Annotated[Ref, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
-Wait = Annotated[
-    float, Field(ge=0, le=LONGEST_WAIT_S, description="Wait at most this long for the end.")
+_Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID), BeforeValidator(_reject_bool)]
+_Ref = Annotated[Parent, BeforeValidator(_reject_bool)]
+_Jobs = Annotated[_Ref, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
+_Wait = Annotated[
+    float, Field(ge=0, le=_MAX_WAIT_S, description="Wait at most this long for the end.")
 ]
-PageSize = Annotated[int, Field(ge=1, le=100)]
-Offset = Annotated[int, Field(ge=0, le=limits.LARGEST_ID, description="How many to skip.")]
+_PageSize = Annotated[int, Field(ge=1, le=100)]
+_Offset = Annotated[int, Field(ge=0, le=limits.LARGEST_ID, description="How many to skip.")]
 
 
-class Submit(JobRequest):
-    wait_s: Wait = 0
+class SubmitArguments(JobRequest):
+    """The API's own job request, with a time to wait for the job's end."""
+
+    wait_s: _Wait = 0
 
     # Accepted, but of no use to a model, so not worth their room in the schema.
     snapshot: SkipJsonSchema[Digest | None] = None
@@ -46,83 +53,142 @@ class Submit(JobRequest):
     submitted_via: SkipJsonSchema[Label | None] = None
     fast_path: SkipJsonSchema[bool | None] = None
 
-    def request(self) -> JobRequest:
+    def to_request(self) -> JobRequest:
+        """Return the request to send, with only the fields that were given."""
         given = {name: getattr(self, name) for name in self.model_fields_set - {"wait_s"}}
         given.setdefault("submitted_via", "mcp")
-        if self.cwd and (warnings := script_warnings(given)):
+        warnings = script_warnings(given) if self.cwd else []
+        if warnings:
             given["local_warnings"] = warnings
         return JobRequest.model_construct(**given)
 
 
-class Status(StrictModel):
-    job_id: Ref = Field(description='An id (7) or an array ("A42").')
-    wait_s: Wait = 0
+class StatusArguments(StrictModel):
+    """The job or array to show, and how long to wait for its end."""
+
+    job_id: _Ref = Field(description='An id (7) or an array ("A42").')
+    wait_s: _Wait = 0
 
 
-class Logs(StrictModel):
-    job_id: Id
+class LogsArguments(StrictModel):
+    """The attempt whose output to show, and how much of it."""
+
+    job_id: _Id
     lines: int = Field(50, ge=1, le=500)
     attempt: int | None = Field(None, ge=0, le=10**9, description="From 0; unset, the latest.")
 
 
-class Listing(StrictModel):
+class ListArguments(StrictModel):
+    """Filters on jobs, and the page to show."""
+
     states: list[State] = Field([], description="Unset: all.")
     project: Label | None = None
     owner: Label | None = None
     worker: Label | None = None
-    array_id: Id | None = None
-    limit: PageSize = 20
-    offset: Offset = 0
+    array_id: _Id | None = None
+    limit: _PageSize = 20
+    offset: _Offset = 0
 
 
-class OneJob(StrictModel):
-    job_id: Id
+class WhyArguments(StrictModel):
+    """The job to explain."""
+
+    job_id: _Id
 
 
-class Cancel(Reason):
-    job_id: Jobs
+class CancelArguments(Cancel):
+    """The jobs to cancel, with the API's optional reason."""
+
+    job_id: _Jobs
 
 
-class Preempt(StrictModel):
-    job_id: Jobs
+class PreemptArguments(StrictModel):
+    """The jobs to stop and queue again."""
+
+    job_id: _Jobs
 
 
-class Signal(StrictModel):
-    job_id: Jobs
+class SignalArguments(StrictModel):
+    """The jobs to signal, and the signal."""
+
+    job_id: _Jobs
     signal: SignalName = Field(description="Like USR1.")
 
 
-class Edit(StrictModel):
-    job_id: Jobs
+class EditArguments(StrictModel):
+    """The jobs to change, and the changes."""
+
+    job_id: _Jobs
     changes: dict[str, Any] = Field(description="Fields of submit to change; null resets one.")
 
 
-class Rerun(StrictModel):
-    job_id: Jobs
+class RerunArguments(StrictModel):
+    """The jobs to queue again, and how the new jobs are to differ."""
+
+    job_id: _Jobs
     changes: dict[str, Any] = Field({}, description="Fields of submit to change; null resets one.")
     failed: bool = Field(False, description="Only those that did not complete.")
     resume: bool = Field(False, description="Continue from the old job's checkpoint and files.")
     dry_run: bool = Field(False, description="For one job: say what would happen.")
-    wait_s: Wait = 0
+    wait_s: _Wait = 0
 
 
-class Events(StrictModel):
-    job_id: Id | None = None
+class EventsArguments(StrictModel):
+    """Filters on events, and the page to show."""
+
+    job_id: _Id | None = None
     project: Label | None = None
     event: Label | None = Field(None, description="One kind, like job_completed.")
     since: Label | None = Field(None, description='Like "2h", or an ISO date.')
     after_id: int | None = Field(
         None, ge=0, le=limits.LARGEST_ID, description="Go on after this event."
     )
-    limit: PageSize = 20
+    limit: _PageSize = 20
 
 
-class Workers(StrictModel):
+class WorkersArguments(StrictModel):
+    """One host to show in full, or a filter on hosts and the page to show."""
+
     host: Label | None = Field(None, description="One host, card by card.")
     state: WorkerState | None = None
-    limit: PageSize = 20
-    offset: Offset = 0
+    limit: _PageSize = 20
+    offset: _Offset = 0
 
 
-class WorkerDelete(StrictModel):
+class WorkerDeleteArguments(StrictModel):
+    """The silent worker to delete."""
+
     host: Name
+
+
+def input_schema(model: type[BaseModel]) -> _Schema:
+    """Return a model's JSON schema in few words, without references, which some clients refuse."""
+    schema = model.model_json_schema()
+    schema.pop("description", None)
+    return _simplify(schema, schema.get("$defs", {}))
+
+
+def _simplify(schema: _Schema, definitions: _Schema) -> _Schema:
+    """Inline a schema's references, drop null from its unions, and omit keywords of little use."""
+    schema = dict(schema)
+    options = schema.pop("anyOf", None)
+    if options:
+        options = [
+            _simplify(option, definitions) for option in options if option != {"type": "null"}
+        ]
+        schema = (options[0] if len(options) == 1 else {"anyOf": options}) | schema
+    reference = schema.pop("$ref", None)
+    if reference:
+        schema = definitions[reference.rpartition("/")[2]] | schema
+    if "properties" in schema:
+        fields = schema["properties"].items()
+        schema["properties"] = {name: _simplify(field, definitions) for name, field in fields}
+    if "items" in schema:
+        schema["items"] = _simplify(schema["items"], definitions)
+    return {key: value for key, value in schema.items() if not _is_omitted(key, value)}
+
+
+def _is_omitted(key: str, value: Any) -> bool:
+    if key == "default":
+        return value in (None, [], {})
+    return key in _OMITTED_KEYWORDS or (key in _LIMIT_KEYWORDS and value > _MAX_SHOWN_LIMIT)

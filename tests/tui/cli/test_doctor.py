@@ -2,8 +2,7 @@ import socket
 
 import pytest
 
-from gpudeck_cli.doctor.machine import check_folder
-from gpudeck_cli.doctor.trial import check_job_start
+from gpudeck_cli.doctor import check_folder, check_job_start
 from tests.support.cli import Cli
 from tests.support.nvml import Card, Code, driver
 from tests.support.waiting import until

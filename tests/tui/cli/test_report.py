@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from gpudeck import JobRequest
-from gpudeck_cli.report.gathering import Scope, gather
+from gpudeck_cli.report.data import ReportScope, fetch_report_data
 from tests.support.cli import Cli
 
 
@@ -26,11 +26,11 @@ def history(broker):
 @pytest.mark.usefixtures("history")
 def test_a_scope_picks_what_ran_and_never_the_forecast(broker):
     def labels(**scope):
-        return [bar.label for bar in gather(broker.client, Scope(**scope)).bars]
+        return [bar.label for bar in fetch_report_data(broker.client, ReportScope(**scope)).bars]
 
     assert labels() == labels(array_id=2) == ["train 0"]
     assert labels(project="Vision") == ["old"]
-    run = gather(broker.client, Scope(array_id=2))
+    run = fetch_report_data(broker.client, ReportScope(array_id=2))
     ((bar, samples),) = run.attempts
     assert (bar.end, samples[0].ram_gb) == (None, 1.5)
     assert run.hosts["atlas"]

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpudeck.models.history import Bar, Sample
-from gpudeck_cli.report.gathering import Run, Scope
+from gpudeck_cli.report.data import ReportData, ReportScope
 from gpudeck_cli.report.page import render
 from tests.support.browser import chromium, open_report
 
@@ -66,7 +66,9 @@ def test_the_page_draws_with_no_network_and_users_text_stays_text(show):
     readings = {"cpu_percent": 40, "ram_gb": 8, "vram_gb": 7, "gpu_percent": 90}
     host = samples([0, 50, 100, 900, 950, 1000], cache_gb=0.5, **readings)
     own = samples(range(0, 1001, 250), ram_gb=3)
-    with show(Run(Scope(project=HOSTILE), at(1000), bars, {"atlas": host}, [(odd, own)])) as page:
+    with show(
+        ReportData(ReportScope(project=HOSTILE), at(1000), bars, {"atlas": host}, [(odd, own)])
+    ) as page:
         assert page.locator("h1").inner_text() == f"Project {HOSTILE}"
         assert HOSTILE in page.locator("#legend").text_content()
         assert page.locator("dd").all_inner_texts()[:5] == ["3", "3", "1", "1", "16m40s"]
@@ -95,7 +97,7 @@ def test_the_page_draws_with_no_network_and_users_text_stays_text(show):
 @pytest.mark.slow
 def test_ten_thousand_instant_jobs_on_many_hosts_with_no_readings(show):
     bars = [bar(n, 1, 1, worker=f"node{n % 500}", gpu_indices=[n // 500]) for n in range(10_000)]
-    with show(Run(Scope(), at(1), bars)) as page:
+    with show(ReportData(ReportScope(), at(1), bars)) as page:
         assert value(page, "bars", "data.y.length") == 10_000
         assert value(page, "Timeline", "frame_height") <= 1000
         assert "No resource readings" in page.locator(".note").inner_text()

@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from gpudeck.home import Home
-from gpudeck_cli.service.record import Record, record_file
-from gpudeck_cli.service.units import Unit
+from gpudeck_cli.service.run import ServiceSettings, settings_file
+from gpudeck_cli.service.systemd import SystemdUnit
 from tests.support.cli import Cli
 from tests.support.services import unavailable
-from tests.support.systemd import StandIn
+from tests.support.systemd import FakeSystemd
 from tests.support.waiting import until
 
 BROKER, AGENT = "gpudeck-broker.service", "gpudeck-agent.service"
@@ -37,7 +37,7 @@ def cli(home, tmp_path):
 
 @pytest.fixture
 def systemd(tmp_path):
-    stand_in = StandIn(tmp_path / "bin")
+    stand_in = FakeSystemd(tmp_path / "bin")
     yield stand_in
     stand_in.stop()
 
@@ -62,7 +62,7 @@ def test_odd_paths_and_a_shared_folder_make_a_valid_unit(tmp_path):
     odd = tmp_path / 'it\'s "100%" $HOME\\ é'
     odd.mkdir()
     (odd / "python").symlink_to(sys.executable)
-    unit = Unit("agent", Home.at(odd), tmp_path, only_on="gpu1")
+    unit = SystemdUnit("agent", Home.at(odd), tmp_path, only_on="gpu1")
     unit.write(str(odd / "python"), {"GPUDECK_HOME": str(odd), "LANG": "a\nUser=root"})
     verify(tmp_path, unit.path)
     lines = unit.path.read_text().splitlines()
@@ -77,11 +77,13 @@ def test_a_terminal_of_a_remote_broker_gets_only_an_agent_and_the_token_stays_pr
     cli.ok("service", "install", "--no-start", "--tag", "fast", env=joined)
     assert [path.name for path in units.iterdir()] == [AGENT]
     assert "very-secret" not in (units / AGENT).read_text()
-    assert stat.S_IMODE(record_file(home, "agent").stat().st_mode) == 0o600
+    assert stat.S_IMODE(settings_file(home, "agent").stat().st_mode) == 0o600
 
     cli.ok("service", "install", "--no-start", "--cpus", "2")
     assert [path.name for path in units.iterdir()] == [AGENT]
-    assert Record.read(home, "agent") == Record(joined, {"tags": ["fast"], "cpus": 2})
+    assert ServiceSettings.read(home, "agent") == ServiceSettings(
+        joined, {"tags": ["fast"], "cpus": 2}
+    )
 
 
 def test_mistakes_are_named_and_write_nothing(cli, home, units):
@@ -135,7 +137,7 @@ def test_services_take_over_from_the_background_while_a_job_runs(cli, home, syst
 
 
 @pytest.mark.slow
-def test_a_service_that_cannot_start_gives_its_last_words(cli, systemd):
+def test_a_service_that_cannot_start_gives_its_last_error(cli, systemd):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = str(squatter.getsockname()[1])
         said = cli.fails("service", "install", "broker", "--port", port)

@@ -19,11 +19,13 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
 def test_encodings_and_line_ends(read, encoding, line_end):
-    assert read(CLEAN.replace("\n", line_end).encode(encoding)) == COLUMNS
-    assert read_command_lines(f"echo é{line_end}ls".encode(encoding)) == ["echo é", "ls"]
+    # Python writes a byte-order mark only where the encoding's name leaves the order open.
+    mark = "\ufeff" if encoding == "utf-16-be" else ""
+    assert read((mark + CLEAN.replace("\n", line_end)).encode(encoding)) == COLUMNS
+    assert read_command_lines(f"{mark}echo é{line_end}ls".encode(encoding)) == ["echo é", "ls"]
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
@@ -84,6 +86,8 @@ def test_values_stay_as_typed(read, text, columns):
         ("a;b\n1\xa0024;1\n", "line 2: .* has a thousands separator"),
         ("a,b\n1,2\nTotal,2\n", "line 3: 'Total' looks like a note"),
         (CLEAN.encode("cp1252"), "line 2: the text is not UTF-8"),
+        ("a,b\n1,2\n".encode("utf-16-be"), "line 1: .* save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "line 1: .* save it as UTF-8"),
         (b"PK\x03\x04", "is a workbook"),
     ],
 )

@@ -152,6 +152,25 @@ def test_workers_are_listed_by_the_page_and_shown_one_by_one(ai, broker):
     assert ai("worker_delete", host="gpu00")["deleted"] and len(broker.client.workers()) == 29
 
 
+def test_the_cards_of_a_drained_host_are_not_called_free(ai, broker):
+    for host in ("drained", "open"):
+        broker.agent(host, [24, 24], listen=False).beat()
+    broker.client.drain("drained")
+    page = ai("workers")
+    assert page["free_cards"] == 2
+    assert {row["host"]: row["free_cards"] for row in page["workers"]} == {"drained": 0, "open": 2}
+    drained = ai("workers", host="drained")
+    assert drained["free_gb_by_card"] == [0, 0]
+    assert [card["availability"] for card in drained["cards"]] == ["drained", "drained"]
+
+
+def test_a_job_shows_its_gpus_as_the_broker_resolved_them(ai, broker):
+    broker.agent("a", [24, 24], listen=False).beat()
+    assert ai("submit", cmd=["a"], gpus=2, hold=True)["gpus"] == "2×GPU"
+    assert ai("submit", cmd=["a"], vram_gb=7, hold=True)["gpus"] == "7G"
+    assert "gpus" not in ai("submit", cmd=["a"], hold=True)
+
+
 def test_jobs_are_preempted_rerun_and_cancelled(ai, broker):
     agent = broker.agent("a", [24])
     ai("submit", cmd=["a", "{i}"], count=3, preemptible=True)

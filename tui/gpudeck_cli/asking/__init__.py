@@ -1,1 +1,1 @@
-"""From the flags of submit, edit and rerun to the fields of a request, and the answer back."""
+"""Turns command-line flags into the fields of a job request."""

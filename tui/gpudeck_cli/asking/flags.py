@@ -1,19 +1,31 @@
-"""The flags that describe a job. Most come from the table that the cockpit's form uses too."""
+"""The flags that submit, edit and rerun share, and the request fields that they stand for.
+
+Most flags come from the option table that the cockpit's form uses too. The rest describe the job's
+folder, environment and files.
+"""
 
 import re
+import sys
 from argparse import SUPPRESS, Namespace, _ArgumentGroup
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from gpudeck.submitting.environment import full_path, read_assignments
+from gpudeck.client.blocking import Client
+from gpudeck.submitting.environment import current_folder, full_path, read_assignments
 from gpudeck.submitting.options import OPTIONS, Option, read_options
 from gpudeck.submitting.shell import shell_command
 from gpudeck_cli.parser import Parser, UsageError
 
+if TYPE_CHECKING:
+    from gpudeck.staging.upload import Progress
+
 
 def add_job_flags(parser: Parser) -> dict[str, _ArgumentGroup]:
-    """Returns the groups by title, for a command to add to."""
+    """Add the flags that describe a job, and return their groups by title to add more to."""
     parser.set_defaults(cmd=[])
-    _add_surroundings(parser.add_argument_group("folder, environment and files"))
+    _add_environment_flags(parser.add_argument_group("folder, environment and files"))
     titles = dict.fromkeys(option.group for option in OPTIONS)
     groups = {title: parser.add_argument_group(title.lower()) for title in titles}
     for option in OPTIONS:
@@ -21,8 +33,17 @@ def add_job_flags(parser: Parser) -> dict[str, _ArgumentGroup]:
     return groups
 
 
+def add_result_flags(parser: Parser, *, can_wait: bool) -> None:
+    """Add --dry-run, --json and, if the command creates jobs, --wait."""
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="say what would happen, and change nothing")
+    if can_wait:
+        add("-w", "--wait", action="store_true", help="print its output; exit with its code")
+    parser.add_json()
+
+
 def given_fields(args: Namespace) -> dict[str, Any]:
-    """Only what was typed. None stands for a field that is to be unset."""
+    """Return the request fields of the flags that were typed. None stands for a field to unset."""
     fields = read_options({option.field: getattr(args, option.field) for option in OPTIONS})
     if args.cmd:
         _check_first_word(args)
@@ -37,8 +58,55 @@ def given_fields(args: Namespace) -> dict[str, Any]:
     return fields
 
 
+def has_files(args: Namespace) -> bool:
+    """Return whether the job is to be sent with files: --file or --snapshot."""
+    return bool(args.files or args.snapshot)
+
+
+def stage_files(
+    client: Client, args: Namespace, cmd: Sequence[str], env: Mapping[str, str]
+) -> dict[str, Any]:
+    """Upload the files of a job with this command and these variables, and return its fields.
+
+    A dry run checks the files, and sends nothing. A terminal is shown a progress bar.
+    """
+    from gpudeck.staging.bundle import STAND_IN, gather
+    from gpudeck.staging.live_tree import live_tree_warnings
+    from gpudeck.staging.upload import upload
+
+    here = Path(current_folder())
+    bundle = gather(args.files, snapshot=args.snapshot, folder=here, hashed=not args.dry_run)
+    fields = bundle.origin_fields() | {"local_warnings": live_tree_warnings(bundle, cmd, env)}
+    if args.dry_run:
+        return fields | STAND_IN
+    if not sys.stderr.isatty():
+        return fields | {"snapshot": upload(client, bundle)}
+    with _progress_bar() as progress:
+        return fields | {"snapshot": upload(client, bundle, progress)}
+
+
+@contextmanager
+def _progress_bar() -> Iterator["Progress"]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("Sending files"),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda sent, total: bar.update(task, completed=sent, total=total)
+
+
 def _check_first_word(args: Namespace) -> None:
-    """The command begins at the first word that no flag takes, so a slip in the flags ends here."""
+    """Catch a mistyped flag that would otherwise become the start of the job's command.
+
+    The command begins at the first word that no flag takes, so such a slip ends up there.
+    """
     word = args.cmd[0]
     if word.startswith(("\u2013", "\u2014")):
         raise UsageError(f"{word!r} begins with a typeset dash; type two hyphens in its place.")
@@ -47,35 +115,32 @@ def _check_first_word(args: Namespace) -> None:
             raise UsageError(f"Write a size as one word or in quotes, like {size}{word}.")
 
 
-def has_files(args: Namespace) -> bool:
-    return bool(args.files or args.snapshot)
-
-
-def _add_surroundings(group: _ArgumentGroup) -> None:
+def _add_environment_flags(group: _ArgumentGroup) -> None:
     add = group.add_argument
     add("--cwd", metavar="DIR", help="The folder to run in, on the worker.")
-    about = "Run in a private folder on the worker."
-    add("--no-cwd", dest="cwd", action="store_const", const="", help=about)
-    about = "Set a variable; a bare NAME takes its value from here."
-    add("--env", action="append", default=[], metavar="NAME=VALUE", help=about)
+    help_text = "Run in a private folder on the worker."
+    add("--no-cwd", dest="cwd", action="store_const", const="", help=help_text)
+    help_text = "Set a variable; a bare NAME takes its value from here."
+    add("--env", action="append", default=[], metavar="NAME=VALUE", help=help_text)
     add("--no-env", action="store_true", help="Inherit no variables, limits or niceness.")
     add("--shell", action="store_true", help="Run the command as a line of bash.")
-    about = "Send a file or a folder along."
-    add("--file", dest="files", action="append", default=[], metavar="SRC[:DEST]", help=about)
+    help_text = "Send a file or a folder along."
+    add("--file", dest="files", action="append", default=[], metavar="SRC[:DEST]", help=help_text)
     add("--snapshot", action="store_true", help="Send the git work tree as it is now.")
 
 
 def _add_option(group: _ArgumentGroup, option: Option) -> None:
+    """Add the flag of one entry in the option table, and its hidden opposite if it has one."""
     common: dict[str, Any] = {"dest": option.field, "default": None}
-    about = option.help.replace("%", "%%")
+    help_text = option.help.replace("%", "%%")
     if not option.is_switch:
         action = "append" if option.kind.repeats else "store"
         group.add_argument(
-            option.flag, action=action, metavar=option.kind.metavar, help=about, **common
+            option.flag, action=action, metavar=option.kind.metavar, help=help_text, **common
         )
         return
     if option.off_flag:
-        about += f" The opposite is {option.off_flag}."
-    group.add_argument(option.flag, action="store_true", help=about, **common)
+        help_text += f" The opposite is {option.off_flag}."
+    group.add_argument(option.flag, action="store_true", help=help_text, **common)
     if option.off_flag:
         group.add_argument(option.off_flag, action="store_false", help=SUPPRESS, **common)

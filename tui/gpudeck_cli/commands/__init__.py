@@ -1,66 +1,104 @@
-"""One module for each command, named after it and imported only when it is run.
+"""The subcommands of `gpudeck`: the list of them, their base class, and how one is loaded.
 
-To add a command, write its module and give it a line in `GROUPS`.
+Only the module of the subcommand that runs is imported. To add `gpudeck foo`, write a `FooCommand`
+in the module where it belongs, and give it an entry in `GROUPS`.
 """
 
+import inspect
+import textwrap
+from abc import ABC, abstractmethod
 from argparse import Namespace
 from importlib import import_module
-from typing import Protocol, cast
+from itertools import chain
+from typing import NamedTuple
 
 from gpudeck_cli.parser import Parser
 
+
+class Command(ABC):
+    """A subcommand. The docstring of a subclass is the text of its `--help`."""
+
+    examples: str
+    """Command lines for the end of `--help`, one a line."""
+
+    def add_arguments(self, parser: Parser) -> None:  # noqa: B027 (not every command has any)
+        """Declare the command's flags and operands. Every command is also given --url."""
+
+    @abstractmethod
+    def run(self, args: Namespace) -> int | None:
+        """Carry out the command, and return its exit code or None for 0.
+
+        A `GpudeckError` is shown to the user as its message, with no traceback.
+        """
+
+
+class CommandEntry(NamedTuple):
+    """What is known of a subcommand before its module is imported."""
+
+    name: str
+    module: str
+    summary: str
+
+
 GROUPS = {
-    "Run jobs": {
-        "submit": "Queue a command, or an array of them",
-        "wait": "Wait for jobs to end, and exit with their code",
-        "logs": "Print or follow a job's output",
-        "fetch": "Bring back the files that a job wrote",
-    },
-    "Look": {
-        "list": "List jobs",
-        "status": "Show a job or an array in full",
-        "why": "Explain what a job waits for, by host and card",
-        "workers": "List the hosts and their cards",
-        "events": "List what has happened",
-        "usage": "Add up GPU hours, waits and failures",
-        "report": "Write a timeline and resource curves as one HTML page",
-    },
-    "Change jobs": {
-        "cancel": "Stop jobs, or take them out of the queue",
-        "hold": "Keep queued jobs from starting",
-        "release": "Let held jobs start",
-        "edit": "Change queued jobs, or extend or rename running ones",
-        "rerun": "Queue jobs again as new ones",
-        "preempt": "Stop running jobs and put them back in the queue",
-        "signal": "Send a signal to running jobs",
-        "adopt": "Count a process from outside the queue as a job",
-    },
-    "Run the fleet": {
-        "up": "Start the local broker and agent in the background",
-        "down": "Stop the local broker and agent",
-        "broker": "Run a broker in the foreground",
-        "agent": "Run this host's agent in the foreground",
-        "fleet": "Add or upgrade machines over ssh, and compare their versions",
-        "service": "Run the broker and agent as systemd user services",
-        "drain": "Start no more jobs on a host or a card",
-        "undrain": "Use a drained host or card again",
-        "forget": "Delete a silent worker and give up its jobs",
-        "token": "Create, list and revoke tokens",
-        "backup": "Copy the broker's data into a folder, while it runs",
-        "restore": "Put a backup into an empty database",
-        "move": "Move the broker's data from SQLite to PostgreSQL",
-    },
-    "More": {
-        "login": "Save a broker's URL and your token for this terminal",
-        "doctor": "Check this machine's set-up, and say how to mend each fault",
-        "mcp": "Serve the queue to an AI agent",
-        "demo": "Open the cockpit on a throwaway fleet with simulated GPUs",
-        "completion": "Print the tab-completion script for a shell",
-    },
+    "Run jobs": [
+        CommandEntry("submit", "submit", "Queue a command, or an array of them"),
+        CommandEntry("wait", "results", "Wait for jobs to end, and exit with their code"),
+        CommandEntry("logs", "results", "Print or follow a job's output"),
+        CommandEntry("fetch", "results", "Bring back the files that a job wrote"),
+    ],
+    "Look": [
+        CommandEntry("list", "inspect_jobs", "List jobs"),
+        CommandEntry("status", "inspect_jobs", "Show a job or an array in full"),
+        CommandEntry("why", "inspect_jobs", "Explain what a job waits for, by host and card"),
+        CommandEntry("workers", "inspect_fleet", "List the hosts and their cards"),
+        CommandEntry("events", "inspect_fleet", "List what has happened"),
+        CommandEntry("usage", "inspect_fleet", "Add up GPU hours, waits and failures"),
+        CommandEntry(
+            "report", "inspect_fleet", "Write a timeline and resource curves as one HTML page"
+        ),
+    ],
+    "Change jobs": [
+        CommandEntry("cancel", "change_jobs", "Stop jobs, or take them out of the queue"),
+        CommandEntry("hold", "change_jobs", "Keep queued jobs from starting"),
+        CommandEntry("release", "change_jobs", "Let held jobs start"),
+        CommandEntry("edit", "change_jobs", "Change queued jobs, or extend or rename running ones"),
+        CommandEntry("rerun", "change_jobs", "Queue jobs again as new ones"),
+        CommandEntry("preempt", "change_jobs", "Stop running jobs and put them back in the queue"),
+        CommandEntry("signal", "change_jobs", "Send a signal to running jobs"),
+        CommandEntry("adopt", "change_jobs", "Count a process from outside the queue as a job"),
+    ],
+    "Run the fleet": [
+        CommandEntry("up", "daemons", "Start the local broker and agent in the background"),
+        CommandEntry("down", "daemons", "Stop the local broker and agent"),
+        CommandEntry("broker", "daemons", "Run a broker in the foreground"),
+        CommandEntry("agent", "daemons", "Run this host's agent in the foreground"),
+        CommandEntry(
+            "fleet", "fleet_admin", "Add or upgrade machines over ssh, and compare their versions"
+        ),
+        CommandEntry("service", "daemons", "Run the broker and agent as systemd user services"),
+        CommandEntry("drain", "fleet_admin", "Start no more jobs on a host or a card"),
+        CommandEntry("undrain", "fleet_admin", "Use a drained host or card again"),
+        CommandEntry("forget", "fleet_admin", "Delete a silent worker and give up its jobs"),
+        CommandEntry("token", "fleet_admin", "Create, list and revoke tokens"),
+        CommandEntry("backup", "storage", "Copy the broker's data into a folder, while it runs"),
+        CommandEntry("restore", "storage", "Put a backup into an empty database"),
+        CommandEntry("move", "storage", "Move the broker's data from SQLite to PostgreSQL"),
+    ],
+    "More": [
+        CommandEntry("login", "tools", "Save a broker's URL and your token for this terminal"),
+        CommandEntry(
+            "doctor", "tools", "Check this machine's set-up, and say how to mend each fault"
+        ),
+        CommandEntry("mcp", "tools", "Serve the queue to an AI agent"),
+        CommandEntry("demo", "tools", "Open the cockpit on a throwaway fleet with simulated GPUs"),
+        CommandEntry("completion", "tools", "Print the tab-completion script for a shell"),
+    ],
 }
-SUMMARIES = {verb: text for group in GROUPS.values() for verb, text in group.items()}
+_ENTRIES = {entry.name: entry for entry in chain.from_iterable(GROUPS.values())}
+SUMMARIES = {name: entry.summary for name, entry in _ENTRIES.items()}
 # What other queues call these. They are only suggested, since an alias would have to last.
-ELSEWHERE = {
+SYNONYMS = {
     **dict.fromkeys(("run", "add", "sbatch", "srun"), "submit"),
     **dict.fromkeys(("ls", "ps", "jobs", "queue", "squeue"), "list"),
     **dict.fromkeys(("kill", "stop", "rm", "scancel"), "cancel"),
@@ -73,24 +111,11 @@ ELSEWHERE = {
 }
 
 
-class Command(Protocol):
-    """What a command's module holds. Its docstring is the text of its `--help`."""
-
-    EXAMPLES: str
-
-    def arguments(self, parser: Parser) -> None: ...
-
-    def run(self, args: Namespace) -> int | None:
-        """Returns the exit code, or None for 0. A GpudeckError is shown as its sentence."""
-
-
-def load(verb: str) -> Command:
-    return cast(Command, import_module(f"{__name__}.{verb}"))
-
-
-def declare(verb: str, parser: Parser) -> Command:
-    command = load(verb)
-    parser.describe(command.__doc__ or "", command.EXAMPLES)
-    command.arguments(parser)
+def load(name: str, parser: Parser) -> Command:
+    """Import the subcommand `name`, declare its help and arguments on `parser`, and return it."""
+    module = import_module(f"{__name__}.{_ENTRIES[name].module}")
+    command: Command = getattr(module, f"{name.capitalize()}Command")()
+    parser.describe(inspect.cleandoc(command.__doc__ or ""), textwrap.dedent(command.examples))
+    command.add_arguments(parser)
     parser.add_url()
     return command

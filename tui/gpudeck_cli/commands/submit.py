@@ -1,75 +1,96 @@
-"""Queue a command and print its id, or A42 for an array.
+"""`gpudeck submit`: builds a request from flags, a sweep table or standard input, and sends it."""
 
-It runs as it would here, in this folder and with these variables, but not through a shell.
-"""
-
+import sys
 from argparse import REMAINDER, Namespace
 from pathlib import Path
 from typing import Any
 
+from gpudeck import limits
 from gpudeck.client.blocking import Client, client_of
-from gpudeck.errors import GpudeckError
+from gpudeck.errors import GpudeckError, did_you_mean
 from gpudeck.home import Home
 from gpudeck.models.job import ArraySubmitted, Job
 from gpudeck.submitting.environment import current_folder, inherited_fields
 from gpudeck.submitting.options import build_request
+from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER, keys_in
+from gpudeck.submitting.shell import shell_command
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck_cli.asking.answers import add_answer_flags, attend, show_dry_run
-from gpudeck_cli.asking.arrays import array_fields
-from gpudeck_cli.asking.flags import add_job_flags, given_fields, has_files
+from gpudeck_cli.asking.flags import (
+    add_job_flags,
+    add_result_flags,
+    given_fields,
+    has_files,
+    stage_files,
+)
+from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import find_broker
+from gpudeck_cli.follow import announce_and_follow
+from gpudeck_cli.output.preflight import print_dry_run
+from gpudeck_cli.output.values import timing_lines
 from gpudeck_cli.parser import Parser, UsageError, is_text
-from gpudeck_cli.show.timings import timing_lines
-from gpudeck_cli.terminal import line, print_json, say, warn
+from gpudeck_cli.terminal import print_json, print_line, print_note, warn
 
-EXAMPLES = """
-gpudeck submit --vram 16G -- python train.py --lr 3e-4
-gpudeck submit --gpus 4 --dry-run -- torchrun --nproc-per-node 4 train.py
-gpudeck submit --gpus 1 --sweep lr=0.1,0.01 -- python train.py --lr {lr}
-gpudeck submit --wait --shell -- 'make test 2>&1 | tail'
-gpudeck submit --snapshot --depends-on 7 -- python eval.py
-gpudeck submit --stdin --max-parallel 4 < commands.txt
-"""
+
+class SubmitCommand(Command):
+    """Queue a command and print its id, or A42 for an array.
+
+    It runs as it would here, in this folder and with these variables, but not through a shell.
+    """
+
+    examples = """
+    gpudeck submit --vram 16G -- python train.py --lr 3e-4
+    gpudeck submit --gpus 4 --dry-run -- torchrun --nproc-per-node 4 train.py
+    gpudeck submit --gpus 1 --sweep lr=0.1,0.01 -- python train.py --lr {lr}
+    gpudeck submit --wait --shell -- 'make test 2>&1 | tail'
+    gpudeck submit --snapshot --depends-on 7 -- python eval.py
+    gpudeck submit --stdin --max-parallel 4 < commands.txt
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        arguments(parser)
+
+    def run(self, args: Namespace) -> int:
+        fields = _request_fields(args)
+        build_request(fields)  # reports a bad flag before anything is started or sent
+        connection = find_broker(args.url, "worker")
+        written_env = fields.get("env", {})
+        fields |= inherited_fields(
+            Home.find(), connection.token, written_env, with_env=not args.no_env
+        )
+        with client_of(connection) as client:
+            if has_files(args):
+                fields |= stage_files(client, args, fields["cmd"], fields.get("env", {}))
+            warnings = script_warnings(fields) + fields.get("local_warnings", [])
+            request = build_request(fields | {"local_warnings": warnings})
+            if args.dry_run:
+                return print_dry_run(client.preflight(request), args, timings=args.timings)
+            submitted = (
+                client.submit_array(request) if request.array_count else client.submit(request)
+            )
+            return _print_submitted(client, submitted, args)
 
 
 def arguments(parser: Parser) -> None:
+    """Declare the flags and operands of `gpudeck submit`."""
     parser.usage = "gpudeck submit [FLAGS] -- COMMAND [ARGUMENT ...]"
     parser.add_argument(
         "cmd", nargs=REMAINDER, metavar="COMMAND", help="the program and its arguments"
     )
-    add_answer_flags(parser, can_wait=True)
+    add_result_flags(parser, can_wait=True)
     parser.add_argument("--timings", action="store_true", help="show where the time went")
     add = add_job_flags(parser)["Array"].add_argument
-    about = "A job for each row of a CSV table, with {COLUMN} replaced by its cell."
-    add("--sweep-file", type=Path, metavar="FILE", help=about)
-    about = "A job for each line of input: a shell command, or the {line} of COMMAND."
-    add("--stdin", dest="stdin_lines", action="store_true", help=about)
+    help_text = "A job for each row of a CSV table, with {COLUMN} replaced by its cell."
+    add("--sweep-file", type=Path, metavar="FILE", help=help_text)
+    help_text = "A job for each line of input: a shell command, or the {line} of COMMAND."
+    add("--stdin", dest="stdin_lines", action="store_true", help=help_text)
 
 
-def run(args: Namespace) -> int:
-    fields = _fields(args)
-    build_request(fields)  # a fault in the flags is said before anything is started or sent
-    connection = find_broker(args.url, "worker")
-    written_env = fields.get("env", {})
-    fields |= inherited_fields(Home.find(), connection.token, written_env, with_env=not args.no_env)
-    with client_of(connection) as client:
-        if has_files(args):
-            from gpudeck_cli.asking.files import stage
-
-            fields |= stage(client, args, fields["cmd"], fields.get("env", {}))
-        warnings = script_warnings(fields) + fields.get("local_warnings", [])
-        request = build_request(fields | {"local_warnings": warnings})
-        if args.dry_run:
-            return show_dry_run(client.preflight(request), args, timings=args.timings)
-        made = client.submit_array(request) if request.array_count else client.submit(request)
-        return _report(client, made, args)
-
-
-def _fields(args: Namespace) -> dict[str, Any]:
+def _request_fields(args: Namespace) -> dict[str, Any]:
+    """Return the fields of the request that can be worked out without the broker."""
     if args.wait and args.json and not args.dry_run:
         raise UsageError("--wait prints the job's output; for JSON, use `gpudeck wait --json`.")
     fields = given_fields(args)
-    fields |= array_fields(args, fields)
+    fields |= _array_fields(args, fields)
     if "cmd" not in fields:
         raise UsageError("Give a command to run, like `gpudeck submit -- python train.py`.")
     if "cwd" not in fields:
@@ -79,18 +100,83 @@ def _fields(args: Namespace) -> dict[str, Any]:
     return fields | {"submitted_via": "cli"}
 
 
-def _report(client: Client, made: Job | ArraySubmitted, args: Namespace) -> int:
-    if isinstance(made, Job):
-        name, ids, warnings = str(made.id), [made.id], [made.warning or ""]
+def _array_fields(args: Namespace, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of an array whose members come from --sweep-file or --stdin, if any."""
+    if not (args.sweep_file or args.stdin_lines):
+        return {}
+    sources = [args.sweep_file, args.stdin_lines, fields.get("sweep"), fields.get("count")]
+    if sum(map(bool, sources)) > 1:
+        raise UsageError("Give only one of --count, --sweep, --sweep-file and --stdin.")
+    if args.stdin_lines:
+        return _fields_from_stdin(fields)
+    return _fields_from_table(args.sweep_file, fields.get("cmd", []))
+
+
+def _fields_from_table(path: Path, cmd: list[str]) -> dict[str, Any]:
+    """Return a sweep with one job for each row of a table.
+
+    A placeholder finds its column in any letter case, since a spreadsheet may capitalise headers.
+    """
+    from gpudeck_cli.sweepfile import read_sweep_file
+
+    columns = read_sweep_file(path)
+    name_by_folded = {name.casefold(): name for name in columns}
+    placeholders: list[str] = []
+    for word in cmd:
+        placeholders += NAMED_PLACEHOLDER.findall(word)
+    sweep = dict(columns)
+    for name in placeholders:
+        if name in sweep or name == "i":  # {i} is the member's index
+            continue
+        header = name_by_folded.get(name.casefold())
+        if header is not None:
+            sweep[name] = columns[header]
+            if header not in placeholders:
+                sweep.pop(header, None)
+        # Braces inside a word may be code, so the preflight only warns of those.
+        elif any(word.rpartition("=")[2] == f"{{{name}}}" for word in cmd):
+            missing = f"{path} has no column {name!r}{did_you_mean(name, sweep)}"
+            raise GpudeckError(f"{missing}; its columns are {', '.join(sweep)}.")
+    axes = [{"key": name, "values": values} for name, values in sweep.items()]
+    return {"sweep": axes, "sweep_mode": "zip"}
+
+
+def _fields_from_stdin(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a sweep with one job for each line of input: a command, or a value for `{line}`."""
+    from gpudeck_cli.sweepfile import read_command_lines, read_value_lines
+
+    cmd = fields.get("cmd") or shell_command("{line}", bool(fields.get("image")))
+    if not any(keys_in(word, {"line"}) for word in cmd):
+        raise UsageError("With --stdin, give no command, or one with {line} where each line goes.")
+    if sys.stdin.isatty():
+        print_note(
+            f"Type one {'value' if fields.get('cmd') else 'command'} a line, then ctrl+d.", "dim"
+        )
+    data = sys.stdin.buffer.read(limits.REQUEST_BYTES + 1)
+    if len(data) > limits.REQUEST_BYTES:
+        raise GpudeckError("Standard input is over 32 MiB; submit it in parts.")
+    lines = read_value_lines(data) if fields.get("cmd") else read_command_lines(data)
+    return {"cmd": cmd, "sweep": [{"key": "line", "values": lines}]}
+
+
+def _print_submitted(client: Client, submitted: Job | ArraySubmitted, args: Namespace) -> int:
+    """Print the new id and any warnings, follow the jobs if asked to, and return the exit code."""
+    if isinstance(submitted, Job):
+        ref = str(submitted.id)
+        job_ids = [submitted.id]
+        warnings = [submitted.warning] if submitted.warning else []
     else:
-        name, ids, warnings = f"A{made.array_id}", made.job_ids, made.warnings
+        ref = f"A{submitted.array_id}"
+        job_ids = submitted.job_ids
+        warnings = submitted.warnings
     if args.json:
-        print_json(made)
+        print_json(submitted)
     elif not args.wait:
-        line(name)
-    for warning in filter(None, warnings):
+        print_line(ref)
+    for warning in warnings:
         warn(warning)
-    code = attend(client, [name], ids) if args.wait else 0
-    for text in timing_lines(client.timings(ids[0])) if args.timings else ():
-        say(text)
+    code = announce_and_follow(client, [ref], job_ids) if args.wait else 0
+    if args.timings:
+        for text in timing_lines(client.timings(job_ids[0])):
+            print_note(text)
     return code

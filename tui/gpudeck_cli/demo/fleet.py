@@ -1,4 +1,4 @@
-"""Starts the demo's fleet, and takes it away again."""
+"""Starts the demo's fleet in a process of its own, and removes the fleet afterwards."""
 
 import json
 import subprocess
@@ -15,6 +15,8 @@ from gpudeck.home import Home
 
 @dataclass(frozen=True)
 class DemoFleet:
+    """Where a running demo's broker is, its admin token, and a temporary home for the cockpit."""
+
     url: str
     token: str = field(repr=False)
     home: Home
@@ -26,19 +28,22 @@ class DemoFleet:
 
 @contextmanager
 def demo_fleet(pace: float = 1) -> Iterator[DemoFleet]:
-    """Yields once the first jobs are queued. At a `pace` of 2, everything takes half as long."""
+    """Run a demo fleet during the `with` block, which starts once the first jobs are queued.
+
+    At a `pace` of 2, everything takes half as long.
+    """
     with subprocess.Popen(
-        [sys.executable, "-m", "gpudeck_cli.demo.keeper", str(pace)],
+        [sys.executable, "-m", "gpudeck_cli.demo.server", str(pace)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd="/",
         start_new_session=True,
-    ) as keeper:
-        assert keeper.stdout
+    ) as server:
+        assert server.stdout
         try:
-            news = json.loads(keeper.stdout.readline() or "{}")
-            if "url" not in news:
-                raise GpudeckError(news.get("fault", "The demo's fleet ended as it started."))
-            yield DemoFleet(news["url"], news["token"], Home.at(Path(news["home"])))
+            ready = json.loads(server.stdout.readline() or "{}")
+            if "url" not in ready:
+                raise GpudeckError(ready.get("fault", "The demo's fleet ended as it started."))
+            yield DemoFleet(ready["url"], ready["token"], Home.at(Path(ready["home"])))
         finally:
-            keeper.communicate()
+            server.communicate()  # closing its input tells the server to clean up

@@ -1,1 +1,1 @@
-"""This home's own broker and agent, which run in the background."""
+"""The local broker and agent, which commands start in the background when no URL is set."""

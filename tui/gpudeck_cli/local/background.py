@@ -1,5 +1,8 @@
-"""A broker or an agent that `Launch` started. Its orders come on standard input, so that no token
-shows on a command line or in an environment."""
+"""The program that `BackgroundProcess` starts: a broker or an agent.
+
+The settings come as JSON on standard input, so that no token shows on a command line or in an
+environment.
+"""
 
 import json
 import os
@@ -11,31 +14,31 @@ from typing import Any
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
-from gpudeck_cli.lean import skip_unused_imports
-from gpudeck_cli.local import places
+from gpudeck_cli.local.processes import Daemon, daemon_lock
 
 
-def serve(role: places.Role) -> None:
-    skip_unused_imports()
-    # Loaded before the orders come, so that an agent gets ready while its broker starts.
+def serve(role: Daemon) -> None:
+    """Wait for the settings, take the role's lock, and run the broker or the agent."""
+    # Loaded before the settings come, so that an agent gets ready while its broker starts.
     program = import_module(f"gpudeck_{role}.main")
-    if not (orders := _read_orders()):
+    settings = _read_settings()
+    if not settings:
         return
-    home = Home(*map(Path, orders.pop("home")))
-    if not places.claim(home, role).take():
+    home = Home(*map(Path, settings.pop("home")))
+    if not daemon_lock(home, role).acquire():
         raise GpudeckError(f"The local {role} is running already.")
     if role == "broker":
-        program.run_broker(home, **orders)
+        program.run_broker(home, **settings)
     else:
-        urls, token, ca_file = orders.pop("connection")
-        program.run_agent(home, Connection(tuple(urls), token, ca_file), **orders)
+        urls, token, ca_file = settings.pop("connection")
+        program.run_agent(home, Connection(tuple(urls), token, ca_file), **settings)
 
 
-def _read_orders() -> dict[str, Any]:
-    orders: dict[str, Any] = json.loads(sys.stdin.read() or "{}")
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), sys.stdin.fileno())
-    return orders
+def _read_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(sys.stdin.read() or "{}")
+    with open(os.devnull) as devnull:
+        os.dup2(devnull.fileno(), sys.stdin.fileno())
+    return settings
 
 
 if __name__ == "__main__":

@@ -1,111 +1,256 @@
-"""Makes sure that this home's broker and agent run."""
+"""Makes sure that the local broker and agent are running, and starts whichever is not.
 
-from __future__ import annotations
+Any command may start them, so every entry point here holds `processes.setup_lock`. A broker or an
+agent that was started by hand or as a service is used, and is never stopped or doubled. The agent
+has a token of its own, and keeps the flags that `gpudeck up` last gave it.
+"""
 
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from datetime import UTC, datetime
 
+from gpudeck.client.blocking import Client, client_of
 from gpudeck.config import ConfigFile
 from gpudeck.connection import Connection, local_url
-from gpudeck.errors import GpudeckError, Unreachable
-from gpudeck.home import Home
-from gpudeck_cli.local import broker, places
+from gpudeck.errors import GpudeckError, Refused, Unreachable
+from gpudeck.home import Home, host_name, write_private
+from gpudeck.models.base import Message
+from gpudeck_cli.local import processes
+from gpudeck_cli.local.launcher import BackgroundProcess
 
-if TYPE_CHECKING:
-    from gpudeck_cli.local.agent import Flags
+_RECONNECT_TIMEOUT_S = 10
+
+
+class AgentFlags(Message):
+    """What `gpudeck up` was told about the local agent."""
+
+    name: str | None = None
+    cpus: float | None = None
+    tags: list[str] = []
+    simulate_gpus: list[float] | None = None
+    visible_devices: str | None = None
+
+
+class _SavedAgent(Message):
+    """The content of agent.json: the local agent's flags and token."""
+
+    format: int = 1
+    flags: AgentFlags = AgentFlags()
+    token: str | None = None
 
 
 @dataclass
-class Started:
+class StartResult:
+    """Which daemons a call had to start, and the error if the agent could not start."""
+
     broker: bool = False
     agent: bool = False
-    agent_fault: GpudeckError | None = None
+    agent_error: GpudeckError | None = None
 
 
-def ensure(home: Home) -> Started:
-    """Starts what is down. A broker that was started by hand is given no agent unasked."""
-    with places.alone(home):
-        ours = places.claim(home, "broker").holder()
-        if ours is None and places.broker_runs(home):
-            broker.await_address(home, None)
-            return Started()
-        if ours is not None and places.claim(home, "agent").holder() is not None:
-            broker.await_address(home, ours)
-            return Started()
-        from gpudeck_cli.local import agent
-
-        return _start(home, agent.last_flags(home))
+def ensure_running(home: Home) -> StartResult:
+    """Start whichever daemon is down. A broker started by hand is given no agent unasked."""
+    with processes.setup_lock(home):
+        broker_pid = processes.daemon_lock(home, "broker").holder()
+        if broker_pid is None and processes.broker_is_running(home):
+            processes.wait_for_broker_address(home, None)
+            return StartResult()
+        if broker_pid is not None and processes.daemon_lock(home, "agent").holder() is not None:
+            processes.wait_for_broker_address(home, broker_pid)
+            return StartResult()
+        return _start_missing(home, saved_flags(home))
 
 
-def bring_up(home: Home, flags: Flags) -> Started:
-    """Restarts a running agent if it is given new flags; its jobs go on."""
-    from gpudeck_cli.local import agent
-
-    with places.alone(home):
-        if flags != agent.last_flags(home):
-            places.claim(home, "agent").stop_holder()
-        return _start(home, flags)
+def ensure_broker(home: Home) -> StartResult:
+    """Start the broker if it is down, and no agent."""
+    with processes.setup_lock(home):
+        return StartResult(broker=_ensure_broker(home))
 
 
-def join_by_hand(home: Home) -> None:
-    """This process is about to be an agent of the local broker, so no other is needed."""
-    with places.alone(home):
+def bring_up(home: Home, flags: AgentFlags) -> StartResult:
+    """Start both daemons. A running agent is restarted if `flags` are new; its jobs go on."""
+    with processes.setup_lock(home):
+        if flags != saved_flags(home):
+            processes.daemon_lock(home, "agent").stop_holder()
+        return _start_missing(home, flags)
+
+
+def become_local_agent(home: Home) -> None:
+    """Prepare for this process to be an agent of the local broker.
+
+    The agent's lock is taken in shared mode, so that later commands start no agent in the
+    background and more agents can still be started by hand.
+    """
+    with processes.setup_lock(home):
         _ensure_broker(home)
-        if places.claim(home, "broker").holder() is not None:
-            places.claim(home, "agent").take(shared=True)
+        if processes.daemon_lock(home, "broker").holder() is not None:
+            processes.daemon_lock(home, "agent").acquire(shared=True)
 
 
-def ensure_broker(home: Home) -> Started:
-    with places.alone(home):
-        return Started(broker=_ensure_broker(home))
-
-
-def connection(home: Home) -> Connection:
-    """To the local broker, whichever one the settings name."""
-    if not (url := local_url(home)):
+def local_connection(home: Home) -> Connection:
+    """Return the connection to the local broker, even if the settings name another."""
+    url = local_url(home)
+    if not url:
         raise Unreachable(f"The local broker has not written its address to {home.address_file}.")
     return Connection.find(url, home=home)
 
 
-def as_admin(home: Home) -> Connection:
-    """A broker that was started by hand may have another admin token than the file's."""
-    found = connection(home)
-    if places.claim(home, "broker").holder() is None or not home.admin_token_file.exists():
+def admin_connection(home: Home) -> Connection:
+    """Return the connection to the local broker with its admin token.
+
+    The token file is trusted only for a background broker: one that was started by hand may have
+    been given another token.
+    """
+    found = local_connection(home)
+    if processes.daemon_lock(home, "broker").holder() is None or not home.admin_token_file.exists():
         return found
     return replace(found, token=home.admin_token_file.read_text().strip())
 
 
-def _start(home: Home, flags: Flags) -> Started:
-    from gpudeck_cli.local import agent
+def saved_flags(home: Home) -> AgentFlags:
+    """Return the flags that the local agent last started with."""
+    return _read_saved(home).flags
 
-    ConfigFile.read(home.config_file)  # a bad file is said once, before anything starts
-    started, claim, last_url = Started(), places.claim(home, "agent"), local_url(home)
-    if claim.holder() is not None:
+
+def worker_name(home: Home, flags: AgentFlags) -> str:
+    """Return the local agent's name: from its flags, the config file or the host's name."""
+    configured = ConfigFile.read(home.config_file).values.get("agent", {}).get("name")
+    return flags.name or str(configured or host_name())
+
+
+def heartbeat_check(admin: Client, name: str) -> Callable[[], bool]:
+    """Return a function that tells whether the worker `name` has been heard from since now."""
+    since = datetime.now(UTC)
+    return lambda: any(
+        worker.host == name and worker.last_heartbeat is not None and worker.last_heartbeat > since
+        for worker in admin.workers()
+    )
+
+
+def _start_missing(home: Home, flags: AgentFlags) -> StartResult:
+    """Start the daemons that are down, the agent with `flags`. The caller holds the set-up lock."""
+    ConfigFile.read(home.config_file)  # a bad file is reported once, before anything starts
+    started = StartResult()
+    agent_lock = processes.daemon_lock(home, "agent")
+    last_url = local_url(home)
+    if agent_lock.holder() is not None:
         started.broker = _ensure_broker(home)
         if local_url(home) == last_url:
             if started.broker:
-                agent.await_return(home, as_admin(home))
+                _wait_for_reconnect(home, admin_connection(home))
             return started
-        claim.stop_holder()  # it would call the old port for ever
-        flags = agent.last_flags(home)
-    elif places.agent_runs(home, agent.worker_name(home, flags)):  # as a service, say
+        agent_lock.stop_holder()  # the agent would call the broker's old port for ever
+        flags = saved_flags(home)
+    elif processes.agent_is_running(home, worker_name(home, flags)):  # as a service
         started.broker = _ensure_broker(home)
         return started
-    with agent.prepare(home, flags) as launch:
+    with _spawn_agent(home, flags) as process:
         started.broker |= _ensure_broker(home)
         try:
-            agent.start(home, launch, flags, as_admin(home))
+            _start_agent(home, process, flags, admin_connection(home))
             started.agent = True
-        except GpudeckError as fault:
-            started.agent_fault = fault
+        except GpudeckError as error:
+            started.agent_error = error
     return started
 
 
 def _ensure_broker(home: Home) -> bool:
-    """Whether it had to be started."""
-    ours = places.claim(home, "broker").holder()
-    if ours is not None or places.broker_runs(home):
-        broker.await_address(home, ours)
+    """Make sure that a broker is listening, and return whether one had to be started."""
+    broker_pid = processes.daemon_lock(home, "broker").holder()
+    if broker_pid is not None or processes.broker_is_running(home):
+        processes.wait_for_broker_address(home, broker_pid)
         return False
-    broker.start(home)
+    _start_broker(home)
     return True
+
+
+def _start_broker(home: Home) -> None:
+    """Start the broker in the background, and return once it has written its address."""
+    # Only a first start takes the admin token from this shell. Later it may hold a user's.
+    token = os.environ.get("GPUDECK_TOKEN")
+    if token and not home.admin_token_file.exists():
+        write_private(home.admin_token_file, f"{token.strip()}\n")
+    # After a reboot the new broker could have the old one's pid, so the time must differ too.
+    stale = _address_mtime(home)
+    with BackgroundProcess(home, "broker") as process:
+        process.send_settings(port=processes.last_broker_port(home), or_any_port=True)
+        pid = process.pid
+        process.wait_until(
+            lambda: _address_mtime(home) != stale and processes.broker_pid(home) == pid
+        )
+
+
+def _address_mtime(home: Home) -> int | None:
+    return home.address_file.stat().st_mtime_ns if home.address_file.exists() else None
+
+
+def _spawn_agent(home: Home, flags: AgentFlags) -> BackgroundProcess:
+    """Create the agent's process, limited to the cards that the agent may use."""
+    # One command's CUDA_VISIBLE_DEVICES is meant for its job, but Slurm's is a limit.
+    granted = os.environ.get("CUDA_VISIBLE_DEVICES") if "SLURM_JOB_ID" in os.environ else None
+    cards = granted if flags.visible_devices is None else flags.visible_devices
+    return BackgroundProcess(
+        home, "agent", {} if cards is None else {"CUDA_VISIBLE_DEVICES": cards}
+    )
+
+
+def _start_agent(
+    home: Home, process: BackgroundProcess, flags: AgentFlags, broker: Connection
+) -> None:
+    """Send a spawned agent its settings, and return once it has registered.
+
+    The token is saved at once, but the flags only after the agent has started with them.
+    """
+    name = worker_name(home, flags)
+    with client_of(broker) as admin:
+        token = _agent_token(admin, name, _read_saved(home).token, broker)
+        _write_saved(home, _SavedAgent(flags=saved_flags(home), token=token))
+        has_registered = heartbeat_check(admin, name)
+        process.send_settings(
+            connection=[broker.urls, token, broker.ca_file],
+            **flags.model_dump(exclude={"visible_devices"}),
+        )
+        process.wait_until(has_registered)
+    _write_saved(home, _SavedAgent(flags=flags, token=token))
+
+
+def _wait_for_reconnect(home: Home, broker: Connection) -> None:
+    """Give a running agent a moment to find its restarted broker."""
+    deadline = time.monotonic() + _RECONNECT_TIMEOUT_S
+    with client_of(broker) as admin:
+        is_back = heartbeat_check(admin, worker_name(home, saved_flags(home)))
+        while not is_back() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _agent_token(
+    admin: Client, name: str, saved_token: str | None, broker: Connection
+) -> str | None:
+    """Return the saved token if the broker still takes it for `name`, and otherwise a new one."""
+    if saved_token:
+        with (
+            suppress(Refused),
+            client_of(Connection(broker.urls, saved_token, broker.ca_file)) as agent,
+        ):
+            if agent.whoami().name == name:
+                return saved_token
+    # A person's token that happens to have this host's name is not ours to replace.
+    is_agents = any(token.name == name and token.role == "agent" for token in admin.tokens())
+    return admin.create_token(name, "agent", replace=is_agents).secret
+
+
+def _read_saved(home: Home) -> _SavedAgent:
+    try:
+        return _SavedAgent.model_validate(
+            processes.read_json_object(processes.local_dir(home) / "agent.json")
+        )
+    except ValueError:
+        return _SavedAgent()
+
+
+def _write_saved(home: Home, saved: _SavedAgent) -> None:
+    write_private(processes.local_dir(home) / "agent.json", json.dumps(saved.model_dump()))

@@ -1,1 +1,1 @@
-"""`gpudeck report`: a run as one HTML page."""
+"""`gpudeck report`: what ran in a period, as one HTML page."""

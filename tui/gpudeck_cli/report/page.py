@@ -1,4 +1,4 @@
-"""Puts the plots, the totals and Bokeh's own script into one file."""
+"""Puts a report's plots, its totals and Bokeh's own script into one HTML file."""
 
 from pathlib import Path
 
@@ -9,54 +9,57 @@ from jinja2 import Environment, StrictUndefined
 from gpudeck.ansi import one_line
 from gpudeck.models.state import State
 from gpudeck.units import format_duration
-from gpudeck_cli.report.canvas import Canvas
-from gpudeck_cli.report.curves import resources, stack
-from gpudeck_cli.report.gathering import Run
-from gpudeck_cli.report.timeline import timeline
+from gpudeck_cli.report.data import ReportData
+from gpudeck_cli.report.plots import PlotContext, resource_plots, stack, timeline_plot
 
-_MOST_IN_A_LEGEND = 10
+_MAX_LEGEND_ENTRIES = 10
 
 
-def render(run: Run) -> str:
-    canvas = Canvas(run)
-    curves = resources(run, canvas)
-    start, end = run.period()
+def render(data: ReportData) -> str:
+    """Return the report as a page that needs no network."""
+    context = PlotContext(data)
+    curves = resource_plots(data, context)
+    start, end = data.period()
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     jinja = Environment(autoescape=True, undefined=StrictUndefined)
     jinja.policies["json.dumps_kwargs"] = {}  # Bokeh needs its keys in their own order
     return jinja.from_string(source).render(
-        title=one_line(run.scope.title),
-        period=f"{canvas.moment(start)} to {canvas.moment(end)} {canvas.zone}",
-        totals=_totals(run),
-        kinds=_legend(canvas.kinds),
-        hosts=_legend({_host_name(run, host): ink for host, ink in canvas.hosts.items()}),
-        notes=run.notes + ([] if curves else ["No resource readings are kept for this period."]),
+        title=one_line(data.scope.title),
+        period=f"{context.format_time(start)} to {context.format_time(end)} {context.zone}",
+        totals=_totals(data),
+        kinds=_legend(context.kind_colours),
+        hosts=_legend(
+            {_host_name(data, host): colour for host, colour in context.host_colours.items()}
+        ),
+        notes=data.notes + ([] if curves else ["No resource readings are kept for this period."]),
         bokeh=Resources(mode="inline", components=["bokeh"]).js_raw,
-        plots=json_item(stack([timeline(run, canvas), *curves])),
+        plots=json_item(stack([timeline_plot(data, context), *curves])),
     )
 
 
-def _totals(run: Run) -> dict[str, str]:
-    start, end = run.period()
-    failed = sum(bar.state in (State.FAILED, State.ORPHANED) for bar in run.bars)
-    lengths = sorted(map(run.seconds, run.bars))
+def _totals(data: ReportData) -> dict[str, str]:
+    start, end = data.period()
+    failed = sum(bar.state in (State.FAILED, State.ORPHANED) for bar in data.bars)
+    durations = sorted(map(data.seconds, data.bars))
     return {
-        "Jobs": f"{run.job_count:,}",
-        "Attempts": f"{len(run.bars):,}",
+        "Jobs": f"{data.job_count:,}",
+        "Attempts": f"{len(data.bars):,}",
         "Failed": f"{failed:,}",
-        "Hosts": f"{len({bar.worker for bar in run.bars}):,}",
+        "Hosts": f"{len({bar.worker for bar in data.bars}):,}",
         "First to last": format_duration((end - start).total_seconds()),
-        "Median run": format_duration(lengths[len(lengths) // 2]),
-        "All runs": format_duration(sum(lengths)),
+        "Median run": format_duration(durations[len(durations) // 2]),
+        "All runs": format_duration(sum(durations)),
     }
 
 
-def _host_name(run: Run, host: str) -> str:
-    return f"{host} (simulated cards)" if host in run.simulated else host
+def _host_name(data: ReportData, host: str) -> str:
+    return f"{host} (simulated cards)" if host in data.simulated else host
 
 
 def _legend(colours: dict[str, str]) -> list[tuple[str, str | None]]:
-    entries: list[tuple[str, str | None]] = [(one_line(n), colours[n]) for n in colours]
-    if (more := len(entries) - _MOST_IN_A_LEGEND) > 0:
-        entries[_MOST_IN_A_LEGEND:] = [(f"and {more:,} more", None)]
+    """Return a legend's names and colours. An entry with no colour counts those left out."""
+    entries: list[tuple[str, str | None]] = [(one_line(name), colours[name]) for name in colours]
+    more = len(entries) - _MAX_LEGEND_ENTRIES
+    if more > 0:
+        entries[_MAX_LEGEND_ENTRIES:] = [(f"and {more:,} more", None)]
     return entries

@@ -1,17 +1,119 @@
-"""This user's systemd."""
+"""Writes systemd user units, and controls them through systemctl, loginctl and journalctl.
+
+`fleet add` imports this module on a host before any library is installed there, so it must import
+nothing that needs one.
+"""
 
 import os
+import re
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 from gpudeck.errors import GpudeckError
-from gpudeck_cli.service.units import Unit
+from gpudeck.home import Home, host_name, on_network_file_system, write_private
+from gpudeck_cli.local.processes import Daemon
 
-_PATIENCE_S = 120
+# What this shell knows and systemd does not. Units are public, so secrets go in a file.
+_UNIT_VARIABLES = (
+    "PATH LANG LD_LIBRARY_PATH PYTHONPATH SSL_CERT_FILE CUDA_VISIBLE_DEVICES GPUDECK_HOME "
+    "XDG_CONFIG_HOME XDG_STATE_HOME"
+)
+_AGENT_DIRECTIVES = """
+# Jobs outlive the agent: stop only its own process, and stay up when a job runs out of memory.
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+"""
+# Installed units outlive upgrades, so the command in ExecStart must keep working.
+_UNIT_TEMPLATE = """\
+# Written by gpudeck, which replaces it. Make your own changes with `systemctl --user edit`.
+[Unit]
+Description=gpudeck {role}
+StartLimitIntervalSec=0
+{conditions}
+[Service]
+ExecStart={python} -P -m gpudeck_cli service run {role}
+WorkingDirectory=/
+{environment}
+Restart=always
+RestartSec=2
+{for_jobs}
+[Install]
+WantedBy=default.target
+"""
+_COMMAND_TIMEOUT_S = 120
 
 
-def fault() -> str | None:
-    """Why user services cannot run here, if they cannot."""
+@dataclass(frozen=True)
+class SystemdUnit:
+    """The unit file of one home's broker or agent, which need not exist yet."""
+
+    role: Daemon
+    home: Home
+    folder: Path
+    only_on: str | None = None
+    """The unit's host, if several hosts share the folder: each then has units of its own."""
+
+    @classmethod
+    def find(cls, role: Daemon, home: Home) -> "SystemdUnit":
+        """Return the unit for `role` in this user's systemd folder."""
+        folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
+        return cls(role, home, folder, host_name() if on_network_file_system(folder) else None)
+
+    @property
+    def name(self) -> str:
+        suffix = f"-{self.only_on}" if self.only_on else ""
+        return f"gpudeck-{self.role}{suffix}.service"
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the unit file exists and was written for this home, not for another."""
+        return self.path.is_file() and self._home_marker in self.path.read_text("utf-8", "replace")
+
+    def check_not_foreign(self) -> None:
+        """Raise an error if a unit of this name belongs to another home."""
+        if self.path.exists() and not self.is_installed:
+            raise GpudeckError(
+                f"{self.path} belongs to another gpudeck set-up; run `systemctl --user disable "
+                f"--now {self.name}` and delete that file first."
+            )
+
+    def write(self, python: str, env: Mapping[str, str]) -> None:
+        """Write the unit file, to run the daemon with this interpreter and these variables."""
+        self.check_not_foreign()
+        conditions = [self._home_marker]
+        if self.only_on:
+            conditions += [f"ConditionHost=|{self.only_on}{end}\n" for end in ("", ".*")]
+        assignments = [_quote(f"{name}={value}") for name, value in env.items()]
+        text = _UNIT_TEMPLATE.format(
+            role=self.role,
+            conditions="".join(conditions),
+            python=_quote_program(python),
+            environment="\n".join(f"Environment={assignment}" for assignment in assignments),
+            for_jobs=_AGENT_DIRECTIVES if self.role == "agent" else "",
+        )
+        write_private(self.path, text)
+        self.path.chmod(0o644)
+
+    @property
+    def _home_marker(self) -> str:
+        return f"X-GpudeckState={_quote(str(self.home.state_dir))}\n"
+
+
+def unit_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """Pick the variables of a shell that a unit needs."""
+    return {name: environ[name] for name in _UNIT_VARIABLES.split() if name in environ}
+
+
+def unavailable_reason() -> str | None:
+    """Return why user services cannot run here, or None if they can."""
     try:
         _systemctl("show-environment")
     except GpudeckError as error:
@@ -19,25 +121,26 @@ def fault() -> str | None:
     return None
 
 
-def lingers() -> bool:
-    """Without this, systemd ends the user's services, and their jobs, at the last logout."""
+def linger_is_enabled() -> bool:
+    """Return whether the user's services, and so their jobs, outlast the user's last logout."""
     try:
         return "=yes" in _run("loginctl", "show-user", str(os.getuid()), "--property=Linger")
     except GpudeckError:
         return False
 
 
-def make_linger() -> bool:
-    if not lingers():
+def enable_linger() -> bool:
+    """Turn lingering on if the user may, and return whether it is on."""
+    if not linger_is_enabled():
         try:
             _run("loginctl", "--no-ask-password", "enable-linger")
         except GpudeckError:
             return False
-    return lingers()
+    return linger_is_enabled()
 
 
-def start(unit: Unit) -> None:
-    """Now and at each boot. One that runs is restarted."""
+def start(unit: SystemdUnit) -> None:
+    """Start or restart the unit now, and enable it for each boot."""
     _systemctl("daemon-reload")
     _systemctl("enable", unit.name)
     _systemctl("stop", unit.name)
@@ -46,31 +149,35 @@ def start(unit: Unit) -> None:
     _systemctl("start", unit.name)
 
 
-def remove(unit: Unit) -> None:
-    works = fault() is None
-    if works:
+def remove(unit: SystemdUnit) -> None:
+    """Stop the unit and delete its file. The file goes even where systemd cannot be reached."""
+    is_available = unavailable_reason() is None
+    if is_available:
         _systemctl("disable", "--now", unit.name)
     (unit.folder / "default.target.wants" / unit.name).unlink(missing_ok=True)
     unit.path.unlink()
-    if works:
+    if is_available:
         _systemctl("daemon-reload")
 
 
-def state(unit: Unit) -> dict[str, str]:
+def unit_state(unit: SystemdUnit) -> dict[str, str]:
+    """Return the unit's ActiveState and NRestarts properties."""
     shown = _systemctl("show", unit.name, "--property=ActiveState,NRestarts")
-    return dict(line.partition("=")[::2] for line in shown.splitlines())
+    properties = (line.partition("=") for line in shown.splitlines())
+    return {name: value for name, _, value in properties}
 
 
-def has_crashed(unit: Unit) -> bool:
-    """Since `start`."""
-    return state(unit).get("NRestarts", "0") != "0"
+def has_crashed(unit: SystemdUnit) -> bool:
+    """Return whether systemd has had to restart the unit since `start`."""
+    return unit_state(unit).get("NRestarts", "0") != "0"
 
 
-def log_command(unit: Unit) -> str:
+def log_command(unit: SystemdUnit) -> str:
     return f"journalctl --user-unit {unit.name}"
 
 
-def last_words(unit: Unit) -> str:
+def last_log_line(unit: SystemdUnit) -> str:
+    """Return the last line that the daemon itself logged, leaving out systemd's lines about it."""
     try:
         log = _run(*log_command(unit).split(), "--lines=30", "--output=cat", "--quiet")
     except GpudeckError:
@@ -84,19 +191,33 @@ def _systemctl(*words: str) -> str:
 
 
 def _run(*command: str) -> str:
+    """Run a command and return its output. Any failure is raised as a `GpudeckError`."""
     try:
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=_PATIENCE_S,
+            timeout=_COMMAND_TIMEOUT_S,
         )
     except FileNotFoundError:
         raise GpudeckError(f"There is no {command[0]} here.") from None
     except subprocess.TimeoutExpired:
         raise GpudeckError(f"`{' '.join(command)}` does not answer.") from None
     if done.returncode:
-        said = done.stderr.strip().splitlines() or [f"code {done.returncode}"]
-        raise GpudeckError(f"{command[0]} says: {said[-1].rstrip('.')}.")
+        lines = done.stderr.strip().splitlines() or [f"code {done.returncode}"]
+        raise GpudeckError(f"{command[0]} says: {lines[-1].rstrip('.')}.")
     return done.stdout
+
+
+def _quote_program(path: str) -> str:
+    if re.fullmatch(r"[\w/.+@-]+", path, re.ASCII):
+        return path
+    # systemd refuses some characters in a program's own path, but not in an argument.
+    return f"/usr/bin/env {_quote(path).replace('$', '$$')}"
+
+
+def _quote(text: str) -> str:
+    """Quote text as one word of a unit file, with no `%` specifier left in it."""
+    escaped = re.sub(r'[\x00-\x1f\x7f"\\]', lambda found: f"\\x{ord(found[0]):02x}", text)
+    return f'"{escaped.replace("%", "%%")}"'

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.tags import sys_tags
 
-from gpudeck_cli.fleet.build import Build
-from gpudeck_cli.fleet.wheels import PACKAGES, Wheel
+from gpudeck_cli.fleet.build import PACKAGES, Build, Wheel
 from tests.support.wheel import CHECKOUT, wheel
 
 __all__ = ["wheel"]
@@ -42,10 +41,10 @@ def test_libraries_of_libraries_are_sent_but_no_extras_or_tools(build):
     assert not {"mcp", "bokeh", "psycopg", "pytest"} & names
 
 
-def test_the_far_end_needs_only_the_starters(build, tmp_path):
-    for starter in build.starters:
-        (tmp_path / starter.file_name).write_bytes(starter.data)
-    code = "import sys; sys.path += sys.argv[1:]; import gpudeck_cli.fleet.remote.steps"
+def test_the_remote_installer_needs_only_the_bootstrap_wheels(build, tmp_path):
+    for wheel in build.bootstrap_wheels:
+        (tmp_path / wheel.file_name).write_bytes(wheel.data)
+    code = "import sys; sys.path += sys.argv[1:]; import gpudeck_cli.fleet.remote.installer"
     subprocess.run([sys.executable, "-I", "-S", "-c", code, *tmp_path.iterdir()], check=True)
 
 

@@ -1,4 +1,8 @@
-"""The far end of `fleet add`. It runs from wheels, before anything is installed, and so imports
-only the standard library and what `Build.starters` holds."""
+"""The part of `fleet add` that runs on the host.
 
-MARK = "gpudeck-answer:"
+This package runs from wheels before anything is installed, and so imports only the standard library
+and what `Build.bootstrap_wheels` holds.
+"""
+
+# Marks the installer's answers among whatever else a login prints.
+ANSWER_PREFIX = "gpudeck-answer:"

@@ -1,4 +1,8 @@
-"""Keeps the agent running where there is no systemd to do so."""
+"""A watchdog that restarts the agent on a host that has no systemd to do so.
+
+The names of this module and of its lock file must not change. A failed upgrade starts the host's
+previous release by this module's name, and an upgrade finds the running watchdog by its lock.
+"""
 
 import signal
 import subprocess
@@ -8,37 +12,42 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck.home import Home
-from gpudeck_cli.local.claim import Claim
+from gpudeck_cli.local.processes import ProcessLock
 
-CRASHED = "The agent ended with code"
+CRASH_MESSAGE = "The agent ended with code"
 
-_LONGEST_PAUSE_S = 60
-_LOG_BYTES = 10 * 2**20
-
-
-def claim(home: Home) -> Claim:
-    return Claim(home.state_dir / "keeper.lock")
+_MAX_BACKOFF_S = 60
+_MAX_LOG_BYTES = 10 * 2**20
 
 
-def log_file(home: Home) -> Path:
+def watch_agent(home: Home) -> None:
+    """Run the agent until SIGTERM, restarting it with exponential backoff.
+
+    Returns at once if this home has a watchdog already.
+    """
+    if not watchdog_lock(home).acquire():
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    backoff_s = 1
+    while True:
+        began = time.monotonic()
+        _run_agent(agent_log_file(home))
+        was_stable = time.monotonic() - began > _MAX_BACKOFF_S
+        backoff_s = 1 if was_stable else min(2 * backoff_s, _MAX_BACKOFF_S)
+        time.sleep(backoff_s)
+
+
+def watchdog_lock(home: Home) -> ProcessLock:
+    return ProcessLock(home.state_dir / "keeper.lock")
+
+
+def agent_log_file(home: Home) -> Path:
     return home.state_dir / "agent.log"
 
 
-def keep(home: Home) -> None:
-    if not claim(home).take():
-        return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    pause_s = 1
-    while True:
-        began = time.monotonic()
-        _run_agent(log_file(home))
-        had_settled = time.monotonic() - began > _LONGEST_PAUSE_S
-        pause_s = 1 if had_settled else min(2 * pause_s, _LONGEST_PAUSE_S)
-        time.sleep(pause_s)
-
-
 def _run_agent(log_path: Path) -> None:
-    if log_path.exists() and log_path.stat().st_size > _LOG_BYTES:
+    """Run the agent once, until it exits or the watchdog is stopped."""
+    if log_path.exists() and log_path.stat().st_size > _MAX_LOG_BYTES:
         log_path.replace(log_path.with_suffix(".log.old"))
     command = [sys.executable, "-I", "-m", "gpudeck_cli", "agent"]
     with log_path.open("ab", buffering=0) as log:
@@ -48,7 +57,7 @@ def _run_agent(log_path: Path) -> None:
         finally:
             _stop(agent)
         with suppress(OSError):
-            log.write(f"{CRASHED} {code}, and will be started again.\n".encode())
+            log.write(f"{CRASH_MESSAGE} {code}, and will be started again.\n".encode())
 
 
 def _stop(agent: subprocess.Popen[bytes]) -> None:
@@ -61,4 +70,4 @@ def _stop(agent: subprocess.Popen[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    keep(Home.find())
+    watch_agent(Home.find())

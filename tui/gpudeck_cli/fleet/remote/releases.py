@@ -1,5 +1,8 @@
-"""Each build has a virtual environment of its own, so an upgrade changes no file that a running
-job's supervisor uses."""
+"""The builds that are installed on a host.
+
+Each build has a virtual environment of its own, so an upgrade changes no file that a running job's
+supervisor uses.
+"""
 
 import hashlib
 import io
@@ -18,8 +21,8 @@ from typing import Self
 
 from gpudeck.errors import GpudeckError
 
-_TRIAL = "import gpudeck_agent.main, gpudeck_cli.main, gpudeck_cli.service.running"
-_CHECK = """
+_IMPORT_CHECK = "import gpudeck_agent.main, gpudeck_cli.main, gpudeck_cli.service.run"
+_SETTINGS_CHECK = """
 import pathlib, sys
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
@@ -33,10 +36,13 @@ except GpudeckError as error:
 
 @dataclass(frozen=True)
 class Release:
+    """The virtual environment of one build under one Python."""
+
     folder: Path
 
     @classmethod
-    def of(cls, releases: Path, build: str) -> Self:
+    def for_build(cls, releases: Path, build: str) -> Self:
+        """Return the release of `build` for this interpreter, in the folder `releases`."""
         python = f"{os.path.realpath(sys.executable)} {sys.version}".encode()
         return cls(releases / f"{build}-{hashlib.sha256(python).hexdigest()[:4]}")
 
@@ -46,62 +52,79 @@ class Release:
 
     @property
     def is_ready(self) -> bool:
+        """Whether the release was installed to the end and passed `verify`."""
         return (self.folder / "ready").exists()
 
-    def begin(self) -> None:
+    def create(self) -> None:
+        """Create the empty environment, replacing any that was left half installed."""
         # Without pip, which Debian and Ubuntu leave out of their Pythons.
         venv.create(self.folder, clear=True, symlinks=True, with_pip=False)
 
     def unpack(self, wheel: bytes) -> None:
+        """Install a wheel by unpacking it into the environment."""
         bases = {"base": str(self.folder), "platbase": str(self.folder)}
         with zipfile.ZipFile(io.BytesIO(wheel)) as archive:
             archive.extractall(sysconfig.get_path("purelib", "venv", bases))
 
     def fetch_missing(self, own_wheel: Path, pins: Sequence[str]) -> None:
-        """From the host's own package index: the same versions, or else ones that fit."""
+        """Install the missing libraries from the host's own package index.
+
+        The versions in `pins` are tried first, and then any that gpudeck accepts.
+        """
         constraints = self.folder / "pins.txt"
         constraints.write_text("\n".join(pins))
-        command = [*self._installer(), str(own_wheel)]
-        if _fault([*command, "--constraint", "pins.txt"], self.folder) and (
-            fault := _fault(command, self.folder)
-        ):
+        command = [*self._pip_command(), str(own_wheel)]
+        if not _run_for_error([*command, "--constraint", "pins.txt"], self.folder):
+            return
+        error = _run_for_error(command, self.folder)
+        if error:
             raise GpudeckError(
-                f"Some libraries must come from its package index, which failed ({fault}); mend "
+                f"Some libraries must come from its package index, which failed ({error}); mend "
                 "that, or name with --python a Python of the same version as this one."
             )
 
-    def finish(self) -> None:
-        if fault := _fault([self.python, "-I", "-c", _TRIAL], self.folder):
-            raise GpudeckError(f"This build does not run there ({fault}); try another --python.")
+    def verify(self) -> None:
+        """Check that the build can be imported, and mark the release as ready."""
+        error = _run_for_error([self.python, "-I", "-c", _IMPORT_CHECK], self.folder)
+        if error:
+            raise GpudeckError(f"This build does not run there ({error}); try another --python.")
         (self.folder / "ready").touch()
 
-    def fault_in_settings(self, home: Path) -> str | None:
-        return _fault([self.python, "-I", "-c", _CHECK, str(home)], self.folder)
+    def settings_error(self, home: Path) -> str | None:
+        """Return what this release's agent would object to in the config of `home`, if anything."""
+        return _run_for_error([self.python, "-I", "-c", _SETTINGS_CHECK, str(home)], self.folder)
 
-    def _installer(self) -> list[str]:
-        if not _fault([self.python, "-m", "ensurepip"], self.folder):
+    def _pip_command(self) -> list[str]:
+        """Return a command that installs into the release: its own pip, uv, or the host's pip."""
+        if not _run_for_error([self.python, "-m", "ensurepip"], self.folder):
             return [self.python, "-m", "pip", "install", "--quiet", "--retries", "1"]
-        if uv := shutil.which("uv") or shutil.which("uv", path=Path.home() / ".local/bin"):
+        uv = shutil.which("uv") or shutil.which("uv", path=Path.home() / ".local/bin")
+        if uv:
             return [uv, "pip", "install", "--quiet", "--python", self.python]
         return [sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet"]
 
 
 def prune(releases: Path, keep: Collection[Release]) -> None:
-    """Leaves also those that a process runs from."""
+    """Delete the releases that are not in `keep` and that no process runs from."""
     commands = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
             commands.append(path.read_bytes())
-    for folder in releases.iterdir() if commands else ():
+    if not commands:  # without /proc, any release may be in use
+        return
+    for folder in releases.iterdir():
         in_use = any(os.fsencode(folder) in command for command in commands)
         if not in_use and Release(folder) not in keep:
             (folder / "ready").unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _fault(command: Sequence[str], folder: Path) -> str | None:
+def _run_for_error(command: Sequence[str], folder: Path) -> str | None:
+    """Run a command in `folder`, and return its last line of errors if it fails, or else None."""
     done = subprocess.run(
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
+    if done.returncode == 0:
+        return None
     lines = [line for line in done.stderr.splitlines() if line.strip() and "[notice]" not in line]
-    return (lines or [f"code {done.returncode}"])[-1].rstrip(".") if done.returncode else None
+    return lines[-1].rstrip(".") if lines else f"code {done.returncode}"

@@ -1,0 +1,297 @@
+"""The commands that manage hosts and tokens: `fleet`, `drain`, `undrain`, `forget`, `token`."""
+
+from argparse import Namespace
+from typing import get_args
+
+from gpudeck.client.blocking import Client, client_of
+from gpudeck.connection import parse_urls
+from gpudeck.errors import GpudeckError
+from gpudeck.models.access import Role
+from gpudeck.models.worker import Worker
+from gpudeck.units import format_duration, plural
+from gpudeck.version import __version__
+from gpudeck_cli.commands import Command
+from gpudeck_cli.commands.daemons import add_worker_flags
+from gpudeck_cli.connect import connect, find_broker
+from gpudeck_cli.output.table import Cell, Styled, TableColumn, print_table
+from gpudeck_cli.output.values import format_ids, format_time, seconds_between
+from gpudeck_cli.parser import Parser, UsageError, plain_name, whole_number
+from gpudeck_cli.terminal import print_json, print_line, print_note
+
+_AGENT_SETTINGS = ("name", "cpus", "tags", "simulate_gpus")
+_VERSION_COLUMNS = (
+    TableColumn("HOST"),
+    TableColumn("STATE"),
+    TableColumn("VERSION"),
+    TableColumn("DRIFT"),
+    TableColumn("JOBS", right=True, drop_rank=2),
+    TableColumn("LAST HEARD", right=True, drop_rank=1),
+)
+
+
+class FleetCommand(Command):
+    """Add machines over your own ssh, upgrade them, and see which version each one runs.
+
+    `add` needs an admin's token here, and Python 3.11 or later there; no root, and no package index
+    if that Python is like this one. Run it again to upgrade a host: its jobs go on.
+    """
+
+    examples = """
+    gpudeck fleet add ana@gpu1 ana@gpu2
+    gpudeck fleet add gpu3 --tag nvlink --broker-url http://head.lab:8787
+    gpudeck fleet status
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        subparsers = parser.add_subparsers(metavar="add|status", required=True, prog=parser.prog)
+        add = subparsers.add_parser(
+            "add", help="install or upgrade the agent on hosts, and start it"
+        )
+        add.add_argument(
+            "hosts", nargs="+", metavar="[USER@]HOST", help="as you would give it to ssh"
+        )
+        add_worker_flags(add)
+        add.add_argument("--broker-url", metavar="URL", help="the broker, as the host reaches it")
+        add.add_argument("--python", metavar="PATH", help="the host's Python (the first that fits)")
+        ssh = add.add_argument_group("passed to ssh").add_argument
+        ssh("-p", "--port", type=whole_number(1, 65535))
+        ssh("-i", "--identity", metavar="FILE")
+        ssh("-F", "--ssh-config", metavar="FILE")
+        ssh(
+            "-o",
+            "--ssh-option",
+            action="append",
+            default=[],
+            metavar="OPTION",
+            help="may be repeated",
+        )
+        status = subparsers.add_parser(
+            "status", help="compare each worker's version with the broker's"
+        )
+        status.add_json()
+        for subparser, handler in ((add, _add_hosts), (status, _print_versions)):
+            subparser.set_defaults(handler=handler)
+            subparser.add_url()
+
+    def run(self, args: Namespace) -> int:
+        return int(args.handler(args))
+
+
+def _add_hosts(args: Namespace) -> int:
+    """Add or upgrade each host in turn. One that fails does not stop the others."""
+    from gpudeck_cli.fleet.add import HostAdder
+    from gpudeck_cli.fleet.build import Build
+
+    if args.name and len(args.hosts) > 1:
+        raise UsageError("--name is for one host; add them one by one.")
+    broker_url = ",".join(parse_urls(args.broker_url)) if args.broker_url else None
+    settings = {name: getattr(args, name) for name in _AGENT_SETTINGS if getattr(args, name)}
+    broker = find_broker(args.url, "broker")
+    with client_of(broker) as admin:
+        caller = admin.whoami()
+        if caller.role != "admin":
+            raise GpudeckError(f"Adding a host takes an admin's token, and {caller.name}'s is not.")
+        adder = HostAdder(
+            admin, broker, Build.running(), _ssh_flags(args), args.python, broker_url, settings
+        )
+        failed = []
+        for host in args.hosts:
+            try:
+                adder.add(host)
+            except GpudeckError as error:
+                print_note(f"{host}: {error}")
+                failed.append(host)
+    if failed and len(args.hosts) > 1:
+        print_note(f"{len(failed)} of {plural(len(args.hosts), 'host')} failed: {' '.join(failed)}")
+    return 1 if failed else 0
+
+
+def _ssh_flags(args: Namespace) -> list[str]:
+    flags = [("-p", args.port), ("-i", args.identity), ("-F", args.ssh_config)]
+    flags += [("-o", option) for option in args.ssh_option]
+    words = []
+    for flag, value in flags:
+        if value:
+            words += [flag, str(value)]
+    return words
+
+
+def _print_versions(args: Namespace) -> int:
+    """Print each worker's version beside the broker's, and say what to upgrade."""
+    from gpudeck_cli.fleet.versions import version_drift
+
+    with connect(args.url) as client:
+        version = client.health().version
+        workers = client.workers()
+    drifts = {worker.host: version_drift(worker.version, version) for worker in workers}
+    if args.json:
+        shown = {"host", "state", "version", "running", "last_heartbeat"}
+        rows = [
+            worker.model_dump(mode="json", include=shown) | {"drift": drifts[worker.host]}
+            for worker in workers
+        ]
+        print_json({"broker_version": version, "client_version": __version__, "workers": rows})
+        return 0
+    print_line(f"The broker at {client.url} runs {version}, and this command {__version__}.")
+    if not workers:
+        print_note("No worker has joined yet; add one with `gpudeck fleet add USER@HOST`.")
+        return 0
+    print_table(_VERSION_COLUMNS, (_version_row(worker, drifts[worker.host]) for worker in workers))
+    older = [host for host, drift in drifts.items() if drift == "older"]
+    if older:
+        print_note(
+            f"Upgrade with `gpudeck fleet add {' '.join(older)}`; their jobs go on.", "yellow"
+        )
+    if "newer" in drifts.values():
+        print_note("The broker is older than some workers; upgrade it.", "yellow")
+    return 0
+
+
+def _version_row(worker: Worker, drift: str) -> list[Cell]:
+    heard = worker.last_heartbeat
+    return [
+        worker.host,
+        Styled(worker.state, "green" if worker.state == "online" else "red"),
+        worker.version,
+        None if drift == "same" else Styled(drift, "yellow"),
+        worker.running,
+        f"{format_duration(seconds_between(heard))} ago" if heard else None,
+    ]
+
+
+class DrainCommand(Command):
+    """Start no more jobs on a host, or on one of its cards. Those that run there go on."""
+
+    examples = """
+    gpudeck drain gpu1 --reason "new driver"
+    gpudeck drain gpu1 --gpu 2
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        _add_drain_target(parser)
+        parser.add_argument("--reason", metavar="TEXT", help="shown with the worker")
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url) as client:
+            worker = client.drain(args.host, gpu=args.gpu, reason=args.reason)
+        if args.json:
+            print_json(worker)
+            return
+        ids = next((gpu.job_ids for gpu in worker.gpus if gpu.index == args.gpu), worker.job_ids)
+        running = f"still running there: {format_ids(ids)}" if ids else "nothing runs there"
+        print_line(f"No new job will start on {_describe_target(args)}; {running}.")
+
+
+class UndrainCommand(Command):
+    """Let jobs start again on a drained host or card, or on a host taken out for failing."""
+
+    examples = """
+    gpudeck undrain gpu1
+    gpudeck undrain gpu1 --gpu 2
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        _add_drain_target(parser)
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url) as client:
+            worker = client.undrain(args.host, gpu=args.gpu)
+        if args.json:
+            print_json(worker)
+        elif worker.draining:
+            print_line(
+                f"{args.host} as a whole is still drained; `gpudeck undrain {args.host}` ends that."
+            )
+        else:
+            print_line(f"Jobs may start on {_describe_target(args)} again.")
+
+
+def _add_drain_target(parser: Parser) -> None:
+    parser.add_argument("host", metavar="HOST", help="a worker's name")
+    parser.add_argument("--gpu", type=whole_number(0, 100_000), metavar="N", help="only this card")
+    parser.add_json()
+
+
+def _describe_target(args: Namespace) -> str:
+    return str(args.host) if args.gpu is None else f"card {args.gpu} of {args.host}"
+
+
+class ForgetCommand(Command):
+    """Delete a worker whose agent is silent. Its jobs are given up; idempotent ones run again."""
+
+    examples = "gpudeck forget gpu1"
+
+    def add_arguments(self, parser: Parser) -> None:
+        parser.add_argument("host", metavar="HOST", help="a worker's name")
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url, "broker") as client:
+            client.delete_worker(args.host)
+        print_line(f"Deleted the worker {args.host}.")
+
+
+class TokenCommand(Command):
+    """Create, list and revoke tokens. It takes the admin's.
+
+    A user changes only their own jobs, a viewer only looks, and an agent serves only the worker
+    that its token is named after.
+    """
+
+    examples = """
+    gpudeck token create ana
+    gpudeck token create gpu1 --role agent
+    gpudeck token revoke ana
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        subparsers = parser.add_subparsers(
+            metavar="create|list|revoke", required=True, prog=parser.prog
+        )
+        create = subparsers.add_parser("create", help="make one, and print it this once")
+        help_text = "a person's name, or an agent's worker"
+        create.add_argument("name", type=plain_name, metavar="NAME", help=help_text)
+        create.add_argument("--role", choices=get_args(Role), default="user", help="what it may do")
+        create.add_argument("--replace", action="store_true", help="revoke the one of that name")
+        listing = subparsers.add_parser("list", help="list their names and roles")
+        revoke = subparsers.add_parser("revoke", help="make one stop working")
+        revoke.add_argument("name", metavar="NAME")
+        for subparser, handler in (
+            (create, _create_token),
+            (listing, _list_tokens),
+            (revoke, _revoke_token),
+        ):
+            subparser.set_defaults(handler=handler)
+            subparser.add_url()
+        create.add_json()
+        listing.add_json()
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url, "broker") as client:
+            args.handler(client, args)
+
+
+def _create_token(client: Client, args: Namespace) -> None:
+    token = client.create_token(args.name, args.role, replace=args.replace)
+    if args.json:
+        print_json(token)
+    else:
+        print_line(token.secret or "")
+        print_note(f"It is shown only this once; {token.name} sets it as GPUDECK_TOKEN.", "dim")
+
+
+def _list_tokens(client: Client, args: Namespace) -> None:
+    tokens = client.tokens()
+    if args.json:
+        print_json(tokens)
+    elif tokens:
+        rows = ([token.name, token.role, format_time(token.created_at)] for token in tokens)
+        print_table(
+            [TableColumn("NAME"), TableColumn("ROLE"), TableColumn("CREATED", drop_rank=1)], rows
+        )
+    else:
+        print_note("There is only the admin's token; `gpudeck token create NAME` makes another.")
+
+
+def _revoke_token(client: Client, args: Namespace) -> None:
+    client.revoke_token(args.name)
+    print_line(f"Revoked the token {args.name}.")

@@ -1,0 +1,295 @@
+"""The commands that look at the fleet and its history: `workers`, `events`, `usage`, `report`."""
+
+import csv
+import json
+import sys
+import time
+import unicodedata
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import get_args
+
+from gpudeck import limits
+from gpudeck.ansi import one_line
+from gpudeck.errors import BadValue, GpudeckError, did_you_mean, needs_extra
+from gpudeck.models.history import UsageKey, UsageRow
+from gpudeck.models.job import Event
+from gpudeck.models.worker import Worker
+from gpudeck.refs import parse_ref
+from gpudeck.units import format_duration, plural
+from gpudeck_cli.commands import Command
+from gpudeck_cli.connect import connect
+from gpudeck_cli.follow import retry_until_reachable
+from gpudeck_cli.job_refs import parse_job_id
+from gpudeck_cli.output.table import Cell, TableColumn, print_table
+from gpudeck_cli.output.values import format_percent, format_time
+from gpudeck_cli.output.workers import print_cards, print_workers
+from gpudeck_cli.parser import Parser, UsageError, argument_type, past_moment, whole_number
+from gpudeck_cli.terminal import print_json, print_line, print_note, warn
+
+_EVENT_POLL_S = 0.5
+_EVENT_COLUMNS = (
+    TableColumn("TIME", drop_rank=1),
+    TableColumn("EVENT"),
+    TableColumn("JOB", right=True),
+    TableColumn("SOURCE", drop_rank=2),
+    TableColumn("DETAIL", min_width=20),
+)
+_USAGE_COLUMNS = (
+    TableColumn("JOBS", right=True),
+    TableColumn("FAILURES", right=True),
+    TableColumn("GPU HOURS", right=True),
+    TableColumn("CPU HOURS", right=True, drop_rank=4),
+    TableColumn("MEAN WAIT", right=True, drop_rank=1),
+    TableColumn("MAX WAIT", right=True, drop_rank=3),
+    TableColumn("RESERVED GiB·h", right=True, drop_rank=2),
+    TableColumn("USED GiB·h", right=True, drop_rank=2),
+    TableColumn("GPU BUSY", right=True, drop_rank=5),
+)
+
+
+class WorkersCommand(Command):
+    """List the workers, with what is free on each. Name hosts to see their cards too."""
+
+    examples = """
+    gpudeck workers
+    gpudeck workers --cards
+    gpudeck workers gpu1 --json
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        parser.add_argument("hosts", nargs="*", default=[], metavar="HOST", help="only these")
+        parser.add_argument("--cards", action="store_true", help="list each card, and who holds it")
+        parser.add_json()
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url) as client:
+            workers = _select_workers(client.workers(), args.hosts)
+        if args.json:
+            print_json(workers)
+            return
+        if not workers:
+            print_note("No worker has joined yet; run `gpudeck agent` on a host.")
+            return
+        print_workers(workers)
+        if (args.cards or args.hosts) and any(worker.gpus for worker in workers):
+            print_line()
+            print_cards(workers)
+        for worker in workers:
+            _print_remarks(worker, with_notes=bool(args.hosts))
+
+
+def _select_workers(workers: list[Worker], hosts: list[str]) -> list[Worker]:
+    """Return the workers named in `hosts`, or all of them if none is named."""
+    by_host = {worker.host: worker for worker in workers}
+    for host in hosts:
+        if host not in by_host:
+            guess = did_you_mean(host, by_host)
+            raise GpudeckError(f"There is no worker {host!r}{guess}; see `gpudeck workers`.")
+    return [by_host[host] for host in hosts or by_host]
+
+
+def _print_remarks(worker: Worker, *, with_notes: bool) -> None:
+    """Print why a worker is drained, its warnings and, if asked, its less urgent notes."""
+    warnings = list(worker.warnings)
+    reason = worker.drain_reason
+    if reason:
+        warnings.insert(0, reason if reason.startswith("drained") else f"drained: {reason}")
+    for warning in warnings:
+        print_note(f"{worker.host}: {warning}", "yellow")
+    if with_notes:
+        for note in worker.notes:
+            print_note(f"{worker.host}: {note}", "dim")
+
+
+class EventsCommand(Command):
+    """List what has happened to jobs and workers, oldest first."""
+
+    examples = """
+    gpudeck events --job 7
+    gpudeck events --since 2h --event job_failed
+    gpudeck events -f --json
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        add = parser.add_argument
+        count = whole_number(1, limits.PAGE_SIZE)
+        add("--since", type=past_moment, metavar="WHEN", help="like 2h or 2031-05-01")
+        add("--job", type=parse_job_id, metavar="ID", help="only this job's")
+        add("--project", metavar="NAME", help="only this project's")
+        add("--event", metavar="NAME", help="only this kind, like job_failed")
+        add("--source", metavar="NAME", help="only those from this source")
+        add("-n", "--limit", type=count, default=100, metavar="N", help="the latest N (100)")
+        add("-f", "--follow", action="store_true", help="go on; with --json, one event a line")
+        parser.add_json()
+
+    def run(self, args: Namespace) -> None:
+        filters = {name: getattr(args, name) for name in ("since", "project", "event", "source")}
+        with connect(args.url) as client:
+            fetch = partial(client.events, job_id=args.job, limit=args.limit, **filters)
+            events = fetch()
+            if args.follow:
+                _follow_events(fetch, events, as_json=args.json)
+            elif args.json:
+                print_json(events)
+            elif events:
+                rows = (
+                    [
+                        format_time(event.ts),
+                        event.event,
+                        event.job_id,
+                        event.source,
+                        _format_payload(event),
+                    ]
+                    for event in events
+                )
+                print_table(_EVENT_COLUMNS, rows)
+            else:
+                print_note("No event matches.")
+
+
+def _follow_events(
+    fetch: Callable[..., list[Event]], events: list[Event], *, as_json: bool
+) -> None:
+    """Print `events`, and then poll for newer ones until interrupted."""
+    last_id = 0
+    while True:
+        for event in events:
+            last_id = event.id
+            if as_json:
+                print_json(event, indent=None)
+            else:
+                what = f"{event.event:18} {event.job_id or '':>6}"
+                print_line(f"{format_time(event.ts)}  {what}  {_format_payload(event)}")
+        sys.stdout.flush()
+        time.sleep(0 if events else _EVENT_POLL_S)
+        events = retry_until_reachable(partial(fetch, after_id=last_id, limit=limits.PAGE_SIZE))
+
+
+def _format_payload(event: Event) -> str:
+    filled = {key: value for key, value in event.payload.items() if value not in (None, [], "")}
+    return " ".join(f"{key}={_format_value(value)}" for key, value in filled.items())
+
+
+def _format_value(value: object) -> str:
+    if isinstance(value, str) and " " not in value:
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+class UsageCommand(Command):
+    """Add up GPU hours, waits and failures, and the VRAM reserved against the VRAM used."""
+
+    examples = """
+    gpudeck usage --since 7d
+    gpudeck usage --by project --since 2031-01-01 --until 2031-04-01 --csv > q1.csv
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        add = parser.add_argument
+        add("--by", choices=get_args(UsageKey), default="owner", help="what to add up by (owner)")
+        add("--since", type=past_moment, metavar="WHEN", help="like 30d or 2031-05-01")
+        add("--until", type=past_moment, metavar="WHEN", help="the end of the period (now)")
+        formats = parser.add_mutually_exclusive_group()
+        formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
+        formats.add_argument("--json", action="store_true", help="print JSON")
+
+    def run(self, args: Namespace) -> None:
+        with connect(args.url) as client:
+            rows = client.usage(by=args.by, since=args.since, until=args.until)
+        if args.json:
+            print_json(rows)
+        elif args.csv:
+            _print_usage_csv(args.by, rows)
+        elif rows:
+            print_table(
+                [TableColumn(args.by.upper(), min_width=12), *_USAGE_COLUMNS], map(_usage_row, rows)
+            )
+        else:
+            print_note("No job ran in that period.")
+
+
+def _usage_row(row: UsageRow) -> list[Cell]:
+    return [
+        row.key or "(none)",
+        f"{row.jobs:,}",
+        f"{row.failures:,}",
+        _format_hours(row.gpu_hours),
+        _format_hours(row.cpu_hours),
+        format_duration(row.mean_wait_s),
+        format_duration(row.max_wait_s),
+        _format_hours(row.vram_reserved_gb_hours),
+        _format_hours(row.vram_used_gb_hours),
+        format_percent(row.mean_gpu_percent),
+    ]
+
+
+def _format_hours(hours: float | None) -> str | None:
+    return None if hours is None else f"{hours:,.2f}"
+
+
+def _print_usage_csv(by: str, rows: list[UsageRow]) -> None:
+    # Text is always quoted, so that a spreadsheet that splits at semicolons keeps it in one cell.
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
+    names = [name for name in UsageRow.model_fields if name != "key"]
+    writer.writerow([by, *names])
+    for row in rows:
+        figures = (getattr(row, name) for name in names)
+        rounded = [None if figure is None else round(figure, 4) for figure in figures]
+        writer.writerow([_escape_formula(row.key or ""), *rounded])
+
+
+def _escape_formula(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    text = one_line(text)
+    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+class ReportCommand(Command):
+    """Write one HTML page that shows what ran where and when, and what it used.
+
+    The page needs no network, so it can be mailed or kept. It needs the extra `report`.
+    """
+
+    examples = """
+    gpudeck report -o today.html
+    gpudeck report --array A42 -o sweep.html
+    gpudeck report --project vision --since 7d -o week.html
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        add = parser.add_argument
+        add("-o", "--output", type=Path, required=True, metavar="FILE", help="the page to write")
+        add("--array", type=argument_type(_parse_array_id), help="only this array's members")
+        add("--project", metavar="NAME", help="only this project's jobs")
+        help_text = "like 7d or 2031-05-01 (a day ago; for an array or a project, its start)"
+        add("--since", type=past_moment, metavar="WHEN", help=help_text)
+        add("--until", type=past_moment, metavar="WHEN", help="the end of the period (now)")
+
+    def run(self, args: Namespace) -> None:
+        if find_spec("bokeh") is None:
+            raise GpudeckError(needs_extra("A report", "report"))
+        if args.since and args.until and args.since >= args.until:
+            raise UsageError("The period ends before it starts; give --since the earlier time.")
+        from gpudeck_cli.report.data import ReportScope, fetch_report_data
+        from gpudeck_cli.report.page import render
+
+        with connect(args.url, "broker") as client:
+            data = fetch_report_data(
+                client, ReportScope(args.array, args.project, args.since, args.until)
+            )
+        args.output.expanduser().write_text(render(data), encoding="utf-8")
+        for note in data.notes:
+            warn(note)
+        print_line(f"Wrote {args.output}, with {plural(data.job_count, 'job')}.")
+
+
+def _parse_array_id(text: str) -> int:
+    ref = parse_ref(text)
+    if ref.first != ref.last:
+        raise BadValue(f"{text!r} is a range; give an array, like A42")
+    return ref.first

@@ -1,0 +1,122 @@
+"""The commands that copy the broker's data: `backup`, `restore` and `move`.
+
+These work on the database and the data folder directly, so they run on the broker's host.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpudeck.home import Home
+from gpudeck.models.state import State
+from gpudeck.units import plural
+from gpudeck_cli.commands import Command
+from gpudeck_cli.commands.daemons import add_storage_flags
+from gpudeck_cli.parser import Parser, UsageError
+from gpudeck_cli.terminal import print_line, warn
+
+if TYPE_CHECKING:
+    from gpudeck_broker.store.transfer import Copied
+
+
+class BackupCommand(Command):
+    """Copy the broker's jobs, tokens, logs and staged files into a new folder, while it runs.
+
+    Run it on the broker's host. The folder is private, since it holds the environment of every job
+    that has not ended. It does not hold config.toml or the admin token.
+    """
+
+    examples = """
+    gpudeck backup /backups/gpudeck-$(date +%F)
+    gpudeck backup before-upgrade --no-logs
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+        parser.add_argument("--no-logs", action="store_true", help="leave out the jobs' output")
+        add_storage_flags(parser)
+
+    def run(self, args: Namespace) -> None:
+        from gpudeck_broker.store.transfer import back_up
+
+        folder = args.folder.expanduser().resolve()
+        copied = back_up(*_locate_storage(args), folder, logs=not args.no_logs)
+        print_line(f"Backed up {_describe_contents(copied)} to {folder}.")
+
+
+class RestoreCommand(Command):
+    """Put a backup into an empty database, SQLite or PostgreSQL. Nothing is ever overwritten.
+
+    Run it on the broker's host, with the broker stopped.
+    """
+
+    examples = """
+    gpudeck restore /backups/gpudeck-2031-05-01 --hold
+    gpudeck restore before-upgrade --db postgresql://gpudeck@db/gpudeck
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        parser.add_argument("folder", type=Path, metavar="DIR", help="what `gpudeck backup` made")
+        parser.add_argument(
+            "--hold", action="store_true", help="hold the queued jobs, which may have run since"
+        )
+        add_storage_flags(parser)
+
+    def run(self, args: Namespace) -> None:
+        from gpudeck_broker.store.transfer import restore
+
+        copied = restore(args.folder.expanduser(), *_locate_storage(args), hold=args.hold)
+        print_line(f"Restored {_describe_contents(copied)} into {copied.database}.")
+        queued = copied.jobs[State.QUEUED]
+        if not queued:
+            return
+        if args.hold:
+            print_line(f"Held {plural(queued, 'queued job')}; `gpudeck release` lets them start.")
+        else:
+            warn(f"{plural(queued, 'queued job')} will start, even any that ran after the backup.")
+
+
+class MoveCommand(Command):
+    """Move a SQLite broker's data, whole, into an empty PostgreSQL database.
+
+    Run it on the broker's host, with the broker stopped; running jobs go on. The old file is kept,
+    and marked so that no broker starts on it by mistake.
+    """
+
+    examples = """
+    gpudeck move postgresql://gpudeck@db/gpudeck
+    gpudeck move postgresql://gpudeck@db/gpudeck --to-data-dir /srv/gpudeck
+    """
+
+    def add_arguments(self, parser: Parser) -> None:
+        parser.add_argument("to", metavar="URL", help="the new database")
+        parser.add_argument(
+            "--to-data-dir", type=Path, metavar="DIR", help="also copy the logs and files there"
+        )
+        add_storage_flags(parser)
+
+    def run(self, args: Namespace) -> None:
+        from gpudeck_broker.store.transfer import move
+
+        db_url, data_dir = _locate_storage(args)
+        to_dir = args.to_data_dir.expanduser().absolute() if args.to_data_dir else data_dir
+        copied = move(db_url, data_dir, args.to, to_dir)
+        print_line(f"Moved {_describe_contents(copied)} to {copied.database} and {to_dir}.")
+        print_line(
+            "Start the broker with those as --db and --data-dir, or set them under [broker]."
+        )
+
+
+def _locate_storage(args: Namespace) -> tuple[str, Path]:
+    """Return the database URL and data folder that `gpudeck broker` would use with these flags."""
+    from gpudeck_broker.main import locate
+
+    if args.url:
+        raise UsageError("This works on the broker's files; run it on that host, without --url.")
+    return locate(Home.find(), args.db, args.data_dir)
+
+
+def _describe_contents(copied: Copied) -> str:
+    return f"{plural(copied.jobs.total(), 'job')} and {plural(copied.files, 'file')}"

@@ -1,1 +1,0 @@
-"""The checks of `gpudeck doctor`. None of them starts or changes anything."""

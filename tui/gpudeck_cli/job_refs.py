@@ -1,0 +1,92 @@
+"""Job references on the command line (`7`, `3-9`, `A42`), and the jobs that they stand for."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from gpudeck import limits
+from gpudeck.client.blocking import Client
+from gpudeck.errors import BadValue, GpudeckError
+from gpudeck.models.job import ArrayStatus, Job
+from gpudeck.models.state import State
+from gpudeck.refs import JobRef, parse_ref
+from gpudeck_cli.parser import Parser, argument_type
+
+UNSUCCESSFUL_STATES = [state for state in State if state.is_final and state is not State.COMPLETED]
+_PAGE_SIZE = 2000
+
+
+def add_jobs_argument(parser: Parser, *, optional: bool = False) -> None:
+    """Add the JOB operands. Each may list several references, separated by commas."""
+    parser.add_argument(
+        "jobs",
+        nargs="*" if optional else "+",
+        type=argument_type(_parse_refs),
+        metavar="JOB",
+        help="an id (7), a range (3-9) or an array (A42)",
+    )
+
+
+def flatten_refs(given: Sequence[list[JobRef]]) -> list[JobRef]:
+    """Join the parsed JOB operands into one list of references."""
+    return [ref for refs in given for ref in refs]
+
+
+@argument_type
+def parse_job_id(text: str) -> int:
+    """Parse an argument that must name exactly one job."""
+    job_id = single_job_id([parse_ref(text)])
+    if job_id is None:
+        raise BadValue(f"{text!r} is more than one job; give one id, like 7")
+    return job_id
+
+
+def single_job_id(refs: Sequence[JobRef]) -> int | None:
+    """Return the job's id if `refs` name exactly one job, and otherwise None."""
+    return refs[0].first if is_single_ref(refs) and not refs[0].is_array else None
+
+
+def is_single_ref(refs: Sequence[JobRef]) -> bool:
+    """Return whether `refs` are one id or one array, whose JSON is an object and not a list."""
+    return len(refs) == 1 and refs[0].first == refs[0].last
+
+
+def look_up(client: Client, refs: Sequence[JobRef]) -> list[Job | ArrayStatus]:
+    """Fetch what `refs` name: each job of an id or a range, and one summary for each array."""
+    found: list[Job | ArrayStatus] = []
+    for ref in refs:
+        found += [client.array(ref.first)] if ref.is_array else expand_ref(client, ref)
+    return found
+
+
+def expand_ref(client: Client, ref: JobRef) -> list[Job]:
+    """Fetch every job of an id, a range or an array, oldest first."""
+    if ref.is_array:
+        client.array(ref.first)  # raises if there is no such array
+        return list(newest_first(client, array_id=ref.first))[::-1]
+    if ref.first == ref.last:
+        return [client.job(ref.first)]
+    # One more than the range holds, so that the first page shows where the range ends.
+    page_size = min(_PAGE_SIZE, ref.last - ref.first + 2)
+    older = newest_first(client, page_size, before_id=min(ref.last + 1, limits.LARGEST_ID))
+    found = list(takewhile(lambda job: job.id >= ref.first, older))
+    if not found:
+        raise GpudeckError(f"There is no job from {ref.first} to {ref.last}; see `gpudeck list`.")
+    return found[::-1]
+
+
+def newest_first(client: Client, page_size: int = _PAGE_SIZE, **filters: Any) -> Iterator[Job]:
+    """Yield the jobs that match `filters`, newest first.
+
+    Pages are fetched by id and not by offset, so a job submitted meanwhile makes none show twice.
+    """
+    while True:
+        page = client.jobs(limit=page_size, **filters).jobs
+        yield from page
+        if len(page) < page_size:
+            return
+        filters["before_id"] = page[-1].id
+
+
+def _parse_refs(text: str) -> list[JobRef]:
+    return [parse_ref(part) for part in text.strip(",").split(",")]

@@ -1,0 +1,1 @@
+"""Formats the broker's answers as text for people."""

@@ -1,1 +1,0 @@
-"""The broker's answers as text for people."""

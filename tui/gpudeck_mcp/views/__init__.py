@@ -1,1 +1,0 @@
-"""The broker's answers, cut down to what a model acts on."""
