@@ -38,7 +38,7 @@ PACKAGES = (
 # Files of a .dist-info folder that an installer wrote, and that the original wheel did not have.
 _INSTALLER_FILES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json")
 # All that `remote` imports. They are pure Python, so a host runs them from the wheels.
-_BOOTSTRAP_LIBRARIES = ("packaging", "platformdirs", "tomlkit")
+_BOOTSTRAP_LIBRARIES = ("packaging", "platformdirs", "tomlkit", "webencodings")
 
 
 @dataclass(frozen=True)

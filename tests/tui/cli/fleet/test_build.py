@@ -42,8 +42,8 @@ def test_libraries_of_libraries_are_sent_but_no_extras_or_tools(build):
 
 
 def test_the_remote_installer_needs_only_the_bootstrap_wheels(build, tmp_path):
-    for wheel in build.bootstrap_wheels:
-        (tmp_path / wheel.file_name).write_bytes(wheel.data)
+    for sent in build.bootstrap_wheels:
+        (tmp_path / sent.file_name).write_bytes(sent.data)
     code = "import sys; sys.path += sys.argv[1:]; import gpudeck_cli.fleet.remote.installer"
     subprocess.run([sys.executable, "-I", "-S", "-c", code, *tmp_path.iterdir()], check=True)
 
