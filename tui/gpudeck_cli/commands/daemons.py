@@ -195,9 +195,7 @@ class AgentCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add_worker_flags(parser)
-        parser.add_argument(
-            "--slurm", metavar="PARTITION", help="hand jobs to this Slurm partition"
-        )
+        _add_slurm_flag(parser)
 
     def run(self, args: Namespace) -> None:
         from gpudeck_agent.main import run_agent
@@ -241,6 +239,10 @@ def add_worker_flags(parser: Parser) -> None:
     )
 
 
+def _add_slurm_flag(parser: Parser) -> None:
+    parser.add_argument("--slurm", metavar="PARTITION", help="hand jobs to this Slurm partition")
+
+
 def _parse_cpus(text: str) -> float:
     if not re.fullmatch(r"\d{1,5}(\.\d+)?", text.strip(), re.ASCII) or float(text) == 0:
         raise BadValue(f"{text!r} is not a number of CPUs; write it like 8")
@@ -276,9 +278,7 @@ class ServiceCommand(Command):
         install.add_argument("--host", help="the address that the broker listens on (127.0.0.1)")
         install.add_argument("--port", type=whole_number(1, 65535), help="the broker's port")
         add_worker_flags(install)
-        install.add_argument(
-            "--slurm", metavar="PARTITION", help="hand jobs to this Slurm partition"
-        )
+        _add_slurm_flag(install)
         install.add_url()
         uninstall = subparsers.add_parser("uninstall", help="stop them, and remove the units")
         for subparser, handler in ((install, _install_services), (uninstall, _uninstall_services)):

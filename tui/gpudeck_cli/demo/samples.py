@@ -23,7 +23,9 @@ torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.06 GiB."""
 
 
 def train(seconds: float) -> None:
-    epochs, lr = int(_flag("epochs", "10")), float(_flag("lr", "3e-4"))
+    """Imitate a trainer with tqdm bars, which fails on a large batch or a high learning rate."""
+    epochs = int(_flag("epochs", "10"))
+    lr = float(_flag("lr", "3e-4"))
     batch = int(_flag("batch-size", "128"))
     _log(f"{_flag('model', 'resnet50')} on {_devices()}, lr {lr:g}, batch size {batch}")
     if batch > 256:
@@ -40,7 +42,9 @@ def train(seconds: float) -> None:
 
 
 def finetune(seconds: float) -> None:
-    steps, first = 5000, 1900
+    """Imitate a resumed fine-tuning run that logs every few steps."""
+    steps = 5000
+    first = 1900
     _log(f"{_flag('model', 'llama-8b')} on {_flag('data', 'chat')}, sharded over {_devices()}")
     _log(f"resuming from \x1b[4mcheckpoints/{first:06}\x1b[0m")
     every = max(10, round((steps - first) * 1.5 / seconds / 10) * 10)
@@ -58,6 +62,7 @@ def finetune(seconds: float) -> None:
 
 
 def evaluate(seconds: float) -> None:
+    """Imitate an evaluation with one long progress bar."""
     _log(f"{_flag('model', 'resnet50')} on {_devices()}")
     for _ in _bar("Evaluating", 2620, seconds):
         pass
@@ -65,6 +70,7 @@ def evaluate(seconds: float) -> None:
 
 
 def preprocess(seconds: float) -> None:
+    """Imitate a CPU job that counts its shards."""
     shards = 24
     for shard in range(1, shards + 1):
         time.sleep(seconds / shards)
@@ -72,6 +78,7 @@ def preprocess(seconds: float) -> None:
 
 
 def serve(seconds: float) -> None:
+    """Imitate an inference server, which shows no progress."""
     _log(f"{_flag('model', 'whisper')} is ready on {_devices()}")
     end = time.monotonic() + seconds
     while time.monotonic() < end:
@@ -88,7 +95,7 @@ PROGRAMS: dict[str, Callable[[float], None]] = {
 
 
 def _bar(title: str, total: int, seconds: float) -> Iterator[float]:
-    """Draws a bar as tqdm does, and yields the part that is done."""
+    """Draw a bar as tqdm does, and yield the part that is done."""
     frames = max(1, round(seconds / _REDRAW_S))
     for frame in range(frames + 1):
         done = frame / frames

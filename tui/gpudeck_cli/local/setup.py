@@ -1,8 +1,8 @@
 """Makes sure that the local broker and agent are running, and starts whichever is not.
 
-Any command may start them, so every entry point here holds `processes.setup_lock`. A broker or an
-agent that was started by hand or as a service is used, and is never stopped or doubled. The agent
-has a token of its own, and keeps the flags that `gpudeck up` last gave it.
+Any command may start them, so that is done under `processes.setup_lock`. A broker or an agent that
+was started by hand or as a service is used, and is never stopped or doubled. The agent has a token
+of its own, and keeps the flags that `gpudeck up` last gave it.
 """
 
 import json
@@ -23,6 +23,7 @@ from gpudeck_cli.local import processes
 from gpudeck_cli.local.launcher import BackgroundProcess
 
 _RECONNECT_TIMEOUT_S = 10
+_RELEASE_TIMEOUT_S = 5
 
 
 class AgentFlags(Message):
@@ -75,7 +76,7 @@ def bring_up(home: Home, flags: AgentFlags) -> StartResult:
     """Start both daemons. A running agent is restarted if `flags` are new; its jobs go on."""
     with processes.setup_lock(home):
         if flags != saved_flags(home):
-            processes.daemon_lock(home, "agent").stop_holder()
+            _stop_agent(home)
         return _start_missing(home, flags)
 
 
@@ -123,7 +124,7 @@ def worker_name(home: Home, flags: AgentFlags) -> str:
 
 
 def heartbeat_check(admin: Client, name: str) -> Callable[[], bool]:
-    """Return a function that tells whether the worker `name` has been heard from since now."""
+    """Return a function that tells whether the worker `name` has been heard from after this."""
     since = datetime.now(UTC)
     return lambda: any(
         worker.host == name and worker.last_heartbeat is not None and worker.last_heartbeat > since
@@ -135,15 +136,14 @@ def _start_missing(home: Home, flags: AgentFlags) -> StartResult:
     """Start the daemons that are down, the agent with `flags`. The caller holds the set-up lock."""
     ConfigFile.read(home.config_file)  # a bad file is reported once, before anything starts
     started = StartResult()
-    agent_lock = processes.daemon_lock(home, "agent")
     last_url = local_url(home)
-    if agent_lock.holder() is not None:
+    if processes.daemon_lock(home, "agent").holder() is not None:
         started.broker = _ensure_broker(home)
         if local_url(home) == last_url:
             if started.broker:
                 _wait_for_reconnect(home, admin_connection(home))
             return started
-        agent_lock.stop_holder()  # the agent would call the broker's old port for ever
+        _stop_agent(home)  # the agent would call the broker's old port for ever
         flags = saved_flags(home)
     elif processes.agent_is_running(home, worker_name(home, flags)):  # as a service
         started.broker = _ensure_broker(home)
@@ -218,6 +218,20 @@ def _start_agent(
     _write_saved(home, _SavedAgent(flags=flags, token=token))
 
 
+def _stop_agent(home: Home) -> None:
+    """Stop the background agent, and wait until another could take its place.
+
+    An exiting process does not release all its locks at once. In between, the old agent would be
+    taken for one that runs as a service, and no new one would be started.
+    """
+    if not processes.daemon_lock(home, "agent").stop_holder():
+        return
+    name = worker_name(home, saved_flags(home))
+    deadline = time.monotonic() + _RELEASE_TIMEOUT_S
+    while processes.agent_is_running(home, name) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 def _wait_for_reconnect(home: Home, broker: Connection) -> None:
     """Give a running agent a moment to find its restarted broker."""
     deadline = time.monotonic() + _RECONNECT_TIMEOUT_S
@@ -239,8 +253,8 @@ def _agent_token(
             if agent.whoami().name == name:
                 return saved_token
     # A person's token that happens to have this host's name is not ours to replace.
-    is_agents = any(token.name == name and token.role == "agent" for token in admin.tokens())
-    return admin.create_token(name, "agent", replace=is_agents).secret
+    has_agent_token = any(token.name == name and token.role == "agent" for token in admin.tokens())
+    return admin.create_token(name, "agent", replace=has_agent_token).secret
 
 
 def _read_saved(home: Home) -> _SavedAgent:
