@@ -1,1 +1,14 @@
-"""The agent: it runs a host's attempts and reads its cards."""
+"""The agent, which runs a worker's share of the jobs and reports the worker's state to the broker.
+
+main.py             puts the parts together
+agent.py            the reconcile loop; read this first
+broker_client.py    HTTP to the broker: heartbeats, reports and logs
+broker_requests.py  answers probes, fetches and orders for signals
+runner.py           takes each attempt from its assignment to its end
+attempts.py         the attempts in memory; attempt_folder.py has their format on disk
+planning.py         turns an assignment into a supervisor's plan
+staging.py          downloads a job's files; job_folders.py keeps what jobs write
+monitoring.py       measures the host and its jobs, with gpus/ and log_parsing/
+executors/          where a supervisor runs: on this host, with a container, or in Slurm
+supervisor/         the process that owns one job, signals it, and outlives the agent
+"""

@@ -1,5 +1,6 @@
-"""Puts the agent together and runs it."""
+"""The agent's entry point: reads the settings, puts the parts together and runs the loop."""
 
+import fcntl
 import gc
 import os
 import signal
@@ -11,33 +12,32 @@ from types import FrameType
 
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
-from gpudeck.home import Home, host_name, private_folder
+from gpudeck.home import Home, host_name, private_folder, write_private
 from gpudeck.units import GIB
+from gpudeck_agent.agent import ReconcileLoop
+from gpudeck_agent.attempts import AttemptStore
+from gpudeck_agent.broker_client import BrokerClient, HeartbeatSender
 from gpudeck_agent.executors.base import Containers, Executor
-from gpudeck_agent.executors.containers.host import HostContainers
-from gpudeck_agent.executors.local import LocalExecutor
-from gpudeck_agent.executors.memory import MemoryLimits
-from gpudeck_agent.files.cache import BlobCache
-from gpudeck_agent.files.places import JobPlaces
-from gpudeck_agent.files.stager import Stager
-from gpudeck_agent.host import Host
-from gpudeck_agent.identity import Identity, claim_identity, state_folder
-from gpudeck_agent.link.brokers import Link
-from gpudeck_agent.link.heart import Heart
-from gpudeck_agent.loop import Loop
-from gpudeck_agent.planning import Planner
-from gpudeck_agent.preparation import Preparer
+from gpudeck_agent.executors.containers.runtimes import HostContainers
+from gpudeck_agent.executors.memory_limits import MemoryLimits
+from gpudeck_agent.executors.supervisors import LocalExecutor
+from gpudeck_agent.job_folders import JobFolders
+from gpudeck_agent.monitoring import (
+    HostMonitor,
+    LockedCards,
+    ProcessUsage,
+    ProgressFollower,
+    UsageSampler,
+)
+from gpudeck_agent.planning import Planner, Preparer
 from gpudeck_agent.readings import lock_cards, open_cards
-from gpudeck_agent.settings import AgentSettings
-from gpudeck_agent.spool import Spool
-from gpudeck_agent.threads import Doorbell, say
-from gpudeck_agent.usage.following import Follower
-from gpudeck_agent.usage.sampler import Cards, Sampler
-from gpudeck_agent.usage.trees import Trees
+from gpudeck_agent.settings import AgentIdentity, AgentSettings
+from gpudeck_agent.staging import BlobCache, Stager
+from gpudeck_agent.threads import WakeupPipe, log_message
 
 
-class _Leave(BaseException):
-    """Raised wherever the loop happens to be, which is no worse for it than being killed."""
+class _Shutdown(BaseException):
+    """Ends the agent on a signal, wherever the loop is: the loop is safe to kill at any moment."""
 
 
 def run_agent(
@@ -50,7 +50,10 @@ def run_agent(
     simulate_gpus: Sequence[float] | None = None,
     slurm: str | None = None,
 ) -> None:
-    """Returns on SIGTERM, SIGINT or SIGHUP, and leaves its jobs running."""
+    """Run the agent until SIGTERM, SIGINT or SIGHUP, and leave its jobs running.
+
+    The keyword arguments are the command's flags, which override [agent] in the config file.
+    """
     settings = AgentSettings.read(
         home, name=name, cpus=cpus, tags=list(tags), simulate_gpus=simulate_gpus
     )
@@ -59,17 +62,21 @@ def run_agent(
     os.environ.pop("GPUDECK_TOKEN", None)
     folder = state_folder(home, name)
     identity = claim_identity(folder, name)
-    with suppress(_Leave), ExitStack() as held:
-        _leave_on_signals()
-        executor = _executor(home, name, settings, slurm or settings.slurm.partition)
-        held.callback(executor.close)
-        loop = _assemble(identity, Link(connection), settings, executor, folder, held)
+    with suppress(_Shutdown), ExitStack() as resources:
+        _shut_down_on_signals()
+        executor = _create_executor(home, name, settings, slurm or settings.slurm.partition)
+        resources.callback(executor.close)
+        loop = _start_components(
+            identity, BrokerClient(connection), settings, executor, folder, resources
+        )
         gc.freeze()
         loop.run()
-    say("The agent has stopped; its jobs go on.")
+    log_message("The agent has stopped; its jobs go on.")
 
 
-def _executor(home: Home, name: str, settings: AgentSettings, partition: str | None) -> Executor:
+def _create_executor(
+    home: Home, name: str, settings: AgentSettings, partition: str | None
+) -> Executor:
     if not partition:
         return LocalExecutor(state_folder(home, name), os.environ, MemoryLimits(os.environ))
     from gpudeck_agent.executors.slurm.executor import SlurmExecutor
@@ -77,46 +84,64 @@ def _executor(home: Home, name: str, settings: AgentSettings, partition: str | N
     return SlurmExecutor(partition, settings.slurm, home, name)
 
 
-def _assemble(
-    identity: Identity,
-    link: Link,
+def _start_components(
+    identity: AgentIdentity,
+    client: BrokerClient,
     settings: AgentSettings,
     executor: Executor,
     folder: Path,
-    held: ExitStack,
-) -> Loop:
-    doorbell = Doorbell(folder / "doorbell")
-    spool = Spool(executor.root, remote=executor.remote)
-    places = JobPlaces(executor.root, settings)
+    resources: ExitStack,
+) -> ReconcileLoop:
+    """Build the agent's parts, recover earlier attempts, and start the background threads."""
+    wakeups = WakeupPipe(folder / "doorbell")
+    store = AttemptStore(executor.root, remote=executor.remote)
+    job_folders = JobFolders(executor.root, settings)
     cache = BlobCache(folder / "cache", settings.cache_gb * GIB)
     containers: Containers | None = None if executor.remote else HostContainers(settings.containers)
-    trees, follower = Trees(containers), Follower(spool.running, places)
-    cards = None if executor.remote else _cards(identity["host"], settings, link, trees, held)
-    sampler = Sampler(spool, cards, trees, follower, cache)
-    planner = Planner(places, _tmp_root(settings), doorbell.path, sampler.cards)
-    preparer = Preparer(planner, Stager(link, cache, places), containers)
-    loop = Loop(identity, link, spool, executor, preparer, places, doorbell)
+    process_usage = ProcessUsage(containers)
+    follower = ProgressFollower(store.running, job_folders)
+    cards = (
+        None
+        if executor.remote
+        else _open_locked_cards(identity["host"], settings, client, process_usage, resources)
+    )
+    sampler = UsageSampler(store, cards, process_usage, follower, cache)
+    planner = Planner(job_folders, _tmp_root(settings), wakeups.path, sampler.cards)
+    preparer = Preparer(planner, Stager(client, cache, job_folders), containers)
+    loop = ReconcileLoop(identity, client, store, executor, preparer, job_folders, wakeups)
     loop.recover()
 
-    host = Host(identity, settings, executor, containers, sampler)
-    heart = Heart(link, host.heartbeat, loop.post_joined, must_stay=bool(spool.attempts))
-    loop.on_failure.append(heart.hurry)
+    host = HostMonitor(identity, settings, executor, containers, sampler)
+    heartbeats = HeartbeatSender(
+        client, host.heartbeat, loop.post_joined, survives_refusal=bool(store.attempts)
+    )
+    loop.on_failure.append(heartbeats.send_soon)
     if isinstance(executor, LocalExecutor):
-        loop.on_tick.append(partial(executor.tick, spool.attempts))
-    for work in (sampler.run, heart.run, follower.run):
-        doorbell.keep_running(work)
-    doorbell.keep_running(partial(places.expire_for_ever, spool.job_keys))
+        loop.on_tick.append(partial(executor.tick, store.attempts))
+    for work in (sampler.run, heartbeats.run, follower.run):
+        wakeups.keep_running(work)
+    wakeups.keep_running(partial(job_folders.run_expiry, store.job_keys))
     return loop
 
 
-def _cards(name: str, settings: AgentSettings, link: Link, trees: Trees, held: ExitStack) -> Cards:
-    source = open_cards(settings.simulate_gpus, os.environ, name=name, job_pids=trees.all_pids)
-    held.enter_context(closing(source))
-    locks = lock_cards(source.read().cards, ",".join(link.connection.urls))
-    return Cards(source, held.enter_context(closing(locks)))
+def _open_locked_cards(
+    name: str,
+    settings: AgentSettings,
+    client: BrokerClient,
+    process_usage: ProcessUsage,
+    resources: ExitStack,
+) -> LockedCards:
+    """Open this host's GPUs, and lock them against other agents."""
+    source = open_cards(
+        settings.simulate_gpus, os.environ, name=name, job_pids=process_usage.all_pids
+    )
+    resources.enter_context(closing(source))
+    locks = lock_cards(source.read().cards, ",".join(client.urls))
+    return LockedCards(source, resources.enter_context(closing(locks)))
 
 
 def _tmp_root(settings: AgentSettings) -> str:
+    """Return the folder in which each job's private TMPDIR is made."""
     if not settings.tmp_dir:
         usual = os.environ.get("TMPDIR", "")
         return usual.rstrip("/") if os.path.isabs(usual) and os.access(usual, os.W_OK) else "/tmp"
@@ -126,15 +151,44 @@ def _tmp_root(settings: AgentSettings) -> str:
     return str(chosen)
 
 
-def _leave_on_signals() -> None:
+def _shut_down_on_signals() -> None:
     numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-    def leave(_number: int, _frame: FrameType | None) -> None:
+    def shut_down(_number: int, _frame: FrameType | None) -> None:
         for number in numbers:
             signal.signal(number, signal.SIG_IGN)
-        raise _Leave
+        raise _Shutdown
 
     for number in numbers:
         # `nohup` asks for SIGHUP to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, leave)
+            signal.signal(number, shut_down)
+
+
+def state_folder(home: Home, name: str) -> Path:
+    """Return the folder that holds the id, cache and attempts of the agent with this name."""
+    return home.state_dir / "agents" / name
+
+
+def claim_identity(folder: Path, name: str) -> AgentIdentity:
+    """Lock an agent's state folder for the life of this process, and return its identity."""
+    id_file = private_folder(folder) / "id"
+    try:
+        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not (id_file.exists() and id_file.read_bytes().strip().isalnum()):
+            write_private(id_file, _random_id())
+        return AgentIdentity(host=name, agent_id=id_file.read_text().strip(), instance=_random_id())
+    except BlockingIOError:
+        raise GpudeckError(
+            f"An agent named {name!r} already runs from {folder}; stop it first, or give this one "
+            "another name with --name."
+        ) from None
+    except OSError as error:
+        raise GpudeckError(
+            f"Cannot write to {folder} ({error.strerror}); make room, or set GPUDECK_HOME."
+        ) from None
+
+
+def _random_id() -> str:
+    return os.urandom(12).hex()

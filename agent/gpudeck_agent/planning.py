@@ -1,61 +1,105 @@
-"""Turns an assignment into what its supervisor is told."""
+"""Prepares an attempt for its start: stages its files, gets its image and builds its plan."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpudeck.models.agent import Assignment
 from gpudeck.models.worker import CardReading
-from gpudeck_agent.files.places import JobPlaces
-from gpudeck_agent.files.snapshot import map_to_copy
-from gpudeck_agent.folder import AttemptFolder
+from gpudeck_agent.attempt_folder import AttemptFolder
+from gpudeck_agent.attempts import TrackedAttempt
+from gpudeck_agent.executors.base import Containers, StartFailed
+from gpudeck_agent.job_folders import JobFolders
 from gpudeck_agent.readings import visible_devices
+from gpudeck_agent.staging import Stager, map_to_copy
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.stopping import torchrun_settings
+from gpudeck_agent.supervisor.signals import torchrun_settings
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """Does everything that must come before an attempt is handed to an executor."""
+
+    planner: Planner
+    stager: Stager
+    containers: Containers | None
+
+    def is_slow(self, assignment: Assignment) -> bool:
+        """Return whether preparing needs downloads, and so must not run on the loop."""
+        return bool(assignment.manifest or assignment.image)
+
+    def prepare(self, attempt: TrackedAttempt) -> Plan:
+        """Get what the attempt needs, and return its plan. Raises StartFailed.
+
+        Once a stop is requested this returns early, with a plan that must not be run.
+        """
+        assignment = attempt.assignment
+        cwd = None
+        if assignment.manifest:
+            with _timed_step(attempt, "stage files", "Staging its files"):
+                cwd = self.stager.stage(assignment, attempt.stop_requested)
+        if not assignment.image:
+            return self.planner.plan(attempt.folder, assignment, cwd)
+        if not self.containers:
+            raise StartFailed("This worker runs no containers.")
+        with _timed_step(attempt, "get the image", "Getting its image"):
+            self.containers.prepare(assignment, attempt.stop_requested)
+        return self.containers.wrap(assignment, self.planner.plan(attempt.folder, assignment, cwd))
+
+
+@contextmanager
+def _timed_step(attempt: TrackedAttempt, name: str, wait_reason: str) -> Iterator[None]:
+    """Show a step as the job's wait reason, and record how long the step took."""
+    attempt.wait_reason = wait_reason
+    began_at = time.monotonic()
+    yield
+    attempt.timings_ms[name] = (time.monotonic() - began_at) * 1000
 
 
 @dataclass(frozen=True)
 class Planner:
-    places: JobPlaces
+    """Turns an assignment into a supervisor's plan, with this host's folders and variables."""
+
+    job_folders: JobFolders
     tmp_root: str
-    doorbell: str
+    wakeup_pipe: str
     cards: Callable[[], Sequence[CardReading]]
 
     def plan(self, folder: AttemptFolder, assignment: Assignment, staged_cwd: str | None) -> Plan:
-        checkpoints = self.places.checkpoints(assignment.job_key)
-        cwd = staged_cwd or _expanded(assignment.cwd)
-        private = self.places.work(assignment.job_key)
+        """Return an attempt's plan. `staged_cwd` is where a job with staged files starts."""
+        checkpoints = self.job_folders.checkpoints(assignment.job_key)
+        cwd = staged_cwd or os.path.expanduser(assignment.cwd or "")
+        private = self.job_folders.private(assignment.job_key)
         # Short, since the path of a socket in it may have about 100 bytes.
         tmp_dir = f"{self.tmp_root}/gpudeck-{assignment.job_id}-{os.urandom(4).hex()}"
+        runs_in_private_folder = staged_cwd or not cwd
         return Plan(
+            **assignment.execution_fields(resolve_path=os.path.expanduser),
             folder=folder.path,
             cmd=assignment.cmd,
             cwd=cwd or private,
-            env=self._env(assignment, checkpoints, tmp_dir),
+            env=self._job_env(assignment, checkpoints, tmp_dir),
             log_cap_bytes=assignment.log_cap_bytes,
             grace_s=assignment.grace_s,
-            max_wall_s=assignment.max_wall_s,
-            warn_signal=assignment.warn_signal,
-            warn_before_s=assignment.warn_before_s,
-            idle_timeout_s=assignment.idle_timeout_s,
             python_environment=assignment.python_environment,
-            umask=assignment.umask,
-            rlimits=assignment.rlimits,
-            nice=assignment.nice,
-            notice=self.places.resume_warning(assignment),
-            stdin=_expanded(assignment.stdin),
-            stdout=_expanded(assignment.stdout),
-            stderr=_expanded(assignment.stderr),
+            notice=self.job_folders.resume_warning(assignment),
             append=assignment.attempt > 0 or assignment.resumes,
-            make_dirs=[checkpoints, private] if staged_cwd or not cwd else [checkpoints],
+            make_dirs=[checkpoints, private] if runs_in_private_folder else [checkpoints],
             tmp_dir=tmp_dir,
-            doorbell=self.doorbell,
+            doorbell=self.wakeup_pipe,
         )
 
-    def _env(self, assignment: Assignment, checkpoints: str, tmp_dir: str) -> dict[str, str]:
+    def _job_env(self, assignment: Assignment, checkpoints: str, tmp_dir: str) -> dict[str, str]:
+        """Return the job's variables: defaults, then its own, then those it cannot override."""
         own = assignment.env
         if assignment.snapshot_root and assignment.manifest:
-            own = map_to_copy(own, assignment.snapshot_root, self.places.work(assignment.job_key))
+            own = map_to_copy(
+                own, assignment.snapshot_root, self.job_folders.private(assignment.job_key)
+            )
         env = {
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": tmp_dir,
@@ -70,7 +114,3 @@ class Planner:
         if assignment.array_index is not None:
             env["GPUDECK_ARRAY_INDEX"] = str(assignment.array_index)
         return env
-
-
-def _expanded(path: str | None) -> str | None:
-    return path and os.path.expanduser(path)

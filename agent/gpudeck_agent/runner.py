@@ -1,4 +1,4 @@
-"""Takes each attempt from its assignment to its end. Every public method is for the loop."""
+"""Takes each attempt from its assignment to its end: prepare, start, monitor, clean up."""
 
 import time
 from collections.abc import Callable
@@ -6,82 +6,100 @@ from contextlib import suppress
 from functools import partial
 
 from gpudeck.models.state import Ending
-from gpudeck_agent.attempt import Attempt, Phase
-from gpudeck_agent.executors.adopted import Adopted
+from gpudeck_agent.attempts import AttemptStore, Phase, TrackedAttempt
 from gpudeck_agent.executors.base import (
     FILES_REMOVED,
     Alive,
+    BaseExecutor,
+    ExecutionState,
     Executor,
     Gone,
-    Sighting,
-    Starter,
+    NotStarted,
     StartFailed,
-    Unstarted,
     supervisor_fault,
 )
-from gpudeck_agent.executors.leftovers import first_process, terminate_supervisor
-from gpudeck_agent.files.places import JobPlaces
-from gpudeck_agent.preparation import Preparer
-from gpudeck_agent.spool import Spool
-from gpudeck_agent.supervisor.control import TIME_LIMIT
+from gpudeck_agent.executors.unsupervised import (
+    AdoptedProcesses,
+    live_main_process,
+    terminate_supervisor,
+)
+from gpudeck_agent.job_folders import JobFolders
+from gpudeck_agent.planning import Preparer
+from gpudeck_agent.supervisor.journal import TIME_LIMIT_ORDER
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.system import boot_id
-from gpudeck_agent.threads import Doorbell, aside, say
+from gpudeck_agent.threads import WakeupPipe, log_message, run_in_thread
 
-STOPPED_UNSTARTED = Gone(Ending.CANCELLED, "It was stopped before it started.")
+STOPPED_BEFORE_START = Gone(Ending.CANCELLED, "It was stopped before it started.")
 
 
-class Runner:
+class AttemptRunner:
+    """Moves attempts through their phases. Only the reconcile loop calls the public methods.
+
+    The attempt's folder is the truth: a running job is known only by what its supervisor writes
+    there. The executor is asked just whether a supervisor is alive. `on_change` is called whenever
+    the broker should hear of an attempt.
+    """
+
     def __init__(
         self,
-        spool: Spool,
+        store: AttemptStore,
         executor: Executor,
         preparer: Preparer,
-        places: JobPlaces,
-        doorbell: Doorbell,
-        on_news: Callable[[Attempt], None],
+        job_folders: JobFolders,
+        wakeups: WakeupPipe,
+        on_change: Callable[[TrackedAttempt], None],
     ) -> None:
-        self._spool, self._executor, self._preparer = spool, executor, preparer
-        self._places, self._doorbell, self._on_news = places, doorbell, on_news
-        self._adopted = Adopted()
+        self._store = store
+        self._executor = executor
+        self._preparer = preparer
+        self._job_folders = job_folders
+        self._wakeups = wakeups
+        self._on_change = on_change
+        self._adopted = AdoptedProcesses()
 
-    def begin(self, attempt: Attempt) -> None:
-        if self._executor.remote or self._preparer.takes_time(attempt.assignment):
+    def begin(self, attempt: TrackedAttempt) -> None:
+        """Prepare and start an attempt, in another thread if preparing may be slow."""
+        if self._executor.remote or self._preparer.is_slow(attempt.assignment):
             attempt.phase = Phase.PREPARING
-            aside(self._prepare_aside, attempt)
-            self._on_news(attempt)
+            run_in_thread(self._prepare_in_thread, attempt)
+            self._on_change(attempt)
         else:
-            self._prepared(attempt, self._prepare(attempt))
+            self._on_prepared(attempt, self._prepare(attempt))
 
-    def stop(self, attempt: Attempt) -> None:
-        attempt.stop_wanted.set()
-        self.look(attempt)
+    def stop(self, attempt: TrackedAttempt) -> None:
+        """Ask for an attempt to be stopped, whichever phase it is in."""
+        attempt.stop_requested.set()
+        self.check(attempt)
 
-    def change_time_limit(self, attempt: Attempt, max_wall_s: float | None) -> None:
-        """Obey an order for a new time limit. The broker repeats it until a report shows it."""
-        if TIME_LIMIT in attempt.accepts and attempt.assignment.max_wall_s != max_wall_s:
+    def change_time_limit(self, attempt: TrackedAttempt, max_wall_s: float | None) -> None:
+        """Apply an order for a new time limit, which the broker repeats until a report shows it."""
+        if TIME_LIMIT_ORDER in attempt.accepts and attempt.assignment.max_wall_s != max_wall_s:
             with suppress(OSError):
                 attempt.change_time_limit(max_wall_s)
                 if attempt.max_wall_s == max_wall_s:  # it has no supervisor yet
-                    self._on_news(attempt)
+                    self._on_change(attempt)
 
-    def hear(self, attempt: Attempt) -> None:
-        """Its supervisor rang, so it lives, and only the folder need be read."""
-        if attempt.phase is Phase.WATCHED:
+    def on_wakeup(self, attempt: TrackedAttempt) -> None:
+        """Read an attempt's folder. The wakeup shows that the supervisor is alive."""
+        if attempt.phase is Phase.MONITORED:
             with suppress(OSError):
-                self._read(attempt)
+                self._read_folder(attempt)
 
-    def look(self, attempt: Attempt) -> None:
-        """A folder that cannot be read just now, as on NFS, is looked at again in a second."""
+    def check(self, attempt: TrackedAttempt) -> None:
+        """Read an attempt's folder and, unless that shows an end, check on its supervisor.
+
+        A folder that cannot be read just now, as on NFS, is checked again in a second.
+        """
         with suppress(OSError):
-            if attempt.phase is Phase.WATCHED and not self._read(attempt):
-                self._seek(attempt)
+            if attempt.phase is Phase.MONITORED and not self._read_folder(attempt):
+                self._check_executor(attempt)
 
-    def end(self, attempt: Attempt, gone: Gone) -> None:
-        """For one whose supervisor wrote no end. Once written, it can never start."""
+    def end(self, attempt: TrackedAttempt, gone: Gone) -> None:
+        """End an attempt whose supervisor wrote no end. The attempt can then never start."""
         status = attempt.status
         if status.fault:
-            say(f"The supervisor of attempt {attempt.key} failed.\n{status.fault.rstrip()}")
+            log_message(f"The supervisor of attempt {attempt.key} failed.\n{status.fault.rstrip()}")
             gone = supervisor_fault(status.fault, has_started=status.started_at is not None)
         if status.boot is None:
             status = status._replace(boot=boot_id(), clock=time.time() - time.monotonic())
@@ -93,79 +111,86 @@ class Runner:
             exit_code=gone.exit_code,
             reason=gone.reason,
             detail=gone.detail,
-            stopped=attempt.stop_wanted.is_set(),
+            stopped=attempt.stop_requested.is_set(),
             note=gone.note,
         )
         attempt.folder.write_end(attempt.status)
         with suppress(OSError):
             attempt.log_size = attempt.folder.log_size()
-        self._finish(attempt)
+        self._clean_up(attempt)
 
-    def _seek(self, attempt: Attempt) -> None:
-        self._pass_stop_on(attempt)
-        match self._find(attempt):
+    def _check_executor(self, attempt: TrackedAttempt) -> None:
+        """Pass on a requested stop, and start or end an attempt that has no supervisor."""
+        self._forward_stop(attempt)
+        match self._find_state(attempt):
             case Alive(wait_reason, start_in_s):
-                attempt.wait_reason, attempt.start_in_s = wait_reason, start_in_s
-            case Unstarted() if attempt.stop_wanted.is_set():
-                self.end(attempt, STOPPED_UNSTARTED)
-            case Unstarted():
+                attempt.wait_reason = wait_reason
+                attempt.start_in_s = start_in_s
+            case NotStarted() if attempt.stop_requested.is_set():
+                self.end(attempt, STOPPED_BEFORE_START)
+            case NotStarted():
                 self.begin(attempt)
-            case Gone() as gone if not self._read(attempt):
+            case Gone() as gone if not self._read_folder(attempt):
                 self.end(attempt, gone)
 
-    def _find(self, attempt: Attempt) -> Sighting:
-        """One whose files someone has removed must neither start again nor free its cards early."""
-        sighting = self._starter(attempt).find(attempt.folder)
-        has_run = attempt.status.boot or attempt.log_size
-        if sighting is FILES_REMOVED or (isinstance(sighting, Unstarted) and has_run):
-            return Alive() if first_process(attempt.status) else FILES_REMOVED
-        return sighting
+    def _find_state(self, attempt: TrackedAttempt) -> ExecutionState:
+        """Ask the executor about an attempt, allowing for files that someone has removed.
 
-    def _starter(self, attempt: Attempt) -> Starter:
+        Such an attempt must neither start again nor free its GPUs early.
+        """
+        state = self._executor_for(attempt).find(attempt.folder)
+        has_run = attempt.status.boot or attempt.log_size
+        if state is FILES_REMOVED or (isinstance(state, NotStarted) and has_run):
+            return Alive() if live_main_process(attempt.status) else FILES_REMOVED
+        return state
+
+    def _executor_for(self, attempt: TrackedAttempt) -> BaseExecutor:
         return self._adopted if attempt.assignment.adopt_pid else self._executor
 
-    def _prepare(self, attempt: Attempt) -> Plan | Gone:
+    def _prepare(self, attempt: TrackedAttempt) -> Plan | Gone:
         try:
             return self._preparer.prepare(attempt)
         except StartFailed as error:
             return Gone(error.reason, str(error))
 
-    def _prepare_aside(self, attempt: Attempt) -> None:
+    def _prepare_in_thread(self, attempt: TrackedAttempt) -> None:
         result: Plan | Gone = Gone(Ending.START_FAILED, "The agent failed; see its log.")
         try:
             result = self._prepare(attempt)
         finally:
-            self._doorbell.post(partial(self._prepared, attempt, result))
+            self._wakeups.post(partial(self._on_prepared, attempt, result))
 
-    def _prepared(self, attempt: Attempt, result: Plan | Gone) -> None:
-        attempt.phase, attempt.wait_reason = Phase.WATCHED, None
-        if attempt.stop_wanted.is_set():
-            self.look(attempt)
+    def _on_prepared(self, attempt: TrackedAttempt, result: Plan | Gone) -> None:
+        attempt.phase = Phase.MONITORED
+        attempt.wait_reason = None
+        if attempt.stop_requested.is_set():
+            self.check(attempt)
         elif isinstance(result, Gone):
             self.end(attempt, result)
         else:
             self._start(attempt, result)
 
-    def _start(self, attempt: Attempt, plan: Plan) -> None:
-        starter = self._starter(attempt)
+    def _start(self, attempt: TrackedAttempt, plan: Plan) -> None:
+        executor = self._executor_for(attempt)
         try:
-            starter.start(attempt.folder, attempt.assignment, plan)
+            executor.start(attempt.folder, attempt.assignment, plan)
         except StartFailed as error:
             self.end(attempt, Gone(error.reason, str(error)))
-        if starter is self._adopted:
-            self.hear(attempt)
+        if executor is self._adopted:
+            self.on_wakeup(attempt)
 
-    def _pass_stop_on(self, attempt: Attempt) -> None:
-        if attempt.stop_wanted.is_set() and not attempt.stop_passed_on:
+    def _forward_stop(self, attempt: TrackedAttempt) -> None:
+        """Pass a requested stop to the supervisor: by the stop file, or failing that by SIGTERM."""
+        if attempt.stop_requested.is_set() and not attempt.stop_forwarded:
             try:
-                attempt.folder.ask_to_stop()
-                attempt.stop_passed_on = True
+                attempt.folder.request_stop()
+                attempt.stop_forwarded = True
             except OSError:  # as when this very job has filled the disk
                 terminate_supervisor(attempt.status)
-            self._starter(attempt).stop(attempt.folder)
+            self._executor_for(attempt).stop(attempt.folder)
 
-    def _read(self, attempt: Attempt) -> bool:
-        """Whether it has ended."""
+    def _read_folder(self, attempt: TrackedAttempt) -> bool:
+        """Update an attempt from its status file and log, and return whether the job has ended."""
         status = attempt.folder.status()
         known = attempt.status.started_at, attempt.accepts, attempt.max_wall_s
         attempt.log_size = attempt.folder.log_size()
@@ -173,35 +198,44 @@ class Runner:
             attempt.status = status
         if status.ended_at is None:
             if (attempt.status.started_at, attempt.accepts, attempt.max_wall_s) != known:
-                self._on_news(attempt)
+                self._on_change(attempt)
             return False
         failed = (status.exit_code != 0 or status.reason) and not status.stopped
-        if status.reason == Ending.SUPERVISOR_KILLED and attempt.stop_wanted.is_set():
+        if status.reason == Ending.SUPERVISOR_KILLED and attempt.stop_requested.is_set():
             attempt.status = status._replace(stopped=True, reason=None, detail=None)
-        elif failed and (cause := self._executor.explain(attempt.folder)):
-            attempt.status = status._replace(reason=cause.reason, detail=cause.detail)
-        self._finish(attempt)
+        elif failed:
+            cause = self._executor.explain(attempt.folder)
+            if cause:
+                attempt.status = status._replace(reason=cause.reason, detail=cause.detail)
+        self._clean_up(attempt)
         return True
 
-    def _finish(self, attempt: Attempt) -> None:
+    def _clean_up(self, attempt: TrackedAttempt) -> None:
+        """Find what an ended job has saved, and remove the rest of its files.
+
+        Nothing is removed while another attempt of the job uses the same folders.
+        """
         job_key = attempt.assignment.job_key
-        others = (other for other in self._spool.all() if other is not attempt)
-        if any(o.assignment.job_key == job_key and not o.has_ended for o in others):
-            attempt.saved = self._places.saved_by(attempt.assignment)
-            self._tidied(attempt)
+        is_in_use = any(
+            other is not attempt and other.assignment.job_key == job_key and not other.has_ended
+            for other in self._store.all()
+        )
+        if is_in_use:
+            attempt.saved = self._job_folders.saved_by(attempt.assignment)
+            self._mark_ended(attempt)
         elif attempt.assignment.manifest:
-            attempt.phase = Phase.TIDYING
-            aside(self._tidy_aside, attempt)
+            attempt.phase = Phase.CLEANING_UP
+            run_in_thread(self._clean_up_in_thread, attempt)
         else:
-            attempt.saved = self._places.tidy(attempt)
-            self._tidied(attempt)
+            attempt.saved = self._job_folders.clean_up(attempt)
+            self._mark_ended(attempt)
 
-    def _tidy_aside(self, attempt: Attempt) -> None:
+    def _clean_up_in_thread(self, attempt: TrackedAttempt) -> None:
         try:
-            attempt.saved = self._places.tidy(attempt)
+            attempt.saved = self._job_folders.clean_up(attempt)
         finally:
-            self._doorbell.post(partial(self._tidied, attempt))
+            self._wakeups.post(partial(self._mark_ended, attempt))
 
-    def _tidied(self, attempt: Attempt) -> None:
+    def _mark_ended(self, attempt: TrackedAttempt) -> None:
         attempt.phase = Phase.ENDED
-        self._on_news(attempt)
+        self._on_change(attempt)

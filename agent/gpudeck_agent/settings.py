@@ -1,7 +1,8 @@
-"""The table [agent]. docs/agent.md explains each key."""
+"""The agent's tables in the config file, and its identity. docs/agent.md explains each key."""
 
+import os
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, TypedDict, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -12,35 +13,82 @@ from pydantic import (
 )
 
 from gpudeck.config import ConfigFile
+from gpudeck.errors import GpudeckError, did_you_mean
 from gpudeck.home import Home
 from gpudeck.models.base import StrictModel
-from gpudeck.models.fields import Gib, Label, Name, PathText, Seconds
-from gpudeck_agent.executors.containers.settings import ContainerSettings
-from gpudeck_agent.executors.slurm.settings import SlurmSettings
+from gpudeck.models.fields import Gib, Label, Name, PathText, Seconds, TimeLimit
 
 _DAY_S = 86400.0
 
+RuntimeName = Literal["podman", "docker", "apptainer"]
 
-def _listed(value: Any) -> Any:
-    """Takes "a, b" too, as the flags do."""
+
+def _split_commas(value: Any) -> Any:
+    """Accept "a, b" for a list, as the flags do."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
 
 
-def _plainly(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+def _explain_name_rule(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Say in words, instead of a regular expression, what a name may consist of."""
     try:
         return check(value)
     except ValidationError:
         raise ValueError("use letters, digits and . _ - @ +, and begin with no sign") from None
 
 
-_Name = Annotated[Name, WrapValidator(_plainly)]
-_Tags = Annotated[list[Label], BeforeValidator(_listed)]
-_Sizes = Annotated[list[Annotated[Gib, Field(gt=0)]], BeforeValidator(_listed)]
+_Name = Annotated[Name, WrapValidator(_explain_name_rule)]
+_Tags = Annotated[list[Label], BeforeValidator(_split_commas)]
+_Sizes = Annotated[list[Annotated[Gib, Field(gt=0)]], BeforeValidator(_split_commas)]
+
+
+class ContainerSettings(StrictModel):
+    """The table [agent.containers]."""
+
+    runtimes: list[RuntimeName] = ["podman", "docker", "apptainer"]
+    podman_args: list[str] = []
+    docker_args: list[str] = []
+    apptainer_args: list[str] = []
+
+    def chosen(self) -> list[RuntimeName]:
+        """Return the runtimes to try, in order. GPUDECK_RUNTIMES overrides `runtimes`."""
+        text = os.environ.get("GPUDECK_RUNTIMES")
+        if text is None:
+            return self.runtimes
+        known: dict[str, RuntimeName] = {name: name for name in get_args(RuntimeName)}
+        try:
+            return [known[name] for name in text.lower().replace(",", " ").split()]
+        except KeyError as error:
+            name = error.args[0]
+            raise GpudeckError(
+                f"GPUDECK_RUNTIMES has {name!r}{did_you_mean(name, known)}; "
+                "list some of podman, docker and apptainer, or leave it empty."
+            ) from None
+
+    def args(self, runtime: RuntimeName) -> list[str]:
+        """Return the extra command-line arguments for a runtime."""
+        return list(getattr(self, f"{runtime}_args"))
+
+
+class SlurmSettings(StrictModel):
+    """The table [agent.slurm]."""
+
+    partition: Label | None = None
+    account: Label | None = None
+    qos: Label | None = None
+    vram_gb: Gib | None = Field(None, description="The size of a card whose type is not listed.")
+    gpu_types: dict[Label, Gib] = Field({}, description="Card sizes by Slurm's name for the type.")
+    max_pending: int = Field(20, ge=1, le=100_000)
+    poll_s: TimeLimit = 15
+    folder: PathText | None = None
+    python: PathText | None = None
+    sbatch_args: list[str] = []
 
 
 class AgentSettings(StrictModel):
+    """The table [agent]."""
+
     name: _Name | None = None
     cpus: float | None = Field(None, gt=0, le=1e6)
     ram_gb: Gib | None = None
@@ -55,12 +103,21 @@ class AgentSettings(StrictModel):
 
     @classmethod
     def read(cls, home: Home, **flags: object) -> Self:
+        """Return the settings in the config file, overridden by the flags that were given."""
         file = ConfigFile.read(home.config_file)
         values = file.values.get("agent", {}) | {key: flag for key, flag in flags.items() if flag}
         with suppress(ValidationError):
             return cls.model_validate(values)
-        # What words a fault would otherwise stay in memory for as long as the agent runs.
+        # Imported only to word an error, or it would stay in memory for as long as the agent runs.
         from gpudeck.models.validation import validated
 
         file.table(cls, "agent")
         return validated(cls, values)
+
+
+class AgentIdentity(TypedDict):
+    """The fields by which an agent names itself in every heartbeat and report."""
+
+    host: str
+    agent_id: str
+    instance: str

@@ -1,4 +1,4 @@
-"""How work leaves the agent's loop, and how its results come back."""
+"""How work leaves the agent's loop for other threads, and how the results come back."""
 
 import os
 import sys
@@ -12,25 +12,25 @@ from threading import Thread
 
 from gpudeck.errors import GpudeckError
 
-_AFTER_A_FAULT_S = 2
+_RESTART_DELAY_S = 2
 
 
-def say(text: str) -> None:
-    """A full disk or a closed terminal must not end the agent."""
+def log_message(text: str) -> None:
+    """Write a line to the agent's log. A full disk or a closed terminal must not end the agent."""
     with suppress(OSError, ValueError):
         print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
-def aside(work: Callable[..., object], *args: object) -> None:
-    """Where a job has used up the user's processes, the caller must do the work itself."""
+def run_in_thread(work: Callable[..., object], *args: object) -> None:
+    """Run `work` in a new thread, or in this one if a job has used up the user's processes."""
     try:
         Thread(target=work, args=args, daemon=True).start()
     except RuntimeError:
         work(*args)
 
 
-class Doorbell:
-    """A named pipe that wakes the loop. Supervisors write their keys to it; threads `post`."""
+class WakeupPipe:
+    """A named pipe that wakes the loop. Supervisors write their attempts' keys; threads `post`."""
 
     def __init__(self, path: Path) -> None:
         with suppress(FileExistsError):
@@ -40,20 +40,20 @@ class Doorbell:
         self._posted: deque[Callable[[], object]] = deque()
 
     def post(self, call: Callable[[], object]) -> None:
-        """Has the loop make this call."""
+        """Have the loop make a call. Safe from any thread."""
         self._posted.append(call)
         with suppress(BlockingIOError):
             os.write(self.fd, b"\n")
 
-    def answer(self) -> set[str]:
-        """Makes the posted calls, and returns the keys of the attempts that have news."""
+    def drain(self) -> set[str]:
+        """Make the posted calls, and return the keys of the attempts whose folders have changed."""
         keys = os.read(self.fd, 2**20).decode(errors="replace").split()
         while self._posted:
             self._posted.popleft()()
         return set(keys)
 
     def keep_running(self, work: Callable[[], object]) -> None:
-        """In a thread that starts again after a fault. A GpudeckError ends the agent instead."""
+        """Run `work` in a thread that restarts after a fault. A GpudeckError ends the agent."""
 
         def run() -> None:
             while True:
@@ -65,8 +65,10 @@ class Doorbell:
                 except Exception:
                     from traceback import format_exc
 
-                    say(f"A part of the agent failed, and will start again.\n{format_exc()}")
-                    time.sleep(_AFTER_A_FAULT_S)
+                    log_message(
+                        f"A part of the agent failed, and will start again.\n{format_exc()}"
+                    )
+                    time.sleep(_RESTART_DELAY_S)
 
         Thread(target=run, daemon=True).start()
 

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpudeck_agent.supervisor.bundle import write_bundle
+from gpudeck_agent.executors.slurm.executor import write_bundle
 from gpudeck_agent.supervisor.journal import Journal, read_status
-from gpudeck_agent.supervisor.log import LogWriter
+from gpudeck_agent.supervisor.launch import ports_outside
+from gpudeck_agent.supervisor.lifecycle import classify_exit
+from gpudeck_agent.supervisor.output import LogWriter
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.ports import outside
-from gpudeck_agent.supervisor.verdict import judge
 from tests.support.agent import is_alive
 
 # What macOS has: `ps` in place of /proc, and no subreaper.
@@ -24,7 +24,7 @@ WITHOUT_PROC = (
 )
 
 
-def lay_plan(folder, script):
+def write_plan(folder, script):
     plan = Plan(str(folder), ["sh", "-c", script], str(folder), {}, 2**20, grace_s=0.2)
     (folder / "plan.json").write_bytes(plan.encode())
 
@@ -33,7 +33,7 @@ def test_of_racing_supervisors_one_starts_the_job(tmp_path):
     write_bundle(tmp_path / "bundle")
     command = [sys.executable, "-I", "-S", tmp_path / "bundle", tmp_path]
     for _ in range(2):
-        lay_plan(tmp_path, "echo ran; sleep 0.1")
+        write_plan(tmp_path, "echo ran; sleep 0.1")
         for racer in [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(3)]:
             racer.wait()
     assert (tmp_path / "log").read_text() == "ran\n"
@@ -42,7 +42,7 @@ def test_of_racing_supervisors_one_starts_the_job(tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/bin/ps"), reason="needs ps")
 def test_without_proc_a_process_group_is_still_cleared(tmp_path):
-    lay_plan(tmp_path, "trap '' TERM; sleep 60 & echo $!; exit 3")
+    write_plan(tmp_path, "trap '' TERM; sleep 60 & echo $!; exit 3")
     subprocess.run([sys.executable, "-c", WITHOUT_PROC, tmp_path], capture_output=True, check=True)
     status = read_status(str(tmp_path))
     assert status.exit_code == 3
@@ -76,7 +76,7 @@ def test_a_log_is_whole_or_its_head_and_tail(tmp_path_factory, sizes, cap):
 
 @pytest.mark.parametrize("ephemeral", [(32768, 60999), (10000, 60999), (15000, 65535)])
 def test_master_ports_lie_outside_the_ephemeral_range(ephemeral):
-    ports = outside(*ephemeral)
+    ports = ports_outside(*ephemeral)
     assert ports[-1] < ephemeral[0] or ports[0] > ephemeral[1]
 
 
@@ -92,4 +92,4 @@ def test_master_ports_lie_outside_the_ephemeral_range(ephemeral):
 def test_a_kill_counts_as_lack_of_ram_only_if_the_kernel_just_made_one(
     wait_status, kernel_killed, reason
 ):
-    assert judge(wait_status, [], kernel_killed=kernel_killed)[0] == reason
+    assert classify_exit(wait_status, [], kernel_killed=kernel_killed)[0] == reason

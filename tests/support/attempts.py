@@ -5,14 +5,14 @@ from itertools import count
 from pathlib import Path
 
 from gpudeck.models.agent import Assignment, Claim
-from gpudeck_agent.folder import AttemptFolder
+from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.supervisor.plan import Plan
 from tests.support.waiting import until
 
 _ids = count(1)
 
 
-class Attempt:
+class AttemptFixture:
     def __init__(self, root, cmd, *, claim=None, image=None, env=(), folder="job ", **limits):
         number = next(_ids)
         key = f"{number}.0.{secrets.token_hex(4)}"
@@ -34,7 +34,7 @@ class Attempt:
         env = {"TMPDIR": tmp_dir, **dict(env)}
         self.plan = Plan(
             self.folder.path, self.assignment.cmd, str(self.cwd), env, 2**20, tmp_dir=tmp_dir
-        )._replace(**limits)
+        ).replace(**limits)
 
     @property
     def log(self):

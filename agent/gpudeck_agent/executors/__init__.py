@@ -1,1 +1,1 @@
-"""Where an attempt runs: a local process, a container, or Slurm."""
+"""The executors, which decide where an attempt runs: on this host, in a container, or in Slurm."""

@@ -1,8 +1,8 @@
-"""What the agent asks of whatever runs its attempts.
+"""The interface between the agent and whatever runs its attempts.
 
-Every attempt runs under the supervisor, which writes its start, log and end to the attempt's
-folder. The agent reads them there. An executor only gets a supervisor going, and says whether
-one is still to come, alive or gone.
+Every attempt runs under a supervisor, which writes the start, log and end to the attempt's folder.
+The agent reads them there. An executor only gets a supervisor going, and says whether that
+supervisor is still to come, alive or gone.
 """
 
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from gpudeck.errors import GpudeckError
 from gpudeck.models.agent import Assignment, Probe, ProbeResult
 from gpudeck.models.state import Ending
 from gpudeck.models.worker import HostFacts
-from gpudeck_agent.folder import AttemptFolder
+from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.supervisor.plan import Plan
 
 
 class StartFailed(GpudeckError):
-    """The attempt will never start. The text is a sentence for its owner."""
+    """The attempt will never start. The text is a sentence for the job's owner."""
 
     def __init__(self, detail: str, reason: Ending = Ending.START_FAILED) -> None:
         super().__init__(detail)
@@ -27,13 +27,13 @@ class StartFailed(GpudeckError):
 
 
 @dataclass(frozen=True)
-class Unstarted:
-    """Never handed over, so the agent may call `start`."""
+class NotStarted:
+    """The attempt was never handed to a supervisor, so the agent may call `start`."""
 
 
 @dataclass(frozen=True)
 class Alive:
-    """Handed over and not known to be gone. Until it starts, it may say why not."""
+    """The attempt was handed over and is not known to be gone. The fields explain a wait."""
 
     wait_reason: str | None = None
     start_in_s: float | None = None
@@ -41,7 +41,7 @@ class Alive:
 
 @dataclass(frozen=True)
 class Gone:
-    """No supervisor or process is left. This is the end, unless the supervisor wrote one."""
+    """No supervisor or process is left. The fields are the end, unless the supervisor wrote one."""
 
     reason: Ending
     detail: str
@@ -49,7 +49,7 @@ class Gone:
     note: str | None = None
 
 
-Sighting = Unstarted | Alive | Gone
+ExecutionState = NotStarted | Alive | Gone
 FILES_REMOVED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was removed.")
 
 
@@ -60,52 +60,60 @@ def supervisor_fault(error: str, *, has_started: bool) -> Gone:
     return Gone(Ending.SUPERVISOR_KILLED if has_started else Ending.START_FAILED, detail)
 
 
-class Starter(Protocol):
-    """Called on the agent's loop, so none of these may wait."""
+class BaseExecutor(Protocol):
+    """Starts, finds and stops attempts. The loop calls these methods, so none may block."""
 
     def start(self, folder: AttemptFolder, assignment: Assignment, plan: Plan) -> None:
-        """Raises StartFailed."""
+        """Hand an attempt to a supervisor. Raises StartFailed."""
 
-    def find(self, folder: AttemptFolder) -> Sighting:
-        """Asked after a restart, then each second until the attempt ends."""
+    def find(self, folder: AttemptFolder) -> ExecutionState:
+        """Return an attempt's state. Asked after a restart, then each second until the end."""
 
     def stop(self, folder: AttemptFolder) -> None:
-        """The folder has its stop file, if the disk took it. A supervisor sees that in a second."""
+        """Hasten a stop. The folder has its stop file already, if the disk took that file.
+
+        A supervisor sees the file within a second in any case.
+        """
 
 
-class Executor(Starter, Protocol):
+class Executor(BaseExecutor, Protocol):
+    """Runs all of a worker's attempts, and describes that worker."""
+
     # Holds the folders of attempts and jobs; a supervisor must see it under the same path.
     root: Path
     # Whether jobs run on other machines, whose pids and boots mean nothing here.
     remote: bool
 
     def describe(self, facts: HostFacts) -> HostFacts:
-        """This machine's facts, changed to those of the worker. Called for each heartbeat."""
+        """Turn this machine's facts into the worker's. Called for each heartbeat."""
 
     def explain(self, folder: AttemptFolder) -> Gone | None:
-        """A truer cause than the supervisor's for an attempt that failed."""
+        """Return a truer cause than the supervisor's for a failed attempt, if there is one."""
 
     def probe(self, probe: Probe) -> ProbeResult:
-        """Has a thread of its own. The agent adds what it finds of the folder and the program."""
+        """Answer the executor's part of a probe, in a thread that may block.
+
+        The agent adds what it finds of the job's folder and program.
+        """
 
     def close(self) -> None:
-        """The agent is leaving; its jobs go on."""
+        """Release the executor's resources as the agent exits. The jobs go on."""
 
 
 class Containers(Protocol):
-    """Runs the attempts that have an `image`. None of it is called on the agent's loop."""
+    """Runs the attempts that have an `image`. No method is called on the agent's loop."""
 
     def runtimes(self) -> list[str]:
-        """The names of those that work here."""
+        """Return the names of the container runtimes that work on this host."""
 
     def notes(self) -> list[str]:
-        """What an operator should know of them."""
+        """Return what an operator should know about the runtimes."""
 
     def prepare(self, assignment: Assignment, cancelled: Event) -> None:
-        """Gets the image, or returns early once `cancelled` is set. Raises StartFailed."""
+        """Get the image, or return early once `cancelled` is set. Raises StartFailed."""
 
     def wrap(self, assignment: Assignment, plan: Plan) -> Plan:
-        """The plan that runs `plan.cmd` in the image, with the commands that stop and remove it."""
+        """Return a plan that runs `plan.cmd` in the image, and stops and removes the container."""
 
     def pids(self, assignment: Assignment) -> list[int]:
-        """The host's pids of the container's first processes; the agent finds their children."""
+        """Return the host's pids of the container's first processes, without their children."""

@@ -1,4 +1,4 @@
-"""The fork server, and the supervisors that it has made for this run of the agent."""
+"""Runs attempts on this machine, each under a supervisor from a fork server."""
 
 import os
 import select
@@ -6,88 +6,240 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from gpudeck.models.agent import Assignment, Probe, ProbeResult
+from gpudeck.models.state import Ending
+from gpudeck.models.worker import HostFacts
+from gpudeck.units import GIB
+from gpudeck_agent.attempt_folder import AttemptFolder
+from gpudeck_agent.executors.base import (
+    FILES_REMOVED,
+    Alive,
+    ExecutionState,
+    Gone,
+    NotStarted,
+    supervisor_fault,
+)
+from gpudeck_agent.executors.memory_limits import MemoryLimits
+from gpudeck_agent.executors.unsupervised import BackgroundCleanups, stop_orphaned_job
+from gpudeck_agent.supervisor.journal import CHECK_ORDERS_SIGNAL, Journal
 from gpudeck_agent.supervisor.plan import READY, Plan
-from gpudeck_agent.threads import say
+from gpudeck_agent.threads import log_message
 
-_SERVE = (
+_MAX_START_TRIES = 5
+_KILLED = Gone(Ending.SUPERVISOR_KILLED, "Its supervisor was killed, so the job was stopped too.")
+
+_FORK_SERVER_CODE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from gpudeck_agent.supervisor.main import serve; serve()"
 )
 _IMPORT_ROOT = str(Path(__file__).parents[2])
-_SPARE_S = 2
+_EXTRA_IDLE_S = 2
 # The server and one spare stay this long, for the next job. An idle agent has neither.
-_WARM_S = 60
-_SEND_PATIENCE_S = 10
+_KEEP_WARM_S = 60
+_SEND_TIMEOUT_S = 10
+
+
+class LocalExecutor:
+    """The executor for this machine; see `Executor` for its methods.
+
+    A supervisor holds the lock on its attempt's status file for as long as it lives. That is how
+    this executor finds the supervisors of an earlier run of the agent, and notices a dead one.
+    """
+
+    remote = False
+
+    def __init__(self, root: Path, environ: Mapping[str, str], limits: MemoryLimits) -> None:
+        self.root = root
+        self._supervisors = Supervisors(environ)
+        self._limits = limits
+        self._cleanups = BackgroundCleanups()
+        self._failed_tries: Counter[str] = Counter()
+        self._seen_alive: set[str] = set()
+
+    def describe(self, facts: HostFacts) -> HostFacts:
+        facts.notes += self._limits.notes()
+        return facts
+
+    def start(self, folder: AttemptFolder, assignment: Assignment, plan: Plan) -> None:
+        """Hand an attempt to a supervisor. After a failure `find` says NotStarted, for a retry."""
+        if assignment.claim.ram_gb and not assignment.image:
+            plan = self._limits.apply(plan, folder.key, int(assignment.claim.ram_gb * GIB))
+        with suppress(OSError):
+            self._supervisors.hand_over(folder.key, plan)
+
+    def find(self, folder: AttemptFolder) -> ExecutionState:
+        """Return an attempt's state, and stop the processes of a job whose supervisor died."""
+        key = folder.key
+        if self._supervisors.is_busy_with(key):
+            return self._mark_alive(key)
+        try:
+            journal = Journal(folder.path)
+        except BlockingIOError:
+            return self._mark_alive(key)
+        except FileNotFoundError:
+            return FILES_REMOVED
+        except OSError as error:
+            return Alive(f"The worker cannot use its disk: {error.strerror}")
+        journal.close()
+        if journal.is_new:
+            return self._state_without_supervisor(key)
+        if folder.status().ended_at is not None:
+            return Alive()
+        was_just_alive = key in self._seen_alive
+        cleared = self._cleanups.is_done(key, lambda: stop_orphaned_job(folder, was_just_alive))
+        return _KILLED if cleared else Alive()
+
+    def stop(self, folder: AttemptFolder) -> None:
+        supervisor = folder.status().supervisor
+        if supervisor:
+            with suppress(OSError):
+                os.kill(supervisor, CHECK_ORDERS_SIGNAL)
+
+    def explain(self, folder: AttemptFolder) -> None:
+        """Return None: on this machine the supervisor knows the cause best."""
+        return
+
+    def probe(self, probe: Probe) -> ProbeResult:
+        return ProbeResult(id=probe.id)
+
+    def tick(self, attempts: Mapping[str, object]) -> None:
+        """Close idle supervisors, and forget the attempts that are no longer in `attempts`."""
+        self._supervisors.log_errors()
+        self._supervisors.close_idle()
+        self._seen_alive.intersection_update(attempts)
+        for notes in (self._failed_tries, self._supervisors.refusals):
+            for key in notes.keys() - attempts.keys():
+                del notes[key]
+
+    def close(self) -> None:
+        self._supervisors.close()
+
+    def _mark_alive(self, key: str) -> Alive:
+        self._seen_alive.add(key)
+        return Alive()
+
+    def _state_without_supervisor(self, key: str) -> ExecutionState:
+        """Return the state of an attempt that no supervisor has claimed.
+
+        A full disk is waited out, but not a supervisor that cannot run at all.
+        """
+        cause = self._supervisors.refusals.pop(key, None)
+        if cause:
+            self._failed_tries[key] = 0
+            return Alive(f"The worker cannot start it yet: {cause}")
+        self._failed_tries[key] += 1
+        if self._failed_tries[key] > _MAX_START_TRIES:
+            self._supervisors.log_errors()
+            error = self._supervisors.last_error
+            if error:
+                return supervisor_fault(error, has_started=False)
+            detail = "No supervisor could be started; the worker may be out of memory or processes."
+            return Gone(Ending.START_FAILED, detail)
+        return NotStarted()
+
+
+class _BusySupervisor(NamedTuple):
+    key: str
+    channel: socket.socket
+
+
+class _IdleSupervisor(NamedTuple):
+    channel: socket.socket
+    since: float
+
+
+class _ForkServer(NamedTuple):
+    process: subprocess.Popen[bytes]
+    control: socket.socket
 
 
 class Supervisors:
+    """The fork server, and the supervisors that the server has forked for this run of the agent.
+
+    Each supervisor has a socket, over which it takes a plan and replies when it is free again.
+    """
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._busy: dict[int, tuple[str, socket.socket]] = {}
-        self._answering = select.poll()
-        self._spare: list[tuple[socket.socket, float]] = []
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._busy: dict[int, _BusySupervisor] = {}
+        self._replies = select.poll()
+        self._idle: list[_IdleSupervisor] = []
+        self._server: _ForkServer | None = None
         self._used_at = 0.0
         # Why a supervisor could not take an attempt, by its key.
         self.refusals: dict[str, str] = {}
-        # Their standard error. They outlive the agent, so they must not hold the agent's own.
+        # The supervisors' standard error. They outlive the agent, so they must not hold its own.
         self._errors, self._errors_writer = os.pipe()
         os.set_blocking(self._errors, False)
         os.set_blocking(self._errors_writer, False)
-        # The last line that one wrote there, since an attempt was last handed over.
+        # The last line written there since an attempt was last handed over.
         self.last_error: str | None = None
 
     def hand_over(self, key: str, plan: Plan) -> None:
-        """Raises OSError. One that gets only part of a plan does nothing with it."""
-        line, self._used_at = plan.encode() + b"\n", time.monotonic()
-        self._collect()
+        """Send a plan to an idle supervisor or a new one. Raises OSError.
+
+        A supervisor that gets only part of a plan does nothing with it.
+        """
+        line = plan.encode() + b"\n"
+        self._used_at = time.monotonic()
+        self._collect_replies()
         self.last_error = None
-        while self._spare:
+        while self._idle:
             with suppress(OSError):
-                return self._send(key, self._spare.pop()[0], line)
+                return self._send(key, self._idle.pop().channel, line)
         return self._send(key, self._fork(), line)
 
     def is_busy_with(self, key: str) -> bool:
-        self._collect()
-        return any(key == busy for busy, _ in self._busy.values())
+        """Return whether one of these supervisors is still working on an attempt."""
+        self._collect_replies()
+        return any(busy.key == key for busy in self._busy.values())
 
     def log_errors(self) -> None:
-        """Copy to the agent's log the errors of supervisors that had no attempt to put them in."""
+        """Copy to the agent's log the errors of supervisors that had no attempt to record them."""
         with suppress(BlockingIOError):
-            if text := os.read(self._errors, 2**16).decode(errors="replace").strip():
-                say(f"A supervisor failed.\n{text}")
+            text = os.read(self._errors, 2**16).decode(errors="replace").strip()
+            if text:
+                log_message(f"A supervisor failed.\n{text}")
                 self.last_error = text.splitlines()[-1]
 
-    def dismiss_idle(self) -> None:
-        self._collect()
+    def close_idle(self) -> None:
+        """Let surplus supervisors exit, and after a quiet minute the rest and the server too."""
+        self._collect_replies()
         now = time.monotonic()
-        is_cold = now > self._used_at + _WARM_S
-        while len(self._spare) > (0 if is_cold else 1) and self._spare[0][1] < now - _SPARE_S:
-            self._spare.pop(0)[0].close()
+        is_cold = now > self._used_at + _KEEP_WARM_S
+        keep = 0 if is_cold else 1
+        while len(self._idle) > keep and self._idle[0].since < now - _EXTRA_IDLE_S:
+            self._idle.pop(0).channel.close()
         if is_cold:
-            self._end_server()
+            self._stop_server()
 
     def close(self) -> None:
-        for channel in (*(c for _, c in self._busy.values()), *(c for c, _ in self._spare)):
-            channel.close()
-        self._end_server()
+        """Stop the fork server and hang up. Busy supervisors see their jobs to the end."""
+        for busy in self._busy.values():
+            busy.channel.close()
+        for idle in self._idle:
+            idle.channel.close()
+        self._stop_server()
         os.close(self._errors)
         os.close(self._errors_writer)
 
-    def _collect(self) -> None:
-        for fd, _ in self._answering.poll(0):
-            self._answering.unregister(fd)
+    def _collect_replies(self) -> None:
+        """Read the replies of the supervisors that have finished, refused their plan or died."""
+        for fd, _ in self._replies.poll(0):
+            self._replies.unregister(fd)
             key, channel = self._busy.pop(fd)
             try:
                 answer = channel.recv(4096)
             except OSError:
                 answer = b""
             if answer == READY:
-                self._spare.append((channel, time.monotonic()))
+                self._idle.append(_IdleSupervisor(channel, time.monotonic()))
                 continue
             channel.close()
             if answer:
@@ -99,28 +251,30 @@ class Supervisors:
         except OSError:
             channel.close()
             raise
-        self._busy[channel.fileno()] = key, channel
-        self._answering.register(channel, select.POLLIN)
+        self._busy[channel.fileno()] = _BusySupervisor(key, channel)
+        self._replies.register(channel, select.POLLIN)
 
     def _fork(self) -> socket.socket:
+        """Have the server fork a supervisor, and return its socket. A dead server is replaced."""
         ours, theirs = socket.socketpair()
-        ours.settimeout(_SEND_PATIENCE_S)
+        ours.settimeout(_SEND_TIMEOUT_S)
         with theirs:
             try:
-                socket.send_fds(self._control(), [b"+"], [theirs.fileno()])
+                socket.send_fds(self._server_socket(), [b"+"], [theirs.fileno()])
             except OSError:
-                self._end_server()
-                socket.send_fds(self._control(), [b"+"], [theirs.fileno()])
+                self._stop_server()
+                socket.send_fds(self._server_socket(), [b"+"], [theirs.fileno()])
         return ours
 
-    def _control(self) -> socket.socket:
+    def _server_socket(self) -> socket.socket:
+        """Return the socket to the fork server, starting the server if necessary."""
         if self._server:
-            return self._server[1]
+            return self._server.control
         ours, theirs = socket.socketpair()
-        ours.settimeout(_SEND_PATIENCE_S)
+        ours.settimeout(_SEND_TIMEOUT_S)
         with theirs:
             server = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-Xutf8", "-c", _SERVE, _IMPORT_ROOT],
+                [sys.executable, "-I", "-S", "-Xutf8", "-c", _FORK_SERVER_CODE, _IMPORT_ROOT],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors_writer,
@@ -128,10 +282,10 @@ class Supervisors:
                 env=self._environ,
                 start_new_session=True,
             )
-        self._server = server, ours
+        self._server = _ForkServer(server, ours)
         return ours
 
-    def _end_server(self) -> None:
+    def _stop_server(self) -> None:
         if self._server:
             server, control = self._server
             self._server = None

@@ -1,12 +1,11 @@
-"""This host's cards: real ones through NVML, or simulated ones."""
+"""This host's GPUs, which the API calls cards: real ones through NVML, or simulated ones."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gpudeck_agent.readings.locks import CardLocks, lock_cards
 from gpudeck_agent.readings.nvidia import NvidiaCards
 from gpudeck_agent.readings.simulated import SimulatedCards
-from gpudeck_agent.readings.source import CardSource, CardsReading
-from gpudeck_agent.readings.visibility import visible_devices
+from gpudeck_agent.readings.source import CardSource, CardsReading, visible_devices
 
 __all__ = ["CardLocks", "CardSource", "CardsReading", "lock_cards", "open_cards", "visible_devices"]
 
@@ -18,7 +17,10 @@ def open_cards(
     name: str = "",
     job_pids: Callable[[], Iterable[int]] = tuple,
 ) -> CardSource:
-    """Simulated cards take their UUIDs from `name` and their load from `job_pids`."""
+    """Return the source of this host's GPU readings.
+
+    Simulated cards take their UUIDs from `name` and their load from `job_pids`.
+    """
     if simulate_gpus is None:
         return NvidiaCards(environ)
     return SimulatedCards(simulate_gpus, environ, name, job_pids)

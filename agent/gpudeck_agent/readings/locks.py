@@ -1,4 +1,4 @@
-"""One lock per real card for the whole host, so that two agents never hand out the same one."""
+"""One lock per real card for the whole host, so that two agents never hand out the same card."""
 
 import fcntl
 import json
@@ -11,12 +11,11 @@ from pathlib import Path
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.worker import CardReading
-from gpudeck_agent.readings.inventory import UNNAMED
-from gpudeck_agent.readings.simulated import SIMULATED
+from gpudeck_agent.readings.source import SIMULATED, UNNAMED
 
 
 class CardLocks:
-    """The kernel drops the locks when the agent dies, however it dies."""
+    """The locks that this agent holds. The kernel drops them however the agent dies."""
 
     def __init__(self, broker_url: str, folder: Path) -> None:
         self._broker_url = broker_url
@@ -24,7 +23,7 @@ class CardLocks:
         self._held: dict[str, int] = {}
 
     def hold(self, cards: Iterable[CardReading]) -> None:
-        """Locks those not held yet: cards can appear late, as when a driver is mended."""
+        """Lock the cards that are not locked yet: cards can appear late, as after a driver fix."""
         for card in cards:
             if card.uuid not in self._held and not card.uuid.startswith((SIMULATED, UNNAMED)):
                 self._held[card.uuid] = self._lock(card)
@@ -34,6 +33,7 @@ class CardLocks:
             os.close(self._held.popitem()[1])
 
     def _lock(self, card: CardReading) -> int:
+        """Lock one card, and leave a note in the file that tells other agents who has the card."""
         path = self._folder / f"gpudeck-{card.uuid.replace('/', '-')}.lock"
         try:
             file = _open_for_everyone(path)
@@ -45,19 +45,19 @@ class CardLocks:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            refusal = _taken(card, os.pread(file, 4096, 0))
+            refusal = _already_locked_error(card, os.pread(file, 4096, 0))
             os.close(file)
             raise refusal from None
         with suppress(OSError):  # On a full disk the lock still works; only the advice is lost.
             os.ftruncate(file, 0)
-            os.write(file, json.dumps({"user": _user(), "url": self._broker_url}).encode())
+            os.write(file, json.dumps({"user": _user_name(), "url": self._broker_url}).encode())
         return file
 
 
 def lock_cards(
     cards: Iterable[CardReading], broker_url: str, folder: Path | None = None
 ) -> CardLocks:
-    """Locks all of `cards` or none."""
+    """Lock all of `cards`, or none. Raises GpudeckError."""
     locks = CardLocks(broker_url, folder or _shared_folder())
     try:
         locks.hold(cards)
@@ -68,14 +68,19 @@ def lock_cards(
 
 
 def _shared_folder() -> Path:
-    """Chosen by its mode and not by this user's rights, so that root chooses the same one."""
-    if chosen := os.environ.get("GPUDECK_LOCK_DIR"):
+    """Return the folder for the lock files.
+
+    It is chosen by its mode and not by this user's rights, so that root chooses the same one.
+    """
+    chosen = os.environ.get("GPUDECK_LOCK_DIR")
+    if chosen:
         return Path(chosen)
     usual = Path("/run/lock")
     return usual if usual.is_dir() and usual.stat().st_mode & stat.S_IWOTH else Path("/tmp")
 
 
 def _open_for_everyone(path: Path) -> int:
+    """Open or create a lock file that every user can lock, refusing links and special files."""
     flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         file = os.open(path, flags | os.O_CREAT | os.O_EXCL)
@@ -90,20 +95,22 @@ def _open_for_everyone(path: Path) -> int:
     return file
 
 
-def _user() -> str:
+def _user_name() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return f"user {os.getuid()}"
 
 
-def _taken(card: CardReading, note: bytes) -> GpudeckError:
+def _already_locked_error(card: CardReading, note: bytes) -> GpudeckError:
     try:
         holder = json.loads(note)
         user, url = ("".join(filter(str.isprintable, holder[key])) for key in ("user", "url"))
-        whose, join = f"the gpudeck agent of {user}", f"join that broker with `gpudeck login {url}`"
+        whose = f"the gpudeck agent of {user}"
+        join = f"join that broker with `gpudeck login {url}`"
     except (ValueError, LookupError, TypeError):
-        whose, join = "another gpudeck agent", "join that agent's broker"
+        whose = "another gpudeck agent"
+        join = "join that agent's broker"
     return GpudeckError(
         f"GPU {card.index} is already handed out by {whose}; {join}, "
         "or give this agent other cards with CUDA_VISIBLE_DEVICES."

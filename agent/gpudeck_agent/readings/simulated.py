@@ -1,4 +1,4 @@
-"""Pretend cards for demos and tests. They show only the use that is declared to them."""
+"""Simulated cards for demos and tests, which show only the use that variables declare."""
 
 import math
 import time
@@ -12,24 +12,29 @@ import psutil
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.models.worker import CardProcess, CardReading
 from gpudeck.units import format_size, parse_duration, parse_size
-from gpudeck_agent.readings.source import CardsReading
-from gpudeck_agent.readings.visibility import named_devices
+from gpudeck_agent.readings.source import SIMULATED, CardsReading, named_devices
 
-SIMULATED = "GPU-simulated-"
 _NO_SUCH_PID = 2**22  # Above every real one, so that it is never taken for a job's.
-_IDLE_C, _BUSY_C, _WARMING_S = 32, 78, 20
-_IDLE_W, _LIMIT_W = 22, 350
+_IDLE_C = 32
+_BUSY_C = 78
+_WARMING_S = 20
+_IDLE_W = 22
+_LIMIT_W = 350
 _USUAL_UTILIZATION = 90
 
 
 @dataclass(frozen=True)
-class _Load:
+class _SimulatedLoad:
+    """One process's declared use of one card."""
+
     index: int
     process: CardProcess
     utilization: float
 
 
 class SimulatedCards:
+    """A source of readings whose load comes from GPUDECK_SIMULATE_* variables."""
+
     def __init__(
         self,
         sizes_gb: Sequence[float],
@@ -38,18 +43,24 @@ class SimulatedCards:
         job_pids: Callable[[], Iterable[int]],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._sizes_gb, self._name, self._job_pids, self._clock = sizes_gb, name, job_pids, clock
+        self._sizes_gb = sizes_gb
+        self._name = name
+        self._job_pids = job_pids
+        self._clock = clock
         entries = filter(None, environ.get("GPUDECK_SIMULATE_OUTSIDE", "").split(","))
-        self._outside = [_outside(entry, n, len(sizes_gb)) for n, entry in enumerate(entries)]
+        self._outside_load = [
+            _outside_load(entry, n, len(sizes_gb)) for n, entry in enumerate(entries)
+        ]
         self._temperatures = [float(_IDLE_C)] * len(sizes_gb)
         self._read_at = clock()
 
     def read(self) -> CardsReading:
+        """Return the cards under the load that the jobs and the agent's environment declare."""
         now = self._clock()
-        loads = list(self._outside)
+        loads = list(self._outside_load)
         for pid in self._job_pids():
             with suppress(psutil.Error, OSError, ValueError):
-                loads += _declared(psutil.Process(pid), now)
+                loads += _declared_loads(psutil.Process(pid), now)
         cards = [
             self._card(index, [load for load in loads if load.index == index], now)
             for index in range(len(self._sizes_gb))
@@ -58,9 +69,9 @@ class SimulatedCards:
         return CardsReading(cards)
 
     def close(self) -> None:
-        """There is nothing to let go of."""
+        """Do nothing: simulated cards hold no resources."""
 
-    def _card(self, index: int, loads: list[_Load], now: float) -> CardReading:
+    def _card(self, index: int, loads: list[_SimulatedLoad], now: float) -> CardReading:
         size = self._sizes_gb[index]
         busy = min(1, sum(load.utilization * _ripple(load, now) for load in loads) / 100)
         warmed = 1 - math.exp(-max(0, now - self._read_at) / _WARMING_S)
@@ -80,12 +91,14 @@ class SimulatedCards:
         )
 
 
-def _ripple(load: _Load, now: float) -> float:
+def _ripple(load: _SimulatedLoad, now: float) -> float:
+    """Return a factor near 1 that makes a steady load vary like a real one."""
     phase = load.process.pid + load.index
     return 1 + 0.05 * math.sin(now / 3.1 + phase) + 0.03 * math.sin(now / 1.3 + 2 * phase)
 
 
-def _declared(process: psutil.Process, now: float) -> Iterator[_Load]:
+def _declared_loads(process: psutil.Process, now: float) -> Iterator[_SimulatedLoad]:
+    """Yield the use that a process's variables declare, on each card that the process sees."""
     environ = process.environ()
     if "GPUDECK_SIMULATE_VRAM_GB" not in environ:
         return
@@ -93,22 +106,23 @@ def _declared(process: psutil.Process, now: float) -> Iterator[_Load]:
     if delay_s and now - process.create_time() < delay_s:
         return
     size = parse_size(environ["GPUDECK_SIMULATE_VRAM_GB"])
-    percent = _percent(environ.get("GPUDECK_SIMULATE_UTILIZATION"))
+    percent = _parse_percent(environ.get("GPUDECK_SIMULATE_UTILIZATION"))
     holder = CardProcess(
         pid=process.pid, vram_gb=size, user=process.username(), name=process.name()
     )
     for index in set(named_devices(environ.get("CUDA_VISIBLE_DEVICES", ""))):
-        yield _Load(int(index), holder, percent)
+        yield _SimulatedLoad(int(index), holder, percent)
 
 
-def _percent(text: str | None) -> float:
+def _parse_percent(text: str | None) -> float:
     percent = float(text.removesuffix("%")) if text else _USUAL_UTILIZATION
     if not 0 <= percent <= 100:
         raise BadValue(f"{text!r} is not a percentage")
     return percent
 
 
-def _outside(entry: str, number: int, cards: int) -> _Load:
+def _outside_load(entry: str, number: int, cards: int) -> _SimulatedLoad:
+    """Parse one entry of GPUDECK_SIMULATE_OUTSIDE, a process from outside the queue."""
     index, size, user, name, percent = [*entry.strip().split(":", 4), "", "", "", ""][:5]
     with suppress(ValueError):
         holder = CardProcess(
@@ -118,7 +132,7 @@ def _outside(entry: str, number: int, cards: int) -> _Load:
             name=name or None,
         )
         if 0 <= int(index) < cards:
-            return _Load(int(index), holder, _percent(percent))
+            return _SimulatedLoad(int(index), holder, _parse_percent(percent))
     raise GpudeckError(
         f"GPUDECK_SIMULATE_OUTSIDE has {entry!r}; write CARD:SIZE[:USER[:PROGRAM[:PERCENT]]] "
         "for one of the simulated cards, like 0:15G:guest:python."

@@ -1,5 +1,17 @@
-"""The process that owns one attempt and outlives the agent.
+"""The supervisor: the process that owns one attempt, from starting its job to recording its end.
 
-It uses the standard library alone, and imports all of it at once: an upgrade may replace these
-files while a job runs.
+A supervisor outlives the agent, so a job survives the agent's restart or upgrade. The two share
+only the attempt's folder. This package uses the standard library alone, so that it is small and can
+run on a Slurm node. It imports all of itself at once, since an upgrade may replace these files
+while a job runs.
+
+main.py       the entry points: the fork server, or a single attempt on a Slurm node
+lifecycle.py  one attempt from start to end; read this first
+plan.py       what a supervisor is told to do
+journal.py    the files by which it reports to the agent and takes the agent's orders
+launch.py     starts the job's first process
+monitor.py    WHEN a job is signalled: stop orders, signal orders, time limits, leftovers
+signals.py    HOW a job is signalled: which processes get a signal, and the stages of a stop
+output.py     copies the job's output to its log
+system.py     process tables and clean-up, on Linux and macOS
 """

@@ -1,25 +1,54 @@
-"""An attempt's `status` file: lines of JSON, only ever added, each adding to those before it.
+"""The files in an attempt's folder by which a supervisor and the agent talk to each other.
 
-Whoever locks the empty file and writes its first line owns the attempt, so it starts at most
-once. The lock tells that the owner lives. The later lines fit in the disk block that the first
-one took, so most file systems accept them even when full.
+The supervisor reports in `status`: lines of JSON, only ever appended, each adding to those before
+it. Whoever locks the empty file and writes its first line owns the attempt, so the attempt starts
+at most once. The lock shows that the owner is alive. The later lines fit in the disk block that the
+first one took, so most file systems accept them even when full.
+
+The agent gives its orders in files too, since files outlive the agent and reach a Slurm node. A
+file with content appears whole, by a rename. The supervisor answers in `status`.
+
+stop             asks for the job to be stopped
+time-limit.json  the time limit that replaces the plan's, in seconds, or null for none
+ID.signal        the name of a signal to send
+
+Each side can wake the other (`wake_agent`, `CHECK_ORDERS_SIGNAL`), but only to save time: both
+also read the files every second.
 """
 
 import fcntl
 import json
 import os
+import signal
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-STATUS = "status"
-LOG = "log"
-STOP = "stop"
-ENV = "env.json"
-PLAN = "plan.json"
+from gpudeck_agent.supervisor.system import read_text
+
+STATUS_FILE = "status"
+LOG_FILE = "log"
+STOP_FILE = "stop"
+ENV_FILE = "env.json"
+PLAN_FILE = "plan.json"
 
 
-class Status(NamedTuple):
-    """`*_at` are on the monotonic clock of `boot`; `clock` was its distance from the epoch."""
+# The values of `AttemptReport.accepts`.
+SIGNAL_ORDER = "signal"
+TIME_LIMIT_ORDER = "time_limit"
+
+_TIME_LIMIT_FILE = "time-limit.json"
+_SIGNAL_SUFFIX = ".signal"
+
+
+# Means "read the orders now". Any other process ignores it, should the pid have been reused.
+CHECK_ORDERS_SIGNAL = signal.SIGURG
+
+
+class AttemptStatus(NamedTuple):
+    """The sum of the lines in a status file. The field names are the file's format.
+
+    `*_at` are on the monotonic clock of `boot`; `clock` was that clock's distance from the epoch.
+    """
 
     boot: str | None = None
     clock: float = 0
@@ -40,7 +69,7 @@ class Status(NamedTuple):
     cgroup: str | None = None
     cleanup_cmd: list[str] | None = None
     checkpoint_dir: str | None = None
-    # The orders that the supervisor takes (see control.py), and the time limit that is in force.
+    # The orders that the supervisor takes (`accepted_orders`), and the time limit that is in force.
     accepts: list[str] | None = None
     max_wall_s: float | None = None
     # By the id of each request for a signal: None if it was sent, or else why not.
@@ -49,41 +78,46 @@ class Status(NamedTuple):
     fault: str | None = None
 
 
-_KNOWN = frozenset(Status._fields)
+_STATUS_FIELDS = frozenset(AttemptStatus._fields)
 
 
-def read_status(folder: str) -> Status:
+def read_status(folder: str) -> AttemptStatus:
+    """Read a status file, passing over torn lines and the fields of later releases."""
     try:
-        with open(f"{folder}/{STATUS}", "rb", buffering=0) as file:
+        with open(f"{folder}/{STATUS_FILE}", "rb", buffering=0) as file:
             lines = file.readall().decode(errors="replace").split("\n")[:-1]
     except FileNotFoundError:
-        return Status()
+        return AttemptStatus()
     facts: dict[str, Any] = {}
     for line in lines:
         try:
             added = dict(json.loads(line))
         except (ValueError, TypeError):
             continue  # torn by a crash
-        if earlier := facts.get("signal_results"):
+        earlier = facts.get("signal_results")
+        if earlier:
             added["signal_results"] = earlier | (added.get("signal_results") or {})
         facts.update(added)
-    return Status(**{name: facts[name] for name in facts.keys() & _KNOWN})
+    return AttemptStatus(**{name: facts[name] for name in facts.keys() & _STATUS_FIELDS})
 
 
-def stop_asked(folder: str, *, shared: bool) -> bool:
-    """NFS remembers for a minute that a name was missing, but not once the folder is listed."""
+def is_stop_requested(folder: str, *, shared: bool) -> bool:
+    """Return whether the attempt's folder has a stop file.
+
+    NFS remembers for a minute that a name was missing, but not once the folder is listed.
+    """
     if shared:
         with suppress(OSError):
-            return STOP in os.listdir(folder)
-    return os.path.exists(f"{folder}/{STOP}")
+            return STOP_FILE in os.listdir(folder)
+    return os.path.exists(f"{folder}/{STOP_FILE}")
 
 
 class Journal:
-    """The right to add to one status file."""
+    """An open status file, with the exclusive right to append to that file."""
 
     def __init__(self, folder: str) -> None:
-        """Raises BlockingIOError while another process has that right."""
-        self._fd = os.open(f"{folder}/{STATUS}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        """Lock the status file. Raises BlockingIOError while another process has the lock."""
+        self._fd = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -96,11 +130,12 @@ class Journal:
         self._unwritten = b"" if self.is_new or os.pread(self._fd, 1, size - 1) == b"\n" else b"\n"
 
     def add(self, **facts: object) -> bool:
-        """False if the disk refused; the line is then kept for the next `add` or `flush`."""
+        """Append a line. If the disk refuses, return False and keep the line for the next try."""
         self._unwritten += json.dumps(facts).encode() + b"\n"
         return self.flush()
 
     def flush(self) -> bool:
+        """Write the lines that the disk refused before, and return whether none is left."""
         try:
             while self._unwritten:
                 self._unwritten = self._unwritten[os.write(self._fd, self._unwritten) :]
@@ -114,3 +149,65 @@ class Journal:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def accepted_orders(*, in_slurm: bool) -> list[str]:
+    """Return the orders that a supervisor takes. Only an administrator can extend a Slurm job."""
+    return [SIGNAL_ORDER] if in_slurm else [SIGNAL_ORDER, TIME_LIMIT_ORDER]
+
+
+def write_time_limit(folder: str, max_wall_s: float | None) -> None:
+    """Order a new time limit, or none."""
+    _write_atomically(f"{folder}/{_TIME_LIMIT_FILE}", json.dumps(max_wall_s))
+
+
+def read_time_limit(folder: str, default: float | None) -> float | None:
+    """Return the time limit that was last ordered, or `default` if none was."""
+    try:
+        ordered: float | None = json.loads(read_text(f"{folder}/{_TIME_LIMIT_FILE}"))
+    except ValueError:
+        return default
+    return ordered
+
+
+def request_signal(folder: str, request_id: str, name: str) -> None:
+    """Order a signal, named without SIG. The outcome appears in `signal_results`."""
+    _write_atomically(f"{folder}/{request_id}{_SIGNAL_SUFFIX}", name)
+
+
+def withdraw_signal(folder: str, request_id: str) -> None:
+    """Remove a request for a signal, once it is answered or given up."""
+    with suppress(OSError):
+        os.unlink(f"{folder}/{request_id}{_SIGNAL_SUFFIX}")
+
+
+def requested_signals(folder: str) -> list[tuple[str, str]]:
+    """Return the id and signal name of each open request, oldest first."""
+    with suppress(OSError):
+        names = [name for name in os.listdir(folder) if name.endswith(_SIGNAL_SUFFIX)]
+        names.sort(key=lambda name: os.stat(f"{folder}/{name}").st_mtime_ns)
+        found = (
+            (name.removesuffix(_SIGNAL_SUFFIX), read_text(f"{folder}/{name}")) for name in names
+        )
+        return [(request_id, signal) for request_id, signal in found if signal]
+    return []
+
+
+def _write_atomically(path: str, text: str) -> None:
+    with open(f"{path}.new", "wb") as file:
+        file.write(text.encode())
+    os.rename(f"{path}.new", path)
+
+
+def wake_agent(doorbell: str | None, key: str) -> None:
+    """Tell the agent that an attempt's folder has changed.
+
+    An agent that is away or frozen misses this, and finds the change by itself.
+    """
+    if doorbell:
+        with suppress(OSError):
+            fd = os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(fd, f"{key}\n".encode())
+            finally:
+                os.close(fd)

@@ -1,29 +1,38 @@
-"""Starts a job's first process, and undoes what that needed."""
+"""Starts a job's first process, with its folders, environment, streams, limits and cgroup."""
 
 import errno
 import os
 import re
+import resource
+import signal
+import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.ports import reserve_port
-from gpudeck_agent.supervisor.spawn import spawn
 from gpudeck_agent.supervisor.system import read_text
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
-NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT", "PET_MASTER_PORT")
+_NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT", "PET_MASTER_PORT")
 CGROUPS = "/sys/fs/cgroup"
 # The kernel, and `env` after it, take the CR for the last letter of the interpreter's name.
 _WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
 WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
 # As a job's output these mean the job's own streams. Opened here, they would be the supervisor's.
-STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
+OWN_STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+_PREFERRED_PORTS = range(20000, 29000)  # clear of PyTorch's own 29400 and 29500
+_PORT_TRIES = 200
 
 
 class CannotStart(Exception):
+    """The job could not be started. The text is a sentence for the job's owner."""
+
     def __init__(self, detail: str, reason: str = "start_failed", code: int | None = None) -> None:
         super().__init__(detail)
         self.reason = reason
@@ -32,11 +41,12 @@ class CannotStart(Exception):
 
 @cache
 def inherited_env() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    """Return the supervisor's own variables that every job inherits."""
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
 def find_program(name: str, path: str | None, cwd: str) -> str | None:
-    """As a shell in `cwd` would: the first that can be run, or else the first that is there."""
+    """Find a program as a shell in `cwd` would: the first executable match, or else the first."""
     folders = [""] if "/" in name else (os.defpath if path is None else path).split(":")
     fallback = None
     for folder in folders:
@@ -50,14 +60,15 @@ def find_program(name: str, path: str | None, cwd: str) -> str | None:
 
 
 def has_windows_shebang(program: str) -> bool:
+    """Return whether a script's #! line ends in CRLF, which hides its interpreter."""
     try:
         return os.path.isfile(program) and bool(_WINDOWS_SHEBANG.match(_first_line(program)))
     except OSError:
         return False
 
 
-class Launch:
-    """`close` must follow, whether or not `spawn` worked."""
+class JobLauncher:
+    """Prepares and starts one job. `close` must follow, whether or not `spawn` worked."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -67,13 +78,17 @@ class Launch:
         self.files: dict[int, int] = {}
 
     def spawn(self, output: int) -> int:
+        """Start the job with its output going to the descriptor `output`, and return its pid.
+
+        Raises CannotStart.
+        """
         try:
             self._make_folders()
             self._enter_cwd()
-            program = self._program()
+            program = self._resolve_program()
             self._reserve_port()
-            with _umask(self._plan.umask):
-                streams = self._streams(output)
+            with _temporary_umask(self._plan.umask):
+                streams = self._open_streams(output)
             with self._in_cgroup():
                 return self._execute(program, streams)
         except OSError as error:
@@ -83,6 +98,7 @@ class Launch:
             raise CannotStart(f"The command or its environment is not valid: {error}.") from None
 
     def close(self) -> None:
+        """Release the job's files and port, and leave its folder."""
         self._undo.close()
 
     def _make_folders(self) -> None:
@@ -95,6 +111,7 @@ class Launch:
             os.mkdir(self._plan.tmp_dir, 0o700)
 
     def _enter_cwd(self) -> None:
+        """Change to the job's folder, and check that its Python environment is on this host."""
         try:
             os.chdir(self._plan.cwd)
         except OSError as error:
@@ -106,32 +123,38 @@ class Launch:
             detail = f"The job's Python environment {environment!r} is not on this host."
             raise CannotStart(detail, "folder_missing")
 
-    def _program(self) -> str:
+    def _resolve_program(self) -> str:
         name = self._plan.cmd[0]
-        if program := find_program(name, self.env.get("PATH"), self._plan.cwd):
+        program = find_program(name, self.env.get("PATH"), self._plan.cwd)
+        if program:
             return program
         where = "" if "/" in name else " on the job's PATH"
         raise CannotStart(f"The program {name!r} was not found{where}.", "program_missing", 127)
 
     def _reserve_port(self) -> None:
-        if "MASTER_PORT" not in self.env and (token := reserve_port()):
-            self._undo.callback(token.close)
-            self.env["MASTER_PORT"] = str(token.getsockname()[1])
+        """Give the job a MASTER_PORT of its own for distributed training, unless it has one."""
+        reservation = None if "MASTER_PORT" in self.env else reserve_port()
+        if reservation:
+            self._undo.callback(reservation.close)
+            self.env["MASTER_PORT"] = str(reservation.getsockname()[1])
         # torchrun reads this one instead, and fails on a value that is not a number.
         if self.env.get("MASTER_PORT", "").isdecimal():
             self.env.setdefault("PET_MASTER_PORT", self.env["MASTER_PORT"])
 
-    def _streams(self, output: int) -> dict[int, int]:
+    def _open_streams(self, output: int) -> dict[int, int]:
+        """Return the descriptors that become the job's 0, 1 and 2."""
         plan = self._plan
         source = self._open(plan.stdin or os.devnull, os.O_RDONLY)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if plan.append else os.O_TRUNC)
         streams = {0: source, 1: output, 2: output}
         paths = {1: plan.stdout or "", 2: plan.stderr or ""}
         for target, path in paths.items():
-            if path and path not in STREAMS:
+            if path and path not in OWN_STREAMS:
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
                 streams[target] = self.files[target] = self._open(path, flags)
-        streams |= {to: streams[STREAMS[path]] for to, path in paths.items() if path in STREAMS}
+        streams |= {
+            to: streams[OWN_STREAMS[path]] for to, path in paths.items() if path in OWN_STREAMS
+        }
         return streams
 
     def _open(self, path: str, flags: int) -> int:
@@ -143,25 +166,27 @@ class Launch:
 
     @contextmanager
     def _in_cgroup(self) -> Iterator[None]:
-        """The job is born in its cgroup, and the supervisor steps out again."""
+        """Enter the job's cgroup for a while, so that the job is limited from its first moment."""
         cgroup = self._plan.cgroup
         if not cgroup:
             yield
             return
         home = own_cgroup()
         os.makedirs(cgroup, exist_ok=True)
-        _set(cgroup, "memory.max", self._plan.ram_bytes)
+        _write_cgroup_file(cgroup, "memory.max", self._plan.ram_bytes)
         with suppress(OSError):
-            _set(cgroup, "memory.swap.max", 0)
-        _set(cgroup, "cgroup.procs", os.getpid())
+            _write_cgroup_file(cgroup, "memory.swap.max", 0)
+        _write_cgroup_file(cgroup, "cgroup.procs", os.getpid())
         try:
             yield
         finally:
             with suppress(OSError):
-                _set(home, "cgroup.procs", os.getpid())
+                _write_cgroup_file(home, "cgroup.procs", os.getpid())
 
     def _execute(self, program: str, streams: dict[int, int]) -> int:
-        cmd, launcher = self._plan.cmd, self._plan.launcher
+        """Start the program as a shell would, which runs a script without #! under /bin/sh."""
+        cmd = self._plan.cmd
+        launcher = self._plan.launcher
         try:
             if launcher:
                 return self._exec(launcher[0], [*launcher, program, *cmd[1:]], streams)
@@ -180,7 +205,7 @@ class Launch:
 
 
 @contextmanager
-def _umask(mask: int | None) -> Iterator[None]:
+def _temporary_umask(mask: int | None) -> Iterator[None]:
     """Create files under the job's umask for a while, as its shell would for a redirection."""
     before = None if mask is None else os.umask(mask & 0o777)
     try:
@@ -191,11 +216,12 @@ def _umask(mask: int | None) -> Iterator[None]:
 
 
 def own_cgroup(mount: str = CGROUPS) -> str:
+    """Return the folder of this process's cgroup (version 2)."""
     place = f"\n{read_text('/proc/self/cgroup')}".partition("\n0::")[2].partition("\n")[0]
     return f"{mount}{place}".rstrip("/")
 
 
-def _set(cgroup: str, name: str, value: object) -> None:
+def _write_cgroup_file(cgroup: str, name: str, value: object) -> None:
     with open(f"{cgroup}/{name}", "wb", buffering=0) as file:
         file.write(str(value).encode())
 
@@ -203,3 +229,104 @@ def _set(cgroup: str, name: str, value: object) -> None:
 def _first_line(path: str) -> str:
     with open(path, "rb") as file:
         return file.readline(256).decode(sys.getfilesystemencoding(), "replace")
+
+
+def spawn(
+    path: str, argv: Sequence[str], env: Mapping[str, str], streams: Mapping[int, int], plan: Plan
+) -> int:
+    """Start a process in a new session, with the settings of the submitter's shell. Return its pid.
+
+    `streams` gives the descriptors that become 0, 1 and 2. Raises OSError if the program cannot be
+    run, and ValueError if `argv` or `env` is not valid.
+
+    This forks, since `os.posix_spawn` can set no limits, and in conda-forge's builds no session
+    either. `subprocess` would fork too, and add to the memory of every supervisor.
+    """
+    # The pipe closes at a successful exec. Otherwise the child writes the cause to it.
+    failures, child_end = os.pipe()
+    with open(failures, "rb", buffering=0) as pipe:
+        try:
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    _set_up_child(streams, plan)
+                    os.execve(path, list(argv), env)
+                except OSError as error:
+                    os.write(child_end, str(error.errno).encode())
+                except MemoryError:  # under the job's own limit
+                    os.write(child_end, str(errno.ENOMEM).encode())
+                except Exception as error:
+                    os.write(child_end, str(error).encode(errors="replace"))
+                finally:
+                    os._exit(127)
+        finally:
+            os.close(child_end)
+        failure = pipe.readall().decode()
+    if not failure:
+        return pid
+    os.waitpid(pid, 0)
+    if failure.isdecimal():
+        raise OSError(int(failure), os.strerror(int(failure)), path)
+    raise ValueError(failure)
+
+
+def _set_up_child(streams: Mapping[int, int], plan: Plan) -> None:
+    """Give the forked child its session, streams, umask, niceness and limits, before the exec."""
+    os.setsid()
+    for target, source in streams.items():
+        os.dup2(source, target)
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    if plan.umask is not None:
+        os.umask(plan.umask & 0o777)
+    # Even an agent that runs as root gives no job a better priority than its own.
+    if plan.nice is not None and plan.nice > os.getpriority(os.PRIO_PROCESS, 0):
+        with suppress(OSError, OverflowError):
+            os.setpriority(os.PRIO_PROCESS, 0, plan.nice)
+    for name, soft in (plan.rlimits or {}).items():
+        _set_soft_limit(name, soft)
+
+
+def _set_soft_limit(name: str, soft: int) -> None:
+    """Set a limit as nearly as this host allows. A limit that the host lacks is left out."""
+    with suppress(AttributeError, OSError, OverflowError, ValueError):
+        which = getattr(resource, f"RLIMIT_{name}")
+        hard = resource.getrlimit(which)[1]
+        if soft < 0 or (hard != resource.RLIM_INFINITY and soft > hard):
+            soft = hard
+        resource.setrlimit(which, (soft, hard))
+
+
+def reserve_port() -> socket.socket | None:
+    """Reserve a TCP port that no other job on this host has, whichever agent started that job.
+
+    The returned socket holds the UDP port of the same number, which leaves the TCP port to the job.
+    """
+    ports = _candidate_ports()
+    for _ in range(_PORT_TRIES):
+        port = ports[int.from_bytes(os.urandom(4)) % len(ports)]
+        reservation = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            with socket.socket() as trial:
+                trial.bind(("", port))
+            return reservation
+        except OSError:
+            reservation.close()
+    return None
+
+
+def ports_outside(low: int, high: int) -> range:
+    """Return ports outside the kernel's range for outgoing connections, if enough are left."""
+    choices = (
+        range(_PREFERRED_PORTS.start, min(low, _PREFERRED_PORTS.stop)),
+        range(high + 1, 65536),
+        range(1025, low),
+    )
+    return next((ports for ports in choices if len(ports) >= _PORT_TRIES), _PREFERRED_PORTS)
+
+
+@cache
+def _candidate_ports() -> range:
+    low, high = (read_text("/proc/sys/net/ipv4/ip_local_port_range") or "49152 65535").split()
+    return ports_outside(int(low), int(high))

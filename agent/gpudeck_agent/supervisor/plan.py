@@ -1,45 +1,59 @@
-"""What a supervisor is told to do."""
+"""The plan: everything that a supervisor is told about the attempt it is to run."""
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
-# Its answer once it can take another plan. Any other line says why it could not take this one.
+if TYPE_CHECKING:
+    from gpudeck.models.request import ExecutionSpec as _SpecFields
+else:
+
+    class _SpecFields(SimpleNamespace):
+        """Stands in for `ExecutionSpec` at run time, when a supervisor cannot import pydantic."""
+
+        def __getattr__(self, name):
+            """Read an option that the plan lacks, as an older agent's plan may, as None."""
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return
+
+
+# A supervisor's reply once it can take another plan. Any other line says why it refused this one.
 READY = b"\n"
 
 
-class Plan(NamedTuple):
+class Plan(_SpecFields):
+    """What to run and how: the job's `ExecutionSpec`, and what the agent adds for this host.
+
+    Each field of that model is an attribute here without being declared again, and the type
+    checker knows it from the model. A plan travels as one flat JSON object, over a socket or in
+    plan.json. The supervisor of a later release may read that file, so its names must stay.
+    """
+
     folder: str
     cmd: Sequence[str]
     cwd: str
-    # The job's own variables. They lie over the supervisor's, which are the agent's or Slurm's.
+    # The job's own variables. They override the supervisor's, which are the agent's or Slurm's.
     env: dict[str, str]
     log_cap_bytes: int
     grace_s: float = 30
-    max_wall_s: float | None = None
-    warn_signal: str | None = None
-    warn_before_s: float = 0
-    idle_timeout_s: float | None = None
-    # The settings of the submitter's shell; None leaves the supervisor's.
+    # A venv or conda folder, without which the job must not start.
     python_environment: str | None = None
-    umask: int | None = None
-    rlimits: dict[str, int] | None = None
-    nice: int | None = None
     # A sentence for the first line of the log, and for the job's warning.
     notice: str | None = None
-    stdin: str | None = None
-    stdout: str | None = None
-    stderr: str | None = None
+    # Whether the `stdout` and `stderr` files keep what an earlier attempt wrote.
     append: bool = False
     make_dirs: Sequence[str] = ()
     # Made before the job and removed after it.
     tmp_dir: str | None = None
-    # A named pipe that takes the attempt's key whenever there is news.
+    # The agent's wakeup pipe, which takes the attempt's key whenever the folder has changed.
     doorbell: str | None = None
     # Whether the folder is on a network file system, and the agent on another machine.
     shared: bool = False
     # Words put before `cmd` once its program has been found.
     launcher: Sequence[str] = ()
+    # A cgroup to create for the job, and its memory limit.
     cgroup: str | None = None
     ram_bytes: int | None = None
     # For a job in a container: the file by which its first process is found and told of a stop.
@@ -50,9 +64,28 @@ class Plan(NamedTuple):
     kill_cmd: Sequence[str] = ()
     cleanup_cmd: Sequence[str] = ()
 
+    def __init__(
+        self,
+        folder: str,
+        cmd: Sequence[str],
+        cwd: str,
+        env: dict[str, str],
+        log_cap_bytes: int,
+        **fields: Any,
+    ) -> None:
+        super().__init__(
+            folder=folder, cmd=cmd, cwd=cwd, env=env, log_cap_bytes=log_cap_bytes, **fields
+        )
+
+    def replace(self, **changes: Any) -> "Plan":
+        """Return a copy of the plan with some fields changed."""
+        return Plan(**vars(self) | changes)
+
     def encode(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        """Return the plan as one line of JSON, which `decode_plan` reads."""
+        return json.dumps(vars(self)).encode()
 
 
 def decode_plan(data: bytes) -> Plan:
-    return Plan(**{name: value for name, value in json.loads(data).items() if name in Plan._fields})
+    """Return the plan that `Plan.encode` wrote."""
+    return Plan(**json.loads(data))

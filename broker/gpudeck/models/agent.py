@@ -11,12 +11,13 @@ GET  /blobs/{digest}                 a manifest or a staged file.
 the broker wants a heartbeat first. None of them is a reason to stop a job.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from gpudeck.models.base import Message
 from gpudeck.models.fields import Digest, Name
+from gpudeck.models.request import ExecutionSpec
 from gpudeck.models.worker import Amount, AttemptUsage, Count, HostFacts, HostReading
 
 PROTOCOL = 1
@@ -26,6 +27,8 @@ AttemptKey = Annotated[str, Field(pattern=r"^[0-9]{1,15}\.[0-9]{1,9}\.[0-9a-f]{1
 
 
 class Sender(Message):
+    """The fields by which an agent identifies itself."""
+
     protocol: int = PROTOCOL
     host: Name
     agent_id: Name = Field(description="Random, and kept in the agent's state folder.")
@@ -33,6 +36,8 @@ class Sender(Message):
 
 
 class Heartbeat(Sender):
+    """A worker's facts and latest readings. The first heartbeat registers the worker."""
+
     clock: float = Field(description="The host's time of day; only used to warn of a wrong one.")
     facts: HostFacts
     reading: HostReading
@@ -40,6 +45,8 @@ class Heartbeat(Sender):
 
 
 class Welcome(Message):
+    """The answer to a heartbeat."""
+
     version: str
     heartbeat_s: float
 
@@ -56,7 +63,7 @@ class Claim(Message):
     ram_gb: Amount = 0
 
 
-class Assignment(Message):
+class Assignment(ExecutionSpec):
     """An attempt to start, at most once. An array's placeholders are already replaced."""
 
     key: AttemptKey
@@ -72,29 +79,32 @@ class Assignment(Message):
     python_environment: str | None = Field(
         None, description="A venv or conda folder. A host that lacks it must not start the job."
     )
-    umask: int | None = Field(None, description="None: the agent's own.")
-    rlimits: dict[str, int] = Field({}, description='Soft limits, like "NOFILE"; -1 is unlimited.')
-    nice: int | None = Field(None, description="The submitter's niceness; None: the agent's own.")
     snapshot_root: str | None = Field(
         None, description="Where the snapshot was taken. Paths below it in `env` mean the copy."
     )
     claim: Claim
     grace_s: float = 30
-    max_wall_s: float | None = None
-    warn_signal: str | None = Field(None, description="A name without SIG.")
-    warn_before_s: float = 0
-    idle_timeout_s: float | None = None
     log_cap_bytes: int
     manifest: Digest | None = None
     image: str | None = None
-    stdin: str | None = None
-    stdout: str | None = None
-    stderr: str | None = None
     adopt_pid: int | None = Field(None, description="Start nothing: watch this process.")
+
+    @field_validator(*ExecutionSpec.model_fields, mode="wrap")
+    @classmethod
+    def _lift_request_limits(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Accept a value that a request could not have, so that one job cannot void all orders.
+
+        An array member's values may have made a path longer, and a broker of another release may
+        have other limits.
+        """
+        try:
+            return validate(value)
+        except ValidationError:
+            return value
 
 
 class End(Message):
-    """Reported once the broker has the whole log, but for what `log_tail` carries."""
+    """How an attempt ended. Reported once the broker has the whole log, but for `log_tail`."""
 
     exit_code: int | None = Field(None, ge=-(2**31), lt=2**31, description="128+N after signal N.")
     reason: str | None = Field(None, description="An `Ending`; None for a plain exit.")
@@ -112,7 +122,7 @@ class End(Message):
 
 
 class AttemptReport(Message):
-    """Times are given as ages on a monotonic clock, so the host's time of day does not matter."""
+    """One attempt's state. Times are ages, so the host's time of day does not matter."""
 
     key: AttemptKey
     claim: Claim
@@ -130,7 +140,7 @@ class AttemptReport(Message):
 
 
 class Probe(Message):
-    """A question from the preflight, or from `adopt` when it has a `pid`."""
+    """A question about a host from the preflight, or from `adopt` when there is a `pid`."""
 
     id: str
     cmd: list[str] = Field([], description="Empty when the program is not to be looked for.")
@@ -144,6 +154,8 @@ class Probe(Message):
 
 
 class FoundProcess(Message):
+    """A running process that could be adopted."""
+
     cmd: list[str]
     cwd: str | None = None
     user: str | None = None
@@ -153,6 +165,8 @@ class FoundProcess(Message):
 
 
 class ProbeResult(Message):
+    """The answer to a probe."""
+
     id: str
     folder_found: bool | None = None
     program_found: bool | None = None
@@ -178,12 +192,14 @@ class SendSignal(Message):
 
 
 class SignalResult(Message):
+    """The outcome of an order for a signal."""
+
     id: str
     error: str | None = Field(None, description="Why it was not sent, as a sentence.")
 
 
 class Report(Sender):
-    """Every attempt that the agent holds."""
+    """The state of every attempt that the agent holds, and its answers to earlier requests."""
 
     serial: int = Field(description="Rises with each report of this instance.")
     attempts: list[AttemptReport] = []
@@ -194,7 +210,7 @@ class Report(Sender):
 
 
 class Stop(Message):
-    """An agent that does not hold the attempt reports it as stopped, and never starts it."""
+    """Stops an attempt. An agent that does not hold it reports it stopped, and never starts it."""
 
     key: str
     reason: Literal["cancelled", "preempted", "superseded"]
@@ -210,7 +226,7 @@ class Fetch(Message):
 
 
 class Orders(Message):
-    """An agent drops orders that answer an older report than the last that it obeyed."""
+    """The answer to a report. An agent drops orders older than the last that it applied."""
 
     start: list[Assignment] = []
     stop: list[Stop] = []
@@ -228,4 +244,6 @@ class Orders(Message):
 
 
 class LogSize(Message):
+    """How many bytes of a log the broker has."""
+
     size: int

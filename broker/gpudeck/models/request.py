@@ -1,7 +1,8 @@
-"""What a user asks for."""
+"""What a user asks of the broker: a job to queue, with all its options, or an action on jobs."""
 
 import math
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -72,7 +73,48 @@ class SweepAxis(StrictModel):
         return [str(v) if type(v) in (int, float) else v for v in values]
 
 
-class JobOptions(Message):
+class ExecutionOptions(Message):
+    """The part of `ExecutionSpec` that a job shows and that a profile may set."""
+
+    max_wall_s: TimeLimit | None = None
+    warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
+    warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
+    idle_timeout_s: TimeLimit | None = Field(None, description="Stop after this long unheard.")
+    stdin: PathText | None = None
+    stdout: PathText | None = None
+    stderr: PathText | None = None
+
+
+class ExecutionSpec(ExecutionOptions):
+    """The options that a job's supervisor acts on, declared once for their whole way there.
+
+    `JobRequest` and `Assignment` inherit these fields, and the agent passes them all on in the
+    supervisor's plan. So a new option needs only a field in `ExecutionOptions`, a row in
+    gpudeck/submitting/options.py, and the code in the supervisor that reads `plan.<name>`.
+    That code must take None for "off", since the plan of an older agent lacks the field.
+
+    The fields below are captured from the submitter's shell, and a job does not show them.
+    """
+
+    umask: int | None = Field(None, ge=0, le=0o777, description="Unset: the agent's own.")
+    rlimits: dict[ResourceName, SoftLimit] = Field(
+        {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
+    )
+    nice: int | None = Field(None, ge=0, le=19, description="Unset: the agent's own.")
+
+    def execution_fields(self, resolve_path: Callable[[str], str]) -> dict[str, Any]:
+        """Return the spec's fields by name, with `resolve_path` applied to the streams' paths."""
+        fields = {name: getattr(self, name) for name in _EXECUTION_FIELDS}
+        for name in ("stdin", "stdout", "stderr"):
+            if fields[name]:
+                fields[name] = resolve_path(fields[name])
+        return fields
+
+
+_EXECUTION_FIELDS = tuple(ExecutionSpec.model_fields)
+
+
+class JobOptions(ExecutionOptions):
     """The fields that a request and the job made from it have in common."""
 
     cmd: list[str] = Field(
@@ -117,10 +159,6 @@ class JobOptions(Message):
     max_parallel: ArrayCount | None = None
     max_failures: ArrayCount | None = Field(None, description="This many hold the rest.")
 
-    max_wall_s: TimeLimit | None = None
-    warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
-    warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
-    idle_timeout_s: TimeLimit | None = Field(None, description="Stop after this long unheard.")
     scheduling_timeout_s: TimeLimit | None = Field(None, description="The longest wait.")
 
     max_retries: int = Field(0, ge=0, le=1000)
@@ -141,16 +179,13 @@ class JobOptions(Message):
     git_commit: GitCommit | None = Field(None, description="HEAD when the snapshot was taken.")
     git_dirty: bool | None = Field(None, description="Whether the snapshot differs from HEAD.")
     image: Annotated[str, Field(pattern=r"^[^\s-]\S*$", max_length=limits.PATH_CHARS)] | None = None
-    stdin: PathText | None = None
-    stdout: PathText | None = None
-    stderr: PathText | None = None
 
     session_id: Label | None = None
     submitted_via: Label | None = None
     fast_path: bool | None = None
 
 
-class JobRequest(JobOptions, StrictModel):
+class JobRequest(JobOptions, ExecutionSpec, StrictModel):
     """A job to queue. Only `cmd` is required; null means "not given"."""
 
     dry_run: bool = Field(False, description="Say what would happen, and queue nothing.")
@@ -159,17 +194,13 @@ class JobRequest(JobOptions, StrictModel):
     literal_env: list[str] = Field(
         [], max_length=10_000, description="Variables in `env` that an array does not fill in."
     )
-    umask: int | None = Field(None, ge=0, le=0o777, description="Unset: the agent's own.")
-    rlimits: dict[ResourceName, SoftLimit] = Field(
-        {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
-    )
-    nice: int | None = Field(None, ge=0, le=19, description="Unset: the agent's own.")
     local_warnings: list[Annotated[str, Field(max_length=10_000)]] = Field(
         [], max_length=100, description="What the client found in its own files; not stored."
     )
 
     @property
     def array_count(self) -> int | None:
+        """The number of members that `count` or `sweep` asks for; None for a single job."""
         if not self.sweep:
             return self.count
         sizes = [len(axis.values) for axis in self.sweep]
@@ -235,6 +266,7 @@ class JobRequest(JobOptions, StrictModel):
 
 
 def _check_fits(strings: list[str], most: int, fix: str) -> None:
+    """Refuse arguments or variables that are too large to pass to a process, naming the fix."""
     try:
         sizes = [len(text.encode()) + 1 for text in strings]
     except UnicodeEncodeError:
@@ -247,6 +279,8 @@ Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun", "signa
 
 
 class Cancel(StrictModel):
+    """A request to cancel a job."""
+
     reason: Annotated[str, Field(max_length=1000)] | None = None
 
 

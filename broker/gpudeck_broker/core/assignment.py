@@ -13,37 +13,28 @@ def job_key(job: Job) -> str:
 
 def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
     """Describe an attempt to its agent, with an array member's placeholders filled in."""
-    job, request = attempt.job, attempt.job.spec.request
+    job = attempt.job
+    request = job.spec.request
     member = Member(job.spec, job.array_index)
-    fill = member.text
     return Assignment(
+        **request.execution_fields(resolve_path=member.text),
         key=attempt.key,
         job_id=job.id,
         attempt=attempt.number,
         job_key=job_key(job),
         resumes=bool(job.adjustments.resume_on),
         array_index=job.array_index,
-        name=request.name and fill(request.name),
+        name=member.text(request.name) if request.name else None,
         cmd=member.command(),
-        cwd=request.cwd and fill(request.cwd),
+        cwd=member.text(request.cwd) if request.cwd else None,
         env=_thread_count(job.spec) | member.env() | _git_variables(request),
         python_environment=job.spec.python_environment,
-        umask=request.umask,
-        rlimits=request.rlimits,
-        nice=request.nice,
         snapshot_root=request.snapshot_root if request.snapshot else None,
         claim=attempt.task.claim,
         grace_s=request.checkpoint_grace_s,
-        max_wall_s=request.max_wall_s,
-        warn_signal=request.warn_signal,
-        warn_before_s=request.warn_before_s,
-        idle_timeout_s=request.idle_timeout_s,
         log_cap_bytes=log_cap_bytes,
         manifest=job.spec.manifest,
         image=request.image,
-        stdin=request.stdin and fill(request.stdin),
-        stdout=request.stdout and fill(request.stdout),
-        stderr=request.stderr and fill(request.stderr),
         adopt_pid=job.spec.adopt_pid,
     )
 

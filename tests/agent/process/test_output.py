@@ -15,30 +15,34 @@ def numbers(count):
     return "".join(f"{n}\n" for n in range(1, count + 1)).encode()
 
 
-def test_a_python_line_shows_while_the_job_sleeps(shared):
-    key = shared.assign(sys.executable, "-Sc", "import time; print('now'); time.sleep(999)")
-    assert shared.line(key) == "now"
-    shared.stop(key)
-    assert shared.end(key).stopped
+def test_a_python_line_shows_while_the_job_sleeps(shared_broker):
+    key = shared_broker.assign(sys.executable, "-Sc", "import time; print('now'); time.sleep(999)")
+    assert shared_broker.line(key) == "now"
+    shared_broker.stop(key)
+    assert shared_broker.end(key).stopped
 
 
-def test_a_job_that_prints_is_not_idle(shared, tmp_path):
+def test_a_job_that_prints_is_not_idle(shared_broker, tmp_path):
     script = "for n in $(seq 25); do echo $n; sleep 0.1; done"
-    keys = [shared.sh(script, idle_timeout_s=2, stdout=out) for out in (None, f"{tmp_path}/out")]
-    assert [(shared.end(key).exit_code, shared.end(key).reason) for key in keys] == [(0, None)] * 2
+    keys = [
+        shared_broker.sh(script, idle_timeout_s=2, stdout=out) for out in (None, f"{tmp_path}/out")
+    ]
+    assert [(shared_broker.end(key).exit_code, shared_broker.end(key).reason) for key in keys] == [
+        (0, None)
+    ] * 2
 
 
-def test_every_byte_arrives(shared, tmp_path):
+def test_every_byte_arrives(shared_broker, tmp_path):
     data = bytes(range(256)) * 40_000
     (tmp_path / "data").write_bytes(data)
-    key = shared.assign("cat", str(tmp_path / "data"))
-    assert shared.end(key).log_size == len(data)
-    assert shared.logs.pop(key) == data
+    key = shared_broker.assign("cat", str(tmp_path / "data"))
+    assert shared_broker.end(key).log_size == len(data)
+    assert shared_broker.logs.pop(key) == data
 
 
-def test_over_the_cap_the_head_and_tail_are_kept_and_the_gap_is_marked(shared):
-    key, whole = shared.assign("seq", "200000", log_cap_bytes=40_000), numbers(200000)
-    end, log = shared.end(key), bytes(shared.logs[key])
+def test_over_the_cap_the_head_and_tail_are_kept_and_the_gap_is_marked(shared_broker):
+    key, whole = shared_broker.assign("seq", "200000", log_cap_bytes=40_000), numbers(200000)
+    end, log = shared_broker.end(key), bytes(shared_broker.logs[key])
     gap = GAP.search(log)
     assert log[:30_000] == whole[:30_000]
     assert log[gap.end() :] == whole[-10_000:]
@@ -47,37 +51,37 @@ def test_over_the_cap_the_head_and_tail_are_kept_and_the_gap_is_marked(shared):
     assert "missing" in end.note
 
 
-def test_a_log_just_within_the_cap_is_whole(shared):
-    key = shared.assign("seq", "1000", log_cap_bytes=len(numbers(1000)))
-    assert shared.output(key).encode() == numbers(1000)
+def test_a_log_just_within_the_cap_is_whole(shared_broker):
+    key = shared_broker.assign("seq", "1000", log_cap_bytes=len(numbers(1000)))
+    assert shared_broker.output(key).encode() == numbers(1000)
 
 
-def test_jobs_go_on_through_a_full_disk(desk, launch, tmp_path):
+def test_jobs_go_on_through_a_full_disk(broker, start_agent, tmp_path):
     mount = 'mkdir -p "$0" && mount -t tmpfs -o size=8m none "$0" && exec "$@"'
     state = tmp_path / "home" / "agents"
     small_disk = ["unshare", "-Urm", "sh", "-c", mount, str(state)]
     if subprocess.run(["env", *small_disk, "true"], capture_output=True).returncode:
         unavailable("this machine allows no mount namespace")
-    agent = launch(wrapper=small_disk)
+    agent = start_agent(wrapper=small_disk)
     flood = f"{wait_for(tmp_path / 'full')}; seq 900000; touch {tmp_path}/printed"
-    key = desk.sh(f"echo one; {flood}; {wait_for(tmp_path / 'freed')}; echo last; exit 6")
-    quiet = desk.sh(f"echo up; {wait_for(tmp_path / 'full')}; exit 7")
-    desk.line(key), desk.line(quiet)
+    key = broker.sh(f"echo one; {flood}; {wait_for(tmp_path / 'freed')}; echo last; exit 6")
+    quiet = broker.sh(f"echo up; {wait_for(tmp_path / 'full')}; exit 7")
+    broker.line(key), broker.line(quiet)
     filler = Path(f"/proc/{agent.process.pid}/root{state}/filler")
     with suppress(OSError):
         filler.write_bytes(bytes(9 * 2**20))
-    late = desk.assign("echo", "late")
-    assert "disk" in desk.usage(late, "wait_reason").wait_reason
-    assert "nearly full" in desk.beats[-1].facts.warnings[0]
+    late = broker.assign("echo", "late")
+    assert "disk" in broker.usage(late, "wait_reason").wait_reason
+    assert "nearly full" in broker.beats[-1].facts.warnings[0]
 
     (tmp_path / "full").touch()
     until((tmp_path / "printed").exists)
-    assert desk.end(quiet).exit_code == 7
+    assert broker.end(quiet).exit_code == 7
     filler.unlink()
     (tmp_path / "freed").touch()
-    assert desk.output(late) == "late\n"
-    assert desk.end(key).exit_code == 6
-    head, lost, cause, tail = GAP.split(bytes(desk.logs[key]))
+    assert broker.output(late) == "late\n"
+    assert broker.end(key).exit_code == 6
+    head, lost, cause, tail = GAP.split(bytes(broker.logs[key]))
     whole = b"one\n" + numbers(900000) + b"last\n"
     assert whole.startswith(head) and whole.endswith(tail) and b"disk" in cause
     assert len(head) + int(lost.replace(b",", b"")) + len(tail) == len(whole)

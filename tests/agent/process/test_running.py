@@ -9,30 +9,30 @@ from tests.support.agent import wait_for
 from tests.support.waiting import until
 
 
-def env_of(desk, **fields):
+def env_of(broker, **fields):
     show = "import json, os; print(json.dumps(dict(os.environ)))"
-    return json.loads(desk.output(desk.assign(sys.executable, "-Sc", show, **fields)))
+    return json.loads(broker.output(broker.assign(sys.executable, "-Sc", show, **fields)))
 
 
-def test_arguments_arrive_as_typed(shared):
-    key = shared.assign("printf", "%s|", "a b", "$HOME", "")
-    assert shared.output(key) == "a b|$HOME||"
-    assert (shared.end(key).exit_code, shared.end(key).reason) == (0, None)
-    assert {"spawn", "first output"} <= shared.seen[key].timings_ms.keys()
+def test_arguments_arrive_as_typed(shared_broker):
+    key = shared_broker.assign("printf", "%s|", "a b", "$HOME", "")
+    assert shared_broker.output(key) == "a b|$HOME||"
+    assert (shared_broker.end(key).exit_code, shared_broker.end(key).reason) == (0, None)
+    assert {"spawn", "first output"} <= shared_broker.seen[key].timings_ms.keys()
 
 
-def test_an_acknowledged_attempt_leaves_nothing(shared):
-    key = shared.sh('echo "$TMPDIR:$PWD:$GPUDECK_CHECKPOINT_DIR"; touch "$TMPDIR/scratch"')
-    folders = shared.output(key).strip().split(":")
-    until(lambda: not shared.agent.folder(key).exists())
+def test_an_acknowledged_attempt_leaves_nothing(shared_broker):
+    key = shared_broker.sh('echo "$TMPDIR:$PWD:$GPUDECK_CHECKPOINT_DIR"; touch "$TMPDIR/scratch"')
+    folders = shared_broker.output(key).strip().split(":")
+    until(lambda: not shared_broker.agent.folder(key).exists())
     assert len(folders) == 3
     until(lambda: not any(map(os.path.exists, folders)))
 
 
-def test_the_jobs_variables_lie_over_the_agents(shared):
-    claim = Claim(gpus=1, gpu_indices=[1], cards=[shared.beats[-1].reading.cards[1].uuid])
+def test_the_jobs_variables_override_the_agents(shared_broker):
+    claim = Claim(gpus=1, gpu_indices=[1], cards=[shared_broker.beats[-1].reading.cards[1].uuid])
     given = {"FOO": "bär", "GPUDECK_JOB_ID": "forged", "CUDA_VISIBLE_DEVICES": "0"}
-    env = env_of(shared, job=9001, attempt=2, array_index=7, claim=claim, env=given)
+    env = env_of(shared_broker, job=9001, attempt=2, array_index=7, claim=claim, env=given)
     assert (
         env.items()
         >= {
@@ -49,16 +49,16 @@ def test_the_jobs_variables_lie_over_the_agents(shared):
     assert "GPUDECK_TOKEN" not in env
 
 
-def test_a_job_without_a_gpu_sees_none_and_its_own_choices_win(shared):
+def test_a_job_without_a_gpu_sees_none_and_its_own_choices_win(shared_broker):
     own = {"MASTER_PORT": "1234", "PYTHONUNBUFFERED": "", "TMPDIR": "/mine"}
-    assert env_of(shared, env=own).items() >= (own | {"CUDA_VISIBLE_DEVICES": ""}).items()
+    assert env_of(shared_broker, env=own).items() >= (own | {"CUDA_VISIBLE_DEVICES": ""}).items()
 
 
-def test_each_job_can_bind_a_master_port_of_its_own(shared, tmp_path):
+def test_each_job_can_bind_a_master_port_of_its_own(shared_broker, tmp_path):
     bind = "import os, socket as s; s.socket().bind(('127.0.0.1', int(os.environ['MASTER_PORT'])))"
     script = f'{sys.executable} -Sc "{bind}" && echo $MASTER_PORT; {wait_for(tmp_path / "go")}'
-    keys = [shared.sh(script) for _ in range(3)]
-    ports = {int(shared.line(key)) for key in keys}
+    keys = [shared_broker.sh(script) for _ in range(3)]
+    ports = {int(shared_broker.line(key)) for key in keys}
     (tmp_path / "go").touch()
     with open("/proc/sys/net/ipv4/ip_local_port_range") as file:
         low, high = map(int, file.read().split())
@@ -66,15 +66,17 @@ def test_each_job_can_bind_a_master_port_of_its_own(shared, tmp_path):
     assert not any(low <= port <= high for port in ports)
 
 
-def test_the_program_is_found_on_the_jobs_own_path(shared, tmp_path):
+def test_the_program_is_found_on_the_jobs_own_path(shared_broker, tmp_path):
     (tmp_path / "python").write_text("echo of the venv")
     (tmp_path / "python").chmod(0o755)
-    key = shared.assign("python", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
-    assert shared.output(key) == "of the venv\n"
+    key = shared_broker.assign("python", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
+    assert shared_broker.output(key) == "of the venv\n"
 
 
-def test_a_tilde_is_the_agents_home(shared):
-    assert shared.output(shared.assign("pwd", cwd="~")).strip() == os.path.expanduser("~")
+def test_a_tilde_is_the_agents_home(shared_broker):
+    assert shared_broker.output(shared_broker.assign("pwd", cwd="~")).strip() == os.path.expanduser(
+        "~"
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,31 +96,31 @@ def test_a_tilde_is_the_agents_home(shared):
         (["sleep", "99"], {"idle_timeout_s": 0.2}, 143, "idle_timeout", "nothing"),
     ],
 )
-def test_the_reason_for_an_end_is_named(shared, cmd, fields, code, reason, words):
-    end = shared.end(shared.assign(*cmd, **fields))
+def test_the_reason_for_an_end_is_named(shared_broker, cmd, fields, code, reason, words):
+    end = shared_broker.end(shared_broker.assign(*cmd, **fields))
     assert (end.exit_code, end.reason) == (code, reason)
     assert words in (end.detail or "")
 
 
-def test_streams_go_to_files_and_a_retry_adds_to_them(shared, tmp_path):
+def test_streams_go_to_files_and_a_retry_adds_to_them(shared_broker, tmp_path):
     (tmp_path / "in").write_text("read\n")
     files = {"cwd": str(tmp_path), "stdin": "in", "stdout": "logs/out", "stderr": "logs/err"}
     for attempt in (0, 1):
-        key = shared.sh("cat; echo oh >&2", job=9002, attempt=attempt, **files)
-        assert shared.output(key) == ""
+        key = shared_broker.sh("cat; echo oh >&2", job=9002, attempt=attempt, **files)
+        assert shared_broker.output(key) == ""
     assert (tmp_path / "logs/out").read_text() == "read\nread\n"
     assert (tmp_path / "logs/err").read_text() == "oh\noh\n"
 
 
-def test_a_checkpoint_is_there_for_the_next_attempt(shared):
+def test_a_checkpoint_is_there_for_the_next_attempt(shared_broker):
     script = 'cd "$GPUDECK_CHECKPOINT_DIR"; echo $GPUDECK_ATTEMPT >> state; cat state'
-    assert shared.end(shared.sh(script, job=9003)).checkpointed
-    assert shared.output(shared.sh(script, job=9003, attempt=1)) == "0\n1\n"
-    assert not shared.end(shared.assign("true")).checkpointed
+    assert shared_broker.end(shared_broker.sh(script, job=9003)).checkpointed
+    assert shared_broker.output(shared_broker.sh(script, job=9003, attempt=1)) == "0\n1\n"
+    assert not shared_broker.end(shared_broker.assign("true")).checkpointed
 
 
-def test_many_short_jobs_each_run_once(shared, tmp_path):
-    keys = [shared.sh(f"echo $GPUDECK_JOB_ID | tee -a {tmp_path}/ran") for _ in range(40)]
+def test_many_short_jobs_each_run_once(shared_broker, tmp_path):
+    keys = [shared_broker.sh(f"echo $GPUDECK_JOB_ID | tee -a {tmp_path}/ran") for _ in range(40)]
     ids = [key.split(".")[0] for key in keys]
-    assert [shared.output(key).strip() for key in keys] == ids
+    assert [shared_broker.output(key).strip() for key in keys] == ids
     assert sorted((tmp_path / "ran").read_text().split()) == sorted(ids)

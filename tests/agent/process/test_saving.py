@@ -16,16 +16,16 @@ TRAIN = f"{RUN} train"
 FORWARD = "trap 'kill -TERM $pid 2>/dev/null; wait $pid; echo trapped; exit' TERM"
 
 
-def start(desk, script, trainers=1, shell="bash", **fields):
-    key = desk.assign(shell, "-c", script, **{"grace_s": 99} | fields)
-    until(lambda: desk.text(key).count("up\n") == trainers)
-    desk.started(key)
+def start(broker, script, trainers=1, shell="bash", **fields):
+    key = broker.assign(shell, "-c", script, **{"grace_s": 99} | fields)
+    until(lambda: broker.text(key).count("up\n") == trainers)
+    broker.started(key)
     return key
 
 
-def printed(desk, key):
+def printed(broker, key):
     """Shells and Python have their own words for a process that was terminated."""
-    lines = desk.output(key).splitlines()
+    lines = broker.output(key).splitlines()
     return [line for line in lines if line.startswith(("saved", "next", "trapped"))]
 
 
@@ -53,11 +53,11 @@ def saved(name):
     ],
     ids=lambda value: str(value).replace(RUN, "run"),
 )
-def test_a_stop_lets_each_trainer_save(shared, script, trainers):
-    key = start(shared, script, trainers)
-    shared.stop(key)
-    assert printed(shared, key) == [saved("TERM")] * trainers
-    assert (shared.end(key).stopped, shared.end(key).note) == (True, None)
+def test_a_stop_lets_each_trainer_save(shared_broker, script, trainers):
+    key = start(shared_broker, script, trainers)
+    shared_broker.stop(key)
+    assert printed(shared_broker, key) == [saved("TERM")] * trainers
+    assert (shared_broker.end(key).stopped, shared_broker.end(key).note) == (True, None)
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash"])
@@ -70,16 +70,16 @@ def test_a_stop_lets_each_trainer_save(shared, script, trainers):
     ],
     ids=["foreground", "background", "forwarding"],
 )
-def test_a_scripts_trap_runs_once_its_trainer_has_saved(shared, shell, script):
-    key = start(shared, script, shell=shell)
-    shared.stop(key)
-    assert printed(shared, key) == [saved("TERM"), "trapped"]
+def test_a_scripts_trap_runs_once_its_trainer_has_saved(shared_broker, shell, script):
+    key = start(shared_broker, script, shell=shell)
+    shared_broker.stop(key)
+    assert printed(shared_broker, key) == [saved("TERM"), "trapped"]
 
 
-def test_a_script_does_not_clean_up_under_its_trainer(shared):
-    key = start(shared, f"trap 'echo trapped' EXIT; {TRAIN}; echo next")
-    shared.stop(key)
-    assert printed(shared, key) == [saved("TERM"), "trapped"]
+def test_a_script_does_not_clean_up_under_its_trainer(shared_broker):
+    key = start(shared_broker, f"trap 'echo trapped' EXIT; {TRAIN}; echo next")
+    shared_broker.stop(key)
+    assert printed(shared_broker, key) == [saved("TERM"), "trapped"]
 
 
 @pytest.mark.parametrize(
@@ -92,22 +92,24 @@ def test_a_script_does_not_clean_up_under_its_trainer(shared):
     ],
     ids=lambda value: str(value).replace(RUN, "run"),
 )
-def test_another_signal_reaches_the_same_trainers_and_spares_the_script(shared, script, trainers):
-    key = start(shared, script, trainers)
-    assert shared.signal(key, "USR1") is None
-    assert printed(shared, key) == [*[saved("USR1")] * trainers, "next"]
+def test_another_signal_reaches_the_same_trainers_and_spares_the_script(
+    shared_broker, script, trainers
+):
+    key = start(shared_broker, script, trainers)
+    assert shared_broker.signal(key, "USR1") is None
+    assert printed(shared_broker, key) == [*[saved("USR1")] * trainers, "next"]
 
 
-def test_a_trainer_under_a_script_can_answer_the_warning_of_its_time_limit(shared):
-    key = start(shared, f"set -e; {TRAIN}; echo next", warn_signal="USR1", warn_before_s=999)
-    shared.set_time_limit(key, 999.1)
-    assert printed(shared, key) == [saved("USR1")]
-    assert (shared.end(key).exit_code, shared.end(key).reason) == (3, "wall_timeout")
+def test_a_trainer_under_a_script_can_answer_the_warning_of_its_time_limit(shared_broker):
+    key = start(shared_broker, f"set -e; {TRAIN}; echo next", warn_signal="USR1", warn_before_s=999)
+    shared_broker.set_time_limit(key, 999.1)
+    assert printed(shared_broker, key) == [saved("USR1")]
+    assert (shared_broker.end(key).exit_code, shared_broker.end(key).reason) == (3, "wall_timeout")
 
 
-def test_a_paused_script_and_its_helpers_do_not_outlast_the_grace_time(shared):
+def test_a_paused_script_and_its_helpers_do_not_outlast_the_grace_time(shared_broker):
     endless = "sh -c 'trap : TERM; echo up; while :; do sleep 0.05; done'"
-    key = start(shared, f"sleep 999 & echo $!; {endless}; echo next", grace_s=0.3)
-    shared.stop(key)
-    assert (shared.end(key).exit_code, printed(shared, key)) == (137, [])
-    assert not is_alive(shared.line(key))
+    key = start(shared_broker, f"sleep 999 & echo $!; {endless}; echo next", grace_s=0.3)
+    shared_broker.stop(key)
+    assert (shared_broker.end(key).exit_code, printed(shared_broker, key)) == (137, [])
+    assert not is_alive(shared_broker.line(key))

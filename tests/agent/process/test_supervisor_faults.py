@@ -8,7 +8,7 @@ from tests.support.agent import is_alive
 BAD_PLAN = """
 from gpudeck_agent.supervisor.plan import Plan
 encode = Plan.encode
-Plan.encode = lambda plan: encode(plan._replace(**{}))
+Plan.encode = lambda plan: encode(plan.replace(**{}))
 """
 
 
@@ -21,13 +21,15 @@ Plan.encode = lambda plan: encode(plan._replace(**{}))
     ],
     ids=["before it has the attempt", "before the job starts", "while the job runs"],
 )
-def test_the_job_names_the_error_and_the_agent_logs_its_traceback(desk, launch, flaw, reason):
-    agent = launch(before=BAD_PLAN.format(flaw))
-    key = desk.assign("sleep", "999", max_wall_s=0.2)
-    end = desk.end(key)
+def test_the_job_names_the_error_and_the_agent_logs_its_traceback(
+    broker, start_agent, flaw, reason
+):
+    agent = start_agent(before=BAD_PLAN.format(flaw))
+    key = broker.assign("sleep", "999", max_wall_s=0.2)
+    end = broker.end(key)
     said = agent.said()
     (agent.home / "said").write_text("")  # or the traceback would fail the test at its end
     assert end.reason == reason
     assert "gpudeck's supervisor failed (" in end.detail and "Error: " in end.detail
     assert "Traceback" in said and "gpudeck_agent/supervisor/" in said
-    assert not (desk.seen[key].pid and is_alive(desk.seen[key].pid))
+    assert not (broker.seen[key].pid and is_alive(broker.seen[key].pid))

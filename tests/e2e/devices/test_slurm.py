@@ -58,7 +58,7 @@ def test_logs_progress_retries_dependencies_and_cancel_work_as_anywhere(fleet):
     assert (client.wait(endless).state, client.job(endless).exit_code) == ("cancelled", 143)
 
 
-def test_the_queue_shows_slurms_wait_and_keeps_the_rest_at_home(fleet, slurm):
+def test_the_queue_shows_slurms_wait_and_keeps_the_rest_in_the_broker(fleet, slurm):
     other = slurm.fill(minutes=30)
     agent, client = start_cluster(fleet), fleet.client
     answer = client.preflight(pinned("true", gpus=1))

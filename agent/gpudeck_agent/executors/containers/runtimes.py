@@ -1,27 +1,256 @@
-"""How each runtime is checked and told what to do."""
+"""Runs the jobs that name an image, under Podman, Docker or Apptainer.
 
+A job in a container has a supervisor like any other. Its plan is rewritten so that the command is
+the runtime's, and the container's first process is `_INIT_SCRIPT`.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
 import os
+import re
+import shutil
 import subprocess
 import tempfile
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from math import ceil
+from threading import Event, Lock, Thread
 
 import psutil
 
 from gpudeck.models.agent import Assignment, Claim
+from gpudeck.models.state import Ending
 from gpudeck.units import GIB
-from gpudeck_agent.executors.containers import inside
-from gpudeck_agent.readings.simulated import SIMULATED
-from gpudeck_agent.readings.visibility import is_slice
+from gpudeck_agent.executors.base import StartFailed
+from gpudeck_agent.readings.source import SIMULATED, is_slice
+from gpudeck_agent.settings import ContainerSettings
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.signals import SCRIPT_NAME
 
-_PATIENCE_S = 60
-_LEAST_MEMORY = 16 * 2**20
+_RECHECK_S = 300
+_POLL_S = 0.1
+_MAX_CACHED = 4096
+_NO_PROGRAM = 3
+# A path may be in the job's own folder, which the trial does not see.
+_FIND_PROGRAM = f'case $0 in */*) ;; *) command -v -- "$0" || exit {_NO_PROGRAM} ;; esac'
+
+_CHECK_TIMEOUT_S = 60
+_MIN_MEMORY_BYTES = 16 * 2**20
 # The supervisor sets these after the plan is made.
-_PORTS = ("MASTER_PORT", "PET_MASTER_PORT")
+_PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 
 
-class Runtime(ABC):
+# A runtime signals only a container's first process, which is deaf to TERM unless it listens, and
+# kills the rest when that one ends. This script is that process, so that the job's get the grace
+# time, as outside. Arguments: the stop file, the grace in polls, the command.
+# A supervisor that can signal the job's processes itself makes the stop file a folder. One that
+# cannot makes it a plain file, and the script then sends TERM to them all.
+_INIT_SCRIPT = """\
+nap() { sleep 0.2 || sleep 1; }
+if [ $$ != 1 ]; then
+    (until [ -e "$1" ]; do nap || exit; done; kill -TERM $$) >/dev/null 3>&- &
+    shift 2; settings; exec "$@" 2>&3 3>&-
+fi
+(until [ -e "$1" ]; do nap || exit; done; [ -d "$1" ] || kill -TERM -1) &
+(shift 2; settings; exec "$@" 2>&3 3>&-)
+set -- "$1" "$2" $?
+nap; [ -e "$1" ] || kill -TERM -1
+naps=$2
+while [ $((naps -= 1)) -gt 0 ] && kill -0 -1; do nap; done
+exit "$3"
+"""
+# The limits for which every /bin/sh has the same option of `ulimit`, with the bytes in its unit.
+_ULIMIT_OPTIONS = {
+    "AS": ("-v", 1024),
+    "CORE": ("-c", 512),
+    "CPU": ("-t", 1),
+    "DATA": ("-d", 1024),
+    "FSIZE": ("-f", 512),
+    "MEMLOCK": ("-l", 1024),
+    "NOFILE": ("-n", 1),
+    "STACK": ("-s", 1024),
+}
+_INIT_POLL_S = 0.2
+
+# These describe the submitter's machine. They would hide the image's own programs and libraries,
+# or steer the runtime, which gets the job's variables in order to hand them on.
+_HOST_VARIABLES = re.compile(
+    r"(MAN|INFO|LIBRARY_|PKG_CONFIG_|C)?PATH|HOME|SHELL|HOSTNAME|(OLD)?PWD|_|SHLVL|ENV|BASH_ENV"
+    r"|(LD|DYLD|XDG|DBUS|SSH|_?CONDA|_CE|MAMBA|VIRTUAL|PYENV|NVIDIA|LC|LMOD)_\w*|LANG(UAGE)?"
+    r"|PYTHON(HOME|USERBASE)|(CUDA|CUDNN|JAVA)_(HOME|PATH|ROOT|VERSION)|SSL_CERT_(FILE|DIR)"
+    r"|(CURL|REQUESTS)_CA_BUNDLE|(DOCKER|PODMAN|CONTAINERS?|APPTAINER|SINGULARITY)(ENV)?_\w*"
+    r"|STORAGE_(DRIVER|OPTS)|REGISTRY_AUTH_FILE"
+)
+
+
+class HostContainers:
+    """The container runtimes of this host; see `Containers` for the methods."""
+
+    def __init__(self, settings: ContainerSettings) -> None:
+        self._installed: list[ContainerRuntime] = []
+        for name in settings.chosen():
+            program = shutil.which(name)
+            if program:
+                self._installed.append(RUNTIMES[name](name, program, settings.args(name)))
+        self._faults: dict[str, str] = {}
+        self._checked = Event()
+        self._checked_at = 0.0
+        self._tried: set[tuple[str, str]] = set()
+        self._image_locks: dict[str, Lock] = {}
+        self._pids: dict[str, int] = {}
+        self._check_in_background(self._installed)
+
+    def runtimes(self) -> list[str]:
+        """Return the working runtimes. An unchecked one counts, so no job is refused meanwhile."""
+        if self._faults and time.monotonic() > self._checked_at + _RECHECK_S:
+            self._check_in_background(
+                [each for each in self._installed if each.name in self._faults]
+            )
+        return [each.name for each in self._installed if each.name not in self._faults]
+
+    def notes(self) -> list[str]:
+        """Return a note for each runtime that is broken or cannot limit memory."""
+        if not self._checked.is_set():
+            return []
+        notes = []
+        for runtime in self._installed:
+            fault = self._faults.get(runtime.name)
+            if fault:
+                notes.append(f"{runtime.name} is installed but does not work: {fault}.")
+            elif not runtime.limits_memory:
+                notes.append(f"{runtime.name} cannot enforce memory limits here.")
+        return notes
+
+    def prepare(self, assignment: Assignment, cancelled: Event) -> None:
+        """Get the image by a trial run, which also tells the runtime's faults from the job's."""
+        while not self._checked.wait(_POLL_S):
+            if cancelled.is_set():
+                return
+        image = _resolve_image(assignment)
+        program = assignment.cmd[0]
+        if _is_image_file(image) and not os.path.isabs(image):
+            return  # It is among the job's own files.
+        with self._lock_image(image, cancelled):
+            if (image, program) not in self._tried and self._run_trial(image, program, cancelled):
+                if len(self._tried) >= _MAX_CACHED:
+                    self._tried.clear()
+                self._tried.add((image, program))
+
+    def wrap(self, assignment: Assignment, plan: Plan) -> Plan:
+        """Return the plan as the first runtime that suits the image would run it."""
+        image = _resolve_image(assignment)
+        return self._runtime_for(image).wrap(assignment, image, plan)
+
+    def pids(self, assignment: Assignment) -> list[int]:
+        """Return the host's pid of the container's first process, where the runtime has it."""
+        if assignment.key not in self._pids:
+            if len(self._pids) >= _MAX_CACHED:
+                self._pids.clear()
+            with suppress(StartFailed):
+                pid = self._runtime_for(_resolve_image(assignment)).pid(assignment)
+                if pid:
+                    self._pids[assignment.key] = pid
+        pid = self._pids.get(assignment.key)
+        return [pid] if pid else []
+
+    def _check_in_background(self, runtimes: list[ContainerRuntime]) -> None:
+        self._checked_at = time.monotonic()
+        Thread(target=self._check, args=(runtimes,), name="runtimes", daemon=True).start()
+
+    def _check(self, runtimes: list[ContainerRuntime]) -> None:
+        for runtime in runtimes:
+            try:
+                runtime.check()
+                self._faults.pop(runtime.name, None)
+            except (Failed, OSError) as error:
+                self._faults[runtime.name] = str(error)
+        self._checked.set()
+
+    def _runtime_for(self, image: str) -> ContainerRuntime:
+        only_apptainer = _is_image_file(image) or "://" in image.removeprefix("docker://")
+        for runtime in self._installed:
+            fits = runtime.name == "apptainer" or not only_apptainer
+            if fits and runtime.name not in self._faults:
+                return runtime
+        needed = "Apptainer" if only_apptainer else "Podman, Docker or Apptainer"
+        detail = f"The image {image!r} needs {needed}, and this host has none that works."
+        raise StartFailed(detail, Ending.PROGRAM_MISSING)
+
+    @contextmanager
+    def _lock_image(self, image: str, cancelled: Event) -> Iterator[None]:
+        """Lock an image, so that a sweep downloads it once. A cancelled job gets by unlocked."""
+        lock = self._image_locks.setdefault(image, Lock())
+        held = False
+        while not (held or cancelled.is_set()):
+            held = lock.acquire(timeout=_POLL_S)
+        try:
+            yield
+        finally:
+            if held:
+                lock.release()
+
+    def _run_trial(self, image: str, program: str, cancelled: Event) -> bool:
+        """Look for the program in the image. Return False if cancelled; raise StartFailed."""
+        runtime = self._runtime_for(image)
+        if _is_image_file(image) and not os.path.exists(image):
+            raise StartFailed(f"The image {image!r} is not on this host.", Ending.PROGRAM_MISSING)
+        try:
+            code, output = _run_cancellable(
+                runtime.trial_command(image, ["-c", _FIND_PROGRAM, program]), cancelled
+            )
+        except OSError as error:
+            raise StartFailed(f"Cannot run {runtime.name}: {error.strerror}.") from None
+        if code == _NO_PROGRAM:
+            detail = f"The program {program!r} was not found in the image {image!r}."
+            raise StartFailed(detail, Ending.PROGRAM_MISSING)
+        if code:
+            raise StartFailed(f"{runtime.name} cannot run /bin/sh in {image!r}: {output}.")
+        return code == 0
+
+
+def _resolve_image(assignment: Assignment) -> str:
+    """Return the job's image. The path of an image file is taken from the job's folder."""
+    image = assignment.image or ""
+    if not _is_image_file(image):
+        return image
+    return os.path.join(os.path.expanduser(assignment.cwd or "."), os.path.expanduser(image))
+
+
+def _run_cancellable(command: list[str], cancelled: Event) -> tuple[int | None, str]:
+    """Return a command's exit code and last error line. The code is None if it was cancelled."""
+    if cancelled.is_set():
+        return None, ""
+    null = subprocess.DEVNULL
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command, stdin=null, stdout=null, stderr=errors, cwd="/", start_new_session=True
+        ) as process,
+    ):
+        while process.poll() is None and not cancelled.wait(_POLL_S / 4):
+            continue
+        if process.returncode is None:
+            _stop_trial(process)
+            return None, ""
+        errors.seek(0)
+        return process.returncode, _last_error_line(errors.read())
+
+
+def _stop_trial(process: subprocess.Popen[bytes]) -> None:
+    """End a trial run. One that has its image gets time to finish and remove its container."""
+    for escalate in (process.terminate, process.kill):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+        escalate()
+
+
+class ContainerRuntime(ABC):
+    """How one container runtime is checked, and which command lines it takes."""
+
     def __init__(self, name: str, program: str, extra_args: list[str]) -> None:
         self.name = name
         self.limits_memory = False
@@ -30,42 +259,48 @@ class Runtime(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Raises Failed unless it works for this user."""
+        """Find out what the runtime can do for this user, and raise if it does not work."""
 
     @abstractmethod
-    def trial(self, image: str, arguments: list[str]) -> list[str]:
-        """The command that gets the image if need be, and runs its /bin/sh."""
+    def trial_command(self, image: str, arguments: list[str]) -> list[str]:
+        """Return a command that gets the image if necessary, and runs the image's /bin/sh."""
 
     @abstractmethod
-    def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan: ...
+    def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan:
+        """Return a plan that runs `plan.cmd` in the image."""
 
     def pid(self, assignment: Assignment) -> int | None:
-        """Of the container's first process, where that is no child of the runtime's."""
+        """Return the pid of the container's first process, if that is no child of the runtime."""
         return None
 
-    def _memory(self, claim: Claim) -> list[str]:
-        size = max(_LEAST_MEMORY, round(claim.ram_gb * GIB))
+    def _memory_options(self, claim: Claim) -> list[str]:
+        size = max(_MIN_MEMORY_BYTES, round(claim.ram_gb * GIB))
         limits = [f"--memory={size}", f"--memory-swap={size}"]
         return limits if claim.ram_gb and self.limits_memory else []
 
 
-class Docker(Runtime):
+class Docker(ContainerRuntime):
+    """Docker, whether rootless or through its daemon."""
+
     # In a rootless container, root is the agent's user.
     _user = "0:0"
     _limits_pids = False
 
     def check(self) -> None:
-        info = _answer([self._program, "info", "--format={{.MemoryLimit}} {{.SecurityOptions}}"])
+        info = _run_checked(
+            [self._program, "info", "--format={{.MemoryLimit}} {{.SecurityOptions}}"]
+        )
         self.limits_memory = info.startswith("true")
         if "rootless" not in info:
             self._user = f"{os.getuid()}:{os.getgid()}"
 
-    def trial(self, image: str, arguments: list[str]) -> list[str]:
-        return self._run(["--rm"], image, arguments)
+    def trial_command(self, image: str, arguments: list[str]) -> list[str]:
+        return self._run_command(["--rm"], image, arguments)
 
     def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan:
-        name, cards = _container_name(assignment), _real_cards(assignment.claim)
-        env = inside.portable(plan.env)
+        name = _container_name(assignment)
+        cards = _real_cards(assignment.claim)
+        env = _portable_env(plan.env)
         if cards and not any(map(is_slice, cards)):
             # It sees only its own cards, so they are numbered from 0.
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(cards))))
@@ -75,15 +310,15 @@ class Docker(Runtime):
             f"--name={name}",
             f"--env=TMPDIR={tmp_dir}",
             f"--workdir={plan.cwd}",
-            *inside.mounts(plan),
-            *(f"--env={variable}" for variable in sorted({*env, *_PORTS})),
+            *_mount_options(plan),
+            *(f"--env={variable}" for variable in sorted({*env, *_PORT_VARIABLES})),
             *([] if self._user == "0:0" else [f"--env=HOME={plan.tmp_dir}"]),
-            *(self._cards(cards) if cards else ["--env=NVIDIA_VISIBLE_DEVICES=void"]),
+            *(self._gpu_options(cards) if cards else ["--env=NVIDIA_VISIBLE_DEVICES=void"]),
             *(["--interactive"] if plan.stdin else []),
-            *self._memory(assignment.claim),
+            *self._memory_options(assignment.claim),
         ]
-        return inside.runtime_plan(plan)._replace(
-            cmd=self._run(options, image, inside.command(plan)),
+        return _runtime_plan(plan).replace(
+            cmd=self._run_command(options, image, _init_arguments(plan)),
             env=env,
             kill_cmd=[self._program, "kill", name],
             cleanup_cmd=[self._program, "rm", "--force", "--volumes", name],
@@ -92,15 +327,18 @@ class Docker(Runtime):
     def pid(self, assignment: Assignment) -> int | None:
         query = ["container", "inspect", "--format={{.State.Pid}}", _container_name(assignment)]
         try:
-            return int(_answer([self._program, *query], patience_s=3)) or None
+            return int(_run_checked([self._program, *query], timeout_s=3)) or None
         except (Failed, ValueError):
             return None
 
-    def _cards(self, cards: Sequence[str]) -> list[str]:
+    def _gpu_options(self, cards: Sequence[str]) -> list[str]:
         return [f'--gpus="device={",".join(cards)}"']
 
-    def _run(self, options: list[str], image: str, arguments: list[str]) -> list[str]:
-        """Like a job outside, it has the host's network and ample /dev/shm, unless configured."""
+    def _run_command(self, options: list[str], image: str, arguments: list[str]) -> list[str]:
+        """Return a `run` command with the host's network and ample /dev/shm, unless configured.
+
+        A job outside a container has both.
+        """
         chosen = {argument.partition("=")[0] for argument in self._extra_args}
         defaults = {"--network": "host", "--user": self._user, "--log-driver": "none"}
         if "--ipc" not in chosen:
@@ -117,51 +355,59 @@ class Docker(Runtime):
 
 
 class Podman(Docker):
+    """Podman, which takes Docker's command line except for the GPUs."""
+
     def check(self) -> None:
         fields = ("Security.Rootless", "CgroupManager", "CgroupsVersion", "CgroupControllers")
         template = " ".join(f"{{{{.Host.{field}}}}}" for field in fields)
-        info = _answer([self._program, "info", f"--format={template}"])
+        info = _run_checked([self._program, "info", f"--format={template}"])
         # A user has cgroups only where systemd hands them out.
         has_cgroups = info.startswith(("false", "true systemd v2"))
         self.limits_memory = has_cgroups and "memory" in info
         # Its default of 2,048 counts threads, and a job on several cards may have more.
         self._limits_pids = has_cgroups and "pids" in info
 
-    def _cards(self, cards: Sequence[str]) -> list[str]:
+    def _gpu_options(self, cards: Sequence[str]) -> list[str]:
         return [f"--device=nvidia.com/gpu={card}" for card in cards]
 
 
-class Apptainer(Runtime):
+class Apptainer(ContainerRuntime):
+    """Apptainer, the only runtime for image files. Its containers see all of the host's GPUs."""
+
     def check(self) -> None:
-        """Starts a container made of the host's own programs."""
+        """Start a container made of the host's own programs, with and without a memory limit."""
         folders = ",".join(filter(os.path.exists, ("/bin", "/usr", "/lib", "/lib64")))
         with tempfile.TemporaryDirectory() as empty:
-            _answer(self._exec([f"--bind={folders}"], empty, ["-c", ":"]))
+            _run_checked(self._exec_command([f"--bind={folders}"], empty, ["-c", ":"]))
             try:
-                _answer(self._exec([f"--bind={folders}", "--memory=1G"], empty, ["-c", ":"]))
+                _run_checked(
+                    self._exec_command([f"--bind={folders}", "--memory=1G"], empty, ["-c", ":"])
+                )
             except Failed:
                 return
         self.limits_memory = True
 
-    def trial(self, image: str, arguments: list[str]) -> list[str]:
-        return self._exec([], image, arguments)
+    def trial_command(self, image: str, arguments: list[str]) -> list[str]:
+        return self._exec_command([], image, arguments)
 
     def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan:
         options = [
             f"--pwd={plan.cwd}",
-            *inside.mounts(plan),
+            *_mount_options(plan),
             *(["--nv"] if _real_cards(assignment.claim) else []),
-            *self._memory(assignment.claim),
+            *self._memory_options(assignment.claim),
         ]
-        env = {f"APPTAINERENV_{name}": value for name, value in inside.portable(plan.env).items()}
-        exports = (f'export APPTAINERENV_{n}="${{APPTAINERENV_{n}:-${n}}}"' for n in _PORTS)
-        run = self._exec(options, image, inside.command(plan))
-        return inside.runtime_plan(plan)._replace(
+        env = {f"APPTAINERENV_{name}": value for name, value in _portable_env(plan.env).items()}
+        exports = (
+            f'export APPTAINERENV_{n}="${{APPTAINERENV_{n}:-${n}}}"' for n in _PORT_VARIABLES
+        )
+        run = self._exec_command(options, image, _init_arguments(plan))
+        return _runtime_plan(plan).replace(
             cmd=["/bin/sh", "-c", f'{"; ".join(exports)}; exec "$@"', "gpudeck", *run], env=env
         )
 
-    def _exec(self, options: list[str], image: str, arguments: list[str]) -> list[str]:
-        source = image if is_file(image) or "://" in image else f"docker://{image}"
+    def _exec_command(self, options: list[str], image: str, arguments: list[str]) -> list[str]:
+        source = image if _is_image_file(image) or "://" in image else f"docker://{image}"
         return [
             *(self._program, "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--no-init"),
             *options,
@@ -170,35 +416,40 @@ class Apptainer(Runtime):
         ]
 
 
-RUNTIMES: dict[str, type[Runtime]] = {"podman": Podman, "docker": Docker, "apptainer": Apptainer}
+RUNTIMES: dict[str, type[ContainerRuntime]] = {
+    "podman": Podman,
+    "docker": Docker,
+    "apptainer": Apptainer,
+}
 
 
 class Failed(Exception):
-    """Its text is the runtime's last word."""
+    """A runtime's command failed. The text is the last line of its error output."""
 
 
-def is_file(image: str) -> bool:
+def _is_image_file(image: str) -> bool:
     return "://" not in image and (image.startswith(("/", ".", "~")) or image.endswith(".sif"))
 
 
-def last_line(output: bytes) -> str:
-    """Docker ends its complaints with a pointer to its help."""
+def _last_error_line(output: bytes) -> str:
+    """Return the last line of a runtime's errors, apart from Docker's pointer to its help."""
     lines = [line.strip() for line in output.decode(errors="replace").splitlines()]
-    said = [line for line in lines if line and "--help'" not in line]
-    return said[-1][-500:].rstrip(".") if said else "it gave no reason"
+    messages = [line for line in lines if line and "--help'" not in line]
+    return messages[-1][-500:].rstrip(".") if messages else "it gave no reason"
 
 
-def _answer(command: list[str], patience_s: float = _PATIENCE_S) -> str:
+def _run_checked(command: list[str], timeout_s: float = _CHECK_TIMEOUT_S) -> str:
+    """Return the output of a runtime's command, and raise if the command fails."""
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience_s
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s
         )
     except subprocess.TimeoutExpired:
         raise Failed("it does not answer") from None
     except OSError as error:
         raise Failed(error.strerror) from None
     if done.returncode:
-        raise Failed(last_line(done.stderr))
+        raise Failed(_last_error_line(done.stderr))
     return done.stdout.decode(errors="replace")
 
 
@@ -208,3 +459,60 @@ def _container_name(assignment: Assignment) -> str:
 
 def _real_cards(claim: Claim) -> list[str]:
     return [card for card in claim.cards if not card.startswith(SIMULATED)]
+
+
+def _init_arguments(plan: Plan) -> list[str]:
+    """Return the arguments that make the image's /bin/sh run the init script and the job."""
+    polls = str(ceil(plan.grace_s / _INIT_POLL_S))
+    script = f"exec 3>&2 2>/dev/null\nsettings() {{ {_shell_settings(plan)}; }}\n{_INIT_SCRIPT}"
+    return ["-c", script, SCRIPT_NAME, _stop_file(plan), polls, *plan.cmd]
+
+
+def _shell_settings(plan: Plan) -> str:
+    """Return the commands that give the job its umask and limits, as far as the container may."""
+    commands = [] if plan.umask is None else [f"umask {plan.umask & 0o777:03o}"]
+    for name, soft in (plan.rlimits or {}).items():
+        if name in _ULIMIT_OPTIONS:
+            option, unit = _ULIMIT_OPTIONS[name]
+            value = "unlimited" if soft < 0 else soft // unit
+            commands.append(
+                f"ulimit -S {option} {value} || ulimit -S {option} $(ulimit -H {option})"
+            )
+    return "; ".join(commands) or ":"
+
+
+def _runtime_plan(plan: Plan) -> Plan:
+    """Return what the plans of all runtimes share. The job's limits are not for the runtime."""
+    return plan.replace(
+        rlimits=None, container_stop_file=_stop_file(plan), term_cmd=_term_command(plan)
+    )
+
+
+def _term_command(plan: Plan) -> list[str]:
+    return ["/bin/sh", "-c", ': > "$0"', _stop_file(plan)]
+
+
+def _stop_file(plan: Plan) -> str:
+    return f"{plan.tmp_dir}/.gpudeck-stop"
+
+
+def _portable_env(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the job's variables that make sense inside a container."""
+    names = (name for name in env if name.isascii() and name.isidentifier())
+    return {name: env[name] for name in names if not _HOST_VARIABLES.fullmatch(name)}
+
+
+def _mount_options(plan: Plan) -> list[str]:
+    """Return options that mount the job's folders under their own paths.
+
+    All three runtimes read this form, as CSV.
+    """
+    folders = {plan.cwd, *plan.make_dirs, plan.tmp_dir or "/"} - {"/"}
+    rows = (["type=bind", f"source={folder}", f"target={folder}"] for folder in sorted(folders))
+    return [f"--mount={_csv_row(row)}" for row in rows]
+
+
+def _csv_row(row: list[str]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(row)
+    return text.getvalue().removesuffix("\r\n")

@@ -1,1 +1,1 @@
-"""Shows a Slurm partition as a worker, and runs its jobs through sbatch."""
+"""The Slurm executor, which presents a partition as a worker and runs its jobs through sbatch."""

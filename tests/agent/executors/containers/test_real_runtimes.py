@@ -10,11 +10,11 @@ import pytest
 
 from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
-from gpudeck_agent.executors.containers.host import HostContainers
-from gpudeck_agent.executors.containers.settings import ContainerSettings
-from gpudeck_agent.supervisor import control
-from gpudeck_agent.supervisor.bundle import write_bundle
-from tests.support.attempts import Attempt
+from gpudeck_agent.executors.containers.runtimes import HostContainers
+from gpudeck_agent.executors.slurm.executor import write_bundle
+from gpudeck_agent.settings import ContainerSettings
+from gpudeck_agent.supervisor.journal import request_signal
+from tests.support.attempts import AttemptFixture
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def start(engine, containers, tmp_path):
     started = []
 
     def start(cmd, image=engine.image, **options):
-        attempt = Attempt(tmp_path, cmd, image=image, **options)
+        attempt = AttemptFixture(tmp_path, cmd, image=image, **options)
         containers.prepare(attempt.assignment, Event())
         attempt.folder.write_plan(containers.wrap(attempt.assignment, attempt.plan))
         command = [sys.executable, "-I", "-S", tmp_path / "supervisor.pyz", attempt.folder.path]
@@ -41,7 +41,7 @@ def start(engine, containers, tmp_path):
 
     yield start
     for attempt in started:
-        attempt.folder.ask_to_stop()
+        attempt.folder.request_stop()
         attempt.supervisor.wait(90)
     assert engine.containers() == []
 
@@ -83,7 +83,7 @@ def test_a_stop_gives_every_process_its_term_and_the_time_to_save(start):
     child = "trap 'sleep 1; echo child saved; exit' TERM; echo ready; while :; do sleep 0.1; done"
     job = start(f'trap "exit 5" TERM; setsid sh -c "{child}" & wait')
     job.until_logged("ready")
-    job.folder.ask_to_stop()
+    job.folder.request_stop()
     end = job.end()
     assert (end.stopped, end.exit_code) == (True, 5)
     assert "child saved" in job.log
@@ -93,9 +93,9 @@ def test_signals_reach_the_trainer_and_spare_its_script_and_pipeline(start):
     traps = "trap 'echo usr1' USR1; trap 'sleep 1; echo saved; exit' TERM"
     job = start(f'sh -c "{traps}; echo ready; while :; do sleep 0.1; done" | cat; echo next')
     job.until_logged("ready")
-    control.request_signal(job.folder.path, "1", "USR1")
+    request_signal(job.folder.path, "1", "USR1")
     job.until_logged("usr1")
-    job.folder.ask_to_stop()
+    job.folder.request_stop()
     assert job.end().signal_results == {"1": None}
     assert job.log.replace("Terminated\n", "") == "ready\nusr1\nsaved\n"
 

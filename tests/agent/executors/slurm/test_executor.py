@@ -10,11 +10,11 @@ import pytest
 from gpudeck.home import Home
 from gpudeck.models.agent import Claim, Probe
 from gpudeck.models.worker import HostFacts
-from gpudeck_agent.executors.base import Gone, Unstarted
+from gpudeck_agent.executors.base import Gone, NotStarted
 from gpudeck_agent.executors.slurm.executor import SlurmExecutor
-from gpudeck_agent.executors.slurm.settings import SlurmSettings
-from gpudeck_agent.supervisor import control
-from tests.support.attempts import Attempt
+from gpudeck_agent.settings import SlurmSettings
+from gpudeck_agent.supervisor.journal import request_signal
+from tests.support.attempts import AttemptFixture
 from tests.support.slurm import PARTITION
 from tests.support.waiting import until
 
@@ -58,14 +58,14 @@ def spy(tmp_path, monkeypatch):
 
 
 def start(executor, cmd, **options):
-    job = Attempt(executor.root, cmd, **options)
-    assert executor.find(job.folder) == Unstarted()
+    job = AttemptFixture(executor.root, cmd, **options)
+    assert executor.find(job.folder) == NotStarted()
     executor.start(job.folder, job.assignment, job.plan)
     return job
 
 
 def stop(executor, job):
-    job.folder.ask_to_stop()
+    job.folder.request_stop()
     executor.stop(job.folder)
 
 
@@ -88,7 +88,7 @@ def test_a_job_has_the_submitters_settings_and_takes_signals_but_no_new_time_lim
     script = "trap 'exit 7' USR1; echo $(umask) $(ulimit -n); while :; do sleep 0.1; done"
     job = start(executor, script, umask=0o027, rlimits={"NOFILE": 77})
     job.until_logged("0027 77\n")
-    control.request_signal(job.folder.path, "1", "USR1")
+    request_signal(job.folder.path, "1", "USR1")
     end = job.end()
     assert (end.exit_code, end.accepts, end.signal_results) == (7, ["signal"], {"1": None})
 
@@ -133,7 +133,7 @@ def test_a_restart_finds_the_job_and_does_not_submit_it_again(slurm, open_execut
     assert (job.end().exit_code, job.log, len(slurm.jobs())) == (0, "once\n", 2)
 
 
-def test_a_job_whose_receipt_was_lost_is_found_by_name(slurm, executor, spy):
+def test_a_job_whose_sbatch_output_was_lost_is_found_by_name(slurm, executor, spy):
     slurm.fill()
     spy("sbatch", '"$@" > /dev/null; echo "sbatch: error: Socket timed out on send" >&2; exit 1')
     job = start(executor, "true", claim=ONE_CARD)
@@ -170,7 +170,7 @@ def test_a_silent_controller_is_a_warning_and_a_running_job_still_ends(slurm, ex
     until(lambda: not executor.describe(LOGIN_NODE).warnings, 60)
 
 
-def test_one_squeue_serves_all_jobs_and_keeps_its_distance(slurm, open_executor, spy, tmp_path):
+def test_one_squeue_serves_all_jobs_and_is_rate_limited(slurm, open_executor, spy, tmp_path):
     slurm.fill()
     spy("squeue", f'echo >> {tmp_path}/calls; exec "$@"')
     began_at, executor = time.monotonic(), open_executor(poll_s=2)
@@ -186,7 +186,7 @@ def test_a_refusal_is_in_slurms_words_before_and_after_the_submit(slurm, executo
     assert slurm.jobs(states="pending,running") == []
 
 
-def test_a_job_that_found_no_node_at_first_is_offered_again(slurm, executor, spy, tmp_path):
+def test_a_job_that_found_no_node_at_first_is_submitted_again(slurm, executor, spy, tmp_path):
     slurm.fill()
     spy("sbatch", f'mkdir {tmp_path}/once 2>/dev/null || exec "$@"; exec "$@" --gres=gpu:5')
     until_waiting(executor, start(executor, "true", claim=ONE_CARD), "Resources")

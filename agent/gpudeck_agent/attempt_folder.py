@@ -1,0 +1,140 @@
+"""One attempt's folder, which the agent and supervisor of every later release must be able to read.
+
+attempt.json  the format, the boot id and the assignment, without its environment
+env.json      that environment, until the supervisor has it
+plan.json     for a supervisor on another machine, which removes it
+log           the job's output, only ever appended to
+
+supervisor/journal.py describes the rest: `status`, and the files that carry the agent's orders.
+"""
+
+import json
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+from gpudeck.models.agent import Assignment
+from gpudeck.models.base import Message
+from gpudeck_agent.supervisor.journal import (
+    ENV_FILE,
+    LOG_FILE,
+    PLAN_FILE,
+    STOP_FILE,
+    AttemptStatus,
+    Journal,
+    read_status,
+    read_time_limit,
+)
+from gpudeck_agent.supervisor.plan import Plan
+
+_RECORD_FILE = "attempt.json"
+# Folders on their way in or out have this before their name, and hold no attempt.
+HIDDEN_PREFIX = "."
+
+
+class AttemptRecord(Message):
+    """The content of attempt.json."""
+
+    format: Literal[1] = 1
+    boot: str
+    assignment: Assignment
+
+
+class AttemptFolder:
+    """The agent's access to the files of one attempt.
+
+    Paths are plain strings, since pathlib would cost more than the system calls.
+    """
+
+    def __init__(self, parent: Path, key: str) -> None:
+        self.key = key
+        self.path = f"{parent}/{key}"
+        self.log = f"{self.path}/{LOG_FILE}"
+        self._hidden = f"{parent}/{HIDDEN_PREFIX}{key}"
+
+    @classmethod
+    def create(cls, parent: Path, assignment: Assignment, boot: str) -> Self:
+        """Create the folder for an assignment. The folder appears whole or not at all."""
+        folder = cls(parent, assignment.key)
+        record = AttemptRecord(boot=boot, assignment=assignment)
+        text = record.model_dump_json(exclude={"assignment": {"env"}})
+        with suppress(FileExistsError):
+            os.mkdir(folder._hidden, 0o700)
+        _write(f"{folder._hidden}/{_RECORD_FILE}", text.encode())
+        if assignment.env:
+            _write(f"{folder._hidden}/{ENV_FILE}", json.dumps(assignment.env).encode())
+        os.rename(folder._hidden, folder.path)
+        return folder
+
+    def record(self) -> AttemptRecord:
+        """Read the assignment back, with its current time limit. Raises OSError or ValueError."""
+        record = AttemptRecord.model_validate_json(Path(self.path, _RECORD_FILE).read_bytes())
+        with suppress(FileNotFoundError):
+            record.assignment.env = json.loads(Path(self.path, ENV_FILE).read_bytes())
+        record.assignment.max_wall_s = read_time_limit(self.path, record.assignment.max_wall_s)
+        return record
+
+    def status(self) -> AttemptStatus:
+        return read_status(self.path)
+
+    def log_size(self) -> int:
+        try:
+            # On NFS only opening a file brings its size up to date.
+            with open(self.log, "rb", buffering=0) as file:
+                return os.fstat(file.fileno()).st_size
+        except FileNotFoundError:
+            return 0
+
+    def read_log(self, offset: int, max_bytes: int) -> bytes:
+        try:
+            with open(self.log, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), max_bytes, offset)
+        except FileNotFoundError:
+            return b""
+
+    def empty_log(self) -> None:
+        """Free the log's disk space."""
+        with suppress(OSError):
+            os.truncate(self.log, 0)
+
+    def write_end(self, status: AttemptStatus) -> None:
+        """Record an end that no supervisor wrote.
+
+        If the disk refuses, the same end is found again later.
+        """
+        with suppress(OSError), closing(Journal(self.path)) as journal:
+            journal.add(**status._asdict())
+        self.drop_secrets()
+
+    def write_plan(self, plan: Plan) -> None:
+        _write(f"{self.path}/{PLAN_FILE}", plan.encode())
+
+    def request_stop(self) -> None:
+        _write(f"{self.path}/{STOP_FILE}", b"")
+
+    def is_stop_requested(self) -> bool:
+        return os.path.exists(f"{self.path}/{STOP_FILE}")
+
+    def drop_secrets(self) -> None:
+        """Delete the files that hold the job's environment."""
+        for name in (ENV_FILE, PLAN_FILE):
+            with suppress(OSError):
+                os.unlink(f"{self.path}/{name}")
+
+    def hide(self) -> str:
+        """Rename the folder so that it holds no attempt, and return the path to delete.
+
+        A half-deleted folder must never pass for an attempt that is yet to start.
+        """
+        os.rename(self.path, self._hidden)
+        return self._hidden
+
+
+def _write(path: str, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        while data:
+            data = data[os.write(fd, data) :]
+    finally:
+        os.close(fd)

@@ -1,0 +1,313 @@
+"""The attempts that this agent is responsible for, and how each is reported to the broker."""
+
+import base64
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from threading import Event
+from typing import NamedTuple
+
+from gpudeck.home import private_folder
+from gpudeck.limits import INLINE_LOG_BYTES
+from gpudeck.models.agent import Assignment, AttemptReport, Claim, End
+from gpudeck.models.state import Ending
+from gpudeck_agent.attempt_folder import HIDDEN_PREFIX, AttemptFolder
+from gpudeck_agent.executors.base import Gone
+from gpudeck_agent.supervisor.journal import (
+    CHECK_ORDERS_SIGNAL,
+    SIGNAL_ORDER,
+    AttemptStatus,
+    accepted_orders,
+    write_time_limit,
+)
+from gpudeck_agent.supervisor.system import boot_id, remove_job_resources, remove_tree
+from gpudeck_agent.threads import run_in_thread
+
+NO_STATUS = AttemptStatus()
+
+
+_KEY = re.compile(r"([0-9]{1,15})\.([0-9]{1,9})\.[0-9a-f]{1,32}")
+_QUICK_TO_DELETE_BYTES = 2**20
+_REBOOTED = Gone(Ending.HOST_REBOOTED, "Its host was restarted while it ran.")
+_DAMAGED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was damaged, as by a power cut.")
+
+
+class Phase(Enum):
+    """Where an attempt is in its life on this worker."""
+
+    PREPARING = auto()  # a thread gets its files and image
+    MONITORED = auto()  # the executor has it, or is about to
+    CLEANING_UP = auto()  # it has ended, and a thread clears its private folder
+    ENDED = auto()
+
+
+class SavedFiles(NamedTuple):
+    """What a job has left on this host for a later attempt."""
+
+    checkpoint_dir: str | None = None
+    wrote_files: bool = False
+
+
+NOTHING_SAVED = SavedFiles()
+
+
+@dataclass(eq=False, slots=True)
+class TrackedAttempt:
+    """What the agent knows of one attempt.
+
+    The reconcile loop changes these fields. Other threads only read, except for the fields that are
+    marked as theirs.
+    """
+
+    assignment: Assignment
+    folder: AttemptFolder
+    in_slurm: bool = False
+    phase: Phase = Phase.MONITORED
+    status: AttemptStatus = NO_STATUS
+    stop_requested: Event = field(default_factory=Event)
+    stop_forwarded: bool = False
+    # Whether the broker has said that it does not know this attempt.
+    ignored: bool = False
+    log_size: int = 0
+    saved: SavedFiles = NOTHING_SAVED
+    start_in_s: float | None = None
+    # Set by the thread that prepares the attempt.
+    wait_reason: str | None = None
+    timings_ms: dict[str, float] = field(default_factory=dict)
+    # Set by the log uploader's thread.
+    log_sent: int = 0
+    is_queued: bool = False
+    upload_at: float = 0
+    # Set by the usage sampler's thread.
+    peak_vram_gb: float | None = None
+    peak_ram_gb: float | None = None
+
+    @property
+    def key(self) -> str:
+        return self.folder.key
+
+    @property
+    def is_running(self) -> bool:
+        return self.status.started_at is not None and self.status.ended_at is None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase is Phase.ENDED
+
+    @property
+    def unsent_log_bytes(self) -> int:
+        return 0 if self.ignored else max(0, self.log_size - self.log_sent)
+
+    @property
+    def has_log_to_send(self) -> bool:
+        """Whether the uploader has work. The last bytes of a log travel with the end instead."""
+        return self.unsent_log_bytes > (INLINE_LOG_BYTES if self.status.ended_at is not None else 0)
+
+    @property
+    def end_is_ready(self) -> bool:
+        """Whether the end can be reported, which must wait until the broker has the log."""
+        return self.has_ended and not self.has_log_to_send
+
+    @property
+    def accepts(self) -> list[str]:
+        """The kinds of order that the attempt takes. An older release's supervisor takes none."""
+        if self.assignment.adopt_pid:
+            return [SIGNAL_ORDER]
+        if self.status.boot is None:
+            return accepted_orders(in_slurm=self.in_slurm)
+        return self.status.accepts or []
+
+    @property
+    def max_wall_s(self) -> float | None:
+        """The time limit in force: the supervisor's, or the limit that a supervisor will find."""
+        return self.status.max_wall_s if self.status.accepts else self.assignment.max_wall_s
+
+    def change_time_limit(self, max_wall_s: float | None) -> None:
+        """Pass a new time limit to the supervisor, now or at its start. Raises OSError."""
+        write_time_limit(self.folder.path, max_wall_s)
+        self.assignment.max_wall_s = max_wall_s
+        self.wake_supervisor()
+
+    def wake_supervisor(self) -> None:
+        """Have the supervisor read its orders now. One on a Slurm node does so within a second."""
+        if self.status.supervisor and not self.in_slurm:
+            with suppress(OSError):
+                os.kill(self.status.supervisor, CHECK_ORDERS_SIGNAL)
+
+    def age_s(self, at: float) -> float:
+        """Return the seconds since a time in the attempt's status.
+
+        The time of day is used only if the status comes from another boot or machine.
+        """
+        if self.status.boot == boot_id():
+            return max(0, time.monotonic() - at)
+        return max(0, time.time() - self.status.clock - at)
+
+    def report(self, *, with_end: bool) -> AttemptReport:
+        """Describe the attempt for the broker."""
+        status = self.status
+        timings = dict(self.timings_ms)
+        if status.spawn_ms is not None:
+            timings["spawn"] = status.spawn_ms
+        if status.output_at is not None and status.started_at is not None:
+            timings["first output"] = max(0, status.output_at - status.started_at) * 1000
+        return AttemptReport(
+            key=self.key,
+            claim=self.assignment.claim,
+            started_ago_s=None if status.started_at is None else self.age_s(status.started_at),
+            pid=status.pid,
+            stopping=self.stop_requested.is_set(),
+            accepts=self.accepts,
+            max_wall_s=self.max_wall_s,
+            timings_ms=timings,
+            end=self._end() if with_end else None,
+        )
+
+    def _end(self) -> End:
+        status = self.status
+        sent = self.log_sent
+        tail = b""
+        size = max(sent, self.log_size)
+        if not self.ignored and 0 < size - sent <= INLINE_LOG_BYTES:
+            # Without the tail the broker finds a gap, and asks again.
+            with suppress(OSError):
+                tail = self.folder.read_log(sent, size - sent)
+                size = sent + len(tail)
+        return End(
+            exit_code=status.exit_code,
+            reason=status.reason,
+            detail=printable(status.detail),
+            stopped=status.stopped,
+            note=status.note,
+            ended_ago_s=self.age_s(status.ended_at or 0),
+            log_size=size,
+            log_tail=base64.b64encode(tail).decode(),
+            checkpointed=self.saved.checkpoint_dir is not None,
+            checkpoint_dir=printable(self.saved.checkpoint_dir),
+            wrote_files=self.saved.wrote_files,
+            peak_vram_gb=self.peak_vram_gb,
+            peak_ram_gb=max(self.peak_ram_gb or 0, status.peak_ram_gb or 0) or None,
+        )
+
+
+def printable(text: str | None) -> str | None:
+    """Make text safe for JSON, which cannot carry all the bytes that a file's name may hold."""
+    return text and text.encode(errors="replace").decode().replace("\0", "?")
+
+
+class AttemptStore:
+    """All attempts of this agent by key, each backed by a folder that outlives the agent."""
+
+    def __init__(self, root: Path, *, remote: bool) -> None:
+        self._folder = private_folder(root / "attempts")
+        self._remote = remote
+        self.attempts: dict[str, TrackedAttempt] = {}
+        # The keys that the disk has no room for yet, with the time of the broker's last offer.
+        self.refused: dict[str, float] = {}
+
+    def recover(self) -> dict[TrackedAttempt, Gone]:
+        """Load the folders of an earlier run. Return the lost attempts, each with its cause."""
+        lost = {}
+        for name in sorted(os.listdir(self._folder)):
+            if name.startswith(HIDDEN_PREFIX):
+                remove_tree(f"{self._folder}/{name}")
+            elif _KEY.fullmatch(name):
+                gone = self._recover_attempt(name)
+                if gone:
+                    lost[self.attempts[name]] = gone
+        return lost
+
+    def accept(self, assignment: Assignment) -> TrackedAttempt | None:
+        """Create the folder for a new attempt, or return None if the disk refuses.
+
+        A refused attempt is not reported, so the broker offers it again.
+        """
+        try:
+            folder = AttemptFolder.create(self._folder, assignment, boot_id())
+        except OSError:
+            self.refused[assignment.key] = time.monotonic()
+            with suppress(OSError):
+                os.makedirs(self._folder, 0o700)
+            return None
+        return self._track(assignment, folder)
+
+    def add_placeholder(self, key: str) -> TrackedAttempt:
+        """Track an attempt of which nothing but the key is known, so that its end is reported."""
+        job_id, number, _ = key.split(".")
+        assignment = Assignment(
+            key=key,
+            job_id=int(job_id),
+            attempt=int(number),
+            job_key=key,
+            cmd=[],
+            claim=Claim(),
+            log_cap_bytes=0,
+        )
+        return self._track(assignment, AttemptFolder(self._folder, key))
+
+    def forget(self, attempt: TrackedAttempt) -> None:
+        """Drop an ended attempt and delete its folder."""
+        del self.attempts[attempt.key]
+        attempt.ignored = True
+        try:
+            path = attempt.folder.hide()
+        except OSError:
+            attempt.folder.empty_log()
+            return  # the broker has it forgotten again after the next restart
+        if self._remote or attempt.log_size > _QUICK_TO_DELETE_BYTES:
+            run_in_thread(remove_tree, path)
+        else:
+            _remove_flat_folder(path)
+
+    def running(self) -> list[TrackedAttempt]:
+        return [attempt for attempt in self.all() if attempt.is_running]
+
+    def job_keys(self) -> set[str]:
+        return {attempt.assignment.job_key for attempt in self.all()}
+
+    def all(self) -> list[TrackedAttempt]:
+        """Return a snapshot of the attempts. Safe from any thread."""
+        return list(self.attempts.values())
+
+    def _track(self, assignment: Assignment, folder: AttemptFolder) -> TrackedAttempt:
+        self.refused.pop(folder.key, None)
+        self.attempts[folder.key] = TrackedAttempt(assignment, folder, in_slurm=self._remote)
+        return self.attempts[folder.key]
+
+    def _recover_attempt(self, key: str) -> Gone | None:
+        """Load one folder. Return a cause if its attempt must be neither started nor looked for."""
+        folder = AttemptFolder(self._folder, key)
+        status = folder.status()
+        boot: str | None
+        try:
+            record = folder.record()
+            attempt = self._track(record.assignment, folder)
+            boot = record.boot
+        except (OSError, ValueError):
+            attempt = self.add_placeholder(key)
+            boot = status.boot
+        attempt.status = status
+        if folder.is_stop_requested():
+            attempt.stop_requested.set()
+        if status.ended_at is not None:
+            return None
+        if boot is None:
+            return _DAMAGED
+        if boot != boot_id() and not self._remote:
+            run_in_thread(remove_job_resources, status.tmp_dir, None)
+            return _REBOOTED
+        return None
+
+
+def _remove_flat_folder(path: str) -> None:
+    """Delete a folder that should hold only files, which is quicker than `remove_tree`."""
+    try:
+        for name in os.listdir(path):
+            os.unlink(f"{path}/{name}")
+        os.rmdir(path)
+    except OSError:
+        remove_tree(path)

@@ -1,1 +1,0 @@
-"""The files that come with a job, and those that it leaves."""

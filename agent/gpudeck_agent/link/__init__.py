@@ -1,1 +1,0 @@
-"""Everything that the agent says to the broker. It only dials out."""

@@ -1,0 +1,395 @@
+"""Measures the host and each running attempt for the heartbeat: CPU, RAM, GPUs and progress."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import Event
+from typing import NamedTuple
+
+import psutil
+
+from gpudeck.errors import GpudeckError
+from gpudeck.models.agent import Assignment, Heartbeat
+from gpudeck.models.worker import AttemptUsage, CardReading, HostFacts, HostReading
+from gpudeck.units import GIB
+from gpudeck.version import __version__
+from gpudeck_agent.attempts import AttemptStore, TrackedAttempt, printable
+from gpudeck_agent.executors.base import Containers, Executor
+from gpudeck_agent.job_folders import JobFolders, StagingRecord
+from gpudeck_agent.log_parsing.progress import Progress, ProgressReader
+from gpudeck_agent.readings import CardLocks, CardSource, CardsReading
+from gpudeck_agent.settings import AgentIdentity, AgentSettings
+from gpudeck_agent.staging import BlobCache
+from gpudeck_agent.supervisor.launch import OWN_STREAMS
+from gpudeck_agent.supervisor.system import HAS_PROC, list_processes, with_descendants
+
+_LOW_DISK_BYTES = 64 * 2**20
+_NO_SUBREAPER = "A process that leaves its job's process group can outlive the job here."
+
+
+_SAMPLE_TIMEOUT_S = 1.5
+_STUCK_AFTER_S = 15
+_OFFERED_WITHIN_S = 5
+_STUCK = "The agent's readings are stuck, as when a driver or a file system hangs."
+_DISK_FULL = "The worker cannot write to its disk"
+
+# Over less time than this, one clock tick more or less would be a spike.
+_MIN_CPU_INTERVAL_S = 0.3
+
+
+_FOLLOW_INTERVAL_S = 0.25
+_IDLE_FOLLOW_INTERVAL_S = 1.0
+_MAX_READ_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class HostMonitor:
+    """Builds each heartbeat from this machine's facts and the latest sample."""
+
+    identity: AgentIdentity
+    settings: AgentSettings
+    executor: Executor
+    containers: Containers | None
+    sampler: UsageSampler
+
+    def heartbeat(self) -> Heartbeat:
+        """Take a sample, and return the heartbeat to send."""
+        sample = self.sampler.sample()
+        return Heartbeat(
+            **self.identity,
+            clock=time.time(),
+            facts=self.executor.describe(self._facts()),
+            reading=sample.reading,
+            usage=sample.usage,
+        )
+
+    def _facts(self) -> HostFacts:
+        settings = self.settings
+        containers = self.containers
+        notes = containers.notes() if containers else []
+        return HostFacts(
+            version=__version__,
+            arch=platform.machine(),
+            os=platform.system().lower(),
+            cpus=settings.cpus or _usable_cpus(),
+            ram_gb=settings.ram_gb or round(psutil.virtual_memory().total / GIB, 1),
+            tags=sorted(set(settings.tags)),
+            runtimes=containers.runtimes() if containers else [],
+            simulated=settings.simulate_gpus is not None,
+            warnings=self._warnings(),
+            notes=notes if HAS_PROC else [*notes, _NO_SUBREAPER],
+        )
+
+    def _warnings(self) -> list[str]:
+        """Warn of a nearly full disk. A shared folder is not checked, since its server may hang."""
+        with suppress(OSError):
+            root = self.executor.root
+            if not self.executor.remote and shutil.disk_usage(root).free < _LOW_DISK_BYTES:
+                place = printable(str(root))
+                return [f"The disk under {place} is nearly full; logs may get gaps. Make room."]
+        return []
+
+
+def _usable_cpus() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+class HostSample(NamedTuple):
+    """The readings of the host and of its attempts at one time."""
+
+    reading: HostReading
+    usage: list[AttemptUsage]
+    taken_at: float
+
+
+class LockedCards(NamedTuple):
+    """This host's source of GPU readings, and its locks on those GPUs."""
+
+    source: CardSource
+    locks: CardLocks
+
+
+class UsageSampler:
+    """Takes the samples in a thread of its own, which may hang without stopping the heartbeats."""
+
+    def __init__(
+        self,
+        store: AttemptStore,
+        cards: LockedCards | None,
+        process_usage: ProcessUsage,
+        follower: ProgressFollower,
+        cache: BlobCache,
+    ) -> None:
+        """`cards` is None if the jobs run elsewhere, where this machine's use says nothing."""
+        self._store = store
+        self._cards = cards
+        self._process_usage = process_usage
+        self._follower = follower
+        self._cache = cache
+        self._wanted = Event()
+        self._taken = Event()
+        self._latest = self._take_sample()
+
+    def cards(self) -> list[CardReading]:
+        """Return the GPUs as they were last read."""
+        return self._latest.reading.cards
+
+    def sample(self) -> HostSample:
+        """Ask for a new sample, and return the previous sample if the new one takes too long."""
+        self._taken.clear()
+        self._wanted.set()
+        self._taken.wait(_SAMPLE_TIMEOUT_S)
+        sample = self._latest
+        if sample.reading.cards and time.monotonic() > sample.taken_at + _STUCK_AFTER_S:
+            return sample._replace(reading=sample.reading.model_copy(update={"gpu_fault": _STUCK}))
+        return sample
+
+    def run(self) -> None:
+        """Take a sample whenever one is asked for, for ever."""
+        while self._wanted.wait():
+            self._wanted.clear()
+            self._latest = self._take_sample()
+            self._taken.set()
+
+    def _take_sample(self) -> HostSample:
+        reading = HostReading(cache_gb=self._cache.size / GIB)
+        if self._cards:
+            reading.cards, reading.gpu_fault = self._read_cards(self._cards)
+            memory = psutil.virtual_memory()
+            reading.ram_used_gb = max(0, memory.total - memory.available) / GIB
+            reading.cpu_percent = psutil.cpu_percent()
+        live = (each for each in self._store.all() if each.status.ended_at is None)
+        usage = [self._attempt_usage(attempt, reading.cards) for attempt in live]
+        return HostSample(reading, [*usage, *self._refused_attempts()], time.monotonic())
+
+    def _read_cards(self, cards: LockedCards) -> CardsReading:
+        """Read the GPUs, assign their processes to attempts, and lock any new GPU."""
+        running = self._store.running()
+        self._process_usage.refresh(running)
+        found = cards.source.read()
+        # A job may have started while the driver took its time.
+        if not self._process_usage.assign_owners(found.cards) and running != self._store.running():
+            self._process_usage.refresh(self._store.running())
+            self._process_usage.assign_owners(found.cards)
+        for card in found.cards:
+            for holder in card.processes:
+                holder.name = printable(holder.name)
+                holder.user = printable(holder.user)
+        try:
+            cards.locks.hold(found.cards)
+        except GpudeckError as error:
+            return found._replace(fault=str(error))
+        return found
+
+    def _attempt_usage(self, attempt: TrackedAttempt, cards: list[CardReading]) -> AttemptUsage:
+        """Return a running attempt's use and progress, or why an attempt has not started."""
+        usage = AttemptUsage(key=attempt.key)
+        if not attempt.is_running:
+            usage.wait_reason = printable(attempt.wait_reason)
+            usage.start_in_s = attempt.start_in_s
+            return usage
+        self._process_usage.measure(attempt, cards, usage)
+        progress = self._follower.progress.get(attempt.key)
+        if progress:
+            usage.progress = min(1, max(0, progress.fraction))
+            usage.progress_source = progress.source
+            if progress.remaining_s is not None and 0 <= progress.remaining_s < 1e12:
+                usage.remaining_s = progress.remaining_s
+        return usage
+
+    def _refused_attempts(self) -> list[AttemptUsage]:
+        """Return a wait reason for each attempt that the disk has no room for."""
+        since = time.monotonic() - _OFFERED_WITHIN_S
+        keys = [key for key, at in list(self._store.refused.items()) if at > since]
+        return [AttemptUsage(key=key, wait_reason=_DISK_FULL) for key in keys]
+
+
+class _CpuReading(NamedTuple):
+    """An attempt's CPU seconds at one time, and its use since the reading before."""
+
+    at: float
+    cpu_s: float
+    percent: float | None = None
+
+
+class ProcessUsage:
+    """Knows which processes belong to which attempt, and what each attempt's processes use."""
+
+    def __init__(self, containers: Containers | None) -> None:
+        self._containers = containers
+        self._pids: dict[str, list[int]] = {}
+        self._owners: dict[int, str] = {}
+        self._cpu: dict[str, _CpuReading] = {}
+
+    def all_pids(self) -> list[int]:
+        return [pid for pids in self._pids.values() for pid in pids]
+
+    def refresh(self, running: Sequence[TrackedAttempt]) -> None:
+        """Find the processes of each running attempt, leaving out its supervisor."""
+        table = list_processes() if running else []
+        self._pids = {}
+        for attempt in running:
+            supervisor = attempt.status.supervisor
+            roots = [
+                supervisor or 0,
+                attempt.status.pid or 0,
+                *self._container_pids(attempt.assignment),
+            ]
+            self._pids[attempt.key] = [
+                e.pid for e in with_descendants(table, roots) if e.pid != supervisor
+            ]
+        self._cpu = {key: spent for key, spent in self._cpu.items() if key in self._pids}
+
+    def assign_owners(self, cards: Sequence[CardReading]) -> bool:
+        """Mark each GPU process with its attempt, and return whether every process has one.
+
+        A process that is still dying on its GPU keeps the attempt that it had.
+        """
+        holders = [holder for card in cards for holder in card.processes]
+        owners = {pid: key for key, pids in self._pids.items() for pid in pids}
+        for holder in holders:
+            holder.attempt = owners.get(holder.pid) or self._owners.get(holder.pid)
+        self._owners = {holder.pid: holder.attempt for holder in holders if holder.attempt}
+        return all(holder.attempt for holder in holders)
+
+    def measure(
+        self, attempt: TrackedAttempt, cards: Sequence[CardReading], usage: AttemptUsage
+    ) -> None:
+        """Fill in an attempt's use of CPU, RAM and GPUs, and update its peaks."""
+        cpu_s, ram_bytes = _cpu_and_ram(self._pids.get(attempt.key, ()))
+        if ram_bytes:
+            usage.cpu_percent = self._cpu_percent(attempt, cpu_s)
+            usage.ram_gb = ram_bytes / GIB
+            attempt.peak_ram_gb = max(attempt.peak_ram_gb or 0, usage.ram_gb)
+        usage.vram_gb, usage.gpu_percent = _gpu_usage(attempt, cards)
+        if usage.vram_gb:
+            attempt.peak_vram_gb = max(attempt.peak_vram_gb or 0, usage.vram_gb)
+
+    def _container_pids(self, assignment: Assignment) -> list[int]:
+        return self._containers.pids(assignment) if self._containers and assignment.image else []
+
+    def _cpu_percent(self, attempt: TrackedAttempt, cpu_s: float) -> float | None:
+        """Return an attempt's CPU use since the last measurement."""
+        now = time.monotonic()
+        before = self._cpu.get(attempt.key) or _CpuReading(attempt.status.started_at or now, 0.0)
+        if now - before.at < _MIN_CPU_INTERVAL_S:
+            return before.percent
+        percent = round(100 * max(0, cpu_s - before.cpu_s) / (now - before.at), 1)
+        self._cpu[attempt.key] = _CpuReading(now, cpu_s, percent)
+        return percent
+
+
+def _cpu_and_ram(pids: Iterable[int]) -> tuple[float, int]:
+    """Return CPU seconds, with those of exited children, and RAM bytes, with shared pages once."""
+    cpu_s = 0.0
+    own = 0
+    most_shared = 0
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            times = process.cpu_times()
+            memory = process.memory_info()
+            cpu_s += times.user + times.system + times.children_user + times.children_system
+            shared = getattr(memory, "shared", 0)
+            own = own + memory.rss - shared
+            most_shared = max(most_shared, shared)
+    return cpu_s, own + most_shared
+
+
+def _gpu_usage(
+    attempt: TrackedAttempt, cards: Sequence[CardReading]
+) -> tuple[float | None, float | None]:
+    """Return an attempt's VRAM on its fullest GPU, and the mean utilization of its GPUs.
+
+    A GPU that others use too says nothing of this attempt's utilization.
+    """
+    sizes = []
+    loads = []
+    for card in cards:
+        ours = [holder for holder in card.processes if holder.attempt == attempt.key]
+        is_given = card.uuid in attempt.assignment.claim.cards
+        known = [holder.vram_gb for holder in ours if holder.vram_gb is not None]
+        if known:
+            sizes.append(sum(known))
+        elif is_given and not ours and card.used_gb is not None and not card.processes:
+            sizes.append(0.0)
+        is_alone = len(ours) == len(card.processes) or attempt.assignment.claim.exclusive
+        if (ours or is_given) and is_alone and card.utilization is not None:
+            loads.append(card.utilization)
+    return max(sizes, default=None), sum(loads) / len(loads) if loads else None
+
+
+class ProgressFollower:
+    """Reads each running attempt's output as it grows, and keeps `progress` up to date."""
+
+    def __init__(
+        self, running: Callable[[], list[TrackedAttempt]], job_folders: JobFolders
+    ) -> None:
+        self._running = running
+        self._job_folders = job_folders
+        self._outputs: dict[str, list[_FollowedFile]] = {}
+        self.progress: dict[str, Progress | None] = {}
+
+    def run(self) -> None:
+        """Follow the output for ever, less often while nothing runs."""
+        while True:
+            self.step()
+            time.sleep(_FOLLOW_INTERVAL_S if self._outputs else _IDLE_FOLLOW_INTERVAL_S)
+
+    def step(self) -> None:
+        """Read all new output. An attempt's progress comes from its first file that shows any."""
+        known = self._outputs
+        self._outputs = {a.key: known.get(a.key) or self._open(a) for a in self._running()}
+        progress = {}
+        for key, outputs in self._outputs.items():
+            readings = [output.read() for output in outputs]
+            progress[key] = next(filter(None, readings), None)
+        self.progress = progress
+
+    def _open(self, attempt: TrackedAttempt) -> list[_FollowedFile]:
+        """Return the files to follow: the log, and the job's own stdout and stderr files."""
+        assignment = attempt.assignment
+        paths = [attempt.folder.log]
+        files = [f for f in (assignment.stderr, assignment.stdout) if f and f not in OWN_STREAMS]
+        if files:
+            work = self._job_folders.private(assignment.job_key)
+            private = assignment.manifest or not assignment.cwd
+            cwd = f"{work}/{StagingRecord.read(work).workdir}" if private else assignment.cwd or ""
+            paths += [os.path.join(*map(os.path.expanduser, (cwd, file))) for file in files]
+        return [_FollowedFile(path) for path in dict.fromkeys(paths)]
+
+
+class _FollowedFile:
+    """One output file, and the progress read from that file so far."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offset = 0
+        self._reader = ProgressReader()
+        self._fed_at = float("-inf")
+
+    def read(self) -> Progress | None:
+        """Parse what the file has gained, and return the current progress."""
+        with suppress(OSError):
+            found = os.stat(self._path)
+            if stat.S_ISREG(found.st_mode) and found.st_size != self._offset:
+                self._feed(found)
+        return self._reader.reading(time.monotonic())
+
+    def _feed(self, found: os.stat_result) -> None:
+        start = max(min(self._offset, found.st_size), found.st_size - _MAX_READ_BYTES)
+        with open(self._path, "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), found.st_size - start, start)
+        # The file's time says when the last line came, unless a clock has jumped.
+        age_s = min(_IDLE_FOLLOW_INTERVAL_S, max(0, time.time() - found.st_mtime))
+        self._offset = start + len(data)
+        self._fed_at = max(self._fed_at, time.monotonic() - age_s)
+        self._reader.feed(data, self._fed_at)

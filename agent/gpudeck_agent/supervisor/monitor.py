@@ -1,0 +1,416 @@
+"""Monitors a running job, and decides when the job is signalled. signals.py decides how.
+
+A job is signalled on these occasions only, each in a method of `JobMonitor`:
+
+`_begin_stop`                a stop order, a time limit, an idle timeout, SIGTERM to the supervisor
+`_check_limits`              the warning before the time limit
+`_apply_orders`              a user's order for a signal
+`_stop_remaining_processes`  processes that outlive the job's first process
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from math import inf
+from types import FrameType
+from typing import NamedTuple
+
+from gpudeck_agent.supervisor.journal import (
+    CHECK_ORDERS_SIGNAL,
+    SIGNAL_ORDER,
+    Journal,
+    is_stop_requested,
+    read_time_limit,
+    requested_signals,
+    wake_agent,
+    withdraw_signal,
+)
+from gpudeck_agent.supervisor.output import OutputPump
+from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.signals import (
+    ContainerProcesses,
+    GracefulStop,
+    kill_group_of_dead_child,
+    signal_job,
+)
+from gpudeck_agent.supervisor.system import (
+    ProcessInfo,
+    become_subreaper,
+    list_processes,
+    oom_kills,
+    run_quietly,
+    with_descendants,
+)
+
+_TICK_S = 1.0
+_FIRST_TICK_S = 0.02
+# Helpers such as `tee` or Python's resource tracker leave by themselves just after the job.
+_LINGER_S = 0.2
+# A killed process that holds much RAM, or a GPU, takes many seconds to give it back.
+_TICKS_TO_DIE = 30
+_RSS_UNITS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
+_TERMINATED = "Its supervisor was told to end (SIGTERM), as happens when a host shuts down."
+
+
+class EndReason(NamedTuple):
+    """Why a job ended: a value of `gpudeck.models.state.Ending`, and a sentence for its owner.
+
+    Both are None for a plain exit.
+    """
+
+    reason: str | None = None
+    detail: str | None = None
+
+
+class JobMonitor:
+    """The supervisor's event loop, from a job's start until its last process is gone.
+
+    The one thread does its long waits in `_wait`. So output is copied and orders are taken even
+    while a stop uses up its grace time. A job gets at most one stop, and that stop's deadline is
+    never extended. After `run`, the public attributes describe the end.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        listener: SignalListener,
+        journal: Journal,
+        pid: int,
+        output: OutputPump,
+        env: dict[str, str],
+    ) -> None:
+        self._plan = plan
+        self._listener = listener
+        self._pid = pid
+        self._journal = journal
+        self._output = output
+        self._env = env
+        self._started_at = time.monotonic()
+        self._tick_at = self._started_at + _FIRST_TICK_S
+        self._container = (
+            ContainerProcesses(plan.container_stop_file) if plan.container_stop_file else None
+        )
+        self._answered_signals: set[str] = set()
+        self.time_limit = WallClockLimit(plan, self._started_at)
+        self.ended_when_warned = False
+        self._stop: GracefulStop | None = None
+        self._step_at = 0.0
+        self._killing = False
+        self._kill_groups_at = inf
+        self._has_children = True
+        self._oom_kills: deque[int] = deque(maxlen=_TICKS_TO_DIE)
+        self.wait_status: int | None = None
+        self.peak_ram_gb: float | None = None
+        self.stopped = False
+        self.end_reason: EndReason | None = None
+        self.notes = [plan.notice] if plan.notice else []
+
+    def run(self) -> None:
+        """Wait for the job's first process to exit, then for the rest; read the last output."""
+        while self.wait_status is None:
+            self._wait(self._advance_stop())
+        self.ended_when_warned = self.time_limit.is_warned(time.monotonic())
+        if self.wait_status and self._listener.terminated and not self.end_reason:
+            self._record_termination()  # the job got the same SIGTERM, and went first
+        self._stop_remaining_processes()
+        self._output.drain()
+
+    @property
+    def kernel_killed(self) -> bool:
+        """Whether the kernel has recently killed some process for lack of memory.
+
+        The count is host-wide, so only a rise shortly before the job's end is believed.
+        """
+        return bool(self._oom_kills) and oom_kills() > self._oom_kills[0]
+
+    def _wait(self, until: float) -> None:
+        """Sleep until output or a signal arrives, or `until` comes, and handle what arrived."""
+        now = time.monotonic()
+        if now >= self._tick_at:
+            self._tick(now)
+        until = min(until, self._tick_at, self._output.announce(now))
+        readable, signals = self._listener.wait(self._output.pipe, max(0, until - now))
+        if readable:
+            self._output.copy()
+        if signals:
+            self._reap()
+        if CHECK_ORDERS_SIGNAL in signals:
+            self._apply_orders()
+
+    def _tick(self, now: float) -> None:
+        """Do the periodic work, which also finds orders whose wakeup signal never came."""
+        self._tick_at = now + _TICK_S
+        self._output.tick()
+        self._apply_orders()
+        self._reap()
+        if self.wait_status is None:
+            self._oom_kills.append(oom_kills())
+
+    def _apply_orders(self) -> None:
+        """Act on the orders in the attempt's folder: a stop, a new time limit, and signals.
+
+        Each signal request is carried out once, however often the agent writes it.
+        """
+        folder = self._plan.folder
+        if self.wait_status is None:
+            self.stopped = self.stopped or is_stop_requested(folder, shared=self._plan.shared)
+            self._apply_time_limit()
+        for request_id, name in requested_signals(folder):
+            if request_id not in self._answered_signals:
+                self._answered_signals.add(request_id)
+                error = signal_job(self._job_processes(), name)
+                self._report(signal_results={request_id: error})
+            withdraw_signal(folder, request_id)
+
+    def _apply_time_limit(self) -> None:
+        """Adopt a newly ordered time limit, unless a stop has already begun."""
+        current = self.time_limit.max_wall_s
+        ordered = read_time_limit(self._plan.folder, current)
+        if ordered != current and not self._stop:
+            self.time_limit.change(ordered, time.monotonic())
+            self._report(max_wall_s=ordered)
+
+    def _report(self, **facts: object) -> None:
+        """Add facts to the status file, and wake the agent to read them."""
+        self._journal.add(**facts)
+        wake_agent(self._plan.doorbell, os.path.basename(self._plan.folder))
+
+    def _reap(self) -> None:
+        """Collect the children that have exited, and keep the status of the job's first process."""
+        if time.monotonic() >= self._kill_groups_at:
+            kill_group_of_dead_child()
+        try:
+            while True:
+                pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
+                if not pid:
+                    return
+                if pid == self._pid:
+                    self.wait_status = wait_status
+                    self.peak_ram_gb = usage.ru_maxrss / _RSS_UNITS_PER_GIB
+        except ChildProcessError:
+            self._has_children = False
+
+    def _advance_stop(self) -> float:
+        """Begin a stop if one is due, or carry it on. Return when to call again."""
+        if self._stop is None:
+            due = self._check_limits()
+            if not (self.end_reason or self.stopped):
+                return due
+            self._stop = self._begin_stop()
+        if time.monotonic() >= self._stop.kill_at and not self._killing:
+            self._killing = True
+            run_quietly(self._plan.kill_cmd, self._env)
+        if time.monotonic() >= self._step_at:
+            self._stop.step()
+            self._step_at = time.monotonic() + self._stop.pause_s()
+        return self._step_at
+
+    def _begin_stop(self) -> GracefulStop:
+        """Send the job its SIGTERM, which starts the grace time.
+
+        A container's processes are signalled directly where this host allows that. Otherwise
+        `term_cmd` asks the container's first process to do so.
+        """
+        stop = GracefulStop(self._descendants, self._plan.grace_s)
+        if self._container and self._container.take_over_stop():
+            stop.terminate(self._container.processes)
+        elif not run_quietly(self._plan.term_cmd, self._env):
+            stop.terminate()
+        if self.end_reason:
+            self._report(accepts=[SIGNAL_ORDER])  # it is too late for a new time limit
+        return stop
+
+    def _check_limits(self) -> float:
+        """Set `end_reason` if a limit is reached, or send a due warning. Return the next deadline.
+
+        Output and orders are read once more before a limit is enforced, so that a last line or a
+        last-minute extension still counts.
+        """
+        plan = self._plan
+        time_limit = self.time_limit
+        now = time.monotonic()
+        if now >= self._idle_at():
+            self._output.tick()
+            self._output.copy()
+        if now >= min(time_limit.ends_at, time_limit.warn_at):
+            self._apply_time_limit()
+        if self._listener.terminated:
+            self._record_termination()
+        elif now >= time_limit.ends_at:
+            self.end_reason = time_limit.reached()
+        elif now >= self._idle_at():
+            detail = f"It printed nothing for {plan.idle_timeout_s:,.10g} s."
+            self.end_reason = EndReason("idle_timeout", detail)
+        elif now >= time_limit.warn_at and not self.stopped:
+            time_limit.note_warning()
+            error = signal_job(self._job_processes(), plan.warn_signal or "")
+            if error:
+                self.notes.append(f"The warning signal was not sent. {error}")
+        return min(time_limit.ends_at, time_limit.warn_at, self._idle_at())
+
+    def _record_termination(self) -> None:
+        """Record SIGTERM to the supervisor as the cause of the end, unless a stop was ordered."""
+        self.stopped = self.stopped or is_stop_requested(
+            self._plan.folder, shared=self._plan.shared
+        )
+        self.end_reason = None if self.stopped else EndReason("supervisor_killed", _TERMINATED)
+
+    def _idle_at(self) -> float:
+        """Return when the idle timeout runs out if the job stays silent."""
+        return self._output.last_output_at + (self._plan.idle_timeout_s or inf)
+
+    def _stop_remaining_processes(self) -> None:
+        """Stop whatever outlives the job's first process, so that nothing keeps its GPUs.
+
+        A stop that is under way continues with its deadline. Otherwise the leftovers get a moment
+        to exit by themselves, and then a stop of their own.
+        """
+        run_quietly(self._plan.cleanup_cmd, self._env)
+        linger_until = time.monotonic() + (0 if self._stop else _LINGER_S)
+        while self._has_children and time.monotonic() < linger_until:
+            self._wait(linger_until)
+        if self._listener.is_subreaper and not self._has_children:
+            return
+        stop = self._stop or GracefulStop(self._descendants, self._plan.grace_s)
+        left = len(self._descendants())
+        if self._container or not self._stop:
+            stop.terminate()
+        if left and not (self._stop or self._plan.cleanup_cmd):
+            what = "1 process, which was" if left == 1 else f"{left} processes, which were"
+            self.notes.append(f"The job left behind {what} stopped.")
+        self._wait_until_all_exit(stop)
+        if stop.unreachable:
+            pids = ", ".join(map(str, sorted(stop.unreachable)))
+            self.notes.append(f"Processes of another user could not be stopped: {pids}.")
+
+    def _wait_until_all_exit(self, stop: GracefulStop) -> None:
+        """Carry a stop through, until no process is left but those of other users."""
+        if self._listener.is_subreaper:
+            self._kill_groups_at = stop.kill_at
+        # A process can hide from a list, but not from `wait`.
+        while not stop.step() or (self._has_children and not stop.unreachable):
+            until = time.monotonic() + stop.pause_s()
+            had_children = self._has_children
+            while time.monotonic() < until and self._has_children == had_children:
+                self._wait(until)
+
+    def _job_processes(self) -> list[ProcessInfo]:
+        """Return the job's own processes, which leaves out those of a container runtime."""
+        return self._container.processes() if self._container else self._descendants()
+
+    def _descendants(self) -> list[ProcessInfo]:
+        """Return every living process that this supervisor answers for.
+
+        A subreaper inherits all orphans, so its children lead to every process. Without that, as on
+        macOS, only the job's session can be found.
+        """
+        table = list_processes()
+        me = os.getpid()
+        roots = [each.pid for each in table if each.parent == me]
+        if not self._listener.is_subreaper:
+            roots = [each.pid for each in table if each.session == self._pid]
+        return with_descendants(table, roots)
+
+
+class WallClockLimit:
+    """A running job's time limit, which can be changed, and the warning signal before it.
+
+    All times are on the monotonic clock.
+    """
+
+    def __init__(self, plan: Plan, started_at: float) -> None:
+        self._plan = plan
+        self._started_at = started_at
+        self.max_wall_s = plan.max_wall_s
+        self.warn_at = self._warning_time()
+        # The limit that the job was last warned of, and when that runs out.
+        self._warned_of_s = 0.0
+        self._warned_until = -inf
+
+    @property
+    def ends_at(self) -> float:
+        return self._started_at + (self.max_wall_s or inf)
+
+    def change(self, max_wall_s: float | None, now: float) -> None:
+        """Set a new limit. A job that was warned is warned again if the new time lies ahead."""
+        was_warned = self.warn_at == inf and now < self._warned_until
+        self.max_wall_s = max_wall_s
+        if not was_warned or self._warning_time() > now:
+            self.warn_at = self._warning_time()
+
+    def note_warning(self) -> None:
+        """Record that the warning for the current limit has been sent."""
+        self.warn_at = inf
+        self._warned_of_s = self.max_wall_s or 0
+        self._warned_until = self.ends_at
+
+    def is_warned(self, now: float) -> bool:
+        """Return whether an exit at this time may be the job's answer to a warning."""
+        return now <= self._warned_until or (bool(self._warned_of_s) and now >= self.ends_at)
+
+    def reached(self) -> EndReason:
+        """Return the reason for the end of a job that was stopped at the limit."""
+        return EndReason("wall_timeout", f"It reached its time limit of {self.max_wall_s:,.10g} s.")
+
+    def ended_on_warning(self) -> EndReason:
+        """Return the reason for the end of a job that exited after the warning."""
+        return EndReason(
+            "wall_timeout",
+            f"The job ended after SIG{self._plan.warn_signal} warned it of its time limit of "
+            f"{self._warned_of_s:,.10g} s.",
+        )
+
+    def _warning_time(self) -> float:
+        if not (self._plan.warn_signal and self.max_wall_s):
+            return inf
+        before_s = self._plan.warn_before_s
+        # A signal at the very start would kill the job before it has a handler.
+        return self.ends_at - (before_s if before_s < self.max_wall_s else self.max_wall_s / 2)
+
+
+class SignalListener:
+    """Lets a supervisor wait for its own signals and a file descriptor together.
+
+    Creating the listener turns the process into a supervisor, so a process has just one. The
+    process leaves the agent's session, becomes a subreaper, and survives SIGHUP and SIGINT.
+    """
+
+    def __init__(self) -> None:
+        with suppress(OSError):
+            os.setsid()
+        self.is_subreaper = become_subreaper()
+        self.terminated = False
+        self._wakeup_fd, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        for number in (
+            signal.SIGCHLD,
+            CHECK_ORDERS_SIGNAL,
+            signal.SIGTERM,
+            signal.SIGHUP,
+            signal.SIGINT,
+        ):
+            signal.signal(number, self._on_signal)
+
+    def wait(self, fd: int | None, timeout_s: float | None) -> tuple[bool, bytes]:
+        """Wait for input or a signal. Return whether `fd` is readable, and the signals' numbers."""
+        watched = [self._wakeup_fd] if fd is None else [self._wakeup_fd, fd]
+        ready = select.select(watched, [], [], timeout_s)[0]
+        return fd in ready, os.read(self._wakeup_fd, 4096) if self._wakeup_fd in ready else b""
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        self.terminated |= number == signal.SIGTERM
+
+
+def reset_signals() -> None:
+    """Undo what `nohup` or `&` made the agent ignore or block, so that no job inherits that."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)

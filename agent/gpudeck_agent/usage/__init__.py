@@ -1,1 +1,0 @@
-"""What the host and each attempt use, and how far each attempt has come."""
