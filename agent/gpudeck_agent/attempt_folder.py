@@ -33,7 +33,7 @@ _RECORD_FILE = "attempt.json"
 HIDDEN_PREFIX = "."
 
 
-class AttemptRecord(Message):
+class StoredAssignment(Message):
     """The content of attempt.json."""
 
     format: Literal[1] = 1
@@ -57,7 +57,7 @@ class AttemptFolder:
     def create(cls, parent: Path, assignment: Assignment, boot: str) -> Self:
         """Create the folder for an assignment. The folder appears whole or not at all."""
         folder = cls(parent, assignment.key)
-        record = AttemptRecord(boot=boot, assignment=assignment)
+        record = StoredAssignment(boot=boot, assignment=assignment)
         text = record.model_dump_json(exclude={"assignment": {"env"}})
         with suppress(FileExistsError):
             os.mkdir(folder._hidden, 0o700)
@@ -67,9 +67,9 @@ class AttemptFolder:
         os.rename(folder._hidden, folder.path)
         return folder
 
-    def record(self) -> AttemptRecord:
+    def record(self) -> StoredAssignment:
         """Read the assignment back, with its current time limit. Raises OSError or ValueError."""
-        record = AttemptRecord.model_validate_json(Path(self.path, _RECORD_FILE).read_bytes())
+        record = StoredAssignment.model_validate_json(Path(self.path, _RECORD_FILE).read_bytes())
         with suppress(FileNotFoundError):
             record.assignment.env = json.loads(Path(self.path, ENV_FILE).read_bytes())
         record.assignment.max_wall_s = read_time_limit(self.path, record.assignment.max_wall_s)
@@ -79,6 +79,7 @@ class AttemptFolder:
         return read_status(self.path)
 
     def log_size(self) -> int:
+        """Return the log's size, which is 0 until the job has printed something."""
         try:
             # On NFS only opening a file brings its size up to date.
             with open(self.log, "rb", buffering=0) as file:
@@ -87,6 +88,7 @@ class AttemptFolder:
             return 0
 
     def read_log(self, offset: int, max_bytes: int) -> bytes:
+        """Return part of the log, or no bytes if there is no log."""
         try:
             with open(self.log, "rb", buffering=0) as file:
                 return os.pread(file.fileno(), max_bytes, offset)

@@ -96,6 +96,7 @@ class LocalExecutor:
         return _KILLED if cleared else Alive()
 
     def stop(self, folder: AttemptFolder) -> None:
+        """Wake the attempt's supervisor, so that it reads the stop file at once."""
         supervisor = folder.status().supervisor
         if supervisor:
             with suppress(OSError):
@@ -145,16 +146,22 @@ class LocalExecutor:
 
 
 class _BusySupervisor(NamedTuple):
+    """A supervisor that is running the attempt with this key."""
+
     key: str
     channel: socket.socket
 
 
 class _IdleSupervisor(NamedTuple):
+    """A supervisor that waits for another plan."""
+
     channel: socket.socket
     since: float
 
 
 class _ForkServer(NamedTuple):
+    """The server's process, and the socket by which it is asked to fork."""
+
     process: subprocess.Popen[bytes]
     control: socket.socket
 

@@ -4,8 +4,8 @@ import os
 import sys
 
 import pytest
-from tests.agent.process.test_files import contents
 
+from tests.agent.process.test_staging import contents
 from tests.support.waiting import until
 
 SAVE = 'echo weights > "$GPUDECK_CHECKPOINT_DIR/last"'

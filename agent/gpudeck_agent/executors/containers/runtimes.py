@@ -287,6 +287,7 @@ class Docker(ContainerRuntime):
     _limits_pids = False
 
     def check(self) -> None:
+        """Ask the daemon whether it limits memory, and whether it is rootless."""
         info = _run_checked(
             [self._program, "info", "--format={{.MemoryLimit}} {{.SecurityOptions}}"]
         )
@@ -298,6 +299,7 @@ class Docker(ContainerRuntime):
         return self._run_command(["--rm"], image, arguments)
 
     def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan:
+        """Return a plan for `run`. Variables go by name only: any user can read a command line."""
         name = _container_name(assignment)
         cards = _real_cards(assignment.claim)
         env = _portable_env(plan.env)
@@ -325,6 +327,7 @@ class Docker(ContainerRuntime):
         )
 
     def pid(self, assignment: Assignment) -> int | None:
+        """Ask the runtime for the pid of the container's first process."""
         query = ["container", "inspect", "--format={{.State.Pid}}", _container_name(assignment)]
         try:
             return int(_run_checked([self._program, *query], timeout_s=3)) or None
@@ -358,6 +361,7 @@ class Podman(Docker):
     """Podman, which takes Docker's command line except for the GPUs."""
 
     def check(self) -> None:
+        """Ask Podman which limits this user's cgroups allow."""
         fields = ("Security.Rootless", "CgroupManager", "CgroupsVersion", "CgroupControllers")
         template = " ".join(f"{{{{.Host.{field}}}}}" for field in fields)
         info = _run_checked([self._program, "info", f"--format={template}"])
@@ -391,6 +395,7 @@ class Apptainer(ContainerRuntime):
         return self._exec_command([], image, arguments)
 
     def wrap(self, assignment: Assignment, image: str, plan: Plan) -> Plan:
+        """Return a plan for `exec`, behind a shell that passes on the supervisor's ports."""
         options = [
             f"--pwd={plan.cwd}",
             *_mount_options(plan),

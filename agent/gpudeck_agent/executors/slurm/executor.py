@@ -84,6 +84,7 @@ class SlurmExecutor:
         return SlurmJob(folder).ended_by_slurm()
 
     def stop(self, folder: AttemptFolder) -> None:
+        """Tell the poller of a stop, so that it cancels the job if no supervisor will."""
         job = self._find_job(folder)
         if job:
             job.record_stop_request()
