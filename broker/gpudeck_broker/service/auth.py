@@ -1,8 +1,8 @@
 """Checks tokens, manages them, and decides whose jobs and hosts a caller may touch.
 
-`Authenticator` is the one place where a token is checked. The API calls it for each request, and
-then compares the caller's role with those that the route allows. `check_owner` and `check_host`
-add the checks that depend on what the request names.
+`Authenticator` is the one place where a token is checked. `api.guards` calls it for each request,
+and then compares the caller's role with those that the route allows. `check_owner` and
+`check_host` add the checks that depend on what the request names.
 
 Only a token's SHA-256 is stored. A fast hash suffices, because the secrets are random and long.
 """
