@@ -39,9 +39,9 @@ _DAMAGED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was damaged, as b
 class Phase(Enum):
     """Where an attempt is in its life on this worker."""
 
-    PREPARING = auto()  # a thread gets its files and image
-    MONITORED = auto()  # the executor has it, or is about to
-    CLEANING_UP = auto()  # it has ended, and a thread clears its private folder
+    PREPARING = auto()  # a thread gets the job's files and image
+    MONITORED = auto()  # with the executor, or about to be
+    CLEANING_UP = auto()  # the job has ended, and a thread clears its private folder
     ENDED = auto()
 
 

@@ -58,7 +58,7 @@ def run_agent(
         home, name=name, cpus=cpus, tags=list(tags), simulate_gpus=simulate_gpus
     )
     name = settings.name or AgentSettings.read(home, name=host_name()).name or ""
-    # Neither a job nor anything else that the agent starts may inherit it.
+    # Neither a job nor anything else that the agent starts may inherit the token.
     os.environ.pop("GPUDECK_TOKEN", None)
     folder = state_folder(home, name)
     identity = claim_identity(folder, name)
@@ -93,6 +93,7 @@ def _start_components(
     resources: ExitStack,
 ) -> ReconcileLoop:
     """Build the agent's parts, recover earlier attempts, and start the background threads."""
+    # Running supervisors, of earlier releases too, know the pipe by this name.
     wakeups = WakeupPipe(folder / "doorbell")
     store = AttemptStore(executor.root, remote=executor.remote)
     job_folders = JobFolders(executor.root, settings)

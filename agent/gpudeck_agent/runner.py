@@ -77,7 +77,7 @@ class AttemptRunner:
         if TIME_LIMIT_ORDER in attempt.accepts and attempt.assignment.max_wall_s != max_wall_s:
             with suppress(OSError):
                 attempt.change_time_limit(max_wall_s)
-                if attempt.max_wall_s == max_wall_s:  # it has no supervisor yet
+                if attempt.max_wall_s == max_wall_s:  # the attempt has no supervisor yet
                     self._on_change(attempt)
 
     def on_wakeup(self, attempt: TrackedAttempt) -> None:

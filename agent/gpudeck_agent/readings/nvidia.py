@@ -269,7 +269,7 @@ class NvmlProcess:
         deadline = time.monotonic() + (0 if self._asked else wait_s)
         if not self._asked:
             self._asked = True
-            with suppress(BrokenPipeError):  # It may have said why it left.
+            with suppress(BrokenPipeError):  # The helper may have written why it exited.
                 self._requests.write(b"\n")
         while not self._received.endswith(b"\n"):
             if not self._readable(deadline - time.monotonic()):

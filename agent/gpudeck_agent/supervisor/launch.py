@@ -158,7 +158,7 @@ class JobLauncher:
         return streams
 
     def _open(self, path: str, flags: int) -> int:
-        # Opening a named pipe would otherwise wait, deaf to a cancel.
+        # Opening a named pipe would otherwise block, and a cancel would go unseen.
         fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
         self._undo.callback(os.close, fd)
         os.set_blocking(fd, True)

@@ -325,7 +325,7 @@ class JobProcess:
         self._argv = self._read("cmdline").split("\0")
         self._blocked_in = self._read("wchan")
         self._is_spawned = "--multiprocessing-fork" in self._argv
-        # These are the variables that it was started with. Those that it set later do not show.
+        # Only the variables that the process was started with show here, not those set later.
         environ = f"\0{self._read('environ')}"
         self._local_rank = environ.partition("\0LOCAL_RANK=")[2].partition("\0")[0]
         self._under_torchrun = "\0TORCHELASTIC_RUN_ID=" in environ

@@ -44,7 +44,7 @@ _MIN_MEMORY_BYTES = 16 * 2**20
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 
 
-# A runtime signals only a container's first process, which is deaf to TERM unless it listens, and
+# A runtime signals only a container's first process, which ignores TERM without a handler, and
 # kills the rest when that one ends. This script is that process, so that the job's get the grace
 # time, as outside. Arguments: the stop file, the grace in polls, the command.
 # A supervisor that can signal the job's processes itself makes the stop file a folder. One that
@@ -133,7 +133,7 @@ class HostContainers:
         image = _resolve_image(assignment)
         program = assignment.cmd[0]
         if _is_image_file(image) and not os.path.isabs(image):
-            return  # It is among the job's own files.
+            return  # The image is among the job's own files.
         with self._lock_image(image, cancelled):
             if (image, program) not in self._tried and self._run_trial(image, program, cancelled):
                 if len(self._tried) >= _MAX_CACHED:
@@ -304,7 +304,7 @@ class Docker(ContainerRuntime):
         cards = _real_cards(assignment.claim)
         env = _portable_env(plan.env)
         if cards and not any(map(is_slice, cards)):
-            # It sees only its own cards, so they are numbered from 0.
+            # The container sees only its own cards, so they are numbered from 0.
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(cards))))
         # The runtime may keep state in its own TMPDIR, so it must not have the job's.
         tmp_dir = env.pop("TMPDIR", plan.tmp_dir)
@@ -368,7 +368,7 @@ class Podman(Docker):
         # A user has cgroups only where systemd hands them out.
         has_cgroups = info.startswith(("false", "true systemd v2"))
         self.limits_memory = has_cgroups and "memory" in info
-        # Its default of 2,048 counts threads, and a job on several cards may have more.
+        # Podman's default of 2,048 counts threads, and a job on several cards may have more.
         self._limits_pids = has_cgroups and "pids" in info
 
     def _gpu_options(self, cards: Sequence[str]) -> list[str]:
