@@ -59,7 +59,7 @@ class NvidiaCards:
         setting = environ.get("CUDA_VISIBLE_DEVICES")
         allowed = None if setting is None else named_devices(setting)
         self._has_visible_cards = allowed != []
-        self._inventory = CardInventory(allowed)
+        self._tracker = DeviceTracker(allowed)
         self._nvml: NvmlProcess | None = None
         self._stuck: NvmlProcess | None = None
         self._silent_since: float | None = None
@@ -70,7 +70,7 @@ class NvidiaCards:
     def read(self) -> CardsReading:
         """Return the cards, as last read if the driver takes over a second."""
         self._refresh(WAIT_S)
-        return CardsReading(self._inventory.cards(), self._fault)
+        return CardsReading(self._tracker.cards(), self._fault)
 
     def close(self) -> None:
         """End the helper process. The next reading that is due starts another."""
@@ -108,7 +108,7 @@ class NvidiaCards:
         self._silent_since = None
         devices = reply.get("devices")
         if devices:
-            self._inventory.update(devices)
+            self._tracker.update(devices)
             self._fault = None
             if reply["outdated"]:
                 self.close()
@@ -134,13 +134,13 @@ class NvidiaCards:
 
     def _fail(self, failure: str) -> None:
         self._fault = _FAULTS.get(failure, f"The cards cannot be read: {failure.rstrip('.')}.")
-        self._inventory.forget_readings()
+        self._tracker.forget_readings()
 
     def _has_devices(self) -> bool:
         """Return whether the host has cards, whatever NVML says, on Linux, Jetson or WSL."""
         patterns = ("dev/nvidia[0-9]*", "dev/nvgpu", "usr/lib/wsl/lib/libnvidia-ml.so.1")
         found = any(any(self._root.glob(pattern)) for pattern in patterns)
-        return bool(self._inventory) or found or self._driver_is_expected()
+        return bool(self._tracker) or found or self._driver_is_expected()
 
     def _driver_is_expected(self) -> bool:
         """Return whether there is nvidia-smi and a card on the bus.
@@ -177,7 +177,7 @@ class _Device:
         return replace(self, card=_without_readings(self.card, why), slices=slices)
 
 
-class CardInventory:
+class DeviceTracker:
     """Turns NVML's replies into numbered cards, and remembers the cards that stop answering."""
 
     def __init__(self, allowed: list[str] | None) -> None:
