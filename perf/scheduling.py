@@ -14,7 +14,7 @@ from gpudeck.models.request import JobRequest
 from gpudeck.models.worker import CardReading, HostFacts, HostReading
 from gpudeck_broker.core import lifecycle, preflight, submission, workers
 from gpudeck_broker.core.cluster import Cluster, StoredState
-from gpudeck_broker.core.eta import outlook
+from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.scheduler import Forecast
 
@@ -50,8 +50,8 @@ class CoreBenchmark:
 
     def submit(self, request: JobRequest, owner: str) -> None:
         """Take a request through the preflight and into the queue."""
-        draft = preflight.begin(self.cluster, self.presets, request, owner)
-        preflight.review(self.cluster, draft, 10**7)
+        draft = preflight.create_draft(self.cluster, self.presets, request, owner)
+        preflight.check_draft(self.cluster, draft, 10**7)
         submission.submit(self.cluster, draft)
 
     def schedule(self) -> None:
@@ -123,15 +123,15 @@ def measure(bench: CoreBenchmark) -> dict[str, float]:
     forecast, slices = bench.forecast()
     figures |= {"next forecast": sum(slices), "its longest slice": max(slices)}
     page = list(islice(reversed(cluster.jobs.values()), 50))
-    figures["a job's ETAs"] = median_ms(lambda: outlook(cluster, page[0], forecast))
-    figures["a page of 50"] = median_ms(lambda: [outlook(cluster, j, forecast) for j in page])
+    figures["a job's ETAs"] = median_ms(lambda: eta_fields(cluster, page[0], forecast))
+    figures["a page of 50"] = median_ms(lambda: [eta_fields(cluster, j, forecast) for j in page])
     requests = [bench.mixed_request() for _ in range(100)]
     figures["a submit"] = median_ms(lambda: bench.submit(*requests.pop()))
 
     def dry_run() -> None:
-        draft = preflight.begin(cluster, bench.presets, *requests.pop())
-        preflight.review(cluster, draft, 10**7)
-        preflight.answer(cluster, draft, forecast)
+        draft = preflight.create_draft(cluster, bench.presets, *requests.pop())
+        preflight.check_draft(cluster, draft, 10**7)
+        preflight.dry_run_result(cluster, draft, forecast)
 
     return figures | {"a dry run": median_ms(dry_run, 10)}
 

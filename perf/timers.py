@@ -9,7 +9,7 @@ from peer_benchmarks.measurements import median_ms
 from rig.api import Api
 from rig.fleet import Fleet
 
-from gpudeck_broker.service.timings import SUBMIT_STAGES, Stopwatch
+from gpudeck_broker.service.metrics import SUBMIT_STAGES, Stopwatch
 
 _ROUNDS = 20_000
 

@@ -20,7 +20,7 @@ from gpudeck_broker.api.server import Server, listen
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.store import Database
-from gpudeck_mcp.broker import Broker as McpBroker
+from gpudeck_mcp.broker import BrokerClient as McpBroker
 from gpudeck_mcp.main import build_server
 
 CARDS_GB = {"big1": 24, "big2": 24, "small1": 8, "small2": 8}

@@ -14,7 +14,7 @@ import httpx
 from sqlalchemy import Engine, event
 
 # Every judgement of one request against one host starts in one of these.
-_MATCHER = {f"gpudeck_broker.core.scheduler.fit.{name}" for name in ("fit", "never")}
+_MATCHER = {f"gpudeck_broker.core.scheduler.fit.{name}" for name in ("fit", "permanent_obstacles")}
 _RESUME = dis.opmap["RESUME"]
 
 

@@ -124,6 +124,6 @@ async def mcp_workers(fixture: Fixture) -> Any:
 @workload
 async def sched_pass(fixture: Fixture) -> Any:
     writer = fixture.broker.writer
-    writer.want_pass()
+    writer.request_scheduling()
     await writer.write(lambda cluster: cluster.scheduler.configure(cluster.policy, {}))
     return {host: [o["job_id"] for o in (await fixture.report(host))["start"]] for host in CARDS_GB}

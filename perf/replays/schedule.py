@@ -136,13 +136,13 @@ class ScheduleReplay:
         attempt = job.live = Attempt(str(job.id), job, 1, task, now, started_at=now)
         self._scheduler.dequeue([self._queued.pop(job.id)])
         self._worker.attempts[attempt.key] = attempt
-        self._scheduler.started(attempt, now)
+        self._scheduler.attempt_assigned(attempt, now)
         heappush(self._ends, (now + self.trace[job.id].run_s, job.id, attempt))
 
     def _end(self, attempt: Attempt) -> None:
         traced = self.trace[attempt.job.id]
         del self._worker.attempts[attempt.key]
-        self._scheduler.ended(attempt, self._now)
+        self._scheduler.attempt_ended(attempt, self._now)
         traits = traits_of(attempt.job)
         self._estimator.learn(traits, traced.run_s, traced.completed, traced.submit_s, self._now)
 

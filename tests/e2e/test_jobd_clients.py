@@ -64,7 +64,7 @@ def real_job(programs, fleet, tmp_path):
 
 def lose_worker(broker, name):
     broker.agent(name, listen=False).beat()
-    broker.let_pass(3600)
+    broker.advance_clock(3600)
     until(lambda: any(w.host == name and w.state == "offline" for w in broker.client.workers()))
 
 

@@ -122,7 +122,7 @@ def test_running_jobs_survive_the_move_from_sqlite(fleet, storage, tmp_path):
 
     broker.stop()
     assert "Moved 4 jobs" in cli.ok(*move).out
-    assert "has moved to postgresql://" in cli.apart("broker", "--port", 0).err
+    assert "has moved to postgresql://" in cli.run_in_subprocess("broker", "--port", 0).err
     broker.words += storage
     broker.start()
     sweep.let_end()

@@ -43,7 +43,7 @@ class ThreadBroker:
     def __init__(self, folder, config="", db=None):
         self.home = Home.at(private_folder(folder))
         self.home.config_file.write_text(config)
-        self.ahead_s = 0
+        self.clock_offset_s = 0
         """Added to the broker's time of day."""
         self._db = db
         self._port = 0
@@ -75,7 +75,7 @@ class ThreadBroker:
             Database(url),
             private_folder(folder),
             self.token,
-            clock=lambda: time.time() + self.ahead_s,
+            clock=lambda: time.time() + self.clock_offset_s,
         )
         listener = listen("127.0.0.1", self._port)
         self._port = listener.getsockname()[1]
@@ -93,7 +93,7 @@ class ThreadBroker:
             self._thread.join()
             self._thread = None
 
-    def take_faults(self):
+    def take_tracebacks(self):
         """Return the tracebacks logged so far, which then do not fail the test."""
         seen = self._tracebacks.seen
         self._tracebacks.seen = []
@@ -113,11 +113,11 @@ class ThreadBroker:
         draft.replace(self.home.config_file)
         until(lambda: config.settings is not old_settings or config.fault != old_fault)
 
-    def let_pass(self, seconds):
+    def advance_clock(self, seconds):
         """Advance the broker's clocks, as if it had been awake that long and no agent called."""
 
         def jump():
-            self.ahead_s += seconds
+            self.clock_offset_s += seconds
             self.service.sessions.awake_s += seconds
 
         self._loop.call_soon_threadsafe(jump)

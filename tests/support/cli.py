@@ -71,7 +71,7 @@ class Cli:
         words = [word if isinstance(word, bytes) else str(word) for word in words]
         return subprocess.Popen([*COMMAND, *words], env=self.env | (env or {}), **pipes | options)
 
-    def apart(self, *words, **options):
+    def run_in_subprocess(self, *words, **options):
         """Run a command to its end as a process of its own."""
         return finish(self.spawn(*words, **options))
 

@@ -11,8 +11,8 @@ from gpudeck_broker.core.model import (
     Adjustments,
     Attempt,
     Event,
+    IdempotencyRecord,
     Job,
-    Receipt,
     Spec,
     Task,
     Token,
@@ -75,7 +75,7 @@ def token(name, role="user", digest="d", created_at=1.0):
 
 
 def receipt(key, at, owner="ada", first_job_id=1, warnings=()):
-    return Receipt(
+    return IdempotencyRecord(
         owner=owner, key=key, fingerprint="f", first_job_id=first_job_id, at=at, warnings=warnings
     )
 

@@ -90,7 +90,7 @@ class SchedulerHarness:
         for job in jobs:
             attempt, job.live = job.live, None
             del self.workers[attempt.task.host].attempts[attempt.key]
-            self.scheduler.ended(attempt, self.now)
+            self.scheduler.attempt_ended(attempt, self.now)
             if requeue:
                 job.preemptions += 1
                 self.scheduler.enqueue([job])
@@ -109,7 +109,9 @@ class SchedulerHarness:
         return forecast
 
     def verdict(self, job, host="a"):
-        return next(v for v in self.scheduler.verdicts(job, self.now, cards=True) if v.host == host)
+        return next(
+            v for v in self.scheduler.host_verdicts(job, self.now, cards=True) if v.host == host
+        )
 
     def wait_reason(self, job):
         return self.scheduler.wait_reason(job, self.now)
@@ -132,7 +134,7 @@ class SchedulerHarness:
             started_at=None if self.workers[placement.host].facts.partition else self.now,
         )
         self.workers[placement.host].attempts[job.live.key] = job.live
-        self.scheduler.started(job.live, self.now)
+        self.scheduler.attempt_assigned(job.live, self.now)
         self.started.append(job)
 
     def _preempt(self, attempt, _job):

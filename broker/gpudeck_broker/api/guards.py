@@ -83,4 +83,4 @@ def _authenticate(connection: ASGIConnection[Any, Any, Any, Any]) -> Caller | No
         raise Refused(f"{USER_HEADER} must be a login name, without control characters.", 400)
 
     broker: Broker = connection.app.state["broker"]
-    return broker.access.identify(secret, login)
+    return broker.auth.authenticate(secret, login)

@@ -22,8 +22,8 @@ from gpudeck.models.access import Caller
 from gpudeck.models.agent import PROTOCOL, Sender
 from gpudeck.models.validation import validated
 from gpudeck_broker.service.idempotency import IdempotencyKey
+from gpudeck_broker.service.metrics import Stopwatch
 from gpudeck_broker.service.sessions import check_protocol
-from gpudeck_broker.service.timings import Stopwatch
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _TOO_DEEP = f"The body is nested more than {limits.JSON_DEPTH} deep, which no request needs."

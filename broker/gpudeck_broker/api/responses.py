@@ -9,7 +9,7 @@ from litestar.response import Stream
 
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.views import encode
+from gpudeck_broker.service.views import encode_json
 
 EVENT_STREAM = "text/event-stream"
 OCTET_STREAM = "application/octet-stream"
@@ -27,7 +27,9 @@ def json_response(
     OpenAPI schema. The view is a plain dict or ready JSON with that model's fields, because
     building a model costs ten times as much as encoding one. Tests check views against models.
     """
-    return Response(encode(view), media_type=MediaType.JSON, status_code=status, headers=headers)
+    return Response(
+        encode_json(view), media_type=MediaType.JSON, status_code=status, headers=headers
+    )
 
 
 def event_stream(broker: Broker, events: AsyncIterator[bytes]) -> Stream:

@@ -15,14 +15,14 @@ from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration
 from gpudeck_broker.core import lifecycle
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.model import Attempt, Job, RunOutcome
-from gpudeck_broker.core.presets import Presets, shown_request
+from gpudeck_broker.core.presets import Presets, redacted_request
 
 EDITABLE_WHILE_RUNNING = frozenset({"max_wall_s", "name", "priority_delta"})
 
 
-def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
+def why_not_allowed(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
     """Return why an action does not apply to a job in its present state, or None if it does.
 
     For an edit, `fields` are the names of the fields that it sets.
@@ -42,7 +42,9 @@ def obstacle(action: str, job: Job, fields: Collection[str] = ()) -> str | None:
     return None
 
 
-def act(cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str | None) -> None:
+def apply_action(
+    cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str | None
+) -> None:
     """Cancel, preempt, hold or release jobs for the user `by`.
 
     The caller has checked that the action is allowed for each job. Repeating it changes nothing.
@@ -58,7 +60,7 @@ def act(cluster: Cluster, action: str, jobs: Sequence[Job], by: str, reason: str
         lifecycle.set_held(cluster, [job for job in jobs if job.held != held], held, by=by)
 
 
-def orphans(cluster: Cluster) -> list[Job]:
+def orphaned_jobs(cluster: Cluster) -> list[Job]:
     """Return the jobs that were given up and may still run on their silent hosts."""
     attempts = cluster.attempts.values()
     return [attempt.job for attempt in attempts if attempt.given_up and not attempt.stop]
@@ -88,7 +90,7 @@ def _cancel(cluster: Cluster, jobs: Sequence[Job], detail: str) -> None:
 # Signals and edits for running jobs
 
 
-def signal_obstacle(cluster: Cluster, attempt: Attempt) -> str | None:
+def why_cannot_signal(cluster: Cluster, attempt: Attempt) -> str | None:
     """Return why a running attempt cannot be sent a signal now, or None if it can."""
     worker = cluster.workers[attempt.task.host]
     if worker.state != "online":
@@ -99,9 +101,9 @@ def signal_obstacle(cluster: Cluster, attempt: Attempt) -> str | None:
     return None
 
 
-def draft_edit(
+def draft_running_edit(
     presets: Presets, jobs: Sequence[Job], asked: JobRequest, fields: Collection[str]
-) -> Draft:
+) -> JobDraft:
     """Draft an edit of running jobs, by setting `fields` of `asked` on the spec that they share.
 
     Every other setting stays as it was resolved at submit, because the jobs hold those resources.
@@ -117,12 +119,12 @@ def draft_edit(
         priority=resolved.priority if "priority_delta" in changed else spec.priority,
     )
     indices = [job.array_index for job in jobs]
-    return Draft(
+    return JobDraft(
         edited, indices, is_array=len(jobs) > 1, edit_of=jobs[0], revises=spec, edits_running=True
     )
 
 
-def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
+def check_running_edit(cluster: Cluster, draft: JobDraft, jobs: Sequence[Job]) -> None:
     """Refuse a running job's new time limit if it cannot take effect, or has already passed."""
     limit_s = draft.spec.request.max_wall_s
     for job in jobs:
@@ -140,7 +142,7 @@ def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
             return
 
 
-def dry_run_answer(draft: Draft) -> Preflight:
+def preview_running_edit(draft: JobDraft) -> Preflight:
     """Return the dry run of an edit of a running job, which stays where it is."""
     job = draft.edit_of
     assert job and job.worker
@@ -154,7 +156,7 @@ def dry_run_answer(draft: Draft) -> Preflight:
             errors=draft.messages("error"),
             warnings=draft.messages("warning"),
             problems=draft.problems,
-            effective=shown_request(draft.spec.request) | {"priority": draft.spec.priority},
+            effective=redacted_request(draft.spec.request) | {"priority": draft.spec.priority},
         ),
     )
 

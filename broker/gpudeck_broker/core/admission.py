@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from gpudeck.models.state import State
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import Barrier, ParentIds
-from gpudeck_broker.core.model import Blocked, Job
+from gpudeck_broker.core.model import BlockedJob, Job
 
 
 def admit(cluster: Cluster, jobs: Iterable[Job]) -> None:
@@ -101,13 +101,13 @@ def _block_if_waiting(cluster: Cluster, job: Job, barrier: Barrier | None) -> bo
     """Index a job as blocked if it waits for a time or a parent, and return whether it does."""
     until = earliest_start(job)
     if until is not None and until > cluster.now:
-        heapq.heappush(cluster.waiting.alarms, (until, job.id))
+        heapq.heappush(cluster.waiting.timers, (until, job.id))
     elif barrier:
         until = None
     else:
         return False
     parents = barrier.unfinished if barrier else ParentIds(set(), set())
-    cluster.waiting.blocked[job.id] = Blocked(job, parents.jobs, parents.arrays, until)
+    cluster.waiting.blocked[job.id] = BlockedJob(job, parents.jobs, parents.arrays, until)
     return True
 
 
@@ -120,6 +120,6 @@ def _start_queue_timers(cluster: Cluster, job: Job) -> None:
     """Have `timers` watch a ready job for its scheduling timeout and for its spill to Slurm."""
     deadline = scheduling_deadline(job)
     if deadline:
-        heapq.heappush(cluster.waiting.alarms, (deadline, job.id))
+        heapq.heappush(cluster.waiting.timers, (deadline, job.id))
     if job.spec.request.spill_after_s is not None and not job.adjustments.spilled:
         cluster.waiting.spillable[job.id] = job

@@ -16,7 +16,7 @@ from gpudeck_broker.core.model import Spec
 _PLAIN_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
-class Member:
+class ArrayMember:
     """The command, paths and variables of one job, with its own values in the placeholders.
 
     A job outside an array has no values, and keeps every text as it was written.

@@ -2,7 +2,7 @@
 
 from gpudeck.models.agent import Assignment
 from gpudeck.models.request import JobRequest
-from gpudeck_broker.core.arrays import Member
+from gpudeck_broker.core.arrays import ArrayMember
 from gpudeck_broker.core.model import Attempt, Job, Spec
 
 
@@ -15,7 +15,7 @@ def build_assignment(attempt: Attempt, log_cap_bytes: int) -> Assignment:
     """Describe an attempt to its agent, with an array member's placeholders filled in."""
     job = attempt.job
     request = job.spec.request
-    member = Member(job.spec, job.array_index)
+    member = ArrayMember(job.spec, job.array_index)
     return Assignment(
         **request.execution_fields(resolve_path=member.text),
         key=attempt.key,

@@ -16,7 +16,7 @@ from gpudeck.models.state import State
 from gpudeck_broker.core import admission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.host_health import failed_fast
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Attempt, Job
 
@@ -132,7 +132,7 @@ def _set_warning(cluster: Cluster, job: Job, text: str) -> None:
 # From an ended job to its `rerun --resume`
 
 
-def host_of_files(job: Job) -> str | None:
+def host_with_files(job: Job) -> str | None:
     """Return the host that may have an ended job's folders, or None if the job never ran.
 
     A lost attempt reports nothing about its files, so the last host counts even without a report.
@@ -140,23 +140,23 @@ def host_of_files(job: Job) -> str | None:
     return job.adjustments.resume_on or job.worker
 
 
-def plan_resume(draft: Draft, jobs: Sequence[Job], found: ProbeResult | None) -> None:
+def plan_resume(draft: JobDraft, jobs: Sequence[Job], found: ProbeResult | None) -> None:
     """Make the draft's jobs continue in the folders of `jobs`, one for one.
 
     `found` is the host's answer about those folders, when there is one job and the host answered.
     """
     is_empty = found is not None and found.has_checkpoint is False and not found.has_private_folder
     if is_empty and jobs[0].adjustments.resume_on:
-        text = f"The files of job {jobs[0].id} are no longer on {host_of_files(jobs[0])}."
+        text = f"The files of job {jobs[0].id} are no longer on {host_with_files(jobs[0])}."
         draft.refuse("resume", f"{text} Rerun it without --resume.")
-    elif is_empty or not any(map(host_of_files, jobs)):
+    elif is_empty or not any(map(host_with_files, jobs)):
         text = f"Job {jobs[0].id} left nothing in a checkpoint folder or a private folder."
         draft.warn("resume", f"{text} The new job starts without either.")
     else:
         draft.resumes = jobs
 
 
-def check_resume(cluster: Cluster, draft: Draft) -> None:
+def check_resume(cluster: Cluster, draft: JobDraft) -> None:
     """Refuse a resume whose folders are in use, or whose host cannot run the new job."""
     by_folder = {job_key(job): job for job in cluster.jobs.values() if job.adjustments.resumed_key}
     by_folder |= {job_key(attempt.job): attempt.job for attempt in cluster.attempts.values()}
@@ -170,7 +170,7 @@ def check_resume(cluster: Cluster, draft: Draft) -> None:
             text = f"Job {occupant.id} already continues in the folders of job {old.id}."
             draft.refuse("resume", f"{text} Cancel it or wait for its end.")
             return
-    one_job_per_host = {host_of_files(job): job for job in draft.resumes}
+    one_job_per_host = {host_with_files(job): job for job in draft.resumes}
     for host, old in one_job_per_host.items():
         if host and not _could_run_on(cluster, draft, host):
             text = f"The files of job {old.id} are on {host}, which cannot run this request."
@@ -181,7 +181,7 @@ def check_resume(cluster: Cluster, draft: Draft) -> None:
 
 def resumed_adjustments(old: Job) -> Adjustments:
     """Return what a new job needs to know to continue in the old job's folders."""
-    host = host_of_files(old)
+    host = host_with_files(old)
     if host is None:
         return NO_ADJUSTMENTS
     return Adjustments(
@@ -196,7 +196,7 @@ def resumed_adjustments(old: Job) -> Adjustments:
 # Edits of a queued job that has files
 
 
-def check_edit(cluster: Cluster, draft: Draft, jobs: Sequence[Job]) -> None:
+def check_queued_edit(cluster: Cluster, draft: JobDraft, jobs: Sequence[Job]) -> None:
     """Warn of an edit that leaves a checkpoint behind, and refuse one that strands its job."""
     host_pin = draft.spec.request.host_pin
     one_job_per_host = {job.adjustments.resume_on: job for job in jobs}
@@ -223,9 +223,9 @@ def _is_pinned_elsewhere(host_pin: str, host: str) -> bool:
     return host_pin not in ("any", host)
 
 
-def _could_run_on(cluster: Cluster, draft: Draft, host: str) -> bool:
+def _could_run_on(cluster: Cluster, draft: JobDraft, host: str) -> bool:
     request = draft.spec.request
     if _is_pinned_elsewhere(request.host_pin, host):
         return False
     shape = replace(draft.shape(), host=host)
-    return request.force or bool(cluster.scheduler.could_run(shape, request.max_wall_s))
+    return request.force or bool(cluster.scheduler.eligible_hosts(shape, request.max_wall_s))

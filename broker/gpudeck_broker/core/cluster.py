@@ -16,12 +16,12 @@ from gpudeck_broker.core.dependencies import DependencyIndex
 from gpudeck_broker.core.estimator import Estimator
 from gpudeck_broker.core.host_health import HostHealth
 from gpudeck_broker.core.model import (
-    Array,
     Attempt,
-    Blocked,
+    BlockedJob,
     Event,
+    IdempotencyRecord,
     Job,
-    Receipt,
+    JobArray,
     Spec,
     Token,
     Worker,
@@ -56,7 +56,7 @@ class Changes:
     """The changed workers by host. None deletes the worker."""
     tokens: dict[str, Token | None] = field(default_factory=dict)
     """The changed tokens. None deletes the token."""
-    receipts: list[Receipt] = field(default_factory=list)
+    idempotency_records: list[IdempotencyRecord] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     """The new events, which already have their ids."""
 
@@ -79,7 +79,7 @@ class StoredState:
     """The last `RECENT_ATTEMPTS` to end, oldest first, for estimates and fair share."""
     recent_jobs: list[Job] = field(default_factory=list)
     """The last `RECENT_JOBS` to end, oldest first."""
-    arrays: list[Array] = field(default_factory=list)
+    arrays: list[JobArray] = field(default_factory=list)
     """The arrays of `jobs` and `recent_jobs`."""
     workers: list[Worker] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
@@ -95,16 +95,16 @@ class WaitingJobs:
     """
 
     dependencies: DependencyIndex
-    blocked: dict[int, Blocked] = field(default_factory=dict)
+    blocked: dict[int, BlockedJob] = field(default_factory=dict)
     """By job id, the jobs that wait for a parent or for a time."""
-    alarms: list[tuple[float, int]] = field(default_factory=list)
+    timers: list[tuple[float, int]] = field(default_factory=list)
     """A heap of (time, job id): when to look at a job again. An entry may be out of date."""
     spillable: dict[int, Job] = field(default_factory=dict)
     """By job id, the jobs that may go to Slurm once they have waited long enough."""
     retrying: dict[int, dict[int, Job]] = field(default_factory=dict)
     """For each array with `max_failures`, the members that have failed and wait for a retry."""
 
-    def waiting_for(self, parent: Job) -> dict[int, Job]:
+    def children_of(self, parent: Job) -> dict[int, Job]:
         """Return, by id, the queued jobs that wait for `parent` or for its array."""
         return self.dependencies.children_of(parent)
 
@@ -127,19 +127,19 @@ class Cluster:
         self.jobs = {job.id: job for job in stored.jobs}
         """The live jobs by id. A job that ends moves to `recent`."""
         self.recent = {job.id: job for job in stored.recent_jobs}
-        self.arrays: dict[int, Array] = {array.id: array for array in stored.arrays}
+        self.arrays: dict[int, JobArray] = {array.id: array for array in stored.arrays}
         self.state_counts: Counter[State] = Counter(stored.state_counts)
         self.attempts = {attempt.key: attempt for attempt in stored.open_attempts}
         """The open attempts by key."""
         # The attempts of a deleted worker may still run, and are reopened if it returns.
         ended = (a for a in stored.recent_attempts if a.reason != Ending.WORKER_GIVEN_UP)
-        self.closed_keys = dict.fromkeys(attempt.key for attempt in ended)
+        self.closed_attempt_keys = dict.fromkeys(attempt.key for attempt in ended)
         """The keys of recently closed attempts, as an ordered set. Agents may forget these."""
         self.preempted_by: dict[str, str] = {}
         """By attempt key, the job or user for which the attempt is being preempted. Not stored."""
         self.workers: dict[str, Worker] = {}
         self.tokens = {token.digest: token for token in stored.tokens}
-        self.receipts: dict[tuple[str, str], Receipt] = {}
+        self.idempotency_records: dict[tuple[str, str], IdempotencyRecord] = {}
         """The results of submits, by owner and Idempotency-Key."""
 
         self.waiting = WaitingJobs(DependencyIndex(self.jobs, self.arrays))
@@ -153,7 +153,7 @@ class Cluster:
         """Return a live or recently ended job. An older one is only in the database."""
         return self.jobs.get(job_id) or self.recent.get(job_id)
 
-    def live_members(self, array: Array) -> list[Job]:
+    def live_members(self, array: JobArray) -> list[Job]:
         """Return the members of an array that have not ended."""
         ids = range(array.id, array.id + array.size)
         return [job for job in map(self.jobs.get, ids) if job]
@@ -198,7 +198,7 @@ class Cluster:
         self.changes = Changes()
         return changes
 
-    def forget_old(self) -> None:
+    def evict_old_entries(self) -> None:
         """Drop the oldest ended jobs, attempt keys and idempotency records from memory.
 
         Call this only when all is committed: what leaves memory must be in the database.
@@ -209,10 +209,10 @@ class Cluster:
             for array in list(self.arrays.values()):
                 if array.id not in still_shown and not array.is_live:
                     del self.arrays[array.id]
-        if len(self.closed_keys) > 2 * RECENT_ATTEMPTS:
-            _keep_last(self.closed_keys, RECENT_ATTEMPTS)
-        if len(self.receipts) > 1.1 * IDEMPOTENCY_RECORDS:
-            _keep_last(self.receipts, IDEMPOTENCY_RECORDS)
+        if len(self.closed_attempt_keys) > 2 * RECENT_ATTEMPTS:
+            _keep_last(self.closed_attempt_keys, RECENT_ATTEMPTS)
+        if len(self.idempotency_records) > 1.1 * IDEMPOTENCY_RECORDS:
+            _keep_last(self.idempotency_records, IDEMPOTENCY_RECORDS)
 
 
 def _keep_last(items: dict[Any, Any], count: int) -> None:

@@ -22,7 +22,7 @@ from gpudeck import limits
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.refs import parse_ref
-from gpudeck_broker.core.model import Array, Job, RunOutcome, Spec
+from gpudeck_broker.core.model import Job, JobArray, RunOutcome, Spec
 
 ParentKey = tuple[Literal["job", "array"], int]
 """One parent, such as ("job", 7) or ("array", 42)."""
@@ -44,7 +44,7 @@ class Parents:
     """
 
     jobs: dict[int, Job | State | None] = field(default_factory=dict)
-    arrays: dict[int, Array | None] = field(default_factory=dict)
+    arrays: dict[int, JobArray | None] = field(default_factory=dict)
 
     def unknown(self) -> list[str]:
         """Return the parents that do not exist, as a user writes them: "7", "A42"."""
@@ -119,7 +119,7 @@ class DependencyIndex:
     cancelled its children.
     """
 
-    def __init__(self, live_jobs: Mapping[int, Job], arrays: Mapping[int, Array]) -> None:
+    def __init__(self, live_jobs: Mapping[int, Job], arrays: Mapping[int, JobArray]) -> None:
         self._live_jobs = live_jobs
         self._arrays = arrays
         self._by_spec: dict[int, Barrier] = {}
@@ -172,7 +172,9 @@ class DependencyIndex:
                 barrier.unfinished.jobs.discard(parent.id)
                 yield from _unblock_if_done(barrier)
 
-    def member_ended(self, array: Array, member: Job, outcome: RunOutcome) -> Iterator[Resolution]:
+    def member_ended(
+        self, array: JobArray, member: Job, outcome: RunOutcome
+    ) -> Iterator[Resolution]:
         """Yield the children of an array that the end of one member cancels or unblocks."""
         barriers = list(self._by_parent.get(("array", array.id), {}).values())
         if not array.is_live:

@@ -11,7 +11,7 @@ from gpudeck_broker.core.shape import request_shape
 
 
 @dataclass
-class Draft:
+class JobDraft:
     """A request that has not been accepted yet, and all that the preflight knows about it.
 
     The checks add to `problems` instead of raising, so that the user hears of every fault at once.

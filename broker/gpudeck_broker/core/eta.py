@@ -10,7 +10,7 @@ from typing import Any
 from gpudeck.models.state import State
 from gpudeck.units import format_duration
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import Attempt, Blocked, Job
+from gpudeck_broker.core.model import Attempt, BlockedJob, Job
 from gpudeck_broker.core.scheduler import Forecast
 
 EtaFields = dict[str, Any]
@@ -19,7 +19,7 @@ EtaFields = dict[str, Any]
 _PARENTS_NAMED = 3
 
 
-def outlook(cluster: Cluster, job: Job, forecast: Forecast | None) -> EtaFields:
+def eta_fields(cluster: Cluster, job: Job, forecast: Forecast | None) -> EtaFields:
     """Return the warning, wait reason, progress and estimated times that are known for a job."""
     if job.live:
         return _live_attempt_fields(cluster, job.live)
@@ -50,7 +50,7 @@ def wait_reason(cluster: Cluster, job: Job) -> str:
     return cluster.scheduler.wait_reason(job, cluster.now)
 
 
-def blocked_reason(blocked: Blocked, now: float) -> str:
+def blocked_reason(blocked: BlockedJob, now: float) -> str:
     """Say which parents a blocked job waits for or, if none, how long its delay still lasts."""
     count = len(blocked.parents) + len(blocked.arrays)
     if count:

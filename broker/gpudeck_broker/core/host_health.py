@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from gpudeck.models.state import State
 from gpudeck_broker.core.model import Attempt
-from gpudeck_broker.core.shape import kind_of
+from gpudeck_broker.core.shape import command_kind_of
 
 FAST_FAILURE_S = 30
 SUSPECT_AFTER = 3
@@ -190,7 +190,7 @@ def failed_fast(attempt: Attempt) -> bool:
 
 def _command_key(attempt: Attempt) -> _CommandKey:
     spec = attempt.job.spec
-    return _CommandKey(spec.owner, kind_of(spec), spec.request.cwd)
+    return _CommandKey(spec.owner, command_kind_of(spec), spec.request.cwd)
 
 
 def _drain_reason(count: int, attempt: Attempt, working_host: str) -> str:

@@ -33,9 +33,9 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import Resolution
 from gpudeck_broker.core.model import (
     NO_ADJUSTMENTS,
-    Array,
     Attempt,
     Job,
+    JobArray,
     RunOutcome,
     Shape,
     StopReason,
@@ -135,7 +135,7 @@ def open_attempt(cluster: Cluster, attempt: Attempt) -> None:
     """Index a new or reloaded attempt, and take its resources from its host's capacity."""
     cluster.attempts[attempt.key] = attempt
     cluster.workers[attempt.task.host].attempts[attempt.key] = attempt
-    cluster.scheduler.started(attempt, cluster.now)
+    cluster.scheduler.attempt_assigned(attempt, cluster.now)
 
 
 def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | None) -> None:
@@ -250,8 +250,8 @@ def close_attempt(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutc
     del cluster.attempts[attempt.key]
     del cluster.workers[attempt.task.host].attempts[attempt.key]
     cluster.preempted_by.pop(attempt.key, None)
-    cluster.closed_keys[attempt.key] = None
-    cluster.scheduler.ended(attempt, cluster.now)
+    cluster.closed_attempt_keys[attempt.key] = None
+    cluster.scheduler.attempt_ended(attempt, cluster.now)
 
 
 def _requeue_or_finish(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
@@ -259,7 +259,7 @@ def _requeue_or_finish(cluster: Cluster, attempt: Attempt, end: End, outcome: Ru
     job = attempt.job
 
     def could_run(shape: Shape) -> bool:
-        return bool(cluster.scheduler.could_run(shape, job.spec.request.max_wall_s))
+        return bool(cluster.scheduler.eligible_hosts(shape, job.spec.request.max_wall_s))
 
     step = retries.decide_next_step(attempt, end, outcome, could_run)
     job.live = None
@@ -375,7 +375,9 @@ def _propagate_end(
         yield from dependencies.member_ended(array, member, outcome)
 
 
-def _hold_array_at_max_failures(cluster: Cluster, array: Array, max_failures: int | None) -> None:
+def _hold_array_at_max_failures(
+    cluster: Cluster, array: JobArray, max_failures: int | None
+) -> None:
     """Hold an array's queued members each time that another `max_failures` have failed."""
     if max_failures and array.states[State.FAILED] % max_failures == 0:
         members = cluster.live_members(array)

@@ -230,7 +230,7 @@ class Attempt:
     usage_at: float = 0
 
     @property
-    def taken_back(self) -> bool:
+    def is_revoked(self) -> bool:
         """Whether the attempt was undone before it ran. Its row goes and its number is reused."""
         return self.state is State.QUEUED and self.finished_at is not None
 
@@ -273,7 +273,7 @@ class RunOutcome:
 
 
 @dataclass(eq=False, slots=True)
-class Array:
+class JobArray:
     """The number of an array's members in each state. Not stored: it is counted from them."""
 
     id: int
@@ -287,7 +287,7 @@ class Array:
 
 
 @dataclass(eq=False, slots=True)
-class Blocked:
+class BlockedJob:
     """What a queued job that is not held must wait for before it may be scheduled. Not stored."""
 
     job: Job
@@ -321,7 +321,7 @@ class Worker:
     """The open attempts on this host, by key."""
     unknown_attempts: dict[str, Claim] = field(default_factory=dict)
     """The resources of the attempts that the agent runs and that this database never made."""
-    unaccounted: bool = False
+    has_unreported_attempts: bool = False
     """Whether the agent joined with unknown attempts and has yet to report what they hold."""
     is_suspect: bool = False
     """Whether the last few jobs here failed at once, so that other hosts are preferred."""
@@ -354,7 +354,7 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class IdempotencyRecord:
     """The result of a submit with an Idempotency-Key, with which a repeat of it is answered."""
 
     owner: str

@@ -156,7 +156,7 @@ class Presets:
         return None
 
 
-def shown_request(request: JobRequest) -> dict[str, Any]:
+def redacted_request(request: JobRequest) -> dict[str, Any]:
     """Return a request as any user may see it. Every answer that shows a request starts here.
 
     The values of variables and the contents of files are masked. A sweep's values are left out, as

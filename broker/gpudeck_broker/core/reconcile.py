@@ -35,7 +35,7 @@ from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.core.workers import is_key_in_memory
 
 
-def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
+def keys_to_look_up(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
     """Return the keys in a report that are not in memory, and must be looked up in the database."""
     keys = []
     for reported in report.attempts:
@@ -45,14 +45,14 @@ def unfamiliar(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
     return keys
 
 
-def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
+def restore_attempts(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> None:
     """Bring the attempts that were looked up in the database back into memory.
 
     Most ended long ago, and their agent may forget them. One that was closed only because its
     worker was deleted is opened again, since it may still hold its cards.
     """
     for key, attempt in found.items():
-        in_memory = key in cluster.attempts or key in cluster.closed_keys
+        in_memory = key in cluster.attempts or key in cluster.closed_attempt_keys
         if in_memory or attempt.task.host != worker.host:
             continue
         if attempt.reason == Ending.WORKER_GIVEN_UP:
@@ -61,10 +61,10 @@ def recall(cluster: Cluster, worker: Worker, found: Mapping[str, Attempt]) -> No
             lifecycle.open_attempt(cluster, attempt)
             cluster.mark_attempt_changed(attempt)
         else:
-            cluster.closed_keys[key] = None
+            cluster.closed_attempt_keys[key] = None
 
 
-def has_news(worker: Worker, report: Report) -> bool:
+def report_needs_commit(worker: Worker, report: Report) -> bool:
     """Whether applying a report could change anything. Most reports of a quiet host cannot."""
     reports = _by_key(report)
     for key, attempt in worker.attempts.items():
@@ -77,10 +77,10 @@ def has_news(worker: Worker, report: Report) -> bool:
     unknown_has_ended = any(
         key not in reports or reports[key].end for key in worker.unknown_attempts
     )
-    return worker.unaccounted or unknown_has_ended
+    return worker.has_unreported_attempts or unknown_has_ended
 
 
-def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
+def apply_report(cluster: Cluster, worker: Worker, report: Report) -> None:
     """Update a worker's attempts from its agent's report: accepted, started, ended or lost."""
     reports = _by_key(report)
     for attempt in list(worker.attempts.values()):
@@ -92,7 +92,7 @@ def apply(cluster: Cluster, worker: Worker, report: Report) -> None:
     _update_unknown_attempts(cluster, worker, reports)
 
 
-def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
+def build_orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
     """Return what the agent must do to match the broker. Nothing that is stored changes."""
     reports = _by_key(report)
     result = Orders(start=[], stop=[], forget=[], resend={}, ignore=[], time_limits={})
@@ -104,7 +104,7 @@ def orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int)
     for key, reported in reports.items():
         if key in worker.attempts:
             continue
-        if key in cluster.closed_keys and reported.end:
+        if key in cluster.closed_attempt_keys and reported.end:
             result.forget.append(key)
         elif key not in report.ignoring:
             result.ignore.append(key)
@@ -135,7 +135,7 @@ def _update_attempt(cluster: Cluster, attempt: Attempt, reported: AttemptReport)
         cluster.mark_attempt_changed(attempt)
     if _has_just_started(attempt, reported):
         lifecycle.mark_started(cluster, attempt, reported.started_ago_s or 0, reported.pid)
-        cluster.scheduler.running(attempt)
+        cluster.scheduler.attempt_running(attempt)
     if reported.end:
         lifecycle.end_attempt(cluster, attempt, reported.end)
 
@@ -147,15 +147,17 @@ def _update_unknown_attempts(
     unknown = {
         key: reported.claim
         for key, reported in reports.items()
-        if not reported.end and key not in worker.attempts and key not in cluster.closed_keys
+        if not reported.end
+        and key not in worker.attempts
+        and key not in cluster.closed_attempt_keys
     }
-    if not worker.unaccounted and unknown.keys() == worker.unknown_attempts.keys():
+    if not worker.has_unreported_attempts and unknown.keys() == worker.unknown_attempts.keys():
         return
     new_keys = sorted(unknown.keys() - worker.unknown_attempts.keys())
     if new_keys:
         cluster.emit("unknown_attempts", source="worker", host=worker.host, attempts=new_keys)
     worker.unknown_attempts = unknown
-    worker.unaccounted = False
+    worker.has_unreported_attempts = False
     cluster.mark_worker_changed(worker)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from gpudeck.models.state import State
 from gpudeck_broker.core import admission, lifecycle
 from gpudeck_broker.core.cluster import Cluster, StoredState
-from gpudeck_broker.core.model import Receipt
+from gpudeck_broker.core.model import IdempotencyRecord
 
 
 def recover(
-    stored: StoredState, records: Iterable[Receipt], now: float, nonce: Callable[[], str]
+    stored: StoredState, records: Iterable[IdempotencyRecord], now: float, nonce: Callable[[], str]
 ) -> Cluster:
     """Return a cluster with the stored objects, and with every index and estimate rebuilt.
 
@@ -17,10 +17,10 @@ def recover(
     """
     cluster = Cluster(stored, now, nonce)
     cluster.workers.update({worker.host: worker for worker in stored.workers})
-    cluster.receipts = {(record.owner, record.key): record for record in records}
+    cluster.idempotency_records = {(record.owner, record.key): record for record in records}
     for attempt in stored.recent_attempts:
         lifecycle.record_run_time(cluster, attempt)
-        cluster.scheduler.remember(attempt)
+        cluster.scheduler.count_past_attempt(attempt)
     for attempt in stored.open_attempts:
         if not attempt.given_up:
             attempt.job.live = attempt

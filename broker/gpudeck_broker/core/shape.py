@@ -87,7 +87,7 @@ def traits_of(job: Job) -> Traits:
     return spec.derived.traits
 
 
-def kind_of(spec: Spec) -> str:
+def command_kind_of(spec: Spec) -> str:
     """Return the `command_kind` of a spec's command, which runs of the same program share."""
     if spec.derived.kind is None:
         spec.derived.kind = command_kind(spec.request.cmd)

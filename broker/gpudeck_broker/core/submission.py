@@ -17,9 +17,9 @@ from gpudeck.models.worker import Adopt, CardReading
 from gpudeck_broker.core import admission, checkpoints, lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import failure_from_parents
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.errors import Conflict
-from gpudeck_broker.core.model import NO_ADJUSTMENTS, Array, Job, RunOutcome, Spec
+from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, JobArray, RunOutcome, Spec
 from gpudeck_broker.core.scheduler import Placement
 from gpudeck_broker.core.workers import find_worker
 
@@ -30,12 +30,12 @@ _ADOPTED_MAX_WORDS = 200
 _ADOPTED_MAX_WORD_CHARS = 1000
 
 
-def submit(cluster: Cluster, draft: Draft) -> list[Job]:
+def submit(cluster: Cluster, draft: JobDraft) -> list[Job]:
     """Queue all the jobs of a draft, and return them."""
     return [job for part in submit_in_parts(cluster, draft) for job in part]
 
 
-def submit_in_parts(cluster: Cluster, draft: Draft) -> Iterator[list[Job]]:
+def submit_in_parts(cluster: Cluster, draft: JobDraft) -> Iterator[list[Job]]:
     """Queue the jobs of a draft, and pause after each `JOBS_PER_PART` to yield them.
 
     The pauses let the broker answer readers while it builds a large array. Between two parts the
@@ -46,7 +46,7 @@ def submit_in_parts(cluster: Cluster, draft: Draft) -> Iterator[list[Job]]:
     cluster.next_job_id += size
     cluster.state_counts[State.QUEUED] += size
     if draft.is_array:
-        cluster.arrays[first_id] = Array(first_id, size, Counter({State.QUEUED: size}))
+        cluster.arrays[first_id] = JobArray(first_id, size, Counter({State.QUEUED: size}))
 
     failure = failure_from_parents(spec.request, draft.parents)
     # Jobs that are cancelled at once make a single part, and so end together.
@@ -69,7 +69,9 @@ def submit_in_parts(cluster: Cluster, draft: Draft) -> Iterator[list[Job]]:
         yield part
 
 
-def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]) -> None:
+def edit_queued(
+    cluster: Cluster, jobs: Sequence[Job], draft: JobDraft, fields: Sequence[str]
+) -> None:
     """Give queued jobs that share a spec their new spec, in which `fields` were edited."""
     spec = _add_spec(cluster, draft.spec, jobs[0].spec.nonce)
     warning = draft.job_warning()
@@ -88,7 +90,7 @@ def edit(cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[s
 
 
 def edit_running(
-    cluster: Cluster, jobs: Sequence[Job], draft: Draft, fields: Sequence[str]
+    cluster: Cluster, jobs: Sequence[Job], draft: JobDraft, fields: Sequence[str]
 ) -> None:
     """Give running jobs their new spec. A new time limit goes out with the host's next orders."""
     spec = _add_spec(cluster, draft.spec, jobs[0].spec.nonce)
@@ -97,7 +99,7 @@ def edit_running(
         job.spec = spec
         cluster.mark_job_changed(job)
         cluster.mark_attempt_changed(job.live)
-        cluster.scheduler.running(job.live)
+        cluster.scheduler.attempt_running(job.live)
     cluster.emit_for_jobs("job_edited", jobs, fields=list(fields))
 
 
@@ -122,7 +124,7 @@ def adopt(cluster: Cluster, adoption: Adopt, process: FoundProcess, owner: str) 
     )
     given = frozenset({"cmd", "cwd", "name", "project", "gpus", "host_pin"})
     spec = Spec(id=0, nonce="", owner=owner, request=request, given=given, adopt_pid=adoption.pid)
-    [job] = submit(cluster, Draft(spec, indices=[None], is_array=False))
+    [job] = submit(cluster, JobDraft(spec, indices=[None], is_array=False))
     lifecycle.dispatch(cluster, job, _place_on_whole_cards(adoption.host, cards, request.cpus))
     return job
 
@@ -135,7 +137,7 @@ def _add_spec(cluster: Cluster, drafted: Spec, nonce: str) -> Spec:
     return spec
 
 
-def _create_jobs(draft: Draft, spec: Spec, first_id: int, now: float) -> Iterator[Job]:
+def _create_jobs(draft: JobDraft, spec: Spec, first_id: int, now: float) -> Iterator[Job]:
     array_id = first_id if draft.is_array else None
     array_size = len(draft.indices) if draft.is_array else None
     held = spec.request.hold

@@ -19,14 +19,14 @@ from gpudeck_broker.core.shape import shape_of
 SPILL_CHECKS_PER_TICK = 500
 
 
-def pass_time(cluster: Cluster) -> None:
+def fire_due_timers(cluster: Cluster) -> None:
     """Unblock the jobs whose start time has come, and end the jobs that have waited too long."""
     due = _pop_due_jobs(cluster)
     admission.unblock(cluster, [job for job in due if _delay_is_over(cluster, job)])
     _end_timed_out(cluster, [job for job in due if _has_timed_out(cluster, job)])
 
 
-def spill(cluster: Cluster, forecast: Forecast | None) -> None:
+def spill_to_slurm(cluster: Cluster, forecast: Forecast | None) -> None:
     """Open the Slurm partitions to the jobs that allow it and would wait too long elsewhere."""
     spillable = cluster.waiting.spillable
     if not spillable or not any(worker.facts.partition for worker in cluster.workers.values()):
@@ -51,7 +51,7 @@ def should_spill(cluster: Cluster, job: Job, local_start_at: float | None) -> bo
     `local_start_at` is the forecast start without Slurm. If it is unknown, the wait so far counts.
     """
     request = job.spec.request
-    if not cluster.scheduler.could_run(shape_of(job), request.max_wall_s):
+    if not cluster.scheduler.eligible_hosts(shape_of(job), request.max_wall_s):
         return True
     start_at = max(cluster.now, local_start_at or 0)
     return start_at - (job.ready_at or job.submitted_at) >= (request.spill_after_s or 0)
@@ -59,7 +59,7 @@ def should_spill(cluster: Cluster, job: Job, local_start_at: float | None) -> bo
 
 def _pop_due_jobs(cluster: Cluster) -> list[Job]:
     """Return the jobs whose timers are due. Timers are never cancelled, so some are stale."""
-    heap = cluster.waiting.alarms
+    heap = cluster.waiting.timers
     due = {}
     while heap and heap[0][0] <= cluster.now:
         _, job_id = heapq.heappop(heap)

@@ -17,7 +17,7 @@ from gpudeck_broker.core import checkpoints, lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Attempt, RunOutcome, Worker
-from gpudeck_broker.core.scheduler import CardBudget, budgets_stay
+from gpudeck_broker.core.scheduler import CardBudget, budgets_unchanged
 
 CLOCK_SKEW_S = 60
 # A CUDA context alone takes a few hundred MB that nobody thinks of asking for.
@@ -34,13 +34,17 @@ def find_worker(cluster: Cluster, host: str) -> Worker:
 
 def is_key_in_memory(cluster: Cluster, worker: Worker, key: str) -> bool:
     """Whether an attempt key from an agent is open, recently closed or already noted as unknown."""
-    return key in worker.attempts or key in cluster.closed_keys or key in worker.unknown_attempts
+    return (
+        key in worker.attempts
+        or key in cluster.closed_attempt_keys
+        or key in worker.unknown_attempts
+    )
 
 
 # Joining
 
 
-def needs_commit(worker: Worker | None, beat: Heartbeat) -> bool:
+def heartbeat_needs_commit(worker: Worker | None, beat: Heartbeat) -> bool:
     """Whether a heartbeat brings more than readings, and so must go through `register`."""
     return (
         worker is None
@@ -63,7 +67,7 @@ def register(cluster: Cluster, beat: Heartbeat) -> Worker:
         if worker.state != "online":
             cluster.emit("worker_online", source="worker", host=beat.host)
     if worker.state != "online":
-        worker.unaccounted = _shows_unknown_attempts(cluster, worker, beat)
+        worker.has_unreported_attempts = _shows_unknown_attempts(cluster, worker, beat)
     worker.agent_id = beat.agent_id
     worker.facts = beat.facts
     worker.reading = beat.reading
@@ -101,7 +105,7 @@ def _shows_unknown_attempts(cluster: Cluster, worker: Worker, beat: Heartbeat) -
 # Silence and removal
 
 
-def fall_silent(cluster: Cluster, worker: Worker, state: WorkerState) -> None:
+def mark_silent(cluster: Cluster, worker: Worker, state: WorkerState) -> None:
     """Mark a worker as stale or offline, and requeue the jobs that its agent was never told of."""
     worker.state = state
     cluster.mark_worker_changed(worker)
@@ -126,7 +130,7 @@ def delete(cluster: Cluster, host: str, by: str) -> None:
         outcome = RunOutcome(State.ORPHANED, attempt.reason, attempt.detail)
         lifecycle.close_attempt(cluster, attempt, End(), outcome)
         # Not closed for its agent: if the host returns, the attempt is looked up and reopened.
-        del cluster.closed_keys[attempt.key]
+        del cluster.closed_attempt_keys[attempt.key]
     del cluster.workers[host]
     cluster.changes.workers[host] = None
     cluster.scheduler.worker_changed(host)
@@ -190,10 +194,10 @@ def _card_uuids(worker: Worker, index: int) -> frozenset[str]:
 # Readings, and the warnings that come from them
 
 
-def take_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
+def record_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
     """Keep a heartbeat's readings, and return whether the host's free capacity may have changed."""
     is_suspect = cluster.host_health.is_suspect(worker.host, cluster.now)
-    changed = is_suspect != worker.is_suspect or not budgets_stay(worker.reading, beat.reading)
+    changed = is_suspect != worker.is_suspect or not budgets_unchanged(worker.reading, beat.reading)
     worker.reading = beat.reading
     worker.last_heartbeat = cluster.now
     worker.is_suspect = is_suspect
@@ -223,7 +227,7 @@ def worker_warnings(worker: Worker) -> list[str]:
     return warnings
 
 
-def new_flags(worker: Worker) -> list[tuple[Attempt, str]]:
+def new_job_warnings(worker: Worker) -> list[tuple[Attempt, str]]:
     """Return the attempts whose readings call for a warning that their job does not have yet."""
     cards_in_use: dict[str | None, list[CardReading]] = {}
     for card in worker.reading.cards:
@@ -239,7 +243,7 @@ def new_flags(worker: Worker) -> list[tuple[Attempt, str]]:
     return warnings
 
 
-def flag(cluster: Cluster, warnings: list[tuple[Attempt, str]]) -> None:
+def set_job_warnings(cluster: Cluster, warnings: list[tuple[Attempt, str]]) -> None:
     """Put each warning on its attempt's job, if the attempt is still live. Nothing is stopped."""
     for attempt, text in warnings:
         if attempt.job.live is attempt:

@@ -26,10 +26,10 @@ from gpudeck_broker.core.model import Job
 from gpudeck_broker.service import revisions, submissions
 from gpudeck_broker.service.auth import check_owner, ownership_error
 from gpudeck_broker.service.broker import Broker
+from gpudeck_broker.service.metrics import Stopwatch
 from gpudeck_broker.service.queries import show_job
 from gpudeck_broker.service.records import no_such_job
 from gpudeck_broker.service.revisions import RequestFields
-from gpudeck_broker.service.timings import Stopwatch
 from gpudeck_broker.service.views import View
 
 # The errors for which a bulk action skips a job. Any other, such as an outage, ends the action.
@@ -43,7 +43,7 @@ _JOBS_PER_COMMIT = 5000
 _PAUSE_BETWEEN_COMMITS_S = 0.01
 
 
-async def act(
+async def act_on_job(
     broker: Broker, caller: Caller, action: str, job_id: int, reason: str | None = None
 ) -> View:
     """Cancel, hold, release or preempt one job, and return the job as it then is."""
@@ -56,10 +56,10 @@ async def act(
             # The job stays as it ended, but an attempt that was given up may still be running.
             actions.stop_orphan(cluster, job_id)
             return
-        conflict = actions.obstacle(action, job)
+        conflict = actions.why_not_allowed(action, job)
         if conflict:
             raise Conflict(conflict)
-        actions.act(cluster, action, [job], caller.name, reason)
+        actions.apply_action(cluster, action, [job], caller.name, reason)
 
     await broker.writer.write(change)
     return show_job(broker, await broker.records.job(job_id))
@@ -72,7 +72,9 @@ async def send_signal(broker: Broker, caller: Caller, job_id: int, signal: str) 
     return show_job(broker, await broker.records.job(job_id))
 
 
-async def bulk(broker: Broker, caller: Caller, action: Action, selection: Selection) -> Outcome:
+async def act_on_many(
+    broker: Broker, caller: Caller, action: Action, selection: Selection
+) -> Outcome:
     """Apply an action to the selected jobs, and report which it reached and which it skipped."""
     _check_selection(action, selection)
     result = _BulkResult()
@@ -159,7 +161,7 @@ async def _find_live_jobs(
     ended_ids = [job_id for job_id in job_ids if job_id not in live]
     # Only those whose reasons can be shown are worth reading from the database.
     for job in await _find_jobs(broker, ended_ids[:_MAX_SKIP_REASONS], result):
-        result.skip(job.id, actions.obstacle(action, job) or "")
+        result.skip(job.id, actions.why_not_allowed(action, job) or "")
     result.skipped_count += len(ended_ids[_MAX_SKIP_REASONS:])
     return jobs
 
@@ -188,7 +190,7 @@ def _eligible_jobs(
     """Return the jobs whose owner and state allow the action, and skip the others."""
     eligible = []
     for job in jobs:
-        reason = ownership_error(caller, job) or actions.obstacle(action, job, edited_fields)
+        reason = ownership_error(caller, job) or actions.why_not_allowed(action, job, edited_fields)
         if reason:
             result.skip(job.id, reason)
         else:
@@ -220,7 +222,7 @@ async def _change_states(
         current = [cluster.find(job.id) or job for job in batch]
         eligible = _eligible_jobs(caller, action, current, result)
         eligible.sort(key=lambda job: job.id)
-        actions.act(cluster, action, eligible, caller.name, reason)
+        actions.apply_action(cluster, action, eligible, caller.name, reason)
         result.job_ids += [job.id for job in eligible]
 
     if action != "release":
@@ -236,7 +238,7 @@ async def _stop_orphans(
     broker: Broker, caller: Caller, job_ids: list[int], result: _BulkResult
 ) -> list[int]:
     """Stop the given-up attempts of ended jobs among `job_ids`, and return the other ids."""
-    orphaned_jobs = actions.orphans(await broker.writer.read_committed())
+    orphaned_jobs = actions.orphaned_jobs(await broker.writer.read_committed())
     own_ids = {job.id for job in orphaned_jobs if not ownership_error(caller, job)}
     to_stop = own_ids.intersection(job_ids)
 
@@ -270,11 +272,11 @@ async def _signal_many(
 
 async def _signal_job(broker: Broker, caller: Caller, job: Job, signal: str) -> None:
     check_owner(caller, job)
-    conflict = actions.obstacle("signal", job)
+    conflict = actions.why_not_allowed("signal", job)
     if conflict:
         raise Conflict(conflict)
     assert job.live
-    conflict = actions.signal_obstacle(broker.writer.peek(), job.live)
+    conflict = actions.why_cannot_signal(broker.writer.peek(), job.live)
     if conflict:
         raise Conflict(conflict)
     await broker.signals.send(job.live.task.host, job.live.key, signal)

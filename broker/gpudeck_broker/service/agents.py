@@ -29,7 +29,7 @@ _USUAL_HEARTBEAT_S = 2
 _INCOMPLETE_LOG_RETRY_S = 1
 
 
-async def heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
+async def handle_heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
     """Register a worker or take its readings, and tell its agent when to send the next ones.
 
     Most heartbeats change nothing that is stored, and so wait for no commit.
@@ -37,19 +37,19 @@ async def heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
     stale_after_s = broker.config.broker.stale_after_s
     cluster = broker.writer.peek()
     broker.sessions.accept_heartbeat(cluster, beat, stale_after_s)
-    if workers.needs_commit(cluster.workers.get(beat.host), beat):
+    if workers.heartbeat_needs_commit(cluster.workers.get(beat.host), beat):
         await broker.writer.write(lambda cluster: workers.register(cluster, beat))
-        cluster = await broker.writer.readable()
+        cluster = await broker.writer.read()
     worker = cluster.workers.get(beat.host)
     if worker:
         await _record_readings(broker, worker, beat)
     delay_s = heartbeat_interval_s(len(broker.sessions), stale_after_s)
     if delay_s > _USUAL_HEARTBEAT_S:
-        delay_s = until_its_turn_s(beat.host, delay_s, time.monotonic())
+        delay_s = staggered_delay_s(beat.host, delay_s, time.monotonic())
     return Welcome(version=__version__, heartbeat_s=delay_s)
 
 
-async def next_job(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:
+async def handle_report(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:
     """Apply an agent's report, then wait until there are orders for it or its wait is over.
 
     Reports can overtake each other. Each states all that the agent holds, so only the one with
@@ -78,7 +78,7 @@ async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data
     if attempt:
         check_host(caller, attempt.task.host)
         return await broker.logs.append(attempt, offset, data)
-    if key in cluster.closed_keys:
+    if key in cluster.closed_attempt_keys:
         return await asyncio.to_thread(broker.logs.files.size, key)
     raise NotFound("The broker has no such live attempt; report it first.")
 
@@ -93,7 +93,7 @@ def heartbeat_interval_s(hosts: int, stale_after_s: float) -> float:
     return max(usual_s, min(hosts / _FLEET_HEARTBEATS_PER_S, stale_after_s * 0.45))
 
 
-def until_its_turn_s(host: str, interval_s: float, now: float) -> float:
+def staggered_delay_s(host: str, interval_s: float, now: float) -> float:
     """Return the time until the host's own slot in the interval, which its name determines.
 
     Agents that all came back after a restart would otherwise go on sending heartbeats together.
@@ -107,17 +107,19 @@ async def _record_readings(broker: Broker, worker: Worker, beat: Heartbeat) -> N
     """Keep a heartbeat's readings in memory, and store any warning that they cause for a job."""
 
     def update_readings(cluster: Cluster) -> None:
-        capacity_changed = workers.take_readings(cluster, worker, beat)
+        capacity_changed = workers.record_readings(cluster, worker, beat)
         if capacity_changed and cluster.jobs:
-            broker.writer.want_pass()
+            broker.writer.request_scheduling()
         broker.telemetry.record(worker, beat, cluster.now)
 
     def store_warnings(cluster: Cluster) -> None:
-        workers.flag(cluster, workers.new_flags(workers.find_worker(cluster, beat.host)))
+        workers.set_job_warnings(
+            cluster, workers.new_job_warnings(workers.find_worker(cluster, beat.host))
+        )
 
     broker.writer.write_volatile(update_readings)
     broker.stream.worker_changed(worker.host)
-    if not broker.writer.fault and workers.new_flags(worker):
+    if not broker.writer.fault and workers.new_job_warnings(worker):
         await broker.writer.write(store_warnings)
 
 
@@ -129,10 +131,10 @@ async def _apply_report(broker: Broker, session: AgentSession, report: Report) -
     """
     cluster = await broker.writer.read_committed()
     worker = workers.find_worker(cluster, report.host)
-    keys_to_load = reconcile.unfamiliar(cluster, worker, report)
+    keys_to_load = reconcile.keys_to_look_up(cluster, worker, report)
     if keys_to_load:
         await _load_attempts(broker, report.host, keys_to_load)
-    elif not reconcile.has_news(worker, report):
+    elif not reconcile.report_needs_commit(worker, report):
         session.applied_serial = max(session.applied_serial, report.serial)
         return {}
     ends = {
@@ -147,7 +149,7 @@ async def _apply_report(broker: Broker, session: AgentSession, report: Report) -
         worker = workers.find_worker(cluster, report.host)
         if report.serial >= session.applied_serial:
             session.applied_serial = report.serial
-            reconcile.apply(cluster, worker, accepted)
+            reconcile.apply_report(cluster, worker, accepted)
 
     await broker.writer.write(change)
     return incomplete_logs
@@ -177,7 +179,9 @@ async def _load_attempts(broker: Broker, host: str, keys: list[str]) -> None:
 
     stored = await asyncio.to_thread(read_stored)
     await broker.writer.write(
-        lambda cluster: reconcile.recall(cluster, workers.find_worker(cluster, host), stored)
+        lambda cluster: reconcile.restore_attempts(
+            cluster, workers.find_worker(cluster, host), stored
+        )
     )
 
 
@@ -208,4 +212,4 @@ async def _wait_for_orders(
 def _make_orders(report: Report, log_cap_bytes: int, cluster: Cluster) -> Orders:
     """Work out an agent's orders. This is a change, as it marks new attempts as offered."""
     worker = workers.find_worker(cluster, report.host)
-    return reconcile.orders(cluster, worker, report, log_cap_bytes)
+    return reconcile.build_orders(cluster, worker, report, log_cap_bytes)

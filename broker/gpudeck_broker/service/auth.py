@@ -16,7 +16,7 @@ from gpudeck.models.access import Caller, NewToken
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Job, Token
-from gpudeck_broker.service.views import View, moment
+from gpudeck_broker.service.views import View, format_timestamp
 from gpudeck_broker.service.writer import Writer
 
 
@@ -27,7 +27,7 @@ class Authenticator:
         self._writer = writer
         self._admin_digest = _digest(admin_secret)
 
-    def identify(self, secret: str, login: str | None) -> Caller | None:
+    def authenticate(self, secret: str, login: str | None) -> Caller | None:
         """Check a token: return its caller, or None if the token is wrong or revoked.
 
         The broker's own admin token has no name, and acts under the client's `login` name.
@@ -41,13 +41,13 @@ class Authenticator:
             return Caller(name=token.name, role=token.role)
         return None
 
-    async def tokens(self) -> list[View]:
+    async def list_tokens(self) -> list[View]:
         """Return the tokens in order of name, without their secrets."""
-        cluster = await self._writer.readable()
+        cluster = await self._writer.read()
         tokens = sorted(cluster.tokens.values(), key=lambda token: token.name)
         return [_token_view(token) for token in tokens]
 
-    async def create(self, request: NewToken, by: str) -> View:
+    async def create_token(self, request: NewToken, by: str) -> View:
         """Create or replace a token. The result is the only place where its secret appears."""
         secret = new_secret()
 
@@ -66,7 +66,7 @@ class Authenticator:
         token = await self._writer.write(change)
         return _token_view(token) | {"secret": secret}
 
-    async def revoke(self, name: str, by: str) -> None:
+    async def revoke_token(self, name: str, by: str) -> None:
         """Delete the token of that name, or raise `NotFound`."""
 
         def change(cluster: Cluster) -> None:
@@ -119,5 +119,5 @@ def _find_token(cluster: Cluster, name: str) -> Token | None:
 
 
 def _token_view(token: Token) -> View:
-    created_at = moment(token.created_at)
+    created_at = format_timestamp(token.created_at)
     return {"name": token.name, "role": token.role, "created_at": created_at, "secret": None}

@@ -9,18 +9,18 @@ from gpudeck_broker.service.auth import Authenticator
 from gpudeck_broker.service.forecasts import ForecastCache
 from gpudeck_broker.service.idempotency import ResponseCache
 from gpudeck_broker.service.leadership import Leadership
-from gpudeck_broker.service.logs import Logs
+from gpudeck_broker.service.logs import JobLogs
+from gpudeck_broker.service.metrics import Metrics
 from gpudeck_broker.service.notify import Notifier
 from gpudeck_broker.service.records import Records
 from gpudeck_broker.service.sessions import AgentSessions
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.service.stream import UpdateStream
 from gpudeck_broker.service.telemetry import Telemetry
-from gpudeck_broker.service.timings import Metrics
 from gpudeck_broker.service.views import WorkerViews
 from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import Writer
-from gpudeck_broker.store import Blobs, Database, LogFiles
+from gpudeck_broker.store import BlobStore, Database, LogFiles
 
 
 class Broker:
@@ -40,10 +40,10 @@ class Broker:
     ) -> None:
         self.config = config
         self.history = database.history
-        self.blobs = Blobs(data_dir / "blobs")
+        self.blobs = BlobStore(data_dir / "blobs")
         self.writer = Writer(database, clock)
         self.leadership = Leadership(self.writer, config)
-        self.access = Authenticator(self.writer, admin_secret)
+        self.auth = Authenticator(self.writer, admin_secret)
         self.wakeups = Wakeups()
 
         self.sessions = AgentSessions()
@@ -53,7 +53,7 @@ class Broker:
         self.telemetry = Telemetry(self.writer)
 
         self.records = Records(self.writer)
-        self.logs = Logs(LogFiles(data_dir / "logs"), self.records, self.wakeups)
+        self.logs = JobLogs(LogFiles(data_dir / "logs"), self.records, self.wakeups)
         self.forecasts = ForecastCache(self.writer)
         self.worker_views = WorkerViews(self.telemetry, self.sessions, config)
         self.stream = UpdateStream(self.writer, self.wakeups, self.worker_views)

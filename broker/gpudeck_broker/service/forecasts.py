@@ -77,7 +77,7 @@ class ForecastCache:
             with suppress(Unreachable):
                 while not finished:
                     await asyncio.sleep(BULK_BACKOFF_S if self._writer.bulk_operations else 0)
-                    await self._writer.readable()
+                    await self._writer.read()
                     began = time.monotonic()
                     finished = forecast.advance()
                     slices += 1

@@ -24,13 +24,13 @@ _PROBE_TIMEOUT_S = 8
 
 async def list_workers(broker: Broker) -> list[Raw]:
     """Return every known worker, in order of name."""
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     return [broker.worker_views.encoded(cluster, host) for host in sorted(cluster.workers)]
 
 
-async def choices(broker: Broker) -> Choices:
+async def get_choices(broker: Broker) -> Choices:
     """Return the hosts, tags, projects and profiles that a request can name."""
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     presets = broker.config.settings.presets
     recent_projects = {job.spec.request.project for job in cluster.recent.values()}
     tags: set[str] = set()
@@ -57,15 +57,15 @@ async def undrain(broker: Broker, host: str, request: Drain) -> Raw:
     return await _show_worker(broker, host)
 
 
-async def delete(broker: Broker, caller: Caller, host: str) -> None:
+async def delete_worker(broker: Broker, caller: Caller, host: str) -> None:
     """Forget a silent worker, and give up its jobs."""
     await broker.writer.write(lambda cluster: workers.delete(cluster, host, caller.name))
     broker.sessions.forget(host)
 
 
-async def adopt(broker: Broker, caller: Caller, request: Adopt) -> View:
+async def adopt_process(broker: Broker, caller: Caller, request: Adopt) -> View:
     """Make a job of a process that was started outside the queue, once its host has found it."""
-    _check_online(await broker.writer.readable(), request.host)
+    _check_online(await broker.writer.read(), request.host)
     result = await _probe_host(broker, request.host, Probe(id="", pid=request.pid))
     process = result.process
     if result.refusal or process is None:
@@ -76,7 +76,7 @@ async def adopt(broker: Broker, caller: Caller, request: Adopt) -> View:
     return show_job(broker, await broker.records.job(job.id))
 
 
-async def fetch(
+async def fetch_files(
     broker: Broker, caller: Caller, job_id: int, path: str | None, *, checkpoint: bool
 ) -> AsyncIterator[bytes]:
     """Stream a tar of the job's private folder or of its checkpoint folder."""
@@ -114,7 +114,7 @@ async def _probe_host(broker: Broker, host: str, probe: Probe) -> ProbeResult:
 
 
 async def _show_worker(broker: Broker, host: str) -> Raw:
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     worker = workers.find_worker(cluster, host)
     return broker.worker_views.encoded(cluster, worker.host)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gpudeck.errors import Refused
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.model import Receipt
+from gpudeck_broker.core.model import IdempotencyRecord
 from gpudeck_broker.service.views import View
 
 IDEMPOTENCY_TTL_S = 86400
@@ -25,9 +25,9 @@ class IdempotencyKey:
     key: str
     fingerprint: str
 
-    def find_record(self, cluster: Cluster) -> Receipt | None:
+    def find_record(self, cluster: Cluster) -> IdempotencyRecord | None:
         """Return the record of this key's earlier use. Refuse its reuse for another request."""
-        record = cluster.receipts.get((self.owner, self.key))
+        record = cluster.idempotency_records.get((self.owner, self.key))
         if record is None or record.at < cluster.now - IDEMPOTENCY_TTL_S:
             return None
         if record.fingerprint != self.fingerprint:
@@ -39,11 +39,11 @@ class IdempotencyKey:
 
     def add_record(self, cluster: Cluster, job_id: int, warnings: Sequence[str]) -> None:
         """Record what this key created. Call it inside the write that adds the jobs."""
-        record = Receipt(
+        record = IdempotencyRecord(
             self.owner, self.key, self.fingerprint, job_id, cluster.now, tuple(warnings)
         )
-        cluster.receipts[self.owner, self.key] = record
-        cluster.changes.receipts.append(record)
+        cluster.idempotency_records[self.owner, self.key] = record
+        cluster.changes.idempotency_records.append(record)
 
 
 class ResponseCache:

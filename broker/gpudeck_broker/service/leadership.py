@@ -133,7 +133,7 @@ def _copy_worker_status(old: Cluster, new: Cluster) -> None:
             worker.last_heartbeat = before.last_heartbeat
             worker.reading = before.reading
             worker.unknown_attempts = before.unknown_attempts
-            worker.unaccounted = before.unaccounted
+            worker.has_unreported_attempts = before.has_unreported_attempts
 
 
 def _new_nonce() -> str:

@@ -33,7 +33,7 @@ _PRUNED_NOTICE = "[gpudeck: this log was pruned, as it is older than the broker'
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class LogLocation:
     """Identifies one attempt's log, with the state of its job from before the log is read.
 
     Because the state is taken first, a log that is marked `complete` has all its bytes when read.
@@ -48,7 +48,7 @@ class Place:
     state: State
 
 
-class Logs:
+class JobLogs:
     """Writes and reads the log files in threads, and watches the disk that holds them."""
 
     def __init__(self, files: LogFiles, records: Records, wakeups: Wakeups) -> None:
@@ -60,7 +60,7 @@ class Logs:
 
     # Reading
 
-    async def locate(self, job_id: int, number: int | None) -> Place:
+    async def locate(self, job_id: int, number: int | None) -> LogLocation:
         """Find the log of a job's attempt; with no `number`, of the latest that has been made."""
         job = await self._records.job(job_id)
         # Copied now, since the job may move on during the next await.
@@ -70,7 +70,7 @@ class Logs:
             # A queued job already has the number of its next attempt.
             number = max(0, latest - 1) if state is State.QUEUED else latest
         attempt = await self._records.attempt(job, number)
-        return Place(
+        return LogLocation(
             key=attempt.key if attempt else None,
             attempt=number,
             complete=number < latest or state.is_final,
@@ -79,7 +79,7 @@ class Logs:
             state=state,
         )
 
-    async def read(self, location: Place, offset: int, limit: int) -> LogChunk:
+    async def read(self, location: LogLocation, offset: int, limit: int) -> LogChunk:
         """Return up to `limit` bytes of a log. A negative offset counts from the end."""
 
         def read_file(key: str) -> tuple[int, int, bytes]:
@@ -104,7 +104,7 @@ class Logs:
             pruned=location.pruned,
         )
 
-    async def chunk(
+    async def wait_for_chunk(
         self, job_id: int, number: int | None, offset: int, limit: int, wait_s: float
     ) -> LogChunk:
         """Read a log as `read` does, but wait up to `wait_s` for new bytes or for its end."""
@@ -118,7 +118,7 @@ class Logs:
                     return chunk
                 await wakeup
 
-    async def output(self, location: Place, tail_bytes: int, lines: int | None) -> Output:
+    async def tail(self, location: LogLocation, tail_bytes: int, lines: int | None) -> Output:
         """Return the end of a log as text: its last bytes, or `lines` as a terminal shows them."""
         chunk = await self.read(location, -tail_bytes, 0 if lines else tail_bytes)
         text = chunk.data.decode(errors="replace")

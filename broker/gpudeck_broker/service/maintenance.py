@@ -92,10 +92,10 @@ async def _run_logging_errors(broker: Broker, task: _PeriodicTask) -> None:
 async def _fire_timers(broker: Broker) -> None:
     """Look again at queued jobs whose timer has run out."""
     cluster = broker.writer.peek()
-    if cluster.waiting.alarms:
-        earliest_at, _ = cluster.waiting.alarms[0]
+    if cluster.waiting.timers:
+        earliest_at, _ = cluster.waiting.timers[0]
         if earliest_at <= cluster.now:
-            await broker.writer.write(timers.pass_time)
+            await broker.writer.write(timers.fire_due_timers)
 
 
 async def _review_queue(broker: Broker) -> None:
@@ -107,10 +107,10 @@ async def _review_queue(broker: Broker) -> None:
     # The comparison of sizes spares a long queue the scan.
     if len(cluster.jobs) <= len(cluster.attempts) and all(j.live for j in cluster.jobs.values()):
         return
-    broker.writer.want_pass()
+    broker.writer.request_scheduling()
     if cluster.waiting.spillable:
         forecast = broker.forecasts.current(cluster)
-        await broker.writer.write(lambda cluster: timers.spill(cluster, forecast))
+        await broker.writer.write(lambda cluster: timers.spill_to_slurm(cluster, forecast))
     elif broker.forecasts.age_s(cluster) > _MAX_FORECAST_AGE_S:
         broker.forecasts.current(cluster)
 
@@ -120,13 +120,13 @@ async def _reload_config(broker: Broker) -> None:
         await broker.writer.read_committed()
         broker.writer.write_volatile(broker.config.apply_policy)
         broker.worker_views.reset()
-        broker.writer.want_pass()
+        broker.writer.request_scheduling()
 
 
 async def _update_monitoring(broker: Broker) -> None:
     broker.metrics.flush()
     await broker.logs.check_free_space()
-    broker.writer.check()
+    broker.writer.check_writable()
     await broker.telemetry.save()
 
 
@@ -166,9 +166,9 @@ def _due_transition(broker: Broker, worker: Worker) -> Callable[[Cluster], None]
     if silent_s < settings.stale_after_s:
         return None
     if worker.state == "online":
-        return lambda cluster: workers.fall_silent(cluster, worker, "stale")
+        return lambda cluster: workers.mark_silent(cluster, worker, "stale")
     if worker.state == "stale" and silent_s >= settings.offline_after_s:
-        return lambda cluster: workers.fall_silent(cluster, worker, "offline")
+        return lambda cluster: workers.mark_silent(cluster, worker, "offline")
     if silent_s < settings.give_up_after_s:
         return None
     has_live_attempts = any(not attempt.given_up for attempt in worker.attempts.values())
@@ -230,7 +230,7 @@ async def _prune_logs(broker: Broker) -> None:
     before = writer.clock() - broker.config.broker.keep_logs_s
     while logs := await writer.run_between_commits(writer.database.logs_to_prune, before):
         await asyncio.to_thread(_remove_log_files, broker, logs)
-        await writer.run_between_commits(writer.database.mark_pruned, [key for _, key in logs])
+        await writer.run_between_commits(writer.database.mark_logs_pruned, [key for _, key in logs])
         broker.records.reset()
 
 
@@ -293,4 +293,4 @@ async def _prune_blobs(broker: Broker) -> None:
     now = broker.writer.clock()
     used_since = now - broker.config.broker.keep_files_s
     in_use = await asyncio.to_thread(broker.history.manifests_in_use, used_since)
-    await asyncio.to_thread(broker.blobs.collect, in_use, now - _UPLOAD_GRACE_S)
+    await asyncio.to_thread(broker.blobs.collect_garbage, in_use, now - _UPLOAD_GRACE_S)

@@ -14,7 +14,7 @@ from gpudeck.models.state import State
 from gpudeck.units import format_duration, plural
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Event, Job
-from gpudeck_broker.service.settings import Config, NotifyEvent, Target
+from gpudeck_broker.service.settings import Config, NotifyEvent, NotifyTarget
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Notification:
     failed: bool
     job: Job | None = None
 
-    def is_wanted_by(self, target: Target) -> bool:
+    def is_wanted_by(self, target: NotifyTarget) -> bool:
         if self.event not in target.events:
             return False
         if target.only_failures and not self.failed:

@@ -23,22 +23,22 @@ from gpudeck.client.calls import LogCursor
 from gpudeck.limits import KIB
 from gpudeck.models.preflight import Why
 from gpudeck.models.state import State, wait_code
-from gpudeck_broker.core.arrays import Member
+from gpudeck_broker.core.arrays import ArrayMember
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.eta import outlook
+from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.model import Attempt, Job
-from gpudeck_broker.core.preflight import hold_back
-from gpudeck_broker.core.scheduler import Forecast, Planned
-from gpudeck_broker.core.shape import kind_of
+from gpudeck_broker.core.preflight import mark_hosts_waiting
+from gpudeck_broker.core.scheduler import Forecast, PlannedJob
+from gpudeck_broker.core.shape import command_kind_of
 from gpudeck_broker.service.broker import Broker
-from gpudeck_broker.service.timings import build_timing_tree
+from gpudeck_broker.service.metrics import build_timing_tree
 from gpudeck_broker.service.views import (
     View,
     array_view,
     attempt_view,
-    encode,
+    encode_json,
+    format_timestamp,
     job_view,
-    moment,
     seconds_until,
 )
 from gpudeck_broker.service.writer import run_in_db_thread
@@ -66,7 +66,7 @@ def show_job(broker: Broker, job: Job) -> View:
     return job_view(cluster, job, _forecast_if_needed(broker, cluster, [job]))
 
 
-async def job(broker: Broker, job_id: int, wait_s: float) -> View:
+async def wait_for_job(broker: Broker, job_id: int, wait_s: float) -> View:
     """Return a job's view once the job has ended or `wait_s` is up."""
     deadline = time.monotonic() + wait_s
     while True:
@@ -77,7 +77,7 @@ async def job(broker: Broker, job_id: int, wait_s: float) -> View:
         await broker.wakeups.wait(left_s, ("job", job_id))
 
 
-async def array(broker: Broker, array_id: int, wait_s: float) -> View:
+async def wait_for_array(broker: Broker, array_id: int, wait_s: float) -> View:
     """Return an array's view once all its members have ended or `wait_s` is up."""
     deadline = time.monotonic() + wait_s
     while True:
@@ -90,20 +90,20 @@ async def array(broker: Broker, array_id: int, wait_s: float) -> View:
         await broker.wakeups.wait(left_s, ("array", array_id))
 
 
-async def why(broker: Broker, job_id: int) -> Why:
+async def explain_wait(broker: Broker, job_id: int) -> Why:
     """Explain what a job waits for, with a verdict for each host and card."""
     job = await broker.records.job(job_id)
     cluster = broker.writer.peek()
-    estimates = outlook(cluster, job, _forecast_if_needed(broker, cluster, [job]))
+    estimates = eta_fields(cluster, job, _forecast_if_needed(broker, cluster, [job]))
     summary = estimates.get("wait_reason") or _not_waiting_summary(job)
     is_queued = job.state is State.QUEUED
-    hosts = cluster.scheduler.verdicts(job, cluster.now, cards=True) if is_queued else []
+    hosts = cluster.scheduler.host_verdicts(job, cluster.now, cards=True) if is_queued else []
     if job.held or job.id in cluster.waiting.blocked:
-        hold_back(hosts, summary)
+        mark_hosts_waiting(hosts, summary)
     return Why(job_id=job_id, state=job.state, summary=summary, hosts=hosts, **estimates)
 
 
-async def attempts(broker: Broker, job_id: int) -> list[View]:
+async def list_attempts(broker: Broker, job_id: int) -> list[View]:
     """Return each attempt of a job, with the size of its log."""
     job = await broker.records.job(job_id)
     found = await broker.records.attempts(job)
@@ -114,7 +114,7 @@ async def attempts(broker: Broker, job_id: int) -> list[View]:
     ]
 
 
-async def timing_tree(broker: Broker, job_id: int) -> list[View]:
+async def get_timings(broker: Broker, job_id: int) -> list[View]:
     """Return where the time went, from a job's submit to the end of its latest attempt."""
     job = await broker.records.job(job_id)
     attempt = await broker.records.attempt(job, job.attempt)
@@ -135,16 +135,16 @@ def _forecast_if_needed(broker: Broker, cluster: Cluster, jobs: Sequence[Job]) -
 # Lists of jobs
 
 
-async def page(
+async def list_jobs(
     broker: Broker, job_filter: JobFilter, limit: int, offset: int
 ) -> tuple[list[Raw], int]:
     """Return one page of the matching jobs, newest first, and the number of all matches.
 
     Memory gives the page and the count where it can, and the database the rest.
     """
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     if job_filter.warnings_only:
-        job_filter = replace(job_filter, also_warned=_job_ids_on_silent_workers(cluster))
+        job_filter = replace(job_filter, unstored_warning_ids=_job_ids_on_silent_workers(cluster))
     next_saved_id = broker.writer.next_saved_id
     total = _count_in_memory(cluster, job_filter, next_saved_id)
     jobs = None
@@ -155,27 +155,27 @@ async def page(
     return await _encode_jobs(broker, jobs), total
 
 
-async def dependants(broker: Broker, job_id: int, limit: int) -> tuple[list[Raw], int]:
+async def list_dependants(broker: Broker, job_id: int, limit: int) -> tuple[list[Raw], int]:
     """Return the newest jobs that wait for a job or that its end cancelled, and their number."""
     job = await broker.records.job(job_id)
     if job.state.is_final:
-        return await page(broker, JobFilter(cause_id=job_id), limit, 0)
+        return await list_jobs(broker, JobFilter(cause_id=job_id), limit, 0)
     cluster = await broker.writer.read_committed()
-    waiting = cluster.waiting.waiting_for(job)
+    waiting = cluster.waiting.children_of(job)
     newest = [waiting[waiting_id] for waiting_id in heapq.nlargest(limit, waiting)]
     return await _encode_jobs(broker, newest), len(waiting)
 
 
-async def outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[int]) -> View:
+async def get_outlooks(broker: Broker, job_ids: Sequence[int], array_ids: Sequence[int]) -> View:
     """Return the ETAs, progress and wait reasons of those jobs and arrays that are in memory."""
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     forecast = broker.forecasts.current(cluster) if cluster.jobs else None
     jobs = filter(None, map(cluster.find, job_ids))
     arrays = filter(None, map(cluster.arrays.get, array_ids))
     return {
-        "jobs": {job.id: outlook(cluster, job, forecast) for job in jobs},
+        "jobs": {job.id: eta_fields(cluster, job, forecast) for job in jobs},
         "arrays": {array.id: array_view(cluster, array, forecast) for array in arrays},
-        "drains_in_s": seconds_until(cluster, forecast.drains_at if forecast else None),
+        "drains_in_s": seconds_until(cluster, forecast.queue_empty_at if forecast else None),
     }
 
 
@@ -185,7 +185,7 @@ async def _encode_jobs(broker: Broker, jobs: Sequence[Job]) -> list[Raw]:
     for start in range(0, len(jobs), _VIEWS_PER_SLICE):
         if start:
             await asyncio.sleep(0)
-        cluster = await broker.writer.readable()
+        cluster = await broker.writer.read()
         current = [cluster.find(job.id) or job for job in jobs[start : start + _VIEWS_PER_SLICE]]
         # A job that was read as live and is not in memory is out of date.
         current = [job for job in current if job.state.is_final or job.id in cluster.jobs]
@@ -193,7 +193,7 @@ async def _encode_jobs(broker: Broker, jobs: Sequence[Job]) -> list[Raw]:
         for job in current:
             view = job_view(cluster, job, forecast)
             view["project"] = view["project"] or ""  # jobd's `job list` cannot show a null project
-            encoded.append(Raw(encode(view)))
+            encoded.append(Raw(encode_json(view)))
     return encoded
 
 
@@ -247,7 +247,7 @@ def _page_in_memory(
 # Following a job to its end
 
 
-async def events(
+async def follow_job(
     broker: Broker, job_id: int, is_authorized: Callable[[], bool]
 ) -> AsyncIterator[bytes]:
     """Yield a job's log and then its end as server-sent events, which carry text and not bytes.
@@ -262,7 +262,7 @@ async def events(
         if not is_authorized():
             return
         wait_s = _PARTIAL_LINE_WAIT_S if partial_line else _PING_INTERVAL_S
-        chunk = await broker.logs.chunk(
+        chunk = await broker.logs.wait_for_chunk(
             job_id, cursor.attempt, cursor.offset, _LOG_CHUNK_BYTES, wait_s
         )
         data = cursor.advance(chunk)
@@ -288,7 +288,7 @@ def _server_sent_event(name: str, text: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Period:
+class TimelineScope:
     """Which attempts a timeline shows. None means no restriction."""
 
     since: float | None
@@ -303,7 +303,7 @@ class Period:
         return is_of_project and self.array_id in (None, job.array_id)
 
 
-async def timeline(broker: Broker, scope: Period, limit: int) -> View:
+async def build_timeline(broker: Broker, scope: TimelineScope, limit: int) -> View:
     """Return a bar for each attempt of a period and, if it has no end, each forecast start."""
     stored = await asyncio.to_thread(
         broker.history.attempts_between,
@@ -313,20 +313,24 @@ async def timeline(broker: Broker, scope: Period, limit: int) -> View:
         scope.array_id,
         limit,
     )
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     forecast = broker.forecasts.current(cluster) if scope.until is None and cluster.jobs else None
     bars: list[View] = []
     for start in range(0, len(stored), _BARS_PER_SLICE):
         for attempt in stored[start : start + _BARS_PER_SLICE]:
             bars.append(_attempt_bar(cluster.attempts.get(attempt.key, attempt), forecast))
         await asyncio.sleep(0)
-        cluster = await broker.writer.readable()
+        cluster = await broker.writer.read()
     if forecast:
         for plan in forecast.planned:
             is_still_queued = plan.job.state is State.QUEUED
             if is_still_queued and plan.start < _LATEST_TIME and scope.includes(plan.job):
                 bars.append(_forecast_bar(plan, cluster.now))
-    return {"now": moment(cluster.now), "bars": bars[:limit], "truncated": len(bars) >= limit}
+    return {
+        "now": format_timestamp(cluster.now),
+        "bars": bars[:limit],
+        "truncated": len(bars) >= limit,
+    }
 
 
 def _attempt_bar(attempt: Attempt, forecast: Forecast | None) -> View:
@@ -337,13 +341,13 @@ def _attempt_bar(attempt: Attempt, forecast: Forecast | None) -> View:
         "state": attempt.state,
         "worker": attempt.task.host,
         "gpu_indices": attempt.task.claim.gpu_indices,
-        "start": moment(attempt.started_at or attempt.assigned_at),
+        "start": format_timestamp(attempt.started_at or attempt.assigned_at),
         "end": _format_bar_end(end),
         "forecast": False,
     }
 
 
-def _forecast_bar(plan: Planned, now: float) -> View:
+def _forecast_bar(plan: PlannedJob, now: float) -> View:
     # The forecast may be a little old, and a queued job cannot start in the past.
     delay_s = max(0, now - plan.start)
     return _bar_job_fields(plan.job) | {
@@ -351,23 +355,23 @@ def _forecast_bar(plan: Planned, now: float) -> View:
         "state": State.QUEUED,
         "worker": plan.host,
         "gpu_indices": plan.gpu_indices,
-        "start": moment(plan.start + delay_s),
+        "start": format_timestamp(plan.start + delay_s),
         "end": _format_bar_end(plan.end + delay_s if plan.end else None),
         "forecast": True,
     }
 
 
 def _format_bar_end(end: float | None) -> str | None:
-    return moment(end) if end and end < _LATEST_TIME else None
+    return format_timestamp(end) if end and end < _LATEST_TIME else None
 
 
 def _bar_job_fields(job: Job) -> View:
     request = job.spec.request
-    member = Member(job.spec, job.array_index)
+    member = ArrayMember(job.spec, job.array_index)
     label = member.text(request.name) if request.name else shlex.join(member.command())
     return {
         "job_id": job.id,
         "label": label[:_MAX_LABEL_CHARS],
-        "kind": kind_of(job.spec),
+        "kind": command_kind_of(job.spec),
         "owner": job.spec.owner,
     }

@@ -6,7 +6,7 @@ from gpudeck.models.request import JobRequest
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.dependencies import Parents, parents_of
 from gpudeck_broker.core.errors import NotFound
-from gpudeck_broker.core.model import Array, Attempt, Job
+from gpudeck_broker.core.model import Attempt, Job, JobArray
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
 _MAX_CACHED_ATTEMPTS = 1000
@@ -23,7 +23,7 @@ class Records:
 
     async def job(self, job_id: int) -> Job:
         """Return a job, or raise `NotFound` if it never existed or has been pruned."""
-        cluster = await self._writer.readable()
+        cluster = await self._writer.read()
         if not 0 < job_id < self._writer.next_saved_id:
             raise no_such_job(job_id)
         job = cluster.find(job_id) or await run_in_db_thread(self._history.job, job_id)
@@ -31,7 +31,7 @@ class Records:
             raise NotFound(f"Job {job_id} ended so long ago that it is no longer kept.")
         return job
 
-    async def array(self, array_id: int) -> Array:
+    async def array(self, array_id: int) -> JobArray:
         """Return an array, or raise `NotFound`."""
         array = await self._find_array(array_id)
         if array is None:
@@ -41,7 +41,7 @@ class Records:
     async def attempts(self, job: Job) -> list[Attempt]:
         """Return a job's attempts. Open ones come from memory, which has their latest readings."""
         stored = await run_in_db_thread(self._history.attempts, job.id)
-        cluster = await self._writer.readable()
+        cluster = await self._writer.read()
         return [cluster.attempts.get(attempt.key, attempt) for attempt in stored]
 
     async def attempt(self, job: Job, number: int) -> Attempt | None:
@@ -81,7 +81,7 @@ class Records:
     def on_commit(self, cluster: Cluster, changes: Changes) -> None:
         """Cache the attempts that have just ended."""
         for attempt in changes.attempts.values():
-            if attempt.finished_at is not None and not attempt.taken_back:
+            if attempt.finished_at is not None and not attempt.is_revoked:
                 self._last_attempts[attempt.job.id] = attempt
         while len(self._last_attempts) > _MAX_CACHED_ATTEMPTS:
             self._last_attempts.popitem(last=False)
@@ -90,8 +90,8 @@ class Records:
         """Empty the cache, after a reload or after maintenance has changed stored attempts."""
         self._last_attempts.clear()
 
-    async def _find_array(self, array_id: int) -> Array | None:
-        cluster = await self._writer.readable()
+    async def _find_array(self, array_id: int) -> JobArray | None:
+        cluster = await self._writer.read()
         if not 0 < array_id < self._writer.next_saved_id:
             return None
         return cluster.arrays.get(array_id) or await run_in_db_thread(self._history.array, array_id)

@@ -17,7 +17,7 @@ from gpudeck.models.validation import refusal, validated
 from gpudeck_broker.core import actions, checkpoints, submission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.presets import Presets
@@ -25,8 +25,8 @@ from gpudeck_broker.service import submissions
 from gpudeck_broker.service.auth import check_owner
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IdempotencyKey
+from gpudeck_broker.service.metrics import Stopwatch
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.timings import Stopwatch
 from gpudeck_broker.service.views import View
 
 RequestFields = dict[str, Any]
@@ -43,13 +43,13 @@ async def edit_job(
     """Change fields of one job's request, or for a dry run say what would happen."""
     job = await broker.records.job(job_id)
     check_owner(caller, job)
-    reason = actions.obstacle("edit", job, changes)
+    reason = actions.why_not_allowed("edit", job, changes)
     if reason:
         raise Conflict(reason)
     request, draft = await prepare_edit(broker, [job], changes, stopwatch)
     if request.dry_run and job.live:
-        actions.check_edit(broker.writer.peek(), draft, [job])
-        return actions.dry_run_answer(draft)
+        actions.check_running_edit(broker.writer.peek(), draft, [job])
+        return actions.preview_running_edit(draft)
     if request.dry_run:
         return await submissions.preview(broker, draft, stopwatch)
     if not await commit_edit(broker, [job], draft, changes):
@@ -83,7 +83,7 @@ async def rerun_job(
 
 async def prepare_edit(
     broker: Broker, jobs: Sequence[Job], changes: RequestFields, stopwatch: Stopwatch
-) -> tuple[JobRequest, Draft]:
+) -> tuple[JobRequest, JobDraft]:
     """Return the edited request and its draft. The jobs share a spec, and all or none run."""
     if jobs[0].live:
         return _prepare_running_edit(broker, jobs, changes)
@@ -100,12 +100,12 @@ async def prepare_edit(
     draft.edit_of = jobs[0]
     draft.revises = spec
     draft.spec.timings = spec.timings
-    checkpoints.check_edit(broker.writer.peek(), draft, jobs)
+    checkpoints.check_queued_edit(broker.writer.peek(), draft, jobs)
     return request, draft
 
 
 async def commit_edit(
-    broker: Broker, jobs: Sequence[Job], draft: Draft, changes: RequestFields
+    broker: Broker, jobs: Sequence[Job], draft: JobDraft, changes: RequestFields
 ) -> list[int]:
     """Apply a prepared edit to the jobs that are still as it found them, and return their ids."""
     field_names = sorted(changes.keys() - {"dry_run"})
@@ -121,13 +121,13 @@ async def commit_edit(
         if not unchanged:
             return []
         if draft.edits_running:
-            actions.check_edit(cluster, draft, unchanged)
+            actions.check_running_edit(cluster, draft, unchanged)
             if not draft.ok:
                 raise refusal(draft.problems)
             submission.edit_running(cluster, unchanged, draft, field_names)
         else:
             submissions.check_draft(broker, cluster, draft)
-            submission.edit(cluster, unchanged, draft, field_names)
+            submission.edit_queued(cluster, unchanged, draft, field_names)
         return [job.id for job in unchanged]
 
     return await broker.writer.write(change)
@@ -140,7 +140,7 @@ async def prepare_rerun(
     stopwatch: Stopwatch,
     *,
     as_array: bool,
-) -> tuple[JobRequest, Draft]:
+) -> tuple[JobRequest, JobDraft]:
     """Return the request and the draft that rerun jobs of one spec.
 
     Members of an array keep their indices, and so their sweep values, unless the changes give the
@@ -173,13 +173,15 @@ async def prepare_rerun(
 
 def _prepare_running_edit(
     broker: Broker, jobs: Sequence[Job], changes: RequestFields
-) -> tuple[JobRequest, Draft]:
+) -> tuple[JobRequest, JobDraft]:
     """Validate only the changed fields, since the rest of a running job's request is settled."""
     request = validated(JobRequest, _minimal_fields(jobs[0].spec.request) | changes)
-    return request, actions.draft_edit(broker.config.settings.presets, jobs, request, changes)
+    return request, actions.draft_running_edit(
+        broker.config.settings.presets, jobs, request, changes
+    )
 
 
-async def _prepare_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> None:
+async def _prepare_resume(broker: Broker, draft: JobDraft, jobs: Sequence[Job]) -> None:
     """Make a rerun continue from the old jobs' files.
 
     For one job, its host is asked whether the files are still there. For many, each agent finds
@@ -187,7 +189,7 @@ async def _prepare_resume(broker: Broker, draft: Draft, jobs: Sequence[Job]) -> 
     """
     probe_result = None
     if len(jobs) == 1 and jobs[0].state.is_final:
-        host = checkpoints.host_of_files(jobs[0])
+        host = checkpoints.host_with_files(jobs[0])
         if host:
             probe = Probe(id="", job_key=job_key(jobs[0]))
             probe_result = await broker.probes.ask_host(host, probe)

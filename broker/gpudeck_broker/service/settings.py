@@ -49,7 +49,7 @@ class BrokerSettings(StrictModel):
     keep_jobs_s: Seconds | None = None
 
 
-class Target(StrictModel):
+class NotifyTarget(StrictModel):
     """One `[notify.NAME]` table. An empty list of owners or projects means all."""
 
     url: str = Field(min_length=1)
@@ -66,7 +66,7 @@ class Settings:
     broker: BrokerSettings
     policy: Policy
     presets: Presets
-    notify: dict[str, Target]
+    notify: dict[str, NotifyTarget]
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -78,7 +78,7 @@ class Settings:
             broker=file.table(BrokerSettings, "broker"),
             policy=file.table(Policy, "scheduling"),
             presets=Presets(projects, profiles),
-            notify=_named_tables(file, Target, "notify"),
+            notify=_named_tables(file, NotifyTarget, "notify"),
         )
 
     def project_caps(self) -> dict[str, int]:

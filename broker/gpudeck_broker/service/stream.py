@@ -16,14 +16,14 @@ from msgspec import Raw
 from gpudeck.models.access import Caller
 from gpudeck.models.stream import KEEPALIVE_S
 from gpudeck_broker.core.cluster import RECENT_JOBS, Changes, Cluster
-from gpudeck_broker.core.model import Array, Job
+from gpudeck_broker.core.model import Job, JobArray
 from gpudeck_broker.service.views import (
     View,
     WorkerViews,
     array_view,
     changed_hosts,
-    encode,
-    moment,
+    encode_json,
+    format_timestamp,
     row_view,
 )
 from gpudeck_broker.service.wakeups import Wakeups
@@ -52,7 +52,7 @@ class _Subscriber:
     backlog: deque[Job]
     """The queue at the snapshot, and large changes since: sent when `jobs` leaves room."""
     snapshot_rows_left: int
-    arrays: dict[int, Array] = field(default_factory=dict)
+    arrays: dict[int, JobArray] = field(default_factory=dict)
     """The arrays of the unsent jobs, which the cluster may forget before they are sent."""
     dropped: bool = False
     has_committed_changes: bool = False
@@ -183,12 +183,12 @@ class UpdateStream:
         # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
         async with self._encoding_lock:
             await asyncio.sleep(0)
-            cluster = await self._writer.readable()
+            cluster = await self._writer.read()
             if subscriber.dropped:
                 return b""
             self._host_count = len(cluster.workers)
             update = header | self._take_update(cluster, subscriber, row_limit)
-            return b"data: " + encode(update) + b"\n\n"
+            return b"data: " + encode_json(update) + b"\n\n"
 
     def _take_update(self, cluster: Cluster, subscriber: _Subscriber, row_limit: int) -> View:
         """Build a subscriber's next update, and mark its contents as sent."""
@@ -201,7 +201,7 @@ class UpdateStream:
             subscriber.arrays.clear()
         present_hosts = [host for host in hosts if host in cluster.workers]
         return {
-            "now": moment(cluster.now),
+            "now": format_timestamp(cluster.now),
             "loading": subscriber.snapshot_rows_left > 0,
             "jobs": [self._encoded_row(cluster, job) for job in jobs],
             "arrays": [array_view(cluster, array, None) for array in arrays.values()],
@@ -214,11 +214,11 @@ class UpdateStream:
             # Ended jobs stay here only until there are many: each subscriber needs them once.
             if len(self._encoded_rows) > len(cluster.jobs) + _MAX_CACHED_ENDED_ROWS:
                 self._encoded_rows.clear()
-            self._encoded_rows[job.id] = Raw(encode(row_view(job)))
+            self._encoded_rows[job.id] = Raw(encode_json(row_view(job)))
         return self._encoded_rows[job.id]
 
 
-def _arrays_of(jobs: Iterable[Job], known: dict[int, Array]) -> dict[int, Array]:
+def _arrays_of(jobs: Iterable[Job], known: dict[int, JobArray]) -> dict[int, JobArray]:
     array_ids = {job.array_id for job in jobs}
     return {array_id: known[array_id] for array_id in array_ids if array_id in known}
 

@@ -21,14 +21,14 @@ from gpudeck.models.staging import Manifest, StagedFile
 from gpudeck.models.validation import refusal, validated
 from gpudeck_broker.core import preflight, submission
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IdempotencyKey
+from gpudeck_broker.service.metrics import SUBMIT_STAGES, Stopwatch, timing_branch
 from gpudeck_broker.service.queries import show_job
-from gpudeck_broker.service.timings import SUBMIT_STAGES, Stopwatch, timing_branch
 from gpudeck_broker.service.views import View
-from gpudeck_broker.store import Blobs
+from gpudeck_broker.store import BlobStore
 
 # Storing this many jobs takes long enough that readers should not wait for it.
 _LARGE_ARRAY = min(2000, submission.JOBS_PER_PART)
@@ -70,16 +70,16 @@ async def replay_response(broker: Broker, idempotency_key: IdempotencyKey | None
 
 async def prepare_draft(
     broker: Broker, request: JobRequest, owner: str, stopwatch: Stopwatch
-) -> Draft:
+) -> JobDraft:
     """Resolve a request's settings, and gather all that the preflight has to wait for."""
     stopwatch.lap("validate")
-    cluster = await broker.writer.readable()
-    draft = preflight.begin(cluster, broker.config.settings.presets, request, owner)
+    cluster = await broker.writer.read()
+    draft = preflight.create_draft(cluster, broker.config.settings.presets, request, owner)
     stopwatch.lap("resolve settings")
     if request.files or request.snapshot:
         await _stage_files(broker, draft, dry_run=request.dry_run)
     stopwatch.lap("store files")
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     draft.answers = await broker.probes.ask(_probes_for(cluster, draft))
     stopwatch.lap("probe hosts")
     # Last, since parents that were found before a reload would never be seen to end.
@@ -87,25 +87,25 @@ async def prepare_draft(
     return draft
 
 
-async def preview(broker: Broker, draft: Draft, stopwatch: Stopwatch) -> Preflight:
+async def preview(broker: Broker, draft: JobDraft, stopwatch: Stopwatch) -> Preflight:
     """Answer a dry run: the draft's problems, and where and when its job would start."""
-    cluster = await broker.writer.readable()
+    cluster = await broker.writer.read()
     forecast = broker.forecasts.current(cluster)
     stopwatch.lap("forecast")
-    preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
+    preflight.check_draft(cluster, draft, broker.config.broker.max_queued_jobs)
     for fault in (broker.writer.fault, broker.logs.fault):
         if fault:
             draft.refuse(None, fault)
     if broker.config.fault:
         draft.warn(None, broker.config.fault)
-    response = preflight.answer(cluster, draft, forecast)
+    response = preflight.dry_run_result(cluster, draft, forecast)
     stopwatch.lap("match")
     response.timings = [Timing(**timing_branch("submit", SUBMIT_STAGES, stopwatch.laps_ms))]
     return response
 
 
 async def enqueue_and_respond(
-    broker: Broker, draft: Draft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
+    broker: Broker, draft: JobDraft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
 ) -> View:
     """Queue a draft's jobs, and return the response to their submit."""
     result = await enqueue(broker, draft, idempotency_key, stopwatch)
@@ -116,7 +116,7 @@ async def enqueue_and_respond(
 
 
 async def enqueue(
-    broker: Broker, draft: Draft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
+    broker: Broker, draft: JobDraft, idempotency_key: IdempotencyKey | None, stopwatch: Stopwatch
 ) -> SubmitResult:
     """Check a draft and add its jobs in one write, and return once they are committed."""
 
@@ -145,14 +145,14 @@ async def enqueue(
     return result
 
 
-def check_draft(broker: Broker, cluster: Cluster, draft: Draft) -> None:
+def check_draft(broker: Broker, cluster: Cluster, draft: JobDraft) -> None:
     """Run the preflight checks, and refuse the draft with all its problems if any is an error."""
-    preflight.review(cluster, draft, broker.config.broker.max_queued_jobs)
+    preflight.check_draft(cluster, draft, broker.config.broker.max_queued_jobs)
     if not draft.ok:
         raise refusal(draft.problems)
 
 
-def read_inline_files(blobs: Blobs, digests: dict[str, str]) -> dict[str, str]:
+def read_inline_files(blobs: BlobStore, digests: dict[str, str]) -> dict[str, str]:
     """Return by path the text of a stored request's inline files, for an edit or a rerun."""
     try:
         return {path: blobs.path(digest).read_bytes().decode() for path, digest in digests.items()}
@@ -184,19 +184,19 @@ async def _response(broker: Broker, result: SubmitResult) -> View:
     return view
 
 
-def _probes_for(cluster: Cluster, draft: Draft) -> list[tuple[Probe, list[str]]]:
+def _probes_for(cluster: Cluster, draft: JobDraft) -> list[tuple[Probe, list[str]]]:
     """Return the probes that the preflight needs, each with the hosts to send it to.
 
     Each Slurm partition gets a probe of its own, and ordinary hosts share one.
     """
-    workers = preflight.hosts_to_ask(cluster, draft)
+    workers = preflight.workers_to_probe(cluster, draft)
     groups = [[worker] for worker in workers if worker.facts.partition]
     ordinary_hosts = [worker for worker in workers if not worker.facts.partition]
     if ordinary_hosts:
         groups.append(ordinary_hosts)
     probes = []
     for group in groups:
-        probe = preflight.question(draft, group[0])
+        probe = preflight.build_probe(draft, group[0])
         if probe.cmd or probe.cwd or probe.folders or probe.claim:
             probes.append((probe, [worker.host for worker in group]))
     return probes
@@ -210,7 +210,7 @@ class _StoredFiles(NamedTuple):
     """By path. These take the place of the files' text in the stored request."""
 
 
-async def _stage_files(broker: Broker, draft: Draft, *, dry_run: bool) -> None:
+async def _stage_files(broker: Broker, draft: JobDraft, *, dry_run: bool) -> None:
     """Store a draft's files and make it refer to them. A failure becomes one of its problems."""
     request = draft.spec.request
     try:
@@ -222,7 +222,7 @@ async def _stage_files(broker: Broker, draft: Draft, *, dry_run: bool) -> None:
     draft.spec.request = request.model_copy(update={"files": stored.inline_digests})
 
 
-def _store_files(blobs: Blobs, request: JobRequest, *, dry_run: bool) -> _StoredFiles:
+def _store_files(blobs: BlobStore, request: JobRequest, *, dry_run: bool) -> _StoredFiles:
     """Store a request's snapshot and inline files as one manifest. A dry run only hashes them."""
     put = _sha256 if dry_run else blobs.put
     snapshot = blobs.manifest(request.snapshot) if request.snapshot else Manifest(files=[])

@@ -14,11 +14,11 @@ from pydantic import BaseModel
 
 from gpudeck.models.job import JobRow, Outlook
 from gpudeck.models.request import JobOptions
-from gpudeck_broker.core.arrays import Member, member_values
+from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.cluster import Changes, Cluster
-from gpudeck_broker.core.eta import outlook
-from gpudeck_broker.core.model import Array, Attempt, Event, Job, Spec, Worker
-from gpudeck_broker.core.presets import shown_request
+from gpudeck_broker.core.eta import eta_fields
+from gpudeck_broker.core.model import Attempt, Event, Job, JobArray, Spec, Worker
+from gpudeck_broker.core.presets import redacted_request
 from gpudeck_broker.core.scheduler import CardBudget, Forecast, card_budgets, host_budget
 from gpudeck_broker.core.shape import shape_of
 from gpudeck_broker.core.workers import card_availability, worker_warnings
@@ -39,11 +39,11 @@ def _encode_model(model: BaseModel) -> Raw:
     return Raw(model.model_dump_json())
 
 
-encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
+encode_json = msgspec.json.Encoder(enc_hook=_encode_model).encode
 """Encodes views as JSON, with any pydantic models and already encoded `Raw` parts in them."""
 
 
-def moment(seconds: float | None) -> str | None:
+def format_timestamp(seconds: float | None) -> str | None:
     """Format seconds since 1970 as an ISO 8601 time in UTC."""
     if seconds is None:
         return None
@@ -54,7 +54,7 @@ def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
     """Return all that the API says of a job: its status, its request and its estimates."""
     view = _status_fields(job) | _request_fields(job.spec)
     view |= _EMPTY_OUTLOOK
-    view |= outlook(cluster, job, forecast)
+    view |= eta_fields(cluster, job, forecast)
     worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
     view["simulated"] = worker is not None and worker.facts.simulated
     view["checkpoint_dir"] = job.adjustments.checkpoint_dir
@@ -76,7 +76,7 @@ def row_view(job: Job) -> View:
     return {name: value for name, value in view.items() if value != _ROW_DEFAULTS[name]}
 
 
-def array_view(cluster: Cluster, array: Array, forecast: Forecast | None) -> View:
+def array_view(cluster: Cluster, array: JobArray, forecast: Forecast | None) -> View:
     """Return how many of an array's members are in each state, and when the last may end."""
     end = forecast.array_finish_at(array.id) if forecast and array.is_live else None
     return {
@@ -95,9 +95,9 @@ def attempt_view(attempt: Attempt, log_bytes: int) -> View:
         "worker": attempt.task.host,
         "gpu_indices": attempt.task.claim.gpu_indices,
         "pid": attempt.task.pid,
-        "assigned_at": moment(attempt.assigned_at),
-        "started_at": moment(attempt.started_at),
-        "finished_at": moment(attempt.finished_at),
+        "assigned_at": format_timestamp(attempt.assigned_at),
+        "started_at": format_timestamp(attempt.started_at),
+        "finished_at": format_timestamp(attempt.finished_at),
         "exit_code": attempt.exit_code,
         "termination_reason": attempt.reason,
         "termination_detail": attempt.detail,
@@ -111,7 +111,7 @@ def event_view(event: Event) -> View:
     """Return an entry of the event log."""
     return {
         "id": event.id,
-        "ts": moment(event.at),
+        "ts": format_timestamp(event.at),
         "source": event.source,
         "event": event.event,
         "job_id": event.job_id,
@@ -128,7 +128,7 @@ def seconds_until(cluster: Cluster, at: float | None) -> float | None:
 @lru_cache(maxsize=1024)
 def _request_fields(spec: Spec) -> View:
     """Return a spec's request as it is shown. The result is shared, so callers copy it."""
-    return shown_request(spec.request)
+    return redacted_request(spec.request)
 
 
 def _status_fields(job: Job) -> View:
@@ -145,9 +145,9 @@ def _status_fields(job: Job) -> View:
         "gpu_count": shape.gpus,
         "whole_cards": shape.exclusive,
         "attempt": job.attempt,
-        "submitted_at": moment(job.submitted_at),
-        "started_at": moment(job.started_at),
-        "finished_at": moment(job.finished_at),
+        "submitted_at": format_timestamp(job.submitted_at),
+        "started_at": format_timestamp(job.started_at),
+        "finished_at": format_timestamp(job.finished_at),
         "exit_code": job.exit_code,
         "termination_reason": job.reason,
         "termination_detail": job.detail,
@@ -162,7 +162,7 @@ def _fill_in_job_values(job: Job, view: View) -> None:
     if job.adjustments.vram_gb:
         view["vram_gb"] = job.adjustments.vram_gb
     if job.array_index is not None:
-        member = Member(job.spec, job.array_index)
+        member = ArrayMember(job.spec, job.array_index)
         view["cmd"] = member.command()
         for name in _FIELDS_WITH_PLACEHOLDERS:
             if view.get(name):
@@ -187,7 +187,9 @@ class WorkerViews:
     def encoded(self, cluster: Cluster, host: str) -> Raw:
         """Return the view of a worker that exists, with its cards."""
         if host not in self._encoded:
-            self._encoded[host] = Raw(encode(self._worker_view(cluster, cluster.workers[host])))
+            self._encoded[host] = Raw(
+                encode_json(self._worker_view(cluster, cluster.workers[host]))
+            )
         return self._encoded[host]
 
     def invalidate(self, host: str) -> None:
@@ -214,7 +216,7 @@ class WorkerViews:
             "host": worker.host,
             "kind": "slurm" if facts.partition else "host",
             "state": worker.state,
-            "last_heartbeat": moment(worker.last_heartbeat),
+            "last_heartbeat": format_timestamp(worker.last_heartbeat),
             "version": facts.version,
             "arch": facts.arch,
             "os": facts.os,

@@ -136,7 +136,7 @@ class Writer:
             await reader
         return self.peek()
 
-    async def readable(self) -> Cluster:
+    async def read(self) -> Cluster:
         """Return the committed cluster, but without waiting for a large array to be stored.
 
         The array's jobs may already be in memory. Callers hide ids from `next_saved_id` on.
@@ -155,7 +155,7 @@ class Writer:
         """Apply and commit a change that does nothing but add jobs.
 
         Only a `large` change may give the event loop a turn. It is committed by itself, with no
-        scheduling pass, so existing jobs stay as they are and `readable` need not wait for it.
+        scheduling pass, so existing jobs stay as they are and `read` need not wait for it.
         """
         return cast(T, await self._enqueue(change, is_large_insert=large))
 
@@ -176,12 +176,12 @@ class Writer:
         assert had_changes or not cluster.changes, "this change needs a commit; use write()"
         return result
 
-    def want_pass(self) -> None:
+    def request_scheduling(self) -> None:
         """Ask for a scheduling pass although no change is queued."""
         self._pass_requested = True
         self._has_work.set()
 
-    def check(self) -> None:
+    def check_writable(self) -> None:
         """Raise `Unreachable` with the cause if nothing can be written now."""
         if self.fault:
             raise Unreachable(self.fault)
@@ -249,7 +249,7 @@ class Writer:
     def _enqueue(
         self, change: Callable[[Cluster], Any], *, is_large_insert: bool
     ) -> asyncio.Future[Any]:
-        self.check()
+        self.check_writable()
         future = asyncio.get_running_loop().create_future()
         self._pending.append(_PendingWrite(change, future, is_large_insert))
         self._has_work.set()
@@ -271,7 +271,7 @@ class Writer:
         # A large insert gets its scheduling pass in the batch that follows it.
         self._pass_requested = is_large_insert
         try:
-            self.check()
+            self.check_writable()
             cluster = self.peek()
             with self._holding_readers(is_large_insert=is_large_insert):
                 for write in batch:
@@ -322,7 +322,7 @@ class Writer:
 
     def _end_cooldown(self) -> None:
         if self._pass_deferred:
-            self.want_pass()
+            self.request_scheduling()
         self._cooling_down = False
         self._pass_deferred = False
 
@@ -337,7 +337,7 @@ class Writer:
             self.next_saved_id = cluster.next_job_id
             for listener in self.listeners:
                 listener.on_commit(cluster, changes)
-            cluster.forget_old()
+            cluster.evict_old_entries()
 
     def _answer(self, batch: list[_PendingWrite]) -> None:
         """Give each caller its result or error, and release the waiting readers."""

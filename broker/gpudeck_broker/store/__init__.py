@@ -12,17 +12,17 @@ call in this package blocks, so the service makes them from threads.
     backends/    what differs between SQLite and PostgreSQL, and which broker may write
     migrations/  the Alembic revisions
     files        logs and staged files
-    transfer     backup, restore, and the move from SQLite to PostgreSQL
+    backup       backup, restore, and the move from SQLite to PostgreSQL
 """
 
 from gpudeck_broker.store.errors import StoreUnavailable
-from gpudeck_broker.store.files import Blobs, LogFiles, Upload
+from gpudeck_broker.store.files import BlobStore, LogFiles, Upload
 from gpudeck_broker.store.history import HistoryReader
 from gpudeck_broker.store.queries import EventFilter, JobFilter
 from gpudeck_broker.store.repository import Database
 
 __all__ = [
-    "Blobs",
+    "BlobStore",
     "Database",
     "EventFilter",
     "HistoryReader",

@@ -103,7 +103,7 @@ class LogFiles:
         return self.folder / f"{int(match['job_id']) // _JOBS_PER_FOLDER}/{key}.log"
 
 
-class Blobs:
+class BlobStore:
     """The staged files, each named by the SHA-256 digest of its content.
 
     A blob's modification time is when the blob was last asked for. Garbage collection goes by that
@@ -130,12 +130,12 @@ class Blobs:
         """Store `data` as a blob, and return the digest."""
         digest = hashlib.sha256(data).hexdigest()
         if self._touch(digest) is None:
-            upload = self.receive(digest)
+            upload = self.start_upload(digest)
             upload.write(data)
             upload.finish()
         return digest
 
-    def receive(self, digest: str) -> "Upload":
+    def start_upload(self, digest: str) -> "Upload":
         """Start the upload of the blob that has this digest."""
         return Upload(self.folder, self.path(digest), self._max_bytes)
 
@@ -154,7 +154,7 @@ class Blobs:
                 )
         return manifest
 
-    def collect(self, manifests_in_use: Iterable[str], older_than: float) -> int:
+    def collect_garbage(self, manifests_in_use: Iterable[str], older_than: float) -> int:
         """Delete the unneeded blobs and abandoned uploads that were last used before `older_than`.
 
         Returns how many files were deleted.

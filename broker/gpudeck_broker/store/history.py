@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, or_
 
 from gpudeck.models.history import Sample, UsageKey, UsageRow
 from gpudeck.models.state import State
-from gpudeck_broker.core.model import Array, Attempt, Event, Job, Receipt, Spec
+from gpudeck_broker.core.model import Attempt, Event, IdempotencyRecord, Job, JobArray, Spec
 from gpudeck_broker.store import mapping, queries
 from gpudeck_broker.store.backends.base import Backend
 from gpudeck_broker.store.mapping import ResultRow, pick_column, project_key, sanitize
@@ -121,7 +121,7 @@ class HistoryReader:
             rows = fetch_by_keys(connection, _STATES_BY_JOB, ids)
             return {row.id: State(row.state) for row in rows if row.state not in LIVE_STATE_VALUES}
 
-    def array(self, array_id: int) -> Array | None:
+    def array(self, array_id: int) -> JobArray | None:
         """Return an array's size and state counts, or None if there is no such array."""
         with self._connect() as connection:
             found = queries.load_arrays(connection, [array_id])
@@ -187,7 +187,7 @@ class HistoryReader:
         query = select(events).where(*event_filter.conditions()).order_by(order).limit(limit)
         return sorted(mapping.read_events(self._fetch(query)), key=lambda event: event.id)
 
-    def receipts_since(self, at: float) -> list[Receipt]:
+    def receipts_since(self, at: float) -> list[IdempotencyRecord]:
         """Return the records of idempotent submits since the given time, oldest first."""
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
         return list(mapping.read_receipts(self._fetch(query)))

@@ -30,8 +30,8 @@ from gpudeck_broker.core.model import (
     Adjustments,
     Attempt,
     Event,
+    IdempotencyRecord,
     Job,
-    Receipt,
     Spec,
     Task,
     Token,
@@ -74,7 +74,7 @@ _TASK = _StoredFields(Task, tables.attempts)
 _EVENT = _StoredFields(Event, tables.events)
 _WORKER = _StoredFields(Worker, tables.workers)
 _TOKEN = _StoredFields(Token, tables.tokens)
-_RECEIPT = _StoredFields(Receipt, tables.receipts)
+_RECEIPT = _StoredFields(IdempotencyRecord, tables.receipts)
 
 # The column for each argument of `Job`, whose stored fields and `spec` come before its others.
 _JOB_ARGUMENT_COLUMNS = [
@@ -294,7 +294,7 @@ def read_tokens(rows: Iterable[ResultRow]) -> Iterator[Token]:
         yield Token(**_TOKEN.of_row(row))
 
 
-def receipt_row(receipt: Receipt) -> ColumnValues:
+def receipt_row(receipt: IdempotencyRecord) -> ColumnValues:
     """Return the row that records a submit with an Idempotency-Key."""
     return _RECEIPT.of_object(receipt) | {
         "owner": sanitize(receipt.owner),
@@ -303,11 +303,11 @@ def receipt_row(receipt: Receipt) -> ColumnValues:
     }
 
 
-def read_receipts(rows: Iterable[ResultRow]) -> Iterator[Receipt]:
+def read_receipts(rows: Iterable[ResultRow]) -> Iterator[IdempotencyRecord]:
     """Build the records of idempotent submits from their rows."""
     for row in as_dicts(rows):
         row["warnings"] = tuple(json.loads(row["warnings"]))
-        yield Receipt(**_RECEIPT.of_row(row))
+        yield IdempotencyRecord(**_RECEIPT.of_row(row))
 
 
 # Samples

@@ -25,7 +25,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from gpudeck.models.state import LIVE_STATES, State
-from gpudeck_broker.core.model import Array
+from gpudeck_broker.core.model import JobArray
 from gpudeck_broker.store.mapping import ResultRow, project_key, sanitize
 from gpudeck_broker.store.tables import broker, events, jobs, pruned_jobs, specs
 
@@ -55,7 +55,7 @@ class JobFilter:
     warnings_only: bool = False
     before_id: int | None = None
     cause_id: int | None = None
-    also_warned: Collection[int] = ()
+    unstored_warning_ids: Collection[int] = ()
     """For `warnings_only`, the ids of the jobs whose warning is not stored."""
 
     def conditions(self) -> Conditions:
@@ -70,8 +70,8 @@ class JobFilter:
         )
         if self.warnings_only:
             has_warning: ColumnElement[bool] = jobs.c.warning.is_not(None)
-            if self.also_warned:
-                has_warning = or_(has_warning, jobs.c.id.in_(self.also_warned))
+            if self.unstored_warning_ids:
+                has_warning = or_(has_warning, jobs.c.id.in_(self.unstored_warning_ids))
             conditions.append(has_warning)
 
         # The indexes of workers, owners and projects give ids in order within each state only, so
@@ -188,11 +188,11 @@ _ARRAY_STATE_COUNTS = select(_ARRAY_MEMBERS, func.count().label("members")).grou
 )
 
 
-def load_arrays(connection: Connection, ids: Iterable[int]) -> list[Array]:
+def load_arrays(connection: Connection, ids: Iterable[int]) -> list[JobArray]:
     """Return the arrays with these ids, counted from their members, pruned members included."""
-    arrays: dict[int, Array] = {}
+    arrays: dict[int, JobArray] = {}
     for row in fetch_by_keys(connection, _ARRAY_STATE_COUNTS, ids):
-        array = arrays.setdefault(row.array_id, Array(id=row.array_id, size=0))
+        array = arrays.setdefault(row.array_id, JobArray(id=row.array_id, size=0))
         array.size += row.members
         array.states[State(row.state)] += row.members
     return sorted(arrays.values(), key=lambda array: array.id)

@@ -92,12 +92,12 @@ class Database:
     def logs_to_prune(self, ended_before: float) -> list[tuple[int, str]]:
         """Return the job id and key of attempts whose logs have expired.
 
-        Delete the files, then call `mark_pruned`.
+        Delete the files, then call `mark_logs_pruned`.
         """
         with self._writer.transaction() as connection:
             return list(retention.find_expired_logs(connection, ended_before))
 
-    def mark_pruned(self, keys: Sequence[str]) -> int:
+    def mark_logs_pruned(self, keys: Sequence[str]) -> int:
         """Record that these attempts' logs are deleted, and return how many attempts matched."""
         with self._writer.transaction() as connection:
             return retention.mark_logs_pruned(connection, keys)

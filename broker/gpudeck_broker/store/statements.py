@@ -83,13 +83,13 @@ class WriteStatements:
             self._save_spec.batch(_spec_rows(changes)),
             *self._for_new_jobs(changes.new_jobs),
             self._for_changed_jobs(changes),
-            self._save_attempt.batch(mapping.attempt_row(a) for a in attempts if not a.taken_back),
-            self._delete_attempt.batch({"key": a.key} for a in attempts if a.taken_back),
+            self._save_attempt.batch(mapping.attempt_row(a) for a in attempts if not a.is_revoked),
+            self._delete_attempt.batch({"key": a.key} for a in attempts if a.is_revoked),
             self._save_worker.batch(mapping.worker_row(worker) for _, worker in workers if worker),
             self._delete_worker.batch({"host": host} for host, worker in workers if not worker),
             self._save_token.batch(mapping.token_row(token) for _, token in tokens if token),
             self._delete_token.batch({"name": name} for name, token in tokens if not token),
-            self._save_receipt.batch(map(mapping.receipt_row, changes.receipts)),
+            self._save_receipt.batch(map(mapping.receipt_row, changes.idempotency_records)),
             self._insert_event.batch(map(mapping.event_row, changes.events)),
         ]
         return [batch for batch in batches if batch.parameters]

@@ -141,7 +141,7 @@ def test_an_environment_is_erased_some_time_after_its_job(broker):
     agent = broker.agent()
     job = broker.client.submit(JobRequest(cmd=["train"], env={"AWS_KEY": "hunter2"}))
     agent.finish(job.id)
-    broker.ahead_s += 8 * 86400
+    broker.clock_offset_s += 8 * 86400
 
     def is_refused():
         return broker.http.post("/jobs/1/rerun", json={"dry_run": True}).status_code == 422

@@ -168,7 +168,7 @@ def test_a_bulk_cancel_stops_an_orphan_when_its_host_returns(broker):
     job = submit(broker)
     agent.running(job.id)
     agent.fall_silent()
-    until(lambda: broker.let_pass(2 * 86400) or broker.client.job(job.id).state == "orphaned")
+    until(lambda: broker.advance_clock(2 * 86400) or broker.client.job(job.id).state == "orphaned")
     assert broker.client_as("ana").bulk("cancel", [job.id]).job_ids == []
     assert broker.client.bulk("cancel", [job.id]).job_ids == [job.id]
     agent.report()
@@ -212,5 +212,5 @@ def test_the_timeline_bears_a_job_that_expects_to_run_for_ever(broker):
     agent = broker.agent("a", [24])
     submit(broker, gpus=1), submit(broker, gpus=1)
     agent.use(1, progress=1e-12, remaining_s=1e12)
-    broker.let_pass(2)
+    broker.advance_clock(2)
     assert broker.client.timeline().bars[0].end is None

@@ -8,7 +8,7 @@ import pytest
 
 from gpudeck import JobRequest, Refused
 from gpudeck.models.agent import AttemptReport, Claim, Report
-from gpudeck_broker.service.agents import heartbeat_interval_s, until_its_turn_s
+from gpudeck_broker.service.agents import heartbeat_interval_s, staggered_delay_s
 from tests.support.waiting import until
 
 
@@ -75,7 +75,7 @@ def test_a_silent_worker_keeps_its_jobs_and_a_late_result_is_taken(broker):
     job, waiting = submit(broker, gpus=1), submit(broker, gpus=1)
     key = agent.report().start[0].key
     agent.report()
-    broker.let_pass(3600)
+    broker.advance_clock(3600)
     until(lambda: state_of(broker, "a") == "offline")
     assert broker.client.job(job.id).unreachable
     assert broker.client.job(waiting.id).state == "queued"
@@ -89,7 +89,7 @@ def test_time_that_the_broker_slept_through_is_not_silence(broker):
     job = submit(broker)
     agent.report(), agent.report()
     broker.stop()
-    broker.ahead_s += 30 * 86400
+    broker.clock_offset_s += 30 * 86400
     broker.start()
     awake_s = broker.service.sessions.awake_s
     until(lambda: broker.service.sessions.awake_s > awake_s + 1)
@@ -100,7 +100,7 @@ def test_after_long_silence_only_an_idempotent_job_runs_again(broker):
     agent = manual_agent(broker)
     plain, safe = submit(broker), submit(broker, requires={"idempotent": True})
     agent.report(), agent.report()
-    broker.let_pass(2 * 86400)
+    broker.advance_clock(2 * 86400)
     assert broker.client.wait(plain.id).state == "orphaned"
     assert manual_agent(broker, "b").report().start[0].job_id == safe.id
     [stop] = agent.report().stop
@@ -110,7 +110,7 @@ def test_after_long_silence_only_an_idempotent_job_runs_again(broker):
 def test_a_job_that_no_agent_was_told_of_goes_elsewhere(broker):
     manual_agent(broker, "a")
     job = submit(broker)
-    broker.let_pass(20)
+    broker.advance_clock(20)
     until(lambda: broker.client.job(job.id).state == "queued")
     assert manual_agent(broker, "b").report().start[0].job_id == job.id
 
@@ -122,7 +122,7 @@ def test_a_deleted_worker_may_still_bring_its_result(broker):
     agent.report()
     with pytest.raises(Refused, match="online"):
         broker.client.delete_worker("a")
-    broker.let_pass(20)
+    broker.advance_clock(20)
     until(lambda: state_of(broker, "a") == "stale")
     broker.client.delete_worker("a")
     assert (broker.client.workers(), broker.client.job(job.id).state) == ([], "orphaned")
@@ -204,7 +204,7 @@ def test_a_card_that_is_held_and_unused_is_flagged(broker):
     agent = broker.agent("a", [{"total_gb": 24, "utilization": 0}], runtimes=["podman"])
     agent.use(submit(broker, gpus=1).id)
     assert broker.client.workers()[0].gpus[0].idle_s is None
-    broker.ahead_s += 400
+    broker.clock_offset_s += 400
     agent.beat()
     assert broker.client.workers()[0].gpus[0].idle_s >= 400
 
@@ -248,17 +248,17 @@ def test_an_unreachable_job_is_among_those_with_a_warning(broker):
     agent.report()
     assert broker.client.job(ended.id).state == "completed"
     assert broker.client.jobs(warnings_only=True).jobs == []
-    broker.let_pass(20)
+    broker.advance_clock(20)
     until(lambda: state_of(broker, "a") == "stale")
     assert [job.id for job in broker.client.jobs(warnings_only=True).jobs] == [running.id]
 
 
 def test_simultaneous_heartbeats_spread_out_and_then_keep_their_slots():
-    pauses = {f"gpu{n}": until_its_turn_s(f"gpu{n}", 7, 1000) for n in range(500)}
+    pauses = {f"gpu{n}": staggered_delay_s(f"gpu{n}", 7, 1000) for n in range(500)}
     assert max(pauses.values()) <= 7
     assert max(Counter(map(int, pauses.values())).values()) < 100
     for host, pause_s in pauses.items():
-        assert pause_s == 7 or until_its_turn_s(host, 7, 1000.1 + pause_s) == pytest.approx(6.9)
+        assert pause_s == 7 or staggered_delay_s(host, 7, 1000.1 + pause_s) == pytest.approx(6.9)
 
 
 @pytest.mark.parametrize("stale_after_s", [3, 15, 120])

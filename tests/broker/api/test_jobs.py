@@ -165,7 +165,7 @@ def test_etas_come_from_history_and_the_forecast(broker):
     for _ in range(3):
         job = submit(broker)
         agent.running(job.id)
-        broker.ahead_s += 400
+        broker.clock_offset_s += 400
         agent.finish(job.id)
     last = [submit(broker) for _ in range(8)][-1]
     assert last.eta_p50_s == pytest.approx(400, rel=0.1)
@@ -220,10 +220,10 @@ def test_a_delayed_start_and_a_scheduling_timeout_come_by_themselves(broker):
     broker.agent("a", cpus=1)
     late = submit(broker, not_before="1h")
     assert late.state == "queued"
-    broker.ahead_s += 3601
+    broker.clock_offset_s += 3601
     until(lambda: broker.client.job(late.id).state == "running")
     impatient = submit(broker, scheduling_timeout_s=60)
-    broker.ahead_s += 61
+    broker.clock_offset_s += 61
     assert broker.client.wait(impatient.id).state == "scheduling_timeout"
 
 

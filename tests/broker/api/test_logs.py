@@ -86,7 +86,7 @@ def test_wait_sends_text_and_then_the_code_that_wait_exits_with(broker, agent):
 
 def test_a_pruned_log_says_so(broker, agent):
     agent.finish(1, output="old")
-    broker.ahead_s += 91 * 86400
+    broker.clock_offset_s += 91 * 86400
     until(lambda: broker.client.output(1).pruned)
     assert "pruned" in broker.client.output(1).tail
     assert not list(broker.home.broker_dir.glob("logs/*/*"))
@@ -96,7 +96,7 @@ def test_a_pruned_log_says_so(broker, agent):
 def test_a_pruned_job_is_gone_but_its_success_counts_and_its_id_is_not_reused(broker, agent):
     agent.finish(1)
     broker.configure('[broker]\nkeep_jobs_s = "1d"')
-    broker.ahead_s += 2 * 86400
+    broker.clock_offset_s += 2 * 86400
     until(lambda: broker.http.get("/jobs/1").status_code == 404)
     assert broker.client.jobs().total == 0
     broker.restart()

@@ -68,7 +68,7 @@ def test_what_a_running_job_holds_cannot_be_edited(broker):
 
 def test_a_time_limit_that_has_passed_is_refused(broker):
     job_id = start(broker, broker.agent(), max_wall_s="1h")
-    broker.let_pass(5)
+    broker.advance_clock(5)
     with pytest.raises(Refused, match="has already run for"):
         broker.client.edit(job_id, max_wall_s=2)
 

@@ -79,7 +79,7 @@ def test_each_target_hears_what_it_asked_for_and_a_slow_one_delays_nothing(broke
     for job_id, code in ((1, 0), (2, 3), (3, 1), (4, 0)):
         agent.finish(job_id, code)
     agent.fall_silent()
-    broker.let_pass(100)
+    broker.advance_clock(100)
     until(lambda: "Worker a is lost" in "\n".join(received.get("/all", [])))
     heard = "\n".join(received["/all"])
     assert "Job 1 completed. <b>fine</b>" in heard

@@ -73,7 +73,7 @@ def test_a_state_that_cannot_be_loaded_is_said_and_tried_again(broker):
     run_sql(broker, "UPDATE jobs SET gpu_indices = NULL")
     until(lambda: is_ready(broker))
     assert broker.client.job(1).state == "queued"
-    assert len(broker.take_faults()) == 1
+    assert len(broker.take_tracebacks()) == 1
 
 
 def test_old_logs_go_though_the_database_takes_no_write(broker):
@@ -82,7 +82,7 @@ def test_old_logs_go_though_the_database_takes_no_write(broker):
     job = broker.client.submit(JobRequest(cmd=["train"], env={"KEY": "secret"}))
     agent.finish(job.id, output="a log that fills the disk")
     refuse(broker, "UPDATE ON specs")
-    broker.ahead_s += 7200
+    broker.clock_offset_s += 7200
     until(lambda: not list(broker.home.broker_dir.glob("logs/*/*.log")))
 
 

@@ -51,7 +51,7 @@ def test_changes_follow_the_snapshot(broker):
         agent.finish(job.id, 2)
         viewer.read_until(lambda: viewer.jobs[1].exit_code == 2)
         agent.fall_silent()
-        broker.let_pass(20)
+        broker.advance_clock(20)
         viewer.read_until(lambda: viewer.workers["a"].state == "stale")
         broker.client.delete_worker("a")
         viewer.read_until(lambda: not viewer.workers)

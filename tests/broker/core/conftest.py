@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.deck import Deck
+from tests.support.simulator import CoreSimulator
 
 
 @pytest.fixture
-def deck():
-    return Deck()
+def sim():
+    return CoreSimulator()

@@ -8,8 +8,8 @@ SWEEP = [{"key": "lr", "values": [0.1, 0.01]}, {"key": "net", "values": ["{i}", 
 
 
 @pytest.fixture(autouse=True)
-def host(deck):
-    deck.host()
+def host(sim):
+    sim.add_host()
 
 
 @pytest.mark.parametrize(
@@ -21,54 +21,54 @@ def host(deck):
         ({}, ["{i} {lr} {net}"]),
     ],
 )
-def test_placeholders_are_replaced_literally_and_once(deck, shape, words):
+def test_placeholders_are_replaced_literally_and_once(sim, shape, words):
     text = "{i} {lr} {net}"
-    deck.array(cmd=["run", text, "{}"], env={"TAG": text}, name=text, **shape)
-    assert [(a.cmd, a.env["TAG"], a.name) for a in deck.assignments] == [
+    sim.submit_all(cmd=["run", text, "{}"], env={"TAG": text}, name=text, **shape)
+    assert [(a.cmd, a.env["TAG"], a.name) for a in sim.assignments] == [
         (["run", word, "{}"], word, word) for word in words
     ]
 
 
-def test_an_array_is_stored_once_and_announced_once(deck):
-    jobs = deck.array(count=7000)
+def test_an_array_is_stored_once_and_announced_once(sim):
+    jobs = sim.submit_all(count=7000)
     assert [job.id for job in jobs if job.live] == [1, 2, 3, 4]
-    assert (len(deck.store.specs), deck.events().count("job_submitted")) == (1, 1)
+    assert (len(sim.store.specs), sim.events().count("job_submitted")) == (1, 1)
     assert (jobs[-1].array_id, jobs[-1].array_index, jobs[-1].array_size) == (1, 6999, 7000)
 
 
-def test_max_parallel_holds_across_an_edit(deck):
-    jobs = deck.array(count=6, max_parallel=2)
-    deck.edit(jobs[4:], priority_delta=1)
-    deck.end(jobs[0])
+def test_max_parallel_holds_across_an_edit(sim):
+    jobs = sim.submit_all(count=6, max_parallel=2)
+    sim.edit(jobs[4:], priority_delta=1)
+    sim.end(jobs[0])
     assert [job.id for job in jobs if job.live] == [2, 5]
 
 
-def test_max_failures_holds_the_rest_and_a_release_gives_as_many_again(deck):
-    jobs = deck.array(count=9, max_parallel=1, max_failures=2)
+def test_max_failures_holds_the_rest_and_a_release_gives_as_many_again(sim):
+    jobs = sim.submit_all(count=9, max_parallel=1, max_failures=2)
     for rest in (jobs[2:], jobs[4:]):
         while running := [job for job in jobs if job.live]:
-            deck.end(running[0], 1)
+            sim.end(running[0], 1)
         assert [job for job in jobs if job.held] == rest
-        assert deck.wait_reason(rest[0]) == f"held: {9 - len(rest)} of its array failed"
-        deck.act("release", *rest)
+        assert sim.wait_reason(rest[0]) == f"held: {9 - len(rest)} of its array failed"
+        sim.act("release", *rest)
 
 
-def test_the_end_of_an_array_is_one_event_with_its_counts(deck):
-    jobs = deck.array(count=6)
-    deck.act("cancel", *jobs[4:])
+def test_the_end_of_an_array_is_one_event_with_its_counts(sim):
+    jobs = sim.submit_all(count=6)
+    sim.act("cancel", *jobs[4:])
     for job, code in zip(jobs, (0, 0, 0, 1), strict=False):
-        deck.end(job, code)
-    [ended] = [event for event in deck.store.events if event.event == "array_ended"]
+        sim.end(job, code)
+    [ended] = [event for event in sim.store.events if event.event == "array_ended"]
     assert ended.payload["states"] == {"completed": 3, "failed": 1, "cancelled": 2}
 
 
-def test_finished_members_inform_the_rest(deck):
-    jobs = deck.array(count=12)
-    assert "eta_p50_s" not in deck.outlook(jobs[-1])
-    deck.wait(50)
+def test_finished_members_inform_the_rest(sim):
+    jobs = sim.submit_all(count=12)
+    assert "eta_p50_s" not in sim.eta_fields(jobs[-1])
+    sim.wait(50)
     for job in jobs[:4]:
-        deck.end(job)
-    deck.wait(40)
-    seen = deck.outlook(jobs[-1])
+        sim.end(job)
+    sim.wait(40)
+    seen = sim.eta_fields(jobs[-1])
     assert (seen["eta_basis"], seen["eta_finish_p50_s"]) == ("4 array members", 60)
     assert jobs[-1].state is State.QUEUED

@@ -17,10 +17,10 @@ from hypothesis.stateful import (
 from gpudeck.models.agent import End
 from gpudeck.models.state import State
 from gpudeck_broker.core import actions, dependencies, lifecycle, submission, timers, workers
-from gpudeck_broker.core.eta import outlook
+from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.recovery import recover
-from gpudeck_broker.core.scheduler.survey import room_of
-from tests.support.deck import Deck, stored_fields
+from gpudeck_broker.core.scheduler.capacity import build_capacity
+from tests.support.simulator import CoreSimulator, stored_fields
 
 HOSTS = {"a": [24, 24], "b": [48], "c": []}
 SIZES = [{}, {"cpus": 3}, {"gpus": 1}, {"gpus": 2}, {"vram_gb": 10}, {"vram_gb": 30}]
@@ -62,18 +62,18 @@ def nth(items, pick):
 class CoreStateMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.deck, self.finals = Deck(), {}
+        self.sim, self.finals = CoreSimulator(), {}
         for name, cards in HOSTS.items():
-            self.deck.host(name, cards)
+            self.sim.add_host(name, cards)
 
     @property
     def cluster(self):
-        return self.deck.cluster
+        return self.sim.cluster
 
     @initialize(sizes=st.lists(st.sampled_from(SIZES), min_size=3, max_size=6))
     def fill(self, sizes):
         for at, size in enumerate(sizes):
-            self.deck.submit(preemptible=at % 2 == 0, **size)
+            self.sim.submit(preemptible=at % 2 == 0, **size)
 
     @rule(
         size=st.sampled_from(SIZES),
@@ -85,14 +85,16 @@ class CoreStateMachine(RuleBasedStateMachine):
         request = size | {name: value for option in options for name, value in option.items()}
         known = [*self.cluster.jobs, *self.cluster.recent, *(f"A{n}" for n in self.cluster.arrays)]
         request["depends_on"] = [nth(known, pick) for pick in parents]
-        request["not_before"] = datetime.fromtimestamp(self.deck.now + 30, UTC) if delayed else None
-        assert self.deck.dry_run(force=True, **request).ok
-        self.deck.queue(force=True, **request)
+        request["not_before"] = datetime.fromtimestamp(self.sim.now + 30, UTC) if delayed else None
+        assert self.sim.dry_run(force=True, **request).ok
+        self.sim.queue(force=True, **request)
 
     @rule(action=st.sampled_from(["cancel", "hold", "release", "preempt"]), pick=PICK, many=PICK)
     def act(self, action, pick, many):
-        jobs = [job for job in self.cluster.jobs.values() if not actions.obstacle(action, job)]
-        actions.act(
+        jobs = [
+            job for job in self.cluster.jobs.values() if not actions.why_not_allowed(action, job)
+        ]
+        actions.apply_action(
             self.cluster, action, jobs[pick % (len(jobs) or 1) :][: 1 + many % 3], "x", None
         )
 
@@ -100,33 +102,33 @@ class CoreStateMachine(RuleBasedStateMachine):
     def edit(self, pick, change):
         if job := nth((job for job in self.cluster.jobs.values() if not job.live), pick):
             given = job.spec.request.model_dump(include=job.spec.given - {"hold"})
-            draft = self.deck.draft(job.spec.owner, edit_of=job, **given | change)
+            draft = self.sim.draft(job.spec.owner, edit_of=job, **given | change)
             if draft.ok:
-                submission.edit(self.cluster, [job], draft, list(change))
+                submission.edit_queued(self.cluster, [job], draft, list(change))
 
     @rule(pick=PICK, end=st.sampled_from(ENDS), heard=st.booleans())
     def a_process_ends(self, pick, end, heard):
         if item := nth(self.processes(), pick):
             item.end = End(stopped=item.stopping, **end)
         if heard:
-            self.deck.settle()
+            self.sim.settle()
 
     @rule(host=HOST, hears=st.booleans())
     def an_agent_reports(self, host, hears):
-        self.deck.heartbeat(host)
-        self.deck.report(host, hears=hears)
+        self.sim.heartbeat(host)
+        self.sim.report(host, hears=hears)
 
     @rule(seconds=st.sampled_from([1, 15, 60, 400]), heard=st.booleans())
     def time_passes(self, seconds, heard):
         self.cluster.now += seconds
-        timers.pass_time(self.cluster)
+        timers.fire_due_timers(self.cluster)
         if heard:
-            self.deck.settle()
+            self.sim.settle()
 
     @rule(host=HOST, then=st.sampled_from(["wait", "give up", "delete"]))
     def a_host_falls_silent(self, host, then):
         if worker := self.cluster.workers.get(host):
-            self.deck.fall_silent(host)
+            self.sim.fall_silent(host)
             if then == "give up":
                 workers.give_up_after_silence(self.cluster, worker, 100)
             elif then == "delete":
@@ -141,26 +143,24 @@ class CoreStateMachine(RuleBasedStateMachine):
 
     @rule()
     def the_broker_restarts(self):
-        self.deck.restart()
+        self.sim.restart()
 
     @invariant()
     def all_holds(self):
         lifecycle.schedule(self.cluster)
-        self.deck.store.commit(self.cluster)
+        self.sim.store.commit(self.cluster)
         self.no_host_is_overbooked()
         self.a_job_has_one_live_attempt()
         self.a_final_state_stays()
         self.every_dependant_resolves()
         self.the_scheduler_is_up_to_date()
-        recovered = recover(self.deck.store.load(), [], self.deck.now, str)
+        recovered = recover(self.sim.store.load(), [], self.sim.now, str)
         assert summary(recovered) == summary(self.cluster)
 
     def no_host_is_overbooked(self):
         """Judged by what runs on the hosts, and not by the broker's books."""
         for host, cards in HOSTS.items():
-            claims = [
-                item.claim for item in self.deck.agent_attempts[host].values() if not item.end
-            ]
+            claims = [item.claim for item in self.sim.agent_attempts[host].values() if not item.end]
             assert sum(claim.cpus for claim in claims) <= 4
             for index, size in enumerate(cards):
                 on_card = [claim for claim in claims if index in claim.gpu_indices]
@@ -170,16 +170,16 @@ class CoreStateMachine(RuleBasedStateMachine):
         live = [attempt for attempt in self.cluster.attempts.values() if not attempt.given_up]
         busy = [job for job in self.cluster.jobs.values() if job.state is not State.QUEUED]
         assert Counter(live) == Counter(job.live for job in busy)
-        starts = Counter((start.job_id, start.attempt) for start in self.deck.assignments)
+        starts = Counter((start.job_id, start.attempt) for start in self.sim.assignments)
         assert max(starts.values(), default=1) == 1
 
     def a_final_state_stays(self):
-        finals = {n: job.state for n, job in self.deck.store.jobs.items() if job.state.is_final}
+        finals = {n: job.state for n, job in self.sim.store.jobs.items() if job.state.is_final}
         assert finals.items() >= self.finals.items()
         self.finals = finals
 
     def every_dependant_resolves(self):
-        everyone = self.deck.store.jobs.values()
+        everyone = self.sim.store.jobs.values()
         for job in self.cluster.jobs.values():
             ids, arrays = dependencies.parents_of(job.spec.request)
             states = {p.state for p in everyone if p.id in ids or p.array_id in arrays}
@@ -190,17 +190,17 @@ class CoreStateMachine(RuleBasedStateMachine):
             assert job.held or waits == (ended != states)
 
     def the_scheduler_is_up_to_date(self):
-        rooms, forecast = self.cluster.scheduler._board.fleet.rooms, self.deck.forecast()
-        assert rooms.keys() == self.cluster.workers.keys()
+        capacities, forecast = self.cluster.scheduler._state.fleet.capacities, self.sim.forecast()
+        assert capacities.keys() == self.cluster.workers.keys()
         for host, worker in self.cluster.workers.items():
-            assert rooms[host].offers_the_same(room_of(worker, self.cluster.policy))
+            assert capacities[host].is_equivalent_to(build_capacity(worker, self.cluster.policy))
         for job in self.cluster.jobs.values():
-            assert outlook(self.cluster, job, forecast).get("wait_reason") != "about to start"
+            assert eta_fields(self.cluster, job, forecast).get("wait_reason") != "about to start"
 
     def processes(self):
         return [
             item
-            for held in self.deck.agent_attempts.values()
+            for held in self.sim.agent_attempts.values()
             for item in held.values()
             if not item.end
         ]
@@ -208,20 +208,20 @@ class CoreStateMachine(RuleBasedStateMachine):
     def teardown(self):
         """With every host back and every hold released, whatever can run comes to an end."""
         for host in HOSTS:
-            self.deck.heartbeat(host)
+            self.sim.heartbeat(host)
             workers.undrain(self.cluster, host, None)
         for _ in range(len(self.cluster.jobs) + 3):
-            self.deck.act("release", *(job for job in self.cluster.jobs.values() if job.held))
+            self.sim.act("release", *(job for job in self.cluster.jobs.values() if job.held))
             for item in self.processes():
                 item.end = End(exit_code=0, stopped=item.stopping)
-            self.deck.wait(100)
-        reasons = [self.deck.wait_reason(job) for job in self.cluster.jobs.values()]
+            self.sim.wait(100)
+        reasons = [self.sim.wait_reason(job) for job in self.cluster.jobs.values()]
         stuck = ("no worker can ever", "waits for job", "waits for A")
         assert all(why.startswith(stuck) for why in reasons), reasons
 
 
 def summary(cluster):
-    queue, waiting = cluster.scheduler._board.queue, cluster.waiting
+    queue, waiting = cluster.scheduler._state.queue, cluster.waiting
     return {
         "ids": (cluster.next_job_id, cluster.next_spec_id, cluster.next_event_id),
         "jobs": {
@@ -237,7 +237,10 @@ def summary(cluster):
             for host, worker in cluster.workers.items()
         },
         "counts": (+cluster.state_counts, {n: +a.states for n, a in cluster.arrays.items()}),
-        "ready": {lane.key: [entry[:2] for entry in lane.entries] for lane in queue.lanes()},
+        "ready": {
+            subqueue.key: [entry[:2] for entry in subqueue.entries]
+            for subqueue in queue.subqueues()
+        },
         "blocked": {n: (b.parents, b.arrays, b.until) for n, b in waiting.blocked.items()},
     }
 

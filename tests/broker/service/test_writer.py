@@ -46,7 +46,7 @@ async def start_paused_insert(writer):
 async def test_only_readers_of_committed_state_wait_for_a_large_insert(writer):
     adding, resume = await start_paused_insert(writer)
     committed = asyncio.create_task(writer.read_committed())
-    assert await asyncio.create_task(writer.readable())
+    assert await asyncio.create_task(writer.read())
     assert not committed.done()
     resume.set()
     await committed

@@ -9,9 +9,9 @@ import pytest
 from gpudeck.errors import GpudeckError
 from gpudeck.models.history import Sample
 from gpudeck.models.state import State
-from gpudeck_broker.store import Blobs, LogFiles, tables
+from gpudeck_broker.store import BlobStore, LogFiles, tables
 from gpudeck_broker.store.backends import create_backend
-from gpudeck_broker.store.transfer import back_up, move, restore
+from gpudeck_broker.store.backup import back_up, move, restore
 from tests.support.postgres import shared_server
 from tests.support.records import (
     adding,
@@ -33,12 +33,12 @@ def fill(db, data):
     changes = adding(job(1, ended=2.0), done, attempt(done), *array(3, 3), full_job(), event(1))
     changes.events[0].at = 60
     changes.workers, changes.tokens = {"a": worker("a")}, {"t": token("t")}
-    changes.receipts = [receipt("k", at=1, first_job_id=2)]
+    changes.idempotency_records = [receipt("k", at=1, first_job_id=2)]
     db.commit(changes)
     db.save_samples({"2.0.n": [Sample(at=1, ram_gb=2)]}, {"a": [Sample(at=0.1 + 0.2)]})
     db.prune_jobs(10)
     LogFiles(data / "logs").write("2.0.n", 0, b"output")
-    return Blobs(data / "blobs").put(b"staged")
+    return BlobStore(data / "blobs").put(b"staged")
 
 
 def rows_of(url):
@@ -80,7 +80,7 @@ def test_a_restored_backup_has_every_row_and_file(db, url, new_url, data, tmp_pa
     assert all(rows_of(url).values())
     assert rows_of(new_url) == rows_of(url)
     assert LogFiles(new / "logs").read("2.0.n", 0, 99) == b"output"
-    assert Blobs(new / "blobs").path(digest).read_bytes() == b"staged"
+    assert BlobStore(new / "blobs").path(digest).read_bytes() == b"staged"
     assert connect(new_url).load().next_job_id == db.load().next_job_id
     modes = {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]}
     assert modes == {0o600, 0o700}

@@ -5,12 +5,12 @@ import os
 import pytest
 
 from gpudeck.errors import Refused
-from gpudeck_broker.store import Blobs
+from gpudeck_broker.store import BlobStore
 
 
 @pytest.fixture
 def blobs(tmp_path):
-    return Blobs(tmp_path, max_bytes=1000)
+    return BlobStore(tmp_path, max_bytes=1000)
 
 
 def digest_of(data):
@@ -24,7 +24,7 @@ def manifest(blobs, content, **changes):
 
 def test_two_uploads_of_one_blob_may_overlap(blobs):
     digest = digest_of(b"ab")
-    uploads = [blobs.receive(digest), blobs.receive(digest)]
+    uploads = [blobs.start_upload(digest), blobs.start_upload(digest)]
     for chunk in (b"a", b"b"):
         for upload in uploads:
             upload.write(chunk)
@@ -37,7 +37,7 @@ def test_two_uploads_of_one_blob_may_overlap(blobs):
 
 @pytest.mark.parametrize(("sent", "fault"), [(b"b", "does not match"), (bytes(1001), "at most")])
 def test_a_bad_upload_leaves_nothing(blobs, tmp_path, sent, fault):
-    upload = blobs.receive(digest_of(b"a"))
+    upload = blobs.start_upload(digest_of(b"a"))
     with pytest.raises(Refused, match=fault):
         upload.write(sent)
         upload.finish()
@@ -66,10 +66,10 @@ def test_a_manifest_is_checked_against_the_stored_blobs(blobs):
 def test_garbage_collection_spares_what_is_in_use_or_was_just_asked_for(blobs, tmp_path):
     used, unused, asked = map(blobs.put, (b"used", b"unused", b"asked"))
     listing = manifest(blobs, b"used")
-    broken = blobs.receive(digest_of(b"broken"))
+    broken = blobs.start_upload(digest_of(b"broken"))
     for path in tmp_path.glob("*/*"):
         os.utime(path, (1, 1))
     blobs.missing([asked])
-    assert blobs.collect([listing, digest_of(b"lost")], older_than=2) == 2
+    assert blobs.collect_garbage([listing, digest_of(b"lost")], older_than=2) == 2
     assert blobs.missing([used, unused, asked, listing]) == [unused]
     broken.abort()

@@ -9,7 +9,7 @@ from sqlalchemy import inspect
 from gpudeck.errors import GpudeckError
 from gpudeck_broker.store import StoreUnavailable, migrations, tables
 from gpudeck_broker.store.backends import create_backend
-from gpudeck_broker.store.transfer import exclusive_access
+from gpudeck_broker.store.backup import exclusive_access
 from tests.support.records import adding, job
 
 

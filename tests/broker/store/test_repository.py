@@ -9,7 +9,15 @@ from gpudeck.errors import GpudeckError
 from gpudeck.models.history import Sample
 from gpudeck.models.state import State
 from gpudeck_broker.core.cluster import Changes, StoredState
-from gpudeck_broker.core.model import Adjustments, Attempt, Job, Receipt, Task, Token, Worker
+from gpudeck_broker.core.model import (
+    Adjustments,
+    Attempt,
+    IdempotencyRecord,
+    Job,
+    Task,
+    Token,
+    Worker,
+)
 from gpudeck_broker.store import Database, EventFilter, StoreUnavailable, mapping, tables
 from gpudeck_broker.store.backends import create_backend
 from tests.support.records import (
@@ -40,10 +48,17 @@ from tests.support.records import (
         (
             Worker,
             tables.workers,
-            {"state", "attempts", "unknown_attempts", "unaccounted", "is_suspect", "warnings"},
+            {
+                "state",
+                "attempts",
+                "unknown_attempts",
+                "has_unreported_attempts",
+                "is_suspect",
+                "warnings",
+            },
         ),
         (Token, tables.tokens, set()),
-        (Receipt, tables.receipts, set()),
+        (IdempotencyRecord, tables.receipts, set()),
     ],
 )
 def test_each_field_of_the_core_has_a_column_or_is_known_not_to(
@@ -70,7 +85,7 @@ def test_every_field_survives_a_restart(db, url, connect):
     changes = adding(made, run, logged)
     changes.workers = {"a": host}
     changes.tokens = {"ada": adas_token}
-    changes.receipts = [submit]
+    changes.idempotency_records = [submit]
     db.commit(changes)
     db.close()
 

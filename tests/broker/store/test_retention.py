@@ -39,7 +39,7 @@ def test_a_job_keeps_all_its_logs_as_long_as_its_last(db):
     early = attempt(retried, finished_at=5.0)
     db.commit(adding(old, attempt(old), retried, early, attempt(retried, number=1)))
     assert db.logs_to_prune(10) == [(1, "1.0.n")]
-    assert db.mark_pruned(["1.0.n"]) == 1
+    assert db.mark_logs_pruned(["1.0.n"]) == 1
     assert db.logs_to_prune(10) == []
     assert db.history.attempts(1)[0].task.log_pruned
 
@@ -83,7 +83,7 @@ def test_pruning_goes_on_past_batches_of_jobs_that_never_ran(db):
 
 
 def test_old_receipts_and_samples_are_deleted(db):
-    db.commit(Changes(receipts=[receipt(str(at), at=at) for at in (5, 50)]))
+    db.commit(Changes(idempotency_records=[receipt(str(at), at=at) for at in (5, 50)]))
     db.save_samples({}, {"a": [Sample(at=5), Sample(at=50)]})
     assert (db.prune_receipts(10), db.prune_worker_samples(10)) == (1, 1)
     assert [receipt.at for receipt in db.history.receipts_since(0)] == [50]

@@ -10,12 +10,12 @@ from tests.support.records import adding, job
 ON_A_SMALL_DISK = """
 import contextlib, pathlib, sys
 import pytest
-from gpudeck_broker.store import Blobs, Database, LogFiles, StoreUnavailable
+from gpudeck_broker.store import BlobStore, Database, LogFiles, StoreUnavailable
 from tests.support.records import adding, array, ids, job
 
 disk = pathlib.Path(sys.argv[1])
 db = Database(f"sqlite:///{disk}/gpudeck.db")
-logs, blobs = LogFiles(disk / "logs"), Blobs(disk / "blobs")
+logs, blobs = LogFiles(disk / "logs"), BlobStore(disk / "blobs")
 db.lead()
 db.commit(adding(job(1)))
 with contextlib.suppress(OSError):

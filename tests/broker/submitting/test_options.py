@@ -12,8 +12,8 @@ from gpudeck.submitting.options import (
     equivalent_command,
     read_options,
 )
-from gpudeck_cli.asking.flags import given_fields
 from gpudeck_cli.commands import submit
+from gpudeck_cli.job_flags import given_fields
 from gpudeck_cli.parser import Parser
 
 SAMPLES = {
@@ -41,7 +41,7 @@ FOR_PROGRAMS = ("requires.gpu", "session_id", "fast_path")
 
 def fields_from_command_line(line):
     parser = Parser("gpudeck submit")
-    submit.arguments(parser)
+    submit.add_submit_arguments(parser)
     return given_fields(parser.read(shlex.split(line)[2:], argparse.Namespace()))
 
 

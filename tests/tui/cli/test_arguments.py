@@ -139,13 +139,13 @@ def test_another_program_on_the_port(cli):
 def test_a_closed_pipe_prints_no_error(cli):
     read_end, write_end = os.pipe()
     os.close(read_end)
-    ran = cli.apart("completion", "bash", stdout=write_end)
+    ran = cli.run_in_subprocess("completion", "bash", stdout=write_end)
     os.close(write_end)
     assert (ran.code, ran.err) == (141, "")
 
 
 def test_closed_streams(cli):
-    ran = cli.apart("completion", "bash", preexec_fn=lambda: os.closerange(0, 2))
+    ran = cli.run_in_subprocess("completion", "bash", preexec_fn=lambda: os.closerange(0, 2))
     assert (ran.code, ran.err) == (0, "")
 
 
@@ -155,7 +155,7 @@ def test_closed_streams(cli):
 def test_tab_completion(cli, tmp_path, typed, offered):
     answer = tmp_path / "answer"
     env = {"COMP_LINE": typed, "COMP_POINT": str(len(typed)), "_ARGCOMPLETE": "1"}
-    cli.apart(env=env | {"_ARGCOMPLETE_STDOUT_FILENAME": str(answer)})
+    cli.run_in_subprocess(env=env | {"_ARGCOMPLETE_STDOUT_FILENAME": str(answer)})
     assert answer.read_text().strip() == offered
 
 

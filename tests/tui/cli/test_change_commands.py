@@ -120,7 +120,7 @@ def test_a_silent_worker_is_shown_and_can_be_forgotten(broker, tmp_path):
     job_id = int(cli.ok("submit", "--no-cwd", "--", "train").out)
     agent.running(job_id)
     agent.fall_silent()
-    broker.let_pass(120)
+    broker.advance_clock(120)
     until(lambda: "unreachable" in cli.ok("list").out)
     assert "online" not in cli.ok("workers").out
     follower = cli.spawn("logs", "-f", job_id, bufsize=0)

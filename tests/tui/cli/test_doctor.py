@@ -69,7 +69,7 @@ def test_faults_on_the_way_to_the_broker(cli, broker):
 def test_drift_a_wrong_clock_and_troubled_workers(cli, broker):
     assert "fleet add" in found(cli, "workers", broker.env)
     broker.agent("old", version="0.0.1", warnings=["Its disk is full."], listen=False).beat()
-    broker.let_pass(600)
+    broker.advance_clock(600)
     until(lambda: broker.client.workers()[0].state != "online")
     assert "old; see `gpudeck fleet status`" in found(cli, "versions", broker.env)
     assert "behind the broker's" in found(cli, "clock", broker.env)

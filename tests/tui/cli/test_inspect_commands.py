@@ -169,7 +169,7 @@ def test_an_unknown_job(deck, verb, name):
 
 def test_wait_with_a_time_limit(deck):
     job_id = deck.submit("--hold", "--", "true")
-    assert deck.apart("wait", job_id, "--timeout", "0.1").code == 124
+    assert deck.run_in_subprocess("wait", job_id, "--timeout", "0.1").code == 124
     deck.ok("cancel", job_id)
     assert deck("wait", job_id).code == 1
 

@@ -16,9 +16,9 @@ def cli(broker):
 def history(broker):
     """A failure two days ago; now an array with one member running and one queued."""
     agent = broker.agent("atlas", cards=[24], simulated=True)
-    broker.ahead_s = -2 * 86400
+    broker.clock_offset_s = -2 * 86400
     agent.finish(broker.client.submit(JobRequest(cmd=["old"], project="vision")).id, 1)
-    broker.ahead_s = 0
+    broker.clock_offset_s = 0
     broker.client.submit_array(JobRequest(cmd=["train", "{i}"], gpus=1, count=2, max_wall_s=60))
     agent.use(2, ram_gb=1.5)
 

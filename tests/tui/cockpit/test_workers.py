@@ -17,7 +17,7 @@ async def test_a_card_shows_its_memory_readings_and_who_is_on_it(broker, submit)
         )
         assert re.search(r"0 L4 +□+▪+·+ +6/24G .* 55% 61° 210W", cockpit.line_with("blender"))
         agent.fall_silent()
-        broker.let_pass(3600)
+        broker.advance_clock(3600)
         await cockpit.wait_for_text("1 silent", "no readings", "? silent")
 
 

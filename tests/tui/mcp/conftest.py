@@ -5,7 +5,7 @@ from dataclasses import replace
 import mcp
 import pytest
 
-from gpudeck_mcp.broker import Broker
+from gpudeck_mcp.broker import BrokerClient
 from gpudeck_mcp.main import build_server
 
 
@@ -42,7 +42,7 @@ class Assistant:
 
         async def run():
             self.requests = []
-            async with Broker(self.connection) as broker:
+            async with BrokerClient(self.connection) as broker:
                 broker._http.event_hooks["request"].append(note)
                 async with mcp.Client(build_server(broker)) as client:
                     return await act(client)

@@ -147,7 +147,7 @@ def test_workers_are_listed_by_the_page_and_shown_one_by_one(ai, broker):
     assert ai("submit", cmd=["a"], gpus=9, dry_run=True)["showing_hosts"] == "10 of 30"
 
     assert "online" in ai.fails("worker_delete", host="gpu00")
-    broker.let_pass(3600)
+    broker.advance_clock(3600)
     until(lambda: ai("workers", state="online")["showing"] == "0 of 0")
     assert ai("worker_delete", host="gpu00")["deleted"] and len(broker.client.workers()) == 29
 

@@ -25,9 +25,9 @@ async def test_the_forecast_tells_who_is_next_and_enter_opens_that_job(broker):
 
 async def test_zoom_and_pan_reach_an_old_job_and_zero_comes_back(broker):
     agent = broker.agent("atlas", [24, 24])
-    broker.ahead_s = -3600
+    broker.clock_offset_s = -3600
     agent.finish(submit(broker, "old", gpus=1), 1)
-    broker.ahead_s = 0
+    broker.clock_offset_s = 0
     async with open_cockpit(broker) as cockpit:
         await cockpit.press("t")
         await cockpit.wait_for_text("1  ✗ failed")

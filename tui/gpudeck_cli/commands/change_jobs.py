@@ -15,16 +15,16 @@ from gpudeck.models.request import Action
 from gpudeck.refs import JobRef, parse_ref
 from gpudeck.signals import parse_signal
 from gpudeck.units import plural
-from gpudeck_cli.asking.flags import (
+from gpudeck_cli.commands import Command
+from gpudeck_cli.connect import connect
+from gpudeck_cli.follow import announce_and_follow
+from gpudeck_cli.job_flags import (
     add_job_flags,
     add_result_flags,
     given_fields,
     has_files,
     stage_files,
 )
-from gpudeck_cli.commands import Command
-from gpudeck_cli.connect import connect
-from gpudeck_cli.follow import announce_and_follow
 from gpudeck_cli.job_refs import add_jobs_argument, flatten_refs, single_job_id
 from gpudeck_cli.output.preflight import print_dry_run
 from gpudeck_cli.output.values import format_ids, id_ranges

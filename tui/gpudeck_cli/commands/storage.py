@@ -18,7 +18,7 @@ from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_line, warn
 
 if TYPE_CHECKING:
-    from gpudeck_broker.store.transfer import Copied
+    from gpudeck_broker.store.backup import CopyResult
 
 
 class BackupCommand(Command):
@@ -39,7 +39,7 @@ class BackupCommand(Command):
         add_storage_flags(parser)
 
     def run(self, args: Namespace) -> None:
-        from gpudeck_broker.store.transfer import back_up
+        from gpudeck_broker.store.backup import back_up
 
         folder = args.folder.expanduser().resolve()
         copied = back_up(*_locate_storage(args), folder, logs=not args.no_logs)
@@ -65,7 +65,7 @@ class RestoreCommand(Command):
         add_storage_flags(parser)
 
     def run(self, args: Namespace) -> None:
-        from gpudeck_broker.store.transfer import restore
+        from gpudeck_broker.store.backup import restore
 
         copied = restore(args.folder.expanduser(), *_locate_storage(args), hold=args.hold)
         print_line(f"Restored {_describe_contents(copied)} into {copied.database}.")
@@ -98,7 +98,7 @@ class MoveCommand(Command):
         add_storage_flags(parser)
 
     def run(self, args: Namespace) -> None:
-        from gpudeck_broker.store.transfer import move
+        from gpudeck_broker.store.backup import move
 
         db_url, data_dir = _locate_storage(args)
         to_dir = args.to_data_dir.expanduser().absolute() if args.to_data_dir else data_dir
@@ -118,5 +118,5 @@ def _locate_storage(args: Namespace) -> tuple[str, Path]:
     return locate(Home.find(), args.db, args.data_dir)
 
 
-def _describe_contents(copied: Copied) -> str:
+def _describe_contents(copied: CopyResult) -> str:
     return f"{plural(copied.jobs.total(), 'job')} and {plural(copied.files, 'file')}"

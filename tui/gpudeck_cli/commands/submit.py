@@ -15,16 +15,16 @@ from gpudeck.submitting.options import build_request
 from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER, keys_in
 from gpudeck.submitting.shell import shell_command
 from gpudeck.submitting.slurm_script import script_warnings
-from gpudeck_cli.asking.flags import (
+from gpudeck_cli.commands import Command
+from gpudeck_cli.connect import find_broker
+from gpudeck_cli.follow import announce_and_follow
+from gpudeck_cli.job_flags import (
     add_job_flags,
     add_result_flags,
     given_fields,
     has_files,
     stage_files,
 )
-from gpudeck_cli.commands import Command
-from gpudeck_cli.connect import find_broker
-from gpudeck_cli.follow import announce_and_follow
 from gpudeck_cli.output.preflight import print_dry_run
 from gpudeck_cli.output.values import timing_lines
 from gpudeck_cli.parser import Parser, UsageError, is_text
@@ -47,7 +47,7 @@ class SubmitCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        arguments(parser)
+        add_submit_arguments(parser)
 
     def run(self, args: Namespace) -> int:
         fields = _request_fields(args)
@@ -70,7 +70,7 @@ class SubmitCommand(Command):
             return _print_submitted(client, submitted, args)
 
 
-def arguments(parser: Parser) -> None:
+def add_submit_arguments(parser: Parser) -> None:
     """Declare the flags and operands of `gpudeck submit`."""
     parser.usage = "gpudeck submit [FLAGS] -- COMMAND [ARGUMENT ...]"
     parser.add_argument(

@@ -29,7 +29,7 @@ from gpudeck_broker.api.parameters import (
 from gpudeck_broker.api.request import ApiRequest
 from gpudeck_broker.api.responses import EVENT_STREAM, OCTET_STREAM, event_stream, json_response
 from gpudeck_broker.service import hosts, queries
-from gpudeck_broker.service.logs import Logs, Place
+from gpudeck_broker.service.logs import JobLogs, LogLocation
 
 TailBytes = Annotated[WholeNumber, QueryParameter(description="Bytes; at most 4 MiB come back.")]
 TailLines = Annotated[
@@ -66,7 +66,7 @@ class JobOutputController(Controller):
         """Get the end of a job's log, as text."""
         location = await broker.logs.locate(job_id, attempt)
         tail = min(tail, limits.LOG_CHUNK_BYTES)
-        return json_response(await broker.logs.output(location, tail, lines))
+        return json_response(await broker.logs.tail(location, tail, lines))
 
     @get("/jobs/{job_id:str}/log", roles=READERS, media_type=OCTET_STREAM)
     async def get_log(
@@ -89,7 +89,7 @@ class JobOutputController(Controller):
 
         if limit is None or limit > limits.LOG_CHUNK_BYTES:
             limit = limits.LOG_CHUNK_BYTES
-        chunk = await broker.logs.chunk(job_id, attempt, offset or 0, limit, wait_s)
+        chunk = await broker.logs.wait_for_chunk(job_id, attempt, offset or 0, limit, wait_s)
         return Response(chunk.data, media_type=OCTET_STREAM, headers=_log_headers(chunk))
 
     @get("/wait/{job_id:str}", roles=READERS, media_type=EVENT_STREAM)
@@ -97,7 +97,7 @@ class JobOutputController(Controller):
         """Stream a job's text as `log` events, then its state and exit code as `terminal`."""
         # An unknown job must raise here, while the response can still be a 404.
         await broker.records.job(job_id)
-        events = queries.events(broker, job_id, partial(is_token_still_valid, request))
+        events = queries.follow_job(broker, job_id, partial(is_token_still_valid, request))
         return event_stream(broker, events)
 
     @get("/jobs/{job_id:str}/files", roles=USERS, media_type=_TAR)
@@ -110,7 +110,7 @@ class JobOutputController(Controller):
         checkpoint: FromQuery[bool] = False,
     ) -> Stream:
         """Get a tar of what a job wrote in its private or `checkpoint` folder, or of one `path`."""
-        chunks = await hosts.fetch(broker, request.user, job_id, path, checkpoint=checkpoint)
+        chunks = await hosts.fetch_files(broker, request.user, job_id, path, checkpoint=checkpoint)
         return Stream(chunks, media_type=_TAR)
 
 
@@ -138,7 +138,7 @@ class BlobController(Controller):
         self, broker: InjectedBroker, request: ApiRequest, digest: FromPath[str]
     ) -> dict[str, str]:
         """Store the body, which is a file or a manifest."""
-        upload = await asyncio.to_thread(broker.blobs.receive, digest)
+        upload = await asyncio.to_thread(broker.blobs.start_upload, digest)
         try:
             async for chunk in request.stream():
                 if chunk:
@@ -156,7 +156,7 @@ class BlobController(Controller):
         return File(broker.blobs.path(digest), media_type=OCTET_STREAM, chunk_size=_BLOCK_BYTES)
 
 
-async def _stream_log(logs: Logs, location: Place, range_header: str) -> Response[Any]:
+async def _stream_log(logs: JobLogs, location: LogLocation, range_header: str) -> Response[Any]:
     """Stream a whole log, or the part that a `Range` header asks for."""
     # Reading no bytes gives the log's size and state.
     metadata = await logs.read(location, 0, 0)
@@ -194,7 +194,7 @@ def _parse_range(header: str, size: int) -> range | None:
     return range(int(match["first"]), stop)
 
 
-async def _read_blocks(logs: Logs, location: Place, span: range) -> AsyncIterator[bytes]:
+async def _read_blocks(logs: JobLogs, location: LogLocation, span: range) -> AsyncIterator[bytes]:
     for offset in range(span.start, span.stop, _BLOCK_BYTES):
         block = await logs.read(location, offset, min(_BLOCK_BYTES, span.stop - offset))
         yield block.data

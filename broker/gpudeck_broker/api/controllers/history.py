@@ -20,7 +20,7 @@ from gpudeck_broker.api.parameters import (
     WholeNumber,
 )
 from gpudeck_broker.api.responses import json_response
-from gpudeck_broker.service.queries import Period, timeline
+from gpudeck_broker.service.queries import TimelineScope, build_timeline
 from gpudeck_broker.service.views import event_view
 from gpudeck_broker.service.writer import run_in_db_thread
 from gpudeck_broker.store import EventFilter
@@ -66,8 +66,8 @@ class HistoryController(Controller):
         limit: TimelineSize = 5000,
     ) -> Response[Timeline]:
         """Get the attempts that ran in a period and, with no `until`, those that are forecast."""
-        period = Period(since, until, project, array_id)
-        return json_response(await timeline(broker, period, limit))
+        period = TimelineScope(since, until, project, array_id)
+        return json_response(await build_timeline(broker, period, limit))
 
     @get("/usage", roles=READERS)
     async def get_usage(

@@ -62,14 +62,16 @@ class JobController(Controller):
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId, data: JSONBody[Cancel]
     ) -> Response[Job]:
         """Stop a job or take it out of the queue. A job that has ended stays as it is."""
-        return json_response(await actions.act(broker, request.user, "cancel", job_id, data.reason))
+        return json_response(
+            await actions.act_on_job(broker, request.user, "cancel", job_id, data.reason)
+        )
 
     @post("/jobs/{job_id:str}/preempt", roles=USERS, status_code=200)
     async def preempt(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
         """Stop a preemptible job, which then queues again."""
-        return json_response(await actions.act(broker, request.user, "preempt", job_id))
+        return json_response(await actions.act_on_job(broker, request.user, "preempt", job_id))
 
     @post("/jobs/{job_id:str}/signal", roles=USERS, status_code=200)
     async def send_signal(
@@ -87,14 +89,14 @@ class JobController(Controller):
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
         """Keep a queued job from starting."""
-        return json_response(await actions.act(broker, request.user, "hold", job_id))
+        return json_response(await actions.act_on_job(broker, request.user, "hold", job_id))
 
     @post("/jobs/{job_id:str}/release", roles=USERS, status_code=200)
     async def release(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
         """Let a held job start."""
-        return json_response(await actions.act(broker, request.user, "release", job_id))
+        return json_response(await actions.act_on_job(broker, request.user, "release", job_id))
 
     @patch("/jobs/{job_id:str}", roles=USERS)
     async def edit(
@@ -142,7 +144,7 @@ class JobController(Controller):
         known = get_args(Action)
         if action not in known:
             raise Refused(f"There is no action {action[:40]!r}{did_you_mean(action, known)}.", 404)
-        return json_response(await actions.bulk(broker, request.user, action, data))
+        return json_response(await actions.act_on_many(broker, request.user, action, data))
 
     @get("/jobs", roles=READERS)
     async def list_jobs(
@@ -168,7 +170,7 @@ class JobController(Controller):
             warnings_only=warnings_only,
             before_id=before_id,
         )
-        jobs, total = await queries.page(broker, job_filter, limit, offset)
+        jobs, total = await queries.list_jobs(broker, job_filter, limit, offset)
         return json_response(jobs, headers={"X-Total-Count": str(total)})
 
     @get("/jobs/{job_id:str}", roles=READERS)
@@ -180,10 +182,10 @@ class JobController(Controller):
         lines: OutputLines = None,
     ) -> Response[Job]:
         """Get a job; with `wait_s`, once the job has ended or that time is up."""
-        job = await queries.job(broker, job_id, wait_s)
+        job = await queries.wait_for_job(broker, job_id, wait_s)
         if lines and job["state"].is_final:
             location = await broker.logs.locate(job_id, None)
-            job["output"] = await broker.logs.output(location, 0, lines)
+            job["output"] = await broker.logs.tail(location, 0, lines)
         return json_response(job)
 
     @get("/arrays/{array_id:str}", roles=READERS)
@@ -191,12 +193,12 @@ class JobController(Controller):
         self, broker: InjectedBroker, array_id: PathId, wait_s: WaitSeconds = 0
     ) -> Response[ArrayStatus]:
         """Count an array's jobs by state; with `wait_s`, once all have ended or that time is up."""
-        return json_response(await queries.array(broker, array_id, wait_s))
+        return json_response(await queries.wait_for_array(broker, array_id, wait_s))
 
     @get("/jobs/{job_id:str}/why", roles=READERS)
     async def why(self, broker: InjectedBroker, job_id: PathId) -> Response[Why]:
         """Explain what a job waits for, by host and card."""
-        return json_response(await queries.why(broker, job_id))
+        return json_response(await queries.explain_wait(broker, job_id))
 
     @get("/jobs/{job_id:str}/dependants", roles=READERS)
     async def list_dependants(
@@ -206,7 +208,7 @@ class JobController(Controller):
 
         The newest come first, and `X-Total-Count` says how many there are.
         """
-        jobs, total = await queries.dependants(broker, job_id, limit)
+        jobs, total = await queries.list_dependants(broker, job_id, limit)
         return json_response(jobs, headers={"X-Total-Count": str(total)})
 
     @get("/jobs/{job_id:str}/attempts", roles=READERS)
@@ -214,19 +216,19 @@ class JobController(Controller):
         self, broker: InjectedBroker, job_id: PathId
     ) -> Response[list[Attempt]]:
         """List each run of a job."""
-        return json_response(await queries.attempts(broker, job_id))
+        return json_response(await queries.list_attempts(broker, job_id))
 
     @get("/jobs/{job_id:str}/timings", roles=READERS)
     async def get_timings(self, broker: InjectedBroker, job_id: PathId) -> Response[list[Timing]]:
         """Show where a job's time went, from the submit to the first output."""
-        return json_response(await queries.timing_tree(broker, job_id))
+        return json_response(await queries.get_timings(broker, job_id))
 
     @get("/outlooks", roles=READERS)
     async def get_outlooks(
         self, broker: InjectedBroker, jobs: IdList = None, arrays: IdList = None
     ) -> Response[Outlooks]:
         """Get the ETAs, progress and wait reasons of some jobs and arrays."""
-        return json_response(await queries.outlooks(broker, jobs or [], arrays or []))
+        return json_response(await queries.get_outlooks(broker, jobs or [], arrays or []))
 
     @get("/stream", roles=READERS, guards=[require_leader], responses={200: _UPDATE_EVENTS})
     async def follow_everything(self, broker: InjectedBroker, request: ApiRequest) -> Stream:

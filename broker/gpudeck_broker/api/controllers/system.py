@@ -11,7 +11,7 @@ from gpudeck_broker.api.guards import ADMINS, ALL_ROLES, READERS
 from gpudeck_broker.api.parameters import InjectedBroker
 from gpudeck_broker.api.request import ApiRequest
 from gpudeck_broker.api.responses import json_response
-from gpudeck_broker.service.views import moment
+from gpudeck_broker.service.views import format_timestamp
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
@@ -27,7 +27,7 @@ class HealthController(Controller):
     @get("/readyz", public=True)
     async def is_ready(self, broker: InjectedBroker) -> dict[str, str]:
         """Check that this broker is the leader, and that its database takes writes."""
-        broker.writer.check()
+        broker.writer.check_writable()
         broker.writer.peek()
         return {"status": "ok"}
 
@@ -39,7 +39,7 @@ class HealthController(Controller):
         health = {
             "status": "degraded" if is_degraded else "ok",
             "version": __version__,
-            "time": moment(now),
+            "time": format_timestamp(now),
             "warnings": broker.warnings(),
         }
         return json_response(health)
@@ -47,8 +47,8 @@ class HealthController(Controller):
     @get("/metrics", roles=READERS, media_type=MediaType.TEXT)
     async def get_metrics(self, broker: InjectedBroker) -> Response[bytes]:
         """Get the metrics in Prometheus's text format."""
-        await broker.writer.readable()
-        return Response(broker.metrics.text(), media_type=_PROMETHEUS_TEXT)
+        await broker.writer.read()
+        return Response(broker.metrics.render(), media_type=_PROMETHEUS_TEXT)
 
 
 class TokenController(Controller):
@@ -62,19 +62,19 @@ class TokenController(Controller):
     @get("/tokens", roles=ADMINS)
     async def list_tokens(self, broker: InjectedBroker) -> Response[list[Token]]:
         """List the tokens, without their secrets."""
-        return json_response(await broker.access.tokens())
+        return json_response(await broker.auth.list_tokens())
 
     @post("/tokens", roles=ADMINS, status_code=200)
     async def create_token(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[NewToken]
     ) -> Response[Token]:
         """Create a token. Its secret is shown only in this answer."""
-        return json_response(await broker.access.create(data, request.user.name))
+        return json_response(await broker.auth.create_token(data, request.user.name))
 
     @delete("/tokens/{name:str}", roles=ADMINS, status_code=200)
     async def revoke_token(
         self, broker: InjectedBroker, request: ApiRequest, name: FromPath[str]
     ) -> dict[str, Any]:
         """Revoke a token, which also ends its open streams."""
-        await broker.access.revoke(name, request.user.name)
+        await broker.auth.revoke_token(name, request.user.name)
         return {"name": name, "revoked": True}

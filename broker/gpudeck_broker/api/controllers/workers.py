@@ -32,7 +32,7 @@ class WorkerController(Controller):
         self, broker: InjectedBroker, request: ApiRequest, host: FromPath[str]
     ) -> dict[str, Any]:
         """Forget a silent worker, and give up its jobs."""
-        await hosts.delete(broker, request.user, host)
+        await hosts.delete_worker(broker, request.user, host)
         return {"host": host, "deleted": True}
 
     @post("/workers/{host:str}/drain", roles=ADMINS, status_code=200)
@@ -58,12 +58,12 @@ class WorkerController(Controller):
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[Adopt]
     ) -> Response[Job]:
         """Count a process that was started outside the queue as a job."""
-        return json_response(await hosts.adopt(broker, request.user, data))
+        return json_response(await hosts.adopt_process(broker, request.user, data))
 
     @get("/choices", roles=READERS)
     async def get_choices(self, broker: InjectedBroker) -> Response[Choices]:
         """List the hosts, tags, projects and profiles that a request can name."""
-        return json_response(await hosts.choices(broker))
+        return json_response(await hosts.get_choices(broker))
 
 
 class AgentController(Controller):
@@ -80,7 +80,7 @@ class AgentController(Controller):
     ) -> Response[Welcome]:
         """Register a worker, and give its readings."""
         check_host(request.user, data.host)
-        return json_response(await agents.heartbeat(broker, data))
+        return json_response(await agents.handle_heartbeat(broker, data))
 
     @post("/next-job", roles=AGENTS, status_code=200)
     async def next_job(
@@ -92,7 +92,7 @@ class AgentController(Controller):
         # only message that can still arrive is the disconnect.
         disconnect = asyncio.ensure_future(request.receive())
         try:
-            orders = await agents.next_job(broker, data, lambda: not disconnect.done())
+            orders = await agents.handle_report(broker, data, lambda: not disconnect.done())
         finally:
             disconnect.cancel()
         return json_response(orders)

@@ -3,18 +3,25 @@
 The form, a dry run and a real submit all go through it, so they cannot disagree. The core does no
 I/O, so the service drives the steps:
 
-1. `begin` works out the request's effective settings.
-2. `hosts_to_ask` and `question` say what to ask which agents. The service puts
+1. `create_draft` works out the request's effective settings.
+2. `workers_to_probe` and `build_probe` say what to ask which agents. The service puts
    their answers in the draft, with the request's parents.
-3. `review` adds every error and warning to the draft.
-4. A dry run ends with `answer`, and a real submit with `submission.submit`.
+3. `check_draft` adds every error and warning to the draft.
+4. A dry run ends with `dry_run_result`, and a real submit with `submission.submit`.
 
 `checks` has steps 1 and 3 and the checks of the options. `command` checks the command line, and
 `hosts` checks the request against the workers and their answers. `dry_run` has step 4.
 """
 
-from gpudeck_broker.core.preflight.checks import begin, review
-from gpudeck_broker.core.preflight.dry_run import answer, hold_back
-from gpudeck_broker.core.preflight.hosts import hosts_to_ask, question
+from gpudeck_broker.core.preflight.checks import check_draft, create_draft
+from gpudeck_broker.core.preflight.dry_run import dry_run_result, mark_hosts_waiting
+from gpudeck_broker.core.preflight.hosts import build_probe, workers_to_probe
 
-__all__ = ["answer", "begin", "hold_back", "hosts_to_ask", "question", "review"]
+__all__ = [
+    "build_probe",
+    "check_draft",
+    "create_draft",
+    "dry_run_result",
+    "mark_hosts_waiting",
+    "workers_to_probe",
+]

@@ -16,7 +16,7 @@ from gpudeck.submitting.slurm_script import sbatch_warnings
 from gpudeck.units import format_duration, format_size
 from gpudeck_broker.core import arrays, checkpoints, dependencies
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.preflight import hosts
 from gpudeck_broker.core.preflight.command import check_command
@@ -29,12 +29,12 @@ _SHORT_COMMIT_CHARS = 7
 _UNKNOWN_PARENTS_NAMED = 10
 
 
-def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -> Draft:
+def create_draft(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -> JobDraft:
     """Return a draft with a request's effective settings, ready for the agents to be probed."""
     resolved = presets.resolve(request)
     spec = Spec(0, "", owner, resolved.request, resolved.given, resolved.priority)
     count = request.array_count
-    draft = Draft(
+    draft = JobDraft(
         spec,
         indices=range(count) if count else [None],
         is_array=bool(count),
@@ -55,7 +55,7 @@ def begin(cluster: Cluster, presets: Presets, request: JobRequest, owner: str) -
     return draft
 
 
-def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
+def check_draft(cluster: Cluster, draft: JobDraft, max_queued: int) -> None:
     """Add every error and warning to a draft that has its parents and the agents' answers."""
     if draft.revises:
         _inherit_from(draft, draft.revises)
@@ -81,7 +81,7 @@ def review(cluster: Cluster, draft: Draft, max_queued: int) -> None:
 # Edits and reruns
 
 
-def _inherit_from(draft: Draft, earlier: Spec) -> None:
+def _inherit_from(draft: JobDraft, earlier: Spec) -> None:
     """Carry over from the earlier spec the meaning of what an edit or a rerun left alone.
 
     What the user changed is read by today's rules.
@@ -113,7 +113,7 @@ def _old_code_warning(job_id: int, request: JobRequest) -> str:
 # GPUs and their memory
 
 
-def _choose_vram(cluster: Cluster, draft: Draft) -> None:
+def _choose_vram(cluster: Cluster, draft: JobDraft) -> None:
     """Replace `vram_gb="auto"` with what earlier runs needed or, without any, a whole card."""
     request = draft.spec.request
     draft.spec.request = request.model_copy(update={"vram_gb": None, "gpus": request.gpus or 1})
@@ -126,7 +126,7 @@ def _choose_vram(cluster: Cluster, draft: Draft) -> None:
         draft.sources["gpus"] = "vram auto"
 
 
-def _check_vram(cluster: Cluster, draft: Draft) -> None:
+def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
     """Warn of a share of a card that is missing, or far from what earlier runs needed."""
     need = gpu_need(draft.spec.request)
     asked_gb = draft.spec.request.vram_gb
@@ -145,15 +145,15 @@ def _check_vram(cluster: Cluster, draft: Draft) -> None:
         draft.warn("vram_gb", f"It asks for {asked}, but earlier runs peaked at {peak}.", [offer])
 
 
-def _check_gpu_caps(cluster: Cluster, draft: Draft) -> None:
+def _check_gpu_caps(cluster: Cluster, draft: JobDraft) -> None:
     """Warn of a job above a GPU cap. It is still accepted, since the cap may be raised."""
-    reason = cluster.scheduler.above_cap(hypothetical_job(cluster, draft))
+    reason = cluster.scheduler.exceeds_cap_reason(hypothetical_job(cluster, draft))
     if reason:
         fix = "Ask for fewer GPUs, or have the cap raised."
         draft.warn("gpus", f"The job can never start: it {reason}. {fix}", keep_on_job=True)
 
 
-def _earlier_peak_vram_gb(cluster: Cluster, draft: Draft) -> float | None:
+def _earlier_peak_vram_gb(cluster: Cluster, draft: JobDraft) -> float | None:
     job = hypothetical_job(cluster, draft)
     return cluster.estimator.peak_vram_gb(replace(traits_of(job), array_id=None))
 
@@ -166,7 +166,7 @@ def _with_headroom(peak_gb: float) -> float:
 # The other options
 
 
-def _warn_of_script_problems(draft: Draft, request: JobRequest) -> None:
+def _warn_of_script_problems(draft: JobDraft, request: JobRequest) -> None:
     """Pass on what the client found in its own files, and check the files that were sent inline."""
     warnings = list(request.local_warnings)
     if request.files:
@@ -177,7 +177,7 @@ def _warn_of_script_problems(draft: Draft, request: JobRequest) -> None:
         draft.warn(None, warning)
 
 
-def _check_conflicting_options(draft: Draft) -> None:
+def _check_conflicting_options(draft: JobDraft) -> None:
     """Refuse options that contradict each other, and warn of an output file that members share."""
     request = draft.spec.request
     needs_gpu = gpu_need(request).gpus > 0
@@ -194,7 +194,7 @@ def _check_conflicting_options(draft: Draft) -> None:
             draft.warn(name, f"Every member writes to {path}; put {{i}} in the name.")
 
 
-def _check_time_limit(draft: Draft) -> None:
+def _check_time_limit(draft: JobDraft) -> None:
     """Point out the options around the time limit that would not do what they seem to."""
     request, limit_s = draft.spec.request, draft.spec.request.max_wall_s
     if request.warn_signal in ("KILL", "STOP"):
@@ -211,7 +211,7 @@ def _check_time_limit(draft: Draft) -> None:
         draft.warn("warn_before_s", text)
 
 
-def _check_parents(draft: Draft) -> None:
+def _check_parents(draft: JobDraft) -> None:
     """Refuse parents that do not exist or could form a cycle, and report one that has failed.
 
     A failed parent is only a warning for a new job, which is queued and then cancelled.

@@ -13,7 +13,7 @@ from gpudeck.errors import did_you_mean
 from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER
 from gpudeck.submitting.shell import command_words
 from gpudeck_broker.core import arrays
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 
 # Python, awk, jq and the like have braces of their own, as in print(f"{x}").
 _LOOKS_LIKE_CODE = re.compile(r"[(;\n]|\{print\}")
@@ -34,7 +34,7 @@ _DEEPSPEED_CARD_FLAGS = (
 )
 
 
-def check_command(draft: Draft) -> None:
+def check_command(draft: JobDraft) -> None:
     """Add the problems of the command and its placeholders to the draft."""
     _check_sweep_values(draft)
     for key in arrays.unused_sweep_keys(draft.spec):
@@ -43,7 +43,7 @@ def check_command(draft: Draft) -> None:
     _check_deepspeed(draft)
 
 
-def _check_sweep_values(draft: Draft) -> None:
+def _check_sweep_values(draft: JobDraft) -> None:
     """Refuse a sweep value that its place in a shell line cannot hold as data."""
     values = {axis.key: axis.values for axis in draft.spec.request.sweep}
     for slot in dict.fromkeys(arrays.shell_slots(draft.spec)):
@@ -60,7 +60,7 @@ def _check_sweep_values(draft: Draft) -> None:
                 return
 
 
-def _check_unknown_placeholders(draft: Draft) -> None:
+def _check_unknown_placeholders(draft: JobDraft) -> None:
     """Warn of a `{name}` that looks like a placeholder but has no value."""
     request = draft.spec.request
     if not any("{" in word for word in request.cmd):
@@ -79,7 +79,7 @@ def _check_unknown_placeholders(draft: Draft) -> None:
         draft.warn("cmd", f"{cause}, so {{{name}}} stays as it is.")
 
 
-def _check_deepspeed(draft: Draft) -> None:
+def _check_deepspeed(draft: JobDraft) -> None:
     """Warn of a DeepSpeed flag that makes its launcher ignore the cards that the job is given."""
     cmd = draft.spec.request.cmd
     if not any(name in word for word in cmd for name in _DEEPSPEED):

@@ -11,26 +11,26 @@ from gpudeck.models.preflight import HostVerdict, Preflight, Validation
 from gpudeck_broker.core import admission, checkpoints, eta
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import failure_from_parents
-from gpudeck_broker.core.draft import Draft
-from gpudeck_broker.core.model import Blocked, Job
-from gpudeck_broker.core.presets import shown_request
+from gpudeck_broker.core.draft import JobDraft
+from gpudeck_broker.core.model import BlockedJob, Job
+from gpudeck_broker.core.presets import redacted_request
 from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.core.timers import should_spill
 
 _VERDICT_ORDER = {"now": 0, "wait": 1, "never": 2}
 
 
-def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflight:
+def dry_run_result(cluster: Cluster, draft: JobDraft, forecast: Forecast | None) -> Preflight:
     """Return a checked draft's problems, each host's verdict, and the job's predicted times."""
     job = hypothetical_job(cluster, draft)
     hosts = _host_verdicts(cluster, draft, job)
     possible_hosts = [verdict.host for verdict in hosts if verdict.verdict != "never"]
     prediction = _predict_start(cluster, draft, job, forecast) if draft.ok else {}
     if prediction.get("wait_reason"):
-        hold_back(hosts, prediction["wait_reason"])
+        mark_hosts_waiting(hosts, prediction["wait_reason"])
     chosen_host = prediction.get("would_use_worker")
     hosts.sort(key=lambda v: (v.host != chosen_host, _VERDICT_ORDER[v.verdict], v.host))
-    effective = shown_request(draft.spec.request) | {"priority": draft.spec.priority}
+    effective = redacted_request(draft.spec.request) | {"priority": draft.spec.priority}
     return Preflight(
         ok=draft.ok,
         would_route_to=sorted(possible_hosts),
@@ -48,7 +48,7 @@ def answer(cluster: Cluster, draft: Draft, forecast: Forecast | None) -> Preflig
     )
 
 
-def hypothetical_job(cluster: Cluster, draft: Draft) -> Job:
+def hypothetical_job(cluster: Cluster, draft: JobDraft) -> Job:
     """Return the first job that a draft would make or edit, without adding it to the cluster.
 
     A job that may spill to Slurm is returned as already spilled, so that every host it could ever
@@ -74,7 +74,7 @@ def hypothetical_job(cluster: Cluster, draft: Draft) -> Job:
     return job
 
 
-def hold_back(hosts: list[HostVerdict], reason: str) -> None:
+def mark_hosts_waiting(hosts: list[HostVerdict], reason: str) -> None:
     """Turn "now" verdicts into "wait", for a job that waits for something other than resources."""
     for verdict in hosts:
         if verdict.verdict == "now":
@@ -83,9 +83,9 @@ def hold_back(hosts: list[HostVerdict], reason: str) -> None:
             verdict.summary = f"has room, but: {reason}"
 
 
-def _host_verdicts(cluster: Cluster, draft: Draft, job: Job) -> list[HostVerdict]:
+def _host_verdicts(cluster: Cluster, draft: JobDraft, job: Job) -> list[HostVerdict]:
     """Return the scheduler's verdict on each host, with what its agent said about the files."""
-    hosts = cluster.scheduler.verdicts(job, cluster.now, cards=False)
+    hosts = cluster.scheduler.host_verdicts(job, cluster.now, cards=False)
     refused = not draft.ok
     for verdict in hosts:
         missing = draft.missing.get(verdict.host)
@@ -104,7 +104,7 @@ def _host_verdicts(cluster: Cluster, draft: Draft, job: Job) -> list[HostVerdict
 
 
 def _predict_start(
-    cluster: Cluster, draft: Draft, job: Job, forecast: Forecast | None
+    cluster: Cluster, draft: JobDraft, job: Job, forecast: Forecast | None
 ) -> dict[str, Any]:
     """Return the `Preflight` fields for where the job would start now, or why and how long not."""
     now = cluster.now
@@ -116,14 +116,16 @@ def _predict_start(
 
     until = admission.earliest_start(job)
     parents = cluster.waiting.dependencies.live_parents(job.spec.request)
-    blocked = Blocked(job, parents.jobs, parents.arrays, until if until and until > now else None)
+    blocked = BlockedJob(
+        job, parents.jobs, parents.arrays, until if until and until > now else None
+    )
     if blocked.parents or blocked.arrays or blocked.until:
         start_at = _start_when_unblocked(cluster, blocked, forecast)
         reason = eta.blocked_reason(blocked, now)
         return {"wait_reason": reason, **eta.start_and_finish_fields(cluster, job, start_at)}
 
     job = _with_predicted_spill(cluster, job, forecast)
-    placement = cluster.scheduler.try_out(job, now)
+    placement = cluster.scheduler.preview_placement(job, now)
     if placement:
         probed = draft.answers.get(placement.host)
         slurm_delay_s = probed.start_in_s if probed and probed.start_in_s else 0
@@ -147,7 +149,7 @@ def _with_predicted_spill(cluster: Cluster, job: Job, forecast: Forecast | None)
 
 
 def _start_when_unblocked(
-    cluster: Cluster, blocked: Blocked, forecast: Forecast | None
+    cluster: Cluster, blocked: BlockedJob, forecast: Forecast | None
 ) -> float | None:
     """Return when a blocked job has both its parents done and a host, or None if not known."""
     if forecast is None:

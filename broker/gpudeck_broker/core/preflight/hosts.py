@@ -17,7 +17,7 @@ from gpudeck.models.request import JobRequest
 from gpudeck.submitting.shell import needs_shell, shell_command
 from gpudeck_broker.core.arrays import varies_by_member
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import Draft
+from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.model import Worker
 from gpudeck_broker.core.preflight.dry_run import hypothetical_job
 
@@ -62,7 +62,7 @@ class _ProbeFailure(NamedTuple):
 # Size, tags and kind
 
 
-def normalize_host_pin(cluster: Cluster, draft: Draft) -> None:
+def normalize_host_pin(cluster: Cluster, draft: JobDraft) -> None:
     """Give a pinned host its registered spelling, since host names ignore case."""
     request = draft.spec.request
     if request.host_pin != "any" and request.host_pin not in cluster.workers:
@@ -71,13 +71,13 @@ def normalize_host_pin(cluster: Cluster, draft: Draft) -> None:
                 draft.spec.request = request.model_copy(update={"host_pin": host})
 
 
-def check_capacity(cluster: Cluster, draft: Draft) -> list[str]:
+def check_capacity(cluster: Cluster, draft: JobDraft) -> list[str]:
     """Return the hosts that could run a request if they were idle, and refuse it if none could.
 
     With `force`, or before any worker has joined, it is accepted and waits for such a host.
     """
     request = draft.spec.request
-    hosts = cluster.scheduler.could_run(draft.shape(), request.max_wall_s)
+    hosts = cluster.scheduler.eligible_hosts(draft.shape(), request.max_wall_s)
     if not cluster.workers:
         draft.warn(None, "No worker is known yet; it waits until an agent joins.", keep_on_job=True)
     elif not hosts:
@@ -91,13 +91,13 @@ def check_capacity(cluster: Cluster, draft: Draft) -> list[str]:
     return hosts
 
 
-def _unmet_needs(cluster: Cluster, draft: Draft) -> list[_UnmetNeed]:
+def _unmet_needs(cluster: Cluster, draft: JobDraft) -> list[_UnmetNeed]:
     """Explain, field by field, why no worker can run a request."""
     request = draft.spec.request
     needs = _unknown_host_and_tags(cluster, request)
     explained = {need.field for need in needs}
     job = hypothetical_job(cluster, draft)
-    verdicts = cluster.scheduler.verdicts(job, cluster.now, cards=False)
+    verdicts = cluster.scheduler.host_verdicts(job, cluster.now, cards=False)
     pinned = [verdict for verdict in verdicts if verdict.host == request.host_pin]
     for field, reasons in _reasons_by_field(pinned or verdicts).items():
         if field not in explained:
@@ -151,17 +151,17 @@ def _list_hosts(hosts: Sequence[str]) -> str:
 # What to ask the agents
 
 
-def hosts_to_ask(cluster: Cluster, draft: Draft) -> list[Worker]:
+def workers_to_probe(cluster: Cluster, draft: JobDraft) -> list[Worker]:
     """Return the online workers that could run a request.
 
     If no worker could, all the online ones are asked: the request's other faults are worth telling.
     """
-    hosts = cluster.scheduler.could_run(draft.shape(), draft.spec.request.max_wall_s)
+    hosts = cluster.scheduler.eligible_hosts(draft.shape(), draft.spec.request.max_wall_s)
     workers = (cluster.workers[host] for host in hosts or cluster.workers)
     return [worker for worker in workers if worker.state == "online"]
 
 
-def question(draft: Draft, worker: Worker) -> Probe:
+def build_probe(draft: JobDraft, worker: Worker) -> Probe:
     """Return the probe that asks an agent about a request's folder, program and environment.
 
     A text that differs between an array's members is left out. The agent of a Slurm partition is
@@ -196,7 +196,7 @@ def _command_to_probe(request: JobRequest, cwd: str | None) -> list[str]:
 # The folder and the program
 
 
-def check_files(cluster: Cluster, draft: Draft, candidates: list[str]) -> None:
+def check_files(cluster: Cluster, draft: JobDraft, candidates: list[str]) -> None:
     """Keep a job off the hosts that lack its folder or program, and refuse it if all of them do.
 
     A job that will not start at once only gets a warning, since what it waits for may be the very
@@ -219,7 +219,7 @@ def check_files(cluster: Cluster, draft: Draft, candidates: list[str]) -> None:
         draft.spec.lacking = frozenset(draft.missing)
 
 
-def _probe_failures(draft: Draft) -> list[_ProbeFailure]:
+def _probe_failures(draft: JobDraft) -> list[_ProbeFailure]:
     request, answers = draft.spec.request, draft.answers
     no_folder = _ProbeFailure("cwd", f"the folder {request.cwd} does not exist", [])
     no_program = _ProbeFailure("cmd", f"the program {request.cmd[0]!r} is not found", [])
@@ -240,7 +240,7 @@ def _probe_failures(draft: Draft) -> list[_ProbeFailure]:
     return failures
 
 
-def _starts_later(cluster: Cluster, draft: Draft) -> bool:
+def _starts_later(cluster: Cluster, draft: JobDraft) -> bool:
     """Whether a draft's jobs would be held, or wait for a start time or a parent."""
     request = draft.spec.request
     stays_held = draft.edit_of and draft.edit_of.held and "hold" not in draft.spec.given
@@ -249,7 +249,7 @@ def _starts_later(cluster: Cluster, draft: Draft) -> bool:
 
 
 def _report_failure(
-    draft: Draft, failure: _ProbeFailure, everywhere: bool, may_appear: bool
+    draft: JobDraft, failure: _ProbeFailure, everywhere: bool, may_appear: bool
 ) -> None:
     """Add a probe's failure to the draft, as an error only if it leaves the job nowhere to run."""
     field = failure.field
@@ -268,7 +268,7 @@ def _report_failure(
         draft.refuse(field, f"{fact}.")
 
 
-def _advice_on_program(draft: Draft) -> tuple[str, list[Offer]]:
+def _advice_on_program(draft: JobDraft) -> tuple[str, list[Offer]]:
     """Return how to fix a program that cannot run, in words that fit the CLI, form and API."""
     program, *arguments = draft.spec.request.cmd
     for answer in draft.answers.values():
@@ -287,7 +287,7 @@ def _advice_on_program(draft: Draft) -> tuple[str, list[Offer]]:
 # The Python environment
 
 
-def check_environment(draft: Draft) -> None:
+def check_environment(draft: JobDraft) -> None:
     """Keep a job off the hosts that lack its venv or conda environment, if a usable host has it.
 
     Such a host would run the job all the same, under some other Python further down the PATH. If no
@@ -320,7 +320,7 @@ def _active_environment(request: JobRequest) -> str | None:
     return prefix
 
 
-def _hosts_without_environment(draft: Draft, prefix: str) -> list[str]:
+def _hosts_without_environment(draft: JobDraft, prefix: str) -> list[str]:
     answers = draft.answers
     lacking = {host for host, answer in answers.items() if prefix in answer.missing_folders}
     # The place of the program also tells an incomplete environment, and older agents report it.

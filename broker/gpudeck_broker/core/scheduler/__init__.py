@@ -17,28 +17,28 @@ Each module imports only from those below it:
     policy             the settings
 """
 
+from gpudeck_broker.core.scheduler.capacity import (
+    CardBudget,
+    HostBudget,
+    budgets_unchanged,
+    card_budgets,
+    host_budget,
+)
 from gpudeck_broker.core.scheduler.fit import Placement
 from gpudeck_broker.core.scheduler.forecast import Forecast
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.scheduler import Scheduler
-from gpudeck_broker.core.scheduler.simulation import Planned
-from gpudeck_broker.core.scheduler.survey import (
-    CardBudget,
-    HostBudget,
-    budgets_stay,
-    card_budgets,
-    host_budget,
-)
+from gpudeck_broker.core.scheduler.simulation import PlannedJob
 
 __all__ = [
     "CardBudget",
     "Forecast",
     "HostBudget",
     "Placement",
-    "Planned",
+    "PlannedJob",
     "Policy",
     "Scheduler",
-    "budgets_stay",
+    "budgets_unchanged",
     "card_budgets",
     "host_budget",
 ]

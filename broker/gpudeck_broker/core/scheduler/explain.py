@@ -13,6 +13,7 @@ from gpudeck.models.preflight import CardVerdict, HostVerdict, Reason
 from gpudeck.models.worker import CardProcess
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck_broker.core.model import Adjustments, Job, Shape, Worker
+from gpudeck_broker.core.scheduler.capacity import CardBudget, HostCapacity, card_budgets
 from gpudeck_broker.core.scheduler.fit import (
     Candidate,
     Demand,
@@ -25,7 +26,7 @@ from gpudeck_broker.core.scheduler.fit import (
     fitting_cards,
     max_vram_per_card,
     missing_tags,
-    never,
+    permanent_obstacles,
     placement_at,
     temporary_obstacles,
 )
@@ -33,7 +34,6 @@ from gpudeck_broker.core.scheduler.plan import Reservation, SchedulingPass
 from gpudeck_broker.core.scheduler.queue import SubqueueKey, subqueue_key
 from gpudeck_broker.core.scheduler.simulation import Simulation
 from gpudeck_broker.core.scheduler.state import Cap, SchedulerState
-from gpudeck_broker.core.scheduler.survey import CardBudget, HostCapacity, card_budgets
 
 # In a fleet this small, every shortage is worked out afresh after a change.
 _SMALL_FLEET = 16
@@ -77,7 +77,7 @@ class Explainer:
         candidate = self._dry_run(job, demand, now).candidate
         if candidate is None:
             return None
-        inventory = self._state.fleet.rooms[candidate.host].inventory
+        inventory = self._state.fleet.capacities[candidate.host].inventory
         return placement_at(candidate, inventory, demand.shape)
 
     def host_verdicts(self, job: Job, now: float, *, with_cards: bool) -> list[HostVerdict]:
@@ -85,7 +85,7 @@ class Explainer:
         key = subqueue_key(job)
         dry_run = self._dry_run(job, key.demand, now)
         verdicts = []
-        for host, capacity in sorted(self._state.fleet.rooms.items()):
+        for host, capacity in sorted(self._state.fleet.capacities.items()):
             if job.adjustments.required_host in (None, host):
                 verdict = self._host_verdict(job, key, capacity, dry_run)
             else:
@@ -103,7 +103,7 @@ class Explainer:
         state = self._state
         subqueue = state.queue.subqueue_of(job)
         key = subqueue.key if subqueue else subqueue_key(job)
-        candidates = state.fleet.rooms.candidates(key.demand)
+        candidates = state.fleet.capacities.candidates(key.demand)
         if job in state.nominated_hosts:
             return f"waits for preempted jobs to stop on {state.nominated_hosts[job]}"
         if state.fleet.eligible_hosts(key.demand):
@@ -139,7 +139,7 @@ class Explainer:
 
     def _dry_run(self, job: Job, demand: Demand, now: float) -> _DryRun:
         """Run a pass with the job in the queue, and leave the live state as it was."""
-        if not self._state.fleet.rooms.candidates(demand):
+        if not self._state.fleet.capacities.candidates(demand):
             return _DryRun(None, {})
         with self._temporarily_queued(job):
             scheduling_pass = SchedulingPass(self._state, now)
@@ -176,7 +176,7 @@ class Explainer:
         if exceeds_cap:
             return _never_verdict(host, [exceeds_cap])
 
-        candidate = self._state.fleet.rooms.candidates(demand).get(host)
+        candidate = self._state.fleet.capacities.candidates(demand).get(host)
         if candidate is None:
             reasons = _temporary_reasons(demand.shape, capacity, self._workers[host])
         reservation = dry_run.reservations.get(host)
@@ -215,11 +215,11 @@ class Explainer:
     def _shortage(self, demand: Demand, now: float) -> str:
         """Say why a job fits nowhere. That looks at every host, so a large fleet caches it."""
         fleet = self._state.fleet
-        version = fleet.rooms.version
+        version = fleet.capacities.version
         cached = self._shortages.get(demand)
         if cached and (cached.fleet_version == version or now < cached.expires_at):
             return cached.text
-        eligible = [fleet.rooms[host] for host in fleet.eligible_hosts(demand)]
+        eligible = [fleet.capacities[host] for host in fleet.eligible_hosts(demand)]
         if eligible:
             text = _describe_shortage(demand.shape, eligible, self._workers)
         else:
@@ -259,7 +259,7 @@ def _describe_shortage(
 
 def _describe_no_eligible_host(demand: Demand, fleet: FleetCapacity) -> str:
     """Say why no host could ever run a job, going by the host that comes closest."""
-    shape, capacities = demand.shape, fleet.rooms
+    shape, capacities = demand.shape, fleet.capacities
     if not capacities:
         return "no worker has joined yet"
     if shape.host and shape.host not in capacities:
@@ -267,7 +267,7 @@ def _describe_no_eligible_host(demand: Demand, fleet: FleetCapacity) -> str:
 
     def distance(capacity: HostCapacity) -> tuple[int, int, float]:
         sizes = max_vram_per_card(shape, capacity.inventory.spec)
-        obstacles = list(never(demand, capacity.inventory))
+        obstacles = list(permanent_obstacles(demand, capacity.inventory))
         return len(obstacles), -min(len(sizes), shape.gpus), -max(sizes, default=0)
 
     closest = capacities[shape.host] if shape.host else min(capacities.values(), key=distance)
@@ -282,7 +282,7 @@ def _describe_wait_for_files(
     waits = f"waits for {adjustments.resume_on}, which has its {saved}"
     if worker is None:
         return f"{waits} but is not a known worker"
-    capacity = fleet.rooms[worker.host]
+    capacity = fleet.capacities[worker.host]
     reasons = _permanent_reasons(demand, capacity)
     if reasons:
         return f"{waits} but can never run it: {reasons[0].text}"
@@ -349,7 +349,7 @@ def _saved_files_reason(adjustments: Adjustments) -> Reason:
 def _permanent_reasons(demand: Demand, capacity: HostCapacity) -> list[Reason]:
     return [
         Reason(code=code, text=_describe_permanent(code, demand, capacity))
-        for code in never(demand, capacity.inventory)
+        for code in permanent_obstacles(demand, capacity.inventory)
     ]
 
 

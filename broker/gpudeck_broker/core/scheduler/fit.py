@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from gpudeck.models.agent import Claim
 from gpudeck_broker.core.model import Job, Shape
-from gpudeck_broker.core.scheduler.survey import (
+from gpudeck_broker.core.scheduler.capacity import (
     Allocation,
     HostCapacity,
     HostInventory,
@@ -69,12 +69,12 @@ def fit(demand: Demand, capacity: HostCapacity) -> Candidate | None:
     cards = fitting_cards(shape, capacity)
     if any(temporary_obstacles(shape, capacity, cards)):
         return None
-    if any(never(demand, capacity.inventory)):
+    if any(permanent_obstacles(demand, capacity.inventory)):
         return None
     return _best_candidate(shape, capacity, cards)
 
 
-def never(demand: Demand, inventory: HostInventory) -> Iterator[PermanentObstacle]:
+def permanent_obstacles(demand: Demand, inventory: HostInventory) -> Iterator[PermanentObstacle]:
     """Yield the reasons why a host could not run a job even if it were empty and online."""
     shape, spec = demand.shape, inventory.spec
     if shape.host not in (None, inventory.host):
@@ -304,7 +304,7 @@ class FleetCapacity:
     """The capacities of all hosts, with cached answers about the fleet as a whole."""
 
     def __init__(self) -> None:
-        self.rooms = CapacityIndex()
+        self.capacities = CapacityIndex()
         self.when_empty = CapacityIndex()
         """The same hosts once all our jobs have ended."""
         self.total_gpus = 0
@@ -316,19 +316,19 @@ class FleetCapacity:
     def put(self, capacity: HostCapacity) -> bool:
         """Add or replace a host, and return whether that can change where any job fits."""
         inventory = capacity.inventory
-        old = self.rooms.get(inventory.host)
+        old = self.capacities.get(inventory.host)
         if old is None or old.inventory != inventory:
             self.when_empty.put(HostCapacity.empty(inventory))
             if old is None or old.inventory.spec != inventory.spec:
                 self._update_totals(old, capacity)
-        return self.rooms.put(capacity)
+        return self.capacities.put(capacity)
 
     def remove(self, host: str) -> bool:
         """Remove a host, and return whether it was in the fleet."""
-        if host not in self.rooms:
+        if host not in self.capacities:
             return False
-        self._update_totals(self.rooms[host], None)
-        self.rooms.remove(host)
+        self._update_totals(self.capacities[host], None)
+        self.capacities.remove(host)
         self.when_empty.remove(host)
         return True
 
@@ -339,8 +339,8 @@ class FleetCapacity:
                 self._eligible_hosts.clear()
             self._eligible_hosts[demand] = sorted(
                 host
-                for host, capacity in self.rooms.items()
-                if not any(never(demand, capacity.inventory))
+                for host, capacity in self.capacities.items()
+                if not any(permanent_obstacles(demand, capacity.inventory))
             )
         return self._eligible_hosts[demand]
 
@@ -351,7 +351,7 @@ class FleetCapacity:
             return GpuRange(shape.gpus, shape.gpus)
         if self._card_sizes_gb is None:
             self._card_sizes_gb = set()
-            for capacity in self.rooms.values():
+            for capacity in self.capacities.values():
                 self._card_sizes_gb.update(capacity.inventory.spec.card_sizes_gb)
         sizes = (size_gb for size_gb in self._card_sizes_gb if size_gb + EPSILON >= shape.vram_gb)
         counts = [shape.gpus * _card_fraction(shape, size_gb) for size_gb in sizes] or [shape.gpus]
@@ -366,7 +366,7 @@ class FleetCapacity:
         if shape.gpus <= 1 and shape.cpus <= 1:
             return 0
         if self._largest_host is None:
-            specs = [capacity.inventory.spec for capacity in self.rooms.values()]
+            specs = [capacity.inventory.spec for capacity in self.capacities.values()]
             own = [spec for spec in specs if not spec.slurm]
             self._largest_host = (
                 max((len(spec.card_sizes_gb) for spec in own), default=0),
@@ -378,7 +378,7 @@ class FleetCapacity:
     def copy(self) -> FleetCapacity:
         """Return a fleet that a simulation can change without changing this one."""
         fleet = FleetCapacity()
-        fleet.rooms = self.rooms.copy()
+        fleet.capacities = self.capacities.copy()
         fleet.when_empty = self.when_empty.copy()
         fleet.total_gpus = self.total_gpus
         fleet.total_cpus = self.total_cpus
@@ -427,7 +427,7 @@ class CapacityIndex(dict[str, HostCapacity]):
         host = capacity.inventory.host
         old = self.get(host)
         self[host] = capacity
-        if old is not None and old.offers_the_same(capacity):
+        if old is not None and old.is_equivalent_to(capacity):
             return False
         self._mark_changed(host)
         return True

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import NamedTuple
 
-from gpudeck_broker.core.model import Blocked, Job, Spec
+from gpudeck_broker.core.model import BlockedJob, Job, Spec
 from gpudeck_broker.core.scheduler.fit import Demand
 from gpudeck_broker.core.scheduler.plan import earliest_fit
 from gpudeck_broker.core.scheduler.queue import QueueEntry, SubqueueKey, queue_entry, subqueue_key
@@ -13,7 +13,7 @@ from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, e
 from gpudeck_broker.core.scheduler.simulation import (
     MAX_SIMULATED_STARTS,
     Backlog,
-    Planned,
+    PlannedJob,
     Simulation,
     WorkSteps,
 )
@@ -46,11 +46,11 @@ class Forecast:
     A time that cannot be told is None in the public methods, and infinite in the private ones.
     """
 
-    def __init__(self, live: SchedulerState, now: float, blocked: Mapping[int, Blocked]) -> None:
+    def __init__(self, live: SchedulerState, now: float, blocked: Mapping[int, BlockedJob]) -> None:
         self.made_at = now
-        self.drains_at: float | None = None
+        self.queue_empty_at: float | None = None
         """When the last job that can run should have finished."""
-        self.planned: list[Planned] = []
+        self.planned: list[PlannedJob] = []
         """The jobs that have yet to start, up to the horizon, in order of start."""
         self._live = live
         self._live_blocked = blocked
@@ -58,7 +58,7 @@ class Forecast:
         self._simulation = Simulation(live, now)
         self._optimistic_simulation: Simulation | None = None
         self._backlog = Backlog(self._simulation.state, now)
-        self._simulated: dict[int, Planned] = {}
+        self._simulated: dict[int, PlannedJob] = {}
         """The running and the planned jobs, by id."""
         self._simulated_array_ends: dict[int | None, float] = {}
         self._last_members = self._simulation.last_members
@@ -66,7 +66,7 @@ class Forecast:
         """The blocked jobs that start beyond the horizon, by id."""
         self._unblockings: dict[Spec, _Unblocking] = {}
         self._earliest_fits: dict[tuple[Demand, bool], float] = {}
-        self._wide_jobs: dict[str, list[tuple[float, Planned]]] = {}
+        self._wide_jobs: dict[str, list[tuple[float, PlannedJob]]] = {}
         """By host, the rank and plan of each planned job that takes several whole cards."""
         self._steps = self._compute()
 
@@ -112,7 +112,7 @@ class Forecast:
     def _cache_miss_cost(self) -> float:
         """Return the cost of all fits and predictions so far, which no step can tell beforehand."""
         fleet = self._simulation.state.fleet
-        fits = fleet.rooms.fit_count + fleet.when_empty.fit_count
+        fits = fleet.capacities.fit_count + fleet.when_empty.fit_count
         fits += self._live.fleet.when_empty.fit_count
         return _FIT_COST * fits + _PREDICTION_COST * self._live.runtimes.prediction_count
 
@@ -185,7 +185,7 @@ class Forecast:
                 if self._backlog.slots(subqueue_key(job).demand):
                     ends.append(self._finish_time(job))
                 yield 25
-        self.drains_at = _finite_or_none(max(ends, default=inf))
+        self.queue_empty_at = _finite_or_none(max(ends, default=inf))
 
     def _simulate_optimistically(self) -> WorkSteps:
         """Simulate again with unknown run times as zero, if such jobs hold up the queue.
@@ -193,7 +193,7 @@ class Forecast:
         Only the choice to spill needs the result, so only a fleet with Slurm pays for it.
         """
         state = self._simulation.state
-        has_slurm = any(each.inventory.spec.slurm for each in state.fleet.rooms.values())
+        has_slurm = any(each.inventory.spec.slurm for each in state.fleet.capacities.values())
         if has_slurm and state.queue.by_demand and None in state.simulated_ends.values():
             simulation = Simulation(self._live, self.made_at, optimistic=True)
             self._optimistic_simulation = simulation
@@ -246,7 +246,7 @@ class Forecast:
             ends.append(self._simulated_array_ends[array_id])
         return max(ends, default=inf)
 
-    def _ready_time(self, blocked: Blocked) -> float:
+    def _ready_time(self, blocked: BlockedJob) -> float:
         """Return when everything that a blocked job waits for should have happened."""
         times = [self.made_at, blocked.until or 0, *map(self._array_finish_time, blocked.arrays)]
         for parent_id in blocked.parents:
@@ -336,7 +336,7 @@ class Forecast:
         """Return when a job first fits if nothing else starts, from now or from the horizon."""
         state = self._simulation.state if at_horizon else self._live
         now = self._simulation.now if at_horizon else self.made_at
-        if state.fleet.rooms.candidates(demand):
+        if state.fleet.capacities.candidates(demand):
             return now
         if (demand, at_horizon) not in self._earliest_fits:
             found = earliest_fit(state, demand, now)

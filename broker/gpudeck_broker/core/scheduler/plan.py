@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple, Self
 
 from gpudeck_broker.core.model import Job, Shape
+from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fit import Candidate, Demand, allocation_at, fit, gpu_share_at
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey, queue_entry, subqueue_key
 from gpudeck_broker.core.scheduler.runtime_estimates import UNKNOWN_RUNTIME, ExpectedRuntime
@@ -25,7 +26,6 @@ from gpudeck_broker.core.scheduler.state import (
     cap_scopes_of,
     gpus_freed_by,
 )
-from gpudeck_broker.core.scheduler.survey import Allocation, HostCapacity
 
 _MAX_RESERVATIONS = 4
 _MAX_BACKFILL_SUBQUEUES = 48
@@ -96,7 +96,7 @@ class SchedulingPass:
         state = self._state
         if state.nominated_hosts:
             yield from self._start_preempting_jobs()
-        any_job_fits = any(map(state.fleet.rooms.candidates, state.queue.by_demand))
+        any_job_fits = any(map(state.fleet.capacities.candidates, state.queue.by_demand))
         if any_job_fits:
             yield from self._start_in_rank_order()
             yield from self._backfill()
@@ -115,7 +115,7 @@ class SchedulingPass:
                 yield StartDecision(job, subqueue, candidate)
         for job, host in state.nominated_hosts.items():
             subqueue = state.queue.subqueue_of(job)
-            if subqueue is None or host not in state.fleet.rooms or host in self.reservations:
+            if subqueue is None or host not in state.fleet.capacities or host in self.reservations:
                 continue
             if job not in host_after_preemption(state, host, now).jobs_left_out:
                 demand = subqueue.key.demand
@@ -179,7 +179,7 @@ class SchedulingPass:
         state, now = self._state, self._now
         for subqueue in self._blocked:
             job, key = subqueue.head, subqueue.key
-            if not self._reservations_left or len(self.reservations) == len(state.fleet.rooms):
+            if not self._reservations_left or len(self.reservations) == len(state.fleet.capacities):
                 break
             if job in state.nominated_hosts:
                 continue
@@ -265,7 +265,7 @@ class SchedulingPass:
         return -subqueue.key.priority, rank, job_id, subqueue
 
     def _candidates(self, subqueue: Subqueue) -> dict[str, Candidate]:
-        return self._state.fleet.rooms.candidates(subqueue.key.demand)
+        return self._state.fleet.capacities.candidates(subqueue.key.demand)
 
     def _choose_candidate(
         self, subqueue: Subqueue, candidates: Iterable[Candidate]
@@ -310,7 +310,7 @@ class SchedulingPass:
             GpuChange(other, state.fleet.gpu_range(demand).most)
             for other, demand in demands.items()
         ]
-        inventory = state.fleet.rooms[candidate.host].inventory
+        inventory = state.fleet.capacities[candidate.host].inventory
         gpus = gpu_share_at(candidate, inventory, key.demand.shape)
         exceeded = set(state.caps_exceeded_after(key, gpus, changes))
         for change in changes:
@@ -396,7 +396,7 @@ class Reservation:
     @cached_property
     def spare_capacity(self) -> HostCapacity:
         """What is free on the host now and will not be needed by the blocked job."""
-        capacity = self._state.fleet.rooms[self.host]
+        capacity = self._state.fleet.capacities[self.host]
         earliest = self._earliest_fit
         if earliest is None:
             return capacity
@@ -410,7 +410,7 @@ class Reservation:
 
     def could_share_host_with(self, demand: Demand) -> bool:
         """Whether the blocked job and another could run on the host at once."""
-        capacity = HostCapacity.empty(self._state.fleet.rooms[self.host].inventory)
+        capacity = HostCapacity.empty(self._state.fleet.capacities[self.host].inventory)
         candidate = fit(self.demand, capacity)
         if candidate:
             capacity.add(self._allocation_at(candidate, capacity))
@@ -421,7 +421,7 @@ class Reservation:
 
     @cached_property
     def _earliest_fit(self) -> EarliestFit | None:
-        capacity = self._state.fleet.rooms[self.host]
+        capacity = self._state.fleet.capacities[self.host]
         return _earliest_fit_on(self._state, self.demand, capacity, self._now, latest=True)
 
     @cached_property
@@ -445,7 +445,7 @@ class PreemptionReservation(Reservation):
     def spare_capacity(self) -> HostCapacity:
         """What is free on the host now and will not be needed by the preempting jobs."""
         later = host_after_preemption(self._state, self.host, self._now).capacity
-        return self._state.fleet.rooms[self.host].intersection(later)
+        return self._state.fleet.capacities[self.host].intersection(later)
 
 
 class ClearedHost(NamedTuple):
@@ -458,7 +458,7 @@ class ClearedHost(NamedTuple):
 
 def host_after_preemption(state: SchedulerState, host: str, now: float) -> ClearedHost:
     """Work out a host's state once the preemptions under way there are complete."""
-    current = state.fleet.rooms[host]
+    current = state.fleet.capacities[host]
     capacity = current.copy()
     for allocation in current.allocations:
         if allocation.stopping:
@@ -490,11 +490,11 @@ def choose_host_to_reserve(
     usable_hosts = fleet.when_empty.candidates(demand)
     if previous and (previous.host in excluded or previous.host not in usable_hosts):
         previous = None
-    if previous and (now - previous.chosen_at < _HOST_CHOICE_TTL_S or len(fleet.rooms) == 1):
+    if previous and (now - previous.chosen_at < _HOST_CHOICE_TTL_S or len(fleet.capacities) == 1):
         return previous
     best = earliest_fit(state, demand, now, excluded)
     if previous:
-        current = _earliest_fit_on(state, demand, fleet.rooms[previous.host], now)
+        current = _earliest_fit_on(state, demand, fleet.capacities[previous.host], now)
         if current and not (best and best.time_is_known and best.time < current.time):
             return ReservedHost(previous.host, now, first_reserved_at)
     return ReservedHost(best.candidate.host, now, first_reserved_at) if best else None
@@ -520,7 +520,7 @@ def earliest_fit(
 
     To bound the cost, only the few hosts that lack least are looked at closely.
     """
-    capacities = state.fleet.rooms
+    capacities = state.fleet.capacities
     usable = [
         capacities[host]
         for host in state.fleet.when_empty.candidates(demand)

@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fit import Demand, fit
 from gpudeck_broker.core.scheduler.plan import (
     Reservation,
@@ -21,7 +22,6 @@ from gpudeck_broker.core.scheduler.state import (
     cap_scopes_of,
     gpus_freed_by,
 )
-from gpudeck_broker.core.scheduler.survey import Allocation, HostCapacity
 
 _SEARCH_INTERVAL_S = 1
 _RETRY_FAILED_SEARCH_S = 5
@@ -96,7 +96,7 @@ class Preemptor:
         """Release the hosts of jobs that could not start even once their victims have stopped."""
         state, nominated = self._state, self._state.nominated_hosts
         for host in set(nominated.values()):
-            if host in state.fleet.rooms:
+            if host in state.fleet.capacities:
                 stale = host_after_preemption(state, host, now).jobs_left_out
             else:
                 stale = [job for job in nominated if nominated[job] == host]
@@ -111,7 +111,7 @@ class Preemptor:
         """Yield, in order of rank, the queued jobs for which victims are worth looking for."""
         state = self._state
         lowest = min(attempt.job.spec.priority for attempt in self.preemptible.values())
-        subqueues = [each for each in state.queue.lanes() if each.key.priority > lowest]
+        subqueues = [each for each in state.queue.subqueues() if each.key.priority > lowest]
         subqueues.sort(key=state.ranking(now).head_rank)
         waiting_for_caps: dict[CapScope, int] = {}
         for subqueue in subqueues:
@@ -173,7 +173,7 @@ class Preemptor:
             for attempt in reversed(self.preemptible.values())
             if attempt.job.spec.priority < key.priority and attempt.task.host in allowed
         )
-        candidates = state.fleet.rooms.candidates(key.demand)
+        candidates = state.fleet.capacities.candidates(key.demand)
         if candidates and not state.blocking_cap_at(key, min(candidates.values())):
             # The job fits there and is kept out by a job ahead of it: no reason to preempt there.
             return [host for host in hosts if host not in candidates]
@@ -260,7 +260,7 @@ class Preemptor:
                 leaving.append(allocation)
             elif self._may_stop(allocation, key, now):
                 stoppable.append(allocation)
-        preferred = state.fleet.rooms[preferred_host].allocations if preferred_host else []
+        preferred = state.fleet.capacities[preferred_host].allocations if preferred_host else []
         stoppable.sort(key=lambda each: (each not in preferred, _cost([each], now)))
         freed_anyway = gpus_freed_by(leaving)
 
@@ -301,7 +301,7 @@ class Preemptor:
 
 def _group_allocations_by_cap(state: SchedulerState) -> dict[CapScope, list[Allocation]]:
     by_cap = defaultdict(list)
-    for capacity in state.fleet.rooms.values():
+    for capacity in state.fleet.capacities.values():
         for allocation in capacity.allocations:
             if allocation.attempt and allocation.attempt.task.gpu_share:
                 for scope in cap_scopes_of(allocation.attempt.job):

@@ -39,7 +39,7 @@ class ReadyQueue:
     def __contains__(self, job: Job) -> bool:
         return job.id in self._subqueue_by_job
 
-    def lanes(self) -> Iterator[Subqueue]:
+    def subqueues(self) -> Iterator[Subqueue]:
         """Yield every subqueue, in no particular order."""
         for group in self.by_demand.values():
             yield from group.values()

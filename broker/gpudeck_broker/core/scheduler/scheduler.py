@@ -5,7 +5,14 @@ from math import inf
 
 from gpudeck.models.preflight import HostVerdict
 from gpudeck_broker.core.estimator import Estimate, Estimator
-from gpudeck_broker.core.model import Attempt, Blocked, Job, Shape, Worker
+from gpudeck_broker.core.model import Attempt, BlockedJob, Job, Shape, Worker
+from gpudeck_broker.core.scheduler.capacity import (
+    HostCapacity,
+    build_capacity,
+    capacity_after_assignment,
+    capacity_after_end,
+    capacity_after_start,
+)
 from gpudeck_broker.core.scheduler.explain import Explainer
 from gpudeck_broker.core.scheduler.fair_share import ResourceUse, UsageTracker
 from gpudeck_broker.core.scheduler.fit import Placement, demand_of, placement_at
@@ -20,13 +27,6 @@ from gpudeck_broker.core.scheduler.runtime_estimates import (
     RuntimeEstimates,
 )
 from gpudeck_broker.core.scheduler.state import SchedulerState
-from gpudeck_broker.core.scheduler.survey import (
-    HostCapacity,
-    capacity_after_assignment,
-    capacity_after_end,
-    capacity_after_start,
-    room_of,
-)
 
 
 class Scheduler:
@@ -40,9 +40,9 @@ class Scheduler:
     def __init__(self, workers: dict[str, Worker], estimator: Estimator, policy: Policy) -> None:
         self._workers = workers
         usage = UsageTracker(policy.fair_share_half_life_s)
-        self._board = SchedulerState(policy, RuntimeEstimates(estimator), usage)
-        self._preemptor = Preemptor(self._board)
-        self._explainer = Explainer(self._board, workers)
+        self._state = SchedulerState(policy, RuntimeEstimates(estimator), usage)
+        self._preemptor = Preemptor(self._state)
+        self._explainer = Explainer(self._state, workers)
         self._use_by_attempt: dict[str, ResourceUse] = {}
         self.configure(policy, {})
 
@@ -57,10 +57,10 @@ class Scheduler:
         `start` must dequeue the job, and report the new attempt if it makes one. `preempt` gets the
         victim and the job that preempts it, and must mark the victim as stopping.
         """
-        state = self._board
+        state = self._state
         scheduling_pass = SchedulingPass(state, now)
         for job, subqueue, candidate in scheduling_pass.starts():
-            inventory = state.fleet.rooms[candidate.host].inventory
+            inventory = state.fleet.capacities[candidate.host].inventory
             start(job, placement_at(candidate, inventory, subqueue.key.demand.shape))
             subqueue.record_start(now)
             if job in state.queue:
@@ -76,30 +76,30 @@ class Scheduler:
 
     def configure(self, policy: Policy, project_max_gpus: Mapping[str, int]) -> None:
         """Apply new settings, and recompute everything that was derived from the old ones."""
-        state = self._board
+        state = self._state
         state.policy = policy
         state.usage.half_life_s = policy.fair_share_half_life_s
         state.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
-        for subqueue in state.queue.lanes():
+        for subqueue in state.queue.subqueues():
             subqueue.head_rank = None
         for host in self._workers:
             self.worker_changed(host)
 
     def worker_changed(self, host: str) -> bool:
         """Rebuild or remove a host's capacity, and return whether it affects where jobs fit."""
-        state = self._board
+        state = self._state
         worker = self._workers.get(host)
         if worker is None:
             return state.fleet.remove(host)
-        return state.fleet.put(room_of(worker, state.policy))
+        return state.fleet.put(build_capacity(worker, state.policy))
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         """Add jobs that are ready to start. Dequeue a job before changing what it asks for."""
-        self._board.queue.add(jobs)
+        self._state.queue.add(jobs)
 
     def dequeue(self, jobs: Sequence[Job]) -> None:
         """Remove jobs from the queue, and release any host that was being cleared for them."""
-        state = self._board
+        state = self._state
         state.queue.remove(jobs)
         if state.nominated_hosts:
             state.nominated_hosts = {
@@ -108,56 +108,56 @@ class Scheduler:
 
     def pause_arrays(self, failures: Mapping[int, int]) -> None:
         """Start only the retries of these arrays, given with their numbers of failed members."""
-        self._board.paused_arrays = dict(failures)
+        self._state.paused_arrays = dict(failures)
 
-    def started(self, attempt: Attempt, now: float) -> None:
+    def attempt_assigned(self, attempt: Attempt, now: float) -> None:
         """Note that an attempt has been assigned to a host, and holds resources there."""
         if attempt.key not in self._use_by_attempt:
             use = self._use_by_attempt[attempt.key] = _resource_use(attempt)
-            self._board.usage.acquire(use, attempt.assigned_at, now)
+            self._state.usage.acquire(use, attempt.assigned_at, now)
         self._track_if_preemptible(attempt)
         self._update_capacity(attempt, capacity_after_assignment)
 
-    def running(self, attempt: Attempt) -> None:
+    def attempt_running(self, attempt: Attempt) -> None:
         """Note that an attempt's process has begun, or that its job has a new spec."""
         self._track_if_preemptible(attempt)
-        capacity = self._board.fleet.rooms.get(attempt.task.host)
+        capacity = self._state.fleet.capacities.get(attempt.task.host)
         if capacity:
             for allocation in capacity.allocations:
                 if allocation.attempt is attempt:
                     allocation.latest_end_expires_at = -inf
         self._update_capacity(attempt, capacity_after_start)
 
-    def ended(self, attempt: Attempt, now: float) -> None:
+    def attempt_ended(self, attempt: Attempt, now: float) -> None:
         """Note that an attempt has ended, and free its resources."""
         use = self._use_by_attempt.pop(attempt.key, None)
         if use:
-            self._board.usage.release(use, now)
+            self._state.usage.release(use, now)
         self._preemptor.preemptible.pop(attempt.key, None)
         self._update_capacity(attempt, capacity_after_end)
 
-    def remember(self, attempt: Attempt) -> None:
+    def count_past_attempt(self, attempt: Attempt) -> None:
         """Count an attempt that ended before the broker started towards its owner's fair share."""
         if attempt.finished_at is not None:
             use = _resource_use(attempt)
-            self._board.usage.add_past_use(use, attempt.assigned_at, attempt.finished_at)
+            self._state.usage.add_past_use(use, attempt.assigned_at, attempt.finished_at)
 
     # Questions
 
-    def could_run(self, shape: Shape, limit_s: float | None) -> list[str]:
+    def eligible_hosts(self, shape: Shape, limit_s: float | None) -> list[str]:
         """Return the hosts that could ever run such a job, whatever their state."""
-        return list(self._board.fleet.eligible_hosts(demand_of(shape, limit_s)))
+        return list(self._state.fleet.eligible_hosts(demand_of(shape, limit_s)))
 
-    def above_cap(self, job: Job) -> str | None:
+    def exceeds_cap_reason(self, job: Job) -> str | None:
         """Say why a job can never start, if it asks for more than a GPU cap allows."""
         reason = self._explainer.exceeds_cap_reason(subqueue_key(job))
         return reason.text if reason else None
 
-    def verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
+    def host_verdicts(self, job: Job, now: float, *, cards: bool) -> list[HostVerdict]:
         """Say for each host, and optionally each card, whether a job could start there."""
         return self._explainer.host_verdicts(job, now, with_cards=cards)
 
-    def try_out(self, job: Job, now: float) -> Placement | None:
+    def preview_placement(self, job: Job, now: float) -> Placement | None:
         """Return where a pass would start a job if the job were queued now."""
         return self._explainer.preview_placement(job, now)
 
@@ -168,15 +168,15 @@ class Scheduler:
     def estimate(self, job: Job, now: float) -> Estimate | None:
         """Return the estimate of a job's whole run time, or None if there is no basis."""
         card_model = job.live.task.card_model if job.live else None
-        return self._board.runtimes.estimate(job, now, card_model, DISPLAY_MAX_AGE_S)
+        return self._state.runtimes.estimate(job, now, card_model, DISPLAY_MAX_AGE_S)
 
     def remaining(self, attempt: Attempt, now: float) -> RemainingTime | None:
         """Return the time that an attempt has left, or None if there is no basis."""
-        return self._board.runtimes.remaining(attempt, now, DISPLAY_MAX_AGE_S)
+        return self._state.runtimes.remaining(attempt, now, DISPLAY_MAX_AGE_S)
 
-    def forecast(self, now: float, blocked: Mapping[int, Blocked]) -> Forecast:
+    def forecast(self, now: float, blocked: Mapping[int, BlockedJob]) -> Forecast:
         """Begin a forecast of start and finish times, which the caller then advances."""
-        return Forecast(self._board, now, blocked)
+        return Forecast(self._state, now, blocked)
 
     def _track_if_preemptible(self, attempt: Attempt) -> None:
         if attempt.job.spec.request.preemptible:
@@ -188,8 +188,8 @@ class Scheduler:
         self, attempt: Attempt, short_cut: Callable[[HostCapacity, Attempt], HostCapacity | None]
     ) -> None:
         """Update an attempt's host through a short cut, or rebuild it if that does not apply."""
-        fleet = self._board.fleet
-        capacity = fleet.rooms.get(attempt.task.host)
+        fleet = self._state.fleet
+        capacity = fleet.capacities.get(attempt.task.host)
         if capacity is None:
             return
         updated = short_cut(capacity, attempt)

@@ -15,7 +15,8 @@ from itertools import count
 from math import ceil, inf, log
 from typing import NamedTuple
 
-from gpudeck_broker.core.model import Blocked, Job, Shape
+from gpudeck_broker.core.model import BlockedJob, Job, Shape
+from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fair_share import Ranking, ResourceUse
 from gpudeck_broker.core.scheduler.fit import (
     EPSILON,
@@ -29,7 +30,6 @@ from gpudeck_broker.core.scheduler.plan import SchedulingPass, StartDecision
 from gpudeck_broker.core.scheduler.queue import AGEING_WINDOW, QueueEntry, Subqueue, SubqueueKey
 from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, expected_start
 from gpudeck_broker.core.scheduler.state import SchedulerState
-from gpudeck_broker.core.scheduler.survey import Allocation, HostCapacity
 
 WorkSteps = Iterator[float]
 """Work that is done in steps, each of which yields its rough cost in microseconds."""
@@ -45,7 +45,7 @@ _HOSTS_SAMPLED = 16
 _SLOTS_IF_UNLIMITED = 1000
 
 
-class Planned(NamedTuple):
+class PlannedJob(NamedTuple):
     """Where and when a job runs in a simulation. `end` is None if its run time is not known."""
 
     job: Job
@@ -60,7 +60,7 @@ class SimulatedStart(NamedTuple):
 
     key: SubqueueKey
     rank: float
-    plan: Planned
+    plan: PlannedJob
 
 
 class _AllocationEnd(NamedTuple):
@@ -82,8 +82,8 @@ class Simulation:
     def __init__(self, live: SchedulerState, now: float, *, optimistic: bool = False) -> None:
         self.state = live.copy_without_queue()
         self.now = now
-        self.already_running: dict[int, Planned] = {}
-        self.planned: dict[int, Planned] = {}
+        self.already_running: dict[int, PlannedJob] = {}
+        self.planned: dict[int, PlannedJob] = {}
         """The jobs that the simulation has started, by id."""
         self.starts: list[SimulatedStart] = []
         self.reached_horizon = False
@@ -95,7 +95,7 @@ class Simulation:
         self.last_entries: dict[SubqueueKey, QueueEntry] = {}
         self._optimistic = optimistic
         self._began_at = now
-        self._live_subqueues = list(live.queue.lanes())
+        self._live_subqueues = list(live.queue.subqueues())
         self._ranking = live.ranking(now)
         self._events: list[tuple[float, int, _AllocationEnd | Job]] = []
         """A heap by time and serial number. A job stands for the end of its timed wait."""
@@ -114,7 +114,7 @@ class Simulation:
                 for job in subqueue.last_jobs():
                     self.last_members[job.array_id].append(job)
             yield 8 + len(subqueue.entries) / 100 + 2 * len(subqueue.array_members)
-        for host, capacity in list(self.state.fleet.rooms.items()):
+        for host, capacity in list(self.state.fleet.capacities.items()):
             for allocation in capacity.allocations:
                 self._load_allocation(host, allocation)
                 yield 15
@@ -124,13 +124,13 @@ class Simulation:
         fleet = self.state.fleet
         for demand, group in list(self.state.queue.by_demand.items()):
             # The live fleet's answer is kept for the next forecast.
-            for index in (live.fleet.when_empty, fleet.when_empty, fleet.rooms):
+            for index in (live.fleet.when_empty, fleet.when_empty, fleet.capacities):
                 yield len(index.candidates(demand)) / 100
             for subqueue in group.values():
                 self._ranking.head_rank(subqueue)
                 yield 3
 
-    def add_blocked(self, blocked: Blocked) -> None:
+    def add_blocked(self, blocked: BlockedJob) -> None:
         """Add a job that becomes ready once its parents have ended and its time has come."""
         job = blocked.job
         for parent_id in blocked.parents:
@@ -186,7 +186,7 @@ class Simulation:
         if not attempt.given_up:
             indices = tuple(attempt.task.claim.gpu_indices)
             start = expected_start(attempt, self.now)
-            self.already_running[job.id] = Planned(job, host, indices, start, end)
+            self.already_running[job.id] = PlannedJob(job, host, indices, start, end)
             self.unfinished_members[job.array_id] += 1
         use = ResourceUse.of_job(job, attempt.task.gpu_share, allocation.cpus)
         self._schedule_end(end, _AllocationEnd(host, allocation, use))
@@ -199,10 +199,10 @@ class Simulation:
         subqueue.record_start(now)
 
         shape = subqueue.key.demand.shape
-        capacity = state.fleet.rooms[candidate.host]
+        capacity = state.fleet.capacities[candidate.host]
         inventory = capacity.inventory
         allocation = allocation_at(candidate, inventory, shape, job, now)
-        state.fleet.rooms.put(capacity.copy().add(allocation))
+        state.fleet.capacities.put(capacity.copy().add(allocation))
         use = ResourceUse.of_job(job, gpu_share_at(candidate, inventory, shape), shape.cpus)
         state.usage.acquire(use, now, now)
 
@@ -211,7 +211,7 @@ class Simulation:
         estimate = state.runtimes.estimate(job, self._began_at, card_model, DISPLAY_MAX_AGE_S)
         end = None if estimate is None else now + estimate.p50_s
         self._schedule_end(end, _AllocationEnd(candidate.host, allocation, use))
-        plan = Planned(job, candidate.host, tuple(card.gpu_index for card in cards), now, end)
+        plan = PlannedJob(job, candidate.host, tuple(card.gpu_index for card in cards), now, end)
         self.planned[job.id] = plan
         self.starts.append(SimulatedStart(subqueue.key, rank, plan))
 
@@ -236,7 +236,7 @@ class Simulation:
 
     def _end(self, event: _AllocationEnd) -> None:
         host, allocation, use = event
-        capacities = self.state.fleet.rooms
+        capacities = self.state.fleet.capacities
         capacities.put(capacities[host].copy().remove(allocation))
         self.state.usage.release(use, self.now)
         self.unfinished_members[use.array_id] -= 1
@@ -328,7 +328,7 @@ class Backlog:
         If the simulation stopped before its horizon, no known end makes room for these jobs, and
         their times stay infinite.
         """
-        subqueues = list(self._state.queue.lanes())
+        subqueues = list(self._state.queue.subqueues())
         batch_size = ceil(sum(len(each.entries) for each in subqueues) / _MAX_BACKLOG_BATCHES)
         ranking = self._state.ranking(now)
         pools_seen: set[_PoolKey] = set()
@@ -442,7 +442,7 @@ class Backlog:
     def _first_end(self, shape: Shape, now: float) -> float:
         """Return when the first allocation in the pool of such a job ends."""
         ends = []
-        for host, capacity in self._state.fleet.rooms.items():
+        for host, capacity in self._state.fleet.capacities.items():
             if shape.host not in (None, host):
                 continue
             for allocation in capacity.allocations:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.scheduler.capacity import Allocation
 from gpudeck_broker.core.scheduler.fair_share import Ranking, UsageTracker
 from gpudeck_broker.core.scheduler.fit import EPSILON, Candidate, FleetCapacity, gpu_share_at
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import ReadyQueue, SubqueueKey, project_of
 from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
-from gpudeck_broker.core.scheduler.survey import Allocation
 
 # An allocation's latest end is cached for this fraction of the time until then.
 _LATEST_END_TTL_FRACTION = 0.05
@@ -108,7 +108,7 @@ class SchedulerState:
 
     def blocking_cap_at(self, key: SubqueueKey, candidate: Candidate) -> Cap | None:
         """Return a cap that the job would exceed if it started at that candidate."""
-        inventory = self.fleet.rooms[candidate.host].inventory
+        inventory = self.fleet.capacities[candidate.host].inventory
         return self.blocking_cap(key, gpu_share_at(candidate, inventory, key.demand.shape))
 
     def cap_exceeded_alone(self, key: SubqueueKey) -> Cap | None:

@@ -51,7 +51,7 @@ def test_each_host_gets_its_verdict_with_all_its_reasons(harness):
     harness.add_host("b", [24])
     harness.add_host("c", [8], cpus=1)
     harness.submit(gpus=1, host_pin="a")
-    verdicts = harness.scheduler.verdicts(
+    verdicts = harness.scheduler.host_verdicts(
         harness.make_job(vram_gb=16, cpus=2), harness.now, cards=False
     )
     assert [(v.verdict, [reason.code for reason in v.reasons]) for v in verdicts] == [
@@ -68,7 +68,7 @@ def test_a_preview_agrees_with_the_real_pass_and_leaves_no_trace(harness):
     sizes = [{"vram_gb": 7}, {"gpus": 2}, {"gpus": 4}, {"vram_gb": 30}, {"gpus": 1}, {}]
     for at, resources in enumerate(sizes * 3):
         job = harness.make_job(priority=at % 4, **resources)
-        previewed = harness.scheduler.try_out(job, harness.now)
+        previewed = harness.scheduler.preview_placement(job, harness.now)
         harness.scheduler.enqueue([job])
         harness.plan()
         assert location_of(job) == (previewed and (previewed.host, previewed.claim.gpu_indices))

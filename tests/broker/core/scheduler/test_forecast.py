@@ -1,7 +1,7 @@
 import pytest
 
 from gpudeck.models.worker import AttemptUsage
-from gpudeck_broker.core.model import Blocked
+from gpudeck_broker.core.model import BlockedJob
 from tests.support.scheduler_harness import SchedulerHarness, running
 
 
@@ -15,7 +15,7 @@ def test_eight_jobs_on_four_slots_run_in_two_waves(harness):
     harness.add_host(cpus=4)
     jobs = [harness.submit() for _ in range(8)]
     assert starts(harness, jobs) == [0] * 4 + [4] * 4
-    assert harness.forecast().drains_at == harness.now + 8
+    assert harness.forecast().queue_empty_at == harness.now + 8
 
 
 def test_with_no_basis_there_is_no_time(harness):
@@ -38,7 +38,7 @@ def test_a_job_that_can_never_run_has_no_time_and_spoils_no_other(harness):
     harness.add_host(cpus=1)
     jobs = [harness.submit(cpus=cpus) for cpus in (1, 9, 1)]
     assert starts(harness, jobs) == [0, None, 10]
-    assert harness.forecast().drains_at == harness.now + 20
+    assert harness.forecast().queue_empty_at == harness.now + 20
 
 
 def test_the_forecast_is_what_then_happens(harness):
@@ -94,9 +94,9 @@ def test_a_chain_and_a_start_time_are_followed(harness):
     array = harness.submit_many(4)
     second, third, late = harness.make_job(), harness.make_job(), harness.make_job()
     blocked = [
-        Blocked(second, set(), {array[0].id}, None),
-        Blocked(third, {second.id}, set(), None),
-        Blocked(late, set(), set(), harness.now + 500),
+        BlockedJob(second, set(), {array[0].id}, None),
+        BlockedJob(third, {second.id}, set(), None),
+        BlockedJob(late, set(), set(), harness.now + 500),
     ]
     assert starts(harness, [second, third, late], *blocked) == [20, 30, 500]
 
@@ -105,7 +105,7 @@ def test_a_long_chain_is_followed_beyond_the_horizon(harness):
     harness.add_history(10)
     harness.add_host(cpus=2)
     jobs = [harness.submit(), *(harness.make_job() for _ in range(1500))]
-    blocked = [Blocked(job, {job.id - 1}, set(), None) for job in jobs[1:]]
+    blocked = [BlockedJob(job, {job.id - 1}, set(), None) for job in jobs[1:]]
     assert starts(harness, jobs[-1:], *blocked) == pytest.approx([15000], rel=0.01)
 
 

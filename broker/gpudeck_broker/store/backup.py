@@ -41,7 +41,7 @@ _BulkInsert = Callable[[Connection, Table, Sequence[ResultRow]], None]
 
 
 @dataclass(frozen=True)
-class Copied:
+class CopyResult:
     """What a backup, restore or move copied."""
 
     database: str
@@ -50,7 +50,7 @@ class Copied:
     files: int
 
 
-def back_up(db_url: str, data_dir: Path, folder: Path, *, logs: bool = True) -> Copied:
+def back_up(db_url: str, data_dir: Path, folder: Path, *, logs: bool = True) -> CopyResult:
     """Write a backup to `folder`, which appears whole or not at all.
 
     This is safe while a broker runs: the database is copied as it stood at one moment.
@@ -73,10 +73,10 @@ def back_up(db_url: str, data_dir: Path, folder: Path, *, logs: bool = True) -> 
             files.fsync(temp_folder)
             temp_folder.replace(folder)
         files.fsync(folder.parent)
-    return Copied(str(folder / _DATABASE_FILE), jobs, file_count)
+    return CopyResult(str(folder / _DATABASE_FILE), jobs, file_count)
 
 
-def restore(folder: Path, db_url: str, data_dir: Path, *, hold: bool = False) -> Copied:
+def restore(folder: Path, db_url: str, data_dir: Path, *, hold: bool = False) -> CopyResult:
     """Fill an unused database and a data folder from a backup, in one transaction.
 
     `hold` holds the queued jobs, which may have run since the backup was made.
@@ -90,10 +90,10 @@ def restore(folder: Path, db_url: str, data_dir: Path, *, hold: bool = False) ->
         if hold:
             is_queued = tables.jobs.c.state == State.QUEUED.value
             target.execute(update(tables.jobs).where(is_queued).values(held=True))
-        return Copied(backend.name, queries.count_states(target), file_count)
+        return CopyResult(backend.name, queries.count_states(target), file_count)
 
 
-def move(db_url: str, data_dir: Path, to_url: str, to_dir: Path) -> Copied:
+def move(db_url: str, data_dir: Path, to_url: str, to_dir: Path) -> CopyResult:
     """Copy a stopped broker's SQLite database and its files to an unused database and a folder.
 
     The old file stays, marked so that no broker runs its queue a second time.
@@ -113,7 +113,7 @@ def move(db_url: str, data_dir: Path, to_url: str, to_dir: Path) -> Copied:
             _copy_database(source, old.name, target, new.bulk_insert)
             jobs = queries.count_states(target)
         old.mark_moved(new.name)
-    return Copied(new.name, jobs, file_count)
+    return CopyResult(new.name, jobs, file_count)
 
 
 @contextmanager

@@ -113,7 +113,7 @@ class HostCapacity:
             if cards[position].clean and cards[position].schedulable
         ]
 
-    def offers_the_same(self, other: HostCapacity) -> bool:
+    def is_equivalent_to(self, other: HostCapacity) -> bool:
         """Whether every job fits the two capacities in the same way."""
         return self.free_cpus == other.free_cpus and self._fit_inputs() == other._fit_inputs()
 
@@ -243,7 +243,7 @@ def canonical_platform(name: str) -> str:
 # Building and updating a capacity
 
 
-def room_of(worker: Worker, policy: Policy) -> HostCapacity:
+def build_capacity(worker: Worker, policy: Policy) -> HostCapacity:
     """Build a worker's capacity from its facts, its latest reading and its attempts."""
     budgets = card_budgets(worker, policy)
     claims = _claims_on(worker)
@@ -268,8 +268,8 @@ def room_of(worker: Worker, policy: Policy) -> HostCapacity:
     return capacity
 
 
-# The next three are short cuts. Each returns what `room_of` would after a change to one
-# attempt, or None if only `room_of` can tell.
+# The next three are short cuts. Each returns what `build_capacity` would after a change to one
+# attempt, or None if only `build_capacity` can tell.
 
 
 def capacity_after_assignment(capacity: HostCapacity, attempt: Attempt) -> HostCapacity | None:
@@ -339,7 +339,7 @@ def _host_inventory(worker: Worker, budgets: list[CardBudget]) -> HostInventory:
         slurm=_partition_limits(facts.partition) if facts.partition else None,
     )
     accepts_jobs = worker.state == "online" and worker.drain_reason is None
-    schedulable = accepts_jobs and not worker.unaccounted
+    schedulable = accepts_jobs and not worker.has_unreported_attempts
     return HostInventory(worker.host, spec, schedulable, tuple(cards), worker.is_suspect)
 
 
@@ -459,7 +459,7 @@ def card_budgets(worker: Worker, policy: Policy) -> list[CardBudget]:
     ]
 
 
-def budgets_stay(old: HostReading, new: HostReading) -> bool:
+def budgets_unchanged(old: HostReading, new: HostReading) -> bool:
     """Whether two readings give the same budgets. Most differ in load and temperature alone."""
     if any(card.unified for card in new.cards):
         return False  # the jobs' RAM counts too, and is not part of the reading

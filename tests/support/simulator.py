@@ -20,14 +20,14 @@ from gpudeck_broker.core import (
 )
 from gpudeck_broker.core.cluster import StoredState
 from gpudeck_broker.core.dependencies import Parents
-from gpudeck_broker.core.model import Array, Job, Worker
+from gpudeck_broker.core.model import Job, JobArray, Worker
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.recovery import recover
 
 _NOT_STORED = {"live", "derived", "offered", "usage", "usage_at"}
 
 
-class Deck:
+class CoreSimulator:
     """Drives a real `Cluster` as the service would. Its agents obey at once and run nothing."""
 
     def __init__(self, now=1_800_000_000.0):
@@ -45,7 +45,7 @@ class Deck:
     def now(self):
         return self.cluster.now
 
-    def host(self, name="a", cards=(), **facts):
+    def add_host(self, name="a", cards=(), **facts):
         """Add an online worker whose cards have the given sizes in GB."""
         cards_read = [
             CardReading(uuid=f"{name}-{i}", index=i, model="card", total_gb=size, used_gb=0)
@@ -72,29 +72,29 @@ class Deck:
         beat = self.heartbeats[host].model_copy(
             update={"usage": usage or running, "clock": self.now}
         )
-        if workers.needs_commit(self.cluster.workers.get(host), beat):
+        if workers.heartbeat_needs_commit(self.cluster.workers.get(host), beat):
             workers.register(self.cluster, beat)
-        workers.take_readings(self.cluster, self.cluster.workers[host], beat)
+        workers.record_readings(self.cluster, self.cluster.workers[host], beat)
 
     def fall_silent(self, host):
         self.silent.add(host)
-        workers.fall_silent(self.cluster, self.cluster.workers[host], "stale")
+        workers.mark_silent(self.cluster, self.cluster.workers[host], "stale")
 
     def draft(self, owner="ana", answers=None, edit_of=None, max_queued=10**6, **request):
         """Take a request through the preflight, with `answers` as the agents' probe results."""
         request = JobRequest(**{"cmd": ["train"]} | request)
-        draft = preflight.begin(self.cluster, self.presets, request, owner)
+        draft = preflight.create_draft(self.cluster, self.presets, request, owner)
         draft.answers, draft.edit_of = answers or {}, edit_of
         jobs, arrays = dependencies.parents_of(draft.spec.request)
         draft.parents = Parents(
             {n: self.cluster.find(n) or self.store.state_of(n) for n in jobs},
             {n: self.cluster.arrays.get(n) for n in arrays},
         )
-        preflight.review(self.cluster, draft, max_queued)
+        preflight.check_draft(self.cluster, draft, max_queued)
         return draft
 
     def dry_run(self, **request):
-        return preflight.answer(self.cluster, self.draft(**request), self.forecast())
+        return preflight.dry_run_result(self.cluster, self.draft(**request), self.forecast())
 
     def queue(self, **request):
         """Submit a request and return its jobs, without a scheduling pass."""
@@ -102,7 +102,7 @@ class Deck:
         assert draft.ok, draft.messages("error")
         return submission.submit(self.cluster, draft)
 
-    def array(self, **request):
+    def submit_all(self, **request):
         """Submit a request, let everything settle, and return all its jobs."""
         jobs = self.queue(**request)
         self.settle()
@@ -110,19 +110,19 @@ class Deck:
 
     def submit(self, **request):
         """Submit a request, let everything settle, and return its first job."""
-        return self.array(**request)[0]
+        return self.submit_all(**request)[0]
 
     def edit(self, jobs, **changes):
         spec = jobs[0].spec
         given = spec.request.model_dump(include=spec.given)
         draft = self.draft(spec.owner, edit_of=jobs[0], **given | changes)
         if draft.ok:
-            submission.edit(self.cluster, jobs, draft, list(changes))
+            submission.edit_queued(self.cluster, jobs, draft, list(changes))
             self.settle()
         return draft
 
     def act(self, action, *jobs):
-        actions.act(self.cluster, action, jobs, "ana", None)
+        actions.apply_action(self.cluster, action, jobs, "ana", None)
         self.settle()
 
     def end(self, job, exit_code=0, **end):
@@ -145,7 +145,7 @@ class Deck:
 
     def settle(self):
         """Schedule and exchange reports until nothing more changes, and then commit."""
-        timers.pass_time(self.cluster)
+        timers.fire_due_timers(self.cluster)
         lifecycle.schedule(self.cluster)
         while sum(self.report(host) for host in self.agent_attempts if host not in self.silent):
             lifecycle.schedule(self.cluster)
@@ -158,12 +158,12 @@ class Deck:
         """
         worker, held = self.cluster.workers[host], self.agent_attempts[host]
         report = Report(**_sender(host), serial=0, attempts=list(held.values()))
-        found = self.store.attempts_at(reconcile.unfamiliar(self.cluster, worker, report))
-        reconcile.recall(self.cluster, worker, found)
-        changed = reconcile.has_news(worker, report)
+        found = self.store.attempts_at(reconcile.keys_to_look_up(self.cluster, worker, report))
+        reconcile.restore_attempts(self.cluster, worker, found)
+        changed = reconcile.report_needs_commit(worker, report)
         if changed:
-            reconcile.apply(self.cluster, worker, report)
-        orders = reconcile.orders(self.cluster, worker, report, 1000)
+            reconcile.apply_report(self.cluster, worker, report)
+        orders = reconcile.build_orders(self.cluster, worker, report, 1000)
         if hears:
             self._obey(worker, orders)
         return bool(changed or orders.start or orders.stop or orders.forget)
@@ -181,8 +181,8 @@ class Deck:
             pass
         return forecast
 
-    def outlook(self, job):
-        return eta.outlook(self.cluster, job, self.forecast())
+    def eta_fields(self, job):
+        return eta.eta_fields(self.cluster, job, self.forecast())
 
     def wait_reason(self, job):
         return eta.wait_reason(self.cluster, job)
@@ -236,7 +236,7 @@ class MemoryStore:
             n: _copy_stored(job, spec=specs[job.spec.id]) for n, job in sorted(self.jobs.items())
         }
         attempts = [_copy_stored(a, job=jobs[a.job.id]) for a in self.attempts.values()]
-        arrays = {j.id: Array(j.id, j.array_size) for j in jobs.values() if j.array_id == j.id}
+        arrays = {j.id: JobArray(j.id, j.array_size) for j in jobs.values() if j.array_id == j.id}
         for job in jobs.values():
             if job.array_id:
                 arrays[job.array_id].states[job.state] += 1

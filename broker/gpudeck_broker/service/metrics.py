@@ -136,7 +136,7 @@ class Metrics(Collector):
         self._registry.register(self)
         writer.on_pass = self._pass_seconds.observe
 
-    def text(self) -> bytes:
+    def render(self) -> bytes:
         """Return every metric in Prometheus's text format."""
         self.flush()
         return generate_latest(self._registry)

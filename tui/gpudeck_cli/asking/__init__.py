@@ -1,1 +1,0 @@
-"""Turns command-line flags into the fields of a job request."""
