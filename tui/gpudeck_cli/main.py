@@ -13,7 +13,7 @@ from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser, UsageError, is_text
-from gpudeck_cli.startup import gc_paused_for_imports
+from gpudeck_cli.startup import gc_paused_for_imports, tuned_for_cockpit
 from gpudeck_cli.terminal import discard_stdout, prepare_streams, print_note, require_terminal
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
@@ -82,7 +82,8 @@ def _dispatch(words: Sequence[str], *, owns_process: bool = False) -> int | None
 def _open_cockpit(url: str | None) -> None:
     require_terminal()
     connection = find_broker(url, "worker")
-    from gpudeck_tui.app import run_cockpit
+    with tuned_for_cockpit():
+        from gpudeck_tui.app import run_cockpit
 
     run_cockpit(connection, Home.find())
 

@@ -1,15 +1,12 @@
 """The cockpit: the terminal application for watching the queue and acting on jobs."""
 
 import asyncio
-import gc
 import os
-import sys
 from collections.abc import Iterator
 from copy import copy
 from functools import partial
 from typing import Any
 
-import textual.screen
 from textual import events
 from textual.app import App, SystemCommand
 from textual.binding import Binding
@@ -214,21 +211,8 @@ def run_cockpit(connection: Connection, home: Home) -> None:
             await app.run_async()
             return app.return_code
 
-    _tune_for_key_latency()
     if asyncio.run(run()):
         raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
-
-
-def _tune_for_key_latency() -> None:
-    """Shorten the pauses that the interpreter and Textual put between a key and its effect."""
-    # What is loaded by now stays for good; scanning it again and again would delay keys.
-    gc.freeze()
-    gc.set_threshold(10_000)
-    # Textual writes to the terminal from a thread, which would wait 5 ms for each of its turns.
-    sys.setswitchinterval(0.001)
-    # After a frame Textual waits up to two of its periods, and a key pressed then waits with it.
-    if "TEXTUAL_FPS" not in os.environ:
-        textual.screen.UPDATE_PERIOD = 1 / 240  # type: ignore[misc]
 
 
 def _guess_theme() -> str:

@@ -83,7 +83,7 @@ async def _run_logging_errors(broker: Broker, task: _PeriodicTask) -> None:
     except GpudeckError as error:
         log.warning("%s", error)
     except Exception:
-        log.exception("A chore failed; it will be tried again.")
+        log.exception("A maintenance task failed; it will be tried again.")
 
 
 # The queue, the config and monitoring

@@ -18,6 +18,7 @@ from gpudeck.units import GIB
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.scheduler import card_budgets
+from gpudeck_broker.core.workers import card_availability
 from gpudeck_broker.service.views import View
 from gpudeck_broker.service.writer import Writer
 
@@ -186,13 +187,10 @@ def _card_gauges(cluster: Cluster) -> Iterator[Metric]:
     vram_bytes: _GaugeValues = {}
     utilization: _GaugeValues = {}
     for worker in cluster.workers.values():
-        host_is_closed = worker.state != "online" or worker.drain_reason is not None
         for budget in card_budgets(worker, cluster.policy):
             card = budget.reading
-            if host_is_closed or card.lost or card.uuid in worker.drained_cards:
-                counts["unavailable"] += 1
-            else:
-                counts["free" if budget.whole else "busy"] += 1
+            availability = card_availability(worker, budget)
+            counts[{"free": "free", "in_use": "busy"}.get(availability, "unavailable")] += 1
             labels = (worker.host, str(card.index))
             vram_bytes[*labels, "used"] = round(budget.used_gb * GIB)
             vram_bytes[*labels, "reserved"] = round(budget.reserved_gb * GIB)

@@ -25,6 +25,7 @@ from gpudeck.units import plural
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser, UsageError
+from gpudeck_cli.startup import tuned_for_cockpit
 from gpudeck_cli.terminal import (
     colourize,
     print_json,
@@ -209,7 +210,8 @@ class DemoCommand(Command):
         with ExitStack() as stack:
             _clean_up_on_signals(stack)
             fleet = stack.enter_context(demo_fleet())
-            from gpudeck_tui.app import run_cockpit
+            with tuned_for_cockpit():
+                from gpudeck_tui.app import run_cockpit
 
             run_cockpit(fleet.connection, fleet.home)
         print_note(
