@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+from harness.api import Api
+from harness.fleet import Fleet
 from peer_benchmarks import measurements, peers
 from peer_benchmarks.measurements import SLOTS, QueueUnderTest
 from peer_benchmarks.results import Figures, chart, table
-from rig.api import Api
-from rig.fleet import Fleet
 
 CHART = Path(__file__).parents[1] / "docs" / "bench.svg"
 

@@ -14,9 +14,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from fault_injection import FaultInjector, Violations, recording_jobs, verify
-from rig.fleet import Fleet
-from rig.waiting import until
-from rig.wire import Wire
+from harness.fleet import Fleet
+from harness.proxy import TcpProxy
+from harness.waiting import until
 
 from gpudeck import Client, JobRequest, Unreachable
 
@@ -34,14 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def set_up(fleet: Fleet, held: ExitStack, db: str | None) -> list[list[Wire]]:
+def set_up(fleet: Fleet, held: ExitStack, db: str | None) -> list[list[TcpProxy]]:
     """Start the brokers and three agents, and return each agent's links to the brokers."""
     storage = ["--db", db, "--data-dir", fleet.folder / "data"] if db else []
     for _ in range(2 if db else 1):
         fleet.start_broker(*storage, config=_CONFIG)
-    links = [[held.enter_context(closing(Wire(b.url))) for b in fleet.brokers] for _ in "abc"]
+    links = [[held.enter_context(closing(TcpProxy(b.url))) for b in fleet.brokers] for _ in "abc"]
     for name, link in zip("abc", links, strict=True):
-        env = {"GPUDECK_URL": ",".join(wire.url for wire in link), "CHAOS_HOST": name}
+        env = {"GPUDECK_URL": ",".join(proxy.url for proxy in link), "CHAOS_HOST": name}
         fleet.start_agent(name, "--cpus", 8, "--simulate-gpus", "24G,24G,24G,24G", env=env)
     return links
 

@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from rig.fleet import Fleet
-from rig.processes import Process
-from rig.waiting import until
-from rig.wire import Wire
+from harness.fleet import Fleet
+from harness.processes import GpudeckProcess
+from harness.proxy import TcpProxy
+from harness.waiting import until
 
 from gpudeck import Job, JobRequest
 
@@ -76,7 +76,7 @@ class _ActiveFault:
 class FaultInjector:
     """Kills, freezes and cuts off parts of a fleet. Faults overlap, each on another part."""
 
-    def __init__(self, fleet: Fleet, links: list[list[Wire]], rng: random.Random) -> None:
+    def __init__(self, fleet: Fleet, links: list[list[TcpProxy]], rng: random.Random) -> None:
         self.done: Counter[str] = Counter()
         self._fleet, self._links, self._rng = fleet, links, rng
         self._in_force: list[_ActiveFault] = []
@@ -120,23 +120,23 @@ class FaultInjector:
             fault.heal()
 
 
-def _kill(part: Process) -> Heal:
+def _kill(part: GpudeckProcess) -> Heal:
     part.kill()
     return part.start
 
 
-def _freeze(part: Process) -> Heal:
+def _freeze(part: GpudeckProcess) -> Heal:
     part.freeze()
     return part.thaw
 
 
-def _cut(link: list[Wire], *, reset: bool) -> Heal:
+def _cut(link: list[TcpProxy], *, reset: bool) -> Heal:
     def mend() -> None:
-        for wire in link:
-            wire.mend(reset)
+        for proxy in link:
+            proxy.mend(reset)
 
-    for wire in link:
-        wire.cut()
+    for proxy in link:
+        proxy.cut()
     return mend
 
 

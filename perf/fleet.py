@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from harness.api import Api
+from harness.fleet import Fleet
+from harness.waiting import until
 from load_generator import clients, workload
 from load_generator.reads import timing_reads
 from load_generator.workload import write_history
-from rig.api import Api
-from rig.fleet import Fleet
-from rig.waiting import until
 
 Figures = dict[str, float]
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rig.fleet import Fleet
+from harness.fleet import Fleet
 
 from gpudeck import JobRequest
 

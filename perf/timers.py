@@ -5,9 +5,9 @@ import tempfile
 import timeit
 from pathlib import Path
 
+from harness.api import Api
+from harness.fleet import Fleet
 from peer_benchmarks.measurements import median_ms
-from rig.api import Api
-from rig.fleet import Fleet
 
 from gpudeck_broker.service.metrics import SUBMIT_STAGES, Stopwatch
 

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from rig.fleet import Fleet
+from harness.fleet import Fleet
 
 from tests.support.broker import ThreadBroker
 

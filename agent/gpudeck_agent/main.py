@@ -18,9 +18,10 @@ from gpudeck_agent.agent import ReconcileLoop
 from gpudeck_agent.attempts import AttemptStore
 from gpudeck_agent.broker_client import BrokerClient, HeartbeatSender
 from gpudeck_agent.executors.base import Containers, Executor
-from gpudeck_agent.executors.containers.runtimes import HostContainers
+from gpudeck_agent.executors.containers import HostContainers
+from gpudeck_agent.executors.local import LocalExecutor
 from gpudeck_agent.executors.memory_limits import MemoryLimits
-from gpudeck_agent.executors.supervisors import LocalExecutor
+from gpudeck_agent.gpus import lock_cards, open_cards
 from gpudeck_agent.job_folders import JobFolders
 from gpudeck_agent.monitoring import (
     HostMonitor,
@@ -30,7 +31,6 @@ from gpudeck_agent.monitoring import (
     UsageSampler,
 )
 from gpudeck_agent.planning import Planner, Preparer
-from gpudeck_agent.readings import lock_cards, open_cards
 from gpudeck_agent.settings import AgentIdentity, AgentSettings
 from gpudeck_agent.staging import BlobCache, Stager
 from gpudeck_agent.threads import WakeupPipe, log_message

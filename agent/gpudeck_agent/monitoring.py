@@ -22,9 +22,9 @@ from gpudeck.units import GIB
 from gpudeck.version import __version__
 from gpudeck_agent.attempts import AttemptStore, TrackedAttempt, printable
 from gpudeck_agent.executors.base import Containers, Executor
+from gpudeck_agent.gpus import CardLocks, CardSource, CardsReading
 from gpudeck_agent.job_folders import JobFolders, StagingRecord
 from gpudeck_agent.log_parsing.progress import Progress, ProgressReader
-from gpudeck_agent.readings import CardLocks, CardSource, CardsReading
 from gpudeck_agent.settings import AgentIdentity, AgentSettings
 from gpudeck_agent.staging import BlobCache
 from gpudeck_agent.supervisor.launch import OWN_STREAMS

@@ -13,8 +13,8 @@ from gpudeck.models.worker import CardReading
 from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.attempts import TrackedAttempt
 from gpudeck_agent.executors.base import Containers, StartFailed
+from gpudeck_agent.gpus import visible_devices
 from gpudeck_agent.job_folders import JobFolders
-from gpudeck_agent.readings import visible_devices
 from gpudeck_agent.staging import Stager, map_to_copy
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.signals import torchrun_settings

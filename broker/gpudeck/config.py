@@ -54,7 +54,7 @@ class ConfigFile:
         """Return the table at `keys` as a `model`, or raise an error with the line and the key."""
         from pydantic import ValidationError
 
-        from gpudeck.models.validation import field_path, sentence
+        from gpudeck.models.validation import describe_fault, field_path
 
         values = self.values
         for key in keys:
@@ -63,7 +63,7 @@ class ConfigFile:
             return model.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
-            text = f"in [{'.'.join(keys)}]: {sentence(model, fault)}"
+            text = f"in [{'.'.join(keys)}]: {describe_fault(model, fault)}"
             raise self.fault([*keys, *field_path(fault)], text) from None
 
     def fault(self, keys: Sequence[str], text: str) -> GpudeckError:

@@ -38,7 +38,7 @@ def needs_extra(what: str, extra: str) -> str:
     return f"{what} needs the extra {extra!r}; in a clone of gpudeck, run: pip install '.[{extra}]'"
 
 
-def near_miss(typed: str, known: Iterable[str]) -> str | None:
+def closest_match(typed: str, known: Iterable[str]) -> str | None:
     """Return the known name that a typing mistake most likely stands for, if any is close."""
     from difflib import get_close_matches
 
@@ -49,5 +49,5 @@ def near_miss(typed: str, known: Iterable[str]) -> str | None:
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return a suggestion to put before a sentence's full stop, or an empty string."""
-    match = near_miss(typed, known)
+    match = closest_match(typed, known)
     return f" (did you mean {match!r}?)" if match else ""

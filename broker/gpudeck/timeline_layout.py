@@ -101,7 +101,7 @@ def _pack(key: LaneKey, spans: list[Span]) -> list[Track]:
     return tracks
 
 
-def brief(bar: Bar, room: int) -> str:
+def short_label(bar: Bar, room: int) -> str:
     """Shorten a bar's label to `room` cells.
 
     Launchers and folders go first, and then the middle, since a sweep's members differ at the end.

@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 
 import httpx
-from rig.fleet import Fleet
-from rig.waiting import until
+from harness.fleet import Fleet
+from harness.waiting import until
 
 from gpudeck import JobRequest
 from gpudeck.client.blocking import client_of

@@ -20,7 +20,7 @@ from gpudeck_broker.api.server import Server, listen
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.store import Database
-from gpudeck_mcp.broker import BrokerClient as McpBroker
+from gpudeck_mcp.broker import McpBrokerClient
 from gpudeck_mcp.main import build_server
 
 CARDS_GB = {"big1": 24, "big2": 24, "small1": 8, "small2": 8}
@@ -106,7 +106,7 @@ async def fixture(folder: Path) -> AsyncIterator[Fixture]:
         headers = {"Authorization": f"Bearer {_TOKEN}"}
         http = httpx.AsyncClient(base_url=url, headers=headers, verify=False, trust_env=False)
         made.http = await held.enter_async_context(http)
-        for_tools = await held.enter_async_context(McpBroker(Connection((url,), _TOKEN)))
+        for_tools = await held.enter_async_context(McpBrokerClient(Connection((url,), _TOKEN)))
         made.tools = await held.enter_async_context(mcp.Client(build_server(for_tools)))
         await made.tools.list_tools()
         await made.fill()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rig.api import Api
+from harness.api import Api
 
 from load_generator import workload
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from rig.api import Api
+from harness.api import Api
 
 JOBS, SLOTS = 1000, 4
 

@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from rig.api import Api
-from rig.waiting import until
+from harness.api import Api
+from harness.waiting import until
 
 from peer_benchmarks.measurements import JOBS, SLOTS, QueueUnderTest
 

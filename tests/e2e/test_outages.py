@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from rig.wire import Wire
+from harness.proxy import TcpProxy
 
 from gpudeck import JobRequest
 from tests.support.agent import is_alive, wait_for
@@ -123,14 +123,14 @@ def test_a_frozen_agents_card_stays_taken_and_its_late_result_counts(broker, joi
 @pytest.mark.parametrize("cut_s", [0, pytest.param(120, marks=pytest.mark.slow)])
 def test_a_job_ends_while_the_link_is_cut(broker, join, tmp_path, cut_s):
     broker.configure(IMPATIENT)
-    with closing(Wire(broker.url)) as wire:
-        join(url=wire.url)
+    with closing(TcpProxy(broker.url)) as proxy:
+        join(url=proxy.url)
         witness = Witness(broker.client, tmp_path)
-        wire.cut()
+        proxy.cut()
         witness.end()
         until(lambda: worker(broker.client).state == "offline")
         time.sleep(cut_s)
-        wire.mend(reset=not cut_s)
+        proxy.mend(reset=not cut_s)
         witness.check()
         assert worker(broker.client).state == "online"
 
@@ -156,7 +156,7 @@ def test_a_second_agent_with_the_name_is_turned_away(broker, join, tmp_path):
     witness = Witness(broker.client, tmp_path)
     second = join()
     assert second.process.wait(60) != 0
-    assert "already has the name 'box'" in second.said()
+    assert "already has the name 'box'" in second.log_text()
     witness.end()
     witness.check()
 
@@ -204,7 +204,7 @@ if os.path.exists("{tmp_path}/newer"):
     agent.kill()
     (tmp_path / "newer").touch()
     agent.start()
-    agent.says("upgrade the older one")
+    agent.wait_for_log("upgrade the older one")
     witness.end()
     agent.kill()
     (tmp_path / "newer").unlink()

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.cli import Cli
 from tests.support.postgres import shared_server
+from tests.support.recorded_sweep import RecordedSweep
 from tests.support.waiting import until
-from tests.support.witness import WitnessedSweep
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_a_standby_lives_but_serves_nothing(fleet, pair):
 def test_a_sweep_outlives_its_leader(fleet, pair, tmp_path, mishap, record_property):
     leader, standby = pair
     fleet.start_agent("a", "--cpus", 3)
-    sweep = WitnessedSweep(fleet.client, tmp_path, 8)
+    sweep = RecordedSweep(fleet.client, tmp_path, 8)
     sweep.await_starts(3)
     follower = Cli(fleet.env).spawn("logs", "-f", sweep.ids[0])
     assert follower.stdout.readline() == b"before 0\n"
@@ -70,7 +70,7 @@ def test_a_sweep_outlives_its_leader(fleet, pair, tmp_path, mishap, record_prope
 def test_a_leader_that_wakes_changes_nothing_and_can_lead_again(fleet, pair, tmp_path):
     old, new = pair
     fleet.start_agent("a", "--cpus", 1)
-    sweep = WitnessedSweep(fleet.client, tmp_path, 3)
+    sweep = RecordedSweep(fleet.client, tmp_path, 3)
     sweep.await_starts(1)
     old.freeze()
     until(new.is_ready)
@@ -91,7 +91,7 @@ def test_a_leader_that_wakes_changes_nothing_and_can_lead_again(fleet, pair, tmp
 def test_jobs_go_on_while_the_database_is_down(fleet, storage, tmp_path):
     broker = fleet.start_broker(*storage)
     fleet.start_agent("a", "--cpus", 2)
-    sweep = WitnessedSweep(fleet.client, tmp_path, 4)
+    sweep = RecordedSweep(fleet.client, tmp_path, 4)
     sweep.await_starts(2)
 
     shared_server().crash()
@@ -114,7 +114,7 @@ def test_jobs_go_on_while_the_database_is_down(fleet, storage, tmp_path):
 def test_running_jobs_survive_the_move_from_sqlite(fleet, storage, tmp_path):
     broker = fleet.start_broker()
     fleet.start_agent("a", "--cpus", 2)
-    sweep = WitnessedSweep(fleet.client, tmp_path, 4)
+    sweep = RecordedSweep(fleet.client, tmp_path, 4)
     sweep.await_starts(2)
     token = fleet.client.create_token("ada").secret
     cli, move = Cli(broker.env), ["move", storage[1], "--to-data-dir", storage[3]]

@@ -38,9 +38,13 @@ class AgentProcess:
         self.start()
 
     def start(self):
-        with open(self.home / "said", "ab") as said:
+        with open(self.home / "agent.log", "ab") as log_file:
             self.process = subprocess.Popen(
-                self._command, env=self.env, stdin=subprocess.DEVNULL, stdout=said, stderr=said
+                self._command,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log_file,
+                stderr=log_file,
             )
 
     def kill(self):
@@ -53,11 +57,11 @@ class AgentProcess:
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
-    def said(self):
-        return (self.home / "said").read_text()
+    def log_text(self):
+        return (self.home / "agent.log").read_text()
 
-    def says(self, text):
-        return until(lambda: text in self.said())
+    def wait_for_log(self, text):
+        return until(lambda: text in self.log_text())
 
     def folder(self, key):
         return self.state / "attempts" / key
@@ -67,7 +71,7 @@ class AgentProcess:
         for process in self.descendants():
             with suppress(psutil.Error):
                 process.kill()
-        assert "Traceback" not in self.said(), self.said()
+        assert "Traceback" not in self.log_text(), self.log_text()
 
     def descendants(self):
         """Also those that have lost their parent: all have this agent's own home."""

@@ -1,3 +1,3 @@
-from rig.waiting import until
+from harness.waiting import until
 
 __all__ = ["until"]

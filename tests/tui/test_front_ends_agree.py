@@ -4,14 +4,17 @@ import mcp
 import pytest
 
 from gpudeck import JobRequest
-from gpudeck_mcp.broker import BrokerClient
+from gpudeck_mcp.broker import McpBrokerClient
 from gpudeck_mcp.main import build_server
 from tests.support.cli import Cli
 from tests.support.cockpit import open_cockpit
 
 
 async def ask_mcp(broker, tool, **arguments):
-    async with BrokerClient(broker.connection) as client, mcp.Client(build_server(client)) as tools:
+    async with (
+        McpBrokerClient(broker.connection) as client,
+        mcp.Client(build_server(client)) as tools,
+    ):
         return (await tools.call_tool(tool, arguments)).structured_content
 
 

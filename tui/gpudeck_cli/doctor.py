@@ -29,9 +29,9 @@ from gpudeck.models.access import Health
 from gpudeck.models.worker import Worker
 from gpudeck.units import GIB, format_duration, format_size, plural
 from gpudeck.version import __version__
-from gpudeck_agent.executors.containers.runtimes import RUNTIMES, Failed
-from gpudeck_agent.executors.supervisors import Supervisors
-from gpudeck_agent.readings import open_cards
+from gpudeck_agent.executors.containers import RUNTIMES, RuntimeCommandError
+from gpudeck_agent.executors.local import SupervisorPool
+from gpudeck_agent.gpus import open_cards
 from gpudeck_agent.settings import AgentSettings
 from gpudeck_agent.supervisor.journal import read_status
 from gpudeck_agent.supervisor.plan import Plan
@@ -311,7 +311,7 @@ def check_containers(settings: AgentSettings) -> Iterator[Finding]:
     for name, path in found.items():
         try:
             RUNTIMES[name](name, path, settings.containers.args(name)).check()
-        except (Failed, OSError) as error:
+        except (RuntimeCommandError, OSError) as error:
             detail = f"{name} is installed but does not work ({error}); {_RUNTIME_FIXES[name]}."
             yield Finding("containers", "warning", detail)
         else:
@@ -382,7 +382,7 @@ def check_job_start(cmd: Sequence[str] = _TRIAL_COMMAND) -> Iterator[Finding]:
 
 def _run_trial(plan: Plan) -> str | None:
     """Return what went wrong as a sentence, or None if the command succeeded."""
-    with closing(Supervisors(os.environ)) as supervisors:
+    with closing(SupervisorPool(os.environ)) as supervisors:
         supervisors.hand_over("trial", plan)
         deadline = time.monotonic() + _TRIAL_TIMEOUT_S
         while supervisors.is_busy_with("trial") and time.monotonic() < deadline:

@@ -70,12 +70,12 @@ def stage_files(
 
     A dry run checks the files, and sends nothing. A terminal is shown a progress bar.
     """
-    from gpudeck.staging.bundle import STAND_IN, gather
+    from gpudeck.staging.bundle import STAND_IN, build_bundle
     from gpudeck.staging.live_tree import live_tree_warnings
     from gpudeck.staging.upload import upload
 
     here = Path(current_folder())
-    bundle = gather(args.files, snapshot=args.snapshot, folder=here, hashed=not args.dry_run)
+    bundle = build_bundle(args.files, snapshot=args.snapshot, folder=here, hashed=not args.dry_run)
     fields = bundle.origin_fields() | {"local_warnings": live_tree_warnings(bundle, cmd, env)}
     if args.dry_run:
         return fields | STAND_IN

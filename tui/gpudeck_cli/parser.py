@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
-from gpudeck.errors import BadValue, GpudeckError, near_miss
+from gpudeck.errors import BadValue, GpudeckError, closest_match
 from gpudeck.units import parse_moment
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class Parser(argparse.ArgumentParser):
         for flag, synonyms in _FLAG_SYNONYMS.items():
             if typed in synonyms.split() and flag in flags.values():
                 return flag
-        return flags.get(near_miss(typed.lstrip("-"), flags) or "")
+        return flags.get(closest_match(typed.lstrip("-"), flags) or "")
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):

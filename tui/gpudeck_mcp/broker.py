@@ -22,7 +22,7 @@ class JobWithOutput(Job):
     output: Output | None = None
 
 
-class BrokerClient(AsyncClient):
+class McpBrokerClient(AsyncClient):
     """The asynchronous client, with the requests that only the MCP server makes."""
 
     def __init__(self, connection: Connection) -> None:

@@ -13,7 +13,7 @@ from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable, did_you_mean
 from gpudeck.models.validation import validated
 from gpudeck.version import __version__
-from gpudeck_mcp.broker import BrokerClient
+from gpudeck_mcp.broker import McpBrokerClient
 from gpudeck_mcp.tools import TOOLS
 from gpudeck_mcp.truncation import Answer, compact, truncate
 
@@ -44,7 +44,7 @@ def run_server(connection: Connection) -> None:
     asyncio.run(_serve(connection))
 
 
-def build_server(broker: BrokerClient) -> Server[Any]:
+def build_server(broker: McpBrokerClient) -> Server[Any]:
     """Build an MCP server whose tools act through `broker`.
 
     The SDK's low-level server is used because it lets the API's own request model be a tool's
@@ -74,12 +74,12 @@ def build_server(broker: BrokerClient) -> Server[Any]:
 
 
 async def _serve(connection: Connection) -> None:
-    async with BrokerClient(connection) as broker, stdio_server() as (incoming, outgoing):
+    async with McpBrokerClient(connection) as broker, stdio_server() as (incoming, outgoing):
         server = build_server(broker)
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-async def _call_tool(broker: BrokerClient, name: str, arguments: dict[str, Any]) -> Answer:
+async def _call_tool(broker: McpBrokerClient, name: str, arguments: dict[str, Any]) -> Answer:
     if name not in TOOLS:
         guess = did_you_mean(name, TOOLS)
         raise GpudeckError(f"There is no tool {name!r}{guess}; use one of {', '.join(TOOLS)}.")

@@ -17,7 +17,7 @@ from gpudeck.models.worker import Worker
 from gpudeck.refs import JobRef, parse_ref
 from gpudeck_mcp import arguments, views
 from gpudeck_mcp.arguments import input_schema
-from gpudeck_mcp.broker import BrokerClient
+from gpudeck_mcp.broker import McpBrokerClient
 from gpudeck_mcp.truncation import MAX_LOG_CHARS, Answer, count_of_total, log_tail
 
 
@@ -28,7 +28,7 @@ class Tool:
     name: str
     effect: Literal["reads", "adds", "destroys"]
     arguments: type[BaseModel]
-    run: Callable[[BrokerClient, Any], Awaitable[Answer]]
+    run: Callable[[McpBrokerClient, Any], Awaitable[Answer]]
 
     def describe(self) -> types.Tool:
         """Return the tool as MCP lists it, with hints that tell a client when to ask the user."""
@@ -49,13 +49,13 @@ class Tool:
 # The tools that change nothing
 
 
-async def status(broker: BrokerClient, args: arguments.StatusArguments) -> Answer:
+async def status(broker: McpBrokerClient, args: arguments.StatusArguments) -> Answer:
     """A job's state, place, ETAs and wait reason. Once it has ended: its exit code, the cause of
     a failure and its last lines. For an array: how many members are in each state."""
     return await _status_after_wait(broker, parse_ref(args.job_id), args.wait_s)
 
 
-async def logs(broker: BrokerClient, args: arguments.LogsArguments) -> Answer:
+async def logs(broker: McpBrokerClient, args: arguments.LogsArguments) -> Answer:
     """The last lines of a job's output as a terminal would show them: a progress bar is one
     line."""
     output = await broker.output(args.job_id, lines=args.lines, attempt=args.attempt)
@@ -70,7 +70,7 @@ async def logs(broker: BrokerClient, args: arguments.LogsArguments) -> Answer:
     }
 
 
-async def list_jobs(broker: BrokerClient, args: arguments.ListArguments) -> Answer:
+async def list_jobs(broker: McpBrokerClient, args: arguments.ListArguments) -> Answer:
     """Jobs, newest first, with how many match in all."""
     page = await broker.jobs(**dict(args))
     return {
@@ -80,14 +80,14 @@ async def list_jobs(broker: BrokerClient, args: arguments.ListArguments) -> Answ
     }
 
 
-async def why(broker: BrokerClient, args: arguments.WhyArguments) -> Answer:
+async def why(broker: McpBrokerClient, args: arguments.WhyArguments) -> Answer:
     """What a queued job waits for, by host and card, and when it should start."""
     answer = await broker.why(args.job_id)
     head = {"job_id": answer.job_id, "state": answer.state, "summary": answer.summary}
     return head | views.eta_fields(answer) | views.host_verdicts(answer.hosts)
 
 
-async def events(broker: BrokerClient, args: arguments.EventsArguments) -> Answer:
+async def events(broker: McpBrokerClient, args: arguments.EventsArguments) -> Answer:
     """The latest events of jobs and workers, oldest first."""
     found = await broker.events(**args.model_dump(exclude={"limit"}), limit=args.limit + 1)
     shown = found[-args.limit :] if args.after_id is None else found[: args.limit]
@@ -100,7 +100,7 @@ async def events(broker: BrokerClient, args: arguments.EventsArguments) -> Answe
     return answer | {"events": [views.event_row(event) for event in shown]}
 
 
-async def workers(broker: BrokerClient, args: arguments.WorkersArguments) -> Answer:
+async def workers(broker: McpBrokerClient, args: arguments.WorkersArguments) -> Answer:
     """The hosts, with their cards and what is free on each."""
     fleet = await broker.workers()
     if args.host:
@@ -116,7 +116,7 @@ async def workers(broker: BrokerClient, args: arguments.WorkersArguments) -> Ans
     }
 
 
-async def _status_after_wait(broker: BrokerClient, ref: JobRef, wait_s: float) -> Answer:
+async def _status_after_wait(broker: McpBrokerClient, ref: JobRef, wait_s: float) -> Answer:
     """Describe a job or an array as soon as it ends, or as it is after `wait_s`."""
     if ref.is_array:
         return views.array_status(await broker.wait_for_array(ref.first, wait_s))
@@ -140,7 +140,7 @@ def _next_page(seen: int, total: int) -> str | None:
 # The tools that add, change or stop work
 
 
-async def submit(broker: BrokerClient, args: arguments.SubmitArguments) -> Answer:
+async def submit(broker: McpBrokerClient, args: arguments.SubmitArguments) -> Answer:
     """Queue a command. For a shell line, give cmd ["sh", "-c", LINE]. Ask for gpus (whole cards)
     or vram_gb (a share of one card). The job inherits no folder or variables from here: give cwd
     and env, or send scripts in files. With dry_run nothing is queued, and the answer says where
@@ -156,7 +156,7 @@ async def submit(broker: BrokerClient, args: arguments.SubmitArguments) -> Answe
     return await _wait_if_asked(broker, JobRef(job.id, job.id), views.job_detail(job), args.wait_s)
 
 
-async def rerun(broker: BrokerClient, args: arguments.RerunArguments) -> Answer:
+async def rerun(broker: McpBrokerClient, args: arguments.RerunArguments) -> Answer:
     """Queue jobs again as new ones, with new ids and any changes."""
     changes = dict(args.changes)
     if args.resume:
@@ -176,14 +176,14 @@ async def rerun(broker: BrokerClient, args: arguments.RerunArguments) -> Answer:
     return views.bulk_outcome(outcome)
 
 
-async def cancel(broker: BrokerClient, args: arguments.CancelArguments) -> Answer:
+async def cancel(broker: McpBrokerClient, args: arguments.CancelArguments) -> Answer:
     """End jobs for good. A running one gets TERM, and KILL after its grace time."""
     if isinstance(args.job_id, int):
         return views.job_detail(await broker.cancel(args.job_id, reason=args.reason))
     return views.bulk_outcome(await broker.bulk("cancel", [args.job_id], reason=args.reason))
 
 
-async def preempt(broker: BrokerClient, args: arguments.PreemptArguments) -> Answer:
+async def preempt(broker: McpBrokerClient, args: arguments.PreemptArguments) -> Answer:
     """Stop running jobs that were submitted as preemptible. They go back in the queue, and lose
     what they have not checkpointed."""
     if isinstance(args.job_id, int):
@@ -191,7 +191,7 @@ async def preempt(broker: BrokerClient, args: arguments.PreemptArguments) -> Ans
     return views.bulk_outcome(await broker.bulk("preempt", [args.job_id]))
 
 
-async def edit(broker: BrokerClient, args: arguments.EditArguments) -> Answer:
+async def edit(broker: McpBrokerClient, args: arguments.EditArguments) -> Answer:
     """Change queued jobs. Of running ones, max_wall_s, name and priority_delta can change."""
     if "dry_run" in args.changes:
         raise BadValue("edit has no dry run; leave dry_run out.")
@@ -200,14 +200,14 @@ async def edit(broker: BrokerClient, args: arguments.EditArguments) -> Answer:
     return views.bulk_outcome(await broker.bulk("edit", [args.job_id], changes=args.changes))
 
 
-async def signal(broker: BrokerClient, args: arguments.SignalArguments) -> Answer:
+async def signal(broker: McpBrokerClient, args: arguments.SignalArguments) -> Answer:
     """Send a signal to running jobs. One that does not handle the signal usually ends."""
     if isinstance(args.job_id, int):
         return views.job_detail(await broker.signal(args.job_id, args.signal))
     return views.bulk_outcome(await broker.bulk("signal", [args.job_id], signal=args.signal))
 
 
-async def worker_delete(broker: BrokerClient, args: arguments.WorkerDeleteArguments) -> Answer:
+async def worker_delete(broker: McpBrokerClient, args: arguments.WorkerDeleteArguments) -> Answer:
     """Forget a silent worker and give up its jobs, which may still be running there. An online
     worker cannot be deleted. It takes an admin's token."""
     await broker.delete_worker(args.host)
@@ -215,7 +215,7 @@ async def worker_delete(broker: BrokerClient, args: arguments.WorkerDeleteArgume
 
 
 async def _wait_if_asked(
-    broker: BrokerClient, ref: JobRef, queued: Answer, wait_s: float
+    broker: McpBrokerClient, ref: JobRef, queued: Answer, wait_s: float
 ) -> Answer:
     """Return `queued`, the answer for a new job or array, or its status after `wait_s`."""
     if not wait_s:

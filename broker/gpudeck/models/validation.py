@@ -34,7 +34,9 @@ def problems_of(model: type[BaseModel], error: ValidationError) -> list[Problem]
     for fault in error.errors(include_url=False, include_input=False)[:_MOST_SHOWN]:
         field = ".".join(field_path(fault))
         # A union fails once for each of its arms; the first says enough.
-        by_field.setdefault(field, Problem(field=field or None, message=sentence(model, fault)))
+        by_field.setdefault(
+            field, Problem(field=field or None, message=describe_fault(model, fault))
+        )
     return list(by_field.values())
 
 
@@ -46,7 +48,7 @@ def field_path(fault: ErrorDetails) -> list[str]:
     return [part for part in parts if "[" not in part and part not in ("int", "str")]
 
 
-def sentence(model: type[BaseModel], fault: ErrorDetails) -> str:
+def describe_fault(model: type[BaseModel], fault: ErrorDetails) -> str:
     """Word one fault, with a suggestion for a misspelt field."""
     path = field_path(fault)
     field = ".".join(path)

@@ -78,7 +78,9 @@ class Bundle:
         return sum(file.size for file in self.manifest.files)
 
 
-def gather(files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool = True) -> Bundle:
+def build_bundle(
+    files: Sequence[str], *, snapshot: bool, folder: Path, hashed: bool = True
+) -> Bundle:
     """Build the bundle for named files, a snapshot, or both.
 
     `files` are `SRC[:DEST]`, and replace a snapshot's files of the same path. Without `hashed` no

@@ -343,7 +343,7 @@ def chosen_values(job: JobOptions) -> dict[Option, Any]:
     return {o: value for o, value in values.items() if value not in (None, default_of(o))}
 
 
-def described(job: JobOptions) -> list[tuple[str, str]]:
+def describe_options(job: JobOptions) -> list[tuple[str, str]]:
     """Return the label and text of each option that a job has set."""
     chosen = chosen_values(job).items()
     return [(option.label, " ".join(option.kind.write(value))) for option, value in chosen]
@@ -392,9 +392,9 @@ def _words(option: Option, value: Any) -> list[str]:
         flag = option.flag if value else option.off_flag
         return [flag] if flag and value is not None else []
     texts = [""] if value is None else option.kind.write(value)
-    return [word for text in texts for word in flagged(option.flag, text)]
+    return [word for text in texts for word in flag_with_value(option.flag, text)]
 
 
-def flagged(flag: str, value: str) -> list[str]:
+def flag_with_value(flag: str, value: str) -> list[str]:
     """Join a flag and its value, with `=` if the value would otherwise look like a flag."""
     return [f"{flag}={value}"] if value.startswith("-") else [flag, value]

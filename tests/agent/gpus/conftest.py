@@ -1,6 +1,6 @@
 import pytest
 
-from gpudeck_agent.readings.nvidia import NvidiaCards
+from gpudeck_agent.gpus.nvidia import NvidiaCards
 from tests.support.nvml import driver  # noqa: F401
 
 

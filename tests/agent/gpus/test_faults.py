@@ -5,7 +5,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from gpudeck_agent.readings.nvidia import HUNG_AFTER_S, REPLACE_AFTER_S, RETRY_AFTER_S, NvidiaCards
+from gpudeck_agent.gpus.nvidia import HUNG_AFTER_S, REPLACE_AFTER_S, RETRY_AFTER_S, NvidiaCards
 from tests.support.nvml import Card, Code
 from tests.support.waiting import until
 
@@ -107,5 +107,5 @@ def test_a_host_without_a_driver_starts_no_reader(tmp_path):
 
 
 def test_the_agent_itself_never_imports_the_binding():
-    script = "import sys, gpudeck_agent.readings; sys.exit('pynvml' in sys.modules)"
+    script = "import sys, gpudeck_agent.gpus; sys.exit('pynvml' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from gpudeck.models.agent import Claim
-from gpudeck_agent.readings import open_cards, visible_devices
-from gpudeck_agent.readings.source import is_slice
+from gpudeck_agent.gpus import open_cards, visible_devices
+from gpudeck_agent.gpus.source import is_slice
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.gpu

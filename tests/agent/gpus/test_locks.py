@@ -9,7 +9,7 @@ import pytest
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.worker import CardReading
-from gpudeck_agent.readings import lock_cards, open_cards
+from gpudeck_agent.gpus import lock_cards, open_cards
 
 A, B = (CardReading(uuid=f"GPU-{n}", index=n, model="Stub") for n in range(2))
 URL = "http://127.0.0.1:7001"
@@ -17,7 +17,7 @@ URL = "http://127.0.0.1:7001"
 HOLDER = f"""
 import os, pathlib, sys
 from gpudeck.models.worker import CardReading
-from gpudeck_agent.readings import lock_cards
+from gpudeck_agent.gpus import lock_cards
 card = CardReading(uuid="GPU-0", index=0, model="Stub")
 os.umask(0o077)
 os.setuid(int(sys.argv[2]))

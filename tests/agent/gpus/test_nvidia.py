@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from gpudeck.models.agent import Claim
-from gpudeck_agent.readings import visible_devices
+from gpudeck_agent.gpus import visible_devices
 from tests.support.nvml import GIB, NOT_AVAILABLE, Card, Code, mig_card
 from tests.support.waiting import until
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from gpudeck.errors import GpudeckError
-from gpudeck_agent.readings import open_cards
-from gpudeck_agent.readings.simulated import SimulatedCards
+from gpudeck_agent.gpus import open_cards
+from gpudeck_agent.gpus.simulated import SimulatedCards
 
 
 @pytest.fixture

@@ -23,25 +23,25 @@ def test_no_refusal_stops_a_job_and_each_is_logged_once(broker, start_agent, tmp
     pid = broker.started(key)
     for status in (503, 426):
         broker.refusing = {"": status}
-        agent.says(f"Refused with {status}. Jobs go on")
+        agent.wait_for_log(f"Refused with {status}. Jobs go on")
     assert is_alive(pid)
     (tmp_path / "go").touch()
     broker.refusing = {}
     assert broker.output(key) == "one\ntwo\n"
-    assert agent.said().count("Refused with 503. Jobs go on") == 1
+    assert agent.log_text().count("Refused with 503. Jobs go on") == 1
 
 
 def test_a_new_agent_that_is_refused_says_why_and_leaves(broker, start_agent):
     broker.refusing = {"": 409}
     agent = start_agent()
     assert agent.process.wait(60) != 0
-    assert "Refused with 409." in agent.said()
+    assert "Refused with 409." in agent.log_text()
 
 
 def test_two_agents_cannot_share_a_state_folder(shared_broker, start_agent):
     second = start_agent(env={"GPUDECK_HOME": str(shared_broker.agent.home)})
     assert second.process.wait(60) != 0
-    assert "already runs" in second.said()
+    assert "already runs" in second.log_text()
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_the_agent_fails_over_past_dead_foreign_and_standby_addresses(broker, st
         broker.refusing, standby.refusing = {"": 503}, {}
         assert standby.output(standby.assign("echo", "second", job=2)) == "second\n"
         foreign.shutdown()
-    assert "Another program, not a gpudeck broker" in agent.said()
+    assert "Another program, not a gpudeck broker" in agent.log_text()
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_the_agent_trusts_only_the_certificate_that_it_is_given(start_agent, tmp
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     with closing(StubBroker(tls)) as broker:
-        start_agent(url=broker.url, home="wary").says("is not trusted")
+        start_agent(url=broker.url, home="wary").wait_for_log("is not trusted")
         start_agent(url=broker.url, env={"GPUDECK_CA_FILE": str(tmp_path / "ca.pem")})
         key = broker.sh("echo up; sleep 999")
         broker.line(key)
@@ -98,7 +98,7 @@ def test_an_unknown_attempt_runs_on_and_keeps_its_log_for_a_time(broker, start_a
         del broker.wanted[key]
     broker.end(broker.assign("true"))
     until(lambda: broker.reports[-1].ignoring == [key])
-    assert str(agent.folder(key) / "log") in agent.said()
+    assert str(agent.folder(key) / "log") in agent.log_text()
     (tmp_path / "go").touch()
     until(lambda: not agent.folder(key).exists())
     assert (tmp_path / "done").exists()

@@ -70,7 +70,7 @@ def test_with_systemd_run_but_no_user_bus_jobs_run_and_the_worker_says_so(
 def test_heartbeats_go_on_while_the_cards_cannot_be_read(broker, start_agent, tmp_path):
     hang = f"""
 import os, time
-from gpudeck_agent.readings.simulated import SimulatedCards as Cards
+from gpudeck_agent.gpus.simulated import SimulatedCards as Cards
 read = Cards.read
 Cards.read = lambda self: time.sleep(999) if os.path.exists("{tmp_path}/hang") else read(self)
 """
@@ -93,8 +93,8 @@ psutil.cpu_percent = lambda: 100 / int(open("{tmp_path}/divisor").read() or 1)
     agent = start_agent(before=faulty)
     until(lambda: broker.beats)
     (tmp_path / "divisor").write_text("0")
-    agent.says("ZeroDivisionError")
+    agent.wait_for_log("ZeroDivisionError")
     assert broker.output(broker.assign("echo", "fine")) == "fine\n"
     (tmp_path / "divisor").write_text("50")
     until(lambda: broker.beats[-1].reading.cpu_percent == 2)
-    (agent.home / "said").write_text("")
+    (agent.home / "agent.log").write_text("")

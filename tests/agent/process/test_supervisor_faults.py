@@ -27,9 +27,9 @@ def test_the_job_names_the_error_and_the_agent_logs_its_traceback(
     agent = start_agent(before=BAD_PLAN.format(flaw))
     key = broker.assign("sleep", "999", max_wall_s=0.2)
     end = broker.end(key)
-    said = agent.said()
-    (agent.home / "said").write_text("")  # or the traceback would fail the test at its end
+    log_text = agent.log_text()
+    (agent.home / "agent.log").write_text("")  # or the traceback would fail the test at its end
     assert end.reason == reason
     assert "gpudeck's supervisor failed (" in end.detail and "Error: " in end.detail
-    assert "Traceback" in said and "gpudeck_agent/supervisor/" in said
+    assert "Traceback" in log_text and "gpudeck_agent/supervisor/" in log_text
     assert not (broker.seen[key].pid and is_alive(broker.seen[key].pid))

@@ -6,7 +6,7 @@ import pytest
 
 from gpudeck import limits
 from gpudeck.errors import GpudeckError
-from gpudeck.staging.bundle import gather
+from gpudeck.staging.bundle import build_bundle
 
 
 def write(folder, files):
@@ -37,7 +37,7 @@ def tree(tmp_path):
 
 
 def snapshot(folder, *files, **options):
-    return gather(files, snapshot=True, folder=folder, **options)
+    return build_bundle(files, snapshot=True, folder=folder, **options)
 
 
 def test_a_snapshot_is_the_work_tree_as_it_is_now(tree):
@@ -96,7 +96,7 @@ def test_a_snapshot_outside_git_says_what_to_do_instead(tmp_path):
 )
 def test_where_a_named_file_goes(tree, argument, paths):
     write(tree, {"12:30.txt": ""})
-    assert list(listed(gather([argument], snapshot=False, folder=tree))) == paths
+    assert list(listed(build_bundle([argument], snapshot=False, folder=tree))) == paths
 
 
 def test_a_named_file_replaces_the_snapshots(tree):

@@ -4,7 +4,7 @@ import pytest
 
 from gpudeck import limits
 from gpudeck.errors import GpudeckError
-from gpudeck.staging.bundle import gather
+from gpudeck.staging.bundle import build_bundle
 from gpudeck.staging.upload import upload
 
 LARGE = 3 * limits.MIB
@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 
 def bundle_of(folder):
-    return gather(["."], snapshot=False, folder=folder)
+    return build_bundle(["."], snapshot=False, folder=folder)
 
 
 def send(client, bundle):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import mcp
 import pytest
 
-from gpudeck_mcp.broker import BrokerClient
+from gpudeck_mcp.broker import McpBrokerClient
 from gpudeck_mcp.main import build_server
 
 
@@ -42,7 +42,7 @@ class Assistant:
 
         async def run():
             self.requests = []
-            async with BrokerClient(self.connection) as broker:
+            async with McpBrokerClient(self.connection) as broker:
                 broker._http.event_hooks["request"].append(note)
                 async with mcp.Client(build_server(broker)) as client:
                     return await act(client)

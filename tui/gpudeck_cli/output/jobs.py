@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from gpudeck.display import checkpoint_facts, commit_fact, resources_text
 from gpudeck.models.job import ArrayStatus, Attempt, Job
 from gpudeck.models.state import State
-from gpudeck.submitting.options import described
+from gpudeck.submitting.options import describe_options
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import GIB, format_duration, format_size, plural
 from gpudeck_cli.output.table import Cell, Styled, TableColumn, print_fields, print_table
@@ -67,7 +67,7 @@ def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
     member = f"A{job.array_id}, index {job.array_index} of {job.array_size}"
     warning = None if job.warning == _cause(job) else job.warning
     # `hold` records how the job was submitted, and stays set after a release.
-    options = described(job.model_copy(update={"hold": job.held}))
+    options = describe_options(job.model_copy(update={"hold": job.held}))
     print_fields(
         [
             ("Job", job.id),

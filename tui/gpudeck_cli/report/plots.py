@@ -19,7 +19,7 @@ from bokeh.plotting import figure
 
 from gpudeck.ansi import one_line
 from gpudeck.models.history import Bar, Sample
-from gpudeck.timeline_layout import LaneKey, Span, Track, brief, lay_out
+from gpudeck.timeline_layout import LaneKey, Span, Track, lay_out, short_label
 from gpudeck.units import format_duration
 from gpudeck_cli.job_refs import UNSUCCESSFUL_STATES
 from gpudeck_cli.output.values import format_place
@@ -184,7 +184,7 @@ def _bar_row(span: Span, y: int, context: PlotContext) -> dict[str, Any]:
         "left": context.x(span.start),
         "right": context.x(span.end),
         "colour": context.kind_colours[bar.kind],
-        "brief": _shorten(brief(bar, _TEXT_CHARS), _TEXT_CHARS),
+        "brief": _shorten(short_label(bar, _TEXT_CHARS), _TEXT_CHARS),
         "job": _attempt_name(bar),
         "label": _bar_label(bar),
         "owner": one_line(bar.owner),

@@ -11,7 +11,7 @@ from gpudeck.display import Fact, checkpoint_facts, commit_fact
 from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
 from gpudeck.models.state import State
 from gpudeck.refs import JobRef
-from gpudeck.submitting.options import described
+from gpudeck.submitting.options import describe_options
 from gpudeck.submitting.shell import typed_command
 from gpudeck.units import GIB, format_duration, format_size
 from gpudeck_tui.job.details import JobDetails
@@ -147,7 +147,7 @@ def _request_facts(job: Job) -> list[Fact]:
         ("Owner", job.owner),
         ("Array", None if job.array_id is None else member),
         ("Priority", str(job.priority)),
-        *((label, text) for label, text in described(job) if label not in skipped),
+        *((label, text) for label, text in describe_options(job) if label not in skipped),
     ]
 
 

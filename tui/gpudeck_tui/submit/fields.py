@@ -24,7 +24,7 @@ from gpudeck.submitting.options import (
     Option,
     chosen_values,
     default_of,
-    flagged,
+    flag_with_value,
     read_options,
     value_in,
 )
@@ -252,11 +252,11 @@ def _parse_env_and_files(parsed: ParsedForm, texts: FieldTexts) -> None:
         if assignments:
             parsed.fields["env"] = read_assignments(assignments)
             for assignment in assignments:
-                parsed.flags += flagged("--env", assignment)
+                parsed.flags += flag_with_value("--env", assignment)
     with _collecting_problems(parsed, FILES):
         parsed.files = split_words(texts.get("files", ""))
         for path in parsed.files:
-            parsed.flags += flagged("--file", path)
+            parsed.flags += flag_with_value("--file", path)
     if parsed.snapshot:
         parsed.flags.append("--snapshot")
     if not parsed.inherit:

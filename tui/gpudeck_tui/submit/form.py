@@ -18,7 +18,7 @@ from gpudeck.models.job import Job
 from gpudeck.models.preflight import Preflight
 from gpudeck.models.request import JobRequest
 from gpudeck.models.validation import refusal
-from gpudeck.staging.bundle import STAND_IN, Bundle, gather
+from gpudeck.staging.bundle import STAND_IN, Bundle, build_bundle
 from gpudeck.staging.live_tree import live_tree_warnings
 from gpudeck.staging.upload import upload
 from gpudeck.submitting.environment import current_folder, inherited_fields
@@ -339,7 +339,7 @@ class FileUploader:
 
     def _gather(self, parsed: ParsedForm, *, hashed: bool) -> Bundle:
         try:
-            return gather(
+            return build_bundle(
                 parsed.files, snapshot=parsed.snapshot, folder=self._folder, hashed=hashed
             )
         except GpudeckError as error:

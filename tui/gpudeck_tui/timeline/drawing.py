@@ -14,7 +14,7 @@ from rich.style import Style
 from gpudeck.ansi import one_line
 from gpudeck.models.history import Bar
 from gpudeck.models.state import State
-from gpudeck.timeline_layout import Span, Track, brief
+from gpudeck.timeline_layout import Span, Track, short_label
 from gpudeck_tui.text import Line, clip, faded, fit
 from gpudeck_tui.theme import Palette, state_style
 from gpudeck_tui.timeline.viewport import Viewport
@@ -245,4 +245,4 @@ class KindColours:
 
 def bar_label(bar: Bar, room: int) -> str:
     """Return a bar's label, shortened to `room` cells."""
-    return clip(brief(bar, room), room)
+    return clip(short_label(bar, room), room)

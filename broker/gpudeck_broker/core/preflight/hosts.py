@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudeck.errors import near_miss
+from gpudeck.errors import closest_match
 from gpudeck.models.agent import Claim, Probe
 from gpudeck.models.base import Offer
 from gpudeck.models.preflight import HostVerdict
@@ -110,7 +110,7 @@ def _unknown_host_and_tags(cluster: Cluster, request: JobRequest) -> list[_Unmet
     needs = []
     pin = request.host_pin
     if pin != "any" and pin not in cluster.workers:
-        match = near_miss(pin, cluster.workers)
+        match = closest_match(pin, cluster.workers)
         if match:
             hint = f"did you mean {match!r}?"
             offers = [Offer(label=f"Use {match}", changes={"host_pin": match})]
@@ -121,7 +121,7 @@ def _unknown_host_and_tags(cluster: Cluster, request: JobRequest) -> list[_Unmet
     tags = {tag.casefold() for worker in cluster.workers.values() for tag in worker.facts.tags}
     for tag in request.requires.needs:
         if tag.casefold() not in tags:
-            match = near_miss(tag, tags)
+            match = closest_match(tag, tags)
             hint = f" (did you mean {match!r}?)" if match else ""
             needs.append(_UnmetNeed("requires.needs", f"No worker has the tag {tag!r}{hint}."))
     return needs

@@ -7,7 +7,7 @@ import pytest
 from gpudeck.errors import GpudeckError
 from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
-from gpudeck_agent.executors.containers.runtimes import HostContainers
+from gpudeck_agent.executors.containers import HostContainers
 from gpudeck_agent.settings import ContainerSettings
 from tests.support.attempts import AttemptFixture
 from tests.support.waiting import until

@@ -10,7 +10,7 @@ import pytest
 
 from gpudeck.models.agent import Claim
 from gpudeck_agent.executors.base import StartFailed
-from gpudeck_agent.executors.containers.runtimes import HostContainers
+from gpudeck_agent.executors.containers import HostContainers
 from gpudeck_agent.executors.slurm.executor import write_bundle
 from gpudeck_agent.settings import ContainerSettings
 from gpudeck_agent.supervisor.journal import request_signal

@@ -12,7 +12,7 @@ from gpudeck import Client, GpudeckError
 from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 
-from .processes import BrokerProcess, Process
+from .processes import BrokerProcess, GpudeckProcess
 from .waiting import until
 
 Env = Mapping[str, str] | None
@@ -29,7 +29,7 @@ class Fleet:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.brokers: list[BrokerProcess] = []
-        self.agents: list[Process] = []
+        self.agents: list[GpudeckProcess] = []
         self._clients: dict[str, Client] = {}
 
     def __enter__(self) -> Self:
@@ -87,11 +87,13 @@ class Fleet:
         env: Env = None,
         wait: bool = True,
         python: str = sys.executable,
-    ) -> Process:
+    ) -> GpudeckProcess:
         """Start an agent. `words` are more arguments, such as "--cpus", 4."""
         folder = self.folder / f"agent-{len(self.agents)}-{name}"
         own = {"TEST_FLEET": str(self.folder), "GPUDECK_RUNTIMES": "", **(env or {})}
-        agent = Process(folder, ["agent", "--name", name, *words], self.env | own, config, python)
+        agent = GpudeckProcess(
+            folder, ["agent", "--name", name, *words], self.env | own, config, python
+        )
         self.agents.append(agent.start())
         if wait:
             until(lambda: self.is_online(name) or agent.process.poll() is not None, 120)

@@ -26,7 +26,7 @@ from gpudeck.models.agent import Assignment, Claim
 from gpudeck.models.state import Ending
 from gpudeck.units import GIB
 from gpudeck_agent.executors.base import StartFailed
-from gpudeck_agent.readings.source import SIMULATED, is_slice
+from gpudeck_agent.gpus.source import SIMULATED, is_slice
 from gpudeck_agent.settings import ContainerSettings
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.signals import SCRIPT_NAME
@@ -166,7 +166,7 @@ class HostContainers:
             try:
                 runtime.check()
                 self._faults.pop(runtime.name, None)
-            except (Failed, OSError) as error:
+            except (RuntimeCommandError, OSError) as error:
                 self._faults[runtime.name] = str(error)
         self._checked.set()
 
@@ -331,7 +331,7 @@ class Docker(ContainerRuntime):
         query = ["container", "inspect", "--format={{.State.Pid}}", _container_name(assignment)]
         try:
             return int(_run_checked([self._program, *query], timeout_s=3)) or None
-        except (Failed, ValueError):
+        except (RuntimeCommandError, ValueError):
             return None
 
     def _gpu_options(self, cards: Sequence[str]) -> list[str]:
@@ -387,7 +387,7 @@ class Apptainer(ContainerRuntime):
                 _run_checked(
                     self._exec_command([f"--bind={folders}", "--memory=1G"], empty, ["-c", ":"])
                 )
-            except Failed:
+            except RuntimeCommandError:
                 return
         self.limits_memory = True
 
@@ -428,7 +428,7 @@ RUNTIMES: dict[str, type[ContainerRuntime]] = {
 }
 
 
-class Failed(Exception):
+class RuntimeCommandError(Exception):
     """A runtime's command failed. The text is the last line of its error output."""
 
 
@@ -450,11 +450,11 @@ def _run_checked(command: list[str], timeout_s: float = _CHECK_TIMEOUT_S) -> str
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s
         )
     except subprocess.TimeoutExpired:
-        raise Failed("it does not answer") from None
+        raise RuntimeCommandError("it does not answer") from None
     except OSError as error:
-        raise Failed(error.strerror) from None
+        raise RuntimeCommandError(error.strerror) from None
     if done.returncode:
-        raise Failed(_last_error_line(done.stderr))
+        raise RuntimeCommandError(_last_error_line(done.stderr))
     return done.stdout.decode(errors="replace")
 
 

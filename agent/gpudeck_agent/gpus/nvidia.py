@@ -17,7 +17,7 @@ import psutil
 
 from gpudeck.models.worker import CardReading
 from gpudeck.units import GIB
-from gpudeck_agent.readings.source import UNNAMED, CardsReading, is_named, named_devices
+from gpudeck_agent.gpus.source import UNNAMED, CardsReading, is_named, named_devices
 
 WAIT_S = 1
 FIRST_WAIT_S = 5  # Without persistence mode NVML has to wake each card first.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 
-class Wire:
+class TcpProxy:
     """A TCP proxy in front of a broker."""
 
     def __init__(self, url: str) -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from gpudeck_agent.readings.locks import CardLocks, lock_cards
-from gpudeck_agent.readings.nvidia import NvidiaCards
-from gpudeck_agent.readings.simulated import SimulatedCards
-from gpudeck_agent.readings.source import CardSource, CardsReading, visible_devices
+from gpudeck_agent.gpus.locks import CardLocks, lock_cards
+from gpudeck_agent.gpus.nvidia import NvidiaCards
+from gpudeck_agent.gpus.simulated import SimulatedCards
+from gpudeck_agent.gpus.source import CardSource, CardsReading, visible_devices
 
 __all__ = ["CardLocks", "CardSource", "CardsReading", "lock_cards", "open_cards", "visible_devices"]
 

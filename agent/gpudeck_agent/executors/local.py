@@ -56,7 +56,7 @@ class LocalExecutor:
 
     def __init__(self, root: Path, environ: Mapping[str, str], limits: MemoryLimits) -> None:
         self.root = root
-        self._supervisors = Supervisors(environ)
+        self._supervisors = SupervisorPool(environ)
         self._limits = limits
         self._cleanups = BackgroundCleanups()
         self._failed_tries: Counter[str] = Counter()
@@ -166,7 +166,7 @@ class _ForkServer(NamedTuple):
     control: socket.socket
 
 
-class Supervisors:
+class SupervisorPool:
     """The fork server, and the supervisors that the server has forked for this run of the agent.
 
     Each supervisor has a socket, over which it takes a plan and replies when it is free again.

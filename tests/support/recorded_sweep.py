@@ -12,7 +12,7 @@ exit $(({i} % 2 * 7))
 """
 
 
-class WitnessedSweep:
+class RecordedSweep:
     """The members of odd index fail."""
 
     def __init__(self, client, folder, count):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.worker import CardReading
-from gpudeck_agent.readings.source import SIMULATED, UNNAMED
+from gpudeck_agent.gpus.source import SIMULATED, UNNAMED
 
 
 class CardLocks:

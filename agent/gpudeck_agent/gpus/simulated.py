@@ -12,7 +12,7 @@ import psutil
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.models.worker import CardProcess, CardReading
 from gpudeck.units import format_size, parse_duration, parse_size
-from gpudeck_agent.readings.source import SIMULATED, CardsReading, named_devices
+from gpudeck_agent.gpus.source import SIMULATED, CardsReading, named_devices
 
 _NO_SUCH_PID = 2**22  # Above every real one, so that it is never taken for a job's.
 _IDLE_C = 32

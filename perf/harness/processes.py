@@ -17,7 +17,7 @@ from gpudeck.home import Home, private_folder
 from .waiting import until
 
 
-class Process:
+class GpudeckProcess:
     """A gpudeck process that can be killed, frozen and started again with the same home."""
 
     process: subprocess.Popen[bytes]
@@ -80,7 +80,7 @@ class Process:
         self.process.send_signal(signal.SIGCONT)
 
 
-class BrokerProcess(Process):
+class BrokerProcess(GpudeckProcess):
     """A broker process, which keeps its port across restarts."""
 
     url = ""

@@ -1,1 +1,0 @@
-"""Runs the jobs that name an image, under Podman, Docker or Apptainer."""
