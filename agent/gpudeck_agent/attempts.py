@@ -32,8 +32,10 @@ NO_STATUS = AttemptStatus()
 
 _KEY = re.compile(r"([0-9]{1,15})\.([0-9]{1,9})\.[0-9a-f]{1,32}")
 _QUICK_TO_DELETE_BYTES = 2**20
-_REBOOTED = Gone(Ending.HOST_REBOOTED, "Its host was restarted while it ran.")
-_DAMAGED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was damaged, as by a power cut.")
+_REBOOTED = Gone(Ending.HOST_REBOOTED, "The job's host was restarted while it ran.")
+_DAMAGED = Gone(
+    Ending.ATTEMPT_LOST, "The job's record on the worker was damaged, as by a power cut."
+)
 
 
 class Phase(Enum):

@@ -352,7 +352,7 @@ class ReportPoller:
         # A heartbeat follows, which registers the worker again (404) or logs the outage.
         is_left_to_heartbeat = isinstance(error, Unreachable) or getattr(error, "status", 0) == 404
         if not is_left_to_heartbeat and self._failures == 1:
-            cause = error if isinstance(error, Refused) else "Its answer cannot be read."
+            cause = error if isinstance(error, Refused) else "The broker's answer cannot be read."
             log_message(f"The broker did not take a report. {cause}")
         self._abandon_open_reports()
         self._on_failure()

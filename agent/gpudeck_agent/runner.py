@@ -30,7 +30,7 @@ from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.system import boot_id
 from gpudeck_agent.threads import WakeupPipe, log_message, run_in_thread
 
-STOPPED_BEFORE_START = Gone(Ending.CANCELLED, "It was stopped before it started.")
+STOPPED_BEFORE_START = Gone(Ending.CANCELLED, "The job was stopped before it started.")
 
 
 class AttemptRunner:

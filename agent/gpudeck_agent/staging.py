@@ -55,7 +55,7 @@ class Stager:
                 raise StartFailed(f"The broker did not give its files: {refusal}") from None
             except (GpudeckError, OSError, ValueError) as error:
                 cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-                raise StartFailed(f"Its files cannot be staged in {work}: {cause}.") from None
+                raise StartFailed(f"The job's files cannot be staged in {work}: {cause}.") from None
         return work
 
 

@@ -70,8 +70,8 @@ def run_broker(
         log.info("Listening on %s.", address)
         if not tls and not is_loopback(listener.getsockname()[0]):
             log.warning(
-                "It listens beyond loopback without TLS, so tokens and environments cross the "
-                "network in the clear; give --tls-cert and --tls-key."
+                "The broker listens beyond loopback without TLS, so tokens and environments "
+                "cross the network in the clear; give --tls-cert and --tls-key."
             )
 
     with suppress(KeyboardInterrupt):

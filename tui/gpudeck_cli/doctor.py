@@ -144,7 +144,7 @@ def check_broker(home: Home, url: str | None) -> Iterator[Finding]:
         yield Finding("connection", "fault", str(error))
     for check in _BROKER_CHECKS:
         if check not in done:
-            yield Finding(check, "skipped", "It needs the checks above to pass.")
+            yield Finding(check, "skipped", "This check needs the checks above to pass.")
 
 
 def check_clock(health: Health, before: float, after: float) -> Finding:
@@ -152,7 +152,7 @@ def check_clock(health: Health, before: float, after: float) -> Finding:
     broker_time = health.time.timestamp()
     ahead_s = min(max(broker_time, before), after) - broker_time
     if abs(ahead_s) < _CLOCK_TOLERANCE_S:
-        return Finding("clock", "ok", "It agrees with the broker's.")
+        return Finding("clock", "ok", "The clock agrees with the broker's.")
     gap = f"{format_duration(abs(ahead_s))} {'ahead of' if ahead_s > 0 else 'behind'}"
     fix = "turn on time sync on both (`timedatectl set-ntp true`)"
     return Finding("clock", "warning", f"This clock is {gap} the broker's; {fix}.")

@@ -224,7 +224,9 @@ async def _wait_if_asked(
         later = await _status_after_wait(broker, ref, wait_s)
     except Unreachable as outage:
         # An error would hide the id, and invite a second submit.
-        return queued | {"next": f"It is queued, but the wait broke off: {outage} Call status."}
+        return queued | {
+            "next": f"The job is queued, but the wait broke off: {outage} Call status."
+        }
     return queued | later if ref.is_array else later
 
 

@@ -50,7 +50,7 @@ class Gone:
 
 
 ExecutionState = NotStarted | Alive | Gone
-FILES_REMOVED = Gone(Ending.ATTEMPT_LOST, "Its record on the worker was removed.")
+FILES_REMOVED = Gone(Ending.ATTEMPT_LOST, "The job's record on the worker was removed.")
 
 
 def supervisor_fault(error: str, *, has_started: bool) -> Gone:

@@ -32,7 +32,9 @@ from gpudeck_agent.supervisor.plan import READY, Plan
 from gpudeck_agent.threads import log_message
 
 _MAX_START_TRIES = 5
-_KILLED = Gone(Ending.SUPERVISOR_KILLED, "Its supervisor was killed, so the job was stopped too.")
+_KILLED = Gone(
+    Ending.SUPERVISOR_KILLED, "The job's supervisor was killed, so the job was stopped too."
+)
 
 _FORK_SERVER_CODE = (
     "import sys; sys.path.append(sys.argv[1]); "

@@ -199,14 +199,14 @@ def _write_atomically(path: str, text: str) -> None:
     os.rename(f"{path}.new", path)
 
 
-def wake_agent(doorbell: str | None, key: str) -> None:
+def wake_agent(wakeup_pipe: str | None, key: str) -> None:
     """Tell the agent that an attempt's folder has changed.
 
     An agent that is away or frozen misses this, and finds the change by itself.
     """
-    if doorbell:
+    if wakeup_pipe:
         with suppress(OSError):
-            fd = os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK)
+            fd = os.open(wakeup_pipe, os.O_WRONLY | os.O_NONBLOCK)
             try:
                 os.write(fd, f"{key}\n".encode())
             finally:

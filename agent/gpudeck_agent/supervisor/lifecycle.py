@@ -203,12 +203,12 @@ def classify_exit(wait_status: int, outputs: Iterable[str], *, kernel_killed: bo
         detail = "The kernel killed it for lack of RAM; ask for more, or use less."
         return EndReason("out_of_memory", detail)
     if any(_CUDA_OOM.search(_read_tail(path)) for path in outputs):
-        detail = "It ran out of GPU memory; ask for more, or use less."
+        detail = "The job ran out of GPU memory; ask for more, or use less."
         return EndReason("cuda_out_of_memory", detail)
     if os.WIFSIGNALED(wait_status):
         number = os.WTERMSIG(wait_status)
         name = _SIGNAL_NAMES.get(number, "real-time")
-        return EndReason("signal", f"It was killed by signal {number} ({name}).")
+        return EndReason("signal", f"The job was killed by signal {number} ({name}).")
     return EndReason()
 
 

@@ -1,11 +1,13 @@
 """Monitors a running job, and decides when the job is signalled. signals.py decides how.
 
-A job is signalled on these occasions only, each in a method of `JobMonitor`:
+A supervised job is signalled on these occasions only, each in a method of `JobMonitor`:
 
 `_begin_stop`                a stop order, a time limit, an idle timeout, SIGTERM to the supervisor
 `_check_limits`              the warning before the time limit
 `_apply_orders`              a user's order for a signal
 `_stop_remaining_processes`  processes that outlive the job's first process
+
+The agent itself signals only a job that has no supervisor: see executors/unsupervised.py.
 """
 
 from __future__ import annotations
@@ -55,7 +57,7 @@ _LINGER_S = 0.2
 # A killed process that holds much RAM, or a GPU, takes many seconds to give it back.
 _TICKS_TO_DIE = 30
 _RSS_UNITS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
-_TERMINATED = "Its supervisor was told to end (SIGTERM), as happens when a host shuts down."
+_TERMINATED = "The job's supervisor was told to end (SIGTERM), as happens when a host shuts down."
 
 
 class EndReason(NamedTuple):
@@ -245,7 +247,7 @@ class JobMonitor:
         elif now >= time_limit.ends_at:
             self.end_reason = time_limit.reached()
         elif now >= self._idle_at():
-            detail = f"It printed nothing for {plan.idle_timeout_s:,.10g} s."
+            detail = f"The job printed nothing for {plan.idle_timeout_s:,.10g} s."
             self.end_reason = EndReason("idle_timeout", detail)
         elif now >= time_limit.warn_at and not self.stopped:
             time_limit.note_warning()
@@ -356,7 +358,9 @@ class WallClockLimit:
 
     def reached(self) -> EndReason:
         """Return the reason for the end of a job that was stopped at the limit."""
-        return EndReason("wall_timeout", f"It reached its time limit of {self.max_wall_s:,.10g} s.")
+        return EndReason(
+            "wall_timeout", f"The job reached its time limit of {self.max_wall_s:,.10g} s."
+        )
 
     def ended_on_warning(self) -> EndReason:
         """Return the reason for the end of a job that exited after the warning."""

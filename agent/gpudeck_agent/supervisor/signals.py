@@ -55,6 +55,7 @@ _WHOLE_TREE_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
 _TIME_TO_FORWARD_S = 0.5
 
 
+# The $0 of the shell that wraps a job in a container, by which the host finds that shell.
 SCRIPT_NAME = "gpudeck"
 
 
@@ -363,12 +364,14 @@ class JobProcess:
 
     @property
     def reads_a_pipe(self) -> bool:
+        """Whether the process reads from a pipe, which marks a helper such as `tee`."""
         with suppress(OSError):
             return os.readlink(f"/proc/{self.pid}/fd/0").startswith("pipe:")
         return False
 
     @property
     def waits_for_children(self) -> bool:
+        """Whether the process only waits for its children, and so is no trainer."""
         return self._blocked_in == "do_wait" or self._joins_spawned_children
 
     @property

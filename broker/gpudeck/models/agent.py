@@ -114,9 +114,11 @@ class End(Message):
     ended_ago_s: Amount = 0
     log_size: int = Field(0, ge=0, lt=2**53)
     log_tail: str = Field("", description="Base64 of the log's last bytes, up to 64 KiB.")
-    checkpointed: bool = Field(False, description="Its checkpoint folder is not empty.")
+    checkpointed: bool = Field(False, description="The job's checkpoint folder is not empty.")
     checkpoint_dir: str | None = Field(None, description="That folder's path, if `checkpointed`.")
-    wrote_files: bool = Field(False, description="Its private folder has files that it wrote.")
+    wrote_files: bool = Field(
+        False, description="The job's private folder has files that it wrote."
+    )
     peak_vram_gb: Amount | None = None
     peak_ram_gb: Amount | None = None
 

@@ -33,7 +33,7 @@ class Bar(Message):
     gpu_indices: list[int] = []
     start: datetime
     end: datetime | None = Field(None, description="For a live attempt, the forecast if any.")
-    forecast: bool = Field(False, description="It has not started.")
+    forecast: bool = Field(False, description="The job has not started.")
 
 
 class Timeline(Message):

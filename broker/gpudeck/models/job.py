@@ -29,7 +29,9 @@ class Outlook(Etas):
     wait_reason: str | None = None
     warning: str | None = None
     progress: float | None = Field(None, description="From 0 to 1.")
-    unreachable: bool = Field(False, description="Its worker is silent; it may well be running.")
+    unreachable: bool = Field(
+        False, description="The job's worker is silent; it may well be running."
+    )
 
 
 class JobStatus(Message):
@@ -67,7 +69,7 @@ class Job(Outlook, JobOptions, JobStatus):
     The values of `env` and the text of `files` are masked. An array member shows its own command.
     """
 
-    simulated: bool = Field(False, description="Its cards are simulated.")
+    simulated: bool = Field(False, description="The job's cards are simulated.")
     checkpoint_dir: str | None = Field(None, description="Set once an attempt has saved there.")
     resume_on: str | None = Field(None, description="The host that has the files it left.")
     resumed_from: int | None = Field(None, description="The job whose folders it continues in.")

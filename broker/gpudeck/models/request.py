@@ -79,7 +79,9 @@ class ExecutionOptions(Message):
     max_wall_s: TimeLimit | None = None
     warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
     warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
-    idle_timeout_s: TimeLimit | None = Field(None, description="Stop after this long unheard.")
+    idle_timeout_s: TimeLimit | None = Field(
+        None, description="Stop after this long without output."
+    )
     stdin: PathText | None = None
     stdout: PathText | None = None
     stderr: PathText | None = None

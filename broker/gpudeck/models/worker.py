@@ -123,7 +123,7 @@ class CardReading(Message):
     total_gb: Amount | None = None
     driver_gb: Amount = 0
     used_gb: Amount | None = Field(None, description="By all processes; not the driver's share.")
-    unified: bool = Field(False, description="Its memory is the host's RAM.")
+    unified: bool = Field(False, description="The card's memory is the host's RAM.")
     utilization: Amount | None = None
     temperature_c: float | None = None
     power_w: Amount | None = None

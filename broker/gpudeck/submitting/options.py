@@ -195,6 +195,7 @@ class Option:
         return self.flag.removeprefix("--").replace("-", "_")
 
 
+# A row is: field, flag (or on/off flags), label in the form (13 characters at most), kind, help.
 # fmt: off
 _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
     "Resources": [

@@ -206,7 +206,7 @@ def _cancel_children(barrier: Barrier, parent: Job, outcome: RunOutcome) -> Reso
     if outcome.cause_id is None:
         failure = _cancelled_by(parent.id, _describe_end(parent.id, outcome.state))
     else:
-        detail = f"It depends on job {parent.id}, and so on {outcome.cause}."
+        detail = f"The job depends on job {parent.id}, and so on {outcome.cause}."
         failure = RunOutcome(
             State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, outcome.cause_id, outcome.cause
         )
@@ -214,7 +214,7 @@ def _cancel_children(barrier: Barrier, parent: Job, outcome: RunOutcome) -> Reso
 
 
 def _cancelled_by(cause_id: int, cause: str) -> RunOutcome:
-    detail = f"It depends on {cause}."
+    detail = f"The job depends on {cause}."
     return RunOutcome(State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, cause_id, cause)
 
 

@@ -221,7 +221,7 @@ def revoke_attempt(cluster: Cluster, attempt: Attempt, why: str | None = None) -
     if job.cancel_wish:
         outcome = RunOutcome(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
     else:
-        outcome = RunOutcome(State.ORPHANED, Ending.ATTEMPT_LOST, f"It never started: {why}.")
+        outcome = RunOutcome(State.ORPHANED, Ending.ATTEMPT_LOST, f"The job never started: {why}.")
     close_attempt(cluster, attempt, End(), outcome)
     job.live = None
     if job.spec.adopt_pid:

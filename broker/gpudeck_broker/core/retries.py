@@ -85,7 +85,7 @@ def attempt_outcome(attempt: Attempt, end: End, preempted_by: str | None = None)
     success_codes = attempt.job.spec.request.success_codes
     if end.reason in _DECIDED_BY_EXIT_CODE and end.exit_code in success_codes:
         return RunOutcome(State.COMPLETED)
-    detail = end.detail or f"It exited with code {end.exit_code}."
+    detail = end.detail or f"The job exited with code {end.exit_code}."
     return RunOutcome(State.FAILED, end.reason or Ending.EXIT_CODE, detail)
 
 

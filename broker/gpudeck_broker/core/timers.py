@@ -86,7 +86,7 @@ def _end_timed_out(cluster: Cluster, jobs: list[Job]) -> None:
     by_detail: dict[str, list[Job]] = {}
     for job in jobs:
         timeout = format_duration(job.spec.request.scheduling_timeout_s)
-        detail = f"It did not start within {timeout}: {wait_reason(cluster, job)}."
+        detail = f"The job did not start within {timeout}: {wait_reason(cluster, job)}."
         by_detail.setdefault(detail, []).append(job)
     for detail, group in by_detail.items():
         outcome = RunOutcome(State.SCHEDULING_TIMEOUT, Ending.SCHEDULING_TIMEOUT, detail)

@@ -219,11 +219,13 @@ def worker_warnings(worker: Worker) -> list[str]:
     if worker.unknown_attempts:
         jobs = plural(len(worker.unknown_attempts), "job")
         warnings.append(
-            f"It runs {jobs} unknown to this broker's database, "
+            f"The agent runs {jobs} unknown to this broker's database, "
             "which may have been replaced. They are left running and keep their cards."
         )
     if worker.facts.version != __version__:
-        warnings.append(f"It runs gpudeck {worker.facts.version}; the broker runs {__version__}.")
+        warnings.append(
+            f"The agent runs gpudeck {worker.facts.version}; the broker runs {__version__}."
+        )
     return warnings
 
 
@@ -257,7 +259,9 @@ def _update_clock_warning(worker: Worker, skew_s: float) -> None:
     if abs(skew_s) > CLOCK_SKEW_S:
         gap = format_duration(min(abs(skew_s), 1e10))
         side = "ahead of" if skew_s > 0 else "behind"
-        worker.warnings["clock"] = f"Its clock is {gap} {side} the broker's; jobs are not affected."
+        worker.warnings["clock"] = (
+            f"The host's clock is {gap} {side} the broker's; jobs are not affected."
+        )
 
 
 def _usage_warning(attempt: Attempt, cards_in_use: list[CardReading]) -> str | None:
@@ -266,8 +270,8 @@ def _usage_warning(attempt: Attempt, cards_in_use: list[CardReading]) -> str | N
     for card in cards_in_use:
         if card.uuid not in claim.cards:
             given = ",".join(map(str, claim.gpu_indices)) or "none"
-            return f"It uses card {card.index}, which it was not given (it has: {given})."
+            return f"The job uses card {card.index}, which it was not given (it has: {given})."
     over_its_share = (attempt.peak_vram_gb or 0) > claim.vram_gb + VRAM_SLACK_GB
     if over_its_share and claim.cards and not claim.exclusive:
-        return f"It uses more VRAM than the {format_size(claim.vram_gb)} that it reserved."
+        return f"The job uses more VRAM than the {format_size(claim.vram_gb)} that it reserved."
     return attempt.usage.warning if attempt.usage else None

@@ -300,7 +300,7 @@ async def _edit_many(
         try:
             _, draft = await revisions.prepare_edit(broker, group, changes, Stopwatch())
             edited_ids = set(await revisions.commit_edit(broker, group, draft, changes))
-            skip_reason = "It started or changed meanwhile."
+            skip_reason = "The job started or changed meanwhile."
         except _REFUSALS as refusal:
             if len(groups) == 1:
                 raise

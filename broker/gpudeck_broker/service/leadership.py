@@ -97,8 +97,10 @@ class Leadership:
             return
         stored = await writer.run_between_commits(self._database.load)
         since = writer.clock() - IDEMPOTENCY_TTL_S
-        receipts = await writer.run_between_commits(self._database.history.receipts_since, since)
-        cluster = await asyncio.to_thread(recover, stored, receipts, writer.clock(), _new_nonce)
+        records = await writer.run_between_commits(
+            self._database.history.idempotency_records_since, since
+        )
+        cluster = await asyncio.to_thread(recover, stored, records, writer.clock(), _new_nonce)
         if self._last_loaded:
             _copy_worker_status(self._last_loaded, cluster)
         self._config.apply_policy(cluster)

@@ -281,7 +281,9 @@ async def _prune_other_rows(broker: Broker) -> None:
     writer = broker.writer
     database = writer.database
     now = writer.clock()
-    while await writer.run_between_commits(database.prune_receipts, now - IDEMPOTENCY_TTL_S):
+    while await writer.run_between_commits(
+        database.prune_idempotency_records, now - IDEMPOTENCY_TTL_S
+    ):
         pass
     samples_before = now - _WORKER_SAMPLES_KEPT_S
     while await writer.run_between_commits(database.prune_worker_samples, samples_before):

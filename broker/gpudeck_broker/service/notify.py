@@ -156,7 +156,7 @@ def _notifications(cluster: Cluster, changes: Changes) -> Iterator[_Notification
 
 def _worker_lost(event: Event) -> _Notification:
     title = f"Worker {event.payload['host']} is lost"
-    text = f"It went silent with {plural(len(event.payload['job_ids']), 'job')}."
+    text = f"The host went silent with {plural(len(event.payload['job_ids']), 'job')}."
     return _Notification("worker_lost", title, text, failed=True)
 
 

@@ -123,8 +123,8 @@ async def get_timings(broker: Broker, job_id: int) -> list[View]:
 
 def _not_waiting_summary(job: Job) -> str:
     if job.state.is_final:
-        return f"It has ended as {job.state}. {job.detail or ''}".strip()
-    return f"It is running on {job.worker}."
+        return f"The job has ended as {job.state}. {job.detail or ''}".strip()
+    return f"The job is running on {job.worker}."
 
 
 def _forecast_if_needed(broker: Broker, cluster: Cluster, jobs: Sequence[Job]) -> Forecast | None:

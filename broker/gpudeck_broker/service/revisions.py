@@ -248,7 +248,7 @@ def _check_erased_env(spec: Spec, old_env: RequestFields, new_env: object) -> No
         return
     if old_env.keys() - _without_masked(new_env).keys():
         message = (
-            "Its environment was erased some time after it ended; submit it afresh, "
+            "The job's environment was erased some time after it ended; submit it afresh, "
             "or set env to null (--no-env) to run it without."
         )
         raise refusal([Problem(field="env", message=message)])

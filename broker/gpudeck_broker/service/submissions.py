@@ -157,7 +157,9 @@ def read_inline_files(blobs: BlobStore, digests: dict[str, str]) -> dict[str, st
     try:
         return {path: blobs.path(digest).read_bytes().decode() for path, digest in digests.items()}
     except FileNotFoundError:
-        raise Refused("Its files are no longer kept on the broker; submit them again.") from None
+        raise Refused(
+            "The job's files are no longer kept on the broker; submit them again."
+        ) from None
 
 
 def _earlier_result(cluster: Cluster, idempotency_key: IdempotencyKey) -> SubmitResult | None:

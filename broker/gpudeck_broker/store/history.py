@@ -187,10 +187,10 @@ class HistoryReader:
         query = select(events).where(*event_filter.conditions()).order_by(order).limit(limit)
         return sorted(mapping.read_events(self._fetch(query)), key=lambda event: event.id)
 
-    def receipts_since(self, at: float) -> list[IdempotencyRecord]:
+    def idempotency_records_since(self, at: float) -> list[IdempotencyRecord]:
         """Return the records of idempotent submits since the given time, oldest first."""
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
-        return list(mapping.read_receipts(self._fetch(query)))
+        return list(mapping.read_idempotency_records(self._fetch(query)))
 
     def attempt_samples(self, keys: Iterable[str]) -> dict[str, list[Sample]]:
         """Return the samples of each given attempt that has any, by attempt key."""

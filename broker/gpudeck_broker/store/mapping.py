@@ -74,7 +74,7 @@ _TASK = _StoredFields(Task, tables.attempts)
 _EVENT = _StoredFields(Event, tables.events)
 _WORKER = _StoredFields(Worker, tables.workers)
 _TOKEN = _StoredFields(Token, tables.tokens)
-_RECEIPT = _StoredFields(IdempotencyRecord, tables.receipts)
+_IDEMPOTENCY = _StoredFields(IdempotencyRecord, tables.receipts)
 
 # The column for each argument of `Job`, whose stored fields and `spec` come before its others.
 _JOB_ARGUMENT_COLUMNS = [
@@ -294,20 +294,20 @@ def read_tokens(rows: Iterable[ResultRow]) -> Iterator[Token]:
         yield Token(**_TOKEN.of_row(row))
 
 
-def receipt_row(receipt: IdempotencyRecord) -> ColumnValues:
+def idempotency_row(record: IdempotencyRecord) -> ColumnValues:
     """Return the row that records a submit with an Idempotency-Key."""
-    return _RECEIPT.of_object(receipt) | {
-        "owner": sanitize(receipt.owner),
-        "key": sanitize(receipt.key),
-        "warnings": to_json(receipt.warnings),
+    return _IDEMPOTENCY.of_object(record) | {
+        "owner": sanitize(record.owner),
+        "key": sanitize(record.key),
+        "warnings": to_json(record.warnings),
     }
 
 
-def read_receipts(rows: Iterable[ResultRow]) -> Iterator[IdempotencyRecord]:
+def read_idempotency_records(rows: Iterable[ResultRow]) -> Iterator[IdempotencyRecord]:
     """Build the records of idempotent submits from their rows."""
     for row in as_dicts(rows):
         row["warnings"] = tuple(json.loads(row["warnings"]))
-        yield IdempotencyRecord(**_RECEIPT.of_row(row))
+        yield IdempotencyRecord(**_IDEMPOTENCY.of_row(row))
 
 
 # Samples

@@ -113,7 +113,7 @@ class Database:
             if pruned.attempts or not pruned.deleted_rows:
                 return list(pruned.attempts)
 
-    def prune_receipts(self, before: float) -> int:
+    def prune_idempotency_records(self, before: float) -> int:
         """Delete old records of idempotent submits, and return how many were deleted."""
         with self._writer.transaction() as connection:
             return retention.delete_older_than(connection, tables.receipts, before)

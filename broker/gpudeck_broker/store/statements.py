@@ -69,7 +69,7 @@ class WriteStatements:
         self._delete_worker = compiled(_delete_by_key(tables.workers))
         self._save_token = compiled(_upsert(backend, tables.tokens))
         self._delete_token = compiled(_delete_by_key(tables.tokens))
-        self._save_receipt = compiled(_upsert(backend, tables.receipts))
+        self._save_idempotency_record = compiled(_upsert(backend, tables.receipts))
         self._insert_event = compiled(insert(tables.events))
         self._save_attempt_samples = compiled(_upsert(backend, tables.attempt_samples))
         self._save_worker_sample = compiled(_upsert(backend, tables.worker_samples))
@@ -89,7 +89,9 @@ class WriteStatements:
             self._delete_worker.batch({"host": host} for host, worker in workers if not worker),
             self._save_token.batch(mapping.token_row(token) for _, token in tokens if token),
             self._delete_token.batch({"name": name} for name, token in tokens if not token),
-            self._save_receipt.batch(map(mapping.receipt_row, changes.idempotency_records)),
+            self._save_idempotency_record.batch(
+                map(mapping.idempotency_row, changes.idempotency_records)
+            ),
             self._insert_event.batch(map(mapping.event_row, changes.events)),
         ]
         return [batch for batch in batches if batch.parameters]

@@ -44,7 +44,7 @@ def test_a_job_that_waits_too_long_ends_with_the_reason(sim, blocker):
     job = sim.submit(scheduling_timeout_s=30)
     sim.wait(30)
     assert job.state is State.SCHEDULING_TIMEOUT
-    assert job.detail == "It did not start within 30s: needs 1 CPU; none free."
+    assert job.detail == "The job did not start within 30s: needs 1 CPU; none free."
 
 
 def test_only_the_wait_for_room_counts_towards_the_time_out(sim, blocker):

@@ -96,7 +96,7 @@ def test_every_field_survives_a_restart(db, url, connect):
     assert stored.open_attempts[0].job is stored.jobs[0]
     next_ids = stored.next_job_id, stored.next_spec_id, stored.next_event_id
     assert next_ids == (made.id + 1, made.spec.id + 1, logged.id + 1)
-    assert again.history.receipts_since(9.5) == [submit]
+    assert again.history.idempotency_records_since(9.5) == [submit]
     assert again.history.events(EventFilter(), 10) == [logged]
 
 

@@ -85,6 +85,6 @@ def test_pruning_goes_on_past_batches_of_jobs_that_never_ran(db):
 def test_old_receipts_and_samples_are_deleted(db):
     db.commit(Changes(idempotency_records=[receipt(str(at), at=at) for at in (5, 50)]))
     db.save_samples({}, {"a": [Sample(at=5), Sample(at=50)]})
-    assert (db.prune_receipts(10), db.prune_worker_samples(10)) == (1, 1)
-    assert [receipt.at for receipt in db.history.receipts_since(0)] == [50]
+    assert (db.prune_idempotency_records(10), db.prune_worker_samples(10)) == (1, 1)
+    assert [receipt.at for receipt in db.history.idempotency_records_since(0)] == [50]
     assert db.history.worker_samples("a") == [Sample(at=50)]

@@ -37,7 +37,7 @@ async def test_the_log_follows_the_cursor_and_pinned_ones_stay(broker, agent, su
     async with open_cockpit(broker, size=(160, 40)) as cockpit:
         await cockpit.wait_for_text("from alpha")
         await cockpit.send_at_once("LjLj")
-        await cockpit.wait_for_text("from alpha", "from beta", "It has not started")
+        await cockpit.wait_for_text("from alpha", "from beta", "The job has not started")
         assert "from beta" in cockpit.line_with("from alpha")
         await cockpit.send_at_once("4L")
         await cockpit.wait_for_no_text("from alpha")

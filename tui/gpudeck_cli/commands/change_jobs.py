@@ -368,7 +368,7 @@ def _print_skipped(outcome: Outcome, refs: Sequence[JobRef]) -> int:
     if more > 0:
         print_note(f"{plural(more, 'more job')} stayed the same.", "dim")
     if not (outcome.job_ids or skips):
-        print_note("It applies to none of those jobs; see `gpudeck list`.")
+        print_note("The action applies to none of those jobs; see `gpudeck list`.")
     return 1 if named_skips or not outcome.job_ids else 0
 
 

@@ -276,7 +276,9 @@ def _create_token(client: Client, args: Namespace) -> None:
         print_json(token)
     else:
         print_line(token.secret or "")
-        print_note(f"It is shown only this once; {token.name} sets it as GPUDECK_TOKEN.", "dim")
+        print_note(
+            f"The token is shown only this once; {token.name} sets it as GPUDECK_TOKEN.", "dim"
+        )
 
 
 def _list_tokens(client: Client, args: Namespace) -> None:

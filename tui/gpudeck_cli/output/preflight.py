@@ -80,7 +80,7 @@ def _print_preflight(preflight: Preflight) -> None:
 def _headline(preflight: Preflight) -> Styled:
     """Say whether the job would be refused, start or wait."""
     if not preflight.ok:
-        return Styled("It would be refused.", "red")
+        return Styled("The job would be refused.", "red")
     count = preflight.array_count
     subject = "It" if count == 1 else f"The first of {plural(count, 'job')}"
     place = format_place(preflight.would_use_worker, preflight.gpu_indices)

@@ -55,7 +55,10 @@ class CellFormatter:
 
     def cells(self, entry: EntryId) -> RowCells:
         row = self.model.row(entry)
-        return self._job(row) if entry > 0 else self._array(self.model.feed.arrays[-entry], row)
+        if entry > 0:
+            return self._job(row)
+        # An array's entry is its id negated, since the array shares that id with its first member.
+        return self._array(self.model.feed.arrays[-entry], row)
 
     def _job(self, row: CachedRow) -> RowCells:
         palette = self.palette

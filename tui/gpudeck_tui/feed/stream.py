@@ -11,6 +11,8 @@ from gpudeck.models.access import Caller
 from gpudeck.models.stream import Update
 from gpudeck_tui.feed.cache import ClusterCache, FeedChange
 
+# An update that seems later than this means that one of the two clocks was set.
+_LONGEST_DELAY_S = 5
 _FIRST_RETRY_S = 0.25
 _MAX_RETRY_S = 3.0
 _JOBS_PER_PART = 100
@@ -95,7 +97,8 @@ class Feed(ClusterCache):
         self._last_update_at = self._clock()
         offset = update.now.timestamp() - self._last_update_at
         # Each update is late by its own delay; following that would make the clocks jitter.
-        if update.seq == 0 or not 0 <= self._clock_offset - offset < 5:
+        delay_s = self._clock_offset - offset
+        if update.seq == 0 or not 0 <= delay_s < _LONGEST_DELAY_S:
             self._clock_offset = offset
         self.caller = update.caller or self.caller
         self.connected = True

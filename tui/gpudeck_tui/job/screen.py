@@ -134,7 +134,7 @@ class JobScreen(JobActionScreen):
 
     async def _load_plots(self, details: JobDetails) -> None:
         if not details.attempts:
-            self._plots.plot(Chart(if_empty="It has not run, so there are no readings."))
+            self._plots.plot(Chart(if_empty="The job has not run, so there are no readings."))
             return
         attempt = details.attempts[-1 - self._attempts_back]
         samples = await self._feed.client.job_samples(self._job_id, attempt=attempt.number)

@@ -336,10 +336,10 @@ def _empty_message(
     elif latest.pruned:
         texts = ["This log was removed after its retention time."]
     elif latest.state is State.QUEUED:
-        texts = ["It has not started.", "Press e to see why it waits."]
+        texts = ["The job has not started.", "Press e to see why it waits."]
     elif not latest.state.is_final:
         texts = ["No output yet."]
     else:
         has_cause = row and latest.state is not State.COMPLETED
-        texts = ["It printed nothing.", (row.ending or "") if row and has_cause else ""]
+        texts = ["The job printed nothing.", (row.ending or "") if row and has_cause else ""]
     return [[Segment(clip(one_line(text), width), palette.muted)] for text in texts if text]

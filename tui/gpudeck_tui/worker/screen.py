@@ -173,7 +173,7 @@ def card_lines(
     others = _job_lines([n for n in worker.job_ids if n not in on_cards], jobs, width, palette)
     cards = [_one_card_lines(gpu, jobs, width, palette) for gpu in worker.gpus]
     lines = stack_blocks([*cards, section("Jobs without a card", others, width, palette)])
-    return lines or [[Segment("It has no cards, and runs no job.", palette.muted)]]
+    return lines or [[Segment("The host has no cards, and runs no job.", palette.muted)]]
 
 
 def _one_card_lines(

@@ -48,9 +48,9 @@ _STOP_DELAY_S = 70
 _ENDINGS = {
     "TIMEOUT": (Ending.WALL_TIMEOUT, "Slurm ended it at its time limit; ask for more time."),
     "OUT_OF_MEMORY": (Ending.OUT_OF_MEMORY, "Slurm ended it for lack of RAM; ask for more."),
-    "CANCELLED": (Ending.ATTEMPT_LOST, "It was cancelled in Slurm, outside gpudeck."),
+    "CANCELLED": (Ending.ATTEMPT_LOST, "The job was cancelled in Slurm, outside gpudeck."),
     "PREEMPTED": (Ending.ATTEMPT_LOST, "Slurm gave its place to another job."),
-    "NODE_FAIL": (Ending.ATTEMPT_LOST, "Its Slurm node failed."),
+    "NODE_FAIL": (Ending.ATTEMPT_LOST, "The job's Slurm node failed."),
 }
 _CAUSES = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
 
@@ -131,7 +131,7 @@ class SlurmPoller:
             if now < job.cancelled_at + self._poll_s or not job.needs_scancel():
                 continue
             if job.sbatch:
-                job.state = Gone(Ending.CANCELLED, "It was stopped before Slurm had it.")
+                job.state = Gone(Ending.CANCELLED, "The job was stopped before Slurm had it.")
             elif number := job.id:
                 job.cancelled_at = now
                 ids.append(number)
@@ -286,7 +286,7 @@ class SlurmJob:
     def ending(self) -> Gone:
         """Return the end of a job that has left Slurm while its supervisor wrote no end."""
         if self.stop_requested_at is not None:
-            return Gone(Ending.CANCELLED, "It was cancelled in Slurm.")
+            return Gone(Ending.CANCELLED, "The job was cancelled in Slurm.")
         state = self.listed.state if self.listed and self.listed.has_ended else None
         if state in _ENDINGS:
             return Gone(*_ENDINGS[state])
@@ -294,10 +294,14 @@ class SlurmJob:
         if logged:
             return logged
         if self.folder.status().supervisor:
-            return Gone(Ending.SUPERVISOR_KILLED, "Its supervisor was killed on the Slurm node.")
+            return Gone(
+                Ending.SUPERVISOR_KILLED, "The job's supervisor was killed on the Slurm node."
+            )
         if not self.id:
             message = error_text(_read_tail(self._sbatch_output))
-            return Gone(Ending.ATTEMPT_LOST, f"It never reached Slurm ({message}); run it again.")
+            return Gone(
+                Ending.ATTEMPT_LOST, f"The job never reached Slurm ({message}); run it again."
+            )
         if not (state or _read_tail(self._log)):
             return Gone(Ending.ATTEMPT_LOST, f"Slurm no longer knows its job {self.id}.")
         return Gone(

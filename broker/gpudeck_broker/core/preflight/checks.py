@@ -131,7 +131,7 @@ def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
     need = gpu_need(draft.spec.request)
     asked_gb = draft.spec.request.vram_gb
     if need.gpus and not need.exclusive and not asked_gb:
-        draft.warn("vram_gb", "It shares a card but reserves none of it; give its VRAM.")
+        draft.warn("vram_gb", "The job shares a card but reserves none of it; give its VRAM.")
     if need.exclusive or not asked_gb or asked_gb == "auto":
         return
     peak_gb = _earlier_peak_vram_gb(cluster, draft)
@@ -142,7 +142,9 @@ def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
         better_gb = _with_headroom(peak_gb)
         offer = Offer(label=f"Ask for {format_size(better_gb)}", changes={"vram_gb": better_gb})
         asked, peak = format_size(asked_gb), format_size(peak_gb)
-        draft.warn("vram_gb", f"It asks for {asked}, but earlier runs peaked at {peak}.", [offer])
+        draft.warn(
+            "vram_gb", f"The job asks for {asked}, but earlier runs peaked at {peak}.", [offer]
+        )
 
 
 def _check_gpu_caps(cluster: Cluster, draft: JobDraft) -> None:
@@ -182,9 +184,9 @@ def _check_conflicting_options(draft: JobDraft) -> None:
     request = draft.spec.request
     needs_gpu = gpu_need(request).gpus > 0
     if needs_gpu and request.requires.gpu is False:
-        draft.refuse("requires.gpu", "It asks for a GPU, but requires.gpu is false; drop one.")
+        draft.refuse("requires.gpu", "The job asks for a GPU, but requires.gpu is false; drop one.")
     if needs_gpu and request.gpus == 0:
-        draft.refuse("gpus", "It asks for a card or for VRAM, but gpus is 0; drop one.")
+        draft.refuse("gpus", "The job asks for a card or for VRAM, but gpus is 0; drop one.")
     codes = [*set(request.success_codes), *set(request.retry_codes), *set(request.fail_codes)]
     repeated = [code for code, count in Counter(codes).items() if count > 1]
     if repeated:
@@ -219,7 +221,7 @@ def _check_parents(draft: JobDraft) -> None:
     unknown = draft.parents.unknown()
     if unknown:
         names = ", ".join(unknown[:_UNKNOWN_PARENTS_NAMED])
-        draft.refuse("depends_on", f"It depends on {names}, but there is no such job.")
+        draft.refuse("depends_on", f"The job depends on {names}, but there is no such job.")
         return
     if draft.edit_of and _has_later_parent(draft.edit_of, draft.parents):
         draft.refuse("depends_on", "A job can depend only on jobs submitted before it.")

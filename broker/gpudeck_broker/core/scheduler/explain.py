@@ -190,7 +190,7 @@ class Explainer:
         if cap_reason:
             reasons.append(cap_reason)
         if not reasons and not dry_run.candidate:
-            reasons.append(Reason(code="queue", text="jobs ahead of it take the room"))
+            reasons.append(Reason(code="queue", text="jobs ahead of it take the free capacity"))
         if reasons or candidate is None:
             return HostVerdict(host=host, verdict="wait", summary=_join(reasons), reasons=reasons)
         return _now_verdict(candidate, capacity)

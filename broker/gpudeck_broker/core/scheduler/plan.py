@@ -27,6 +27,7 @@ from gpudeck_broker.core.scheduler.state import (
     gpus_freed_by,
 )
 
+# These bounds keep the cost of a pass independent of the size of the queue and of the fleet.
 _MAX_RESERVATIONS = 4
 _MAX_BACKFILL_SUBQUEUES = 48
 _HOSTS_COMPARED = 6
