@@ -50,6 +50,7 @@ _MIN_HEARTBEAT_INTERVAL_S = 0.05
 _MAX_OPEN_REPORTS = 2
 # A job that was just started wakes the agent within this time, so one report serves for both.
 _PAUSE_AFTER_START_S = 0.02
+_REGROUP_S = 0.01
 # A broker that repeats an order which cannot be applied yet must not make the loop spin.
 _PAUSE_AFTER_NO_CHANGE_S = 0.2
 _LOG_UPLOAD_BYTES = LOG_CHUNK_BYTES // 4
@@ -340,6 +341,10 @@ class ReportPoller:
             answer = Orders(probes=answer.probes, fetches=answer.fetches, signals=answer.signals)
         self._applied_serial = max(self._applied_serial, serial)
         self._failures = 0
+        if answer.start and answer.forget and self._report_due_at < inf:
+            # In a burst of short jobs, ends that came in meanwhile wait for those of the jobs that
+            # start now. Otherwise the slots drift into groups that each cost the broker a commit.
+            self._report_due_at = time.monotonic() + _REGROUP_S
         if self._apply_orders(answer) or not sent.is_long_poll:
             self._next_poll_at = time.monotonic() + (_PAUSE_AFTER_START_S if answer.start else 0)
         else:

@@ -4,8 +4,8 @@ import errno
 import os
 import re
 import resource
-import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,9 +22,6 @@ _WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
 WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
 # As a job's output these mean the job's own streams. Opened here, they would be the supervisor's.
 OWN_STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
-
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-
 
 _PREFERRED_PORTS = range(20000, 29000)  # clear of PyTorch's own 29400 and 29500
 _PORT_TRIES = 200
@@ -239,62 +236,56 @@ def spawn(
     `streams` gives the descriptors that become 0, 1 and 2. Raises OSError if the program cannot be
     run, and ValueError if `argv` or `env` is not valid.
 
-    This forks, since `os.posix_spawn` can set no limits, and in conda-forge's builds no session
-    either. `subprocess` would fork too, and add to the memory of every supervisor.
+    `os.posix_spawn` would not do: in conda-forge's builds it cannot start a session.
     """
-    # The pipe closes at a successful exec. Otherwise the child writes the cause to it.
-    failures, child_end = os.pipe()
-    with open(failures, "rb", buffering=0) as pipe:
-        try:
-            pid = os.fork()
-            if pid == 0:
-                try:
-                    _set_up_child(streams, plan)
-                    os.execve(path, list(argv), env)
-                except OSError as error:
-                    os.write(child_end, str(error.errno).encode())
-                except MemoryError:  # under the job's own limit
-                    os.write(child_end, str(errno.ENOMEM).encode())
-                except Exception as error:
-                    os.write(child_end, str(error).encode(errors="replace"))
-                finally:
-                    os._exit(127)
-        finally:
-            os.close(child_end)
-        failure = pipe.readall().decode()
-    if not failure:
-        return pid
-    os.waitpid(pid, 0)
-    if failure.isdecimal():
-        raise OSError(int(failure), os.strerror(int(failure)), path)
-    raise ValueError(failure)
-
-
-def _set_up_child(streams: Mapping[int, int], plan: Plan) -> None:
-    """Give the forked child its session, streams, umask, niceness and limits, before the exec."""
-    os.setsid()
-    for target, source in streams.items():
-        os.dup2(source, target)
-    for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_DFL)
-    if plan.umask is not None:
-        os.umask(plan.umask & 0o777)
+    limits = _limits_to_change(plan)
     # Even an agent that runs as root gives no job a better priority than its own.
-    if plan.nice is not None and plan.nice > os.getpriority(os.PRIO_PROCESS, 0):
-        with suppress(OSError, OverflowError):
-            os.setpriority(os.PRIO_PROCESS, 0, plan.nice)
+    is_nicer = plan.nice is not None and plan.nice > os.getpriority(os.PRIO_PROCESS, 0)
+
+    def set_up_child() -> None:
+        if is_nicer:
+            with suppress(OSError, OverflowError):
+                os.setpriority(os.PRIO_PROCESS, 0, plan.nice or 0)
+        for which, values in limits.items():
+            with suppress(OSError, OverflowError, ValueError):
+                resource.setrlimit(which, values)
+
+    try:
+        child = subprocess.Popen(
+            argv,
+            executable=path,
+            env=env,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            start_new_session=True,
+            umask=-1 if plan.umask is None else plan.umask & 0o777,
+            # Without a function to run in the child, Python uses the much cheaper vfork.
+            preexec_fn=set_up_child if limits or is_nicer else None,
+        )
+    except subprocess.SubprocessError:  # the child ran out of memory under the job's own limit
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM), path) from None
+    # The supervisor collects all its children itself, so Popen must never wait for this one.
+    child.returncode = 0
+    return child.pid
+
+
+def _limits_to_change(plan: Plan) -> dict[int, tuple[int, int]]:
+    """Return the soft and hard values of each limit that the job would not simply inherit.
+
+    A limit is set as nearly as this host allows, and one that the host lacks is left out.
+    """
+    limits = {}
     for name, soft in (plan.rlimits or {}).items():
-        _set_soft_limit(name, soft)
-
-
-def _set_soft_limit(name: str, soft: int) -> None:
-    """Set a limit as nearly as this host allows. A limit that the host lacks is left out."""
-    with suppress(AttributeError, OSError, OverflowError, ValueError):
-        which = getattr(resource, f"RLIMIT_{name}")
-        hard = resource.getrlimit(which)[1]
+        which = getattr(resource, f"RLIMIT_{name}", None)
+        if which is None:
+            continue
+        inherited, hard = resource.getrlimit(which)
         if soft < 0 or (hard != resource.RLIM_INFINITY and soft > hard):
             soft = hard
-        resource.setrlimit(which, (soft, hard))
+        if soft != inherited:
+            limits[which] = (soft, hard)
+    return limits
 
 
 def reserve_port() -> socket.socket | None:
