@@ -137,13 +137,17 @@ class GracefulStop:
         processes = find()
         targets = SignalTargets(build_tree(processes), signal.SIGTERM)
         paused = [each.pid for each in targets.wrappers if each.can_be_paused]
-        # A process that someone has stopped could not save.
-        send_to_pids(signal.SIGCONT, (each.pid for each in processes if each.pid not in paused))
+        # A process that someone has stopped could not save. A shell is resumed only after its
+        # SIGTERM, or it would start its next command, and run its trap only after that command.
+        shells = [each.pid for each in targets.receivers if each.is_shell]
+        kept_stopped = {*paused, *shells}
+        send_to_pids(signal.SIGCONT, (p.pid for p in processes if p.pid not in kept_stopped))
         send_to_pids(signal.SIGSTOP, reversed(paused))
         send_to_pids(
             _TORCHRUN_SHUTDOWN, (each.pid for each in targets.wrappers if each.is_torchrun)
         )
         self.unreachable |= send_to_targets(targets, signal.SIGTERM)
+        send_to_pids(signal.SIGCONT, shells)
         trainers = [*targets.receivers, *targets.forwarded_to]
         self._signalled.update(each.pid for each in trainers)
         yield from self._wait_for_handlers(trainers)
