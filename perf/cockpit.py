@@ -1,7 +1,8 @@
 """Measures the cockpit with a long queue: key latency, first screen, idle CPU and memory.
 
-The real command runs in a pseudo-terminal against a real broker. A key's time runs from the byte
-sent to the first output that shows its effect.
+The real command runs in a pseudo-terminal against a real broker, with the jobs of
+load_generator/workload.py. A key's time runs from the byte sent to the first output that shows
+its effect.
 """
 
 import argparse
@@ -58,7 +59,7 @@ def p95_ms(times: list[float]) -> float:
 
 
 def idle_percent(terminal: PseudoTerminal, seconds: float) -> float:
-    """Return the cockpit's CPU use while nothing happens, in percent of one core."""
+    """Return the cockpit's CPU use while jobs only run and print, in percent of one core."""
     time.sleep(3)
     before = terminal.cpu_seconds()
     time.sleep(seconds)
@@ -99,7 +100,7 @@ def measure(jobs: int, options: argparse.Namespace) -> float:
         busy_cluster(jobs, options.workers) as cluster,
         cockpit(cluster.env, options.columns, options.rows) as terminal,
     ):
-        first_s = terminal.wait_for("train.py")[0]
+        first_s = terminal.wait_for(r"train\d+\.py")[0]
         whole_s = terminal.wait_for("● live")[0]
         print(f"  first screen in {first_s:.2f} s, whole queue in {whole_s:.2f} s")
         print(f"  idle CPU {idle_percent(terminal, options.idle_s):.1f}%")
@@ -110,6 +111,11 @@ def measure(jobs: int, options: argparse.Namespace) -> float:
         rate = cluster.ended / (time.monotonic() - began)
         print(f"  key to screen, p95: cursor {moving:.0f} ms, filter {typing:.0f} ms", end="")
         print(f", while {rate:.0f} jobs a second ended and as many were queued and started")
+        totals = cluster.totals
+        print(
+            f"  so far {totals.multi_node_starts:,} multi-node jobs started, "
+            f"and {totals.metric_points:,} metric points came"
+        )
         if jobs > SMALL_QUEUE:
             report_memory(terminal, cluster, options.long_s)
         else:

@@ -1,30 +1,42 @@
 """One real broker under 500 simulated agents, 100,000 queued jobs, a million ended, 20 viewers.
 
-It runs at a tenth of that size first, to show how the cost grows.
+The lab is the one in load_generator/workload.py. The benchmark runs at a tenth of that size first,
+to show how the cost grows. `--scales 2` doubles every number, for 1,000 hosts.
 """
 
 import argparse
 import multiprocessing
 import random
 import re
+import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
+from statistics import mean, median
 
 import psutil
 from harness.api import Api
 from harness.fleet import Fleet
+from harness.processes import BrokerProcess
 from harness.waiting import until
 from load_generator import clients, workload
+from load_generator.agents import Totals
+from load_generator.history import write_history
 from load_generator.reads import timing_reads
-from load_generator.workload import write_history
 
 Figures = dict[str, float]
 
 _SPAWN = multiprocessing.get_context("spawn")
+_FULL_COLLECTION_HOOK = Path(__file__).parent / "load_generator" / "full_collection"
+_JOBS_PER_HOST = 10
+# This replaces the jobs about as fast as they end.
+_SUBMITS_PER_HOST_AND_S = 0.001
+_SETTLE_S = 10
 
 
 @dataclass(frozen=True)
@@ -37,20 +49,29 @@ class Size:
     viewers: int
 
 
-def fill_queue(api: Api, size: Size, rng: random.Random) -> None:
-    """Fill the queue as a lab does: most submits are single jobs, most jobs come in arrays."""
-    while (missing := size.queued - api.count("state_filter=queued")) > 0:
-        while missing > 0:
-            count = rng.choices([None, 10, 100, 1000], [70, 15, 13, 2])[0]
-            count = count and min(count, missing)
-            api.post(
-                "/submit",
-                workload.random_request(rng) | {"count": count},
-                rng.choice(workload.OWNERS),
-            )
-            missing -= count or 1
-        if api.count("state_filter=queued") > 0.99 * size.queued:
-            return
+def submit(api: Api, rng: random.Random, most_jobs: int) -> int:
+    """Make one of the lab's submits, and return the number of its jobs."""
+    owner = rng.choice(workload.OWNERS)
+    request = workload.random_submit(rng, owner, most_jobs)
+    api.post("/submit", request, owner)
+    return int(request.get("count", 1))
+
+
+def fill_queue(api: Api, size: Size) -> None:
+    """Submit the queue, and as many jobs again as the hosts will take from it."""
+    rng, missing = random.Random(2), size.queued + _JOBS_PER_HOST * size.hosts
+    while missing > 0:
+        missing -= submit(api, rng, missing)
+
+
+def time_submits(api: Api, size: Size, seconds: float) -> list[float]:
+    """Submit at the lab's pace, and return the time that each submit took."""
+    rng, interval_s = random.Random(3), 1 / (_SUBMITS_PER_HOST_AND_S * size.hosts)
+    times, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        times.append(timed(lambda: submit(api, rng, size.queued)))
+        time.sleep(max(0, min(interval_s - times[-1], end - time.monotonic())))
+    return times
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -60,23 +81,26 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def steady_state(api: Api, size: Size, broker: psutil.Process, seconds: float) -> Figures:
-    """Measure reads and the broker's CPU while jobs start and end."""
+    """Measure reads and the broker's CPU while jobs are submitted, start, print and end."""
     ended, cpu_s = api.count("state_filter=completed"), sum(broker.cpu_times()[:2])
     with timing_reads(api, size.history, size.queued) as reads:
-        time.sleep(seconds)
+        submits = time_submits(api, size, seconds)
     return {
         "jobs running": api.count("state_filter=running"),
         "jobs ending each second": (api.count("state_filter=completed") - ended) / seconds,
         "broker CPU, % of a core": (sum(broker.cpu_times()[:2]) - cpu_s) / seconds * 100,
         "reads, p50 ms": reads.percentile_ms(50),
         "reads, p99 ms": reads.percentile_ms(99),
+        "the longest pause (slowest read), ms": max(reads) * 1000,
+        "submits, p50 ms": median(submits) * 1000,
     }
 
 
 def large_array(api: Api, size: Size) -> Figures:
     """Measure the submit and the cancel of an array as long as the queue."""
     made: dict[str, int] = {}
-    request = {"cmd": ["python", "sweep.py", "{i}"], "gpus": 1, "count": size.queued}
+    request = workload.random_request(random.Random(4), workload.OWNERS[0])
+    request["count"] = size.queued
     with timing_reads(api, size.history, size.queued) as reads:
         submit_s = timed(lambda: made.update(api.post("/submit", request)))
         cancel_s = timed(lambda: api.post("/bulk/cancel", {"jobs": [f"A{made['array_id']}"]}))
@@ -85,6 +109,31 @@ def large_array(api: Api, size: Size) -> Figures:
         "its cancel, s": cancel_s,
         "reads meanwhile, p50 ms": reads.percentile_ms(50),
         "reads meanwhile, slowest ms": max(reads) * 1000,
+    }
+
+
+def full_collection(broker: BrokerProcess) -> Figures:
+    """Have the broker collect all cycles now, and return that pause and the garbage it found."""
+    broker.process.send_signal(signal.SIGUSR2)
+    found = until(lambda: re.search(r"full collection: (\S+) s, (\d+)", broker.output), 120)
+    return {
+        "a full collection of cycles, ms": float(found[1]) * 1000,
+        "objects that only it would free": int(found[2]),
+    }
+
+
+def proof_of_mix(api: Api, totals: Totals) -> Figures:
+    """Count the work that only the realistic jobs cause, to show that they ran."""
+    bookings = api.get("/bookings")
+    running = api.get("/jobs?state_filter=running&limit=1000")
+    return {
+        "multi-node jobs started": totals.multi_node_starts,
+        "preemptions": totals.preemptions,
+        "bookings": len(bookings),
+        "bookings in progress": sum(booking["state"] == "active" for booking in bookings),
+        "metric points received": totals.metric_points,
+        "running jobs that show metrics, %": 100 * mean(bool(job["metrics"]) for job in running),
+        "logs received, MB": totals.log_bytes / 2**20,
     }
 
 
@@ -111,36 +160,56 @@ def peak_memory_mb(pid: int) -> float:
     return int(found[1]) / 1024 if found else float("nan")
 
 
-def measure(fleet: Fleet, size: Size, seconds: float) -> Figures:
+def measure(fleet: Fleet, size: Size, seconds: float, totals: Totals) -> Figures:
     """Take every measurement of a running fleet."""
     api = Api(fleet.url, fleet.token)
     await_workers(api, size)
-    fill_queue(api, size, random.Random(2))
+    for request in workload.booking_requests(random.Random(5), size.hosts):
+        api.post("/bookings", request)
+    time.sleep(_SETTLE_S)
     figures = steady_state(api, size, psutil.Process(fleet.broker.pid), seconds)
+    figures |= proof_of_mix(api, totals)
     figures |= large_array(api, size)
     figures["peak memory, MB"] = peak_memory_mb(fleet.broker.pid)
+    figures |= full_collection(fleet.broker)
     figures |= restart(fleet, size)
     time.sleep(min(seconds, 20))  # longer than it takes to go stale
     stale = Api(fleet.url, fleet.token).get("/events?event=worker_stale")
     return figures | {"workers falsely stale": len(stale)}
 
 
-def run(size: Size, seconds: float) -> Figures:
+def prepare_history(database: Path, size: Size, cache: Path | None) -> None:
+    """Write the ended jobs to a database, or copy them from an earlier run's."""
+    kept = cache and cache / f"history-{size.history}.db"
+    if kept and kept.exists():
+        shutil.copy(kept, database)
+        return
+    settings = f"sqlite:///{database}", size.history, size.hosts, random.Random(1)
+    with ProcessPoolExecutor(1, _SPAWN) as apart:
+        apart.submit(write_history, *settings).result()
+    if kept:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(database, kept)
+
+
+def run(size: Size, seconds: float, history_cache: Path | None) -> Figures:
     """Set up a fleet of this size, with its history and its load, and measure that fleet."""
     with (
         tempfile.TemporaryDirectory(prefix="gpudeck-fleet-") as folder,
         Fleet(Path(folder)) as fleet,
     ):
-        url = f"sqlite:///{folder}/gpudeck.db"
-        with ProcessPoolExecutor(1, _SPAWN) as apart:
-            apart.submit(write_history, url, size.history, size.hosts, random.Random(1)).result()
-        port = int(fleet.start_broker("--db", url).url.rpartition(":")[2])
+        database = Path(folder, "gpudeck.db")
+        prepare_history(database, size, history_cache)
+        env = {"PYTHONPATH": str(_FULL_COLLECTION_HOOK)}
+        url = fleet.start_broker("--db", f"sqlite:///{database}", env=env).url
+        fill_queue(Api(url, fleet.token), size)
+        port, totals = int(url.rpartition(":")[2]), RawValue(Totals)
         queued_ids = range(size.history + 1, size.history + size.queued)
-        settings = port, fleet.token, size.hosts, size.viewers, queued_ids
+        settings = port, fleet.token, size.hosts, size.viewers, queued_ids, totals
         load = _SPAWN.Process(target=clients.simulate, args=settings, daemon=True)
         load.start()
         try:
-            return dict(vars(size)) | measure(fleet, size, seconds)
+            return dict(vars(size)) | measure(fleet, size, seconds, totals)
         finally:
             load.kill()
 
@@ -149,9 +218,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scales", type=float, nargs="+", default=[0.1, 1])
     parser.add_argument("--seconds", type=float, default=60, help="how long reads are timed")
+    parser.add_argument("--history", type=int, help="ended jobs, whatever the scale")
+    parser.add_argument("--history-cache", type=Path, help="a folder to keep them in between runs")
     options = parser.parse_args()
     sizes = [Size(*(max(1, round(n * k)) for n in (500, 1e5, 1e6, 20))) for k in options.scales]
-    columns = [run(size, options.seconds) for size in sizes]
+    sizes = [replace(size, history=options.history or size.history) for size in sizes]
+    columns = [run(size, options.seconds, options.history_cache) for size in sizes]
     for name in columns[0]:
         first, last = columns[0][name], columns[-1][name]
         growth = f"{last / first:8.1f}×" if first and len(columns) > 1 else ""

@@ -1,5 +1,6 @@
-"""A real broker with workers that speak the agent's protocol and run nothing."""
+"""A real broker with the simulated agents and the jobs of a busy lab."""
 
+import asyncio
 import random
 import tempfile
 import threading
@@ -7,97 +8,71 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import count
+from functools import partial
 from pathlib import Path
 
 import httpx
+import uvloop
+from harness.api import Api
 from harness.fleet import Fleet
 from harness.waiting import until
+from load_generator import workload
+from load_generator.agents import SimulatedAgent, Totals
+from load_generator.connection import RawConnection
+from load_generator.jobs import SimulatedJob
 
-from gpudeck import JobRequest
-from gpudeck.client.blocking import client_of
-from gpudeck.models.agent import AttemptReport, End, Heartbeat, Orders, Report, Welcome
-from gpudeck.models.worker import CardReading, HostFacts, HostReading
-from gpudeck.version import __version__
-
-CARDS = 8
 ENDS_A_SECOND = 70
-_ROUND_S = 0.5
-_DISTINCT_JOBS = 100
-_FACTS = HostFacts(version=__version__, arch="x86_64", os="linux", cpus=64, ram_gb=512)
-
-
-class SimulatedWorker:
-    """A host that speaks the agent's protocol and runs nothing."""
-
-    def __init__(self, name: str, http: httpx.Client) -> None:
-        self.attempts: dict[str, AttemptReport] = {}
-        self.heartbeat_due = 0.0
-        self._name = name
-        self._http = http
-        self._serials = count(1)
-        self._sender = {"host": name, "agent_id": name, "instance": name}
-
-    def send_heartbeat(self) -> None:
-        cards = [self._card(index) for index in range(CARDS)]
-        fields = {"clock": time.time(), "facts": _FACTS, "reading": HostReading(cards=cards)}
-        answer = self._post("heartbeat", Heartbeat.model_validate(self._sender | fields))
-        self.heartbeat_due = time.monotonic() + Welcome.model_validate_json(answer).heartbeat_s
-
-    def report(self) -> None:
-        """Report the attempts to the broker, and pretend to start those that it assigns."""
-        fields = {"serial": next(self._serials), "attempts": list(self.attempts.values())}
-        answer = self._post("next-job", Report.model_validate(self._sender | fields))
-        orders = Orders.model_validate_json(answer)
-        for key in orders.forget:
-            self.attempts.pop(key, None)
-        for order in orders.start:
-            started = AttemptReport(key=order.key, claim=order.claim, started_ago_s=0, pid=1)
-            self.attempts.setdefault(order.key, started)
-
-    def finish(self, limit: int) -> list[int]:
-        """Mark up to `limit` attempts as completed, and return their jobs' ids."""
-        live = [attempt for attempt in self.attempts.values() if not attempt.end][: max(0, limit)]
-        for attempt in live:
-            attempt.end = End(exit_code=0)
-        return [_job_id(attempt.key) for attempt in live]
-
-    def _card(self, index: int) -> CardReading:
-        load = random.randrange(80, 100) if index < len(self.attempts) else 0
-        fixed = {"uuid": f"GPU-{self._name}-{index}", "index": index, "model": "A100"}
-        moving = {"utilization": load, "temperature_c": 30 + load / 2, "power_w": 50 + 3 * load}
-        return CardReading.model_validate(fixed | moving | {"total_gb": 80, "used_gb": 0})
-
-    def _post(self, route: str, body: Heartbeat | Report) -> bytes:
-        response = self._http.post(f"/agent/v1/{route}", content=body.model_dump_json())
-        return response.raise_for_status().content
+_ROUND_S = 0.05
+_DISTINCT_JOBS = 1000
+_RERUNS_PER_REQUEST = 100
+_RERUNS_AT_ONCE = 32
+# Longer than the benchmark, so that jobs end only while the cluster is busy.
+_RUN_S = 1500
 
 
 class BusyCluster:
-    """A broker and its simulated workers.
+    """A broker and its simulated agents, whose jobs print metrics and progress.
 
     While the cluster is busy, jobs end at a steady rate, and as many are queued anew and started.
     """
 
     def __init__(self, fleet: Fleet, workers: int) -> None:
         self.ended = 0
+        self.totals = Totals()
         self.stopped = threading.Event()
-        self.home = fleet.broker.home
         self.env = fleet.env | {"GPUDECK_HOME": str(fleet.folder / "cockpit")}
+        self._fleet = fleet
+        self._api = Api(fleet.url, fleet.token)
         self._busy_since: float | None = None
-        self._client = client_of(fleet.connection, timeout_s=120)
-        headers = {"Authorization": f"Bearer {fleet.token}"}
-        self._http = httpx.Client(base_url=fleet.url, headers=headers, timeout=120, trust_env=False)
-        self.workers = [SimulatedWorker(f"gpu{n}", self._http) for n in range(workers)]
+        self._connect = partial(RawConnection, int(fleet.url.rpartition(":")[2]), fleet.token)
+        self._agents = [
+            SimulatedAgent(number, self._connect, self.totals, _RUN_S) for number in range(workers)
+        ]
+        self._to_rerun: asyncio.Queue[int] = asyncio.Queue()
 
     def fill(self, jobs: int) -> None:
         """Queue single jobs, since an array folds into one line. Reruns take fewer requests."""
-        for n in range(_DISTINCT_JOBS):
-            command = ["python", "train.py", f"--lr=0.{n}", "--data", "imagenet"]
-            self._client.submit(JobRequest(cmd=command, gpus=1))
-        with ThreadPoolExecutor(32) as pool:
-            batches = [[f"1-{_DISTINCT_JOBS}"]] * (jobs // _DISTINCT_JOBS - 1)
-            list(pool.map(lambda ids: self._client.bulk("rerun", ids), batches))
+        rng, distinct = random.Random(0), min(jobs, _DISTINCT_JOBS)
+        for owner in rng.choices(workload.OWNERS, k=distinct):
+            self._api.post("/submit", workload.random_single_job(rng, owner), owner)
+
+        def rerun(done: int) -> None:
+            first = done % distinct + 1
+            selection = {"jobs": [f"{first}-{first + _RERUNS_PER_REQUEST - 1}"]}
+            Api(self._api.url, self._api.token).post("/bulk/rerun", selection)
+
+        with ThreadPoolExecutor(_RERUNS_AT_ONCE) as pool:
+            list(pool.map(rerun, range(distinct, jobs, _RERUNS_PER_REQUEST)))
+
+    def book(self) -> None:
+        """Wait for the agents to join, and book some of their cards."""
+        until(lambda: len(self._api.get("/workers")) == len(self._agents), 120)
+        for request in workload.booking_requests(random.Random(0), len(self._agents)):
+            self._api.post("/bookings", request)
+
+    def running(self) -> list[SimulatedJob]:
+        jobs = [job for agent in self._agents for job in list(agent.jobs.values())]
+        return [job for job in jobs if job.began_at and not job.has_ended]
 
     def set_busy(self, busy: bool) -> None:
         self.ended = 0
@@ -105,55 +80,60 @@ class BusyCluster:
 
     def write_log(self, size: int) -> int:
         """Write a log straight into the broker's file of a running job; return the job's id."""
-        key = max((key for worker in self.workers for key in list(worker.attempts)), key=_job_id)
-        self._http.put(f"/agent/v1/log/{key}", params={"offset": 0}, content=b"first line\n")
+        silent = (job for job in self.running() if not job.print_interval_s and job.rank is None)
+        job = max(silent, key=lambda job: job.id)
+        httpx.put(
+            f"{self._api.url}/agent/v1/log/{job.key}?offset=0",
+            headers={"Authorization": f"Bearer {self._api.token}"},
+            content=b"first line\n",
+            trust_env=False,
+        )
         block = b"".join(
             b"step %7d  \x1b[32mloss\x1b[0m 0.1234  lr 3e-4\n" % n for n in range(10**5)
         )
-        with next(self.home.broker_dir.rglob(f"{key}.log")).open("ab") as log:
+        with next(self._fleet.broker.home.broker_dir.rglob(f"{job.key}.log")).open("ab") as log:
             for _ in range(size // len(block) + 1):
                 log.write(block)
             log.write(b"last line\n")
-        return _job_id(key)
+        return job.id
 
-    def serve(self, worker: SimulatedWorker) -> None:
-        """Run one worker until the cluster stops."""
-        while not self.stopped.wait(_ROUND_S * random.uniform(0.5, 1.5)):
-            is_due = time.monotonic() > worker.heartbeat_due
-            if is_due:
-                worker.send_heartbeat()
-            since = self._busy_since
-            due_to_end = (
-                int((time.monotonic() - since) * ENDS_A_SECOND) - self.ended if since else 0
-            )
-            ended = worker.finish(due_to_end)
-            self.ended += len(ended)
-            if since or is_due:
-                worker.report()
-            if ended:
-                self._client.bulk("rerun", ended)
+    async def serve(self) -> None:
+        """Run the agents until the cluster stops."""
+        loops = [self._end_jobs(), *(agent.run() for agent in self._agents)]
+        loops += [self._rerun_jobs() for _ in range(_RERUNS_AT_ONCE)]
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _end_jobs(self) -> None:
+        rng = random.Random(0)
+        while not self.stopped.is_set():
+            await asyncio.sleep(_ROUND_S)
+            since, running = self._busy_since, self.running()
+            due = int((time.monotonic() - since) * ENDS_A_SECOND) - self.ended if since else 0
+            ids = {job.id for job in rng.sample(running, max(0, min(due, len(running))))}
+            self.ended += len(ids)
+            for job_id in ids:
+                self._to_rerun.put_nowait(job_id)
+            await asyncio.gather(*(agent.finish(ids) for agent in self._agents))
+
+    async def _rerun_jobs(self) -> None:
+        line = self._connect()
+        while True:
+            await line.post("/bulk/rerun", {"jobs": [await self._to_rerun.get()]})
 
 
 @contextmanager
 def busy_cluster(jobs: int, workers: int) -> Iterator[BusyCluster]:
-    """Start a cluster with a queue of `jobs`, and yield it once its cards are taken."""
+    """Start a cluster with a queue of `jobs`, and yield it once its hosts are at work."""
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
         cluster = BusyCluster(fleet, workers)
         cluster.fill(jobs)
-        threads = [
-            threading.Thread(target=cluster.serve, args=[worker]) for worker in cluster.workers
-        ]
-        for thread in threads:
-            thread.start()
+        thread = threading.Thread(target=lambda: uvloop.run(cluster.serve()))
+        thread.start()
         try:
-            full = min(jobs, CARDS * workers)
-            until(lambda: sum(len(worker.attempts) for worker in cluster.workers) >= full, 120)
+            cluster.book()
+            until(lambda: len(cluster.running()) >= min(jobs / 2, 3 * workers), 120)
             yield cluster
         finally:
             cluster.stopped.set()
-            for thread in threads:
-                thread.join()
-
-
-def _job_id(key: str) -> int:
-    return int(key.partition(".")[0])
+            thread.join()

@@ -1,1 +1,1 @@
-"""The parts of fleet.py: a large lab's jobs, simulated agents and viewers, and timed reads."""
+"""The simulated lab of fleet.py and cockpit.py: its jobs, history, agents, viewers and reads."""

@@ -1,45 +1,88 @@
-"""The jobs of a large, busy lab: requests to submit, and a long history of ended ones."""
+"""What the people of a large, busy lab ask for: jobs of many kinds, and bookings."""
 
 import random
-import time
-from itertools import count
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any, TypeVar
 
-from gpudeck import JobRequest, State
-from gpudeck.models.agent import Claim
-from gpudeck_broker.core.cluster import Changes
-from gpudeck_broker.core.model import Attempt, Event, Job, Spec, Task
-from gpudeck_broker.store import Database
+T = TypeVar("T")
+Json = dict[str, Any]
 
 OWNERS = [f"user{number}" for number in range(40)]
 PROJECTS = [f"project{number}" for number in range(12)]
 
-_REQUEST_WEIGHTS: list[tuple[dict[str, Any], int]] = [
-    ({"gpus": 1}, 40),
+_HOUR_S = 3600
+_FOLDERS_PER_OWNER = 3
+_MULTI_NODE_SHARE = 0.05
+_PREEMPTIBLE_SHARE = 0.25
+
+# Each choice stands with its weight.
+_GPU_NEEDS: list[tuple[Json, int]] = [
+    ({"gpus": 1}, 35),
+    ({"gpus": 1, "vram_gb": 40}, 5),
     ({"gpus": 2}, 10),
     ({"gpus": 4}, 5),
     ({"gpus": 8}, 2),
-    ({"vram_gb": 7}, 10),
-    ({"vram_gb": 16}, 15),
-    ({"vram_gb": 30}, 10),
+    *(({"vram_gb": size}, 5) for size in (4, 7, 10, 12, 16, 20, 30)),
     ({"gpus": 1, "requires": {"needs": ["fast"]}}, 5),
-    ({"cpus": 8, "ram_gb": 32}, 3),
+    ({}, 3),
 ]
+_CPUS = [(1, 3), (2, 3), (4, 3), (6, 1), (8, 2)]
+_RAM_GB = [(None, 4), (8, 1), (16, 2), (24, 1), (32, 2), (64, 1)]
+_LIMIT_HOURS = [(None, 3), (0.5, 1), (1, 2), (4, 2), (12, 1), (24, 2), (72, 1)]
+_ARRAY_SIZES = [(None, 70), (10, 15), (100, 13), (1000, 2)]
 
 
-def random_request(rng: random.Random) -> dict[str, Any]:
-    """Draw a request from the lab's mix of sizes, projects and priorities."""
-    [shape] = rng.choices(
-        [shape for shape, _ in _REQUEST_WEIGHTS], [weight for _, weight in _REQUEST_WEIGHTS]
-    )
+def random_request(rng: random.Random, owner: str) -> Json:
+    """Draw a job for one host, as `gpudeck submit` sends it from its owner's shell."""
+    script, hours = f"train{rng.randrange(30)}.py", _draw(rng, _LIMIT_HOURS)
+    # Each person works in three of the projects.
+    project = (OWNERS.index(owner) + rng.randrange(3)) % len(PROJECTS)
     return {
-        "cmd": ["python", f"train{rng.randrange(30)}.py", "--seed", "{i}"],
-        "cwd": "/data",
-        "env": {f"VARIABLE_{number}": "x" * 40 for number in range(30)},
-        "project": rng.choice(PROJECTS),
+        "cmd": ["python", script, f"--lr=0.{rng.randrange(100)}", "--seed", "{i}"],
+        "cwd": f"/home/{owner}/work{rng.randrange(_FOLDERS_PER_OWNER)}",
+        "env": _login_environment(owner) | _session_variables(rng),
+        "project": PROJECTS[project],
         "priority_delta": rng.choice([0, 0, 0, 5]),
-        "cpus": rng.choice([1, 2, 4]),
-    } | shape
+        "preemptible": rng.random() < _PREEMPTIBLE_SHARE,
+        "max_wall_s": hours and hours * _HOUR_S,
+        "cpus": _draw(rng, _CPUS),
+        "ram_gb": _draw(rng, _RAM_GB),
+    } | _draw(rng, _GPU_NEEDS)
+
+
+def random_single_job(rng: random.Random, owner: str) -> Json:
+    """Draw a job that is no array. Some take several hosts, and those are given priority."""
+    request = random_request(rng, owner)
+    if rng.random() < _MULTI_NODE_SHARE:
+        request |= {"nodes": rng.choice([2, 2, 4]), "gpus": rng.choice([4, 8])}
+        request |= {"vram_gb": None, "priority_delta": 10}
+    return request
+
+
+def random_submit(rng: random.Random, owner: str, most_jobs: int) -> Json:
+    """Draw a submit. Most submits are single jobs, and most jobs come in arrays."""
+    count = _draw(rng, _ARRAY_SIZES)
+    if count is None:
+        return random_single_job(rng, owner)
+    return random_request(rng, owner) | {"count": min(count, most_jobs)}
+
+
+def booking_requests(rng: random.Random, hosts: int) -> list[Json]:
+    """Draw a booking on every fifth host. Half begin within a minute, and the rest in a week."""
+    requests = []
+    for index, number in enumerate(range(0, hosts, 5)):
+        ahead_s = rng.uniform(0, 7 * 24 * _HOUR_S if index % 2 else 60)
+        requests.append(
+            {
+                "host": host_name(number),
+                "owner": rng.choice(OWNERS),
+                "gpus": rng.choice([2, 4, 8]),
+                "start": (datetime.now(UTC) + timedelta(seconds=ahead_s)).isoformat(),
+                "duration_s": rng.choice([1, 4, 12, 24]) * _HOUR_S,
+            }
+        )
+    return requests
 
 
 def random_run_s(rng: random.Random) -> float:
@@ -51,41 +94,32 @@ def host_name(number: int) -> str:
     return f"gpu{number:03}"
 
 
-_ARRAY_SIZE = 50
-_JOBS_PER_COMMIT = 20_000
-_SPAN_S = 6 * 86400
-_CLAIM = Claim(gpus=1, cards=["GPU-0"], gpu_indices=[0], exclusive=True, cpus=1)
+def _draw(rng: random.Random, weighted: list[tuple[T, int]]) -> T:
+    return rng.choices(weighted, [weight for _, weight in weighted])[0][0]
 
 
-def write_history(url: str, jobs: int, hosts: int, rng: random.Random) -> None:
-    """Store ended jobs, each with its attempt and four events, through the broker's store."""
-    database, event_ids, began = Database(url), count(1), time.time() - _SPAN_S - 3600
-    database.lead()
-    changes = Changes()
-    for spec_id, first in enumerate(range(1, jobs + 1, _ARRAY_SIZE), 1):
-        request = JobRequest(**random_request(rng), count=_ARRAY_SIZE)
-        spec = Spec(spec_id, "0", rng.choice(OWNERS), request)
-        changes.specs.append(spec)
-        at = began + _SPAN_S * first / jobs
-        for index in range(_ARRAY_SIZE):
-            state = State.FAILED if rng.random() < 0.05 else State.COMPLETED
-            job = Job(first + index, spec, at, state, first, index, _ARRAY_SIZE)
-            _add_ended_job(changes, job, host_name(rng.randrange(hosts)), random_run_s(rng))
-            for name in ("submitted", "dispatched", "started", state):
-                event = Event(at, f"job_{name}", "broker", job.id, request.project)
-                event.id = next(event_ids)
-                changes.events.append(event)
-        if len(changes.new_jobs) >= _JOBS_PER_COMMIT:
-            database.commit(changes)
-            changes = Changes()
-    database.commit(changes)
-    database.close()
+@cache
+def _login_environment(owner: str) -> dict[str, str]:
+    """Return 50 KB of variables: 30 KB from the site's modules, and 20 KB from conda."""
+    conda = f"/home/{owner}/miniforge3/envs/torch"
+    site = _path_variables("MODULE", "/opt/software", 60)
+    own = _path_variables("CONDA", conda, 35)
+    return site | own | {"CONDA_PREFIX": conda, "PATH": f"{conda}/bin:/usr/local/bin:/usr/bin:/bin"}
 
 
-def _add_ended_job(changes: Changes, job: Job, host: str, run_s: float) -> None:
-    attempt = Attempt(f"{job.id}.0.0", job, 0, Task(host, _CLAIM, gpu_share=1), job.submitted_at)
-    job.worker, job.gpu_indices, attempt.state = host, (0,), job.state
-    job.started_at = attempt.started_at = job.submitted_at
-    job.finished_at = attempt.finished_at = job.submitted_at + run_s
-    job.exit_code = attempt.exit_code = int(job.state is State.FAILED)
-    changes.new_jobs[job.id], changes.new_attempts[attempt.key] = job, attempt
+def _path_variables(prefix: str, root: str, count: int) -> dict[str, str]:
+    """Make up variables that hold lists of folders: most are short, and every tenth is long."""
+    rng = random.Random(root)
+
+    def folders(length: int) -> str:
+        text = root
+        while len(text) < length:
+            text += f":{root}/{rng.getrandbits(48):x}/{rng.choice(['bin', 'lib', 'share'])}"
+        return text
+
+    return {f"{prefix}_{n}": folders(90 if n % 10 else 3800) for n in range(count)}
+
+
+def _session_variables(rng: random.Random) -> dict[str, str]:
+    """Return the few variables in which one submit differs from its owner's last."""
+    return {"RUN_ID": f"{rng.getrandbits(64):x}", "OMP_NUM_THREADS": rng.choice("1248")}
