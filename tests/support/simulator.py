@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import fields, replace
 from datetime import UTC, datetime
 from itertools import count
+from math import inf
 
 from gpudeck.models.access import Caller
-from gpudeck.models.agent import AttemptReport, End, Heartbeat, Report
+from gpudeck.models.agent import MISSED_START_DEADLINE, AttemptReport, End, Heartbeat, Report
 from gpudeck.models.booking import BookingRequest
 from gpudeck.models.request import JobRequest
 from gpudeck.models.worker import AttemptUsage, CardReading, Drain, HostFacts, HostReading
@@ -58,6 +59,11 @@ class CoreSimulator:
         self.launched = []
         """The keys of the ranks that were let through their start barrier."""
         self.silent = set()
+        self.is_slow_to_stage = False
+        """If set, a process starts only at `finish_staging`."""
+        self.started_at = {}
+        self.start_by = {}
+        """By key, when each process really started, and the deadline that its agent has."""
         self.release_booking_after_s = None
 
     @property
@@ -208,6 +214,9 @@ class CoreSimulator:
         With `hears` false, the orders are lost on their way to the agent.
         """
         worker, held = self.cluster.workers[host], self.agent_attempts[host]
+        for key, item in held.items():
+            start_by = self.start_by.get(key, inf)
+            item.start_within_s = max(start_by - self.now, 0) if start_by < inf else None
         report = Report(**_sender(host), serial=0, attempts=list(held.values()))
         found = self.store.attempts_at(reconcile.keys_to_look_up(self.cluster, worker, report))
         reconcile.restore_attempts(self.cluster, worker, found)
@@ -241,21 +250,43 @@ class CoreSimulator:
     def events(self, job=None):
         return [e.event for e in self.store.events if job is None or e.job_id == job.id]
 
+    def finish_staging(self):
+        """Start the processes that `is_slow_to_stage` has held up. No agent reports that yet."""
+        self.is_slow_to_stage = False
+        for held in self.agent_attempts.values():
+            for item in held.values():
+                if item.started_ago_s is None and not (item.end or item.ready_port):
+                    self._start_process(item)
+
+    def _start_process(self, item):
+        item.ready_port = None
+        if self.now >= self.start_by.get(item.key, inf):
+            item.end = End(reason=MISSED_START_DEADLINE)
+        else:
+            item.started_ago_s, self.started_at[item.key] = 0, self.now
+
     def _obey(self, worker, orders):
         held = self.agent_attempts[worker.host]
         self.assignments += orders.start
+        deadlines = {start.key: start.start_within_s for start in orders.start}
+        if "start_deadline" in worker.facts.features:
+            for key, within_s in (deadlines | orders.start_deadlines).items():
+                self.start_by[key] = inf if within_s is None else self.now + within_s
         for start in orders.start:
-            state = {"ready_port": 29500} if start.group else {"started_ago_s": 0}
+            state = {"ready_port": 29500} if start.group else {}
             held[start.key] = AttemptReport(key=start.key, claim=start.claim, **state)
+            if not (start.group or self.is_slow_to_stage):
+                self._start_process(held[start.key])
         for key in orders.launch:
-            held[key].ready_port, held[key].started_ago_s = None, 0
+            self._start_process(held[key])
             self.launched.append(key)
         for stop in orders.stop:
             claim = worker.attempts[stop.key].task.claim
             never_started = AttemptReport(key=stop.key, claim=claim, end=End(stopped=True))
             held.setdefault(stop.key, never_started).stopping = True
         for key, item in held.items():
-            if item.ready_port and (item.stopping or key in orders.ignore):
+            is_preparing = item.started_ago_s is None and not item.end
+            if is_preparing and (item.stopping or (item.ready_port and key in orders.ignore)):
                 item.ready_port, item.end = None, End(stopped=True)
         for key in orders.forget:
             del held[key]

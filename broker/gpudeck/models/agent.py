@@ -26,6 +26,10 @@ from gpudeck.models.tunnel import OpenTunnel
 from gpudeck.models.worker import Amount, AttemptUsage, Count, HostFacts, HostReading
 
 PROTOCOL = 1
+START_DEADLINE = "start_deadline"
+"""In `HostFacts.features`: the agent honours `start_within_s`."""
+MISSED_START_DEADLINE = "missed_start_deadline"
+"""As an `End.reason`: the process was not started, because `start_within_s` had passed."""
 
 # JOB.NUMBER.RANDOM: the last part keeps apart the attempts of a database that was replaced.
 AttemptKey = Annotated[str, Field(pattern=r"^[0-9]{1,15}\.[0-9]{1,9}\.[0-9a-f]{1,32}$")]
@@ -113,6 +117,9 @@ class Assignment(ExecutionSpec):
     slurm: SlurmJob | None = Field(None, description="Its variables are in `env` already.")
     adopt_pid: int | None = Field(None, description="Start nothing: watch this process.")
     group: NodeGroup | None = Field(None, description="If set, wait for an order to `launch`.")
+    start_within_s: Amount | None = Field(
+        None, description="Do not start the process later: it could run into a booking."
+    )
 
     @property
     def has_staged_files(self) -> bool:
@@ -169,6 +176,7 @@ class AttemptReport(Message):
         description='The orders that it can take once started: "signal", "time_limit", "tunnel".',
     )
     max_wall_s: float | None = Field(None, description='In force, if it accepts "time_limit".')
+    start_within_s: Amount | None = Field(None, description="What is left of its time to start.")
     timings_ms: dict[str, Amount] = Field(
         {}, description='"stage files", "get the image", "spawn", "first output".'
     )
@@ -305,6 +313,9 @@ class Orders(Message):
     tunnels: list[OpenTunnel] = []
     time_limits: dict[str, float | None] = Field(
         {}, description="A new `max_wall_s` by key, repeated until a report shows it."
+    )
+    start_deadlines: dict[str, Amount | None] = Field(
+        {}, description="A new `start_within_s` by key, repeated until a report shows it."
     )
 
 

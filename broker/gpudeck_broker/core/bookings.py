@@ -13,16 +13,17 @@ from math import inf
 from typing import Any
 
 from gpudeck.models.access import Caller
+from gpudeck.models.agent import FoundProcess
 from gpudeck.models.booking import BookingState
 from gpudeck.models.worker import Drain
 from gpudeck.units import format_duration
-from gpudeck_broker.core import lifecycle, workers
+from gpudeck_broker.core import lifecycle, start_deadlines, workers
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Attempt, BookedCards, Booking, Job, Shape, Worker
 from gpudeck_broker.core.scheduler.booking_reasons import describe_period
 from gpudeck_broker.core.scheduler.slots import may_outlast
-from gpudeck_broker.core.scheduler.timeline import MARGIN_S, gone_by, holds, terms_of
+from gpudeck_broker.core.scheduler.timeline import MARGIN_S, Party, gone_by, holds, terms_of
 
 LATE_START_S = 300
 """A start that lies no further in the past than this means now."""
@@ -210,6 +211,23 @@ def why_limit_cannot_grow(cluster: Cluster, job: Job, limit_s: float | None) -> 
     return None
 
 
+def why_cannot_adopt(
+    cluster: Cluster, worker: Worker, party: Party, process: FoundProcess
+) -> str | None:
+    """Return why a process may not become a job, if it began on cards that were promised."""
+    began_at = cluster.now - process.age_s
+    for booking in worker.bookings:
+        cards = booking.place_on(worker.host).cards
+        shares_cards = not cards or not set(cards).isdisjoint(process.cards)
+        if shares_cards and booking.created_at < began_at and not holds(party, booking):
+            return (
+                "The process has no time limit, and was started after "
+                f"{describe(booking, cluster.now)} was planned there. Stop the process, and "
+                "submit its command with --max-wall or --preemptible."
+            )
+    return None
+
+
 def _shown_exactly(seconds: float) -> float:
     """Round down to what `format_duration` shows in full."""
     return seconds - seconds % (3600 if seconds >= 86400 else 60)
@@ -262,8 +280,9 @@ def _due_step(cluster: Cluster, booking: Booking, release_after_s: float | None)
         return partial(close, cluster, booking, "ended")
     if booking.state == "planned" and now >= booking.start:
         return partial(_record, cluster, booking, "active")
-    if booking.is_maintenance:
-        return _due_eviction(cluster, booking)
+    stop = _due_call_off(cluster, booking)
+    if stop or booking.is_maintenance:
+        return stop or _due_eviction(cluster, booking)
     for place in booking.places:
         if replacement := _replacement(cluster, booking, place):
             return partial(_move, cluster, booking, replacement)
@@ -280,6 +299,15 @@ def _due_step(cluster: Cluster, booking: Booking, release_after_s: float | None)
 def _warn_of_release(cluster: Cluster, booking: Booking, notice_s: float) -> None:
     booking.warned_at = cluster.now
     _announce(cluster, booking, "unused", release_in_s=notice_s)
+
+
+def _due_call_off(cluster: Cluster, booking: Booking) -> _Step | None:
+    """Requeue a job that is too late to start, if its agent would start it all the same."""
+    for attempt in attempts_on(cluster, booking):
+        if start_deadlines.is_missed_on_older_agent(cluster, attempt):
+            cause = "the broker, as a late start could have run into a booking or maintenance"
+            return partial(lifecycle.preempt, cluster, attempt, cause, "requeued")
+    return None
 
 
 def _due_eviction(cluster: Cluster, booking: Booking) -> _Step | None:

@@ -26,7 +26,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from gpudeck.models.agent import End
+from gpudeck.models.agent import MISSED_START_DEADLINE, End
 from gpudeck.models.state import Ending, State
 from gpudeck_broker.core import (
     admission,
@@ -170,13 +170,24 @@ def mark_ready(cluster: Cluster, attempt: Attempt, port: int | None) -> None:
         return
     for rank in attempt.peers:
         # The hosts were chosen as if the job started at once, but staging can take minutes.
-        booking = cluster.scheduler.booking_in_the_way(rank, cluster.now)
-        if booking:
-            _call_off_start(cluster, rank, f"it would now run into {booking.kind} {booking.id}")
+        if cluster.now > cluster.scheduler.latest_start(rank, cluster.now):
+            _call_off_start(cluster, rank, _why_start_is_too_late(cluster, rank))
             return
     for rank in attempt.peers:
         rank.master_port = attempt.peers[0].ready_port
         cluster.mark_attempt_changed(rank)
+
+
+def _why_start_is_too_late(cluster: Cluster, attempt: Attempt) -> str:
+    booking = cluster.scheduler.next_booking_closed_to(attempt, cluster.now)
+    named = f"{booking.kind} {booking.id}" if booking else "a booking"
+    return f"it would now run into {named}"
+
+
+def _why_start_was_stopped(cluster: Cluster, attempt: Attempt, end: End) -> str:
+    if end.reason == MISSED_START_DEADLINE:
+        return _why_start_is_too_late(cluster, attempt)
+    return "it was preempted before it started"
 
 
 def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | None) -> None:
@@ -233,9 +244,11 @@ def end_attempt(cluster: Cluster, attempt: Attempt, end: End) -> None:
     if attempt.peers:
         _end_rank(cluster, attempt, end, outcome)
         return
-    never_ran = attempt.started_at is None and not end.log_size
+    # The log of a job that missed its deadline may hold a notice from its supervisor.
+    has_output = end.log_size and end.reason != MISSED_START_DEADLINE
+    never_ran = attempt.started_at is None and not has_output
     if outcome.state is State.PREEMPTED and never_ran and not attempt.given_up:
-        revoke_attempt(cluster, attempt, "it was preempted before it started")
+        revoke_attempt(cluster, attempt, _why_start_was_stopped(cluster, attempt, end))
         return
     if outcome.state is State.FAILED and attempt.job.adjustments.moves_to and attempt.is_live:
         transfers.abandon_move(cluster, attempt.job, outcome.detail)
@@ -410,8 +423,9 @@ def _end_rank(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome)
             _record_late_result(cluster, attempt, end)
         return
     close_attempt(cluster, attempt, end, outcome)
-    if outcome.state is State.PREEMPTED and multi_node.is_at_barrier(attempt):
-        _call_off_start(cluster, attempt, "it was preempted before it started")
+    cannot_begin = multi_node.is_at_barrier(attempt) or end.reason == MISSED_START_DEADLINE
+    if outcome.state is State.PREEMPTED and cannot_begin:
+        _call_off_start(cluster, attempt, _why_start_was_stopped(cluster, attempt, end))
         return
     checkpoints.record_files(cluster, attempt, end)
     _warn_from_end(cluster, attempt.job, end)

@@ -9,6 +9,7 @@ lost or repeated, and either side can restart, without harm.
     open, accepted       nothing             the attempt is lost
     open, job is held    nothing             it may have run since a restored backup: requeued
     open, a rank         ready               launch order, once every rank of its run is ready
+    open                 not started         new start deadline, if bookings have changed
     open                 running             start time recorded; stop or new time limit if due
     open                 ended               the attempt is closed
     closed               ended               forget order: the agent may delete its folder
@@ -30,7 +31,7 @@ from collections.abc import Mapping
 
 from gpudeck.models.agent import AttemptReport, End, Orders, Report, Stop
 from gpudeck.models.state import Ending
-from gpudeck_broker.core import lifecycle, multi_node
+from gpudeck_broker.core import lifecycle, multi_node, start_deadlines
 from gpudeck_broker.core.assignment import build_assignment
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, StopReason, Worker
@@ -104,10 +105,21 @@ def apply_report(cluster: Cluster, worker: Worker, report: Report) -> None:
 def build_orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
     """Return what the agent must do to match the broker. Nothing that is stored changes."""
     reports = _by_key(report)
-    result = Orders(start=[], stop=[], launch={}, forget=[], resend={}, ignore=[], time_limits={})
+    result = Orders(
+        start=[],
+        stop=[],
+        launch={},
+        forget=[],
+        resend={},
+        ignore=[],
+        time_limits={},
+        start_deadlines={},
+    )
     for key, attempt in worker.attempts.items():
         if key in reports:
             _order_reported_attempt(result, attempt, reports[key])
+            if start_deadlines.is_outdated(cluster, attempt, reports[key]):
+                result.start_deadlines[key] = start_deadlines.time_left_s(cluster, attempt)
         else:
             _order_unreported_attempt(cluster, result, attempt, log_cap_bytes)
     for key, reported in reports.items():
@@ -256,4 +268,7 @@ def _order_unreported_attempt(
         result.stop.append(Stop(key=attempt.key, reason="superseded"))
     elif not attempt.accepted and not _is_held(attempt):
         attempt.offered = True
-        result.start.append(build_assignment(attempt, cluster.workers, log_cap_bytes))
+        assignment = build_assignment(attempt, cluster.workers, log_cap_bytes)
+        if cluster.bookings:
+            assignment.start_within_s = start_deadlines.time_left_s(cluster, attempt)
+        result.start.append(assignment)

@@ -15,7 +15,7 @@ from gpudeck.models.agent import Claim, FoundProcess
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import State
 from gpudeck.models.worker import Adopt, CardReading
-from gpudeck_broker.core import admission, checkpoints, lifecycle, multi_node, transfers
+from gpudeck_broker.core import admission, bookings, checkpoints, lifecycle, multi_node, transfers
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import Parents, failure_from_members, failure_from_parents
 from gpudeck_broker.core.draft import JobDraft
@@ -24,6 +24,7 @@ from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Job, JobArray, RunOutcome, Spec
 from gpudeck_broker.core.rules import overruling_admin
 from gpudeck_broker.core.scheduler import Placement
+from gpudeck_broker.core.scheduler.timeline import Party
 from gpudeck_broker.core.workers import find_worker
 
 JOBS_PER_PART = 5000
@@ -125,6 +126,10 @@ def adopt(cluster: Cluster, adoption: Adopt, process: FoundProcess, owner: str) 
     for attempt in worker.attempts.values():
         if adoption.pid in (attempt.task.pid, attempt.job.spec.adopt_pid):
             raise Conflict(f"Process {adoption.pid} on {adoption.host} is job {attempt.job.id}.")
+    party = Party(owner, adoption.project.casefold() if adoption.project else None)
+    why_not = bookings.why_cannot_adopt(cluster, worker, party, process)
+    if why_not:
+        raise Conflict(why_not)
     cards = [card for card in worker.reading.cards if card.uuid in process.cards]
     request = JobRequest(
         cmd=_adopted_command(process, adoption.pid),

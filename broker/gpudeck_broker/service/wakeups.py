@@ -60,6 +60,9 @@ class Wakeups:
         for attempt in (*changes.new_attempts.values(), *changes.attempts.values()):
             self.wake(("host", attempt.task.host))
             self.wake(("log", attempt.job.id))
+        for booking in changes.bookings.values():
+            for place in booking.places:
+                self.wake(("host", place.host))  # its jobs may have new start deadlines
 
     def reset(self) -> None:
         """Wake every waiter, so that each finds out that the cluster is gone."""

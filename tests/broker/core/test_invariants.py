@@ -80,19 +80,14 @@ def run_and_rank(start):
     return start.job_id, start.attempt, start.group.rank if start.group else 0
 
 
-def killed_at(attempt):
-    request = attempt.job.spec.request
-    return attempt.assigned_at + (request.max_wall_s or inf) + request.checkpoint_grace_s
-
-
 class CoreStateMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.sim, self.finals = CoreSimulator(), {}
         self.earlier_attempts = {}
-        """By booking, the keys of the attempts that were open when it was made."""
+        """By booking, the keys of the attempts that had begun when it was made."""
         for name, cards in HOSTS.items():
-            self.sim.add_host(name, cards, address=name)
+            self.sim.add_host(name, cards, address=name, features=["start_deadline"])
 
     @property
     def cluster(self):
@@ -190,15 +185,27 @@ class CoreStateMachine(RuleBasedStateMachine):
             list(self.cluster.scheduler.find_delays(draft.booking, self.sim.now))
             self.note_earlier_attempts(bookings.add(self.cluster, draft.booking))
 
-    @rule(starts_in_s=st.sampled_from([70, 150]), limit_s=st.sampled_from([30, 100, 130, None]))
-    def book_cards_that_others_want(self, starts_in_s, limit_s):
+    @rule(
+        starts_in_s=st.sampled_from([70, 150]),
+        limit_s=st.sampled_from([30, 100, 130, None]),
+        staging_s=st.sampled_from([0, 4, 20, 60]),
+    )
+    def book_cards_that_others_want(self, starts_in_s, limit_s, staging_s):
         """Bring a booking and free cards together, which the other rules seldom do."""
         self.book("chen", {"gpus": 2}, starts_in_s, 100)
         self.sim.queue(force=True, owner="ben", gpus=1, max_wall_s=limit_s, priority_delta=5)
         for item in self.sim.agent_attempts["a"].values():
             if not item.end:
                 item.end, item.ready_port = End(exit_code=0, stopped=item.stopping), None
+        self.sim.is_slow_to_stage = True
         self.sim.settle()
+        self.time_passes(staging_s, heard=False)
+        self.sim.finish_staging()
+
+    @rule(is_slow=st.booleans())
+    def staging_slows_or_ends(self, is_slow):
+        self.sim.finish_staging()
+        self.sim.is_slow_to_stage = is_slow
 
     @rule(host=HOST, whole=st.booleans(), starts_in_s=st.sampled_from([0, 70, 150]))
     def plan_maintenance(self, host, whole, starts_in_s):
@@ -219,6 +226,7 @@ class CoreStateMachine(RuleBasedStateMachine):
             draft = actions.draft_running_edit(self.sim.presets, [job], asked, ["max_wall_s"])
             if not bookings.why_limit_cannot_grow(self.cluster, job, limit_s):
                 submission.edit_running(self.cluster, [job], draft, ["max_wall_s"])
+                self.answer_waiting_agents()
 
     @rule()
     def the_broker_restarts(self):
@@ -253,8 +261,11 @@ class CoreStateMachine(RuleBasedStateMachine):
         busy = [job for job in self.cluster.jobs.values() if job.state is not State.QUEUED]
         assert all(job.live.is_live for job in busy)
         assert Counter(live) == Counter(r for job in busy for r in job.live.ranks if r.is_live)
-        starts = Counter(map(run_and_rank, self.sim.assignments))
-        assert max(starts.values(), default=1) == 1
+        assert len({start.key for start in self.sim.assignments}) == len(self.sim.assignments)
+        begun = (
+            each for each in self.sim.assignments if each.group or each.key in self.sim.started_at
+        )
+        assert max(Counter(map(run_and_rank, begun)).values(), default=1) == 1
 
     def no_job_starts_in_part(self):
         """A job holds all its hosts or none, and no rank starts before every agent has its own."""
@@ -278,7 +289,7 @@ class CoreStateMachine(RuleBasedStateMachine):
         """A booked card is never held at its start by a job that began after the booking was made.
 
         Preemptible jobs and the holder's are the exceptions, and only the first are ever stopped.
-        Judged by what runs on the hosts, from the start on; until then, by the time limits.
+        Judged by what runs on the hosts, and by when each process that has begun will be killed.
         """
         for booking in self.cluster.bookings.values():
             for attempt in bookings.attempts_on(self.cluster, booking):
@@ -289,23 +300,38 @@ class CoreStateMachine(RuleBasedStateMachine):
                 is_earlier = attempt.key in self.earlier_attempts[booking.id]
                 if is_holders or is_earlier or spec.request.preemptible or not attempt.is_live:
                     continue
-                assert killed_at(attempt) <= booking.start or attempt.assigned_at >= booking.end
+                began_at = self.sim.started_at.get(attempt.key, inf)
+                assert self.killed_at(attempt) <= booking.start or began_at >= booking.end
                 process = self.sim.agent_attempts[attempt.task.host].get(attempt.key)
-                is_running = process and not process.end and attempt.accepted
+                is_running = process and not process.end and began_at < inf
                 assert not (is_running and booking.start <= self.sim.now < booking.end)
         for event in self.sim.store.events:
             if event.event == "job_stopping" and "booking" in event.payload:
                 assert self.sim.store.jobs[event.job_id].spec.request.preemptible
 
     def note_earlier_attempts(self, booking):
-        self.earlier_attempts[booking.id] = set(self.cluster.attempts)
+        # An agent that is out of reach cannot learn of the booking, and may start what it has.
+        out_of_reach = [key for host in self.sim.silent for key in self.sim.agent_attempts[host]]
+        self.earlier_attempts[booking.id] = {*self.sim.started_at, *out_of_reach}
+        self.answer_waiting_agents()
+
+    def answer_waiting_agents(self):
+        """Send orders to the agents that stage jobs, as the service does after a commit."""
+        for host in self.cluster.workers.keys() - self.sim.silent:
+            held = self.sim.agent_attempts[host].values()
+            if any(item.started_ago_s is None and not item.end for item in held):
+                self.sim.report(host)
+
+    def killed_at(self, attempt):
+        request, began_at = attempt.job.spec.request, self.sim.started_at.get(attempt.key, inf)
+        return began_at + (request.max_wall_s or inf) + request.checkpoint_grace_s
 
     def enforce_time_limits(self):
         """End the processes that are past their limit and grace time, as a supervisor would."""
         for held in self.sim.agent_attempts.values():
             for key, item in held.items():
                 attempt = self.cluster.attempts.get(key)
-                if attempt and not item.end and killed_at(attempt) <= self.sim.now:
+                if attempt and not item.end and self.killed_at(attempt) <= self.sim.now:
                     item.end, item.ready_port = End(reason="wall_timeout"), None
 
     def a_final_state_stays(self):
@@ -355,6 +381,7 @@ class CoreStateMachine(RuleBasedStateMachine):
 
     def teardown(self):
         """With every host back and every hold released, whatever can run comes to an end."""
+        self.sim.finish_staging()
         self.sim.wait(
             max((b.end - self.sim.now for b in self.cluster.bookings.values()), default=0)
         )

@@ -33,7 +33,7 @@ from gpudeck_broker.core.scheduler.runtime_estimates import (
 )
 from gpudeck_broker.core.scheduler.slots import Delay, SlotFinder, find_delays
 from gpudeck_broker.core.scheduler.state import SchedulerState
-from gpudeck_broker.core.scheduler.timeline import MARGIN_S, terms_of
+from gpudeck_broker.core.scheduler.timeline import EXIT_MARGIN_S, MARGIN_S, terms_of
 
 
 class Scheduler:
@@ -236,11 +236,12 @@ class Scheduler:
         first = timeline.first_closed_of(attempt.task.claim.cards, party, now)
         return first.booking if first else None
 
-    def booking_in_the_way(self, attempt: Attempt, now: float) -> Booking | None:
-        """Return the booking or maintenance that an attempt would run into if it started now."""
+    def latest_start(self, attempt: Attempt, now: float) -> float:
+        """Return by when an attempt's process must start, to be gone before a booking or outage."""
         booking = self.next_booking_closed_to(attempt, now)
-        gone_at = now + terms_of(attempt.job).hold_s - MARGIN_S
-        return booking if booking and gone_at > booking.start else None
+        if booking is None:
+            return inf
+        return booking.start - terms_of(attempt.job).hold_s + MARGIN_S - EXIT_MARGIN_S
 
     def has_waiting_holder(self, booking: Booking, now: float) -> bool:
         """Whether a queued job could run in a booking once the cards were clear."""

@@ -25,7 +25,9 @@ from gpudeck_broker.core.scheduler.capacity import HostCapacity
 from gpudeck_broker.core.scheduler.fit import Candidate, Demand, fit, fitting_cards
 
 MARGIN_S = 5
-"""Allowed for an order to reach a host, and for a process to start."""
+"""Allowed for a job's process to start, and for a killed one to exit."""
+EXIT_MARGIN_S = 2
+"""The part of `MARGIN_S` that a slow start may not use up."""
 
 # A preemptible job prefers cards that nobody has booked for this long.
 _UNDISTURBED_S = 12 * 3600
