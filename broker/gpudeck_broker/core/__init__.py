@@ -6,6 +6,7 @@ Where to find what:
     presets, draft   a request with its project's and profile's settings, before it is accepted
     preflight/       whether a request is valid, and what would happen to it
     submission       accepting a request or an edit
+    environments     a job's variables, as changes to a base that its owner's jobs share
     arrays           the placeholders of an array's members
     transfers        files that go to another host: a parent's outputs, a checkpoint
     id_ranges        sets of job ids kept as ranges, for long lists of parents

@@ -148,6 +148,7 @@ def draft_running_edit(
     resolved = presets.resolve(asked)
     changed = EDITABLE_WHILE_RUNNING.intersection(fields)
     values = {name: getattr(resolved.request, name) for name in changed}
+    values["env"] = spec.request.env.copy()  # only a stored request has a shared environment
     edited = replace(
         spec,
         request=spec.request.model_copy(update=values),

@@ -28,6 +28,7 @@ def edit_payload(job: Job, draft: JobDraft, fields: Sequence[str]) -> dict[str, 
         if before == after or name == "hold":
             continue
         if name in _MASKED_FIELDS:
+            before, after = before.copy(), after.copy()  # a shared environment is slow to look up
             keys = sorted(key for key in before | after if before.get(key) != after.get(key))
             for key in keys[:_MAX_ITEMS]:
                 masked = [MASK if key in values else None for values in (before, after)]

@@ -56,7 +56,10 @@ class Spec:
     """A random string that keeps the jobs' folder names unique if the database is replaced."""
     owner: str
     request: JobRequest
-    """The request with its project's and profile's settings applied; `vram_gb` is never "auto"."""
+    """The request with its project's and profile's settings applied; `vram_gb` is never "auto".
+
+    Once the spec is stored, a large `env` is a read-only `environments.SharedEnvironment`.
+    """
     given: frozenset[str] = frozenset()
     """The fields of the request that the user set."""
     priority: int = 0

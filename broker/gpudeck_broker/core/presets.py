@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from gpudeck.errors import did_you_mean
 from gpudeck.models.base import Offer, Problem, StrictModel
 from gpudeck.models.request import MASK, PARENT_FIELDS, JobOptions, JobRequest, Requires
+from gpudeck_broker.core.environments import masked
 
 RETRIES_FOR_RETRY_CODES = 3
 """The `max_retries` of a request that names `retry_codes` and no number of retries."""
@@ -170,7 +171,7 @@ def redacted_request(request: JobRequest) -> dict[str, Any]:
     there may be 100,000.
     """
     shown = request.model_dump(mode="json", include=_SHOWN_IN_FULL)
-    shown["env"] = dict.fromkeys(request.env, MASK)
+    shown["env"] = masked(request.env, MASK)
     shown["files"] = dict.fromkeys(request.files, MASK)
     shown["sweep"] = []
     return shown

@@ -15,12 +15,14 @@ from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck.models.state import State
 from gpudeck_broker.core import idle, timers, transfers, workers
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.environments import masked
 from gpudeck_broker.core.model import Worker
 from gpudeck_broker.service import bookings
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IDEMPOTENCY_TTL_S
 from gpudeck_broker.service.leadership import STANDBY
 from gpudeck_broker.service.settings import BrokerSettings
+from gpudeck_broker.service.views import forget_requests
 
 log = logging.getLogger(__name__)
 
@@ -243,12 +245,13 @@ async def _erase_environments(broker: Broker) -> None:
         broker.records.reset()
         await writer.read_committed()
         writer.write_volatile(partial(_erase_environments_in_memory, set(spec_ids)))
+        forget_requests()
 
 
 def _erase_environments_in_memory(spec_ids: set[int], cluster: Cluster) -> None:
     for spec in {job.spec for job in cluster.recent.values()}:
         if spec.id in spec_ids:
-            spec.request.env = dict.fromkeys(spec.request.env, "")
+            spec.request = spec.request.model_copy(update={"env": masked(spec.request.env, "")})
             spec.env_erased = True
 
 

@@ -18,6 +18,7 @@ from gpudeck_broker.core import actions, checkpoints, rules, submission
 from gpudeck_broker.core.assignment import job_key
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
+from gpudeck_broker.core.environments import lacks_values
 from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.presets import Presets
@@ -235,7 +236,9 @@ async def _revised_request(
 def _fields_as_given(spec: Spec, presets: Presets, omit: set[str]) -> RequestFields:
     """Return the fields that the user set, without what the preflight has merged into them."""
     request = spec.request
-    given = request.model_dump(include=set(spec.given) - omit)
+    given = request.model_dump(include=set(spec.given) - omit - {"env"})
+    if "env" in spec.given - omit:
+        given["env"] = request.env.copy()
     if "vram_gb" in given and given["vram_gb"] is None:
         given["vram_gb"] = "auto"
     if "cwd" in given and given["cwd"] is None:
@@ -262,7 +265,8 @@ def _without_masked(values: RequestFields) -> RequestFields:
 
 def _check_erased_env(spec: Spec, old_env: RequestFields, new_env: object) -> None:
     """Refuse to reuse environment variables whose values retention has erased."""
-    if not spec.env_erased or not isinstance(new_env, dict):
+    is_erased = spec.env_erased or lacks_values(spec.request.env)
+    if not is_erased or not isinstance(new_env, dict):
         return
     if old_env.keys() - _without_masked(new_env).keys():
         message = (

@@ -19,6 +19,7 @@ from gpudeck.models.state import State
 from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.card_health import fault_of
 from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.core.environments import SharedEnvironment
 from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.idle import flag_fields
 from gpudeck_broker.core.model import (
@@ -51,11 +52,11 @@ _OUTSIDE_PROCESS_FIELDS = {"pid", "user", "name", "vram_gb"}
 _PAUSED_NOTE = "While the host is drained its cards are not read, so that they can be reset."
 
 
-def _encode_model(model: BaseModel) -> Raw:
-    return Raw(model.model_dump_json())
+def _encode_object(value: BaseModel | SharedEnvironment) -> object:
+    return value.copy() if isinstance(value, SharedEnvironment) else Raw(value.model_dump_json())
 
 
-encode_json = msgspec.json.Encoder(enc_hook=_encode_model).encode
+encode_json = msgspec.json.Encoder(enc_hook=_encode_object).encode
 """Encodes views as JSON, with any pydantic models and already encoded `Raw` parts in them."""
 
 
@@ -170,6 +171,11 @@ def _next_bookings(worker: Worker, card: str | None) -> list[View]:
 def seconds_until(cluster: Cluster, at: float | None) -> float | None:
     """Return the time left until `at`, which is zero once that has passed."""
     return None if at is None else round(max(0, at - cluster.now), 2)
+
+
+def forget_requests() -> None:
+    """Drop the specs whose views are cached, so that their erased values leave memory."""
+    _request_fields.cache_clear()
 
 
 @lru_cache(maxsize=1024)

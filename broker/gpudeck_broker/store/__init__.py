@@ -6,6 +6,7 @@ call in this package blocks, so the service makes them from threads.
     tables       the schema, as SQLModel tables
     mapping      the core's objects as rows, and back
     statements   the statements that store one transaction's changes
+    environments the bases that jobs' environments share, and their erasure
     queries      the filters and query helpers that several modules share
     history      reads of past jobs, attempts, events and usage
     outside_use  the totals of the use of cards outside the queue

@@ -5,7 +5,7 @@ The broker keeps only live and recently ended jobs in memory. Everything older i
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -24,6 +24,7 @@ from sqlalchemy import (
 from gpudeck.models.history import Sample, UsageKey, UsageRow
 from gpudeck.models.state import UNSUCCESSFUL_STATES, State
 from gpudeck_broker.core.curves import Curves
+from gpudeck_broker.core.environments import BaseEnvironment
 from gpudeck_broker.core.model import (
     Attempt,
     Booking,
@@ -36,6 +37,7 @@ from gpudeck_broker.core.model import (
 from gpudeck_broker.store import mapping, queries
 from gpudeck_broker.store.backends.base import Backend
 from gpudeck_broker.store.bookings import add_booked_hours, bookings_between
+from gpudeck_broker.store.environments import EnvironmentStore
 from gpudeck_broker.store.mapping import ResultRow, pick_column, project_key, sanitize
 from gpudeck_broker.store.outside_use import outside_usage
 from gpudeck_broker.store.queries import (
@@ -82,9 +84,12 @@ class HistoryReader:
     A call's statements do not share a transaction, so a job that is pruned meanwhile is left out.
     """
 
-    def __init__(self, backend: Backend, spec_cache: "SpecCache") -> None:
+    def __init__(
+        self, backend: Backend, spec_cache: "SpecCache", environments: EnvironmentStore
+    ) -> None:
         self._connect = backend.read_connection
         self._spec_cache = spec_cache
+        self._environments = environments
 
     def job(self, job_id: int) -> Job | None:
         """Return the job with this id, or None if there is none or the job was pruned."""
@@ -325,7 +330,8 @@ class HistoryReader:
         missing_ids = spec_ids - found.keys()
         if missing_ids:
             spec_rows = list(fetch_by_keys(connection, queries.SPECS_BY_ID, missing_ids))
-            found |= self._spec_cache.add_rows(spec_rows, generation)
+            bases = self._environments.bases(connection, pick_column(spec_rows, "base_environment"))
+            found |= self._spec_cache.add_rows(spec_rows, bases, generation)
         if len(found) < len(spec_ids):  # pruned since the jobs were read
             rows = [row for row in rows if row.spec_id in found]
         return mapping.read_jobs(rows, found)
@@ -370,13 +376,19 @@ class SpecCache:
                     found[spec_id] = self._entries[spec_id].spec
         return found
 
-    def add_rows(self, rows: Sequence[ResultRow], generation: int) -> dict[int, Spec]:
+    def add_rows(
+        self, rows: Sequence[ResultRow], bases: Mapping[int, BaseEnvironment], generation: int
+    ) -> dict[int, Spec]:
         """Parse and cache the specs in `rows`, and return the specs by id.
 
         `generation` is the cache's generation from before the rows were read. After a later
         invalidation the rows may be out of date, so they are parsed but not cached.
         """
-        parsed = list(mapping.read_specs(rows))
+        # A spec whose base is missing has been pruned since its row was read.
+        rows = [
+            row for row in rows if row.base_environment is None or row.base_environment in bases
+        ]
+        parsed = list(mapping.read_specs(rows, bases))
         with self._lock:
             if generation == self.generation:
                 for spec, row in zip(parsed, rows, strict=True):

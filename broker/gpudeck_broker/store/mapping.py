@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter, itemgetter
+from types import MappingProxyType
 from typing import Any
 
 import pydantic_core
@@ -23,9 +24,11 @@ from sqlalchemy import Row, Table
 from gpudeck.models.agent import Claim
 from gpudeck.models.history import Sample
 from gpudeck.models.request import JobRequest, SweepAxis
+from gpudeck.models.slurm import SlurmJob
 from gpudeck.models.state import State
 from gpudeck.models.worker import HostFacts, HostReading
 from gpudeck_broker.core.curves import Curve, Curves
+from gpudeck_broker.core.environments import BaseEnvironment, SharedEnvironment, without_values
 from gpudeck_broker.core.model import (
     NO_ADJUSTMENTS,
     Adjustments,
@@ -111,9 +114,14 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
         "timings": spec.timings or None,
     }
     request = spec.request.model_dump(exclude_defaults=True, exclude={"env"}, warnings=False)
-    env = to_json(spec.request.env) if spec.request.env else None
+    variables: Mapping[str, str] = spec.request.env
+    env, base_id = None, None
+    if isinstance(variables, SharedEnvironment):
+        env, base_id = variables.changes, variables.base.id
+    elif variables:
+        env = to_json(variables)
     if env and spec.env_erased:
-        env = erase_env_values(env)
+        env = without_values(env)
     return {
         "id": spec.id,
         "unused_before": unused_before,
@@ -123,21 +131,19 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
         "details": to_json({name: value for name, value in details.items() if value is not None}),
         "request": to_json(request),
         "env": env,
+        "base_environment": base_id,
     }
 
 
-def erase_env_values(env: str) -> str:
-    """Return a stored environment with its names kept and every value empty."""
-    return to_json(dict.fromkeys(from_json(env), ""))
-
-
-def read_specs(rows: Iterable[ResultRow]) -> Iterator[Spec]:
-    """Build specs from their rows.
+def read_specs(
+    rows: Iterable[ResultRow], bases: Mapping[int, BaseEnvironment] = MappingProxyType({})
+) -> Iterator[Spec]:
+    """Build specs from their rows. `bases` must have every base environment that they name.
 
     Equal environments, resource limits and sets of names become one object, to save memory.
     """
     default_request = JobRequest(cmd=["true"])
-    envs: dict[str | None, dict[str, str]] = {None: {}}
+    envs: dict[str, dict[str, str]] = {}
     name_sets: dict[tuple[str, ...], frozenset[str]] = {}
     rlimits: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
     for row in as_dicts(rows):
@@ -151,12 +157,17 @@ def read_specs(rows: Iterable[ResultRow]) -> Iterator[Spec]:
         limits = fields.get("rlimits")
         if limits:
             fields["rlimits"] = rlimits.setdefault(tuple(limits.items()), limits)
-        env_json = row["env"]
-        if env_json not in envs:
-            envs[env_json] = from_json(env_json)
+        env_json, base_id = row["env"], row["base_environment"]
+        if base_id:
+            mask = "" if row["env_erased"] else None
+            fields["env"] = SharedEnvironment(bases[base_id], env_json, mask)
+        elif env_json:
+            if env_json not in envs:
+                envs[env_json] = from_json(env_json, secret=True)
+            fields["env"] = envs[env_json]
         yield Spec(
             id=row["id"],
-            request=_build_request(default_request, fields, envs[env_json]),
+            request=_build_request(default_request, fields),
             manifest=row["manifest"],
             env_erased=row["env_erased"],
             rerun_of_array=row["rerun_of_array"],
@@ -164,14 +175,14 @@ def read_specs(rows: Iterable[ResultRow]) -> Iterator[Spec]:
         )
 
 
-def _build_request(default: JobRequest, fields: dict[str, Any], env: dict[str, str]) -> JobRequest:
+def _build_request(default: JobRequest, fields: dict[str, Any]) -> JobRequest:
     """Build a stored request without validation, so that it loads under any later limits."""
-    if env:
-        fields["env"] = env
     if "requires" in fields:
         fields["requires"] = default.requires.model_copy(update=fields["requires"])
     if "sweep" in fields:
         fields["sweep"] = [SweepAxis.model_construct(**axis) for axis in fields["sweep"]]
+    if "slurm" in fields:
+        fields["slurm"] = SlurmJob.model_construct(**fields["slurm"])
     if "not_before" in fields:
         fields["not_before"] = datetime.fromisoformat(fields["not_before"])
     return default.model_copy(update=fields)
@@ -409,10 +420,13 @@ def pick_columns(rows: Sequence[ResultRow], names: Sequence[str]) -> Iterator[tu
 to_json = json.JSONEncoder(separators=(",", ":"), default=pydantic_core.to_jsonable_python).encode
 
 
-def from_json(text: str) -> Any:
-    """Parse JSON faster than `json.loads` does, with equal short strings as one object."""
+def from_json(text: str, *, secret: bool = False) -> Any:
+    """Parse JSON faster than `json.loads` does, with equal short strings as one object.
+
+    The parser keeps those strings in a cache, which `secret` values must stay out of.
+    """
     try:
-        return pydantic_core.from_json(text)
+        return pydantic_core.from_json(text, cache_strings="keys" if secret else "all")
     except ValueError:  # a lone surrogate
         return json.loads(text)
 

@@ -7,11 +7,12 @@ from sqlalchemy import Connection, Table, select, update
 from gpudeck.models.history import Sample
 from gpudeck_broker.core.cluster import Changes, StoredState
 from gpudeck_broker.core.curves import Curves
-from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.store import mapping, queries, retention, tables
 from gpudeck_broker.store.backends import create_backend
 from gpudeck_broker.store.backends.base import WriteConnection
 from gpudeck_broker.store.bookings import load_bookings, prune_bookings
+from gpudeck_broker.store.environments import EnvironmentStore
 from gpudeck_broker.store.history import HistoryReader, SpecCache
 from gpudeck_broker.store.mapping import ResultRow, pick_column
 from gpudeck_broker.store.outside_use import OutsideUse
@@ -39,11 +40,12 @@ class Database:
         self._writer = WriteConnection(self._backend)
         self._statements = WriteStatements(self._backend)
         self._spec_cache = SpecCache()
+        self._environments = EnvironmentStore(self._backend)
         self.name = self._backend.name
         """The database's name for messages. It has no password."""
         self.shared = self._backend.shared
         """Whether standby brokers can use the same database."""
-        self.history = HistoryReader(self._backend, self._spec_cache)
+        self.history = HistoryReader(self._backend, self._spec_cache, self._environments)
 
     def lead(self) -> bool:
         """Connect if necessary and become the only writer. Return False if another broker is."""
@@ -66,16 +68,28 @@ class Database:
 
     def load(self) -> StoredState:
         """Read the state that a broker starts from, and confirm that this broker still leads."""
+        self._environments.reset()
+        self._spec_cache.clear()
         with self._backend.snapshot() as connection:
-            stored = _load_state(connection)
+            stored = _load_state(connection, self._environments)
         self.ping()
         return stored
 
     def commit(self, changes: Changes) -> None:
-        """Store `changes` in one transaction, which is on the disk when this returns."""
-        self._execute(self._statements.for_changes(changes))
-        if changes.specs:
-            self._spec_cache.invalidate(spec.id for spec in changes.specs)
+        """Store `changes` in one transaction, which is on the disk when this returns.
+
+        A new spec's large environment is replaced, in memory too, with an equal shared one.
+        """
+        if not changes.specs:
+            self._execute(self._statements.for_changes(changes))
+            return
+        try:
+            base_rows = self._environments.share(changes.specs)
+            self._execute(self._statements.for_changes(changes, base_rows))
+        except BaseException:
+            self._environments.reset()
+            raise
+        self._spec_cache.invalidate(spec.id for spec in changes.specs)
 
     def save_samples(
         self, attempts: Mapping[str, Sequence[Sample]], workers: Mapping[str, Sequence[Sample]]
@@ -93,8 +107,8 @@ class Database:
 
     def erase_env(self, ended_before: float) -> list[int]:
         """Erase the environment values of old jobs, and return the ids of the changed specs."""
-        with self._writer.transaction() as connection:
-            spec_ids = retention.erase_env(connection, ended_before)
+        with self._environments.erasing(), self._writer.transaction() as connection:
+            spec_ids = retention.erase_env(connection, ended_before, self._environments)
         if spec_ids:
             self._spec_cache.invalidate(spec_ids)
             self._writer.purge_old_pages()
@@ -117,8 +131,8 @@ class Database:
         """Delete old jobs, and return the job id and key of each attempt deleted with them."""
         # Goes on past batches of jobs that never ran, so that an empty result means all is done.
         while True:
-            with self._writer.transaction() as connection:
-                pruned = retention.prune_jobs(connection, ended_before)
+            with self._environments.erasing(), self._writer.transaction() as connection:
+                pruned = retention.prune_jobs(connection, ended_before, self._environments)
             if pruned.deleted_rows:
                 self._spec_cache.clear()
             if pruned.attempts or not pruned.deleted_rows:
@@ -152,7 +166,7 @@ class Database:
                 connection.exec_driver_sql(batch.sql, batch.parameters)
 
 
-def _load_state(connection: Connection) -> StoredState:
+def _load_state(connection: Connection, environments: EnvironmentStore) -> StoredState:
     """Read everything that is live, and enough of the recent past for estimates and listings."""
     is_live = tables.jobs.c.state.in_(queries.LIVE_STATE_VALUES)
     live_job_rows = connection.execute(select(tables.jobs).where(is_live)).all()
@@ -161,9 +175,8 @@ def _load_state(connection: Connection) -> StoredState:
     open_attempts = select(attempts).where(attempts.c.finished_at.is_(None))
     open_attempt_rows = connection.execute(open_attempts.order_by(attempts.c.assigned_at)).all()
     ended_attempt_rows = _fetch_last_ended(connection, attempts, _RECENT_ATTEMPTS)
-    jobs = _load_jobs(
-        connection, [*live_job_rows, *ended_job_rows], [*open_attempt_rows, *ended_attempt_rows]
-    )
+    attempt_rows = [*open_attempt_rows, *ended_attempt_rows]
+    jobs = _load_jobs(connection, [*live_job_rows, *ended_job_rows], attempt_rows, environments)
 
     live_jobs = [jobs[job_id] for job_id in sorted(pick_column(live_job_rows, "id"))]
     recent_jobs = [jobs[job_id] for job_id in pick_column(ended_job_rows, "id")]
@@ -192,13 +205,20 @@ def _load_state(connection: Connection) -> StoredState:
 
 
 def _load_jobs(
-    connection: Connection, job_rows: list[ResultRow], attempt_rows: list[ResultRow]
+    connection: Connection,
+    job_rows: list[ResultRow],
+    attempt_rows: list[ResultRow],
+    environments: EnvironmentStore,
 ) -> dict[int, Job]:
     """Build the given jobs and the jobs of the given attempts, with one object for each id."""
     other_ids = set(pick_column(attempt_rows, "job_id")).difference(pick_column(job_rows, "id"))
     rows = [*job_rows, *queries.fetch_by_keys(connection, queries.JOBS_BY_ID, other_ids)]
-    spec_rows = queries.fetch_by_keys(connection, queries.SPECS_BY_ID, pick_column(rows, "spec_id"))
-    specs = {spec.id: spec for spec in mapping.read_specs(spec_rows)}
+    specs: dict[int, Spec] = {}
+    # A part at a time, so that the memory of one part's rows is used again for the next.
+    for ids in queries.chunked(sorted(set(pick_column(rows, "spec_id")))):
+        spec_rows = list(queries.fetch_by_keys(connection, queries.SPECS_BY_ID, ids))
+        bases = environments.bases(connection, pick_column(spec_rows, "base_environment"))
+        specs |= {spec.id: spec for spec in mapping.read_specs(spec_rows, bases)}
     return {job.id: job for job in mapping.read_jobs(rows, specs)}
 
 

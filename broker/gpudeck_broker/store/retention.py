@@ -22,7 +22,9 @@ from sqlalchemy import (
     update,
 )
 
-from gpudeck_broker.store import mapping, queries
+from gpudeck_broker.core.environments import without_values
+from gpudeck_broker.store import queries
+from gpudeck_broker.store.environments import EnvironmentStore
 from gpudeck_broker.store.tables import (
     HOLDS_LOG,
     HOLDS_SECRETS,
@@ -54,9 +56,11 @@ class PrunedBatch(NamedTuple):
     attempts: list[AttemptIds]
 
 
-def erase_env(connection: Connection, ended_before: float) -> list[int]:
+def erase_env(
+    connection: Connection, ended_before: float, environments: EnvironmentStore
+) -> list[int]:
     """Erase the environment values of specs that no recent job uses, and return the specs' ids."""
-    expired = select(specs.c.id, specs.c.env).where(
+    expired = select(specs.c.id, specs.c.env, specs.c.base_environment).where(
         text(HOLDS_SECRETS),
         specs.c.unused_before < ended_before,
         ~queries.spec_is_in_use(ended_before),
@@ -64,8 +68,9 @@ def erase_env(connection: Connection, ended_before: float) -> list[int]:
     rows = connection.execute(expired.limit(BATCH_SIZE)).all()
     if rows:
         erase = update(specs).where(specs.c.id == bindparam("spec_id")).values(env_erased=True)
-        erased = [{"spec_id": row.id, "env": mapping.erase_env_values(row.env)} for row in rows]
+        erased = [{"spec_id": row.id, "env": without_values(row.env)} for row in rows]
         connection.execute(erase, erased)
+        environments.erase_unused(connection, {row.base_environment for row in rows})
     return sorted(row.id for row in rows)
 
 
@@ -86,7 +91,9 @@ def mark_logs_pruned(connection: Connection, keys: Sequence[str]) -> int:
     )
 
 
-def prune_jobs(connection: Connection, ended_before: float) -> PrunedBatch:
+def prune_jobs(
+    connection: Connection, ended_before: float, environments: EnvironmentStore
+) -> PrunedBatch:
     """Delete old jobs with their attempts, events and specs, and old events that have no job.
 
     Each job leaves its final state in `pruned_jobs`, for the jobs that depend on it.
@@ -118,9 +125,12 @@ def prune_jobs(connection: Connection, ended_before: float) -> PrunedBatch:
         delete(events).where(events.c.job_id.in_(ids)),
         delete(job_curves).where(job_curves.c.job_id.in_(ids)),
         delete(jobs).where(jobs.c.id.in_(ids)),
-        delete(specs).where(specs.c.id <= newest_spec_id, spec_is_unused),
     ):
         connection.execute(statement)
+    unused_specs = (specs.c.id <= newest_spec_id, spec_is_unused)
+    base_ids = set(connection.scalars(select(specs.c.base_environment).where(*unused_specs)))
+    connection.execute(delete(specs).where(*unused_specs))
+    environments.erase_unused(connection, base_ids)
     return PrunedBatch(deleted_events + len(expired), deleted_attempts)
 
 

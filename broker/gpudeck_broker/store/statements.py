@@ -62,6 +62,7 @@ class WriteStatements:
         def compiled(statement: Insert | Update | Delete) -> _CompiledStatement:
             return _CompiledStatement(statement, backend.dialect)
 
+        self._insert_base_environment = compiled(insert(tables.base_environments))
         self._save_spec = compiled(_upsert(backend, tables.specs, keep=["unused_before"]))
         self._insert_job = compiled(insert(tables.jobs))
         self._insert_job_range = compiled(_insert_job_range())
@@ -82,8 +83,10 @@ class WriteStatements:
         self._update_metrics = compiled(_update_job_range(["metrics"]))
         self._save_worker_sample = compiled(_upsert(backend, tables.worker_samples))
 
-    def for_changes(self, changes: Changes) -> list[StatementBatch]:
-        """Return the batches that store `changes`, in the order in which to run them."""
+    def for_changes(
+        self, changes: Changes, base_rows: Sequence[ColumnValues] = ()
+    ) -> list[StatementBatch]:
+        """Return, in order, the batches that store `changes` and their new base environments."""
         attempts = (changes.new_attempts | changes.attempts).values()
         workers = changes.workers.items()
         tokens = changes.tokens.items()
@@ -102,6 +105,8 @@ class WriteStatements:
             ),
             self._insert_event.batch(map(mapping.event_row, changes.events)),
         ]
+        if base_rows:
+            batches.append(self._insert_base_environment.batch(base_rows))
         if changes.bookings:
             batches.append(self._save_booking.batch(map(booking_row, changes.bookings.values())))
         return [batch for batch in batches if batch.parameters]

@@ -61,6 +61,7 @@ class SpecRecord(SQLModel, table=True):
         _partial_index("specs_with_secrets", "unused_before", where=HOLDS_SECRETS),
         _partial_index("specs_by_manifest", "manifest", "id"),
         _partial_index("specs_by_rerun_array", "rerun_of_array"),
+        _partial_index("specs_by_base_environment", "base_environment", "env_erased"),
     )
 
     id: int = _id_key()
@@ -73,7 +74,23 @@ class SpecRecord(SQLModel, table=True):
     """The fields of the spec that have no column, as JSON."""
     request: str
     env: str | None
-    """Kept apart from `request`, because retention erases the values."""
+    """Kept apart from `request`, because retention erases the values.
+
+    With a `base_environment` these are the changes to that base, in which null removes a variable.
+    """
+    base_environment: int | None = _int64()
+
+
+class BaseEnvironmentRecord(SQLModel, table=True):
+    """The variables that several specs of one owner share; see `environments`."""
+
+    __tablename__ = "base_environments"
+    __table_args__ = (Index("base_environments_by_owner", "owner", "id"),)
+
+    id: int = _id_key()
+    owner: str
+    variables: str
+    """As JSON, with null for a value that has been erased."""
 
 
 class JobRecord(SQLModel, table=True):
@@ -321,6 +338,7 @@ def _table(model: type[SQLModel]) -> Table:
 # The store works with these Core tables: an ORM object for each of 100,000 jobs would be too slow.
 broker = _table(BrokerRecord)
 specs = _table(SpecRecord)
+base_environments = _table(BaseEnvironmentRecord)
 jobs = _table(JobRecord)
 pruned_jobs = _table(PrunedJobRecord)
 attempts = _table(AttemptRecord)

@@ -32,7 +32,7 @@ from tests.support.records import (
 
 def fill(db, data):
     """Put a row in every table and a file in each folder, and return the blob's digest."""
-    done = job(2, ended=50.0, env={"KEY": "tab\there \\N\n"})
+    done = job(2, ended=50.0, env={"KEY": "tab\there \\N\n", "LARGE": "x" * 1000})
     changes = adding(job(1, ended=2.0), done, attempt(done), *array(3, 3), full_job(), event(1))
     changes.events[0].at = 60
     changes.workers, changes.tokens = {"a": worker("a")}, {"t": token("t")}

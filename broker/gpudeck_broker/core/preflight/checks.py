@@ -98,7 +98,8 @@ def _inherit_from(draft: JobDraft, earlier: Spec) -> None:
     draft.spec.plain_placeholders = earlier.plain_placeholders and new.cmd == old.cmd
     if new.literal_env and new.literal_env == old.literal_env:
         # A variable that has a new value was written for this job, so it is a template now.
-        inherited = [name for name in new.literal_env if new.env.get(name) == old.env.get(name)]
+        old_env = old.env.copy()
+        inherited = [name for name in new.literal_env if new.env.get(name) == old_env.get(name)]
         draft.spec.request = new.model_copy(update={"literal_env": inherited})
     if draft.rerun_of and new.snapshot and new.snapshot == old.snapshot:
         draft.warn("snapshot", _old_code_warning(draft.rerun_of, old))

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, column, inspect, select, table
 
 from gpudeck.errors import GpudeckError
 
-REVISION = 9
+REVISION = 10
 """The newest revision in `versions`. Stated here so that most starts need not import Alembic."""
 VERSION_TABLE = "gpudeck_version"
 FOLDER = Path(__file__).parent
