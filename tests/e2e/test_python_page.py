@@ -19,7 +19,7 @@ def test_the_examples_run_in_order(fleet, tmp_path):
     done = subprocess.run(command, env=os.environ | fleet.env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(r"best loss \d\.\d+ with \{'lr'", done.stdout)
-    assert re.search(r"training on card \d\n", done.stdout) and "\n422 " in done.stdout
+    assert re.search(r"training on GPU \d\n", done.stdout) and "\n422 " in done.stdout
 
 
 def test_both_clients_have_each_method_that_is_listed():

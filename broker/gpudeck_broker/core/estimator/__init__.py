@@ -2,7 +2,7 @@
 
 It is a weighted nearest-neighbour method. `history` finds past runs of the same command,
 `distribution` weighs them by their similarity to the job, and `estimator` turns the result into an
-estimate. docs/estimates.md has the rules for users.
+estimate. docs/scheduling.md has the rules for users.
 """
 
 from gpudeck.command_parsing import command_kind
