@@ -11,6 +11,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from zlib import crc32
 
 from gpudeck.errors import Refused
 from gpudeck.models.access import Caller
@@ -36,6 +37,7 @@ from gpudeck_broker.store import BlobStore
 
 # Longer than an agent waits for a host that does not answer.
 _CONNECT_PROBE_TIMEOUT_S = 3
+_HOSTS_PROBED_FIRST = 50
 # Storing this many jobs takes long enough that readers should not wait for it.
 _LARGE_ARRAY = min(2000, submission.JOBS_PER_PART)
 
@@ -91,8 +93,7 @@ async def prepare_draft(
     if request.files or request.snapshot:
         await _stage_files(broker, draft, dry_run=request.dry_run)
     stopwatch.lap("store files")
-    cluster = await broker.writer.read()
-    draft.answers = await broker.probes.ask(_probes_for(cluster, draft))
+    await _probe_hosts(broker, draft, ask_all=request.dry_run)
     if draft.spec.request.nodes > 1:
         draft.connections = await _test_network(broker, draft)
     stopwatch.lap("probe hosts")
@@ -208,6 +209,26 @@ async def _response(broker: Broker, result: SubmitResult) -> View:
             "warnings": result.warnings,
         }
     return view
+
+
+async def _probe_hosts(broker: Broker, draft: JobDraft, *, ask_all: bool) -> None:
+    """Ask the hosts whether they have a draft's files, and keep their answers in the draft.
+
+    Each answer costs the broker two requests, so in a large fleet a sample of the hosts is asked
+    first. If all of those have the files, the others are taken to have them too. A job that meets
+    an exception is put back in the queue, and avoids that host.
+    """
+    probes = _probes_for(await broker.writer.read(), draft)
+    if not ask_all and any(len(hosts) > _HOSTS_PROBED_FIRST for _, hosts in probes):
+        draft.answers = await broker.probes.ask([(each, _sample(hosts)) for each, hosts in probes])
+        if not preflight.some_host_lacks_files(draft):
+            return
+    draft.answers = await broker.probes.ask(probes)
+
+
+def _sample(hosts: list[str]) -> list[str]:
+    """Pick hosts from all over a fleet, and the same each time, so that answers can be reused."""
+    return sorted(hosts, key=lambda host: crc32(host.encode()))[:_HOSTS_PROBED_FIRST]
 
 
 async def _test_network(broker: Broker, draft: JobDraft) -> dict[str, ProbeResult]:

@@ -16,7 +16,7 @@ jobs that it waits for, and `multi_node` a job on several hosts. `dry_run` has s
 
 from gpudeck_broker.core.preflight.checks import check_draft, create_draft
 from gpudeck_broker.core.preflight.dry_run import dry_run_result, mark_hosts_waiting
-from gpudeck_broker.core.preflight.hosts import build_probe, workers_to_probe
+from gpudeck_broker.core.preflight.hosts import build_probe, some_host_lacks_files, workers_to_probe
 
 __all__ = [
     "build_probe",
@@ -24,5 +24,6 @@ __all__ = [
     "create_draft",
     "dry_run_result",
     "mark_hosts_waiting",
+    "some_host_lacks_files",
     "workers_to_probe",
 ]

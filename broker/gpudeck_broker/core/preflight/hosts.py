@@ -246,6 +246,12 @@ def hosts_that_failed_probe(draft: JobDraft) -> frozenset[str]:
     return frozenset(host for failure in _probe_failures(draft) for host in failure.hosts)
 
 
+def some_host_lacks_files(draft: JobDraft) -> bool:
+    """Whether any agent that has answered lacks a draft's folder, program or environment."""
+    prefix = _active_environment(draft.spec.request)
+    return bool(_probe_failures(draft) or (prefix and _hosts_without_environment(draft, prefix)))
+
+
 def _probe_failures(draft: JobDraft) -> list[_ProbeFailure]:
     request, answers = draft.spec.request, draft.answers
     no_folder = _ProbeFailure("cwd", f"the folder {request.cwd} does not exist", [])
