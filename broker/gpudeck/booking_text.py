@@ -64,7 +64,7 @@ def confirmation_text(booking: Booking) -> str:
     """Say in a sentence what has just been booked or planned."""
     cards, period = places_text(booking.places), period_text(booking.start, booking.end)
     if booking.kind == "maintenance":
-        return f"Maintenance {booking.id}: {cards} is out from {period}."
+        return f"Maintenance {booking.id}: {cards} is out of service from {period}."
     return f"Booking {booking.id}: {holder_text(booking)} has {cards} from {period}."
 
 
@@ -93,7 +93,7 @@ def preflight_facts(preflight: BookingPreflight) -> list[Fact]:
         return []
     return [
         ("Free slot", period_text(preflight.earliest_start, preflight.end)),
-        ("Cards", places_text(preflight.places)),
+        ("GPUs", places_text(preflight.places)),
         ("Delays", _listed([*map(_delayed_text, preflight.delayed)]) or "no queued job"),
         ("May still run", _listed([*map(_staying_text, preflight.staying)]) or "no job"),
     ]

@@ -105,7 +105,7 @@ def _parse_url(text: str) -> str:
 def _checked_token(token: str | None) -> str | None:
     token = token.strip() if token else None
     if token and not (token.isascii() and token.isprintable()):
-        raise GpudeckError("The token has characters that no token has; paste it again.")
+        raise GpudeckError("The token contains invalid characters; paste it again.")
     return token
 
 

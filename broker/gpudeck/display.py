@@ -129,7 +129,7 @@ def availability_text(card: Gpu) -> str:
 
 def folder_text(job: Job) -> str | None:
     """Say where a job runs, unless that is hidden from the caller."""
-    return None if job.private else job.cwd or "a private one on the worker"
+    return None if job.private else job.cwd or "a private folder on the host"
 
 
 def describe_notify_target(target: NotifyTarget) -> str:
@@ -138,8 +138,8 @@ def describe_notify_target(target: NotifyTarget) -> str:
         which = "fail" if target.only_failures else "end"
         return f"A message goes to {target.url} when your jobs {which}."
     if target.allowed:
-        return f"You have no notification target; the admin allows {', '.join(target.allowed)}."
-    return "You have no notification target, and notify_targets in [limits] allows none."
+        return f"No notification URL is set; the admin allows {', '.join(target.allowed)}."
+    return "No notification URL is set, and notify_targets in [limits] allows none."
 
 
 def changes_text(changes: Mapping[str, Mapping[str, Any]]) -> str:

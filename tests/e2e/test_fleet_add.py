@@ -167,7 +167,7 @@ def test_with_systemd_it_is_a_service_and_a_failed_upgrade_is_undone(broker, cli
     assert systemctl("show", "--property=MainPID") == agent
     with ThreadBroker(tmp_path / "stranger") as stranger:
         said = cli.fails(*command, "--broker-url", stranger.url)
-    assert "token" in said and "back on its earlier build" in said
+    assert "token" in said and "rolled back to its earlier version" in said
     assert settings() == before
 
     job = broker.client.submit(JobRequest(cmd=["sh", "-c", UNTIL_GO], cwd="/home/ana"))
@@ -209,7 +209,7 @@ def test_each_obstacle_is_named_before_anything_is_installed(broker, cli, sshd):
     broker.agent("busy")
     not_a_broker = f"http://127.0.0.1:{sshd.port}"
 
-    assert "admin's token" in cli.fails(*add(sshd), env={"GPUDECK_TOKEN": viewer})
+    assert "needs an admin token" in cli.fails(*add(sshd), env={"GPUDECK_TOKEN": viewer})
     assert "Permission denied" in cli.fails(*add(sshd, "-o", "PubkeyAuthentication=no"))
     assert "--python" in cli.fails(*add(sshd, "--python", "/no such/python; true"))
     assert "cannot reach the broker" in cli.fails(*add(sshd, "--broker-url", not_a_broker))

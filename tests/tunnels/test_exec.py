@@ -162,7 +162,7 @@ def test_the_command_line_passes_bytes_and_codes_and_names_mistakes(cli, start, 
     assert (missing.code, "'nope': it was not found" in missing.err) == (127, True)
     assert "needs a terminal" in cli.fails("attach", job_id)
     assert "needs a terminal" in cli.fails("shell")
-    assert "always on the loopback" in cli.fails("forward", job_id, "80:example.org:80")
+    assert "always on localhost" in cli.fails("forward", job_id, "80:example.org:80")
     assert "1 to 65535" in cli.fails("forward", job_id, "70000")
     held = cli.ok("submit", "--hold", "--", "true").out.strip()
     assert "has not started" in cli.fails("stack", held)

@@ -147,7 +147,7 @@ def check_broker(home: Home, url: str | None) -> Iterator[Finding]:
         yield Finding("connection", "fault", str(error))
     for check in _BROKER_CHECKS:
         if check not in done:
-            yield Finding(check, "skipped", "This check needs the checks above to pass.")
+            yield Finding(check, "skipped", "Skipped, because a check above failed.")
 
 
 def check_clock(health: Health, before: float, after: float) -> Finding:
@@ -168,15 +168,25 @@ def check_versions(broker_version: str, workers: list[Worker]) -> Iterator[Findi
     ]
     own = version_drift(__version__, broker_version)
     if own != "same":
-        behind = "the broker" if own == "newer" else "gpudeck here"
-        detail = f"This is {__version__} and the broker is {broker_version}; upgrade {behind}."
+        behind = "the broker" if own == "newer" else "gpudeck on this machine"
+        detail = (
+            f"This command is version {__version__} and the broker is {broker_version}; upgrade "
+            f"{behind}."
+        )
         yield Finding("versions", "warning", detail)
     if drifted:
         hosts = _list_hosts(drifted)
-        detail = f"Not on the broker's {broker_version}: {hosts}; see `gpudeck fleet status`."
+        detail = (
+            f"These workers do not run the broker's version {broker_version}: {hosts}; see "
+            "`gpudeck fleet status`."
+        )
         yield Finding("versions", "warning", detail)
     if own == "same" and not drifted:
-        yield Finding("versions", "ok", f"All that can be seen from here run {broker_version}.")
+        yield Finding(
+            "versions",
+            "ok",
+            f"Every part of gpudeck that was checked runs version {broker_version}.",
+        )
 
 
 def check_workers(workers: list[Worker]) -> Iterator[Finding]:
@@ -186,17 +196,19 @@ def check_workers(workers: list[Worker]) -> Iterator[Finding]:
     for worker in workers:
         warnings += [f"{worker.host}: {text}" for text in worker.warnings]
     if not workers:
-        detail = "None has joined; run `gpudeck fleet add USER@HOST`, or `gpudeck agent` on a host."
+        detail = (
+            "No worker has joined; run `gpudeck fleet add USER@HOST`, or `gpudeck agent` on a host."
+        )
         yield Finding("workers", "warning", detail)
     elif silent:
         fix = "run `gpudeck doctor` there, or `gpudeck forget HOST` if it is gone for good"
-        yield Finding("workers", "warning", f"Silent: {_list_hosts(silent)}; {fix}.")
+        yield Finding("workers", "warning", f"Not responding: {_list_hosts(silent)}; {fix}.")
     elif not warnings:
         yield Finding("workers", "ok", f"{plural(len(workers), 'worker')} online.")
     for warning in warnings[:_MAX_LISTED]:
         yield Finding("workers", "warning", warning)
     if len(warnings) > _MAX_LISTED:
-        yield Finding("workers", "warning", "There are more; see `gpudeck workers`.")
+        yield Finding("workers", "warning", "There are more warnings; see `gpudeck workers`.")
 
 
 def check_access(client: Client) -> Iterator[Finding]:
@@ -221,7 +233,7 @@ def _query_broker(home: Home, url: str | None) -> Iterator[Finding]:
             caller = client.whoami()
         except Refused as refusal:
             yield _connection_ok(client.url)
-            cause = "The broker does not know this token" if connection.token else "None is set"
+            cause = "The broker does not know this token" if connection.token else "No token is set"
             detail = f"{cause}; {_NEW_TOKEN_FIX}." if refusal.status == 401 else str(refusal)
             yield Finding("token", "fault", detail)
             return
@@ -233,12 +245,14 @@ def _query_broker(home: Home, url: str | None) -> Iterator[Finding]:
         yield _connection_ok(client.url)
         yield from _check_standbys(connection, client.url)
     yield from (Finding("connection", "warning", warning) for warning in health.warnings)
-    yield Finding("token", "ok", f"It is {caller.name}'s, with the role {caller.role}.")
+    yield Finding(
+        "token", "ok", f"The token belongs to {caller.name}, and has the role {caller.role}."
+    )
     yield from (Finding("limits", "warning", advice) for advice in health.advice)
     yield from check_versions(health.version, workers or [])
     yield check_clock(health, before, after)
     if workers is None:
-        yield Finding("workers", "skipped", "An agent's token cannot list them.")
+        yield Finding("workers", "skipped", "An agent's token cannot list the workers.")
     else:
         yield from check_workers(workers)
     yield from denials
@@ -259,7 +273,7 @@ def _check_standbys(connection: Connection, serving: str) -> Iterator[Finding]:
 def _connection_ok(url: str) -> Finding:
     parts = urlsplit(url)
     if parts.scheme == "http" and not is_loopback(parts.hostname or ""):
-        advice = "Tokens travel in the clear; outside a trusted network, use HTTPS."
+        advice = "Tokens are sent unencrypted; outside a trusted network, use HTTPS."
         return Finding("connection", "ok", f"The broker answers at {url}. {advice}")
     return Finding("connection", "ok", f"The broker answers at {url}.")
 
@@ -302,18 +316,18 @@ def check_cards() -> Iterator[Finding]:
         within = "" if limit is None else f", within CUDA_VISIBLE_DEVICES={limit}"
         yield Finding("nvml", "ok", f"{found}{within}.")
     elif limit is not None and not cards:
-        detail = f"No card is within CUDA_VISIBLE_DEVICES={limit!r}; unset it to use any."
+        detail = f"CUDA_VISIBLE_DEVICES={limit!r} matches no GPU; unset it to use them all."
         yield Finding("nvml", "warning", detail)
     elif not cards:
         yield Finding(
-            "nvml", "skipped", "This machine has no NVIDIA card or AMD card; it can run CPU jobs."
+            "nvml", "skipped", "This machine has no NVIDIA or AMD GPU; it can run CPU jobs."
         )
     for card in cards:
         if card.fault:
             detail = f"GPU {card.index} is faulty ({card.fault.reason}). {card.fault.remedy}"
             yield Finding("nvml", "fault", detail)
         elif card.lost and not fault:
-            fix = "see `nvidia-smi` and `dmesg`; it may take a reboot"
+            fix = "see `nvidia-smi` and `dmesg`; the host may need a reboot"
             detail = f"GPU {card.index} does not answer ({card.lost.rstrip('.')}); {fix}."
             yield Finding("nvml", "fault", detail)
 
@@ -356,12 +370,14 @@ def check_folder(folder: Path, fix: str, low_gb: float = _DISK_LOW_GB) -> Findin
     """Check that `folder` can be written in or created, and that its disk has space."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        return Finding("disk", "fault", f"Cannot write in {nearest}; mend that, or {fix}.")
+        return Finding(
+            "disk", "fault", f"Cannot write in {nearest}; fix its permissions, or {fix}."
+        )
     free_gb = shutil.disk_usage(nearest).free / GIB
     free_text = f"{format_size(free_gb)} free for {folder}"
     if free_gb >= low_gb:
         return Finding("disk", "ok", f"{free_text}.")
-    detail = f"Only {free_text}; make room, or {fix}."
+    detail = f"Only {free_text}; free some space, or {fix}."
     return Finding("disk", "fault" if free_gb < _DISK_FULL_GB else "warning", detail)
 
 
@@ -382,7 +398,9 @@ def check_services(home: Home) -> Iterator[Finding]:
     yield from map(_check_unit, units)
     if not systemd.linger_is_enabled():
         fix = f"run `loginctl enable-linger {login_name()}`"
-        yield Finding("services", "warning", f"They and their jobs will end at logout; {fix}.")
+        yield Finding(
+            "services", "warning", f"The services and their jobs will be stopped at logout; {fix}."
+        )
 
 
 def _check_unit(unit: SystemdUnit) -> Finding:

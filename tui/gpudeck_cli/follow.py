@@ -76,7 +76,7 @@ def retry_until_reachable(request: Callable[[], T]) -> T:
             answer = request()
         except Unreachable as outage:
             if not was_down:
-                print_note(f"{outage} Jobs go on; trying again.", "yellow")
+                print_note(f"{outage} Jobs keep running; trying again.", "yellow")
             was_down = True
             time.sleep(_RETRY_DELAY_S)
         else:
@@ -93,7 +93,7 @@ def detachable(refs: str) -> Iterator[None]:
     except KeyboardInterrupt:
         if sys.stderr.isatty():
             print_note("")
-        print_note(f"Detached, and nothing was stopped; `gpudeck cancel {refs}` does that.")
+        print_note(f"Detached without stopping anything; to cancel, run `gpudeck cancel {refs}`.")
         raise
 
 
@@ -148,7 +148,7 @@ class LogFollower:
         if job.unreachable:
             cause = "silent"
             host = "One of its hosts" if job.nodes > 1 else job.worker
-            text = f"{host} is silent; job {job_id} may well be running."
+            text = f"{host} is not responding; job {job_id} may still be running."
         elif job.wait_reason:
             cause = "held" if job.held else job.state.value
             text = waiting_message(f"Job {job_id} waits", job.wait_reason)

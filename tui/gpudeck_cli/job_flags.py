@@ -36,9 +36,14 @@ def add_job_flags(parser: Parser) -> dict[str, _ArgumentGroup]:
 def add_result_flags(parser: Parser, *, can_wait: bool) -> None:
     """Add --dry-run, --json and, if the command creates jobs, --wait."""
     add = parser.add_argument
-    add("--dry-run", action="store_true", help="say what would happen, and change nothing")
+    add("--dry-run", action="store_true", help="show what would happen, without changing anything")
     if can_wait:
-        add("-w", "--wait", action="store_true", help="print its output; exit with its code")
+        add(
+            "-w",
+            "--wait",
+            action="store_true",
+            help="wait for the job, print its output, and exit with its exit code",
+        )
     parser.add_json()
 
 
@@ -109,7 +114,7 @@ def _check_first_word(args: Namespace) -> None:
     """
     word = args.cmd[0]
     if word.startswith(("\u2013", "\u2014")):
-        raise UsageError(f"{word!r} begins with a typeset dash; type two hyphens in its place.")
+        raise UsageError(f"{word!r} begins with a typographic dash; type two hyphens instead.")
     for size in filter(None, (args.vram_gb, args.ram_gb)):
         if size[-1].isdigit() and re.fullmatch(r"[KMGT]i?B?", word, re.IGNORECASE):
             raise UsageError(f"Write a size as one word or in quotes, like {size}{word}.")
@@ -117,16 +122,41 @@ def _check_first_word(args: Namespace) -> None:
 
 def _add_environment_flags(group: _ArgumentGroup) -> None:
     add = group.add_argument
-    add("--cwd", metavar="DIR", help="The folder to run in, on the worker.")
-    help_text = "Run in a private folder on the worker."
+    add(
+        "--cwd",
+        metavar="DIR",
+        help="The folder to run in, on the job's host (default: the current folder).",
+    )
+    help_text = (
+        "Run in a private folder: a new, empty folder that gpudeck creates for the job on its host."
+    )
     add("--no-cwd", dest="cwd", action="store_const", const="", help=help_text)
-    help_text = "Set a variable; a bare NAME takes its value from here."
+    help_text = (
+        "Set an environment variable; NAME alone copies its value from your shell. May be repeated."
+    )
     add("--env", action="append", default=[], metavar="NAME=VALUE", help=help_text)
-    add("--no-env", action="store_true", help="Inherit no variables, limits or niceness.")
-    add("--shell", action="store_true", help="Run the command as a line of bash.")
-    help_text = "Send a file or a folder along."
+    add(
+        "--no-env",
+        action="store_true",
+        help=(
+            "Do not pass your shell's environment variables, resource limits or niceness to the "
+            "job."
+        ),
+    )
+    add(
+        "--shell",
+        action="store_true",
+        help="Run the command through bash, so that pipes and redirections work.",
+    )
+    help_text = (
+        "Copy a file or folder into the job's private folder, and run there. May be repeated."
+    )
     add("--file", dest="files", action="append", default=[], metavar="SRC[:DEST]", help=help_text)
-    add("--snapshot", action="store_true", help="Send the git work tree as it is now.")
+    add(
+        "--snapshot",
+        action="store_true",
+        help="Copy the git work tree, including uncommitted changes, and run in that copy.",
+    )
 
 
 def _add_option(group: _ArgumentGroup, option: Option) -> None:

@@ -60,7 +60,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_url(self) -> None:
         """Add --url. It has no default, so that a --url before the subcommand is kept."""
-        self.add_argument("--url", default=argparse.SUPPRESS, help="the broker; beats GPUDECK_URL")
+        self.add_argument(
+            "--url", default=argparse.SUPPRESS, help="the broker's URL; overrides GPUDECK_URL"
+        )
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
@@ -104,7 +106,7 @@ class Parser(argparse.ArgumentParser):
 
     def _reject(self, word: str) -> NoReturn:
         if not word.startswith("-"):
-            self.error(f"{word!r} is one word too many")
+            self.error(f"unexpected argument {word!r}")
         flag = word.partition("=")[0]
         guess = self._nearest_flag(flag)
         self.error(f"there is no flag {flag}" + (f" (did you mean {guess!r}?)" if guess else ""))
@@ -178,7 +180,7 @@ def plain_name(text: str) -> str:
     try:
         return TypeAdapter(Name).validate_python(text)
     except ValidationError:
-        raise BadValue(f"{text!r} will not do; use letters, digits and . _ - @ +") from None
+        raise BadValue(f"{text!r} is not a valid name; use letters, digits and . _ - @ +") from None
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
@@ -190,7 +192,7 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
             or not lowest <= int(text) <= highest
         ):
             raise BadValue(
-                f"{text!r} will not do; give a whole number from {lowest} to {highest:,}"
+                f"{text!r} is not valid; give a whole number from {lowest} to {highest:,}"
             )
         return int(text)
 

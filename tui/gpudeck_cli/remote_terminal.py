@@ -103,7 +103,9 @@ class Console:
                         return await self._use(tunnel, _SILENCE_S)
                 except Unreachable as outage:
                     if not self._is_offline:
-                        self._notice(f"{outage} The job goes on; reconnecting, until Ctrl+C")
+                        self._notice(
+                            f"{outage} The job keeps running; reconnecting (Ctrl+C gives up)"
+                        )
                     self._is_offline = True
                     self._typed = asyncio.Queue()
                 await asyncio.sleep(_RETRY_S)

@@ -60,7 +60,7 @@ def read_command_lines(data: bytes) -> list[str]:
     text = re.sub(r"(?<!\\)((?:\\\\)*)\\\n", r"\1", text)
     commands = [line for line in map(_trim, text.split("\n")) if line]
     if not commands:
-        raise GpudeckError("Standard input holds no command; give one command a line.")
+        raise GpudeckError("Standard input holds no command; give one command per line.")
     return commands
 
 
@@ -68,7 +68,7 @@ def read_value_lines(data: bytes) -> list[str]:
     """Return each line that is not blank exactly as it is, since it may be the name of a file."""
     values = [line for line in _input_text(data).split("\n") if line.strip()]
     if not values:
-        raise GpudeckError("Standard input is empty; give one value a line.")
+        raise GpudeckError("Standard input is empty; give one value per line.")
     return values
 
 
@@ -130,7 +130,7 @@ def _parse_table(text: str) -> dict[str, list[str]]:
     separator = _detect_separator(text)
     rows = _parse_rows(text, separator)
     if not rows:
-        raise _LineError(1, "the file is empty; it needs a header, then one row a job")
+        raise _LineError(1, "the file is empty; it needs a header, then one row per job")
     header, *body = _without_title(rows)
     # Joined files repeat the header. With one column, such a row could as well be a value.
     body = [row for row in body if row.filled != header.filled or len(header.filled) == 1]
@@ -221,13 +221,15 @@ def _column_positions(header: _Row, body: list[_Row]) -> dict[str, int]:
     columns: dict[str, int] = {}
     for position, cell in enumerate(header.cells):
         if cell and not _COLUMN_NAME.fullmatch(cell):
-            raise _LineError(header.line, f"{cell!r} is no column name; add a header like lr,seed")
+            raise _LineError(
+                header.line, f"{cell!r} is not a column name; add a header like lr,seed"
+            )
         if cell in columns:
             raise _LineError(header.line, f"two columns are named {cell!r}; rename one")
         if cell:
             columns[cell] = position
     if not body:
-        raise _LineError(header.line, "there is no row under the header; add one row a job")
+        raise _LineError(header.line, "there is no row under the header; add one row per job")
     return columns
 
 
@@ -238,7 +240,7 @@ def _check_row(row: _Row, header: _Row, is_last: bool) -> None:
         is_row_number = position == 0 and cell.isdecimal()
         if cell and not is_row_number and (position >= len(names) or not names[position]):
             cause = "name that column, or put quotes around a value that holds the separator"
-            raise _LineError(row.line, f"{cell!r} stands under no column name; {cause}")
+            raise _LineError(row.line, f"{cell!r} is in a column that has no name; {cause}")
         if _SPACED_NUMBER.fullmatch(cell):
             raise _LineError(
                 row.line, f"{cell!r} has a thousands separator; write the digits alone"

@@ -34,7 +34,7 @@ _Id = Annotated[int, Field(ge=1, le=limits.LARGEST_ID), BeforeValidator(_reject_
 _Ref = Annotated[Parent, BeforeValidator(_reject_bool)]
 _Jobs = Annotated[_Ref, Field(description='An id (7), a range ("3-9") or an array ("A42").')]
 _Wait = Annotated[
-    float, Field(ge=0, le=_MAX_WAIT_S, description="Wait at most this long for the end.")
+    float, Field(ge=0, le=_MAX_WAIT_S, description="Seconds to wait for the job to end.")
 ]
 _PageSize = Annotated[int, Field(ge=1, le=100)]
 _Offset = Annotated[int, Field(ge=0, le=limits.LARGEST_ID, description="How many to skip.")]
@@ -44,7 +44,9 @@ class SubmitArguments(JobRequest):
     """The API's own job request, with a time to wait for the job's end."""
 
     cmd: list[str] = Field([], min_length=1, description="An argument list, run without a shell.")
-    config: PathText | None = Field(None, description="A TOML file of these fields; yours win.")
+    config: PathText | None = Field(
+        None, description="A TOML file of these fields; yours override it."
+    )
     wait_s: _Wait = 0
 
     # Accepted, but of no use to a model, so not worth their room in the schema.
@@ -94,8 +96,8 @@ class LogsArguments(StrictModel):
 
     job_id: _Id
     lines: int = Field(50, ge=1, le=500)
-    attempt: int | None = Field(None, ge=0, le=10**9, description="From 0; unset, the latest.")
-    rank: int = Field(0, ge=0, description="Its host.")
+    attempt: int | None = Field(None, ge=0, le=10**9, description="From 0; default: the latest.")
+    rank: int = Field(0, ge=0, description="Which host, from 0.")
 
 
 class MetricsArguments(StrictModel):
@@ -110,7 +112,7 @@ class MetricsArguments(StrictModel):
 class ListArguments(StrictModel):
     """Filters on jobs, and the page to show."""
 
-    states: list[State] = Field([], description="Unset: all.")
+    states: list[State] = Field([], description="Default: all.")
     project: Label | None = None
     owner: Label | None = None
     worker: Label | None = None
@@ -129,7 +131,7 @@ class CancelArguments(Cancel):
     """The jobs to cancel, with the API's optional reason."""
 
     job_id: _Ref | None = Field(None, description='An id (7), a range ("3-9") or an array ("A42").')
-    owner: Label | None = Field(None, description="All this person's live jobs.")
+    owner: Label | None = Field(None, description="All this person's unfinished jobs.")
 
 
 class PreemptArguments(StrictModel):
@@ -172,7 +174,7 @@ class EventsArguments(StrictModel):
     event: Label | None = Field(None, description="One kind, like job_completed.")
     since: Label | None = Field(None, description='Like "2h", or an ISO date.')
     after_id: int | None = Field(
-        None, ge=0, le=limits.LARGEST_ID, description="Go on after this event."
+        None, ge=0, le=limits.LARGEST_ID, description="Only events after this id."
     )
     limit: _PageSize = 20
 
@@ -180,7 +182,7 @@ class EventsArguments(StrictModel):
 class WorkersArguments(StrictModel):
     """One host to show in full, or a filter on hosts and the page to show."""
 
-    host: Label | None = Field(None, description="One host, card by card.")
+    host: Label | None = Field(None, description="Show this host's GPUs.")
     state: WorkerState | None = None
     limit: _PageSize = 20
     offset: _Offset = 0

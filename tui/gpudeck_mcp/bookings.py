@@ -17,7 +17,7 @@ async def list_bookings(broker: McpBrokerClient, args: arguments.BookingsArgumen
 
 
 async def book(broker: McpBrokerClient, args: BookingRequest) -> Answer:
-    """Book whole cards for a period, which keeps others' long jobs off them. Call with dry_run
+    """Book whole GPUs for a period, which keeps others' long jobs off them. Call with dry_run
     first, for the earliest free slot and the jobs that it would delay."""
     fields = args.model_dump(exclude_unset=True)
     if not args.dry_run:
@@ -33,7 +33,7 @@ async def book(broker: McpBrokerClient, args: BookingRequest) -> Answer:
 
 
 async def cancel_booking(broker: McpBrokerClient, args: arguments.BookingCancelArguments) -> Answer:
-    """Cancel a booking, or give back the rest of one."""
+    """Cancel a booking, or end one that is in progress."""
     return _row(await broker.cancel_booking(args.booking_id))
 
 

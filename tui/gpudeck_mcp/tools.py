@@ -51,8 +51,8 @@ class Tool:
 
 
 async def status(broker: McpBrokerClient, args: arguments.StatusArguments) -> Answer:
-    """A job's state, place, ETAs and wait reason. Once it has ended: its exit code, the cause of
-    a failure and its last lines. For an array: how many members are in each state."""
+    """A job's state, host, ETAs and wait reason; once ended, its exit code, failure cause and
+    last lines. For an array: how many members are in each state."""
     return await _status_after_wait(broker, parse_ref(args.job_id), args.wait_s)
 
 
@@ -74,8 +74,8 @@ async def logs(broker: McpBrokerClient, args: arguments.LogsArguments) -> Answer
 
 
 async def show_metrics(broker: McpBrokerClient, args: arguments.MetricsArguments) -> Answer:
-    """A job's loss and other printed numbers, with one metric's curve. For an array ("A42"): its
-    members by that metric, lowest first."""
+    """A job's loss and other metrics, with one metric's curve. For an array ("A42"): its members
+    sorted by that metric, lowest first."""
     ref = parse_ref(args.job_id)
     if ref.is_array:
         members = await broker.members(ref.first)
@@ -96,7 +96,7 @@ async def list_jobs(broker: McpBrokerClient, args: arguments.ListArguments) -> A
 
 
 async def why(broker: McpBrokerClient, args: arguments.WhyArguments) -> Answer:
-    """What a queued job waits for, by host and card, and when it should start."""
+    """What a queued job waits for, by host and GPU, and when it should start."""
     answer = await broker.why(args.job_id)
     head = {"job_id": answer.job_id, "state": answer.state, "summary": answer.summary}
     return head | views.eta_fields(answer) | views.host_verdicts(answer.hosts)
@@ -116,7 +116,7 @@ async def events(broker: McpBrokerClient, args: arguments.EventsArguments) -> An
 
 
 async def workers(broker: McpBrokerClient, args: arguments.WorkersArguments) -> Answer:
-    """The hosts, with their cards and what is free on each."""
+    """The hosts, with their GPUs and what is free on each."""
     fleet = await broker.workers()
     if args.host:
         return views.worker_detail(_find_worker(fleet, args.host))
@@ -156,8 +156,8 @@ def _next_page(seen: int, total: int) -> str | None:
 
 
 async def submit(broker: McpBrokerClient, args: arguments.SubmitArguments) -> Answer:
-    """Queue a command. For a shell line, give cmd ["sh", "-c", LINE]. Ask for gpus (whole cards)
-    or vram_gb (a share of one card). The job inherits no folder or variables from here: give cwd
+    """Queue a command. For a shell line, give cmd ["sh", "-c", LINE]. Ask for gpus (whole GPUs)
+    or vram_gb (a share of one GPU). The job inherits no folder or variables from here: give cwd
     and env, or send scripts in files. With dry_run nothing is queued, and the answer says where
     and when it would run."""
     request = args.to_request()
@@ -172,7 +172,7 @@ async def submit(broker: McpBrokerClient, args: arguments.SubmitArguments) -> An
 
 
 async def rerun(broker: McpBrokerClient, args: arguments.RerunArguments) -> Answer:
-    """Queue jobs again as new ones, with new ids and any changes."""
+    """Submit jobs again, with new ids and any changes."""
     changes = dict(args.changes)
     if args.resume:
         changes["resume"] = True
@@ -186,7 +186,7 @@ async def rerun(broker: McpBrokerClient, args: arguments.RerunArguments) -> Answ
             broker, JobRef(job.id, job.id), views.job_detail(job), args.wait_s
         )
     if dry_run or args.wait_s:
-        raise BadValue("dry_run and wait_s are for one job; leave them out, then call status.")
+        raise BadValue("dry_run and wait_s work on one job only; leave them out, then call status.")
     outcome = await broker.bulk(
         "rerun",
         [args.job_id],
@@ -198,7 +198,7 @@ async def rerun(broker: McpBrokerClient, args: arguments.RerunArguments) -> Answ
 
 
 async def cancel(broker: McpBrokerClient, args: arguments.CancelArguments) -> Answer:
-    """End jobs for good. A running one gets TERM, and KILL after its grace time."""
+    """Cancel jobs. A running job gets SIGTERM, and SIGKILL after its grace time."""
     if args.job_id is None and args.owner is None:
         raise BadValue("job_id is missing; give it, or owner.")
     if isinstance(args.job_id, int) and args.owner is None:
@@ -210,15 +210,15 @@ async def cancel(broker: McpBrokerClient, args: arguments.CancelArguments) -> An
 
 
 async def preempt(broker: McpBrokerClient, args: arguments.PreemptArguments) -> Answer:
-    """Stop running preemptible jobs, or as an admin any. They go back in the queue, and lose
-    what they have not checkpointed."""
+    """Stop and requeue running preemptible jobs (admins: any job). Work since their last
+    checkpoint is lost."""
     if isinstance(args.job_id, int):
         return views.job_detail(await broker.preempt(args.job_id))
     return views.bulk_outcome(await broker.bulk("preempt", [args.job_id]))
 
 
 async def edit(broker: McpBrokerClient, args: arguments.EditArguments) -> Answer:
-    """Change queued jobs. Of running ones, max_wall_s, name and priority_delta can change."""
+    """Change queued jobs. For running jobs: only max_wall_s, name and priority_delta."""
     if "dry_run" in args.changes:
         raise BadValue("edit has no dry run; leave dry_run out.")
     if isinstance(args.job_id, int):
@@ -227,15 +227,15 @@ async def edit(broker: McpBrokerClient, args: arguments.EditArguments) -> Answer
 
 
 async def signal(broker: McpBrokerClient, args: arguments.SignalArguments) -> Answer:
-    """Send a signal to running jobs. One that does not handle the signal usually ends."""
+    """Send a signal to running jobs. A job that does not handle it usually ends."""
     if isinstance(args.job_id, int):
         return views.job_detail(await broker.signal(args.job_id, args.signal))
     return views.bulk_outcome(await broker.bulk("signal", [args.job_id], signal=args.signal))
 
 
 async def worker_delete(broker: McpBrokerClient, args: arguments.WorkerDeleteArguments) -> Answer:
-    """Forget a silent worker and give up its jobs, which may still be running there. An online
-    worker cannot be deleted. It takes an admin's token."""
+    """Admins only: delete an unresponsive worker and abandon its jobs, which may still be
+    running there. An online worker cannot be deleted."""
     await broker.delete_worker(args.host)
     return {"host": args.host, "deleted": True}
 
@@ -251,7 +251,7 @@ async def _wait_if_asked(
     except Unreachable as outage:
         # An error would hide the id, and invite a second submit.
         return queued | {
-            "next": f"The job is queued, but the wait broke off: {outage} Call status."
+            "next": f"The job is queued, but the wait was interrupted: {outage} Call status."
         }
     return queued | later if ref.is_array else later
 

@@ -244,7 +244,7 @@ def dry_run(answer: Preflight) -> Answer:
         "wait_reason": answer.wait_reason,
         "array_count": answer.array_count if answer.array_count > 1 else None,
     }
-    step = "Call again without dry_run to queue it." if answer.ok else "Mend the errors first."
+    step = "Call again without dry_run to queue it." if answer.ok else "Fix the errors first."
     return head | eta_fields(answer) | host_verdicts(answer.hosts) | {"next": step}
 
 

@@ -2,7 +2,7 @@
 
 httpx and websockets each read the proxy variables in their own way. Both are given the choice that
 is made here instead, so that a tunnel takes the same route as any other request. Agents use no
-proxy. See docs/proxies.md.
+proxy. See docs/configuration.md.
 """
 
 import ipaddress
@@ -61,7 +61,10 @@ class Proxy:
 
     @property
     def _way_around(self) -> str:
-        return f"To dial the broker directly, add {urlsplit(self.broker_url).hostname} to no_proxy."
+        return (
+            f"To connect to the broker directly, add {urlsplit(self.broker_url).hostname} to "
+            "no_proxy."
+        )
 
 
 def proxy_for(broker_url: str) -> Proxy | None:
@@ -87,12 +90,12 @@ def explain_foreign_answer(url: str, status: int, proxy: Proxy | None = None) ->
     """Return the error for an HTTP answer at a broker's URL that did not come from a broker."""
     if status == 413:
         return Refused(
-            f"A proxy on the way to {url} limits the size of a request; its admin can lift that, "
-            "in nginx with client_max_body_size. docs/proxies.md has the settings.",
+            f"A proxy on the way to {url} limits the size of a request; its admin can raise the "
+            "limit (client_max_body_size in nginx). docs/configuration.md has the settings.",
             status,
         )
     if proxy:
-        return proxy.failure(f"HTTP {status} came back, and not from a broker")
+        return proxy.failure(f"the answer was HTTP {status}, and did not come from a broker")
     if status in _GATEWAY_STATUSES:
         return Unreachable(
             f"A proxy answers at {url}, but not the broker behind it (HTTP {status}); check that "

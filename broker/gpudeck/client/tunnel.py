@@ -271,7 +271,7 @@ def _explain_status(url: str, error: InvalidStatus, proxy: Proxy | None) -> Gpud
             return Unreachable(refusal.detail)
         return Refused(refusal.detail, refusal.status)
     return Refused(
-        f"The broker at {url} takes no WebSocket. Upgrade it, or have the proxy in front of it "
-        "pass the Upgrade header, as docs/proxies.md shows.",
+        f"The broker at {url} does not accept WebSocket connections. Upgrade it, or have the "
+        "proxy in front of it pass the Upgrade header, as docs/configuration.md shows.",
         status,
     )

@@ -32,14 +32,18 @@ class Caller(Message):
 class NewToken(StrictModel):
     """A request to make a token."""
 
-    name: Name = Field(description="The owner of a user's jobs, or an agent's worker.")
+    name: Name = Field(
+        description="A person's name, which will own their jobs, or the name of an agent's worker."
+    )
     role: Role = "user"
     account: Name | None = Field(
         None,
-        description="The Unix account of the person's jobs, where jobs run as their owners. Unset, "
-        "that of the token that is replaced, or else the name.",
+        description=(
+            "The Unix account that this person's jobs run under, on hosts that run jobs as their "
+            "owners. Default: the account of the token being replaced, or else `name`."
+        ),
     )
-    replace: bool = Field(False, description="Revoke the token that has this name.")
+    replace: bool = Field(False, description="Revoke any existing token with this name.")
 
 
 class Token(Message):
@@ -47,25 +51,36 @@ class Token(Message):
 
     name: str
     role: Role
-    account: str | None = Field(None, description="None for a role that cannot submit.")
+    account: str | None = Field(
+        None,
+        description="The Unix account of the person's jobs; null for a role that cannot submit.",
+    )
     created_at: datetime
-    secret: str | None = Field(None, description="Shown once, when it is made.")
+    secret: str | None = Field(
+        None, description="The token itself, returned only when it is created."
+    )
 
 
 class NewNotifyTarget(StrictModel):
-    """A person's request to hear of the ends of their own jobs."""
+    """A person's request to be notified when their own jobs end."""
 
-    url: str | None = Field(max_length=2000, description="An Apprise URL; null ends the messages.")
+    url: str | None = Field(
+        max_length=2000, description="An Apprise URL to send messages to; null turns messages off."
+    )
     only_failures: bool = False
 
 
 class NotifyTarget(Message):
-    """Where a person hears of their own jobs."""
+    """Where notifications about a person's own jobs are sent."""
 
-    url: str | None = Field(None, description="Without the parts that may be secret.")
+    url: str | None = Field(
+        None, description="The Apprise URL, without the parts that may be secret."
+    )
     only_failures: bool = False
     allowed: list[str] = Field([], description="The schemes and hosts that the admin allows.")
-    fault: str | None = Field(None, description="Why messages do not arrive.")
+    fault: str | None = Field(
+        None, description="Why messages are not being delivered, if they are not."
+    )
 
 
 class Health(Message):
@@ -75,4 +90,4 @@ class Health(Message):
     version: str
     time: datetime
     warnings: list[str] = []
-    advice: list[str] = Field([], description="Settings that a lab like this one should have.")
+    advice: list[str] = Field([], description="Settings that the admin is advised to add.")

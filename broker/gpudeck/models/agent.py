@@ -40,14 +40,16 @@ class Sender(Message):
 
     protocol: int = PROTOCOL
     host: Name
-    agent_id: Name = Field(description="Random, and kept in the agent's state folder.")
-    instance: Name = Field(description="Random, and new at each start of the agent.")
+    agent_id: Name = Field(description="A random id that is kept in the agent's state folder.")
+    instance: Name = Field(description="A random id that changes each time the agent starts.")
 
 
 class Heartbeat(Sender):
     """A worker's facts and latest readings. The first heartbeat registers the worker."""
 
-    clock: float = Field(description="The host's time of day; only used to warn of a wrong one.")
+    clock: float = Field(
+        description="The host's clock; used only to warn when that clock is wrong."
+    )
     facts: HostFacts
     reading: HostReading
     usage: list[AttemptUsage] = []
@@ -59,18 +61,24 @@ class Welcome(Message):
     version: str
     heartbeat_s: float
     keep: list[str] = Field([], description="Job keys whose folders must not expire yet.")
-    drained: bool = Field(False, description="Once its jobs end, the agent releases the driver.")
-    dismissed_faults: list[str] = Field([], description="The ids of the faults to forget.")
-    resend_metrics: list[str] = Field([], description="The attempts whose whole series it wants.")
+    drained: bool = Field(
+        False, description="Release the GPU driver once the host's jobs have ended."
+    )
+    dismissed_faults: list[str] = Field(
+        [], description="The ids of the GPU faults that the agent should clear."
+    )
+    resend_metrics: list[str] = Field(
+        [], description="The attempts whose complete metric series the broker wants."
+    )
 
 
 class Claim(Message):
-    """What an attempt has reserved. In Slurm it has `gpus` but no particular `cards`."""
+    """What an attempt has reserved. In Slurm it has `gpus` but no particular `GPUs`."""
 
     gpus: Count = 0
     cards: list[str] = Field([], description="UUIDs.")
     gpu_indices: list[Count] = []
-    vram_gb: Amount = Field(0, description="On each card; for whole cards, their least size.")
+    vram_gb: Amount = Field(0, description="VRAM on each GPU; for whole GPUs, their minimum size.")
     exclusive: bool = False
     cpus: Amount = 0
     ram_gb: Amount = 0
@@ -82,7 +90,9 @@ class NodeGroup(Message):
     rank: Count
     hosts: list[str]
     addresses: list[str]
-    holds_only: bool = Field(False, description="Keep the host, without running the command.")
+    holds_only: bool = Field(
+        False, description="Keep the host reserved, without running the command."
+    )
 
 
 class Assignment(ExecutionSpec):
@@ -91,31 +101,47 @@ class Assignment(ExecutionSpec):
     key: AttemptKey
     job_id: int
     attempt: int
-    job_key: str = Field(description="The same for each attempt of a job; names its folders.")
+    job_key: str = Field(description="Names the job's folders; the same for all its attempts.")
     account: str | None = Field(None, description="The Unix account of the job's owner.")
-    resumes: bool = Field(False, description="An earlier run left files in these folders.")
+    resumes: bool = Field(False, description="An earlier run left files in the job's folders.")
     array_index: int | None = None
     name: str | None = None
     cmd: list[str]
-    cwd: str | None = Field(None, description="May begin with ~. None: a private folder.")
+    cwd: str | None = Field(
+        None, description="The folder to run in, which may begin with ~. Null: a private folder."
+    )
     env: dict[str, str] = {}
     python_environment: str | None = Field(
         None, description="A venv or conda folder. A host that lacks it must not start the job."
     )
     snapshot_root: str | None = Field(
-        None, description="Where the snapshot was taken. Paths below it in `env` mean the copy."
+        None,
+        description=(
+            "The work tree that the snapshot was taken from. Paths under it in `env` are "
+            "redirected to the job's copy."
+        ),
     )
     claim: Claim
-    default_cpus: bool = Field(False, description="The job left its number of CPUs open.")
+    default_cpus: bool = Field(False, description="The job did not ask for a number of CPUs.")
     grace_s: float = 30
     log_cap_bytes: int
     manifest: Digest | None = None
-    inputs: list[int] = Field([], description="The jobs whose outputs it starts with, in order.")
-    moves_from: str | None = Field(None, description="The host to bring its own folders from.")
+    inputs: list[int] = Field(
+        [], description="The jobs whose output files this job starts with, in order."
+    )
+    moves_from: str | None = Field(
+        None, description="The host from which to copy the job's own folders."
+    )
     image: str | None = None
-    job_token: bool = Field(False, description="`env` has a token, so add the broker's address.")
-    slurm: SlurmJob | None = Field(None, description="Its variables are in `env` already.")
-    adopt_pid: int | None = Field(None, description="Start nothing: watch this process.")
+    job_token: bool = Field(
+        False, description="`env` has a job token, so the agent adds the broker's address."
+    )
+    slurm: SlurmJob | None = Field(
+        None, description="The Slurm options, whose variables are already in `env`."
+    )
+    adopt_pid: int | None = Field(
+        None, description="Watch this existing process instead of starting one."
+    )
     group: NodeGroup | None = Field(None, description="If set, wait for an order to `launch`.")
     start_within_s: Amount | None = Field(
         None, description="Do not start the process later: it could run into a booking."
@@ -143,24 +169,36 @@ class Assignment(ExecutionSpec):
 class End(Message):
     """How an attempt ended. Reported once the broker has the whole log, but for `log_tail`."""
 
-    exit_code: int | None = Field(None, ge=-(2**31), lt=2**31, description="128+N after signal N.")
+    exit_code: int | None = Field(
+        None, ge=-(2**31), lt=2**31, description="The exit code; 128+N after signal N."
+    )
     reason: str | None = Field(None, description="An `Ending`; None for a plain exit.")
-    detail: str | None = Field(None, description="The reason as a sentence.")
-    stopped: bool = Field(False, description="A stop order reached it before it ended by itself.")
-    note: str | None = Field(None, description="Worth a warning, such as leftovers stopped.")
+    detail: str | None = Field(None, description="The reason for the end, as a sentence.")
+    stopped: bool = Field(
+        False, description="The attempt got a stop order before it ended by itself."
+    )
+    note: str | None = Field(
+        None, description="A warning for the user, such as that leftover processes were stopped."
+    )
     ended_ago_s: Amount = 0
     log_size: int = Field(0, ge=0, lt=2**53)
     log_tail: str = Field("", description="Base64 of the log's last bytes, up to 64 KiB.")
     checkpointed: bool = Field(False, description="The job's checkpoint folder is not empty.")
-    checkpoint_dir: str | None = Field(None, description="That folder's path, if `checkpointed`.")
+    checkpoint_dir: str | None = Field(
+        None, description="The checkpoint folder's path, if `checkpointed`."
+    )
     wrote_files: bool = Field(
         False, description="The job's private folder has files that it wrote."
     )
     peak_vram_gb: Amount | None = None
     peak_ram_gb: Amount | None = None
     metrics: MetricsReport | None = None
-    nan_metric: str | None = Field(None, description="The loss, if it ended NaN or infinite.")
-    error_line: str | None = Field(None, description="The line of output that says why it failed.")
+    nan_metric: str | None = Field(
+        None, description="The name of the loss, if its last value was NaN or infinite."
+    )
+    error_line: str | None = Field(
+        None, description="The line of output that says why the job failed."
+    )
 
 
 class AttemptReport(Message):
@@ -168,22 +206,26 @@ class AttemptReport(Message):
 
     key: AttemptKey
     claim: Claim
-    started_ago_s: Amount | None = Field(None, description="None until its process starts.")
+    started_ago_s: Amount | None = Field(None, description="Null until the job's process starts.")
     pid: Count | None = None
-    stopping: bool = Field(False, description="The agent has a stop order for it.")
+    stopping: bool = Field(False, description="The agent has a stop order for this attempt.")
     accepts: list[str] = Field(
         [],
-        description='The orders that it can take once started: "signal", "time_limit", "tunnel".',
+        description=(
+            'The orders that the attempt accepts once started: "signal", "time_limit", "tunnel".'
+        ),
     )
-    max_wall_s: float | None = Field(None, description='In force, if it accepts "time_limit".')
+    max_wall_s: float | None = Field(
+        None, description='The time limit in force, if the attempt accepts "time_limit".'
+    )
     start_within_s: Amount | None = Field(None, description="What is left of its time to start.")
     timings_ms: dict[str, Amount] = Field(
         {}, description='"stage files", "get the image", "spawn", "first output".'
     )
     ready_port: Count | None = Field(
-        None, description="Set while a task waits for its order to launch: a port that is free."
+        None, description="A free port on the host; set while a task waits for its order to launch."
     )
-    idle: bool = Field(False, description="A task has been silent for its `idle_timeout_s`.")
+    idle: bool = Field(False, description="The task has printed nothing for its `idle_timeout_s`.")
     end: End | None = None
 
 
@@ -199,18 +241,31 @@ class Probe(Message):
     """A question about a host from the preflight, or from `adopt` when there is a `pid`."""
 
     id: str
-    cmd: list[str] = Field([], description="Empty when the program is not to be looked for.")
+    cmd: list[str] = Field([], description="The program to look for; empty to skip that check.")
     cwd: str | None = None
-    path: str | None = Field(None, description="The job's PATH; None, the agent's own.")
-    folders: list[str] = Field([], description="Others that the job needs, such as its venv.")
-    job_key: str | None = Field(None, description="Asks what that job has left on this host.")
-    measure: bool = Field(False, description="Also asks for the size of that job's files.")
-    claim: Claim | None = Field(None, description="For Slurm's own test.")
+    path: str | None = Field(None, description="The job's PATH; null for the agent's own.")
+    folders: list[str] = Field(
+        [], description="Other folders that the job needs, such as its venv."
+    )
+    job_key: str | None = Field(
+        None, description="Check which files this job has left on the host."
+    )
+    measure: bool = Field(False, description="Also measure the size of that job's files.")
+    claim: Claim | None = Field(
+        None, description="The resources to check with Slurm's own dry run."
+    )
     max_wall_s: float | None = None
     pid: int | None = None
-    listen: bool = Field(False, description="Only open a port briefly, for others to `connect` to.")
+    listen: bool = Field(
+        False, description="Only open a port briefly, for other hosts to `connect` to."
+    )
     connect: list[PeerAddress] = Field([], description="Only try to reach these hosts.")
-    account: str | None = Field(None, description="Whose rights count, where jobs run as owners.")
+    account: str | None = Field(
+        None,
+        description=(
+            "The Unix account whose permissions are checked, where jobs run as their owners."
+        ),
+    )
 
 
 class FoundProcess(Message):
@@ -230,25 +285,44 @@ class ProbeResult(Message):
     id: str
     folder_found: bool | None = None
     folder_denied_to: str | None = Field(
-        None, description="The account that may not enter the folder, if that is why not found."
+        None,
+        description=(
+            "The account that is denied access to the folder, if that is why it was not found."
+        ),
     )
-    account_flaw: str | None = Field(None, description="Why no job can run under `account` there.")
+    account_flaw: str | None = Field(
+        None, description="Why no job can run under `account` on this host."
+    )
     program_found: bool | None = None
-    program_path: str | None = Field(None, description="Where on PATH; links are not followed.")
-    program_flaw: str | None = Field(
-        None, description="Why a file that is there counts as not found."
+    program_path: str | None = Field(
+        None, description="The program's path on PATH; links are not followed."
     )
-    missing_folders: list[str] = Field([], description="Those of `folders` that are not there.")
-    has_checkpoint: bool | None = Field(None, description="For `job_key`; None if not looked for.")
+    program_flaw: str | None = Field(
+        None, description="Why the program cannot be run, although the file exists."
+    )
+    missing_folders: list[str] = Field(
+        [], description="The entries of `folders` that do not exist on this host."
+    )
+    has_checkpoint: bool | None = Field(
+        None, description="The answer for `job_key`; null if none was asked for."
+    )
     has_private_folder: bool | None = None
-    private_bytes: int | None = Field(None, description="For `measure`; None without any file.")
+    private_bytes: int | None = Field(
+        None, description="The answer for `measure`; null if the job has no files."
+    )
     checkpoint_bytes: int | None = None
-    refusal: str | None = Field(None, description="Why Slurm would refuse, or why not to adopt.")
+    refusal: str | None = Field(
+        None, description="Why Slurm would refuse the job, or why the process cannot be adopted."
+    )
     start_in_s: Amount | None = None
-    expected_run_s: Amount | None = Field(None, description="From CTest's cost file.")
+    expected_run_s: Amount | None = Field(
+        None, description="The run time estimated from CTest's cost file."
+    )
     process: FoundProcess | None = None
     port: Count | None = Field(None, description="For `listen`.")
-    unreachable: dict[str, str] = Field({}, description="For `connect`: why not, by host.")
+    unreachable: dict[str, str] = Field(
+        {}, description="For `connect`: the error for each host that could not be reached."
+    )
 
 
 class SendSignal(Message):
@@ -256,24 +330,26 @@ class SendSignal(Message):
 
     id: str
     key: AttemptKey
-    signal: str = Field(description="A name without SIG.")
+    signal: str = Field(description="The signal's name, without SIG.")
 
 
 class SignalResult(Message):
     """The outcome of an order for a signal."""
 
     id: str
-    error: str | None = Field(None, description="Why it was not sent, as a sentence.")
+    error: str | None = Field(None, description="Why the signal was not sent, as a sentence.")
 
 
 class Report(Sender):
     """The state of every attempt that the agent holds, and its answers to earlier requests."""
 
-    serial: int = Field(description="Rises with each report of this instance.")
+    serial: int = Field(description="Increases with each report from this run of the agent.")
     attempts: list[AttemptReport] = []
     probe_results: list[ProbeResult] = []
     signal_results: list[SignalResult] = []
-    ignoring: list[str] = Field([], description="The keys that it has been told to `ignore`.")
+    ignoring: list[str] = Field(
+        [], description="The attempt keys that the agent has been told to `ignore`."
+    )
     wait_s: float = Field(0, ge=0, le=60)
 
 
@@ -290,7 +366,9 @@ class Fetch(Message):
     id: str
     job_key: str
     path: str | None = None
-    checkpoint: bool = Field(False, description="From its checkpoint folder instead.")
+    checkpoint: bool = Field(
+        False, description="Send from the job's checkpoint folder instead of its private folder."
+    )
     account: str | None = Field(None, description="The Unix account of the job's owner.")
 
 
@@ -302,10 +380,17 @@ class Orders(Message):
     launch: dict[str, int] = Field(
         {}, description="The tasks whose peers are all ready, each with the port of its rank 0."
     )
-    forget: list[str] = Field([], description="The end and the last byte are safely stored.")
-    resend: dict[str, int] = Field({}, description="The broker has only this much of the log.")
+    forget: list[str] = Field(
+        [], description="Attempts whose result and complete log the broker has stored."
+    )
+    resend: dict[str, int] = Field(
+        {}, description="For each attempt, how many bytes of its log the broker has."
+    )
     ignore: list[str] = Field(
-        [], description="Unknown here: leave it running, keep its folder, send no log."
+        [],
+        description=(
+            "Attempts unknown to the broker: leave them running, keep their folders, send no log."
+        ),
     )
     probes: list[Probe] = []
     fetches: list[Fetch] = []

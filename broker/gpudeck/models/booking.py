@@ -28,30 +28,30 @@ Start = Annotated[datetime, BeforeValidator(_read_start), AfterValidator(_check_
 
 
 class BookingRequest(StrictModel):
-    """A request to book whole cards for a period."""
+    """A request to book whole GPUs for a period."""
 
-    gpus: int = Field(ge=1, le=1024, description="On each host.")
-    start: Start | None = Field(None, description="Unset, the earliest free slot.")
+    gpus: int = Field(ge=1, le=1024, description="Whole GPUs on each host.")
+    start: Start | None = Field(None, description="Default: the earliest free slot.")
     duration_s: TimeLimit
     host: Name | None = None
     nodes: int = Field(1, ge=1, le=1024)
-    vram_gb: Gib | None = Field(None, description="The least size of each card.")
+    vram_gb: Gib | None = Field(None, description="Each GPU's minimum size in GiB.")
     gpu_model: Label | None = None
-    owner: Label | None = Field(None, description="Only an admin may name another person.")
-    project: Label | None = Field(None, description="Its jobs may use the cards too.")
+    owner: Label | None = Field(None, description="Admins only: book for this person.")
+    project: Label | None = Field(None, description="A project that may use the GPUs too.")
     reason: Label | None = None
     dry_run: bool = False
 
 
 class BookedPlace(Message):
-    """The cards that a booking has on one host. Maintenance of a whole host names none."""
+    """The GPUs that a booking has on one host. Maintenance of a whole host names none."""
 
     host: str
     gpu_indices: list[int] = []
 
 
 class BookingSummary(Message):
-    """Who has a card, and when."""
+    """Who has a GPU, and when."""
 
     id: int
     kind: BookingKind
@@ -69,17 +69,21 @@ class Booking(BookingSummary):
     reason: str | None = None
     created_at: datetime
     created_by: str
-    warnings: list[str] = Field([], description="What may keep the cards from being free.")
+    warnings: list[str] = Field(
+        [], description="What may prevent the GPUs from being free at the start."
+    )
 
 
 class StayingJob(Message):
-    """A running job that may still be on the cards when a booking begins. It is never stopped."""
+    """A running job that may still be on the GPUs when a booking begins. It is never stopped."""
 
     job_id: int
     owner: str
     host: str
     gpu_indices: list[int]
-    ends_by: datetime | None = Field(None, description="By its time limit, if it has one.")
+    ends_by: datetime | None = Field(
+        None, description="The latest end that the job's time limit allows, if it has one."
+    )
 
 
 class DelayedJob(Message):
@@ -87,7 +91,9 @@ class DelayedJob(Message):
 
     job_id: int
     owner: str
-    delay_s: float | None = Field(None, description="Null if that cannot be told.")
+    delay_s: float | None = Field(
+        None, description="The expected delay in seconds; null if it cannot be estimated."
+    )
 
 
 class BookingPreflight(Message):
@@ -99,7 +105,9 @@ class BookingPreflight(Message):
     state: Literal["dry-run"] = "dry-run"
     ok: bool
     problems: list[Problem] = []
-    earliest_start: datetime | None = Field(None, description="No sooner than the start asked for.")
+    earliest_start: datetime | None = Field(
+        None, description="The earliest free slot at or after the requested start."
+    )
     end: datetime | None = None
     places: list[BookedPlace] = []
     staying: list[StayingJob] = []

@@ -13,11 +13,15 @@ class Sample(Message):
     """One reading of an attempt's process tree, or of a worker."""
 
     at: float = Field(description="Seconds since 1970.")
-    cpu_percent: float | None = Field(None, description="An attempt's 100 is one core.")
+    cpu_percent: float | None = Field(
+        None, description="CPU use. For an attempt, 100 means one full core."
+    )
     ram_gb: float | None = None
     vram_gb: float | None = None
     gpu_percent: float | None = None
-    cache_gb: float | None = Field(None, description="A worker's staging cache.")
+    cache_gb: float | None = Field(
+        None, description="The size of a worker's cache of staged files, in GiB."
+    )
 
 
 class Bar(Message):
@@ -25,16 +29,20 @@ class Bar(Message):
 
     job_id: int
     attempt: int
-    rank: int = Field(0, description="A multi-node attempt has a bar on each host.")
+    rank: int = Field(0, description="A multi-node attempt has one bar for each rank.")
     label: str
-    kind: str = Field(description="The same for commands that run the same program.")
+    kind: str = Field(
+        description="Identifies the program; equal for commands that run the same one."
+    )
     owner: str
     state: State
     worker: str
     gpu_indices: list[int] = []
     start: datetime
-    end: datetime | None = Field(None, description="For a live attempt, the forecast if any.")
-    forecast: bool = Field(False, description="The job has not started.")
+    end: datetime | None = Field(
+        None, description="For a running attempt, the forecast end, if there is one."
+    )
+    forecast: bool = Field(False, description="The job has not started, so this bar is a forecast.")
 
 
 class Timeline(Message):
@@ -55,15 +63,24 @@ class UsageRow(Message):
     jobs: int
     attempts: int
     failures: int
-    gpu_hours: float = Field(description="A share counts as its part of the card.")
+    gpu_hours: float = Field(
+        description="GPU hours. A job with a share of a GPU counts for that fraction of it."
+    )
     cpu_hours: float
     mean_wait_s: float | None = None
     max_wait_s: float | None = None
     vram_reserved_gb_hours: float
-    vram_used_gb_hours: float | None = Field(None, description="At each attempt's peak.")
+    vram_used_gb_hours: float | None = Field(
+        None, description="VRAM used in GiB-hours, counting each attempt at its peak."
+    )
     mean_gpu_percent: float | None = None
-    idle_gpu_hours: float | None = Field(None, description="Of `gpu_hours`, those of idle jobs.")
-    booked_gpu_hours: float | None = Field(None, description="Booked so far, used or not.")
+    idle_gpu_hours: float | None = Field(
+        None, description="The part of `gpu_hours` during which jobs were idle."
+    )
+    booked_gpu_hours: float | None = Field(
+        None, description="GPU hours booked up to now, whether used or not."
+    )
     outside: bool = Field(
-        False, description="Use outside the queue; an owner's `key` is then a Unix account."
+        False,
+        description="The row is for use outside the queue; by owner, its `key` is a Unix account.",
     )

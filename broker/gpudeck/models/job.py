@@ -15,29 +15,39 @@ class Etas(Message):
     """The estimates of a job's run time, start and finish. Null means that there is none."""
 
     eta_p10_s: float | None = None
-    eta_p50_s: float | None = Field(None, description="The whole run time.")
+    eta_p50_s: float | None = Field(
+        None, description="The median estimate of the total run time, in seconds."
+    )
     eta_p90_s: float | None = None
     eta_remaining_p50_s: float | None = None
     eta_remaining_p90_s: float | None = None
-    eta_start_p50_s: float | None = Field(None, description="Seconds from now.")
-    eta_finish_p50_s: float | None = Field(None, description="Seconds from now.")
+    eta_start_p50_s: float | None = Field(None, description="Seconds until the expected start.")
+    eta_finish_p50_s: float | None = Field(None, description="Seconds until the expected end.")
     eta_basis: str | None = None
 
 
 class Outlook(Etas):
-    """What changes about a job without an event."""
+    """The fields of a job that change without an event, such as its progress and ETAs."""
 
     wait_reason: str | None = None
     warning: str | None = None
     progress: float | None = Field(None, description="From 0 to 1.")
-    position: str | None = Field(None, description='Where its output says it is: "epoch 3".')
-    quiet_s: float | None = Field(
-        None, description="The time since its last output, if that is far longer than usual."
+    position: str | None = Field(
+        None, description='The latest epoch or step that the job printed, like "epoch 3".'
     )
-    idle_s: float | None = Field(None, description="Set once it is flagged as not using its cards.")
-    stuck_s: float | None = Field(None, description="Set once it looks like a hung collective.")
+    quiet_s: float | None = Field(
+        None, description="Seconds since the job's last output; set only if far longer than usual."
+    )
+    idle_s: float | None = Field(
+        None,
+        description="Seconds that the job has not used its GPUs; set once it is flagged as idle.",
+    )
+    stuck_s: float | None = Field(
+        None,
+        description="Seconds that the job has looked stuck, as in a hung collective operation.",
+    )
     unreachable: bool = Field(
-        False, description="The job's worker is silent; it may well be running."
+        False, description="The job's host is not responding; the job may still be running."
     )
 
 
@@ -54,10 +64,14 @@ class Task(Message):
     exit_code: int | None = None
     is_cause: bool = Field(False, description="The job failed because this task did.")
     gpu_percent: float | None = None
-    vram_gb: float | None = Field(None, description="On the card where the task holds most.")
+    vram_gb: float | None = Field(
+        None, description="VRAM in use, in GiB, on the GPU where the task uses most."
+    )
     cpu_percent: float | None = None
     ram_gb: float | None = None
-    ports: list[int] | None = Field(None, description="The TCP ports that it listens on, if any.")
+    ports: list[int] | None = Field(
+        None, description="The TCP ports that the task listens on, if any."
+    )
 
 
 class JobStatus(Message):
@@ -68,27 +82,38 @@ class JobStatus(Message):
     owner: str
     priority: int
     held: bool = False
-    held_by: str | None = Field(None, description="An admin, whose hold only an admin can end.")
-    private: bool = Field(False, description="Its command and output are hidden from this caller.")
-    stopping: str | None = Field(None, description="Why it has been told to stop.")
+    held_by: str | None = Field(
+        None, description="The admin who held the job; only an admin can release it."
+    )
+    private: bool = Field(
+        False, description="The job's command and output are hidden from this caller."
+    )
+    stopping: str | None = Field(None, description="Why the job has been told to stop.")
     worker: str | None = None
     gpu_indices: list[int] | None = None
     tasks: list[Task] = Field(
-        [], description="By rank, of the latest attempt. `worker` and `gpu_indices` are rank 0's."
+        [],
+        description=(
+            "The latest attempt's tasks, by rank. `worker` and `gpu_indices` are those of rank 0."
+        ),
     )
-    gpu_count: int = Field(0, description="The cards that it needs on each host.")
-    whole_cards: bool = Field(False, description="Whether it has those cards to itself.")
+    gpu_count: int = Field(0, description="The number of GPUs that the job needs on each host.")
+    whole_cards: bool = Field(False, description="Whether the job has those GPUs to itself.")
     attempt: int = 0
     submitted_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
-    exit_code: int | None = Field(None, description="128+N after signal N.")
+    exit_code: int | None = Field(None, description="The exit code; 128+N after signal N.")
     termination_reason: str | None = None
-    termination_detail: str | None = Field(None, description="The reason as a sentence.")
+    termination_detail: str | None = Field(
+        None, description="The reason for the job's end, as a sentence."
+    )
     array_id: int | None = None
     array_index: int | None = None
     array_size: int | None = None
-    sweep_values: dict[str, str] = Field({}, description="A member's value of each sweep key.")
+    sweep_values: dict[str, str] = Field(
+        {}, description="For an array member, its value of each sweep key."
+    )
 
     @property
     def cause_rank(self) -> int:
@@ -106,11 +131,19 @@ class Job(LatestMetrics, Outlook, JobOptions, JobStatus):
     The values of `env` and the text of `files` are masked. An array member shows its own command.
     """
 
-    simulated: bool = Field(False, description="The job's cards are simulated.")
-    checkpoint_dir: str | None = Field(None, description="Set once an attempt has saved there.")
-    resume_on: str | None = Field(None, description="The host that has the files it left.")
-    resumed_from: int | None = Field(None, description="The job whose folders it continues in.")
-    timeout_retries: int = Field(0, description="How often it was requeued at its time limit.")
+    simulated: bool = Field(False, description="The job's GPUs are simulated.")
+    checkpoint_dir: str | None = Field(
+        None, description="The checkpoint folder; set once an attempt has saved there."
+    )
+    resume_on: str | None = Field(
+        None, description="The host that has the files left by the job's earlier run."
+    )
+    resumed_from: int | None = Field(
+        None, description="The job whose folders this job continues in."
+    )
+    timeout_retries: int = Field(
+        0, description="How many times the job was requeued at its time limit."
+    )
 
     # Without a request's limits: a member's values may have made them longer.
     name: str | None = None
@@ -199,8 +232,12 @@ class ArrayStatus(Message):
     count: int
     states: dict[State, int]
     eta_finish_p50_s: float | None = None
-    progress: float | None = Field(None, description="The members' mean; an ended one counts as 1.")
-    reruns: dict[int, int] = Field({}, description="By a replaced member's id, its latest run's.")
+    progress: float | None = Field(
+        None, description="The members' mean progress; a member that ended counts as 1."
+    )
+    reruns: dict[int, int] = Field(
+        {}, description="Maps the id of each rerun member to the id of its latest run."
+    )
 
     @property
     def is_final(self) -> bool:
@@ -219,7 +256,9 @@ class Outcome(Message):
 
     job_ids: list[int] = Field(description="The jobs changed; for rerun, the new ones.")
     array_ids: list[int] = Field([], description="For rerun, the new arrays.")
-    skipped: list[Skipped] = Field([], description="The first hundred that it did not apply to.")
+    skipped: list[Skipped] = Field(
+        [], description="The first 100 jobs that the action did not apply to."
+    )
     skipped_count: int = 0
 
 
@@ -240,7 +279,7 @@ class LogChunk(Message):
     data: bytes
     offset: int
     attempt: int
-    size: int = Field(description="The whole log so far.")
+    size: int = Field(description="The size of the whole log so far, in bytes.")
     complete: bool = Field(description="This attempt's log will not grow.")
     latest_attempt: int
     state: State

@@ -47,7 +47,9 @@ class SeriesReport(Message):
     points: list[tuple[Step, float | None, Annotated[float, Field(ge=0, le=limits.SECONDS)]]] = (
         Field(max_length=limits.METRIC_POINTS, description="Step, value, and age in seconds.")
     )
-    counted: bool = Field(False, description="The job prints no step, so the agent counts them.")
+    counted: bool = Field(
+        False, description="The job prints no step number, so the agent counted the steps."
+    )
 
 
 class MetricsReport(Message):
@@ -55,7 +57,9 @@ class MetricsReport(Message):
 
     main: MetricName | None = None
     series: dict[MetricName, SeriesReport] = Field({}, max_length=limits.METRIC_NAMES)
-    whole: bool = Field(True, description="False: only the points since the last report.")
+    whole: bool = Field(
+        True, description="False if the report has only the points since the last report."
+    )
 
     @property
     def point_count(self) -> int:

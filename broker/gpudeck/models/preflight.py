@@ -17,12 +17,12 @@ class Reason(Message):
 
 
 class CardVerdict(Message):
-    """Whether a job fits on one card now."""
+    """Whether a job fits on one GPU now."""
 
     index: int
     model: str
     fits: bool
-    text: str = Field(description="What is free or missing, and who holds the rest.")
+    text: str = Field(description="What is free or missing, and who is using the rest.")
 
 
 class HostVerdict(Message):
@@ -43,9 +43,11 @@ class Validation(Message):
 
     errors: list[str] = []
     warnings: list[str] = []
-    problems: list[Problem] = Field([], description="Both of those, with fields and offers.")
+    problems: list[Problem] = Field(
+        [], description="The errors and warnings, with their fields and suggested fixes."
+    )
     effective: dict[str, Any] = Field({}, description="The settings that the job would have.")
-    sources: dict[str, str] = Field({}, description="Where each of them came from.")
+    sources: dict[str, str] = Field({}, description="Where each effective setting came from.")
 
 
 class Preflight(Etas):
@@ -53,11 +55,17 @@ class Preflight(Etas):
 
     state: Literal["dry-run"] = "dry-run"
     ok: bool
-    would_route_to: list[str] = Field(description="The hosts that could ever run it.")
-    would_use_worker: str | None = Field(None, description="Where it would start right now.")
-    would_use_workers: list[str] = Field([], description="The same for each rank.")
+    would_route_to: list[str] = Field(description="The hosts that could ever run the job.")
+    would_use_worker: str | None = Field(
+        None, description="The host on which the job would start right now."
+    )
+    would_use_workers: list[str] = Field(
+        [], description="The host on which each rank would start right now."
+    )
     gpu_indices: list[int] = []
-    already_running: bool = Field(False, description="It is an edit of a job that runs there.")
+    already_running: bool = Field(
+        False, description="The request edits a job that is already running there."
+    )
     wait_reason: str | None = None
     hosts: list[HostVerdict] = []
     array_count: int = 1

@@ -75,11 +75,13 @@ class Requires(StrictModel):
     """What a host must be."""
 
     # Released clients refuse a job that has any other field here; add new ones to `JobOptions`.
-    gpu: bool | None = Field(None, description="Alone, true asks for one whole card.")
+    gpu: bool | None = Field(
+        None, description="With no `gpus` or `vram_gb`, true asks for one whole GPU."
+    )
     needs: list[Label] = Field([], max_length=100, description="Tags that the host must have.")
     arch: Label = "any"
     os: Label = "any"
-    idempotent: bool = Field(False, description="Safe to rerun if its worker is given up.")
+    idempotent: bool = Field(False, description="Safe to run again if its host is lost.")
 
 
 class SweepAxis(StrictModel):
@@ -103,8 +105,12 @@ class ExecutionOptions(Message):
     """The part of `ExecutionSpec` that a job shows and that a profile may set."""
 
     max_wall_s: TimeLimit | None = None
-    warn_signal: SignalName | None = Field(None, description="Sent before `max_wall_s`: USR1.")
-    warn_before_s: Seconds = Field(DEFAULT_WARNING_S, description="How long before the limit.")
+    warn_signal: SignalName | None = Field(
+        None, description="Signal to send before `max_wall_s`, like USR1."
+    )
+    warn_before_s: Seconds = Field(
+        DEFAULT_WARNING_S, description="Seconds before `max_wall_s` to send it."
+    )
     idle_timeout_s: TimeLimit | None = Field(
         None, description="Stop after this long without output."
     )
@@ -114,8 +120,10 @@ class ExecutionOptions(Message):
     tty: bool = Field(False, description="Run on a pseudo-terminal, to which one can attach.")
     interactive: bool = Field(
         False,
-        description="A person's session: only its owner and admins see its output, and it is "
-        "stopped once nobody has been connected for a while and its cards are idle.",
+        description=(
+            "An interactive session: only its owner and admins see its output, and it is stopped "
+            "when left disconnected with idle GPUs."
+        ),
     )
 
 
@@ -130,12 +138,14 @@ class ExecutionSpec(ExecutionOptions):
     The fields below are captured from the submitter's shell, and a job does not show them.
     """
 
-    umask: int | None = Field(None, ge=0, le=0o777, description="Unset: the agent's own.")
+    umask: int | None = Field(None, ge=0, le=0o777, description="Default: the agent's niceness.")
     rlimits: dict[ResourceName, SoftLimit] = Field(
         {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
     )
-    nice: int | None = Field(None, ge=0, le=19, description="Unset: the agent's own.")
-    script: ScriptText | None = Field(None, description="Run in place of the file `cmd` names.")
+    nice: int | None = Field(None, ge=0, le=19, description="Default: the agent's niceness.")
+    script: ScriptText | None = Field(
+        None, description="Script text to run instead of the file in `cmd`."
+    )
 
     def execution_fields(self, resolve_path: Callable[[str], str]) -> dict[str, Any]:
         """Return the spec's fields by name, with `resolve_path` applied to the streams' paths."""
@@ -155,39 +165,40 @@ class JobOptions(ExecutionOptions):
     cmd: list[str] = Field(
         min_length=1, fail_fast=True, description="An argument list, run without a shell."
     )
-    cwd: PathText | None = Field(None, description="Unset: a private folder on the worker.")
-    env: dict[str, str] = Field({}, description="Laid over the agent's own environment.")
+    cwd: PathText | None = Field(None, description="Default: a private folder on the host.")
+    env: dict[str, str] = Field({}, description="Added to the agent's environment.")
     name: Label | None = None
     project: Label | None = None
-    profile: Label | None = Field(None, description="Settings named in the broker's config.")
+    profile: Label | None = Field(None, description="Named settings from the broker's config.")
 
     nodes: int = Field(
-        1, ge=1, le=1024, description="Hosts at once. Cards, CPUs and RAM are then per host."
+        1, ge=1, le=1024, description="Number of hosts. GPUs, CPUs and RAM are per host."
     )
     first_node_only: bool = Field(
-        False, description="Only rank 0 runs the command; the others hold their hosts to its end."
+        False, description="Only rank 0 runs the command; the other hosts stay reserved."
     )
-    gpus: int | None = Field(None, ge=0, le=1024, description="Whole cards on one host.")
+    gpus: int | None = Field(None, ge=0, le=1024, description="Whole GPUs on each host.")
     vram_gb: Gib | Literal["auto"] | None = Field(
-        None, description="GiB. Alone: a share of one card. With gpus: each card's least size."
+        None,
+        description="GiB. Without gpus: a share of one GPU. With gpus: each GPU's minimum size.",
     )
-    exclusive: bool | None = Field(None, description="Whether the cards are this job's alone.")
+    exclusive: bool | None = Field(None, description="Do not share the GPUs with other jobs.")
     cpus: float = Field(1, ge=0, le=100_000)
     ram_gb: Gib | None = None
-    gpu_vendor: GpuVendor | None = Field(None, description="Unset: NVIDIA, if the fleet has any.")
+    gpu_vendor: GpuVendor | None = Field(None, description="Default: NVIDIA, if the fleet has any.")
     gpu_model: Label | None = Field(
-        None, description='Words of the card\'s name: "a100", or "a100,h100" for either.'
+        None, description='Words in the GPU\'s name: "a100", or "a100,h100" for either.'
     )
-    host_pin: Label = Field("any", description="The one host that may run it.")
+    host_pin: Label = Field("any", description="Run only on this host.")
     requires: Requires = Field(default_factory=Requires)
     spill_after_s: Seconds | None = Field(
-        None, description="May go to Slurm when the forecast wait at home is longer than this."
+        None, description="Send to Slurm if the forecast wait here is longer than this."
     )
 
     priority_delta: int = Field(0, ge=-1000, le=1000, description="Higher runs first.")
     preemptible: bool = False
-    checkpoint_grace_s: Seconds = Field(30, description="From TERM to KILL, in every stop.")
-    requeue: bool = Field(True, description="Queue it again after preemption.")
+    checkpoint_grace_s: Seconds = Field(30, description="Seconds from SIGTERM to SIGKILL.")
+    requeue: bool = Field(True, description="Queue again after preemption.")
 
     hold: bool = False
     not_before: Moment | None = None
@@ -197,42 +208,52 @@ class JobOptions(ExecutionOptions):
     depends_on_any_exit: bool = False
     after_end: ParentList = []
     after_failure: ParentList = []
-    after_each: ParentList = Field([], description="Member i waits for these arrays' member i.")
+    after_each: ParentList = Field([], description="Member i waits for member i of these arrays.")
     input_from: Annotated[ParentList, BeforeValidator(_as_list)] = Field(
         [], description="Start with the files that these jobs wrote."
     )
 
-    count: ArrayCount | None = Field(None, description="Makes an array; {i} is the index.")
-    sweep: list[SweepAxis] = Field([], max_length=256, description="Makes an array.")
+    count: ArrayCount | None = Field(None, description="Array size; {i} is a member's index.")
+    sweep: list[SweepAxis] = Field([], max_length=256, description="One array member per value.")
     sweep_mode: Literal["product", "zip"] = Field(
-        "product", description="Every combination of values, or the axes side by side as rows."
+        "product", description="product: every combination. zip: values paired by position."
     )
     max_parallel: ArrayCount | None = None
-    max_failures: ArrayCount | None = Field(None, description="This many hold the rest.")
+    max_failures: ArrayCount | None = Field(
+        None, description="Hold the rest after this many failures."
+    )
 
-    scheduling_timeout_s: TimeLimit | None = Field(None, description="The longest wait.")
+    scheduling_timeout_s: TimeLimit | None = Field(
+        None, description="Give up if not started in this time."
+    )
 
     max_retries: int = Field(0, ge=0, le=1000)
     max_timeout_retries: int = Field(
-        0, ge=0, le=1000, description="How often to queue it again after a stop at `max_wall_s`."
+        0, ge=0, le=1000, description="Times to requeue after a stop at `max_wall_s`."
     )
     retry_delay_s: Seconds = 0
     retry_on_oom: bool = Field(False, description="After CUDA out-of-memory, ask for more VRAM.")
-    stop_on_nan: bool = Field(False, description="Fail it if its loss stays NaN.")
+    stop_on_nan: bool = Field(False, description="Fail the job if its loss stays NaN.")
     success_codes: ExitCodes = [0]
-    retry_codes: ExitCodes = Field([], description="If given, only these are retried.")
-    fail_codes: ExitCodes = Field([], description="Never retried.")
+    retry_codes: ExitCodes = Field([], description="Retry only these exit codes.")
+    fail_codes: ExitCodes = Field([], description="Exit codes never to retry.")
 
-    files: dict[RelativePath, str] = Field({}, description="Path to text, for a private folder.")
+    files: dict[RelativePath, str] = Field(
+        {}, description="File text by path, for a private folder."
+    )
     snapshot: Digest | None = Field(None, description="The digest of an uploaded manifest.")
     snapshot_root: PathText | None = Field(
-        None, description="The work tree that was sent. Paths below it in `env` mean the copy."
+        None,
+        description=(
+            "The path of the work tree that was sent. Paths under it in `env` are redirected to "
+            "the job's copy."
+        ),
     )
     git_commit: GitCommit | None = Field(None, description="HEAD when the snapshot was taken.")
     git_dirty: bool | None = Field(None, description="Whether the snapshot differs from HEAD.")
     image: Annotated[str, Field(pattern=r"^[^\s-]\S*$", max_length=limits.PATH_CHARS)] | None = None
 
-    job_token: bool = Field(False, description="Give it a token with its owner's rights.")
+    job_token: bool = Field(False, description="Give the job a token with its owner's rights.")
     slurm: SlurmJob | None = Field(None, description="Set by `sbatch` and `srun`.")
 
     session_id: Label | None = None
@@ -249,13 +270,17 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
     """A job to queue. Only `cmd` is required; null means "not given"."""
 
     dry_run: bool = Field(False, description="Say what would happen, and queue nothing.")
-    force: bool = Field(False, description="Queue it though no known worker can run it.")
+    force: bool = Field(False, description="Queue even if no known worker can run it.")
 
     literal_env: list[str] = Field(
-        [], max_length=10_000, description="Variables in `env` that an array does not fill in."
+        [],
+        max_length=10_000,
+        description="Variables in `env` whose {placeholders} stay as they are.",
     )
     local_warnings: list[Annotated[str, Field(max_length=10_000)]] = Field(
-        [], max_length=100, description="What the client found in its own files; not stored."
+        [],
+        max_length=100,
+        description="Warnings that the client found in its own files; not stored.",
     )
 
     @property
@@ -342,7 +367,9 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
     @classmethod
     def _check_files(cls, files: dict[str, str]) -> dict[str, str]:
         if sum(map(len, files.values())) > limits.INLINE_FILE_BYTES or len(files) > 1000:
-            raise ValueError("at most 1,000 files and 16 MiB go inline; send a snapshot")
+            raise ValueError(
+                "at most 1,000 files and 16 MiB can be sent inline; send a snapshot instead"
+            )
         return files
 
     @model_validator(mode="after")
@@ -365,7 +392,9 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
         if slurm is None:
             return self
         if self.sweep or self.count != (slurm.array and len(array_task_ids(slurm.array))):
-            raise ValueError("a batch job's array is the one in slurm.array; submit it with sbatch")
+            raise ValueError(
+                "a batch job's array is set by slurm.array; submit the job with sbatch"
+            )
         if slurm.task_count(self.nodes) < self.nodes:
             raise ValueError(f"the job has {slurm.ntasks} tasks, too few for {self.nodes} nodes")
         return self
@@ -394,12 +423,21 @@ class Selection(Cancel):
     """The jobs that a bulk action is for, and how to do it."""
 
     jobs: list[Parent] = Field([], max_length=limits.ARRAY_SIZE, description="7, '3-9', 'A42'.")
-    owner: Label | None = Field(None, description="This person's live jobs, among any `jobs`.")
+    owner: Label | None = Field(
+        None, description="Only this person's queued and running jobs: all, or those in `jobs`."
+    )
     changes: dict[str, Any] = Field({}, description="For edit and rerun: the fields to change.")
-    failed: bool = Field(False, description="For rerun: only those that did not complete.")
-    skip_cancelled: bool = Field(False, description="For rerun: not those that were cancelled.")
-    failed_on: Label | None = Field(None, description="For rerun: this host's latest failures.")
-    chain: bool = Field(False, description="For rerun: also the jobs cancelled because of these.")
+    failed: bool = Field(False, description="For rerun: only the jobs that did not complete.")
+    skip_cancelled: bool = Field(
+        False, description="For rerun: leave out the jobs that were cancelled."
+    )
+    failed_on: Label | None = Field(
+        None, description="For rerun: the jobs that most recently failed on this host."
+    )
+    chain: bool = Field(
+        False,
+        description="For rerun: also the dependent jobs that were cancelled because of these.",
+    )
     resume: bool = Field(
         False, description="For rerun: continue in the old job's checkpoint and private folders."
     )

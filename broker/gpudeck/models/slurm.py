@@ -29,7 +29,9 @@ _Text = Annotated[str, Field(max_length=limits.ARGUMENT_BYTES)]
 class SlurmJob(Message):
     """A job's Slurm options. A count that is null was not given, and sets no variable."""
 
-    batch: bool = Field(True, description="From `sbatch`; false for `srun`.")
+    batch: bool = Field(
+        True, description="True for a job from `sbatch`, false for one from `srun`."
+    )
     ntasks: _Count | None = None
     ntasks_per_node: _Count | None = None
     cpus_per_task: _Count | None = None
@@ -43,7 +45,9 @@ class SlurmJob(Message):
     submit_dir: PathText | None = None
     submit_host: Label | None = None
     open_mode: Literal["append", "truncate"] | None = None
-    signal_script: bool = Field(False, description="`warn_signal` is for the script alone (B:).")
+    signal_script: bool = Field(
+        False, description="Send `warn_signal` only to the batch script (Slurm's B: prefix)."
+    )
 
     @field_validator("array")
     @classmethod

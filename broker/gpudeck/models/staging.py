@@ -54,7 +54,7 @@ class Manifest(Message):
 
     format: Literal[1] = 1
     files: list[StagedFile] = Field(max_length=limits.SNAPSHOT_FILES)
-    workdir: RelativePath | None = Field(None, description="Where the job starts in the folder.")
+    workdir: RelativePath | None = Field(None, description="The subfolder in which the job starts.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

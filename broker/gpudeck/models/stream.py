@@ -22,7 +22,9 @@ class Update(Message):
     seq: int
     now: datetime
     loading: bool = False
-    caller: Caller | None = Field(None, description="In update 0.")
+    caller: Caller | None = Field(
+        None, description="The token's name and role; sent only in update 0."
+    )
     jobs: list[JobRow] = []
     arrays: list[ArrayStatus] = []
     workers: list[Worker] = []

@@ -50,21 +50,33 @@ class TunnelRequest(StrictModel):
     """What a client wants of a running job."""
 
     kind: TunnelKind
-    rank: int = Field(0, ge=0, description="Which of the job's hosts.")
-    cmd: list[str] = Field([], description="For exec. Empty: the job's shell.")
-    env: dict[str, str] = Field({}, description="For exec: laid over the job's variables.")
-    cwd: str | None = Field(None, description="For exec. Unset: the job's folder.")
+    rank: int = Field(0, ge=0, description="The host of a multi-node job, counted from 0.")
+    cmd: list[str] = Field([], description="For exec: the command. If empty, the job's shell.")
+    env: dict[str, str] = Field({}, description="For exec: added to the job's environment.")
+    cwd: str | None = Field(
+        None, description="For exec: the folder to run in. Default: the job's folder."
+    )
     size: tuple[Cells, Cells] | None = Field(
         None, description="Rows and columns. With these, exec gives the command a terminal."
     )
-    offset: int | None = Field(None, ge=0, description="For attach: resume, without a replay.")
+    offset: int | None = Field(
+        None,
+        ge=0,
+        description="For attach: resume from this byte, without replaying recent output.",
+    )
     port: int | None = Field(
-        None, ge=1, le=65535, description="For forward. Without it, access is only checked."
+        None,
+        ge=1,
+        le=65535,
+        description="For forward: the port. Without one, access is only checked.",
     )
     public_key: str | None = Field(
         None,
         pattern=r"^[a-z0-9@.-]{1,64} [A-Za-z0-9+/=]{1,4096}$",
-        description="For ssh. Without it no server starts, and the answer only names the account.",
+        description=(
+            "For ssh: the client's public key. Without one, no server starts and the answer only "
+            "names the account."
+        ),
     )
 
 
@@ -77,7 +89,7 @@ class Ready(Message):
 class Exit(Message):
     """The end of a command, a connection or a terminal."""
 
-    code: int = Field(description="128+N after signal N.")
+    code: int = Field(description="The exit code; 128+N after signal N.")
     job_ended: bool = False
 
 
@@ -93,4 +105,6 @@ class OpenTunnel(Message):
 
     id: str = Field(pattern=r"^[0-9a-f]{1,32}$")
     key: str
-    attach: bool = Field(description="To the job's own terminal, which its supervisor serves.")
+    attach: bool = Field(
+        description="Connect to the job's own terminal, which its supervisor serves."
+    )

@@ -20,7 +20,7 @@ Availability = Literal["free", "in_use", "draining", "faulty", "offline"]
 
 
 class Outsider(Message):
-    """A process on a card that is none of our jobs."""
+    """A process that uses a GPU but belongs to no job."""
 
     pid: int
     user: str | None = None
@@ -29,15 +29,15 @@ class Outsider(Message):
 
 
 class CardFault(Message):
-    """Why a card that still answers must not take jobs, and what to do about it."""
+    """Why a GPU that still answers must not take jobs, and what to do about it."""
 
-    reason: str = Field(description="A phrase, like: Xid 79, the card fell off the bus.")
+    reason: str = Field(description="A phrase, like: Xid 79, the GPU fell off the bus.")
     remedy: str = Field(description="A sentence.")
-    id: str | None = Field(None, description="Set if it lasts until a reboot or an undrain.")
+    id: str | None = Field(None, description="Set if the fault lasts until a reboot or an undrain.")
 
 
 class Gpu(Message):
-    """One card, and how its memory is divided.
+    """One GPU, and how its memory is divided.
 
     Used, reserved, outside and free add up to the total, less the driver's share and the margin.
     """
@@ -46,30 +46,42 @@ class Gpu(Message):
     uuid: str
     model: str
     total_gb: float | None = None
-    used_gb: float = Field(0, description="What our jobs have allocated.")
-    reserved_gb: float = Field(0, description="Promised to our jobs and not allocated yet.")
+    used_gb: float = Field(0, description="VRAM that jobs have allocated, in GiB.")
+    reserved_gb: float = Field(
+        0, description="VRAM that jobs have reserved but not yet allocated, in GiB."
+    )
     outside_gb: float = 0
     free_gb: float = 0
     availability: Availability | None = Field(
-        None, description="Only a card that is free or in use takes new jobs."
+        None, description="Only a GPU that is free or in use takes new jobs."
     )
-    whole: bool = Field(False, description="Free for a job that wants a whole card.")
+    whole: bool = Field(False, description="Free for a job that wants a whole GPU.")
     utilization: float | None = Field(None, description="Percent.")
-    recent_utilization: list[float | None] = Field([], description="Oldest first.")
+    recent_utilization: list[float | None] = Field(
+        [], description="Recent utilization in percent, oldest first."
+    )
     temperature_c: float | None = None
     power_w: float | None = None
     power_limit_w: float | None = None
     job_ids: list[int] = []
     outsiders: list[Outsider] = []
-    idle_s: float | None = Field(None, description="Set once it is held but long unused.")
-    stuck_s: float | None = Field(None, description="Set once a job on it looks stuck.")
-    lost: str | None = Field(None, description="Why it does not answer.")
+    idle_s: float | None = Field(
+        None, description="Seconds unused; set once the GPU is taken but has long been idle."
+    )
+    stuck_s: float | None = Field(
+        None, description="Seconds that a job on the GPU has looked stuck."
+    )
+    lost: str | None = Field(None, description="Why the GPU does not respond.")
     fault: CardFault | None = None
-    slowdown: str | None = Field(None, description="Why the hardware has cut its clocks.")
+    slowdown: str | None = Field(None, description="Why the hardware has throttled the GPU.")
     vendor: str = "nvidia"
-    exclusive_process: bool = Field(False, description="Its compute mode admits one process.")
+    exclusive_process: bool = Field(
+        False, description="The GPU's compute mode allows only one process."
+    )
     draining: bool = False
-    bookings: list[BookingSummary] = Field([], description="The first two, with maintenance.")
+    bookings: list[BookingSummary] = Field(
+        [], description="The GPU's next two bookings or maintenance periods."
+    )
     simulated: bool = False
 
 
@@ -84,33 +96,39 @@ class Worker(Message):
     arch: str
     os: str
     tags: list[str] = []
-    runtimes: list[str] = Field([], description="Container runtimes that work there.")
+    runtimes: list[str] = Field([], description="The container runtimes that work on this host.")
     simulated: bool = False
     run_as_owner: bool = Field(False, description="Each job runs under its owner's account.")
     draining: bool = False
     drain_reason: str | None = None
-    maintenance: list[BookingSummary] = Field([], description="The first two of the whole host.")
+    maintenance: list[BookingSummary] = Field(
+        [], description="The next two maintenance periods of the whole host."
+    )
     running: int = 0
     job_ids: list[int] = []
     cpus: float
-    idle_cpus: float = Field(description="Not reserved.")
+    idle_cpus: float = Field(description="CPU cores that no job has reserved.")
     cpu_percent: float | None = None
     ram_gb: float
-    free_ram_gb: float = Field(description="Not reserved.")
+    free_ram_gb: float = Field(description="RAM that no job has reserved, in GiB.")
     ram_used_gb: float | None = None
-    free_vram_gb: float = Field(description="On the cards that take new jobs.")
+    free_vram_gb: float = Field(description="Free VRAM on the GPUs that accept new jobs, in GiB.")
     gpus: list[Gpu] = []
     warnings: list[str] = []
-    notes: list[str] = Field([], description="Limits of this host that need no action.")
+    notes: list[str] = Field([], description="Limitations of this host that need no action.")
 
 
 class Drain(StrictModel):
-    """A request to take a host or a card out of use, or back into use."""
+    """A request to take a host or a GPU out of use, or back into use."""
 
-    gpu: int | None = Field(None, ge=0, le=100_000, description="One card; unset, the host.")
+    gpu: int | None = Field(
+        None, ge=0, le=100_000, description="The index of one GPU. Default: the whole host."
+    )
     reason: Label | None = None
-    at: Start | None = Field(None, description="Plan maintenance that begins then.")
-    duration_s: TimeLimit | None = Field(None, description="Unset, it lasts until an undrain.")
+    at: Start | None = Field(None, description="Plan maintenance that begins at this time.")
+    duration_s: TimeLimit | None = Field(
+        None, description="The length of the maintenance. Default: until an undrain."
+    )
 
 
 class Adopt(StrictModel):
@@ -127,39 +145,51 @@ Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class CardProcess(Message):
-    """A process that holds memory on a card."""
+    """A process that holds memory on a GPU."""
 
     pid: int
     vram_gb: Amount | None = None
-    attempt: str | None = Field(None, description="The key of the attempt that it belongs to.")
+    attempt: str | None = Field(
+        None, description="The key of the attempt that the process belongs to."
+    )
     user: str | None = None
     name: str | None = None
-    utilization: Amount | None = Field(None, description="Its own use of the card, in percent.")
-    graphics_only: bool = Field(False, description="It draws, and has no compute context.")
+    utilization: Amount | None = Field(
+        None, description="The process's own utilization of the GPU, in percent."
+    )
+    graphics_only: bool = Field(
+        False, description="The process only draws graphics, and has no compute context."
+    )
 
 
 class CardReading(Message):
-    """A card, or a MIG slice, whose UUID begins with `MIG-`."""
+    """A GPU, or a MIG slice, whose UUID begins with `MIG-`."""
 
     uuid: str
-    index: Count = Field(description="In PCI bus order.")
+    index: Count = Field(description="The GPU's index, in PCI bus order.")
     model: str
     total_gb: Amount | None = None
     driver_gb: Amount = 0
-    used_gb: Amount | None = Field(None, description="By all processes; not the driver's share.")
-    unified: bool = Field(False, description="The card's memory is the host's RAM.")
+    used_gb: Amount | None = Field(
+        None, description="VRAM used by all processes, in GiB, excluding the driver's own."
+    )
+    unified: bool = Field(False, description="The GPU's memory is the host's RAM.")
     utilization: Amount | None = None
     temperature_c: float | None = None
     power_w: Amount | None = None
     power_limit_w: Amount | None = None
     processes: list[CardProcess] = []
-    lost: str | None = Field(None, description="Why it does not answer.")
+    lost: str | None = Field(None, description="Why the GPU does not respond.")
     fault: CardFault | None = None
-    slowdown: str | None = Field(None, description="Why the hardware has cut its clocks.")
+    slowdown: str | None = Field(None, description="Why the hardware has throttled the GPU.")
     vendor: str = Field("nvidia", description='"nvidia" or "amd".')
-    exclusive_process: bool = Field(False, description="Its compute mode admits one process.")
+    exclusive_process: bool = Field(
+        False, description="The GPU's compute mode allows only one process."
+    )
     device_files: list[str] = Field(
-        [], exclude=True, description="The files in /dev of this card alone; not sent."
+        [],
+        exclude=True,
+        description="The files in /dev that belong to this GPU alone; not sent to the broker.",
     )
 
     @property
@@ -188,11 +218,13 @@ class HostReading(Message):
     """What an agent measures at each heartbeat."""
 
     cards: list[CardReading] = Field([], max_length=1024)
-    gpu_fault: str | None = Field(None, description="Why no card there can be trusted just now.")
+    gpu_fault: str | None = Field(
+        None, description="Why none of the host's GPUs can be used at the moment."
+    )
     cpu_percent: Amount | None = None
     ram_used_gb: Amount | None = None
     cache_gb: Amount | None = None
-    paused: bool = Field(False, description="The host is drained, and its cards are not read.")
+    paused: bool = Field(False, description="The host is drained, and its GPUs are not read.")
 
 
 class Partition(Message):
@@ -215,16 +247,24 @@ class HostFacts(Message):
     ram_gb: Amount
     tags: list[str] = []
     runtimes: list[str] = []
-    features: list[str] = Field([], description="The newer request fields that it honours.")
+    features: list[str] = Field(
+        [], description="The newer request fields that this agent supports."
+    )
     simulated: bool = False
     run_as_owner: bool = Field(False, description="Each job runs under its owner's account.")
     partition: Partition | None = None
     address: str | None = Field(
-        None, description="By which other hosts reach it. None: it runs no multi-node job."
+        None,
+        description=(
+            "The address at which other hosts reach this one. Null: it runs no multi-node job."
+        ),
     )
-    network: str | None = Field(None, description="A multi-node job stays within one network.")
+    network: str | None = Field(
+        None,
+        description="The name of the host's network; a multi-node job stays within one network.",
+    )
     warnings: list[str] = []
-    notes: list[str] = Field([], description="Limits of this host that need no action.")
+    notes: list[str] = Field([], description="Limitations of this host that need no action.")
 
 
 class AttemptUsage(Message):
@@ -233,18 +273,32 @@ class AttemptUsage(Message):
     key: str
     cpu_percent: Amount | None = None
     ram_gb: Amount | None = None
-    vram_gb: Amount | None = Field(None, description="On the card where it holds most.")
-    gpu_percent: Amount | None = Field(None, description="Its own use: the mean over its cards.")
-    ports: list[Count] | None = Field(None, max_length=MAX_PORTS, description="That it listens on.")
+    vram_gb: Amount | None = Field(
+        None, description="VRAM in GiB, on the GPU where the attempt uses most."
+    )
+    gpu_percent: Amount | None = Field(
+        None, description="The attempt's own utilization, averaged over its GPUs."
+    )
+    ports: list[Count] | None = Field(
+        None, max_length=MAX_PORTS, description="The TCP ports that the attempt listens on."
+    )
     progress: float | None = Field(None, ge=0, le=1)
     remaining_s: Amount | None = None
     progress_source: str | None = None
     log_size: int | None = None
     position: str | None = Field(None, description='The latest epoch or step: "epoch 3".')
-    silent_s: Amount | None = Field(None, description="Since its last output, from a minute on.")
-    quiet_s: Amount | None = Field(None, description="`silent_s`, if that breaks its rhythm.")
+    silent_s: Amount | None = Field(
+        None, description="Seconds since the last output; set from one minute on."
+    )
+    quiet_s: Amount | None = Field(
+        None, description="Equal to `silent_s` if that is far longer than the job's usual pauses."
+    )
     metrics: MetricsReport | None = None
-    nan_metric: str | None = Field(None, description="The loss, if it stays NaN or infinite.")
-    wait_reason: str | None = Field(None, description="Why it has not started: staging, Slurm.")
+    nan_metric: str | None = Field(
+        None, description="The name of the loss, if it stays NaN or infinite."
+    )
+    wait_reason: str | None = Field(
+        None, description="Why the attempt has not started, such as staging or Slurm's queue."
+    )
     start_in_s: Amount | None = None
     warning: str | None = None

@@ -24,7 +24,7 @@ from gpudeck.units import GIB, format_size
 STAND_IN: dict[str, Any] = {"snapshot": None, "files": {"stand-in": ""}}
 """For a dry run, which sends no files: request fields that give a private folder all the same."""
 
-_LEAVE_OUT = "leave it out (a snapshot heeds .gitignore)"
+_LEAVE_OUT = "leave it out (a snapshot respects .gitignore)"
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,9 @@ def named_files(argument: str, folder: Path, workdir: str) -> Iterator[SourceFil
     if not source or not local.exists():
         raise GpudeckError(f"There is no file or folder {source!r} to send.")
     if not (local.is_dir() or local.is_file()):
-        raise GpudeckError(f"{source!r} is not a plain file; save what it gives to one.")
+        raise GpudeckError(
+            f"{source!r} is not a regular file; save its content to a file, and send that."
+        )
     name = os.path.basename(os.path.abspath(folder / os.path.expanduser(source)))
     if not target:
         target = name if _is_outside(source) or source.startswith("~") else source

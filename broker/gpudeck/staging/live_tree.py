@@ -45,8 +45,8 @@ class _Tree:
             if os.path.isabs(path):
                 if self._live_place(path):
                     yield (
-                        f"The command names {path}, which is in the live work tree and not in the "
-                        "job's copy; a relative path would mean the copy."
+                        f"The command names {path}, which is in your work tree and not in the "
+                        "job's snapshot; use a relative path to refer to the snapshot."
                     )
                 continue
             place = Path(os.path.normpath(os.path.join(self._workdir, path)))
@@ -54,8 +54,8 @@ class _Tree:
             exists = os.path.exists if "/" in path else os.path.isfile
             if place not in self._sent and exists(self._root / place):
                 yield (
-                    f"The command names {path}, which git ignores or does not hold, so the job's "
-                    "copy lacks it; send it as a file too, or give its full path."
+                    f"The command names {path}, which git ignores or does not track, so it is not "
+                    "in the job's snapshot; send it with --file too, or give its full path."
                 )
 
     def in_variables(self) -> Iterator[str]:
@@ -66,7 +66,10 @@ class _Tree:
             for path in filter(os.path.isabs, [*entries, *re.findall(r"[= ](/[^: ]+)", value)]):
                 is_mapped = path in entries and self._is_mapped(path)
                 if not is_mapped and self._live_place(path, must_exist=must_exist):
-                    yield f"{name} has {path}, which is in the live work tree, not the job's copy."
+                    yield (
+                        f"{name} contains {path}, which is in your work tree and not in the job's "
+                        "snapshot."
+                    )
 
     def editable_installs(self, cmd: Sequence[str]) -> Iterator[str]:
         """An editable install imports from the live tree, unless PYTHONPATH comes before it."""
@@ -77,8 +80,8 @@ class _Tree:
             if self._live_place(folder) in self._sent and os.path.realpath(folder) not in on_path:
                 copy = self._root / Path(folder).resolve().relative_to(self._real_root)
                 yield (
-                    f"An editable install imports from {folder}, in the live work tree; set "
-                    f"PYTHONPATH={copy} so that the job imports from its copy."
+                    f"An editable install imports from {folder}, in your work tree; set "
+                    f"PYTHONPATH={copy} so that the job imports from its snapshot."
                 )
 
     def _site_folders(self, cmd: Sequence[str]) -> list[Path]:

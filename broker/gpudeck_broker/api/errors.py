@@ -38,7 +38,7 @@ def handle_exception(request: Request[Any, Any, Any], error: Exception) -> Respo
         return error_response(_explain_http_error(error, route), error.status_code, error.headers)
 
     log.error("%s failed.", route, exc_info=error)
-    return error_response("The broker met a fault of its own; see its log.", 500)
+    return error_response("The broker had an internal error; see its log.", 500)
 
 
 def error_response(

@@ -58,7 +58,7 @@ async def require_token(
     if caller.role not in roles:
         needed = " or ".join(_ROLE_NAMES[role] for role in roles)
         actual = _ROLE_NAMES[caller.role]
-        raise Refused(f"This takes the token of {needed}, and yours is {actual}'s.", 403)
+        raise Refused(f"This needs the token of {needed}, and yours is {actual}'s.", 403)
 
     connection.scope["user"] = caller
     broker: Broker = connection.app.state["broker"]

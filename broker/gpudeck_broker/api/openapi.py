@@ -72,7 +72,7 @@ def _document_handler(handler: HTTPRouteHandler) -> None:
     """Set a handler's OpenAPI options from its docstring and its roles."""
     summary, _, details = (inspect.getdoc(handler.fn) or "").partition("\n\n")
     if handler.opt.get("public"):
-        access = "This route takes no token."
+        access = "This route needs no token."
     else:
         access = f"Roles: {', '.join(handler.opt.get('roles', ()))}."
         handler.security = [{"token": []}]

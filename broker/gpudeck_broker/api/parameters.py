@@ -67,12 +67,15 @@ PageSize = Annotated[int, Interval(ge=0, le=limits.PAGE_SIZE), QueryParameter()]
 WaitSeconds = Annotated[
     float,
     Interval(ge=0, le=60),
-    QueryParameter(description="How long the answer may be held back."),
+    QueryParameter(description="How many seconds the broker may wait before it answers."),
 ]
 AttemptNumber = Annotated[
-    WholeNumber | None, QueryParameter(description="Unset, the latest that has been made.")
+    WholeNumber | None,
+    QueryParameter(description="The attempt, counted from 0. Default: the latest."),
 ]
-Rank = Annotated[WholeNumber, QueryParameter(description="Which host of a multi-node job.")]
+Rank = Annotated[
+    WholeNumber, QueryParameter(description="The host of a multi-node job, counted from 0.")
+]
 Timestamp = Annotated[
     float | None,
     BeforeValidator(_parse_time),
@@ -85,12 +88,12 @@ IdList = Annotated[
     list[WholeNumber] | None,
     Field(max_length=1000),
     BeforeValidator(_split_commas),
-    QueryParameter(description="Ids, with commas."),
+    QueryParameter(description="Comma-separated ids."),
 ]
 StateList = Annotated[
     list[State] | None,
     BeforeValidator(_parse_states),
-    QueryParameter(description="States, with commas."),
+    QueryParameter(description="Comma-separated states."),
 ]
 
 

@@ -50,7 +50,7 @@ class ApiRequest(Request[Caller, None, State]):
             async for chunk in super().stream():
                 yield chunk
         except InternalServerException:
-            raise Refused("The request broke off.", 400) from None
+            raise Refused("The request was interrupted.", 400) from None
 
     async def body(self) -> bytes:
         """Return the whole body. Where a route takes JSON, no body counts as an empty object."""
@@ -136,7 +136,7 @@ def _explain_json_error(error: ValueError, body: bytes) -> str:
     """Word msgspec's error as a clause, naming the cause where its own message does not."""
     text = str(error).removeprefix("JSON is malformed: ")
     if "invalid character" in text and (b"NaN" in body or b"Infinity" in body):
-        return "NaN and Infinity are not numbers there"
+        return "NaN and Infinity are not valid JSON numbers"
     if "surrogate" in text or ("truncated" in text and b"\\ud" in body.lower()):
         return "it holds a lone surrogate, which is not text"
     if text.startswith("JSON"):

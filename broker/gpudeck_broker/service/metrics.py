@@ -112,25 +112,28 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._stage_seconds = Histogram(
             "gpudeck_stage_seconds",
-            "The stages of a submit and of a start.",
+            "Time spent in each stage of a submission or a job's start.",
             ["stage"],
             buckets=_SHORT_BUCKETS_S,
             registry=self._registry,
         )
         self._queue_wait_seconds = Histogram(
             "gpudeck_queue_wait_seconds",
-            "From ready to placed.",
+            "Time from when a job is ready to run until it is given a host.",
             buckets=_LONG_BUCKETS_S,
             registry=self._registry,
         )
         self._pass_seconds = Histogram(
             "gpudeck_scheduling_pass_seconds",
-            "One pass.",
+            "The duration of one scheduling pass.",
             buckets=_SHORT_BUCKETS_S,
             registry=self._registry,
         )
         self._attempts_ended = prometheus_client.Counter(
-            "gpudeck_attempts_ended", "By how they went.", ["state"], registry=self._registry
+            "gpudeck_attempts_ended",
+            "Attempts that have ended, by final state.",
+            ["state"],
+            registry=self._registry,
         )
         self._unflushed_submits: list[Mapping[str, float]] = []
         self._unflushed_attempts: list[Attempt] = []
@@ -172,14 +175,14 @@ class Metrics(Collector):
         """Yield the gauges. The registry calls this at each scrape."""
         cluster = self._writer.peek()
         jobs = {state.value: cluster.state_counts[state] for state in State}
-        yield _gauge_by_state("gpudeck_jobs", "Jobs that are kept.", jobs)
+        yield _gauge_by_state("gpudeck_jobs", "Jobs in the database, by state.", jobs)
         counts = Counter(worker.state for worker in cluster.workers.values())
         workers = {
             "online": counts["online"],
             "stale": counts["stale"],
             "offline": counts["offline"],
         }
-        yield _gauge_by_state("gpudeck_workers", "Known workers.", workers)
+        yield _gauge_by_state("gpudeck_workers", "Known workers, by state.", workers)
         yield from _card_gauges(cluster)
 
 
@@ -199,9 +202,16 @@ def _card_gauges(cluster: Cluster) -> Iterator[Metric]:
             vram_bytes[*labels, "free"] = round(budget.free_gb * GIB)
             if card.utilization is not None:
                 utilization[labels] = card.utilization / 100
-    yield _gauge_by_state("gpudeck_cards", "Cards; a free one is wholly free.", counts)
+    yield _gauge_by_state(
+        "gpudeck_cards", "GPUs by state; a GPU is free only if all of it is free.", counts
+    )
     yield _gauge("gpudeck_card_vram_bytes", "A card's VRAM.", ["host", "card", "kind"], vram_bytes)
-    yield _gauge("gpudeck_card_utilization_ratio", "From 0 to 1.", ["host", "card"], utilization)
+    yield _gauge(
+        "gpudeck_card_utilization_ratio",
+        "A GPU's utilization, from 0 to 1.",
+        ["host", "card"],
+        utilization,
+    )
 
 
 def _gauge_by_state(name: str, description: str, counts: Mapping[str, int]) -> Metric:

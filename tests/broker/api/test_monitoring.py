@@ -109,7 +109,7 @@ def test_a_person_may_name_only_the_targets_that_the_config_allows(broker, recei
     assert f"goes to {url}/... when your jobs end" in cli.ok("notify", f"{url}/secret").out
     broker.configure("[limits]")
     assert "notify_targets" in cli.ok("notify").err
-    assert "no notification target" in cli.ok("notify", "--off").out
+    assert "No notification URL is set" in cli.ok("notify", "--off").out
 
 
 def test_use_outside_the_queue_is_notified(broker, receiver):  # noqa: F811

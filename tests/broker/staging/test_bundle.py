@@ -110,7 +110,7 @@ def test_a_named_file_replaces_the_snapshots(tree):
         ("", "no file or folder ''"),
         ("train.py:../x", "outside the job's folder"),
         ("train.py:/x", "outside the job's folder"),
-        ("pipe", "not a plain file"),
+        ("pipe", "not a regular file"),
         ("train.py:src", "both a file and a folder"),
         ("train.py:\udcff", "not UTF-8"),
     ],

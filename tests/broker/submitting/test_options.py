@@ -82,7 +82,11 @@ def test_every_fault_is_told_at_once_with_its_field():
 
 def test_a_job_is_described_by_what_differs_from_a_bare_command():
     request = JobRequest(cmd=["x"], vram_gb=0.5, cpus=1, requeue=False, max_wall_s=5400)
-    assert describe_options(request) == [("VRAM", "512M"), ("Requeue", "no"), ("Max wall", "1h30m")]
+    assert describe_options(request) == [
+        ("VRAM", "512M"),
+        ("Requeue", "no"),
+        ("Time limit", "1h30m"),
+    ]
 
 
 @pytest.mark.parametrize(

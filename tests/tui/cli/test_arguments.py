@@ -87,7 +87,7 @@ def test_the_manuals_examples_parse():
         ("cancel 9-3", "write 3-9"),
         ("list --state runing", "did you mean 'running'?"),
         ("list -n 0", "from 1 to"),
-        ("list 7", "one word too many"),
+        ("list 7", "Unexpected argument"),
         ("edit 7", "Give something to change"),
         ("rerun", "Give a job to rerun"),
         ("events --since yesteryear", "is not a time"),

@@ -21,7 +21,7 @@ def test_a_range_passes_over_what_has_ended(deck):
     held = deck.submit("--hold", "--", "true")
     ran = deck.ok("cancel", f"{ended}-{held}", "--json")
     assert ran.json["job_ids"] == [held]
-    assert ran.err.startswith(f"Passed over 1 job. Job {ended} has already ended")
+    assert ran.err.startswith(f"Skipped 1 job. Job {ended} has already ended")
 
 
 def test_hold_and_release(deck):
@@ -124,7 +124,7 @@ def test_a_silent_worker_is_shown_and_can_be_forgotten(broker, tmp_path):
     until(lambda: "unreachable" in cli.ok("list").out)
     assert "online" not in cli.ok("workers").out
     follower = cli.spawn("logs", "-f", job_id, bufsize=0)
-    assert b"gpu1 is silent" in follower.stderr.readline()
+    assert b"gpu1 is not responding" in follower.stderr.readline()
     cli.ok("forget", "gpu1")
     assert "orphaned" in finish(follower).err
     assert "orphaned" in cli.fails("wait", job_id)

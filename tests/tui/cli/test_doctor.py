@@ -55,7 +55,7 @@ def test_faults_in_each_part_of_the_config_are_given_with_their_lines(cli, tmp_p
 
 def test_faults_on_the_way_to_the_broker(cli, broker):
     assert "gpudeck login" in found(cli, "token", broker.env | {"GPUDECK_TOKEN": "wrong"})
-    assert "fault: None is set" in found(cli, "token", {"GPUDECK_URL": broker.url})
+    assert "fault: No token is set" in found(cli, "token", {"GPUDECK_URL": broker.url})
     agent = {"GPUDECK_TOKEN": broker.client.create_token("a", "agent").secret}
     assert found(cli, "clock", broker.env | agent).startswith("ok")
     with socket.socket() as closed:
@@ -74,7 +74,7 @@ def test_drift_a_wrong_clock_and_troubled_workers(cli, broker):
     assert "old; see `gpudeck fleet status`" in found(cli, "versions", broker.env)
     assert "behind the broker's" in found(cli, "clock", broker.env)
     workers = found(cli, "workers", broker.env)
-    assert "Silent: old" in workers and "old: Its disk is full." in workers
+    assert "Not responding: old" in workers and "old: Its disk is full." in workers
 
 
 def test_cards_and_the_driver(cli, driver):
@@ -94,6 +94,6 @@ def test_a_runtime_that_is_installed_but_broken(cli, tmp_path):
 
 
 def test_folders_that_are_short_of_room_or_cannot_be_made(cli, tmp_path):
-    assert "make room" in check_folder(tmp_path / "new", "move", low_gb=1e9).detail
+    assert "free some space" in check_folder(tmp_path / "new", "move", low_gb=1e9).detail
     (tmp_path / "home").touch()
     assert found(cli, "disk").startswith("fault: Cannot write")

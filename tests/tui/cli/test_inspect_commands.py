@@ -200,7 +200,7 @@ def test_why_names_the_holder_of_each_card(deck):
     holder = deck.submit("--gpus", 2, "--", "sleep", "600")
     deck.until_state(holder, "running")
     waiter = deck.submit("--vram", "7G", "--count", 2, "--", "true")
-    cards = [row for row in deck.ok("why", waiter).out.splitlines() if re.match(r" +card \d", row)]
+    cards = [row for row in deck.ok("why", waiter).out.splitlines() if re.match(r" +GPU \d", row)]
     assert len(cards) == 2 and all(str(holder) in row for row in cards)
     assert deck.ok("why", waiter, "--json").json["hosts"][0]["verdict"] == "wait"
     narrow = plain(deck.ok("why", waiter, columns=60).out).splitlines()

@@ -51,7 +51,7 @@ def test_the_command_writes_one_file_or_says_why_not(cli, tmp_path):
     assert "No such file" in cli.fails("report", "-o", tmp_path / "missing/run.html")
     assert "with 2 jobs" in cli.ok("report", "-o", page, "--since", "7d").out
     assert "train 0" in page.read_text()
-    assert "atlas (simulated cards)" in page.read_text()
+    assert "atlas (simulated GPUs)" in page.read_text()
 
 
 def test_without_the_extra_it_names_it(tmp_path, monkeypatch):

@@ -106,4 +106,4 @@ def test_ten_thousand_instant_jobs_on_many_hosts_with_no_readings(show):
 def test_a_multi_node_run_counts_once_in_the_totals():
     bars = [bar(1, 0, 60, rank=n, worker=f"host{n}", state="failed") for n in range(3)]
     found = totals(ReportData(ReportScope(), at(100), [*bars, bar(1, 60, 70, attempt=1)]))
-    assert [found[name] for name in ("Attempts", "Failed", "All runs")] == ["2", "1", "1m10s"]
+    assert [found[name] for name in ("Attempts", "Failed", "Total run time")] == ["2", "1", "1m10s"]

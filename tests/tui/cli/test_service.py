@@ -87,7 +87,7 @@ def test_mistakes_are_named_and_write_nothing(cli, home, units):
     assert "no broker" in cli.fails("service", "install", "agent")
     assert "no token" in cli.fails("service", "install", env=remote)
     assert "broker or agent" in cli.fails("service", "install", "worker")
-    assert "the broker's" in cli.fails("service", "install", "agent", "--port", "9")
+    assert "apply to the broker" in cli.fails("service", "install", "agent", "--port", "9")
     home.config_dir.mkdir()
     home.config_file.write_text("[broker]\nprot = 1\n")
     assert "line 2" in cli.fails("service", "install")

@@ -84,10 +84,12 @@ def test_what_still_points_into_the_live_tree_is_warned_of(deck, project):
     }
     for flags in ([], ["--dry-run"]):
         said = " ".join(deck.ok("submit", "--snapshot", *flags, "--", *words, env=env).err.split())
-        assert f"OUT has {project}/src/new," in said and f"FLAGS has {project}/src," in said
-        assert f"names {project}/src/model.py, which is in the live work tree" in said
+        assert (
+            f"OUT contains {project}/src/new," in said and f"FLAGS contains {project}/src," in said
+        )
+        assert f"names {project}/src/model.py, which is in your work tree" in said
         assert "names local.yaml, which git ignores" in said
-        assert f"CONFIG has {project}/local.yaml" in said
+        assert f"CONFIG contains {project}/local.yaml" in said
         assert said.count("names") == 2
 
 

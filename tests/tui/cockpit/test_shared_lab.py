@@ -38,7 +38,7 @@ async def test_a_user_sets_a_notification_target_from_the_palette(broker):
         await cockpit.wait_for_text("Notify me when my jobs end")
         await cockpit.wait_for_no_text("Sort by")
         await cockpit.press("enter")
-        await cockpit.wait_for_text("You have no notification target")
+        await cockpit.wait_for_text("No notification URL is set")
         await cockpit.send_at_once("json://127.0.0.1", "enter")
         await cockpit.wait_for_text("allows only these")
         await cockpit.send_at_once(":9/ana", "enter")

@@ -88,7 +88,7 @@ def test_an_outage_during_a_wait_does_not_hide_the_new_id(ai, broker):
         answer = pool.submit(ai, "submit", cmd=["a"], wait_s=120)
         until(lambda: "/jobs/1" in ai.requests)
         broker.stop()
-        assert answer.result()["job_id"] == 1 and "broke off" in answer.result()["next"]
+        assert answer.result()["job_id"] == 1 and "was interrupted" in answer.result()["next"]
     assert "gpudeck doctor" in ai.fails("list")
 
 

@@ -47,43 +47,47 @@ class CommandEntry(NamedTuple):
 
 GROUPS = {
     "Run jobs": [
-        CommandEntry("submit", "submit", "Queue a command, or an array of them"),
+        CommandEntry("submit", "submit", "Queue a command, or an array of jobs"),
         CommandEntry("sbatch", "sbatch", "Queue a Slurm batch script"),
-        CommandEntry("wait", "results", "Wait for jobs to end, and exit with their code"),
+        CommandEntry("wait", "results", "Wait for jobs to end, and exit with their exit code"),
         CommandEntry("logs", "results", "Print or follow a job's output"),
-        CommandEntry("fetch", "results", "Bring back the files that a job wrote"),
-        CommandEntry("book", "bookings", "Book cards for a period, or list or cancel bookings"),
+        CommandEntry("fetch", "results", "Download the files that a job wrote"),
+        CommandEntry("book", "bookings", "Book GPUs for a period, or list or cancel bookings"),
     ],
     "Work inside jobs": [
-        CommandEntry("shell", "sessions", "Queue a shell, and use it as a terminal"),
+        CommandEntry("shell", "sessions", "Queue an interactive shell, and connect to it"),
         CommandEntry("jupyter", "sessions", "Queue JupyterLab, and print a local URL for it"),
-        CommandEntry("attach", "interactive", "Go back to the terminal of a shell or a --tty job"),
+        CommandEntry(
+            "attach", "interactive", "Reconnect to the terminal of a shell or a --tty job"
+        ),
         CommandEntry("exec", "interactive", "Run a command or a shell inside a running job"),
-        CommandEntry("forward", "interactive", "Bring a port of a job's host to this machine"),
-        CommandEntry("ssh", "interactive", "Reach a job with ssh, scp, rsync or VS Code"),
+        CommandEntry("forward", "interactive", "Forward a port of a job's host to this machine"),
+        CommandEntry("ssh", "interactive", "Connect to a job with ssh, scp, rsync or VS Code"),
         CommandEntry("stack", "interactive", "Print the Python stacks of a running job"),
     ],
-    "Look": [
+    "Inspect": [
         CommandEntry("list", "inspect_jobs", "List jobs"),
-        CommandEntry("status", "inspect_jobs", "Show a job or an array in full"),
-        CommandEntry("why", "inspect_jobs", "Explain what a job waits for, by host and card"),
+        CommandEntry("status", "inspect_jobs", "Show the details of a job or an array"),
+        CommandEntry("why", "inspect_jobs", "Explain why a job is waiting, by host and GPU"),
         CommandEntry("metrics", "metrics", "Show a job's loss and other metrics, or rank a sweep"),
-        CommandEntry("workers", "inspect_fleet", "List the hosts and their cards"),
-        CommandEntry("events", "inspect_fleet", "List what has happened"),
-        CommandEntry("usage", "inspect_fleet", "Add up GPU hours, waits and failures"),
+        CommandEntry("workers", "inspect_fleet", "List the hosts and their GPUs"),
+        CommandEntry("events", "inspect_fleet", "List the events of jobs and workers"),
+        CommandEntry("usage", "inspect_fleet", "Total the GPU hours, wait times and failures"),
         CommandEntry(
             "report", "inspect_fleet", "Write a timeline and resource curves as one HTML page"
         ),
     ],
     "Change jobs": [
-        CommandEntry("cancel", "change_jobs", "Stop jobs, or take them out of the queue"),
+        CommandEntry("cancel", "change_jobs", "Stop running jobs, or remove queued ones"),
         CommandEntry("hold", "change_jobs", "Keep queued jobs from starting"),
         CommandEntry("release", "change_jobs", "Let held jobs start"),
         CommandEntry("edit", "change_jobs", "Change queued jobs, or extend or rename running ones"),
-        CommandEntry("rerun", "change_jobs", "Queue jobs again as new ones"),
+        CommandEntry("rerun", "change_jobs", "Submit jobs again, with new ids"),
         CommandEntry("preempt", "change_jobs", "Stop running jobs and put them back in the queue"),
         CommandEntry("signal", "change_jobs", "Send a signal to running jobs"),
-        CommandEntry("adopt", "change_jobs", "Count a process from outside the queue as a job"),
+        CommandEntry(
+            "adopt", "change_jobs", "Track a process that was started outside the queue as a job"
+        ),
     ],
     "Run the fleet": [
         CommandEntry("up", "daemons", "Start the local broker and agent in the background"),
@@ -91,28 +95,34 @@ GROUPS = {
         CommandEntry("broker", "daemons", "Run a broker in the foreground"),
         CommandEntry("agent", "daemons", "Run this host's agent in the foreground"),
         CommandEntry(
-            "fleet", "fleet_admin", "Add or upgrade machines over ssh, and compare their versions"
+            "fleet", "fleet_admin", "Add or upgrade hosts over ssh, and compare their versions"
         ),
         CommandEntry("service", "daemons", "Run the broker and agent as systemd user services"),
         CommandEntry(
-            "drain", "fleet_admin", "Start no more jobs on a host or a card, or plan that"
+            "drain", "fleet_admin", "Take a host or a GPU out of service, now or at a set time"
         ),
-        CommandEntry("undrain", "fleet_admin", "Use a drained host or card again"),
-        CommandEntry("forget", "fleet_admin", "Delete a silent worker and give up its jobs"),
+        CommandEntry("undrain", "fleet_admin", "Put a drained host or GPU back into service"),
+        CommandEntry("forget", "fleet_admin", "Delete a worker that no longer responds"),
         CommandEntry("token", "fleet_admin", "Create, list and revoke tokens"),
-        CommandEntry("backup", "storage", "Copy the broker's data into a folder, while it runs"),
-        CommandEntry("restore", "storage", "Put a backup into an empty database"),
+        CommandEntry(
+            "backup", "storage", "Copy the broker's data into a folder, while the broker runs"
+        ),
+        CommandEntry("restore", "storage", "Restore a backup into an empty database"),
         CommandEntry("move", "storage", "Move the broker's data from SQLite to PostgreSQL"),
     ],
-    "More": [
-        CommandEntry("login", "tools", "Save a broker's URL and your token for this terminal"),
+    "Other commands": [
+        CommandEntry("login", "tools", "Save a broker's URL and your token for later commands"),
         CommandEntry("notify", "notify", "Get a message when your jobs end"),
         CommandEntry(
-            "doctor", "tools", "Check this machine's set-up, and say how to mend each fault"
+            "doctor", "tools", "Check this machine's setup, and say how to fix each problem"
         ),
-        CommandEntry("mcp", "tools", "Serve the queue to an AI agent"),
-        CommandEntry("slurm-commands", "tools", "Write Slurm's commands, for tools that use them"),
-        CommandEntry("demo", "tools", "Open the cockpit on a throwaway fleet with simulated GPUs"),
+        CommandEntry("mcp", "tools", "Let an AI assistant use the queue (an MCP server)"),
+        CommandEntry(
+            "slurm-commands",
+            "tools",
+            "Install stand-ins for sbatch, squeue and other Slurm commands",
+        ),
+        CommandEntry("demo", "tools", "Open the cockpit on a temporary fleet with simulated GPUs"),
         CommandEntry("completion", "tools", "Print the tab-completion script for a shell"),
     ],
 }

@@ -25,7 +25,7 @@ _COLUMNS = (
     TableColumn("ID", right=True),
     TableColumn("STATE", drop_rank=3),
     TableColumn("FOR", min_width=10),
-    TableColumn("CARDS", min_width=12),
+    TableColumn("GPUS", min_width=12),
     TableColumn("FROM"),
     TableColumn("UNTIL", drop_rank=1),
     TableColumn("LENGTH", right=True),
@@ -36,10 +36,11 @@ _STATE_STYLES = {"active": "green", "planned": "", "released": "yellow"}
 
 
 class BookCommand(Command):
-    """Book whole cards for a period, list bookings and maintenance, or cancel one.
+    """Book whole GPUs for a period, list bookings and maintenance, or cancel one.
 
-    In a booking your jobs come first. Before and during it, another person's job may use the cards
-    only if its time limit ends first or it is preemptible. Times are in your own zone.
+    During your booking, your jobs have first claim on the GPUs. Another person's job may use them
+    only if its time limit ends before the booking starts, or if that job is preemptible. Times are
+    in your own time zone.
     """
 
     examples = """
@@ -53,16 +54,26 @@ class BookCommand(Command):
         subparsers = parser.add_subparsers(
             metavar="add|list|cancel", required=True, prog=parser.prog
         )
-        adding = subparsers.add_parser("add", help="book cards")
+        adding = subparsers.add_parser("add", help="book GPUs for a period")
         _add_booking_flags(adding)
         listing = subparsers.add_parser("list", help="list bookings and planned maintenance")
-        listing.add_argument("--owner", metavar="NAME", help="only this person's")
-        listing.add_argument("--host", metavar="H", help="only those on this host")
+        listing.add_argument("--owner", metavar="NAME", help="only this person's bookings")
+        listing.add_argument("--host", metavar="H", help="only bookings on this host")
         listing.add_argument(
-            "--since", type=past_moment, metavar="WHEN", help="also those that are over, like 30d"
+            "--since",
+            type=past_moment,
+            metavar="WHEN",
+            help="also list bookings that have ended since this time, like 30d (ago)",
         )
-        cancel = subparsers.add_parser("cancel", help="cancel one, or give back the rest of it")
-        cancel.add_argument("id", type=whole_number(1, limits.LARGEST_ID), metavar="ID")
+        cancel = subparsers.add_parser(
+            "cancel", help="cancel a booking, or end one that is in progress"
+        )
+        cancel.add_argument(
+            "id",
+            type=whole_number(1, limits.LARGEST_ID),
+            metavar="ID",
+            help="the booking's id, from `gpudeck book list`",
+        )
         for subparser, handler in ((adding, _add), (listing, _list), (cancel, _cancel)):
             subparser.set_defaults(handler=handler)
             subparser.add_url()
@@ -76,10 +87,19 @@ class BookCommand(Command):
 
 def _add_booking_flags(parser: Parser) -> None:
     add, count = parser.add_argument, whole_number(1, 1024)
-    add("--gpus", type=count, required=True, metavar="N", help="whole cards on each host")
-    help_text = "like now, 2h, 'fri 09:00' or 2031-05-01T09:00 (the earliest free slot)"
+    add(
+        "--gpus",
+        type=count,
+        required=True,
+        metavar="N",
+        help="the number of whole GPUs on each host",
+    )
+    help_text = (
+        "the start, like now, 2h (from now), 'fri 09:00' or 2031-05-01T09:00 (default: the "
+        "earliest free slot)"
+    )
     add("--from", dest="start", type=start_moment, metavar="WHEN", help=help_text)
-    help_text = "how long, like 8h or 2d"
+    help_text = "the booking's length, like 8h or 2d"
     add(
         "--for",
         dest="duration_s",
@@ -88,15 +108,24 @@ def _add_booking_flags(parser: Parser) -> None:
         metavar="TIME",
         help=help_text,
     )
-    add("--host", metavar="H", help="on this host (wherever they fit)")
-    add("--nodes", type=count, metavar="N", help="on this many hosts, for a multi-node job")
-    help_text = "the least size of each card"
+    add("--host", metavar="H", help="book on this host (default: any host with free GPUs)")
+    add(
+        "--nodes",
+        type=count,
+        metavar="N",
+        help="book on this many hosts, for a multi-node job (default: 1)",
+    )
+    help_text = "the minimum memory of each GPU, like 40G"
     add("--vram", dest="vram_gb", type=argument_type(parse_size), metavar="SIZE", help=help_text)
-    add("--gpu-model", metavar="MODEL", help="only cards of this model, like a100")
-    add("--project", metavar="NAME", help="this project's jobs may use the cards too")
-    add("--owner", metavar="NAME", help="as an admin, book for this person")
-    add("--reason", metavar="TEXT", help="shown with the booking")
-    add("--dry-run", action="store_true", help="show the slot and the jobs affected; book nothing")
+    add("--gpu-model", metavar="MODEL", help="only GPUs of this model, like a100")
+    add("--project", metavar="NAME", help="let this project's jobs use the GPUs too")
+    add("--owner", metavar="NAME", help="book for this person (admins only)")
+    add("--reason", metavar="TEXT", help="a note that is shown with the booking")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="show the slot and the jobs that it would delay, without booking",
+    )
 
 
 def _add(client: Client, args: Namespace) -> int:
@@ -132,7 +161,7 @@ def print_booking(booking: Booking, *, as_json: bool = False) -> None:
 
 def _print_preflight(preflight: BookingPreflight) -> None:
     if preflight.ok:
-        print_line("The cards can be booked.", "green")
+        print_line("The GPUs can be booked.", "green")
     else:
         print_line("The booking would be refused.", "red")
     print_fields(booking_text.preflight_facts(preflight))
@@ -163,7 +192,7 @@ def _list(client: Client, args: Namespace) -> None:
             for warning in booking.warnings:
                 print_note(f"{booking.id}: {warning}", "yellow")
     else:
-        print_note("No booking matches; `gpudeck book add` makes one.")
+        print_note("No booking matches; create one with `gpudeck book add`.")
 
 
 def _row(booking: Booking) -> list[Cell]:

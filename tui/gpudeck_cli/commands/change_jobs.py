@@ -32,7 +32,8 @@ from gpudeck_cli.parser import Parser, UsageError, argument_type, whole_number
 from gpudeck_cli.terminal import print_json, print_line, print_note, warn
 
 _NEW_SNAPSHOT_HINT = (
-    "To run the current code, rerun with --snapshot (or --file) in the folder of the first submit."
+    "To run the current code, rerun with --snapshot (or --file) in the folder where you first "
+    "submitted the job."
 )
 _MAX_SNAPSHOT_CHECKS = 20
 _MAX_SKIPS_SHOWN = 5
@@ -44,13 +45,14 @@ class _BulkCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add_jobs_argument(parser, optional=True)
-        help_text = "all of this person's jobs that have not ended"
+        help_text = "all of this person's queued and running jobs"
         parser.add_argument("--owner", metavar="NAME", help=help_text)
         parser.add_json()
 
 
 class CancelCommand(_BulkCommand):
-    """Cancel jobs. A running one gets SIGTERM and, after its grace time, SIGKILL."""
+    """Cancel jobs. A running job gets SIGTERM, and SIGKILL when its grace time (--grace) is
+    over."""
 
     examples = """
     gpudeck cancel 7
@@ -60,7 +62,7 @@ class CancelCommand(_BulkCommand):
 
     def add_arguments(self, parser: Parser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("--reason", metavar="TEXT", help="kept with the job")
+        parser.add_argument("--reason", metavar="TEXT", help="a note that is stored with the job")
 
     def run(self, args: Namespace) -> int:
         return _apply_action(args, "cancel", "Cancelled", args.reason)
@@ -83,7 +85,7 @@ class HoldCommand(_BulkCommand):
 
 
 class ReleaseCommand(_BulkCommand):
-    """Let held jobs start, also those that --max-failures held."""
+    """Let held jobs start, including array members that --max-failures held."""
 
     examples = """
     gpudeck release 7
@@ -95,9 +97,10 @@ class ReleaseCommand(_BulkCommand):
 
 
 class PreemptCommand(_BulkCommand):
-    """Stop running jobs to make room. Each gets SIGTERM and its grace time, and is queued again.
+    """Stop running jobs to free their resources, and put them back in the queue.
 
-    A user can preempt their own preemptible jobs, and an admin any job.
+    Each job gets SIGTERM, and SIGKILL when its grace time is over. Users can preempt their own
+    preemptible jobs, and admins can preempt any job.
     """
 
     examples = "gpudeck preempt 7"
@@ -109,7 +112,8 @@ class PreemptCommand(_BulkCommand):
 class SignalCommand(Command):
     """Send a signal to running jobs.
 
-    It reaches the same processes as the SIGTERM of a stop: the trainer, not its helpers.
+    The signal goes to the same processes that get SIGTERM when the job is stopped: the training
+    processes, not their helpers such as data loader workers.
     """
 
     examples = """
@@ -119,12 +123,17 @@ class SignalCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("job", type=argument_type(parse_ref), metavar="JOB", help="an id, a range or an array")
+        add(
+            "job",
+            type=argument_type(parse_ref),
+            metavar="JOB",
+            help="an id (7), a range (3-9) or an array (A42)",
+        )
         add(
             "signal",
             type=argument_type(parse_signal),
             metavar="NAME",
-            help="like USR1, SIGINT or 10",
+            help="the signal, like USR1, SIGINT or 10",
         )
         parser.add_json()
 
@@ -135,9 +144,10 @@ class SignalCommand(Command):
 
 
 class EditCommand(Command):
-    """Change jobs. Only what you give changes, and an empty value ('') unsets an option.
+    """Change the options of jobs. Options that you leave out stay as they are.
 
-    Of a running job, --max-wall, --name and --priority can change.
+    An empty value ('') unsets an option. For a running job, only --max-wall, --name and --priority
+    can be changed.
     """
 
     examples = """
@@ -176,10 +186,10 @@ class EditCommand(Command):
 
 
 class RerunCommand(Command):
-    """Queue jobs again as new ones, with any changes that you give, and print the new ids.
+    """Submit jobs again as new jobs, with any changes that you give, and print the new ids.
 
-    They keep the folder, the variables and the files that they were first submitted with, so a job
-    with a snapshot runs the old code unless you give --snapshot again.
+    The new jobs keep the folder, environment variables and files of the original submission. So a
+    job with a snapshot runs the old code, unless you give --snapshot again.
     """
 
     examples = """
@@ -195,15 +205,23 @@ class RerunCommand(Command):
         parser.usage = "gpudeck rerun [JOB ...] [FLAGS] [-- COMMAND ...]"
         add_jobs_argument(parser, optional=True)
         add = parser.add_argument
-        add("--failed", action="store_true", help="only those that did not complete")
-        add("--skip-cancelled", action="store_true", help="not those that were cancelled")
+        add("--failed", action="store_true", help="rerun only the jobs that did not complete")
+        add("--skip-cancelled", action="store_true", help="leave out the jobs that were cancelled")
         add(
             "--chain",
             action="store_true",
-            help="also the jobs that were cancelled because of these",
+            help="also rerun dependent jobs that were cancelled because of these jobs",
         )
-        add("--failed-on", metavar="HOST", help="the jobs that this host failed last")
-        add("--resume", action="store_true", help="continue in its checkpoint and private folders")
+        add(
+            "--failed-on",
+            metavar="HOST",
+            help="rerun the jobs that most recently failed on this host",
+        )
+        add(
+            "--resume",
+            action="store_true",
+            help="start from the old job's checkpoint folder and private folder",
+        )
         add_result_flags(parser, can_wait=True)
         add_job_flags(parser)
 
@@ -244,9 +262,9 @@ class RerunCommand(Command):
 
 
 class AdoptCommand(Command):
-    """Count a process that was started outside the queue as a job, with its cards, until it ends.
+    """Track a process that was started outside the queue as a job, and print the job's id.
 
-    Prints the job's id.
+    The GPUs that the process uses count as taken by that job until the process ends.
     """
 
     examples = """
@@ -256,10 +274,15 @@ class AdoptCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("pid", type=whole_number(1, 2**31 - 1), metavar="PID", help="its id on that host")
-        add("--host", help="the worker that it runs on (this one)")
-        add("--name", help="shown in place of its command")
-        add("--project", metavar="NAME", help="the project that it counts towards")
+        add(
+            "pid",
+            type=whole_number(1, 2**31 - 1),
+            metavar="PID",
+            help="the id of the process on its host",
+        )
+        add("--host", help="the host that runs the process (default: this host)")
+        add("--name", help="a name to show in place of the command")
+        add("--project", metavar="NAME", help="the project that the job counts towards")
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
@@ -302,12 +325,12 @@ def _changes(
     """
     changes = dict(fields)
     if args.dry_run and job_id is None:
-        raise UsageError(f"--dry-run is for one job; {fix}.")
+        raise UsageError(f"--dry-run works on one job at a time; {fix}.")
     if args.no_env:
         changes |= {"env": None, "rlimits": None, "nice": None}
         if "env" in fields:
             if job_id is None:
-                raise UsageError(f"--no-env with --env is for one job; {fix}.")
+                raise UsageError(f"--no-env together with --env works on one job at a time; {fix}.")
             # Variables are merged, so each of the job's present ones is unset by name.
             changes["env"] = dict.fromkeys(client.job(job_id).env) | fields["env"]
     if has_files(args):
@@ -340,7 +363,7 @@ def _rerun_in_bulk(
     names = [str(ref) for ref in refs]
     outcome = client.bulk("rerun", names, changes=changes, resume=args.resume, **options)
     if "snapshot" not in changes and _any_has_snapshot(client, outcome):
-        warn("These reruns run the old code: the files as they were sent with the first jobs.")
+        warn("These reruns run the old code: the files that were sent with the original jobs.")
         print_note(_NEW_SNAPSHOT_HINT)
     return outcome
 
@@ -377,7 +400,7 @@ def _print_skipped(outcome: Outcome, refs: Sequence[JobRef]) -> int:
     if outcome.job_ids and outcome.skipped and not named_skips:
         first = outcome.skipped[0]
         count = plural(outcome.skipped_count, "job")
-        print_note(f"Passed over {count}. {_skip_message(first.job_id, first.detail)}", "dim")
+        print_note(f"Skipped {count}. {_skip_message(first.job_id, first.detail)}", "dim")
         return 0
     skips = named_skips[:_MAX_SKIPS_SHOWN] or outcome.skipped[:1]
     for skip in skips:

@@ -36,11 +36,11 @@ _SERVICE_FLAGS = {
 
 
 class UpCommand(Command):
-    """Start this user's broker and agent in the background, if they are down.
+    """Start your own broker and agent in the background, unless they are already running.
 
-    Other commands do so too when no URL is set. The agent uses only the cards in
-    CUDA_VISIBLE_DEVICES, if that is set. That and the flags are kept for later starts. New ones
-    restart the agent, and its jobs go on.
+    Other commands also start them when no broker URL is set. If CUDA_VISIBLE_DEVICES is set, the
+    agent uses only those GPUs. That variable and the flags are remembered for later starts.
+    Changing them restarts the agent; its jobs keep running.
     """
 
     examples = """
@@ -50,7 +50,11 @@ class UpCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add_worker_flags(parser)
-        parser.add_argument("--reset", action="store_true", help="forget what was given before")
+        parser.add_argument(
+            "--reset",
+            action="store_true",
+            help="forget the settings of earlier `gpudeck up` commands",
+        )
 
     def run(self, args: Namespace) -> None:
         from gpudeck.client.blocking import client_of
@@ -80,8 +84,10 @@ class UpCommand(Command):
                     for warning in worker.warnings:
                         warn(warning)
             if flags != given:
-                print_line("It keeps settings from an earlier `gpudeck up`; --reset forgets them.")
-            print_line(f"Their logs are in {processes.local_dir(home)}.")
+                print_line(
+                    "The agent keeps settings from an earlier `gpudeck up`; --reset clears them."
+                )
+            print_line(f"The broker's and agent's logs are in {processes.local_dir(home)}.")
             version = client.health().version
             if version != __version__:
                 fix = f"restart it (`gpudeck down`) for {__version__}"
@@ -98,9 +104,9 @@ def _started_or_running(started: bool) -> str:
 
 
 class DownCommand(Command):
-    """Stop the broker and agent that run in the background. Running jobs go on.
+    """Stop the broker and agent that run in the background. Jobs keep running.
 
-    Their output and exit codes are collected when the two start again.
+    The jobs' output and exit codes are collected when the broker and agent start again.
     """
 
     examples = "gpudeck down"
@@ -123,7 +129,8 @@ class DownCommand(Command):
             print_line("The local broker and agent are not running.")
         if running and running.total:
             print_line(
-                f"{plural(running.total, 'job')} will keep running; `gpudeck up` takes them back:"
+                f"{plural(running.total, 'job')} will keep running, and `gpudeck up` will track "
+                "them again:"
             )
             for job in reversed(running.jobs):
                 print_line(f"  {job.id}  {job_label(job)}")
@@ -143,9 +150,10 @@ def _running_jobs(home: Home) -> JobPage | None:
 
 
 class BrokerCommand(Command):
-    """Run a broker in the foreground. A flag beats [broker] in config.toml.
+    """Run a broker in the foreground. Flags override [broker] in config.toml.
 
-    Its admin token is GPUDECK_TOKEN or, if that is unset, one that it writes to a private file.
+    The admin token is GPUDECK_TOKEN. If that is unset, the broker creates a token and writes it to
+    a file that only you can read.
     """
 
     examples = """
@@ -155,11 +163,19 @@ class BrokerCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("--host", help="the address to listen on (127.0.0.1)")
-        parser.add_argument("--port", type=whole_number(0, 65535), help="8787; 0 picks a free one")
+        parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+        parser.add_argument(
+            "--port",
+            type=whole_number(0, 65535),
+            help="the port to listen on; 0 picks a free one (default: 8787)",
+        )
         add_storage_flags(parser)
-        parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="serve HTTPS with this")
-        parser.add_argument("--tls-key", type=Path, metavar="FILE", help="the certificate's key")
+        parser.add_argument(
+            "--tls-cert", type=Path, metavar="FILE", help="serve HTTPS with this certificate (PEM)"
+        )
+        parser.add_argument(
+            "--tls-key", type=Path, metavar="FILE", help="the certificate's private key (PEM)"
+        )
 
     def run(self, args: Namespace) -> None:
         from gpudeck_broker.main import run_broker
@@ -177,14 +193,24 @@ class BrokerCommand(Command):
 
 def add_storage_flags(parser: Parser) -> None:
     """Add the flags that say where the broker keeps its data."""
-    parser.add_argument("--db", metavar="URL", help="the database (SQLite in the data folder)")
-    parser.add_argument("--data-dir", type=Path, metavar="DIR", help="where logs and files go")
+    parser.add_argument(
+        "--db",
+        metavar="URL",
+        help="the database's URL (default: an SQLite file in the data folder)",
+    )
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="the broker's data folder, which holds logs and staged files",
+    )
 
 
 class AgentCommand(Command):
-    """Run this host's agent in the foreground. A flag beats [agent] in config.toml.
+    """Run this host's agent in the foreground. Flags override [agent] in config.toml.
 
-    It joins the broker at GPUDECK_URL with GPUDECK_TOKEN. Its jobs go on when it stops.
+    The agent joins the broker at GPUDECK_URL with the token in GPUDECK_TOKEN. Jobs keep running
+    when the agent stops.
     """
 
     examples = """
@@ -197,7 +223,9 @@ class AgentCommand(Command):
         add_worker_flags(parser)
         _add_slurm_flag(parser)
         parser.add_argument(
-            "--run-as-owner", action="store_true", help="as root: run each job as its owner"
+            "--run-as-owner",
+            action="store_true",
+            help="run each job under its owner's Unix account (needs root)",
         )
 
     def run(self, args: Namespace) -> None:
@@ -222,9 +250,14 @@ class AgentCommand(Command):
 
 def add_worker_flags(parser: Parser) -> None:
     """Add the flags that say what an agent offers, and under which name."""
-    parser.add_argument("--name", type=plain_name, help="the worker's name (this host's)")
     parser.add_argument(
-        "--cpus", type=argument_type(_parse_cpus), metavar="N", help="CPUs to offer (all)"
+        "--name", type=plain_name, help="the worker's name (default: the host's name)"
+    )
+    parser.add_argument(
+        "--cpus",
+        type=argument_type(_parse_cpus),
+        metavar="N",
+        help="the number of CPU cores that jobs may use (default: all)",
     )
     parser.add_argument(
         "--tag",
@@ -233,23 +266,27 @@ def add_worker_flags(parser: Parser) -> None:
         type=lambda text: [tag.strip() for tag in text.split(",") if tag.strip()],
         default=[],
         metavar="TAG",
-        help="a tag that jobs can ask for; may be repeated",
+        help="a tag that jobs can ask for, like nvlink; may be repeated",
     )
     parser.add_argument(
         "--simulate-gpus",
         type=argument_type(_parse_card_sizes),
         metavar="SIZES",
-        help="pretend to have these cards, like 24G,24G",
+        help="simulate GPUs of these sizes, like 24G,24G",
     )
 
 
 def add_owner_flags(parser: Parser) -> None:
     """Add the flags that install an agent as a system service, through sudo."""
     parser.add_argument(
-        "--run-as-owner", action="store_true", help="use sudo, and run each job as its owner"
+        "--run-as-owner",
+        action="store_true",
+        help="run each job under its owner's Unix account (uses sudo)",
     )
     parser.add_argument(
-        "--confine-gpus", action="store_true", help="with that, let a job open only its own cards"
+        "--confine-gpus",
+        action="store_true",
+        help="with --run-as-owner, let each job open only its own GPUs",
     )
 
 
@@ -261,7 +298,11 @@ def owner_settings(args: Namespace) -> dict[str, bool]:
 
 
 def _add_slurm_flag(parser: Parser) -> None:
-    parser.add_argument("--slurm", metavar="PARTITION", help="hand jobs to this Slurm partition")
+    parser.add_argument(
+        "--slurm",
+        metavar="PARTITION",
+        help="submit jobs to this Slurm partition instead of running them here",
+    )
 
 
 def _parse_cpus(text: str) -> float:
@@ -273,16 +314,16 @@ def _parse_cpus(text: str) -> float:
 def _parse_card_sizes(text: str) -> list[float]:
     sizes = [parse_size(size) for size in text.split(",")]
     if not all(sizes):
-        raise BadValue("a card cannot have no memory; write the sizes like 24G,24G")
+        raise BadValue("a GPU's size must be above zero; write the sizes like 24G,24G")
     return sizes
 
 
 class ServiceCommand(Command):
-    """Run the broker and the agent as systemd user services, which start at boot. It needs no root.
+    """Run the broker and the agent as systemd user services, which start at boot and need no root.
 
-    With no role named, that is both, or only the agent if a broker's URL is set. Install again
-    after an upgrade or to change a flag; running jobs go on. With --run-as-owner the agent is a
-    system service instead, installed for root through sudo.
+    With no ROLE, both are installed, or only the agent if a broker's URL is set. Install again
+    after an upgrade or to change a flag; jobs keep running. With --run-as-owner, sudo is used to
+    install the agent as a system service that runs as root.
     """
 
     examples = """
@@ -296,24 +337,36 @@ class ServiceCommand(Command):
         subparsers = parser.add_subparsers(
             metavar="install|uninstall", required=True, prog=parser.prog
         )
-        install = subparsers.add_parser("install", help="write the units, and start them")
-        install.add_argument("--no-start", action="store_true", help="only write the units")
-        install.add_argument("--host", help="the address that the broker listens on (127.0.0.1)")
-        install.add_argument("--port", type=whole_number(1, 65535), help="the broker's port")
+        install = subparsers.add_parser("install", help="write the systemd units, and start them")
+        install.add_argument(
+            "--no-start", action="store_true", help="write the units without starting them"
+        )
+        install.add_argument(
+            "--host", help="the address that the broker listens on (default: 127.0.0.1)"
+        )
+        install.add_argument(
+            "--port", type=whole_number(1, 65535), help="the broker's port (default: 8787)"
+        )
         add_worker_flags(install)
         _add_slurm_flag(install)
         add_owner_flags(install)
         install.add_url()
-        uninstall = subparsers.add_parser("uninstall", help="stop them, and remove the units")
+        uninstall = subparsers.add_parser(
+            "uninstall", help="stop the services, and remove their units"
+        )
         uninstall.add_argument(
-            "--run-as-owner", action="store_true", help="use sudo, and remove the system's agent"
+            "--run-as-owner",
+            action="store_true",
+            help="remove the agent's system service (uses sudo)",
         )
         for subparser, handler in ((install, _install_services), (uninstall, _uninstall_services)):
             subparser.add_argument(
                 "roles", nargs="*", type=_parse_role, metavar="ROLE", help="broker or agent"
             )
             subparser.set_defaults(handler=handler)
-        serve = subparsers.add_parser("run", help="what a unit runs")
+        serve = subparsers.add_parser(
+            "run", help="run one role in the foreground (used by the units)"
+        )
         serve.add_argument("role", type=_parse_role, metavar="ROLE")
         serve.set_defaults(handler=_run_service)
 
@@ -330,7 +383,9 @@ def _install_services(home: Home, args: Namespace) -> None:
     flags = {role: _given_flags(args, role) for role in DAEMONS}
     for role in DAEMONS:
         if flags[role] and role not in roles:
-            raise UsageError(f"Those flags are the {role}'s; name it: `service install {role}`.")
+            raise UsageError(
+                f"Those flags apply to the {role}; give that role: `service install {role}`."
+            )
     chosen = {role: flags[role] for role in DAEMONS if role in roles}
     as_owner = owner_settings(args)
     if not as_owner:
@@ -339,7 +394,10 @@ def _install_services(home: Home, args: Namespace) -> None:
     from gpudeck_cli.service.system_agent import install_system_agent
 
     if args.slurm or args.no_start or args.roles == ["broker"]:
-        raise UsageError("--run-as-owner installs and starts an agent for this host's own cards.")
+        raise UsageError(
+            "--run-as-owner installs and starts an agent for this host's own GPUs, so it cannot "
+            "be combined with --slurm, --no-start or the role broker alone."
+        )
     chosen.pop("agent", None)
     if chosen:
         install(home, chosen, start=True)
@@ -353,7 +411,9 @@ def _uninstall_services(home: Home, args: Namespace) -> None:
         from gpudeck_cli.service.system_agent import uninstall_system_agent
 
         if "broker" in args.roles:
-            raise UsageError("--run-as-owner is the agent's; uninstall the broker without it.")
+            raise UsageError(
+                "--run-as-owner applies only to the agent; uninstall the broker without that flag."
+            )
         uninstall_system_agent()
     else:
         uninstall(home, args.roles or DAEMONS)

@@ -44,11 +44,11 @@ _VERSION_COLUMNS = (
 
 
 class FleetCommand(Command):
-    """Add machines over your own ssh, upgrade them, and see which version each one runs.
+    """Add or upgrade hosts over ssh, and see which version each host runs.
 
-    `add` needs an admin's token here, and Python 3.11 or later there; no root, and no package index
-    if that Python is like this one. Run it again to upgrade a host: its jobs go on. With
-    --run-as-owner it uses sudo there, and installs a system service.
+    `add` needs an admin token here, and Python 3.11 or later on the host. It needs no root, and no
+    package index if the host's Python matches the one here. Run it again to upgrade a host; jobs
+    keep running. With --run-as-owner it uses sudo on the host, and installs a system service.
     """
 
     examples = """
@@ -64,12 +64,21 @@ class FleetCommand(Command):
             "add", help="install or upgrade the agent on hosts, and start it"
         )
         add.add_argument(
-            "hosts", nargs="+", metavar="[USER@]HOST", help="as you would give it to ssh"
+            "hosts",
+            nargs="+",
+            metavar="[USER@]HOST",
+            help="a host to install on, written as for ssh",
         )
         add_worker_flags(add)
         add_owner_flags(add)
-        add.add_argument("--broker-url", metavar="URL", help="the broker, as the host reaches it")
-        add.add_argument("--python", metavar="PATH", help="the host's Python (the first that fits)")
+        add.add_argument(
+            "--broker-url", metavar="URL", help="the broker's URL as seen from the host"
+        )
+        add.add_argument(
+            "--python",
+            metavar="PATH",
+            help="the Python to use on the host (default: the first suitable one)",
+        )
         ssh = add.add_argument_group("passed to ssh").add_argument
         ssh("-p", "--port", type=whole_number(1, 65535))
         ssh("-i", "--identity", metavar="FILE")
@@ -80,7 +89,7 @@ class FleetCommand(Command):
             action="append",
             default=[],
             metavar="OPTION",
-            help="may be repeated",
+            help="an ssh option, like ProxyJump=gateway; may be repeated",
         )
         status = subparsers.add_parser(
             "status", help="compare each worker's version with the broker's"
@@ -112,7 +121,9 @@ def _add_hosts(args: Namespace) -> int:
     with client_of(broker) as admin:
         caller = admin.whoami()
         if caller.role != "admin":
-            raise GpudeckError(f"Adding a host takes an admin's token, and {caller.name}'s is not.")
+            raise GpudeckError(
+                f"Adding a host needs an admin token, and {caller.name}'s token is not one."
+            )
         adder = HostAdder(admin, broker, Build.running(), args.python, broker_url, settings)
         failed = []
         for host in args.hosts:
@@ -160,7 +171,10 @@ def _print_versions(args: Namespace) -> int:
         ]
         print_json({"broker_version": version, "client_version": __version__, "workers": rows})
         return 0
-    print_line(f"The broker at {client.url} runs {version}, and this command {__version__}.")
+    print_line(
+        f"The broker at {client.url} runs version {version}, and this command is version "
+        f"{__version__}."
+    )
     if not workers:
         print_note("No worker has joined yet; add one with `gpudeck fleet add USER@HOST`.")
         return 0
@@ -187,10 +201,11 @@ def _version_row(worker: Worker, drift: str) -> list[Cell]:
 
 
 class DrainCommand(Command):
-    """Start no more jobs on a host, or on one of its cards. Those that run there go on.
+    """Stop starting new jobs on a host, or on one of its GPUs. Jobs that are there keep running.
 
-    With --at, plan maintenance: until then only jobs start there that will be gone in time. With
-    --for it returns by itself. `gpudeck book cancel` calls it off, and `undrain` ends it early.
+    With --at, plan maintenance: until that time, a job starts there only if it will be off the host
+    by then. With --for, the host returns to service by itself. `gpudeck book cancel` cancels
+    planned maintenance, and `gpudeck undrain` ends it early.
     """
 
     examples = """
@@ -201,11 +216,14 @@ class DrainCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         _add_drain_target(parser)
-        parser.add_argument("--reason", metavar="TEXT", help="shown with the worker")
+        parser.add_argument("--reason", metavar="TEXT", help="a note that is shown with the worker")
         parser.add_argument(
-            "--at", type=start_moment, metavar="WHEN", help="be empty by then, like 'tue 08:00'"
+            "--at",
+            type=start_moment,
+            metavar="WHEN",
+            help="plan maintenance that starts at this time, like 'tue 08:00'",
         )
-        help_text = "return after this long (at an undrain)"
+        help_text = "return to service after this long, like 4h (default: at `gpudeck undrain`)"
         parser.add_argument(
             "--for", dest="duration_s", type=length_of_time, metavar="TIME", help=help_text
         )
@@ -227,7 +245,10 @@ class DrainCommand(Command):
 
 
 class UndrainCommand(Command):
-    """Let jobs start again on a drained host or card, or on a host taken out for failing."""
+    """Let jobs start again on a drained host or GPU.
+
+    This also applies to a host that was drained automatically because jobs kept failing on it.
+    """
 
     examples = """
     gpudeck undrain gpu1
@@ -244,7 +265,8 @@ class UndrainCommand(Command):
             print_json(worker)
         elif worker.draining:
             print_line(
-                f"{args.host} as a whole is still drained; `gpudeck undrain {args.host}` ends that."
+                f"{args.host} as a whole is still drained; run `gpudeck undrain {args.host}` to "
+                "use it again."
             )
         else:
             print_line(f"Jobs may start on {_describe_target(args)} again.")
@@ -252,16 +274,21 @@ class UndrainCommand(Command):
 
 def _add_drain_target(parser: Parser) -> None:
     parser.add_argument("host", metavar="HOST", help="a worker's name")
-    parser.add_argument("--gpu", type=whole_number(0, 100_000), metavar="N", help="only this card")
+    parser.add_argument(
+        "--gpu", type=whole_number(0, 100_000), metavar="N", help="only the GPU with this index"
+    )
     parser.add_json()
 
 
 def _describe_target(args: Namespace) -> str:
-    return str(args.host) if args.gpu is None else f"card {args.gpu} of {args.host}"
+    return str(args.host) if args.gpu is None else f"GPU {args.gpu} of {args.host}"
 
 
 class ForgetCommand(Command):
-    """Delete a worker whose agent is silent. Its jobs are given up; idempotent ones run again."""
+    """Delete a worker whose agent no longer responds.
+
+    The worker's jobs end as orphaned, except that --idempotent jobs are queued again.
+    """
 
     examples = "gpudeck forget gpu1"
 
@@ -275,10 +302,10 @@ class ForgetCommand(Command):
 
 
 class TokenCommand(Command):
-    """Create, list and revoke tokens. It takes the admin's.
+    """Create, list and revoke tokens. These commands need an admin token.
 
-    A user changes only their own jobs, a viewer only looks, and an agent serves only the worker
-    that its token is named after.
+    A token has a role. A user can change only their own jobs, a viewer can only read, and an agent
+    can serve only the worker that its token is named after.
     """
 
     examples = """
@@ -292,17 +319,28 @@ class TokenCommand(Command):
         subparsers = parser.add_subparsers(
             metavar="create|list|revoke", required=True, prog=parser.prog
         )
-        create = subparsers.add_parser("create", help="make one, and print it this once")
-        help_text = "a person's name, or an agent's worker"
-        create.add_argument("name", type=plain_name, metavar="NAME", help=help_text)
-        create.add_argument("--role", choices=get_args(Role), default="user", help="what it may do")
-        create.add_argument(
-            "--account", metavar="LOGIN", help="the Unix account that their jobs run under (NAME)"
+        create = subparsers.add_parser(
+            "create", help="create a token, and print its secret (shown only once)"
         )
-        create.add_argument("--replace", action="store_true", help="revoke the one of that name")
-        listing = subparsers.add_parser("list", help="list their names and roles")
-        revoke = subparsers.add_parser("revoke", help="make one stop working")
-        revoke.add_argument("name", metavar="NAME")
+        help_text = "a person's name, or for an agent's token the worker's name"
+        create.add_argument("name", type=plain_name, metavar="NAME", help=help_text)
+        create.add_argument(
+            "--role",
+            choices=get_args(Role),
+            default="user",
+            help="what the token may do (default: user)",
+        )
+        create.add_argument(
+            "--account",
+            metavar="LOGIN",
+            help="the Unix account that this person's jobs run under (default: NAME)",
+        )
+        create.add_argument(
+            "--replace", action="store_true", help="revoke any existing token with this name"
+        )
+        listing = subparsers.add_parser("list", help="list the tokens' names and roles")
+        revoke = subparsers.add_parser("revoke", help="revoke a token, so that it stops working")
+        revoke.add_argument("name", metavar="NAME", help="the token's name")
         for subparser, handler in (
             (create, _create_token),
             (listing, _list_tokens),
@@ -324,9 +362,9 @@ def _create_token(client: Client, args: Namespace) -> None:
         print_json(token)
     else:
         print_line(token.secret or "")
-        use = f"{token.name} sets it as GPUDECK_TOKEN"
+        use = f"{token.name} should set it as GPUDECK_TOKEN"
         if token.role != "agent":
-            use += ", or gives it to `gpudeck login`"
+            use += ", or give it to `gpudeck login`"
         print_note(f"The token is shown only this once; {use}.", "dim")
 
 
@@ -349,7 +387,9 @@ def _list_tokens(client: Client, args: Namespace) -> None:
             rows,
         )
     else:
-        print_note("There is only the admin's token; `gpudeck token create NAME` makes another.")
+        print_note(
+            "There is only the admin token; create another with `gpudeck token create NAME`."
+        )
 
 
 def _revoke_token(client: Client, args: Namespace) -> None:

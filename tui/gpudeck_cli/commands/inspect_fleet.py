@@ -54,7 +54,8 @@ _USAGE_COLUMNS = (
 
 
 class WorkersCommand(Command):
-    """List the workers, with what is free on each. Name hosts to see their cards too."""
+    """List the workers (hosts), with the free resources of each. Name hosts to see their GPUs
+    too."""
 
     examples = """
     gpudeck workers
@@ -63,8 +64,12 @@ class WorkersCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("hosts", nargs="*", default=[], metavar="HOST", help="only these")
-        parser.add_argument("--cards", action="store_true", help="list each card, and who holds it")
+        parser.add_argument(
+            "hosts", nargs="*", default=[], metavar="HOST", help="show only these hosts"
+        )
+        parser.add_argument(
+            "--cards", action="store_true", help="list each GPU, and who is using it"
+        )
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
@@ -109,7 +114,7 @@ def _print_remarks(worker: Worker, *, with_notes: bool) -> None:
 
 
 class EventsCommand(Command):
-    """List what has happened to jobs and workers, oldest first."""
+    """List the events of jobs and workers, oldest first."""
 
     examples = """
     gpudeck events --job 7
@@ -120,13 +125,30 @@ class EventsCommand(Command):
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
         count = whole_number(1, limits.PAGE_SIZE)
-        add("--since", type=past_moment, metavar="WHEN", help="like 2h or 2031-05-01")
-        add("--job", type=parse_job_id, metavar="ID", help="only this job's")
-        add("--project", metavar="NAME", help="only this project's")
-        add("--event", metavar="NAME", help="only this kind, like job_failed")
-        add("--source", metavar="NAME", help="only those from this source")
-        add("-n", "--limit", type=count, default=100, metavar="N", help="the latest N (100)")
-        add("-f", "--follow", action="store_true", help="go on; with --json, one event a line")
+        add(
+            "--since",
+            type=past_moment,
+            metavar="WHEN",
+            help="only events since this time, like 2h (ago) or 2031-05-01",
+        )
+        add("--job", type=parse_job_id, metavar="ID", help="only this job's events")
+        add("--project", metavar="NAME", help="only this project's events")
+        add("--event", metavar="NAME", help="only events of this type, like job_failed")
+        add("--source", metavar="NAME", help="only events from this source, like broker or worker")
+        add(
+            "-n",
+            "--limit",
+            type=count,
+            default=100,
+            metavar="N",
+            help="show the latest N events (default: 100)",
+        )
+        add(
+            "-f",
+            "--follow",
+            action="store_true",
+            help="keep printing new events; with --json, one event per line",
+        )
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
@@ -159,7 +181,9 @@ class EventsCommand(Command):
 def _note_if_cut(shown: int, total: int) -> None:
     if total > shown:
         print_note(
-            f"These are the latest {shown:,} of {total:,}; -n or a filter shows others.", "dim"
+            f"These are the latest {shown:,} of {total:,} events; use -n or a filter to see "
+            "others.",
+            "dim",
         )
 
 
@@ -197,9 +221,9 @@ def _format_value(value: object) -> str:
 
 
 class UsageCommand(Command):
-    """Add up GPU hours, waits and failures, and the VRAM reserved against the VRAM used.
+    """Total the GPU hours, wait times and failures, and compare VRAM reserved with VRAM used.
 
-    Use of cards outside the queue follows, by Unix account or by host.
+    GPU use by processes outside the queue is listed at the end, by Unix account or by host.
     """
 
     examples = """
@@ -209,9 +233,21 @@ class UsageCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("--by", choices=get_args(UsageKey), default="owner", help="what to add up by (owner)")
-        add("--since", type=past_moment, metavar="WHEN", help="like 30d or 2031-05-01")
-        add("--until", type=past_moment, metavar="WHEN", help="the end of the period (now)")
+        add(
+            "--by",
+            choices=get_args(UsageKey),
+            default="owner",
+            help="what to group the totals by (default: owner)",
+        )
+        add(
+            "--since",
+            type=past_moment,
+            metavar="WHEN",
+            help="the start of the period, like 30d (ago) or 2031-05-01",
+        )
+        add(
+            "--until", type=past_moment, metavar="WHEN", help="the end of the period (default: now)"
+        )
         formats = parser.add_mutually_exclusive_group()
         formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
         formats.add_argument("--json", action="store_true", help="print JSON")
@@ -266,9 +302,9 @@ def _print_usage_csv(by: str, rows: list[UsageRow]) -> None:
 
 
 class ReportCommand(Command):
-    """Write one HTML page that shows what ran where and when, and what it used.
+    """Write one HTML page that shows which jobs ran where and when, and the resources they used.
 
-    The page needs no network, so it can be mailed or kept. It needs the extra `report`.
+    The page works offline, so it can be mailed or archived. This command needs the `report` extra.
     """
 
     examples = """
@@ -279,12 +315,24 @@ class ReportCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("-o", "--output", type=Path, required=True, metavar="FILE", help="the page to write")
+        add(
+            "-o",
+            "--output",
+            type=Path,
+            required=True,
+            metavar="FILE",
+            help="the HTML file to write",
+        )
         add("--array", type=argument_type(_parse_array_id), help="only this array's members")
         add("--project", metavar="NAME", help="only this project's jobs")
-        help_text = "like 7d or 2031-05-01 (a day ago; for an array or a project, its start)"
+        help_text = (
+            "the start of the period, like 7d (ago) or 2031-05-01 (default: a day ago, or the "
+            "start of the array or project)"
+        )
         add("--since", type=past_moment, metavar="WHEN", help=help_text)
-        add("--until", type=past_moment, metavar="WHEN", help="the end of the period (now)")
+        add(
+            "--until", type=past_moment, metavar="WHEN", help="the end of the period (default: now)"
+        )
 
     def run(self, args: Namespace) -> None:
         if find_spec("bokeh") is None:

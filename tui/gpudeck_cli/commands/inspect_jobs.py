@@ -42,7 +42,10 @@ _MAX_FAILURES = 10
 
 
 class ListCommand(Command):
-    """List the newest jobs and, unless --state or --limit is given, older ones that still run."""
+    """List the newest jobs.
+
+    Older jobs that are still running are listed too, unless --state or --limit is given.
+    """
 
     examples = """
     gpudeck list --mine --state live
@@ -53,7 +56,7 @@ class ListCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        help_text = f"only these: {', '.join(_STATE_FILTERS)}"
+        help_text = f"only jobs in these states: {', '.join(_STATE_FILTERS)}"
         add(
             "--state",
             type=argument_type(_parse_states),
@@ -61,17 +64,27 @@ class ListCommand(Command):
             default=[],
             help=help_text,
         )
-        add("--project", metavar="NAME", help="only this project's")
-        add("--owner", metavar="NAME", help="only this person's")
-        add("--mine", action="store_true", help="only your own")
-        add("--host", help="only those on this worker")
-        add("--array", type=argument_type(parse_ref), help="only this array's members")
-        add("--warnings", action="store_true", help="only those with a warning")
-        add("--sort", metavar="METRIC", help="by the latest value of this metric, lowest first")
-        add("--reverse", action="store_true", help="with --sort, the highest first")
-        help_text = f"at most so many ({_DEFAULT_LIMIT}; with --json, {limits.PAGE_SIZE:,})"
+        add("--project", metavar="NAME", help="only this project's jobs")
+        add("--owner", metavar="NAME", help="only this person's jobs")
+        add("--mine", action="store_true", help="only your own jobs")
+        add("--host", help="only jobs on this host")
+        add(
+            "--array",
+            type=argument_type(parse_ref),
+            help="only the members of this array, like A42",
+        )
+        add("--warnings", action="store_true", help="only jobs with a warning")
+        add(
+            "--sort",
+            metavar="METRIC",
+            help="sort by the latest value of this metric, like val_loss, lowest first",
+        )
+        add("--reverse", action="store_true", help="with --sort, put the highest value first")
+        help_text = (
+            f"list at most N jobs (default: {_DEFAULT_LIMIT}, or {limits.PAGE_SIZE:,} with --json)"
+        )
         add("-n", "--limit", type=whole_number(1, 10**9), metavar="N", help=help_text)
-        add("--all", dest="limit", action="store_const", const=10**9, help="every one")
+        add("--all", dest="limit", action="store_const", const=10**9, help="list all matching jobs")
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
@@ -91,7 +104,7 @@ class ListCommand(Command):
         column = None
         if args.sort and jobs:
             if len(jobs) < total:
-                warn(f"Only the newest {len(jobs):,} jobs were sorted; --all sorts every one.")
+                warn(f"Only the newest {len(jobs):,} jobs were sorted; use --all to sort them all.")
             board = Leaderboard(jobs)
             column = board.column_named(args.sort)
             jobs = board.ranked(column, reverse=args.reverse)[:limit]
@@ -151,7 +164,7 @@ def _parse_states(text: str) -> list[str]:
 
 
 class StatusCommand(Command):
-    """Show jobs in full, with their attempts, or how far an array has come."""
+    """Show the details and attempts of jobs, or the progress of an array."""
 
     examples = """
     gpudeck status 7
@@ -161,7 +174,11 @@ class StatusCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add_jobs_argument(parser)
-        parser.add_argument("--timings", action="store_true", help="show where the time went")
+        parser.add_argument(
+            "--timings",
+            action="store_true",
+            help="show how long each stage of the job's start took",
+        )
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
@@ -198,12 +215,12 @@ def _id_of(item: Job | ArrayStatus) -> int:
 
 
 class WhyCommand(Command):
-    """Say, for each host and card, what a job lacks and who holds it."""
+    """Explain why a job is waiting: what is missing on each host and GPU, and who is using it."""
 
     examples = "gpudeck why 7"
 
     def add_arguments(self, parser: Parser) -> None:
-        help_text = "an id (7), or an array (A42) for its next member"
+        help_text = "a job's id (7), or an array (A42) to explain its next member"
         parser.add_argument("job", type=argument_type(parse_ref), metavar="JOB", help=help_text)
         parser.add_json()
 

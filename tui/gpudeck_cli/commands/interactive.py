@@ -35,10 +35,10 @@ _END_REPORT_S = 3
 
 
 class AttachCommand(Command):
-    """Go back to the terminal of a shell, or of a job that was submitted with --tty.
+    """Reconnect to the terminal of a shell, or of a job that was submitted with --tty.
 
-    It shows the recent screen, reconnects by itself, and exits with the job's code.
-    Ctrl+] then d detaches, and leaves the job running.
+    This command shows the recent output, reconnects after a network failure, and exits with the
+    job's exit code. Press Ctrl+] then d to detach and leave the job running.
     """
 
     examples = """
@@ -62,8 +62,9 @@ class AttachCommand(Command):
 class ExecCommand(Command):
     """Run a command, or a shell, inside a running job.
 
-    It has the job's variables, folder, cards, limits and container, and ends with the job. It gets
-    a terminal if input and output both are one; otherwise its bytes and exit code pass unchanged.
+    The command has the job's environment, folder, GPUs, limits and container, and ends when the job
+    ends. It gets a terminal if your input and output are both terminals; otherwise its input,
+    output and exit code pass through unchanged.
     """
 
     examples = """
@@ -75,7 +76,7 @@ class ExecCommand(Command):
     def add_arguments(self, parser: Parser) -> None:
         parser.usage = "gpudeck exec [--rank N] JOB [-- COMMAND [ARGUMENT ...]]"
         _add_job(parser)
-        help_text = "the program and its arguments; a shell unless given"
+        help_text = "the program and its arguments (default: a shell)"
         parser.add_argument("cmd", nargs="*", default=[], metavar="COMMAND", help=help_text)
 
     def run(self, args: Namespace) -> int:
@@ -87,15 +88,15 @@ class ExecCommand(Command):
         else:
             end = run_async(_pipe(connection, args.job, kind="exec", cmd=args.cmd, rank=args.rank))
         if end and end.job_ended:
-            print_note(f"Job {args.job} has ended, and the command with it.", "yellow")
+            print_note(f"Job {args.job} has ended, which also ended the command.", "yellow")
         return end.code if end else 128 + signal.SIGHUP
 
 
 class ForwardCommand(Command):
-    """Make a port of the job's host a port on this machine's loopback, until the job ends.
+    """Forward a port of the job's host to localhost on this machine, until the job ends.
 
-    Without LOCAL the same number is used, or any free one if that is taken. `gpudeck status` lists
-    the ports that a job listens on.
+    Without LOCAL, the same port number is used here, or any free port if that one is taken.
+    `gpudeck status` lists the ports that a job listens on.
     """
 
     examples = """
@@ -105,7 +106,7 @@ class ForwardCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         _add_job(parser)
-        help_text = "the port on the job's host, after any other that it is to have here"
+        help_text = "the port on the job's host, like 8888; 9000:8888 makes it port 9000 here"
         parser.add_argument("ports", type=_parse_ports, metavar="[LOCAL:]REMOTE", help=help_text)
 
     def run(self, args: Namespace) -> int:
@@ -119,7 +120,10 @@ class ForwardCommand(Command):
             with listen(remote if local is None else local, or_any_port=local is None) as listener:
                 address = f"{LOOPBACK}:{listener.getsockname()[1]}"
                 print_line(f"http://{address}")
-                print_note(f"{address} is port {remote} of job {args.job}; Ctrl+C stops.", "dim")
+                print_note(
+                    f"{address} forwards to port {remote} of job {args.job}; press Ctrl+C to stop.",
+                    "dim",
+                )
                 forward = PortForward(connection, args.job, args.rank, remote)
                 run_async(forward.serve(listener, lambda: wait_for_job(client, args.job)))
         print_note(f"Job {args.job} has ended.", "dim")
@@ -127,10 +131,10 @@ class ForwardCommand(Command):
 
 
 class SshCommand(Command):
-    """Log in to a running job with ssh, or print the entry that ssh, scp, rsync and VS Code need.
+    """Log in to a running job with ssh, or print the config entry for ssh, scp, rsync and VS Code.
 
-    The session has the job's variables, folder and cards. The job's host needs OpenSSH's sshd to be
-    installed, but no open port and no login of yours.
+    The session has the job's environment, folder and GPUs. OpenSSH's sshd must be installed on the
+    job's host, but you need neither an open port nor a login there.
     """
 
     examples = """
@@ -143,9 +147,19 @@ class SshCommand(Command):
         parser.usage = "gpudeck ssh [--rank N] JOB [--config | -- COMMAND ...]"
         _add_job(parser)
         add = parser.add_argument
-        add("cmd", nargs="*", default=[], metavar="COMMAND", help="as for ssh; else a shell")
+        add(
+            "cmd",
+            nargs="*",
+            default=[],
+            metavar="COMMAND",
+            help="the command to run (default: a shell)",
+        )
         add("--config", action="store_true", help="print the job's entry for ~/.ssh/config")
-        add("--proxy", action="store_true", help="be the ProxyCommand of that entry")
+        add(
+            "--proxy",
+            action="store_true",
+            help="act as the ProxyCommand of that entry (ssh runs this for you)",
+        )
 
     def run(self, args: Namespace) -> int:
         if bool(args.cmd) + args.config + args.proxy > 1:
@@ -171,7 +185,7 @@ class SshCommand(Command):
 class StackCommand(Command):
     """Print the Python stack of every thread in every process of a running job.
 
-    It needs py-spy on the job's host, and pauses each process only for a moment.
+    This needs py-spy on the job's host. Each process is paused only for a moment.
     """
 
     examples = """
@@ -280,13 +294,13 @@ def _has_terminal() -> bool:
 
 def _add_job(parser: Parser, default_rank: int | None = 0) -> None:
     parser.add_argument("job", type=parse_job_id, metavar="JOB", help="the id of a running job")
-    unset = "all" if default_rank is None else "the first"
+    unset = "all" if default_rank is None else "0"
     parser.add_argument(
         "--rank",
         type=whole_number(0, 100_000),
         default=default_rank,
         metavar="N",
-        help=f"which host of a multi-node job; {unset} unless given",
+        help=f"the host of a multi-node job, counted from 0 (default: {unset})",
     )
 
 
@@ -296,10 +310,10 @@ def _parse_ports(text: str) -> tuple[int | None, int]:
     words: Sequence[str] = text.split(":")
     if len(words) > 2 or not all(word.isascii() and word.isdigit() for word in words):
         raise BadValue(
-            f"{text!r} is not a port or two; write it like 8888 or 9000:8888, since both ends "
-            "are always on the loopback"
+            f"{text!r} is not a port or a pair of ports; write it like 8888 or 9000:8888, with no "
+            "address, since both ends are always on localhost"
         )
     *local, remote = (int(word[:10]) for word in words)
     if not 0 < remote < 2**16 or any(port >= 2**16 for port in local):
-        raise BadValue(f"{text!r} will not do; a port is from 1 to 65535")
+        raise BadValue(f"{text!r} is not valid; a port is a number from 1 to 65535")
     return local[0] if local else None, remote

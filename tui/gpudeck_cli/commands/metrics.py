@@ -31,10 +31,10 @@ _HOW_METRICS_ARE_READ = "they are read from output lines such as `step 100 loss=
 
 
 class MetricsCommand(Command):
-    """Show the loss and the other numbers that a job has printed, or rank an array's members.
+    """Show the loss and other metrics that a job has printed, or rank an array's members.
 
-    For one job, --csv and --json give every point of its curves. An array's table has each
-    member's latest run, and is sorted by the validation loss, or else by the training loss.
+    For one job, --csv and --json print every point of its curves. An array's table shows each
+    member's latest run, sorted by validation loss or, if there is none, by training loss.
     """
 
     examples = """
@@ -46,9 +46,14 @@ class MetricsCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("job", type=argument_type(parse_ref), metavar="JOB", help="an id, a range or an array")
+        add(
+            "job",
+            type=argument_type(parse_ref),
+            metavar="JOB",
+            help="an id (7), a range (3-9) or an array (A42)",
+        )
         add("--sort", metavar="METRIC", help="sort the table by this metric or sweep key")
-        add("--reverse", action="store_true", help="the highest first")
+        add("--reverse", action="store_true", help="put the highest value first")
         formats = parser.add_mutually_exclusive_group()
         formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
         formats.add_argument("--json", action="store_true", help="print JSON")

@@ -38,8 +38,10 @@ _JSON_LINES = 1000
 
 
 class WaitCommand(Command):
-    """Wait for jobs to end. Exits with 0 if all completed, and otherwise with the code of the first
-    that did not: its own, 128+N after signal N, or 1.
+    """Wait for jobs to end.
+
+    The exit code is 0 if all the jobs completed. Otherwise it comes from the first job that did
+    not: that job's own exit code, 128+N if signal N killed it, or 1.
     """
 
     examples = """
@@ -49,7 +51,9 @@ class WaitCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add_jobs_argument(parser)
-        help_text = f"give up after this long, with exit code {_TIMEOUT_EXIT_CODE}"
+        help_text = (
+            f"stop waiting after this long, like 2h, and exit with code {_TIMEOUT_EXIT_CODE}"
+        )
         parser.add_argument(
             "--timeout", type=argument_type(parse_duration), metavar="TIME", help=help_text
         )
@@ -69,7 +73,7 @@ class WaitCommand(Command):
                     ended = [_wait_for_end(client, item) for item in awaited]
             except _WaitTimeout:
                 timeout = format_duration(args.timeout)
-                print_note(f"Gave up on {names} after {timeout}; nothing was stopped.")
+                print_note(f"Stopped waiting for {names} after {timeout}; nothing was cancelled.")
                 return _TIMEOUT_EXIT_CODE
             codes = [_report_end(client, item) for item in ended]
         if args.json:
@@ -131,16 +135,18 @@ def _time_limit(seconds: float | None) -> Iterator[None]:
 
 
 def _add_rank(parser: Parser) -> None:
-    help_text = "which host of a multi-node job; the first is 0"
+    help_text = "the host of a multi-node job, counted from 0 (default: 0)"
     parser.add_argument(
         "--rank", type=whole_number(0, 10**6), default=0, metavar="N", help=help_text
     )
 
 
 class LogsCommand(Command):
-    """Print a job's output: its exact bytes in a pipe or with -f, and as drawn on a terminal.
+    """Print a job's output.
 
-    With several jobs, their logs come one after another, and a heading for each on standard error.
+    In a pipe or with -f, the exact bytes are printed. On a terminal, a progress bar is reduced to
+    its last state. The logs of several jobs follow one another, with a heading for each on standard
+    error.
     """
 
     examples = """
@@ -154,12 +160,28 @@ class LogsCommand(Command):
         add_jobs_argument(parser)
         add = parser.add_argument
         count = whole_number(0, 10**6)
-        add("-f", "--follow", action="store_true", help="go on until the job ends")
-        add("-n", "--tail", type=count, metavar="N", help="the last N lines, as drawn")
-        add("--attempt", type=count, metavar="N", help="an earlier attempt; the first is 0")
+        add(
+            "-f",
+            "--follow",
+            action="store_true",
+            help="keep printing new output until the job ends",
+        )
+        add(
+            "-n",
+            "--tail",
+            type=count,
+            metavar="N",
+            help="print only the last N lines, as a terminal would show them",
+        )
+        add(
+            "--attempt",
+            type=count,
+            metavar="N",
+            help="print this attempt's log, counted from 0 (default: the latest)",
+        )
         _add_rank(parser)
         add("--prefix", action="store_true", help="start each line with its job's id and a tab")
-        add("--json", action="store_true", help=f"print the last lines ({_JSON_LINES:,}) as JSON")
+        add("--json", action="store_true", help=f"print the last {_JSON_LINES:,} lines as JSON")
 
     def run(self, args: Namespace) -> None:
         refs = flatten_refs(args.jobs)
@@ -230,7 +252,9 @@ def _log_end(client: Client, job_id: int, args: Namespace) -> LogChunk:
     end = client.read_log(job_id, attempt=args.attempt, rank=args.rank, offset=-1)
     if end.pruned:
         print_note(
-            f"The log of job {job_id} has been deleted, as the broker's retention says.", "yellow"
+            f"The log of job {job_id} has been deleted, because it was older than the broker "
+            "keeps logs.",
+            "yellow",
         )
     return end
 
@@ -275,9 +299,10 @@ def _print_lines(lines: list[str], prefix: str) -> None:
 
 
 class FetchCommand(Command):
-    """Bring back what a job wrote in its private folder, or its checkpoint folder, on the worker.
+    """Download the files that a job wrote in its private folder or its checkpoint folder.
 
-    One PATH of one job is written to that path here; anything more goes into job-ID/.
+    With one job and one PATH, the file or folder is saved at the same path here. Otherwise each
+    job's files are saved in job-ID/.
     """
 
     examples = """
@@ -289,11 +314,20 @@ class FetchCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add("job", type=argument_type(parse_ref), metavar="JOB", help="an id, a range or an array")
-        add("path", nargs="?", metavar="PATH", help="only this file or folder")
-        add("--checkpoint", action="store_true", help="from its checkpoint folder instead")
+        add(
+            "job",
+            type=argument_type(parse_ref),
+            metavar="JOB",
+            help="an id (7), a range (3-9) or an array (A42)",
+        )
+        add("path", nargs="?", metavar="PATH", help="download only this file or folder")
+        add(
+            "--checkpoint",
+            action="store_true",
+            help="download from the job's checkpoint folder instead of its private folder",
+        )
         _add_rank(parser)
-        add("-o", "--output", type=Path, metavar="DIR", help="put the files in this folder")
+        add("-o", "--output", type=Path, metavar="DIR", help="save the files in this folder")
 
     def run(self, args: Namespace) -> int:
         base = args.output or Path()
@@ -318,7 +352,10 @@ def _fetch_files(client: Client, job_id: int, args: Namespace, folder: Path) -> 
     for name in unpacked.written:
         print_line(str(folder / name))
     for name in unpacked.skipped:
-        warn(f"{name} was left out, since it is no plain file or would lead out of {folder}.")
+        warn(
+            f"{name} was skipped, because it is not a regular file or its path leads outside "
+            f"{folder}."
+        )
     for message in unpacked.unreadable:
         warn(message)
     if unpacked.unreadable:

@@ -12,8 +12,8 @@ from gpudeck_cli.parser import Parser
 class SbatchCommand(Command):
     """Queue a Slurm batch script, with the options of Slurm's sbatch.
 
-    Flags beat SBATCH_* variables, which beat the script's #SBATCH lines. The job finds srun,
-    squeue and the other commands on its PATH. --usage lists the options.
+    Flags override SBATCH_* variables, which override the script's #SBATCH lines. The job finds
+    srun, squeue and the other Slurm commands on its PATH. --usage lists the options.
     """
 
     examples = """

@@ -71,11 +71,11 @@ class _SessionCommand(Command):
 
 
 class ShellCommand(_SessionCommand):
-    """Queue a shell, wait for it to start, and use it as a terminal. It takes submit's flags.
+    """Queue an interactive shell, wait for it to start, and connect to it. Takes submit's flags.
 
-    The shell outlives a lost connection, and this command reconnects by itself. Ctrl+] then d
-    detaches, and `gpudeck attach` returns. Only you and admins can see the screen. A shell that is
-    left detached and idle is stopped after a warning.
+    The shell survives a lost connection, and this command reconnects by itself. Press Ctrl+] then d
+    to detach, and use `gpudeck attach` to return. Only you and admins can see the screen. A shell
+    that stays detached and idle is stopped after a warning.
     """
 
     examples = """
@@ -115,9 +115,9 @@ class ShellCommand(_SessionCommand):
 class JupyterCommand(_SessionCommand):
     """Queue JupyterLab, forward its port, and print a URL for this machine's browser.
 
-    It takes submit's flags, and the `jupyter` of the job's PATH. Ctrl+C leaves the server running,
-    and --job connects again. The token is in no log. A server that is left unused and idle is
-    stopped after a warning.
+    This command takes submit's flags, and runs the `jupyter` on the job's PATH. Ctrl+C leaves the
+    server running, and --job reconnects to it. Jupyter's token is never written to a log. A server
+    that stays unused and idle is stopped after a warning.
     """
 
     examples = """
@@ -129,7 +129,7 @@ class JupyterCommand(_SessionCommand):
     def add_arguments(self, parser: Parser) -> None:
         add_request_arguments(parser, can_wait=False)
         parser.usage = "gpudeck jupyter [FLAGS] [-- COMMAND [ARGUMENT ...]]"
-        help_text = "connect again to this job, and queue nothing"
+        help_text = "reconnect to this Jupyter job instead of queueing a new one"
         parser.add_argument("--job", type=parse_job_id, metavar="JOB", help=help_text)
 
     def run(self, args: Namespace) -> int:
@@ -139,7 +139,7 @@ class JupyterCommand(_SessionCommand):
         with client_of(connection) as client:
             if "JUPYTER_TOKEN" not in client.job(args.job).env:
                 raise GpudeckError(
-                    f"Job {args.job} is not from `gpudeck jupyter`; use `gpudeck forward`."
+                    f"Job {args.job} was not started by `gpudeck jupyter`; use `gpudeck forward`."
                 )
             return self.connect(connection, client, wait_for_start(client, args.job))
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class BackupCommand(Command):
     """Copy the broker's jobs, tokens, logs and staged files into a new folder, while it runs.
 
-    Run it on the broker's host. The folder is private, since it holds the environment of every job
-    that has not ended. It does not hold config.toml or the admin token.
+    Run this on the broker's host. Only you can read the backup, because it holds the environment
+    variables of every job that has not ended. It does not include config.toml or the admin token.
     """
 
     examples = """
@@ -35,7 +35,7 @@ class BackupCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-        parser.add_argument("--no-logs", action="store_true", help="leave out the jobs' output")
+        parser.add_argument("--no-logs", action="store_true", help="leave out the jobs' logs")
         add_storage_flags(parser)
 
     def run(self, args: Namespace) -> None:
@@ -47,9 +47,9 @@ class BackupCommand(Command):
 
 
 class RestoreCommand(Command):
-    """Put a backup into an empty database, SQLite or PostgreSQL. Nothing is ever overwritten.
+    """Restore a backup into an empty SQLite or PostgreSQL database. Nothing is ever overwritten.
 
-    Run it on the broker's host, with the broker stopped.
+    Run this on the broker's host, with the broker stopped.
     """
 
     examples = """
@@ -58,9 +58,13 @@ class RestoreCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("folder", type=Path, metavar="DIR", help="what `gpudeck backup` made")
         parser.add_argument(
-            "--hold", action="store_true", help="hold the waiting jobs, which may have run since"
+            "folder", type=Path, metavar="DIR", help="a folder that `gpudeck backup` wrote"
+        )
+        parser.add_argument(
+            "--hold",
+            action="store_true",
+            help="hold all queued jobs, since some may have run after the backup was made",
         )
         add_storage_flags(parser)
 
@@ -79,10 +83,10 @@ class RestoreCommand(Command):
 
 
 class MoveCommand(Command):
-    """Move a SQLite broker's data, whole, into an empty PostgreSQL database.
+    """Move all of a broker's data from SQLite into an empty PostgreSQL database.
 
-    Run it on the broker's host, with the broker stopped; running jobs go on. The old file is kept,
-    and marked so that no broker starts on it by mistake.
+    Run this on the broker's host, with the broker stopped; jobs keep running. The SQLite file is
+    kept, and marked so that no broker starts on it by mistake.
     """
 
     examples = """
@@ -91,9 +95,12 @@ class MoveCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("to", metavar="URL", help="the new database")
+        parser.add_argument("to", metavar="URL", help="the URL of the new PostgreSQL database")
         parser.add_argument(
-            "--to-data-dir", type=Path, metavar="DIR", help="also copy the logs and files there"
+            "--to-data-dir",
+            type=Path,
+            metavar="DIR",
+            help="also copy the logs and staged files to this folder",
         )
         add_storage_flags(parser)
 
@@ -114,7 +121,9 @@ def _locate_storage(args: Namespace) -> tuple[str, Path]:
     from gpudeck_broker.main import locate
 
     if args.url:
-        raise UsageError("This works on the broker's files; run it on that host, without --url.")
+        raise UsageError(
+            "This command works on the broker's files; run it on the broker's host, without --url."
+        )
     return locate(Home.find(), args.db, args.data_dir)
 
 

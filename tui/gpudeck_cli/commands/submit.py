@@ -34,9 +34,10 @@ from gpudeck_cli.terminal import print_json, print_line, print_note, warn
 
 
 class SubmitCommand(Command):
-    """Queue a command and print its id, or A42 for an array.
+    """Queue a command, and print the job's id (like 7) or the array's id (like A42).
 
-    It runs as it would here, in this folder and with these variables, but not through a shell.
+    The command runs in the current folder with your current environment variables. It does not run
+    through a shell unless you give --shell.
     """
 
     examples = """
@@ -70,11 +71,18 @@ def add_submit_arguments(parser: Parser) -> None:
     """Declare the flags and operands of `gpudeck submit`."""
     parser.usage = "gpudeck submit [FLAGS] -- COMMAND [ARGUMENT ...]"
     groups = add_request_arguments(parser, can_wait=True)
-    parser.add_argument("--timings", action="store_true", help="show where the time went")
+    parser.add_argument(
+        "--timings", action="store_true", help="show how long each stage of the submission took"
+    )
     add = groups["Array"].add_argument
-    help_text = "A job for each row of a CSV table, with {COLUMN} replaced by its cell."
+    help_text = (
+        "Submit one job for each row of a CSV file, with {COLUMN} replaced by the row's value."
+    )
     add("--sweep-file", type=Path, metavar="FILE", help=help_text)
-    help_text = "A job for each line of input: a shell command, or the {line} of COMMAND."
+    help_text = (
+        "Submit one job for each line of standard input. Each line is a shell command or, if "
+        "COMMAND is given, replaces {line} in it."
+    )
     add("--stdin", dest="stdin_lines", action="store_true", help=help_text)
 
 
@@ -85,7 +93,7 @@ def add_request_arguments(parser: Parser, *, can_wait: bool) -> dict[str, _Argum
     )
     parser.set_defaults(sweep_file=None, stdin_lines=False)
     add_result_flags(parser, can_wait=can_wait)
-    help_text = "a TOML file with the request's fields; flags win"
+    help_text = "read the job's options from this TOML file; flags override it"
     parser.add_argument("--config", metavar="FILE", help=help_text)
     return add_job_flags(parser)
 
@@ -195,7 +203,9 @@ def _fields_from_stdin(fields: dict[str, Any]) -> dict[str, Any]:
         raise UsageError("With --stdin, give no command, or one with {line} where each line goes.")
     if sys.stdin.isatty():
         print_note(
-            f"Type one {'value' if fields.get('cmd') else 'command'} a line, then ctrl+d.", "dim"
+            f"Type one {('value' if fields.get('cmd') else 'command')} per line, then press "
+            "Ctrl+D.",
+            "dim",
         )
     data = sys.stdin.buffer.read(limits.REQUEST_BYTES + 1)
     if len(data) > limits.REQUEST_BYTES:

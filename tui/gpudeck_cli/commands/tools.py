@@ -47,10 +47,10 @@ _SHELLS = ("bash", "zsh", "fish")
 
 
 class LoginCommand(Command):
-    """Check a broker's URL and a token, and save both for every later command.
+    """Check a broker's URL and a token, and save both for all later commands.
 
-    The token is read from GPUDECK_TOKEN, else from a prompt or a pipe; never from the command line,
-    where other users could see it.
+    The token is read from GPUDECK_TOKEN, or else from a prompt or a pipe. It cannot be given on the
+    command line, where other users could see it.
     """
 
     examples = """
@@ -60,9 +60,20 @@ class LoginCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("broker", nargs="?", metavar="URL", help="a standby's follows a comma")
-        parser.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificate to trust")
-        parser.add_argument("--forget", action="store_true", help="go back to the local broker")
+        parser.add_argument(
+            "broker",
+            nargs="?",
+            metavar="URL",
+            help="the broker's URL; add a standby's URL after a comma",
+        )
+        parser.add_argument(
+            "--ca-file", type=Path, metavar="FILE", help="the certificate to trust for HTTPS"
+        )
+        parser.add_argument(
+            "--forget",
+            action="store_true",
+            help="delete the saved URL and token, and use the local broker again",
+        )
 
     def run(self, args: Namespace) -> None:
         from gpudeck_cli.config_writer import save_settings
@@ -75,12 +86,12 @@ class LoginCommand(Command):
             )
         if args.forget:
             save_settings(home.config_file, dict.fromkeys(("url", "token", "ca_file")))
-            print_line(f"{home.config_file} now names no broker and no token.")
+            print_line(f"Removed the broker's URL and the token from {home.config_file}.")
         else:
             _log_in(home, ",".join(parse_urls(url)), args.ca_file)
         other = os.environ.get("GPUDECK_URL")
         if other and (not url or parse_urls(other) != parse_urls(url)):
-            warn(f"GPUDECK_URL is set to {other} here, and beats the saved settings; unset it.")
+            warn(f"GPUDECK_URL is set to {other} here, and overrides the saved settings; unset it.")
 
 
 def _log_in(home: Home, url: str, ca_file: Path | None) -> None:
@@ -111,7 +122,7 @@ def _read_token() -> str:
     else:
         token = sys.stdin.buffer.readline(4096).decode("utf-8-sig", "replace")
     if not token.strip():
-        raise GpudeckError("No token was given; an admin makes one with `gpudeck token create`.")
+        raise GpudeckError("No token was given; an admin creates one with `gpudeck token create`.")
     return token
 
 
@@ -127,15 +138,15 @@ def _check_token(connection: Connection) -> Caller:
                 raise
     raise GpudeckError(
         f"The broker at {client.url} does not know this token, so nothing was saved; an admin "
-        "makes one with `gpudeck token create NAME`."
+        "creates one with `gpudeck token create NAME`."
     )
 
 
 class DoctorCommand(Command):
     """Check the config, the connection, the token, versions, the clock, GPUs, containers and disks.
 
-    It starts one trial process, as it would a job, and changes nothing. It exits with 1 if it finds
-    a fault, and with 0 on warnings.
+    This command starts one trial process in the same way as a job, and changes nothing. It exits
+    with 1 if it finds a fault, and with 0 if there are only warnings.
     """
 
     examples = """
@@ -176,10 +187,10 @@ def _print_finding(finding: Finding) -> None:
 
 
 class McpCommand(Command):
-    """Serve the queue to an AI agent, over MCP on standard input and output.
+    """Let an AI assistant use the queue, through an MCP server on standard input and output.
 
-    The agent's own program starts this command. It acts with this terminal's token, so a viewer's
-    token lets it only look.
+    The assistant's own program starts this command. The server uses the same token as your other
+    commands, so with a viewer's token the assistant can only read.
     """
 
     examples = """
@@ -196,17 +207,22 @@ class McpCommand(Command):
 
 
 class SlurmCommandsCommand(Command):
-    """Write sbatch, srun, squeue, sacct, scancel, sinfo, scontrol and the like into a folder.
+    """Write stand-ins for sbatch, srun, squeue, sacct, scancel, sinfo and scontrol into a folder.
 
-    With that folder on PATH, batch scripts, submitit, Hydra, Dask and Snakemake use gpudeck as if
-    it were Slurm. Jobs call the commands too, so the hosts must see the folder, and this
-    installation of gpudeck, at the same paths.
+    Slurm's other common commands are included too. With that folder on PATH, batch scripts,
+    submitit, Hydra, Dask and Snakemake use gpudeck as if it were Slurm. Jobs call these commands
+    too, so every host must see the folder, and this installation of gpudeck, at the same paths.
     """
 
     examples = "gpudeck slurm-commands ~/.local/share/gpudeck-slurm"
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
+        parser.add_argument(
+            "folder",
+            type=Path,
+            metavar="DIR",
+            help="the folder to write them to; it is created if needed",
+        )
 
     def run(self, args: Namespace) -> None:
         from gpudeck.slurm_commands import find_real_command
@@ -225,9 +241,10 @@ class SlurmCommandsCommand(Command):
 
 
 class DemoCommand(Command):
-    """Open the cockpit on a throwaway fleet: three hosts with simulated cards, and sample jobs.
+    """Open the cockpit on a temporary fleet: three hosts with simulated GPUs, and sample jobs.
 
-    The broker, the agents and the jobs are real processes on this machine. All go when you quit.
+    The broker, the agents and the jobs are real processes on this machine. They are all stopped and
+    removed when you quit.
     """
 
     examples = "gpudeck demo"
@@ -245,7 +262,7 @@ class DemoCommand(Command):
 
             run_cockpit(fleet.connection, fleet.home)
         print_note(
-            "The demo's fleet is gone. `gpudeck` opens the cockpit on this machine's own cards.",
+            "The demo has ended. Run `gpudeck` to open the cockpit on this machine's own GPUs.",
             "dim",
         )
 
@@ -274,7 +291,9 @@ class CompletionCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.add_argument("shell", nargs="?", choices=_SHELLS, help="yours, unless given")
+        parser.add_argument(
+            "shell", nargs="?", choices=_SHELLS, help="the shell (default: your login shell)"
+        )
 
     def run(self, args: Namespace) -> None:
         from argcomplete.shell_integration import shellcode

@@ -43,7 +43,7 @@ def demo_fleet(pace: float = 1) -> Iterator[DemoFleet]:
         try:
             ready = json.loads(server.stdout.readline() or "{}")
             if "url" not in ready:
-                raise GpudeckError(ready.get("fault", "The demo's fleet ended as it started."))
+                raise GpudeckError(ready.get("fault", "The demo's fleet stopped during startup."))
             yield DemoFleet(ready["url"], ready["token"], Home.at(Path(ready["home"])))
         finally:
             server.communicate()  # closing its input tells the server to clean up

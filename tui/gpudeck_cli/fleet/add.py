@@ -94,7 +94,8 @@ class HostAdder:
         if token_owner and token_owner != name:
             self.admin.revoke_token(token_owner)
             print_note(
-                f"It was {token_owner} before; `gpudeck forget {token_owner}` drops that entry.",
+                f"The host was named {token_owner} before; `gpudeck forget {token_owner}` deletes "
+                "that entry.",
                 "dim",
             )
         _print_added(worker, host, runner)
@@ -148,7 +149,9 @@ def install_build(ssh: InstallerSession, build: Build, host: HostInfo, destinati
         ssh.call("unpack", wheel.data)
     same_python = host.python.startswith(f"3.{sys.version_info.minor}.")
     if len(fitting) < len(build.libraries) or not same_python or host.platform != sys.platform:
-        print_note(f"{destination}: fetching the libraries that must be built for it.", "dim")
+        print_note(
+            f"{destination}: fetching the libraries that must match this host's Python.", "dim"
+        )
         ssh.call("fetch_missing", own_wheel=build.own.file_name, pins=build.pins)
     ssh.call("verify_release")
 
@@ -182,7 +185,7 @@ def first_reachable(
                 return choice
             faults.append(f"{url} ({fault})")
     fix = _LISTEN_FIX if _is_local(own_urls) else _FIREWALL_FIX
-    raise GpudeckError(f"It cannot reach the broker at {' or '.join(faults) or 'all'}. {fix}")
+    raise GpudeckError(f"The host cannot reach the broker at {' or '.join(faults) or 'all'}. {fix}")
 
 
 def _is_local(urls: Sequence[str]) -> bool:
@@ -234,8 +237,8 @@ def _check_name(admin: Client, name: str, former_name: str | None) -> None:
             )
         if other.running:
             raise GpudeckError(
-                f"A silent worker named {name} still has jobs; give them up with `gpudeck forget "
-                f"{name}`, or give this host another --name."
+                f"A worker named {name} is not responding but still has jobs; delete it with "
+                f"`gpudeck forget {name}`, or give this host another --name."
             )
     if (
         former_name
@@ -244,8 +247,8 @@ def _check_name(admin: Client, name: str, former_name: str | None) -> None:
         and workers[former_name].running
     ):
         raise GpudeckError(
-            f"It runs {plural(workers[former_name].running, 'job')} as {former_name}; drain it, "
-            "and rename it when they have ended."
+            f"The host runs {plural(workers[former_name].running, 'job')} under the name "
+            f"{former_name}; drain it, and rename it when those jobs have ended."
         )
     if any(token.name == name and token.role != "agent" for token in admin.tokens()):
         raise GpudeckError(f"A person's token is named {name}; give the host another --name.")
@@ -254,8 +257,15 @@ def _check_name(admin: Client, name: str, former_name: str | None) -> None:
 def rollback_message(failure: dict[str, str], host: HostInfo) -> str:
     """Word the result of the installer's `roll_back`."""
     cause = failure["cause"].rstrip(".") or "it gave no reason"
-    outcome = "it is back on its earlier build and settings" if host.was_added else "it was stopped"
-    return f"Its agent did not register ({cause}), so {outcome}; see {failure['log']} there."
+    outcome = (
+        "it was rolled back to its earlier version and settings"
+        if host.was_added
+        else "it was stopped"
+    )
+    return (
+        f"The host's agent did not register ({cause}), so {outcome}; see {failure['log']} on the "
+        "host."
+    )
 
 
 def _print_added(worker: Worker, host: HostInfo, runner: dict[str, str]) -> None:
@@ -268,7 +278,7 @@ def _print_added(worker: Worker, host: HostInfo, runner: dict[str, str]) -> None
         verb = "Upgraded"
     jobs = f"; {plural(worker.running, 'job')} running" if worker.running else ""
     print_line(f"{verb} {worker.host}: gpudeck {worker.version}, {hardware_summary(worker)}{jobs}.")
-    print_line(f"  Its own gpudeck command is {runner['command']}.")
+    print_line(f"  The gpudeck command on that host is {runner['command']}.")
     if worker.run_as_owner:
         print_line(f"  The agent runs as the system service {runner['service']}.")
         print_line("  Each job runs under its owner's account.")

@@ -47,11 +47,11 @@ class AddedHosts:
             f"`gpudeck fleet add {shlex.join([*destinations, *flags])}`"
             for flags, destinations in by_flags.items()
         )
-        hint = f"Upgrade with {' and '.join(commands)}; their jobs go on."
+        hint = f"Upgrade with {' and '.join(commands)}; running jobs are not affected."
         unknown = [worker.host for worker in workers if worker.host not in known]
         if unknown:
             hint += (
-                f" This terminal has no record of adding {', '.join(unknown)}; if the agent has an "
+                f" This machine has no record of adding {', '.join(unknown)}; if the agent has an "
                 "account of its own, write USER@HOST."
             )
         return hint

@@ -152,7 +152,7 @@ class InstallerSession:
         """Explain why the session ended without an answer."""
         code = self._shell.wait()
         if code == _NO_PYTHON_EXIT_CODE and self._python:
-            return f"{self._python} is not a Python 3.11 or later there; check --python."
+            return f"{self._python} on the host is not Python 3.11 or later; check --python."
         if code == _NO_PYTHON_EXIT_CODE and self.as_root:
             return (
                 "Root has no Python 3.11 or later; install one from the system's packages, or "
@@ -160,8 +160,8 @@ class InstallerSession:
             )
         if code == _NO_PYTHON_EXIT_CODE:
             return (
-                "It has no Python 3.11 or later; install one there (`uv python install` needs no "
-                "root), or name one with --python."
+                "The host has no Python 3.11 or later; install one there (`uv python install` "
+                "needs no root), or name one with --python."
             )
         self._errors.seek(0)
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
@@ -189,7 +189,7 @@ class SshSession(InstallerSession):
         """Replace the login's shell with root's. A password goes only through standard input."""
         sudo = self._exchange(_ASK_FOR_SUDO.encode())
         if sudo == "missing":
-            raise GpudeckError("It has no sudo; log in as root, as with root@HOST.")
+            raise GpudeckError("The host has no sudo; log in as root, as with root@HOST.")
         if sudo == "free":
             self._exchange(f"exec sudo -H -n {_ROOT_SHELL}\n".encode())
         if sudo == "password":
@@ -203,7 +203,9 @@ class SshSession(InstallerSession):
         try:
             password = getpass.getpass(f"sudo password on {self._destination}: ")
         except EOFError:
-            raise GpudeckError("sudo there wants a password; run this in a terminal.") from None
+            raise GpudeckError(
+                "sudo on the host needs a password; run this command in a terminal."
+            ) from None
         trial = f"printf '%s\\n' {shlex.quote(password)} | {_SUDO_WITH_PASSWORD} true"
         if self._exchange(f"{trial} && {_ANSWER} ok || {_ANSWER} no\n".encode()) != "ok":
             raise GpudeckError("sudo refused; check the password, and that the account may use it.")

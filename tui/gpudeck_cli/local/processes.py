@@ -85,7 +85,9 @@ class ProcessLock:
                 )
             has_ended = self._signal_and_wait(pid, signal.SIGTERM)
             if not has_ended and not self._signal_and_wait(pid, signal.SIGKILL):
-                raise GpudeckError(f"Process {pid} does not end; check the disk that it uses.")
+                raise GpudeckError(
+                    f"Process {pid} does not exit; check whether the disk that it uses has hung."
+                )
             stopped = True
         return stopped
 

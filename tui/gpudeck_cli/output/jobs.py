@@ -135,7 +135,7 @@ def print_array(array: ArrayStatus, failures: Sequence[Job]) -> None:
             ("Progress", None if array.is_final else _progress(array)),
             (
                 "Reruns",
-                f"in place of {plural(len(array.reruns), 'member')}" if array.reruns else None,
+                f"replacing {plural(len(array.reruns), 'member')}" if array.reruns else None,
             ),
             ("Finishes", None if array.is_final else format_time_until(array.eta_finish_p50_s)),
         ]
@@ -145,7 +145,7 @@ def print_array(array: ArrayStatus, failures: Sequence[Job]) -> None:
         print_jobs(reversed(failures))
         print_line(f"`gpudeck rerun --failed A{array.array_id}` queues the failures again.", "dim")
         if any(job.resume_on for job in failures):
-            print_line("With --resume they continue from what they saved.", "dim")
+            print_line("With --resume they continue from their checkpoints.", "dim")
 
 
 def state_counts(array: ArrayStatus) -> str:

@@ -61,7 +61,7 @@ def print_problems(problems: Iterable[Problem]) -> None:
             warn(_message_with_flag(problem))
         flags = [(_flags_for(offer.changes), offer.label) for offer in problem.offers]
         if any("cwd" in offer.changes for offer in problem.offers):
-            flags.append(("--snapshot", "Send this git work tree along"))
+            flags.append(("--snapshot", "Send a snapshot of this git work tree"))
         width = max((len(flag_text) for flag_text, _ in flags), default=0)
         for flag_text, description in flags:
             print_note(f"  {flag_text:{width}}  {description}", "cyan")
@@ -122,7 +122,7 @@ def _host_notes(host: HostVerdict, with_cards: bool) -> list[str]:
     if host.files == "not checked":
         notes.append("the folder and the program were not checked there")
     if with_cards and host.verdict != "never":
-        notes += [f"card {card.index}, {card.model}: {card.text}" for card in host.cards]
+        notes += [f"GPU {card.index}, {card.model}: {card.text}" for card in host.cards]
     return notes
 
 

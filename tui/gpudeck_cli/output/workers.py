@@ -15,7 +15,7 @@ _HOST_COLUMNS = (
     TableColumn("STATE"),
     TableColumn("JOBS", right=True),
     TableColumn("GPUS", min_width=20),
-    TableColumn("FREE CARDS", right=True, drop_rank=1),
+    TableColumn("FREE GPUS", right=True, drop_rank=1),
     TableColumn("FREE VRAM", right=True, drop_rank=1),
     TableColumn("FREE CPUS", right=True, drop_rank=2),
     TableColumn("FREE RAM", right=True, drop_rank=3),
@@ -23,7 +23,7 @@ _HOST_COLUMNS = (
     TableColumn("TAGS", min_width=10, drop_rank=4),
 )
 _CARD_COLUMNS = (
-    TableColumn("CARD"),
+    TableColumn("GPU"),
     TableColumn("MODEL", min_width=14),
     TableColumn("STATE"),
     TableColumn("TOTAL", right=True, drop_rank=2),
@@ -118,7 +118,7 @@ def _holders(gpu: Gpu) -> str:
     if gpu.idle_s is not None:
         parts.append(f"unused for {format_duration(gpu.idle_s)}")
     if gpu.stuck_s is not None:
-        parts.append(f"may be stuck, for {format_duration(gpu.stuck_s)}")
+        parts.append(f"possibly stuck for {format_duration(gpu.stuck_s)}")
     if gpu.exclusive_process:
         parts.append("one process at a time")
     for process in gpu.outsiders:

@@ -57,14 +57,14 @@ def totals(data: ReportData) -> dict[str, str]:
         "Attempts": f"{len(runs):,}",
         "Failed": f"{failed:,}",
         "Hosts": f"{len({bar.worker for bar in data.bars}):,}",
-        "First to last": format_duration((end - start).total_seconds()),
-        "Median run": format_duration(durations[len(durations) // 2]),
-        "All runs": format_duration(sum(durations)),
+        "First start to last end": format_duration((end - start).total_seconds()),
+        "Median run time": format_duration(durations[len(durations) // 2]),
+        "Total run time": format_duration(sum(durations)),
     }
 
 
 def _host_name(data: ReportData, host: str) -> str:
-    return f"{host} (simulated cards)" if host in data.simulated else host
+    return f"{host} (simulated GPUs)" if host in data.simulated else host
 
 
 def _legend(colours: dict[str, str]) -> list[tuple[str, str | None]]:

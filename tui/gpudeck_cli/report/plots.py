@@ -63,7 +63,7 @@ _HOST_PLOTS = {
     "ram_gb": "Memory, GiB",
 }
 _ATTEMPT_PLOTS = _HOST_PLOTS | {
-    "vram_gb": "VRAM on its fullest card, GiB",
+    "vram_gb": "VRAM on its fullest GPU, GiB",
     "cpu_percent": "CPU, % of one core",
 }
 

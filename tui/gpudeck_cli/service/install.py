@@ -80,15 +80,18 @@ def uninstall(home: Home, roles: Sequence[Daemon]) -> None:
     had_watchdog = "agent" in roles and keeper.watchdog_lock(home).stop_holder()
     if had_watchdog:
         print_line(
-            "Stopped the agent that `fleet add` left in the background; drop its crontab line."
+            "Stopped the agent that `fleet add` left in the background; remove its crontab line."
         )
     print_line(
-        "Running jobs go on, and the data is kept."
+        "Jobs keep running, and the data is kept."
         if units or had_watchdog
         else "No service is installed."
     )
     if "agent" in roles and SystemdUnit.of_system().is_installed:
-        warn("The system's agent stays; `gpudeck service uninstall --run-as-owner` removes it.")
+        warn(
+            "The agent's system service is still installed; `gpudeck service uninstall "
+            "--run-as-owner` removes it."
+        )
 
 
 def _updated_settings(home: Home, role: Daemon, given: dict[str, Any]) -> ServiceSettings:
@@ -164,7 +167,7 @@ def _wait_until_serving(unit: SystemdUnit) -> None:
         if is_up:
             return
         time.sleep(0.25)
-    cause = systemd.last_log_line(unit) or "no log that this account can read says why."
+    cause = systemd.last_log_line(unit) or "the cause is in no log that this account can read."
     raise GpudeckError(
         f"The {unit.role} does not start: {cause} See `{systemd.log_command(unit)}`."
     )

@@ -40,7 +40,7 @@ def install_system_agent(home: Home, flags: dict[str, Any]) -> None:
         caller = client.whoami()
         if caller.role not in ("admin", "agent"):
             raise GpudeckError(
-                f"This takes an admin's or an agent's token, and {caller.name}'s is neither; set "
+                f"This needs an admin's or an agent's token, and {caller.name}'s is neither; set "
                 "GPUDECK_TOKEN."
             )
         if caller.role == "admin":
@@ -61,8 +61,8 @@ def uninstall_system_agent() -> None:
     try:
         subprocess.run([*sudo, "sh", "-c", script, unit.name, unit.path], check=True)
     except (OSError, subprocess.CalledProcessError):
-        raise GpudeckError(f"{unit.path} could not be removed; that takes root or sudo.") from None
-    print_line(f"Removed {unit.name}. Running jobs go on, and the data is kept.")
+        raise GpudeckError(f"{unit.path} could not be removed; that needs root or sudo.") from None
+    print_line(f"Removed {unit.name}. Jobs keep running, and the data is kept.")
 
 
 def _own_python() -> str | None:

@@ -22,14 +22,14 @@ class BookingController(Controller):
         since: Timestamp = None,
         until: Timestamp = None,
     ) -> Response[list[Booking]]:
-        """List bookings and maintenance by start; with `since`, also those that are over."""
+        """List bookings and maintenance by start time; with `since`, also those that have ended."""
         return json_response(await bookings.list_bookings(broker, request.privacy, since, until))
 
     @post("/bookings", roles=USERS, status_code=200)
     async def book(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[BookingRequest]
     ) -> Response[Booking | BookingPreflight]:
-        """Book cards or, with `dry_run`, say what a booking would do."""
+        """Book GPUs or, with `dry_run`, say what a booking would do."""
         act = bookings.preview if data.dry_run else bookings.book
         return json_response(await act(broker, request.user, data))
 

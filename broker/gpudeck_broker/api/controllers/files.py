@@ -33,17 +33,23 @@ from gpudeck_broker.service import hosts, queries
 from gpudeck_broker.service.logs import JobLogs, LogLocation
 from gpudeck_broker.service.records import check_rank
 
-TailBytes = Annotated[WholeNumber, QueryParameter(description="Bytes; at most 4 MiB come back.")]
+TailBytes = Annotated[
+    WholeNumber, QueryParameter(description="How many bytes to return; at most 4 MiB are returned.")
+]
 TailLines = Annotated[
-    LineCount | None, QueryParameter(description="Lines as a terminal drew them, not bytes.")
+    LineCount | None,
+    QueryParameter(
+        description="Return this many lines, as a terminal would show them, instead of bytes."
+    ),
 ]
 ChunkOffset = Annotated[
     int | None,
     Interval(ge=-limits.LARGEST_ID, le=limits.LARGEST_ID),
-    QueryParameter(description="Negative: from the end."),
+    QueryParameter(description="The first byte to return; a negative value counts from the end."),
 ]
 ChunkBytes = Annotated[
-    WholeNumber | None, QueryParameter(description="With this or `offset`, at most 4 MiB come.")
+    WholeNumber | None,
+    QueryParameter(description="With this or `offset`, at most 4 MiB are returned."),
 ]
 
 _TAR = "application/x-tar"
@@ -132,7 +138,7 @@ class BlobController(Controller):
     async def find_missing(
         self, broker: InjectedBroker, data: JSONBody[Digests]
     ) -> Response[Digests]:
-        """List those of the given digests that the broker does not have."""
+        """List which of the given digests the broker does not have."""
         missing = await asyncio.to_thread(broker.blobs.missing, data.digests)
         return json_response({"digests": missing})
 

@@ -88,7 +88,7 @@ class HistoryController(Controller):
         until: Timestamp = None,
         by: FromQuery[UsageKey] = "owner",
     ) -> Response[list[UsageRow]]:
-        """Sum up GPU hours, waits and failures by owner, project or host."""
+        """Total the GPU hours, wait times and failures by owner, project or host."""
         await broker.telemetry.store_running_totals()
         now = broker.writer.peek().now
         return json_response(await asyncio.to_thread(broker.history.usage, by, since, until, now))

@@ -32,7 +32,8 @@ from gpudeck_broker.service import actions, arrays, queries, revisions, submissi
 from gpudeck_broker.store import JobFilter
 
 OutputLines = Annotated[
-    LineCount | None, QueryParameter(description="Adds an ended job's last lines as `output`.")
+    LineCount | None,
+    QueryParameter(description="For a job that has ended, add its last lines as `output`."),
 ]
 
 _UPDATE_EVENTS = ResponseSpec(
@@ -62,7 +63,7 @@ class JobController(Controller):
     async def cancel(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId, data: JSONBody[Cancel]
     ) -> Response[Job]:
-        """Stop a job or take it out of the queue. A job that has ended stays as it is."""
+        """Stop a running job, or remove a queued one. A job that has ended is left unchanged."""
         return json_response(
             await actions.act_on_job(broker, request.user, "cancel", job_id, data.reason)
         )
@@ -71,14 +72,15 @@ class JobController(Controller):
     async def preempt(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
-        """Stop a preemptible job, or as an admin any job, which then queues again."""
+        """Stop a running job and queue it again. Only an admin may do so if it is not
+        preemptible."""
         return json_response(await actions.act_on_job(broker, request.user, "preempt", job_id))
 
     @post("/jobs/{job_id:str}/requeue", roles=USERS, status_code=200)
     async def requeue(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
-        """Stop a running job, which then queues again behind the jobs that already wait."""
+        """Stop a running job, and queue it again behind the jobs that are already waiting."""
         return json_response(await actions.act_on_job(broker, request.user, "requeue", job_id))
 
     @post("/jobs/{job_id:str}/signal", roles=USERS, status_code=200)
@@ -193,7 +195,7 @@ class JobController(Controller):
         wait_s: WaitSeconds = 0,
         lines: OutputLines = None,
     ) -> Response[Job]:
-        """Get a job; with `wait_s`, once the job has ended or that time is up."""
+        """Get a job. With `wait_s`, first wait up to that long for the job to end."""
         job = request.privacy.job(await queries.wait_for_job(broker, job_id, wait_s))
         is_others_screen = job["interactive"] and not request.user.may_change(job["owner"])
         if lines and job["state"].is_final and not (job["private"] or is_others_screen):
@@ -206,7 +208,8 @@ class JobController(Controller):
     async def get_array(
         self, broker: InjectedBroker, array_id: PathId, wait_s: WaitSeconds = 0
     ) -> Response[ArrayStatus]:
-        """Count an array's jobs by state; with `wait_s`, once all have ended or that time is up."""
+        """Count an array's jobs by state. With `wait_s`, first wait up to that long for them to
+        end."""
         return json_response(await arrays.wait_for_array(broker, array_id, wait_s))
 
     @get("/arrays/{array_id:str}/members", roles=READERS, shows_queue=True)
@@ -226,7 +229,7 @@ class JobController(Controller):
     async def why(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Why]:
-        """Explain what a job waits for, by host and card."""
+        """Explain why a job is waiting, by host and GPU."""
         return json_response(await queries.explain_wait(broker, request.privacy, job_id))
 
     @get("/jobs/{job_id:str}/dependants", roles=READERS, shows_queue=True)
@@ -253,7 +256,7 @@ class JobController(Controller):
 
     @get("/jobs/{job_id:str}/timings", roles=READERS, shows_queue=True)
     async def get_timings(self, broker: InjectedBroker, job_id: PathId) -> Response[list[Timing]]:
-        """Show where a job's time went, from the submit to the first output."""
+        """Show how long each stage took, from the submission to the job's first output."""
         return json_response(await queries.get_timings(broker, job_id))
 
     @get("/outlooks", roles=READERS)

@@ -23,12 +23,12 @@ class HealthController(Controller):
 
     @get("/livez", public=True)
     async def is_alive(self) -> dict[str, str]:
-        """Check that the process answers, be it the leader or a standby."""
+        """Check that the broker's process responds, whether it is the leader or a standby."""
         return {"status": "ok"}
 
     @get("/readyz", public=True)
     async def is_ready(self, broker: InjectedBroker) -> dict[str, str]:
-        """Check that this broker is the leader, and that its database takes writes."""
+        """Check that this broker is the leader, and that its database accepts writes."""
         broker.writer.check_writable()
         broker.writer.peek()
         return {"status": "ok"}
@@ -66,7 +66,7 @@ class TokenController(Controller):
     async def get_notify_target(
         self, broker: InjectedBroker, request: ApiRequest
     ) -> Response[NotifyTarget]:
-        """Get where the caller hears of their own jobs, and which targets are allowed."""
+        """Get where notifications about the caller's jobs go, and which targets are allowed."""
         cluster = await broker.writer.read()
         return json_response(
             broker.notifier.describe(notify_targets.own_token(cluster, request.user))
@@ -76,7 +76,7 @@ class TokenController(Controller):
     async def set_notify_target(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[NewNotifyTarget]
     ) -> Response[NotifyTarget]:
-        """Set or remove the Apprise URL at which the caller hears of their own jobs."""
+        """Set or remove the Apprise URL to which notifications about the caller's jobs go."""
         allowed = broker.config.settings.limits.notify_targets
         token = await broker.writer.write(
             lambda cluster: notify_targets.set_target(cluster, request.user, data, allowed)

@@ -32,7 +32,8 @@ class WorkerController(Controller):
     async def delete_worker(
         self, broker: InjectedBroker, request: ApiRequest, host: FromPath[str]
     ) -> dict[str, Any]:
-        """Forget a silent worker, and give up its jobs."""
+        """Delete a worker that no longer responds. Its jobs are orphaned, or requeued if
+        idempotent."""
         await hosts.delete_worker(broker, request.user, host)
         return {"host": host, "deleted": True}
 
@@ -44,7 +45,7 @@ class WorkerController(Controller):
         host: FromPath[str],
         data: JSONBody[Drain],
     ) -> Response[Worker]:
-        """Start no more jobs on a host, or on one of its cards; now, or for a planned period."""
+        """Stop starting jobs on a host or on one of its GPUs, now or for a planned period."""
         return json_response(await hosts.drain(broker, request.user, host, data))
 
     @post("/workers/{host:str}/undrain", roles=ADMINS, status_code=200)
@@ -55,14 +56,14 @@ class WorkerController(Controller):
         host: FromPath[str],
         data: JSONBody[Drain],
     ) -> Response[Worker]:
-        """Use a drained host or card again."""
+        """Put a drained host or GPU back into service."""
         return json_response(await hosts.undrain(broker, request.user, host, data))
 
     @post("/adopt", roles=USERS, status_code=200)
     async def adopt(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[Adopt]
     ) -> Response[Job]:
-        """Count a process that was started outside the queue as a job."""
+        """Track a process that was started outside the queue as a job."""
         return json_response(await hosts.adopt_process(broker, request.user, data))
 
     @get("/choices", roles=READERS)
@@ -83,7 +84,7 @@ class AgentController(Controller):
     async def heartbeat(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[Heartbeat]
     ) -> Response[Welcome]:
-        """Register a worker, and give its readings."""
+        """Register a worker, and report its readings."""
         check_host(request.user, data.host)
         return json_response(await agents.handle_heartbeat(broker, data))
 

@@ -74,7 +74,9 @@ class Installer:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise GpudeckError("Another `fleet add` is at work there; let it finish.") from None
+            raise GpudeckError(
+                "Another `fleet add` is running on this host; wait for it to finish."
+            ) from None
         self._config = ConfigFile.read(self._home.config_file)
         was_added = self._current.is_symlink()
         self._previous = Release(self._current.readlink()) if was_added else None
@@ -137,7 +139,9 @@ class Installer:
         fault = self._release.settings_error(self._home.state_dir)
         if fault:
             write_private(self._home.config_file, self._config.text)
-            raise GpudeckError(f"Its settings will not do, so nothing was changed: {fault}.")
+            raise GpudeckError(
+                f"The agent's settings are not valid, so nothing was changed: {fault}."
+            )
         self._start_agent(self._release)
         return self._runner.describe() | {"command": str(self._home.state_dir / "gpudeck")}
 
@@ -271,8 +275,9 @@ def _prepare_system_install() -> None:
     unsafe = find_not_root_owned([*python_paths(), _SYSTEM_RELEASES, SYSTEM_HOME.state_dir])
     if unsafe:
         raise GpudeckError(
-            f"Someone other than root can change {unsafe}, and could so become root through the "
-            "agent; make it root's alone, or use a Python from the system's packages."
+            f"Someone other than root can change {unsafe}, and could use that to become root "
+            "through the agent; make it writable only by root, or use a Python from the system's "
+            "packages."
         )
     os.umask(0o022)
 

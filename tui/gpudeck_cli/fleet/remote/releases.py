@@ -79,15 +79,18 @@ class Release:
         error = _run_for_error(command, self.folder)
         if error:
             raise GpudeckError(
-                f"Some libraries must come from its package index, which failed ({error}); mend "
-                "that, or name with --python a Python of the same version as this one."
+                "Some libraries must be installed from the host's package index, and that failed "
+                f"({error}); fix the index, or use --python to choose a Python of the same "
+                "version as the one here."
             )
 
     def verify(self) -> None:
         """Check that the build can be imported, and mark the release as ready."""
         error = _run_for_error([self.python, "-I", "-c", _IMPORT_CHECK], self.folder)
         if error:
-            raise GpudeckError(f"This build does not run there ({error}); try another --python.")
+            raise GpudeckError(
+                f"This build does not run on the host ({error}); try another --python."
+            )
         (self.folder / "ready").touch()
 
     def settings_error(self, home: Path) -> str | None:
