@@ -1,4 +1,4 @@
-"""The agent's tables in the config file, and its identity. docs/agent.md explains each key."""
+"""The agent's tables in the config file, and its identity. See docs/configuration.md."""
 
 import os
 from contextlib import suppress

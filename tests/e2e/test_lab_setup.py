@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def test_up_starts_with_a_self_signed_certificate_and_a_job_can_call_it(tmp_path):
     text = (DOCS / "lab.md").read_text().replace("\\\n", "")
-    [command] = re.findall(r"^openssl req .*", text, re.MULTILINE)
+    [command] = re.findall(r"^ *openssl req .*", text, re.MULTILINE)
     subprocess.run(shlex.split(command), cwd=tmp_path, check=True, capture_output=True)
     deck = Local(tmp_path / "home")
     deck.home.config_file.write_text(

@@ -1,4 +1,4 @@
-"""`gpudeck mcp` as an AI agent's program starts it, with the example of docs/mcp.md."""
+"""`gpudeck mcp` as an AI agent's program starts it, with the example of docs/api.md."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mcp
 
-PAGE = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/api.md").read_text()
 
 
 async def test_a_script_is_sent_run_and_explained_over_stdio(fleet):

@@ -21,7 +21,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
-PAGE = Path(__file__).parents[2] / "docs/proxies.md"
+PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 SHELL = [*COMMAND, "shell", "--no-cwd", "--", "bash", "--norc"]
 
 
