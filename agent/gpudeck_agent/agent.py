@@ -106,6 +106,8 @@ class ReconcileLoop:
         tick_at = time.monotonic() + _TICK_S
         while True:
             due_at = min(tick_at, self._poller.step())
+            if self._poller.is_waiting:
+                self._remove_leftovers()
             if poll.poll(max(0, due_at - time.monotonic()) * 1000):
                 self._handle_wakeups()
             if time.monotonic() >= tick_at:
@@ -130,8 +132,18 @@ class ReconcileLoop:
             self._uploader.enqueue(attempt)
             if attempt.ignored and attempt.has_ended and self._storage.has_expired(attempt):
                 self._store.forget(attempt)
+        self._remove_leftovers()
         for callback in self.on_tick:
             callback()
+
+    def _remove_leftovers(self) -> None:
+        """Delete the folders that ended attempts no longer need.
+
+        Removing a folder can wait for the disk. So this is done while the broker commits, and not
+        between a job's end and its report, or between an order and the job's start.
+        """
+        self._runner.remove_unused_folders()
+        self._store.delete_forgotten()
 
     def _set_joined(self, joined: bool) -> None:
         self._poller.set_joined(joined)

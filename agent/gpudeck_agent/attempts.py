@@ -229,6 +229,7 @@ class AttemptStore:
         self.attempts: dict[str, TrackedAttempt] = {}
         # The keys that the disk has no room for yet, with the time of the broker's last offer.
         self.refused: dict[str, float] = {}
+        self._forgotten: list[TrackedAttempt] = []
 
     def recover(self) -> dict[TrackedAttempt, Gone]:
         """Load the folders of an earlier run. Return the lost attempts, each with its cause."""
@@ -273,18 +274,27 @@ class AttemptStore:
         return self._track(assignment, AttemptFolder(self._folder, key))
 
     def forget(self, attempt: TrackedAttempt) -> None:
-        """Drop an ended attempt and delete its folder."""
+        """Drop an ended attempt, and leave its folder for `delete_forgotten`."""
         del self.attempts[attempt.key]
         attempt.ignored = True
-        try:
-            path = attempt.folder.hide()
-        except OSError:
-            attempt.folder.empty_log()
-            return  # the broker has it forgotten again after the next restart
-        if self._remote or attempt.log_size > _QUICK_TO_DELETE_BYTES:
-            run_in_thread(remove_tree, path)
-        else:
-            _remove_flat_folder(path)
+        self._forgotten.append(attempt)
+
+    def delete_forgotten(self) -> None:
+        """Delete the folders of the attempts that were dropped.
+
+        A folder that stays is found at the next restart, and the broker has it forgotten again.
+        """
+        while self._forgotten:
+            attempt = self._forgotten.pop()
+            try:
+                path = attempt.folder.hide()
+            except OSError:
+                attempt.folder.empty_log()
+                continue
+            if self._remote or attempt.log_size > _QUICK_TO_DELETE_BYTES:
+                run_in_thread(remove_tree, path)
+            else:
+                _remove_flat_folder(path)
 
     def running(self) -> list[TrackedAttempt]:
         return [attempt for attempt in self.all() if attempt.is_running]

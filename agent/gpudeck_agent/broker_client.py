@@ -5,6 +5,7 @@ up another: `HeartbeatSender`, `ReportPoller` and `LogUploader`. Repeating any r
 so each of them handles a failure by trying again.
 """
 
+import json
 import os
 import ssl
 import time
@@ -12,14 +13,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from http import HTTPStatus
 from math import inf
 from queue import SimpleQueue
 from threading import Event
-from urllib.parse import quote
+from typing import NamedTuple
+from urllib.parse import quote, urlsplit
 
-import httpx
+import httpcore
 
 from gpudeck.client.proxies import explain_foreign_answer, proxy_for
 from gpudeck.connection import Connection
@@ -28,6 +30,7 @@ from gpudeck.limits import LOG_CHUNK_BYTES
 from gpudeck.models.access import VERSION_HEADER
 from gpudeck.models.agent import Heartbeat, LogSize, Orders, Report, Welcome
 from gpudeck.models.base import Message
+from gpudeck.version import __version__
 from gpudeck_agent.attempts import TrackedAttempt
 from gpudeck_agent.threads import WakeupPipe, log_message
 
@@ -60,29 +63,46 @@ _REGROUP_S = 0.01
 _PAUSE_AFTER_NO_CHANGE_S = 0.2
 _LOG_UPLOAD_BYTES = LOG_CHUNK_BYTES // 4
 
+_TRANSPORT_ERRORS = (
+    httpcore.NetworkError,
+    httpcore.ProtocolError,
+    httpcore.TimeoutException,
+    OSError,
+    UnicodeError,
+)
+
+
+class _Address(NamedTuple):
+    """The parts of a broker's URL, as a request needs them."""
+
+    scheme: str
+    host: str
+    port: int | None
+    path_prefix: str
+    host_header: str
+
 
 class BrokerClient:
     """Makes the agent's requests to the broker in use, from any thread.
 
     Each request raises Unreachable if no broker answers or the broker fails (5xx), Refused for
     any other error status, and ValueError for an answer that cannot be parsed.
+
+    The requests go through httpcore, the connection pool under httpx. An agent uses no proxies,
+    cookies or redirects, for which httpx would add to every report's time and to its memory.
     """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.urls = connection.urls
         self.url = connection.urls[0]
-        headers = {b"Accept-Encoding": b"identity"}
+        self._headers = [("Accept-Encoding", "identity"), ("User-Agent", f"gpudeck/{__version__}")]
         if connection.token:
-            headers[b"Authorization"] = f"Bearer {connection.token}".encode()
-        self._http = httpx.Client(
-            headers=headers,
-            auth=httpx.Auth(),  # or a user name in the address would replace the token
-            verify=_tls_context(connection),
-            trust_env=False,  # the broker is dialled directly, never through an HTTP proxy
-            limits=httpx.Limits(
-                max_keepalive_connections=_MAX_IDLE_CONNECTIONS, keepalive_expiry=None
-            ),
+            self._headers.append(("Authorization", f"Bearer {connection.token}"))
+        self._pool = httpcore.ConnectionPool(
+            ssl_context=_tls_context(connection),
+            max_connections=None,
+            max_keepalive_connections=_MAX_IDLE_CONNECTIONS,
         )
 
     def fail_over(self) -> None:
@@ -123,7 +143,7 @@ class BrokerClient:
     def download_blob(self, digest: str) -> Generator[bytes, None, None]:
         """Yield the content of a manifest or a staged file as it arrives."""
         with self._request("GET", f"/blobs/{digest}", _DOWNLOAD_TIMEOUT_S) as response:
-            yield from response.iter_bytes()
+            yield from response.iter_stream()
 
     @contextmanager
     def download_input(
@@ -132,7 +152,7 @@ class BrokerClient:
         """Yield the size of a job's files on another host, and the chunks of their tar."""
         path = f"/agent/v1/input/{key}?job_id={job_id}&checkpoint={str(checkpoint).lower()}"
         with self._request("GET", path, _INPUT_TIMEOUT_S) as response:
-            yield int(response.headers["X-Size"]), response.iter_bytes()
+            yield int(_header(response, "X-Size") or ""), response.iter_stream()
 
     def _post(self, path: str, message: Message, timeout_s: float) -> bytes:
         body = message.model_dump_json(exclude_none=True).encode()
@@ -151,24 +171,25 @@ class BrokerClient:
         timeout_s: float,
         body: bytes | Iterable[bytes] | None = None,
         content_type: str = "application/octet-stream",
-    ) -> Iterator[httpx.Response]:
+    ) -> Iterator[httpcore.Response]:
         """Yield a broker's successful response with its body unread, and translate failures."""
         url = self.url  # another thread may fail over meanwhile
+        timeouts = {"connect": _CONNECT_TIMEOUT_S, "read": timeout_s, "write": timeout_s}
         try:
-            with self._http.stream(
+            scheme, host, port, prefix, host_header = _split_url(url)
+            with self._pool.stream(
                 method,
-                url + path,
-                content=body,
-                headers={"Content-Type": content_type},
-                timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
+                httpcore.URL(scheme=scheme, host=host, port=port, target=prefix + path),
+                headers=[("Host", host_header), ("Content-Type", content_type), *self._headers],
+                content=body if body is None or isinstance(body, bytes) else iter(body),
+                extensions={"timeout": timeouts},
             ) as response:
-                if VERSION_HEADER not in response.headers:
-                    raise explain_foreign_answer(url, response.status_code)
-                if not response.is_success:
-                    response.read()
+                if _header(response, VERSION_HEADER) is None:
+                    raise explain_foreign_answer(url, response.status)
+                if not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
                     raise _status_error(response)
                 yield response
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+        except _TRANSPORT_ERRORS as error:
             raise _transport_error(url, error) from None
 
 
@@ -325,6 +346,11 @@ class ReportPoller:
         """Have a change reported, after waiting at most `within_s` for further changes."""
         self._report_due_at = min(self._report_due_at, time.monotonic() + within_s)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the latest report is with the broker, so that the loop has time to spare."""
+        return self._serial in self._open
+
     def step(self) -> float:
         """Send a report if one is due, and return the monotonic time at which to call again."""
         now = time.monotonic()
@@ -472,14 +498,29 @@ def _tls_context(connection: Connection) -> ssl.SSLContext:
         raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
 
 
-def _status_error(response: httpx.Response) -> Refused | Unreachable:
+@cache
+def _split_url(url: str) -> _Address:
+    """Split a broker's URL, leaving out any user name. Raises UnicodeError for a bad host name."""
+    parts = urlsplit(url)
+    host = (parts.hostname or "").encode("idna").decode()
+    bracketed = f"[{host}]" if ":" in host else host
+    host_header = f"{bracketed}:{parts.port}" if parts.port else bracketed
+    return _Address(parts.scheme, host, parts.port, quote(parts.path, safe="/%:@"), host_header)
+
+
+def _header(response: httpcore.Response, name: str) -> bytes | None:
+    wanted = name.lower().encode()
+    return next((value for key, value in response.headers if key.lower() == wanted), None)
+
+
+def _status_error(response: httpcore.Response) -> Refused | Unreachable:
     try:
-        detail = str(response.json()["detail"])
+        detail = str(json.loads(response.read())["detail"])
     except (ValueError, LookupError, TypeError):
-        detail = f"The broker answered HTTP {response.status_code}; see its log."
-    if response.is_server_error:
+        detail = f"The broker answered HTTP {response.status}; see its log."
+    if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return Unreachable(detail)
-    return Refused(detail, response.status_code)
+    return Refused(detail, response.status)
 
 
 def _transport_error(url: str, error: Exception) -> Unreachable:
@@ -487,13 +528,13 @@ def _transport_error(url: str, error: Exception) -> Unreachable:
     text = str(error)
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return Unreachable(f"The certificate of {url} is not trusted; set GPUDECK_CA_FILE to it.")
-    # httpx has one error class for a reply that is not HTTP and for a reply that is cut off.
+    # httpcore has one error class for a reply that is not HTTP and for a reply that is cut off.
     was_cut_off = "disconnected" in text or "closed connection" in text
-    if isinstance(error, httpx.RemoteProtocolError) and not was_cut_off:
+    if isinstance(error, httpcore.RemoteProtocolError) and not was_cut_off:
         return Unreachable(
             f"Another program, not a gpudeck broker, answers at {url}; check the address and port."
         )
-    if isinstance(error, httpx.TimeoutException):
+    if isinstance(error, httpcore.TimeoutException):
         cause = "it did not answer in time"
     else:
         cause = _system_message(error) or "it hung up"
@@ -503,7 +544,7 @@ def _transport_error(url: str, error: Exception) -> Unreachable:
 
 
 def _system_message(error: BaseException | None) -> str | None:
-    """Return the operating system's words for the error that httpx has wrapped, if there is one."""
+    """Return the operating system's words for the error that httpcore has wrapped, if any."""
     while error and not isinstance(error, OSError):
         error = error.__cause__ or error.__context__
     return error.strerror if isinstance(error, OSError) else None

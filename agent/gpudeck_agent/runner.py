@@ -69,6 +69,7 @@ class AttemptRunner:
         self._wakeups = wakeups
         self._on_change = on_change
         self._adopted = AdoptedProcesses()
+        self._awaiting_removal: list[TrackedAttempt] = []
 
     def begin(self, attempt: TrackedAttempt) -> None:
         """Prepare and start an attempt, in another thread if preparing may be slow."""
@@ -135,6 +136,13 @@ class AttemptRunner:
         with suppress(OSError):
             attempt.log_size = attempt.folder.log_size()
         self._clean_up(attempt)
+
+    def remove_unused_folders(self) -> None:
+        """Remove the folders that the jobs which ended since the last call have left empty."""
+        while self._awaiting_removal:
+            attempt = self._awaiting_removal.pop()
+            if not self._shares_folders(attempt):
+                self._storage.clean_up(attempt)
 
     def _check_executor(self, attempt: TrackedAttempt) -> None:
         """Pass on a requested stop, and start or end an attempt that has no supervisor."""
@@ -254,31 +262,35 @@ class AttemptRunner:
 
         Nothing is removed while another attempt of the job uses the same folders.
         """
-        job_key = attempt.assignment.job_key
-        is_in_use = any(
-            other is not attempt and other.assignment.job_key == job_key and not other.has_ended
-            for other in self._store.all()
-        )
+        is_in_use = self._shares_folders(attempt)
         is_slow = runs_as_owner() or self._follower.is_slow_to_finish(attempt)
         if is_slow or (attempt.assignment.has_staged_files and not is_in_use):
             attempt.phase = Phase.CLEANING_UP
             run_in_thread(self._clean_up_in_thread, attempt, is_in_use)
-        else:
-            self._clean_up_files(attempt, is_in_use)
-            self._mark_ended(attempt)
+            return
+        self._follower.finish(attempt)
+        attempt.saved = self._storage.saved_by(attempt.assignment)
+        if not is_in_use:
+            self._awaiting_removal.append(attempt)
+        self._mark_ended(attempt)
 
     def _clean_up_in_thread(self, attempt: TrackedAttempt, is_in_use: bool) -> None:
         try:
-            self._clean_up_files(attempt, is_in_use)
+            self._follower.finish(attempt)
+            if is_in_use:
+                attempt.saved = self._storage.saved_by(attempt.assignment)
+            else:
+                attempt.saved = self._storage.clean_up(attempt)
         finally:
             self._wakeups.post(partial(self._mark_ended, attempt))
 
-    def _clean_up_files(self, attempt: TrackedAttempt, is_in_use: bool) -> None:
-        self._follower.finish(attempt)
-        if is_in_use:
-            attempt.saved = self._storage.saved_by(attempt.assignment)
-        else:
-            attempt.saved = self._storage.clean_up(attempt)
+    def _shares_folders(self, attempt: TrackedAttempt) -> bool:
+        """Return whether another attempt of the same job is using the job's folders."""
+        job_key = attempt.assignment.job_key
+        return any(
+            other is not attempt and other.assignment.job_key == job_key and not other.has_ended
+            for other in self._store.all()
+        )
 
     def _mark_ended(self, attempt: TrackedAttempt) -> None:
         attempt.phase = Phase.ENDED

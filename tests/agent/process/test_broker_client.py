@@ -11,6 +11,7 @@ import trustme
 
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
+from gpudeck.models.access import VERSION_HEADER
 from gpudeck.models.agent import Orders, Report, Stop
 from gpudeck.models.tunnel import OpenTunnel
 from gpudeck_agent.broker_client import BrokerClient, ReportPoller
@@ -178,3 +179,29 @@ def test_the_cause_of_an_outage_is_named(reply, message):
         client = BrokerClient(Connection((f"http://127.0.0.1:{server.getsockname()[1]}",), "t"))
         with pytest.raises(Unreachable, match=re.escape(message)):
             next(client.download_blob("0" * 64))
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "prefix"),
+    [
+        ("http://localhost:{}", "localhost", ""),
+        ("http://ana:secret@127.0.0.1:{}/läb/queue", "127.0.0.1", "/l%C3%A4b/queue"),
+        ("http://[::ffff:127.0.0.1]:{}", "[::ffff:127.0.0.1]", ""),
+    ],
+)
+def test_a_request_has_the_host_and_path_of_the_url_and_always_the_token(url, host, prefix):
+    lines = []
+
+    def answer_once():
+        with server.accept()[0] as connection:
+            lines.extend(connection.recv(2**16).decode().splitlines())
+            head = f"HTTP/1.1 200 OK\r\n{VERSION_HEADER.upper()}: 1\r\nContent-Length: 2\r\n\r\n"
+            connection.sendall(f"{head}ok".encode())
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        threading.Thread(target=answer_once, daemon=True).start()
+        client = BrokerClient(Connection((url.format(port),), "t"))
+        assert b"".join(client.download_blob("0")) == b"ok"
+    assert lines[0] == f"GET {prefix}/blobs/0 HTTP/1.1"
+    assert {f"Host: {host}:{port}", "Authorization: Bearer t"} <= set(lines)

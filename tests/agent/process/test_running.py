@@ -29,6 +29,25 @@ def test_an_acknowledged_attempt_leaves_nothing(shared_broker):
     until(lambda: not any(map(os.path.exists, folders)))
 
 
+def test_the_next_attempt_keeps_the_folders_that_the_last_left_empty(shared_broker, tmp_path):
+    agent = shared_broker.agent
+    first = shared_broker.sh(wait_for(tmp_path / "end"), job=9002)
+    shared_broker.started(first)
+    # The agent finds the first attempt's end and the order for the second at the same moment.
+    agent.freeze()
+    try:
+        (tmp_path / "end").touch()
+        until(lambda: "ended_at" in (agent.folder(first) / "status").read_text())
+        script = f'{wait_for(tmp_path / "go")}; touch a "$GPUDECK_CHECKPOINT_DIR/b"'
+        second = shared_broker.sh(script, job=9002, attempt=1)
+    finally:
+        agent.thaw()
+    until(lambda: not agent.folder(first).exists())
+    (tmp_path / "go").touch()
+    end = shared_broker.end(second)
+    assert (end.exit_code, end.checkpointed, end.wrote_files) == (0, True, True)
+
+
 def test_the_jobs_variables_override_the_agents(shared_broker):
     claim = Claim(gpus=1, gpu_indices=[1], cards=[shared_broker.beats[-1].reading.cards[1].uuid])
     given = {"FOO": "bär", "GPUDECK_JOB_ID": "forged", "CUDA_VISIBLE_DEVICES": "0"}
