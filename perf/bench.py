@@ -1,4 +1,4 @@
-"""gpudeck beside jobd, HyperQueue and task-spooler: real processes, one at a time, on loopback."""
+"""gpudeck beside jobd, Slurm, HyperQueue and task-spooler: real processes, one at a time."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from harness.api import Api
 from harness.fleet import Fleet
-from peer_benchmarks import measurements, peers
+from peer_benchmarks import measurements, peers, slurm
 from peer_benchmarks.measurements import SLOTS, QueueUnderTest
 from peer_benchmarks.results import Figures, chart, table
 
@@ -57,6 +57,7 @@ def run_jobd(folder: Path) -> Figures:
 QUEUES: dict[str, Callable[[Path], Figures]] = {
     "gpudeck": run_gpudeck,
     "jobd": run_jobd,
+    "Slurm": slurm.measure,
     "HyperQueue": peers.hyperqueue,
     "tsp": peers.task_spooler,
 }
@@ -77,9 +78,10 @@ def main() -> None:
     results = {
         name: {key: statistics.median(run[key] for run in done) for key in done[0]}
         for name, done in runs.items()
+        if done[0]
     }
     print(*table(results), sep="\n")
-    if not options.without:
+    if results.keys() == QUEUES.keys():
         CHART.write_text(chart(results))
 
 

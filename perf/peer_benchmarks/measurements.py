@@ -13,9 +13,11 @@ import psutil
 from harness.api import Api
 
 JOBS, SLOTS = 1000, 4
+REQUESTS = 21
 
 _LOG_BYTES = 100_000_000
 _IDLE_S = 20
+_ENDED = b"event: terminal"
 _LIVE = ("queued", "assigned", "running")
 
 
@@ -54,9 +56,14 @@ def median_ms(work: Callable[[], object], times: int) -> float:
 
 def idle(queue: QueueUnderTest) -> dict[str, float]:
     """Measure the memory and CPU of an agent that has no job."""
+    return idle_cost(queue.agent)
+
+
+def idle_cost(daemon: psutil.Process) -> dict[str, float]:
+    """Measure the memory and CPU of a daemon and its children."""
 
     def tree() -> list[psutil.Process]:
-        return [queue.agent, *queue.agent.children(recursive=True)]
+        return [daemon, *daemon.children(recursive=True)]
 
     time.sleep(3)
     before = sum(sum(process.cpu_times()[:4]) for process in tree())
@@ -87,7 +94,7 @@ def follow(queue: QueueUnderTest) -> dict[str, float]:
     script = "sleep 1; for n in $(seq 30); do date +%s.%N; sleep 0.137; done"
     delays_ms = []
     for line in queue.api.lines(f"/wait/{queue.submit('sh', '-c', script)['id']}"):
-        if line.startswith(b"event: terminal"):
+        if line.startswith(_ENDED):
             break
         if (text := line.removeprefix(b"data:").strip())[:1].isdigit():
             delays_ms.append((time.time() - float(text)) * 1000)
@@ -106,11 +113,16 @@ def cold_list(queue: QueueUnderTest) -> dict[str, float]:
 
 
 def throughput(queue: QueueUnderTest) -> dict[str, float]:
-    """Measure how long a thousand jobs that do nothing take."""
+    """Measure how long a thousand jobs that do nothing take, until all are stored as completed.
+
+    This waits for the last job before it counts, since counting all the while would load the
+    server. Nothing polls the other queues either.
+    """
     goal, began = queue.api.count("state_filter=completed") + JOBS, time.perf_counter()
-    queue.submit("true", count=JOBS)
+    last_id = queue.submit("true", count=JOBS)["job_ids"][-1]
+    next(line for line in queue.api.lines(f"/wait/{last_id}") if line.startswith(_ENDED))
     while queue.api.count("state_filter=completed") < goal:
-        time.sleep(max(0.02, (time.perf_counter() - began) / 100))
+        time.sleep(0.005)
     return {"throughput": time.perf_counter() - began}
 
 
@@ -146,7 +158,7 @@ def _requests_ms(queue: QueueUnderTest) -> dict[str, float]:
     time.sleep(1)
     assert queue.api.get(f"/jobs/{newest}")["eta_p50_s"] is not None
     return {
-        "submit": median_ms(lambda: queue.submit("sleep", "0.1"), 21),
-        "status": median_ms(lambda: queue.api.get(f"/jobs/{newest}"), 21),
-        "page": median_ms(lambda: queue.api.get("/jobs?limit=50"), 21),
+        "submit": median_ms(lambda: queue.submit("sleep", "0.1"), REQUESTS),
+        "status": median_ms(lambda: queue.api.get(f"/jobs/{newest}"), REQUESTS),
+        "page": median_ms(lambda: queue.api.get("/jobs?limit=50"), REQUESTS),
     }

@@ -68,6 +68,7 @@ def hyperqueue(folder: Path) -> dict[str, float]:
 def task_spooler(folder: Path) -> dict[str, float]:
     """Measure task-spooler's throughput, if it is installed."""
     if not shutil.which("tsp"):
+        print("task-spooler is skipped: tsp is not on the PATH.", file=sys.stderr)
         return {}
     place = {"TS_SOCKET": str(folder / "socket"), "TMPDIR": str(folder), "TS_SLOTS": str(SLOTS)}
     script = f"for n in $(seq {JOBS}); do tsp true; done >/dev/null; tsp -w"

@@ -29,8 +29,15 @@ METRICS = [
     Metric("memory", "idle agent, MB", 1 / 1.5),
     Metric("cpu", "idle agent, % of a core", None),
 ]
-_COLOURS = {"gpudeck": "#2f9e6e", "jobd": "#8b93a3", "HyperQueue": "#5b8def", "tsp": "#d9a441"}
-_LEFT, _WIDTH, _BAR, _DECADES = 270, 470, 15, (-1, 3.5)
+_MOST_OF_HYPERQUEUE = 1.5
+_COLOURS = {
+    "gpudeck": "#2f9e6e",
+    "jobd": "#8b93a3",
+    "Slurm": "#b5651d",
+    "HyperQueue": "#5b8def",
+    "tsp": "#d9a441",
+}
+_LEFT, _WIDTH, _BAR, _DECADES = 270, 470, 15, (-2, 3.5)
 
 
 def table(results: Results) -> Iterator[str]:
@@ -43,6 +50,12 @@ def table(results: Results) -> Iterator[str]:
             ratio = theirs / ours[row.key]
             cells += f"   {ratio:6.1f}×  {_verdict(ratio >= row.least_ratio)}"
         yield f"{row.title:36}{cells}"
+    if by_srun := results.get("Slurm", {}).get("srun start"):
+        yield f"Slurm's submit to start is by sbatch; by srun it is {by_srun:.2f} ms"
+    if theirs := results.get("HyperQueue", {}).get("throughput"):
+        ratio = ours["throughput"] / theirs
+        verdict = _verdict(ratio <= _MOST_OF_HYPERQUEUE)
+        yield f"short jobs: {ratio:.2f}× HyperQueue's time  {verdict}"
     for name in ("submit", "status", "page"):
         short, long = ours[f"{name} 1000"], ours[f"{name} 100000"]
         growth = f"{short:.2f} ms with 1,000 queued, {long:.2f} with 100,000"
