@@ -80,7 +80,7 @@ class HostMonitor:
         # A batch job needs tunnels for `srun`, and SLURM_* variables of its own.
         terminals = [] if self.executor.remote else ["tty", "interactive", "script", "slurm"]
         return HostFacts(
-            features=["job_token", "input_from", "stop_on_nan", *terminals],
+            features=["job_token", "input_from", "stop_on_nan", "warn_signal", *terminals],
             version=__version__,
             arch=platform.machine(),
             os=platform.system().lower(),

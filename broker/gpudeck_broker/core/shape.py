@@ -15,6 +15,7 @@ _NEWER_AGENT_FIELDS = (
     "job_token",
     "input_from",
     "stop_on_nan",
+    "warn_signal",
     "tty",
     "interactive",
     "script",

@@ -238,9 +238,16 @@ def test_text_that_will_not_take_effect_is_warned_of(sim, hosts, options, words)
         ({"warn_signal": "KILL", "max_wall_s": 600}, "No job can handle SIGKILL"),
     ],
 )
-def test_an_option_of_the_time_limit_that_cannot_work_is_pointed_out(sim, hosts, options, words):
+def test_an_option_of_the_time_limit_that_cannot_work_is_pointed_out(sim, options, words):
+    sim.add_host("a", features=["warn_signal"])
     [problem] = sim.draft(**options).problems
     assert words in problem.message
+
+
+def test_an_agent_that_would_send_no_warning_signal_is_passed_over(sim):
+    sim.add_host("old", features=[])
+    [problem] = sim.draft(warn_signal="USR1", max_wall_s=600).problems
+    assert "too old for warn_signal" in problem.message
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ def test_an_error_says_what_to_do_next(ai, broker):
 
 
 def test_a_long_run_is_extended_signalled_and_resumed(ai, broker):
-    agent = broker.agent("a")
+    agent = broker.agent("a", features=["warn_signal"])
     ai("submit", cmd=["train"], max_wall_s=60, warn_signal="usr1", max_timeout_retries=2)
     assert agent.running(1).warn_signal == "USR1"
     assert ai("edit", job_id=1, changes={"max_wall_s": "1h"})["settings"]["max_wall_s"] == 3600
