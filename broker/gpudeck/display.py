@@ -4,15 +4,17 @@ The broker decides what a job needs and whether a card is free; this module only
 words, so that the three front ends cannot disagree.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpudeck import models
 from gpudeck.models.access import NotifyTarget
 from gpudeck.models.job import Job, Task
-from gpudeck.models.worker import Availability, Gpu
 from gpudeck.units import format_duration, format_size
 
-_AVAILABILITY: dict[Availability, str] = {
+_AVAILABILITY: dict[models.worker.Availability, str] = {
     "free": "free",
     "in_use": "in use",
     "draining": "drained",
@@ -122,7 +124,7 @@ def task_use_text(task: Task) -> str:
     return "  ".join(part for part in parts if part)
 
 
-def availability_text(card: Gpu) -> str:
+def availability_text(card: models.worker.Gpu) -> str:
     """Say in a word or two whether a card can take a job: `free`, `in use`, `drained`..."""
     return _AVAILABILITY[card.availability] if card.availability else ""
 

@@ -13,7 +13,7 @@ from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser, UsageError, is_text
-from gpudeck_cli.startup import gc_paused_for_imports, tuned_for_cockpit
+from gpudeck_cli.startup import tuned_for_cockpit, tuned_for_imports
 from gpudeck_cli.terminal import discard_stdout, prepare_streams, print_note, require_terminal
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
@@ -74,7 +74,7 @@ def _dispatch(words: Sequence[str], *, owns_process: bool = False) -> int | None
         guess = did_you_mean(commands.SYNONYMS.get(name, name), commands.SUMMARIES)
         raise UsageError(f"There is no command {name!r}{guess}; see `gpudeck --help`.")
     parser = Parser(f"gpudeck {name}")
-    with gc_paused_for_imports() if owns_process else nullcontext():
+    with tuned_for_imports() if owns_process else nullcontext():
         command = commands.load(name, parser)
     return command.run(command.read(parser, rest, args))
 

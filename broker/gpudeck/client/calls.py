@@ -3,6 +3,8 @@
 Each function here returns a `Call`, and becomes a method of both clients, docstring included.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +17,9 @@ import httpx
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
-from gpudeck import limits
+from gpudeck import limits, models
 from gpudeck.errors import BadValue
 from gpudeck.models.access import Caller, Health, NotifyTarget, Role, Token
-from gpudeck.models.booking import Booking, BookingPreflight, BookingRequest
-from gpudeck.models.history import Sample, Timeline, UsageKey, UsageRow
 from gpudeck.models.job import (
     ArrayStatus,
     ArraySubmitted,
@@ -33,13 +33,10 @@ from gpudeck.models.job import (
     Timing,
 )
 from gpudeck.models.metrics import JobMetrics
-from gpudeck.models.preflight import Choices, Preflight, Why
 from gpudeck.models.request import Action, JobRequest
 from gpudeck.models.staging import Digests
 from gpudeck.models.state import State
-from gpudeck.models.stream import Outlooks
 from gpudeck.models.validation import validated
-from gpudeck.models.worker import Drain, Worker
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -110,10 +107,10 @@ def submit_array(
     )
 
 
-def preflight(request: JobRequest) -> Call[Preflight]:
+def preflight(request: JobRequest) -> Call[models.preflight.Preflight]:
     """Ask what would happen if the request were submitted now."""
     dry = _checked(request).model_copy(update={"dry_run": True})
-    return Call("POST", "/submit", one(Preflight), body=dry, repeatable=True)
+    return Call("POST", "/submit", one(models.preflight.Preflight), body=dry, repeatable=True)
 
 
 def job(job_id: int, *, wait_s: float = 0) -> Call[Job]:
@@ -167,9 +164,9 @@ def members(array_id: int, *, limit: int = limits.PAGE_SIZE, offset: int = 0) ->
     return Call("GET", f"/arrays/{array_id}/members", _page, params)
 
 
-def why(job_id: int) -> Call[Why]:
+def why(job_id: int) -> Call[models.preflight.Why]:
     """Ask what a job waits for, by host and card."""
-    return Call("GET", f"/jobs/{job_id}/why", one(Why))
+    return Call("GET", f"/jobs/{job_id}/why", one(models.preflight.Why))
 
 
 def attempts(job_id: int) -> Call[list[Attempt]]:
@@ -182,10 +179,12 @@ def timings(job_id: int) -> Call[list[Timing]]:
     return Call("GET", f"/jobs/{job_id}/timings", many(Timing))
 
 
-def outlooks(job_ids: Iterable[int] = (), array_ids: Iterable[int] = ()) -> Call[Outlooks]:
+def outlooks(
+    job_ids: Iterable[int] = (), array_ids: Iterable[int] = ()
+) -> Call[models.stream.Outlooks]:
     """Get the ETAs, progress and wait reasons of up to 1,000 live jobs."""
     params = {"jobs": ",".join(map(str, job_ids)), "arrays": ",".join(map(str, array_ids))}
-    return Call("GET", "/outlooks", one(Outlooks), params)
+    return Call("GET", "/outlooks", one(models.stream.Outlooks), params)
 
 
 def output(
@@ -275,14 +274,24 @@ def rerun(job_id: int, /, *, idempotency_key: str | None = None, **changes: Any)
     )
 
 
-def preflight_edit(job_id: int, /, **changes: Any) -> Call[Preflight]:
+def preflight_edit(job_id: int, /, **changes: Any) -> Call[models.preflight.Preflight]:
     """Ask what an edit would do."""
-    return Call("PATCH", f"/jobs/{job_id}", one(Preflight), body=changes | {"dry_run": True})
+    return Call(
+        "PATCH",
+        f"/jobs/{job_id}",
+        one(models.preflight.Preflight),
+        body=changes | {"dry_run": True},
+    )
 
 
-def preflight_rerun(job_id: int, /, **changes: Any) -> Call[Preflight]:
+def preflight_rerun(job_id: int, /, **changes: Any) -> Call[models.preflight.Preflight]:
     """Ask what a rerun would do."""
-    return Call("POST", f"/jobs/{job_id}/rerun", one(Preflight), body=changes | {"dry_run": True})
+    return Call(
+        "POST",
+        f"/jobs/{job_id}/rerun",
+        one(models.preflight.Preflight),
+        body=changes | {"dry_run": True},
+    )
 
 
 def bulk(
@@ -311,9 +320,9 @@ def bulk(
     return Call("POST", f"/bulk/{action}", one(Outcome), body=body | rerun_options, wait_s=30)
 
 
-def workers() -> Call[list[Worker]]:
+def workers() -> Call[list[models.worker.Worker]]:
     """List the hosts with their cards."""
-    return Call("GET", "/workers", many(Worker))
+    return Call("GET", "/workers", many(models.worker.Worker))
 
 
 def drain(
@@ -323,7 +332,7 @@ def drain(
     reason: str | None = None,
     at: When = None,
     duration_s: float | str | None = None,
-) -> Call[Worker]:
+) -> Call[models.worker.Worker]:
     """Start no new job on a host, or on one of its cards.
 
     With `at` or `duration_s`, plan maintenance: it is empty by then, and returns afterwards.
@@ -331,17 +340,19 @@ def drain(
     body: dict[str, Any] = {"gpu": gpu, "reason": reason}
     if at is not None or duration_s is not None:
         # Read here, so that a time without an offset is the caller's local time.
-        period = validated(Drain, {"at": at, "duration_s": duration_s})
+        period = validated(models.worker.Drain, {"at": at, "duration_s": duration_s})
         body |= {"at": period.at, "duration_s": period.duration_s}
-    return Call("POST", f"/workers/{_segment(host)}/drain", one(Worker), body=body)
+    return Call("POST", f"/workers/{_segment(host)}/drain", one(models.worker.Worker), body=body)
 
 
-def undrain(host: str, *, gpu: int | None = None) -> Call[Worker]:
+def undrain(host: str, *, gpu: int | None = None) -> Call[models.worker.Worker]:
     """Use a drained host or card again."""
-    return Call("POST", f"/workers/{_segment(host)}/undrain", one(Worker), body={"gpu": gpu})
+    return Call(
+        "POST", f"/workers/{_segment(host)}/undrain", one(models.worker.Worker), body={"gpu": gpu}
+    )
 
 
-def book(**fields: Any) -> Call[Booking]:
+def book(**fields: Any) -> Call[models.booking.Booking]:
     """Book cards, like `book(gpus=4, start="fri 09:00", duration_s="2d")`.
 
     With no `start`, take the earliest free slot. The other fields are `host`, `nodes`, `vram_gb`,
@@ -349,23 +360,30 @@ def book(**fields: Any) -> Call[Booking]:
     """
     if fields.get("dry_run"):
         raise BadValue("Use preflight_booking() for a dry run.")
-    return Call("POST", "/bookings", one(Booking), body=validated(BookingRequest, fields))
+    return Call(
+        "POST",
+        "/bookings",
+        one(models.booking.Booking),
+        body=validated(models.booking.BookingRequest, fields),
+    )
 
 
-def preflight_booking(**fields: Any) -> Call[BookingPreflight]:
+def preflight_booking(**fields: Any) -> Call[models.booking.BookingPreflight]:
     """Ask for a booking's earliest free slot, and for the jobs that it would delay or meet."""
-    body = validated(BookingRequest, fields | {"dry_run": True})
-    return Call("POST", "/bookings", one(BookingPreflight), body=body, repeatable=True)
+    body = validated(models.booking.BookingRequest, fields | {"dry_run": True})
+    return Call(
+        "POST", "/bookings", one(models.booking.BookingPreflight), body=body, repeatable=True
+    )
 
 
-def bookings(*, since: When = None, until: When = None) -> Call[list[Booking]]:
+def bookings(*, since: When = None, until: When = None) -> Call[list[models.booking.Booking]]:
     """List bookings and planned maintenance; with `since`, also those that are over."""
-    return Call("GET", "/bookings", many(Booking), {"since": since, "until": until})
+    return Call("GET", "/bookings", many(models.booking.Booking), {"since": since, "until": until})
 
 
-def cancel_booking(booking_id: int) -> Call[Booking]:
+def cancel_booking(booking_id: int) -> Call[models.booking.Booking]:
     """Cancel a booking or planned maintenance, or end one that is in progress."""
-    return Call("DELETE", f"/bookings/{booking_id}", one(Booking))
+    return Call("DELETE", f"/bookings/{booking_id}", one(models.booking.Booking))
 
 
 def delete_worker(host: str) -> Call[None]:
@@ -413,10 +431,12 @@ def count_events(
     return Call("GET", "/events", read, params)
 
 
-def job_samples(job_id: int, *, attempt: int | None = None, rank: int = 0) -> Call[list[Sample]]:
+def job_samples(
+    job_id: int, *, attempt: int | None = None, rank: int = 0
+) -> Call[list[models.history.Sample]]:
     """Get a job's resource use over time."""
     params = {"attempt": attempt, "rank": rank or None}
-    return Call("GET", f"/jobs/{job_id}/samples", many(Sample), params)
+    return Call("GET", f"/jobs/{job_id}/samples", many(models.history.Sample), params)
 
 
 def metrics(job_id: int) -> Call[JobMetrics]:
@@ -424,10 +444,12 @@ def metrics(job_id: int) -> Call[JobMetrics]:
     return Call("GET", f"/jobs/{job_id}/metrics", one(JobMetrics))
 
 
-def worker_samples(host: str, *, since: When = None, until: When = None) -> Call[list[Sample]]:
+def worker_samples(
+    host: str, *, since: When = None, until: When = None
+) -> Call[list[models.history.Sample]]:
     """Get a host's resource use over time."""
     params = {"since": since, "until": until}
-    return Call("GET", f"/workers/{_segment(host)}/samples", many(Sample), params)
+    return Call("GET", f"/workers/{_segment(host)}/samples", many(models.history.Sample), params)
 
 
 def timeline(
@@ -437,17 +459,19 @@ def timeline(
     project: str | None = None,
     array_id: int | None = None,
     limit: int = 5000,
-) -> Call[Timeline]:
+) -> Call[models.history.Timeline]:
     """Get the attempts that ran in a period and, with no `until`, the forecast ones."""
     params = {"since": since, "until": until, "project": project, "array_id": array_id}
-    return Call("GET", "/timeline", one(Timeline), params | {"limit": limit})
+    return Call("GET", "/timeline", one(models.history.Timeline), params | {"limit": limit})
 
 
 def usage(
-    *, by: UsageKey = "owner", since: When = None, until: When = None
-) -> Call[list[UsageRow]]:
+    *, by: models.history.UsageKey = "owner", since: When = None, until: When = None
+) -> Call[list[models.history.UsageRow]]:
     """Add up GPU hours, waits and failures by owner, project or host."""
-    return Call("GET", "/usage", many(UsageRow), {"by": by, "since": since, "until": until})
+    return Call(
+        "GET", "/usage", many(models.history.UsageRow), {"by": by, "since": since, "until": until}
+    )
 
 
 def missing_blobs(digests: Iterable[str]) -> Call[list[str]]:
@@ -474,9 +498,9 @@ def whoami() -> Call[Caller]:
     return Call("GET", "/whoami", one(Caller))
 
 
-def choices() -> Call[Choices]:
+def choices() -> Call[models.preflight.Choices]:
     """Get the names of hosts, tags, projects and profiles, for completion."""
-    return Call("GET", "/choices", one(Choices))
+    return Call("GET", "/choices", one(models.preflight.Choices))
 
 
 def notify_target() -> Call[NotifyTarget]:

@@ -1,11 +1,12 @@
 """Captures what a job inherits from the shell that submits it: variables, limits and folder."""
 
+import fnmatch
 import os
 import pwd
+import re
 import resource
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any
 
 from gpudeck import limits
@@ -91,11 +92,11 @@ def _inheritable(home: Home, token: str | None, environ: Mapping[str, str]) -> d
     # A HOME that the user moved on purpose travels; the account's own may not be the agent's.
     if environ.get("HOME") == _account_home():
         patterns.append("HOME")
+    left_behind = re.compile("|".join(map(fnmatch.translate, patterns)))
     return {
         name: value
         for name, value in environ.items()
-        if not any(fnmatchcase(name, pattern) for pattern in patterns)
-        and not reveals_token(value, token)
+        if not left_behind.match(name) and not reveals_token(value, token)
     }
 
 

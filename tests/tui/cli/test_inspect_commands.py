@@ -94,6 +94,23 @@ def test_list_imports_no_other_commands_and_shows_the_same_in_a_process_of_its_o
     assert deck.ok(*as_json).json == deck.ok(*as_json, "--mine").json
 
 
+def test_a_command_loads_neither_httpxs_command_line_nor_models_that_it_does_not_use(deck):
+    code = (
+        "import sys; from gpudeck_cli.main import main; main();"
+        "print(*sys.modules, file=sys.stderr); import click"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", code, "list"],
+        env=deck.env,
+        text=True,
+        capture_output=True,
+        check=True,
+    )
+    modules = set(ran.stderr.split())
+    assert "httpx" in modules
+    assert not modules & {"click", "rich", "gpudeck.models.worker", "gpudeck.models.booking"}
+
+
 @pytest.mark.parametrize(
     ("flags", "shown"),
     [

@@ -1,13 +1,15 @@
 """Prints the broker's checks of a job: a dry run, `why`, and the problems in a request."""
 
+from __future__ import annotations
+
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from gpudeck import models
 from gpudeck.display import hosts_text
 from gpudeck.models.base import Problem
-from gpudeck.models.preflight import HostVerdict, Preflight, Validation, Why
 from gpudeck.models.state import State
 from gpudeck.submitting.options import OPTIONS, default_of, equivalent_command, value_in
 from gpudeck.submitting.shell import shell_command
@@ -26,7 +28,9 @@ _SETTING_COLUMNS = (
 )
 
 
-def print_dry_run(preflight: Preflight, args: Namespace, *, timings: bool = False) -> int:
+def print_dry_run(
+    preflight: models.preflight.Preflight, args: Namespace, *, timings: bool = False
+) -> int:
     """Print what a request would do, and return the exit code: 1 if it would be refused."""
     if args.json:
         print_json(preflight)
@@ -41,7 +45,7 @@ def print_dry_run(preflight: Preflight, args: Namespace, *, timings: bool = Fals
     return 0 if preflight.ok else 1
 
 
-def print_why(why: Why) -> None:
+def print_why(why: models.preflight.Why) -> None:
     """Print what a job waits for, and each host's and card's verdict on the job."""
     if why.state is State.QUEUED:
         print_line(waiting_message(f"Job {why.job_id} waits", why.summary), "bold")
@@ -67,7 +71,7 @@ def print_problems(problems: Iterable[Problem]) -> None:
             print_note(f"  {flag_text:{width}}  {description}", "cyan")
 
 
-def _print_preflight(preflight: Preflight) -> None:
+def _print_preflight(preflight: models.preflight.Preflight) -> None:
     print_line(*_headline(preflight))
     if preflight.ok:
         print_fields(eta_fields(preflight))
@@ -78,7 +82,7 @@ def _print_preflight(preflight: Preflight) -> None:
         print_table(_SETTING_COLUMNS, rows)
 
 
-def _headline(preflight: Preflight) -> Styled:
+def _headline(preflight: models.preflight.Preflight) -> Styled:
     """Say whether the job would be refused, start or wait."""
     if not preflight.ok:
         return Styled("The job would be refused.", "red")
@@ -95,7 +99,7 @@ def _headline(preflight: Preflight) -> Styled:
     return Styled(f"{subject} would wait.", "yellow")
 
 
-def _print_hosts(hosts: Sequence[HostVerdict], *, with_cards: bool) -> None:
+def _print_hosts(hosts: Sequence[models.preflight.HostVerdict], *, with_cards: bool) -> None:
     """Print each host's verdict and the reasons for it, best hosts first."""
     if hosts:
         print_line()
@@ -113,11 +117,11 @@ def _print_hosts(hosts: Sequence[HostVerdict], *, with_cards: bool) -> None:
         )
 
 
-def _host_label(host: HostVerdict) -> str:
+def _host_label(host: models.preflight.HostVerdict) -> str:
     return host.host + (" (simulated)" if host.simulated else "")
 
 
-def _host_notes(host: HostVerdict, with_cards: bool) -> list[str]:
+def _host_notes(host: models.preflight.HostVerdict, with_cards: bool) -> list[str]:
     notes = [reason.text for reason in host.reasons if reason.text not in host.summary]
     if host.files == "not checked":
         notes.append("the folder and the program were not checked there")
@@ -126,7 +130,7 @@ def _host_notes(host: HostVerdict, with_cards: bool) -> list[str]:
     return notes
 
 
-def _implied_settings(validation: Validation) -> list[list[str]]:
+def _implied_settings(validation: models.preflight.Validation) -> list[list[str]]:
     """List the settings that the user did not type: from a project, a profile or earlier runs."""
     sources = {
         field: source
