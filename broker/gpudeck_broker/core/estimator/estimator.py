@@ -37,6 +37,7 @@ _MAX_CACHED_PREDICTIONS = 4096
 # A run is counted in an estimate's basis if it has this fraction of the heaviest run's weight.
 _NOTABLE_WEIGHT = 0.05
 _RUNS_FOR_PEAK_VRAM = 10
+_MAX_KINDS_TRACKED = 4000
 
 _CALIBRATE_EVERY_N_RUNS = 5
 _TARGET_MISS_RATE = 0.1
@@ -55,6 +56,9 @@ class Estimator:
     def __init__(self) -> None:
         self.version = 0
         """Rises with each `learn`, so that callers can tell when a prediction may have changed."""
+        self._version_by_kind: dict[str, int] = {}
+        """The version at the last run of each program."""
+        self._version_of_other_kinds = 0
         self._history = RunHistory()
         self._low_tail = _CalibratedTail()
         self._high_tail = _CalibratedTail()
@@ -77,6 +81,10 @@ class Estimator:
         if not isfinite(run_s):
             return
         job = extract_features(traits)
+        if len(self._version_by_kind) >= _MAX_KINDS_TRACKED:
+            self._version_by_kind.clear()
+            self._version_of_other_kinds = self.version
+        self._version_by_kind[job.kind] = self.version
         run_s = max(run_s, MIN_RUN_S)
         run = PastRun(
             job=job,
@@ -92,6 +100,10 @@ class Estimator:
         if self.version % _CALIBRATE_EVERY_N_RUNS == 0 and not partial:
             self._calibrate(run)
         self._history.add(run)
+
+    def has_learned_of(self, kind: str, *, since: int) -> bool:
+        """Whether a run of a program may have been learned after a given `version`."""
+        return self._version_by_kind.get(kind, self._version_of_other_kinds) > since
 
     def predict(self, traits: Traits, now: float, hint_s: float | None = None) -> Estimate | None:
         """Return the estimate of a job's run time, or None if there is no basis.

@@ -12,6 +12,10 @@ Each module imports only from those below it:
     reclaim            which idle jobs to stop for a job that waits
     preemption         which running jobs to stop for a job of higher priority
     plan               one scheduling pass: rank order, reservations and backfill
+    turns              whose turn it is in a pass, and which turns can be skipped
+    blocked_jobs       the reservations that one pass makes
+    queue_index        which subqueues may fit a host or exceed a cap, in a long queue
+    head_indexes       the first jobs of the subqueues, by rank and by run time
     reservations       the hosts that a blocked job waits for, and what may be backfilled there
     state              what a pass reads, and the caps
     fair_share         the rank of a job, and each owner's recent use
@@ -25,6 +29,7 @@ Each module imports only from those below it:
     capacity           what a host has, and what is free
     budgets            how much of each card and host is used, reserved and free
     policy             the settings
+    bitmaps            sets of rows as integers, and indexes made of them
 """
 
 from gpudeck_broker.core.scheduler.budgets import (

@@ -27,6 +27,7 @@ from gpudeck_broker.core.scheduler.fit import (
 )
 from gpudeck_broker.core.scheduler.plan import SchedulingPass
 from gpudeck_broker.core.scheduler.queue import SubqueueKey, subqueue_key
+from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reasons import (
     cap_holder,
     card_verdicts,
@@ -75,10 +76,13 @@ class _CachedShortage(NamedTuple):
 class Explainer:
     """Explains the scheduler's decisions about any job, queued or not, without changing them."""
 
-    def __init__(self, state: SchedulerState, workers: dict[str, Worker]) -> None:
+    def __init__(
+        self, state: SchedulerState, index: IndexWhenLong, workers: dict[str, Worker]
+    ) -> None:
         self.last_pass = SchedulingPass(state, 0)
         """The latest real pass, whose reservations explain why queued jobs wait."""
         self._state = state
+        self._index = index
         self._workers = workers
         self._shortages: dict[Demand, _CachedShortage] = {}
 
@@ -147,7 +151,7 @@ class Explainer:
         if not self._state.has_room(demand, self._state.terms_of(job), now):
             return _DryRun((), {})
         with self._temporarily_queued(job):
-            scheduling_pass = SchedulingPass(self._state, now)
+            scheduling_pass = SchedulingPass(self._state, now, self._index.get())
             first = next(scheduling_pass.starts(), None)
             reservations = {
                 host: reservation

@@ -6,12 +6,12 @@ the present totals, which caps need.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from math import exp, log
+from collections.abc import KeysView
+from math import exp, inf, log
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduler.fit import FleetCapacity
+from gpudeck_broker.core.scheduler.fit import EPSILON, FleetCapacity
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue, SubqueueKey, project_of
 from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
@@ -22,6 +22,7 @@ _WIDE_JOB = 0.5
 _WIDTH_AGEING_RATE = 2
 # The same for a multi-node job, for which several hosts have to be emptied at once.
 _MULTI_NODE_AGEING_RATE = 4
+MAX_EXTRA_AGEING_RATE = max(_WIDTH_AGEING_RATE, _MULTI_NODE_AGEING_RATE)
 # In a fleet of up to this many hosts, a whole host is hard to get. In a larger one, hosts come free
 # all the time, and a long job that takes one keeps many short jobs waiting.
 _SMALL_FLEET_HOSTS = 4
@@ -71,12 +72,16 @@ class Ranking:
 
     def head_rank(self, subqueue: Subqueue) -> float:
         """Return the rank of a subqueue's first job."""
+        return self._current_rank(self.cached_head_rank(subqueue))
+
+    def cached_head_rank(self, subqueue: Subqueue) -> CachedRank:
+        """Return the part of `head_rank` that seldom changes, renewed if it has expired."""
         ready_at, _, job = subqueue.entries[0]
         cached = subqueue.head_rank
         if cached is None or cached.job is not job or cached.expires_at < self._now:
             cached = self._base_rank(subqueue.key, job, ready_at, subqueue.head_ageing_since)
             subqueue.head_rank = cached
-        return self._current_rank(cached)
+        return cached
 
     def rank(self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float = 0) -> float:
         """Return the rank of any job.
@@ -112,11 +117,7 @@ class Ranking:
         self._owner_penalties_s[owner] = min(penalty_s, self._max_owner_penalty_s)
 
     def _current_rank(self, cached: CachedRank) -> float:
-        rank = cached.base_rank
-        if cached.extra_ageing_rate:
-            long_wait_s = max(self._now - cached.ageing_since - _SHORT_WAIT_S, 0)
-            rank -= cached.extra_ageing_rate * long_wait_s
-        return rank + self.owner_penalty_s(cached.owner)
+        return cached.at(self._now) + self.owner_penalty_s(cached.owner)
 
     def _base_rank(
         self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float
@@ -145,7 +146,8 @@ class Ranking:
             # would serve the penalty anew for each window's worth.
             rank += max(penalty_s - (ageing_since - ready_at), 0)
         ttl_s = min(max(self._now - ageing_since, _MIN_RANK_TTL_S), _MAX_RANK_TTL_S)
-        return CachedRank(job, key.owner, ageing_since, rank, extra_ageing_rate, self._now + ttl_s)
+        extra_from = ageing_since + _SHORT_WAIT_S if extra_ageing_rate else inf
+        return CachedRank(job, key.owner, rank, extra_from, extra_ageing_rate, self._now + ttl_s)
 
 
 class ResourceUse(NamedTuple):
@@ -181,7 +183,7 @@ class UsageTracker:
 
     def __init__(self, half_life_s: float) -> None:
         self.half_life_s = half_life_s
-        self.project_gpus: dict[str | None, float] = defaultdict(float)
+        self._project_gpus: dict[str | None, float] = {}
         self.live_array_members: dict[int | None, int] = {}
         self._owners: dict[str, _OwnerUsage] = {}
         self._live_tasks: dict[tuple[int, int], int] = {}
@@ -209,6 +211,14 @@ class UsageTracker:
         """Return how many GPUs an owner holds now."""
         return self._owners[owner].gpus if owner in self._owners else 0
 
+    def project_gpus(self, project: str | None) -> float:
+        """Return how many GPUs a project holds now."""
+        return self._project_gpus.get(project, 0)
+
+    def projects_with_gpus(self) -> KeysView[str | None]:
+        """Return the projects that hold GPUs now."""
+        return self._project_gpus.keys()
+
     def recent_share(self, owner: str, total_gpus: int, total_cpus: float, now: float) -> float:
         """Return an owner's recent share of the fleet's GPUs or CPUs, the larger: 0 to 1."""
         if owner not in self._owners:
@@ -221,7 +231,7 @@ class UsageTracker:
     def copy(self) -> UsageTracker:
         """Return a tracker that a simulation can change without changing this one."""
         tracker = UsageTracker(self.half_life_s)
-        tracker.project_gpus.update(self.project_gpus)
+        tracker._project_gpus = self._project_gpus.copy()
         tracker.live_array_members = self.live_array_members.copy()
         tracker._live_tasks = self._live_tasks.copy()
         tracker._owners = self._owners.copy()
@@ -232,7 +242,9 @@ class UsageTracker:
         self._owners[use.owner] = usage._replace(
             gpus=max(usage.gpus + sign * use.gpus, 0), cpus=max(usage.cpus + sign * use.cpus, 0)
         )
-        self.project_gpus[use.project] += sign * use.gpus
+        project_gpus = self._project_gpus.pop(use.project, 0) + sign * use.gpus
+        if project_gpus > EPSILON / 1000:  # less is what rounding leaves of nothing
+            self._project_gpus[use.project] = project_gpus
         if use.run and not self._is_first_or_last_task(use.run, sign):
             return
         members = self.live_array_members.pop(use.array_id, 0) + sign

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal, NamedTuple
 
 from gpudeck.models.agent import Claim
@@ -143,6 +144,22 @@ def fitting_cards(shape: Shape, capacity: HostCapacity) -> list[int]:
     if spec.unified_memory:
         return [position for position in fitting if free_gb[position] >= wanted_gb + shape.ram_gb]
     return fitting
+
+
+def vram_upper_bound_gb(shape: Shape, capacity: HostCapacity) -> float:
+    """Return a `vram_gb` above which a shape that fits a host would no longer fit there."""
+    if not shape.gpus or capacity.inventory.spec.slurm:
+        return inf
+    most_gb = []
+    for position in fitting_cards(shape, capacity):
+        card, free_gb = capacity.inventory.cards[position], capacity.free_vram_gb[position]
+        if shape.exclusive:
+            most_gb.append(card.size_gb)
+        elif capacity.users[position] or not card.clean:
+            most_gb.append(free_gb)
+        else:
+            most_gb.append(max(free_gb, card.largest_share_gb))
+    return sorted(most_gb)[-shape.gpus]
 
 
 def available_ram_gb(capacity: HostCapacity) -> float:
@@ -389,14 +406,18 @@ class FleetCapacity:
         gpus = shape.gpus * shape.nodes
         if shape.exclusive or not shape.vram_gb:
             return GpuRange(gpus, gpus)
+        sizes = (size_gb for size_gb in self.card_sizes_gb() if size_gb + EPSILON >= shape.vram_gb)
+        counts = [gpus * _card_fraction(shape, size_gb) for size_gb in sizes] or [gpus]
+        # Even the tiniest share must exceed a cap of 0.
+        return GpuRange(max(min(counts), 2 * EPSILON), max(counts))
+
+    def card_sizes_gb(self) -> set[float]:
+        """Return the sizes of card that the fleet has. Do not change the result."""
         if self._card_sizes_gb is None:
             self._card_sizes_gb = set()
             for capacity in self.capacities.values():
                 self._card_sizes_gb.update(capacity.inventory.spec.card_sizes_gb)
-        sizes = (size_gb for size_gb in self._card_sizes_gb if size_gb + EPSILON >= shape.vram_gb)
-        counts = [gpus * _card_fraction(shape, size_gb) for size_gb in sizes] or [gpus]
-        # Even the tiniest share must exceed a cap of 0.
-        return GpuRange(max(min(counts), 2 * EPSILON), max(counts))
+        return self._card_sizes_gb
 
     def job_width(self, shape: Shape) -> float:
         """Return the fraction of the largest host that a job takes, in cards or in CPUs.

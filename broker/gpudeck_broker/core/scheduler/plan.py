@@ -4,7 +4,8 @@ The policy is priority order with reservations and backfill. `SchedulingPass.sta
 and `Reservation.allows_backfill` decides whether a job may use a host that is reserved for another.
 A multi-node job is one decision: it starts on all its hosts, or on none.
 
-Bookings and maintenance narrow where each job fits; see `availability`.
+`turns` says whose turn it is, and `blocked_jobs` makes the reservations. Bookings and maintenance
+narrow where each job fits; see `availability`.
 """
 
 from __future__ import annotations
@@ -15,33 +16,30 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple, cast
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduler.fit import Candidate
+from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
+from gpudeck_broker.core.scheduler.fit import Candidate, Demand
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey, subqueue_key
-from gpudeck_broker.core.scheduler.reservations import (
-    PreemptionReservation,
-    Reservation,
-    choose_hosts_to_reserve,
-    host_after_preemption,
-    reserve,
-)
+from gpudeck_broker.core.scheduler.queue_index import QueueIndex
+from gpudeck_broker.core.scheduler.reservations import PreemptionReservation, host_after_preemption
 from gpudeck_broker.core.scheduler.runtime_estimates import UNKNOWN_RUNTIME, ExpectedRuntime
 from gpudeck_broker.core.scheduler.state import (
     Cap,
     CapScope,
     GpuChange,
-    ReservedHosts,
     SchedulerState,
     cap_scopes_of,
-    gpus_freed_by,
 )
 from gpudeck_broker.core.scheduler.timeline import Terms
+from gpudeck_broker.core.scheduler.turns import (
+    AllTurns,
+    BackfillPlace,
+    IndexedTurns,
+    RankedSubqueue,
+    backfill_place,
+)
 
-# These bounds keep the cost of a pass independent of the size of the queue and of the fleet.
-_MAX_RESERVATIONS = 4
+# After this many subqueues, backfill takes only the first of each demand.
 _MAX_BACKFILL_SUBQUEUES = 48
-
-# Heap items are plain tuples, for speed: a subqueue's first job's rank and id, and the subqueue.
-_RankedSubqueue = tuple[float, int, Subqueue]
 
 
 class StartDecision(NamedTuple):
@@ -53,29 +51,32 @@ class StartDecision(NamedTuple):
 
 
 class SchedulingPass:
-    """Decides which jobs start at one moment. The live scheduler and simulations both use it."""
+    """Decides which jobs start at one moment. The live scheduler and simulations both use it.
 
-    def __init__(self, state: SchedulerState, now: float) -> None:
-        self.reservations: dict[str, Reservation] = {}
+    With an index of the queue, a pass makes the same decisions but looks at far fewer subqueues.
+    """
+
+    def __init__(self, state: SchedulerState, now: float, index: QueueIndex | None = None) -> None:
+        self._blocked = BlockedJobs(state, now)
+        self.reservations = self._blocked.reservations
         """By host; a host has at most one."""
-        self.reserved_hosts: dict[Job, ReservedHosts] = {}
+        self.reserved_hosts = self._blocked.reserved_hosts
         """The blocked jobs' choices, for the caller to carry over to the next pass."""
         self.subqueues_ranked = 0
         """A count by which a forecast measures its work."""
         self._state = state
         self._now = now
+        self._index = index
+        self._turns: AllTurns | IndexedTurns
+        """Set once the pass knows that some job fits."""
         self._ranking = state.ranking(now)
         self._needs_ranking = True
         self._first_under_cap: dict[CapScope, Job] = {}
         """The first job in line under each GPU cap that is full."""
-        self._blocked: list[Subqueue] = []
-        """The subqueues whose first job fits nowhere and has yet to reserve a host."""
         self._backfill_subqueues: list[Subqueue] = []
         """The subqueues whose first job fits only on reserved hosts."""
         self._candidates_by_subqueue: dict[Subqueue, tuple[int, dict[str, Candidate]]] = {}
         """Under bookings, the latest answers of `_candidates`, with the fleet's version."""
-        self._reservations_left = _MAX_RESERVATIONS
-        self._capped_tries_left = _MAX_RESERVATIONS
 
     def starts(self) -> Iterator[StartDecision]:
         """Yield the jobs to start, in three steps.
@@ -109,10 +110,17 @@ class SchedulingPass:
             yield from self._start_holders(with_room)
             any_job_fits = any(each.entries and self._has_room(each) for each in with_room)
         else:
-            any_job_fits = any(map(state.fleet.capacities.has_room_for, state.queue.by_demand))
+            any_job_fits = any(map(state.fleet.capacities.has_room_for, self._demands_to_try()))
         if any_job_fits:
             yield from self._start_in_rank_order()
             yield from self._backfill()
+
+    def _demands_to_try(self) -> Iterable[Demand]:
+        """Return the queue's demands, less those that the index knows to have no room."""
+        if self._index is None:
+            return self._state.queue.by_demand
+        self._index.update()
+        return (each.key.demand for each in self._index.subqueues_in(self._index.fitting_now()))
 
     # Step 1: jobs that have preempted others, and the holders of bookings
 
@@ -148,12 +156,12 @@ class SchedulingPass:
         if versions != state.stalled_at:
             stalled_version, seen = state.stalled_at or (None, 0)
             seen = seen if stalled_version == capacities.version else 0
-            for demand, group in state.queue.by_demand.items():
+            for demand in dict.fromkeys(self._demands_to_try()):
                 if capacities.has_room_for(demand):
                     admits = state.availability.room(demand).admits
                     with_room += [
                         each
-                        for each in group.values()
+                        for each in state.queue.by_demand[demand].values()
                         if each.added_in > seen and admits(_terms(each))
                     ]
         state.stalled_at = None if with_room else versions
@@ -196,59 +204,43 @@ class SchedulingPass:
     # Step 2: rank order and reservations
 
     def _start_in_rank_order(self) -> Iterator[StartDecision]:
-        """Consider the first job of each subqueue, from the lowest rank up.
+        """Consider the first job of each subqueue, from the lowest rank up."""
+        state = self._state
+        if self._index:
+            self._turns = IndexedTurns(state, self._index, self._ranking, self._blocked, self._now)
+        else:
+            self.subqueues_ranked = state.queue.subqueue_count
+            self._needs_ranking = self.subqueues_ranked > 1
+            self._turns = AllTurns(state, self._ranked)
+        while subqueue := self._turns.next(backfill_is_full=self._is_backfill_full()):
+            yield from self._consider(subqueue)
+        self._blocked.release_provisional()
 
-        Each demand has a heap of its subqueues, and an outer heap orders those heaps. Once a demand
-        fits nowhere, all of its subqueues are dropped in one go.
-        """
-        groups = self._state.queue.by_demand.values()
-        self._needs_ranking = sum(map(len, groups)) > 1
-        outer_heap: list[tuple[float, int, list[_RankedSubqueue]]] = []
-        for group in groups:
-            self.subqueues_ranked += len(group)
-            heap = [self._ranked(subqueue) for subqueue in group.values()]
-            heapify(heap)
-            rank, job_id, _ = heap[0]
-            heappush(outer_heap, (rank, job_id, heap))
-        while outer_heap:
-            _, _, heap = heappop(outer_heap)
-            yield from self._consider_next(heap)
-            if heap:
-                rank, job_id, _ = heap[0]
-                heappush(outer_heap, (rank, job_id, heap))
-
-    def _consider_next(self, heap: list[_RankedSubqueue]) -> Iterator[StartDecision]:
-        """Start the best-ranked job of one demand, or set the job aside for a later step."""
-        old_rank, _, subqueue = heappop(heap)
-        rank, job_id, _ = self._ranked(subqueue)
-        if rank > old_rank:
-            # Another job of the same owner has started since, so it may be someone else's turn.
-            heappush(heap, (rank, job_id, subqueue))
-            return
+    def _consider(self, subqueue: Subqueue) -> Iterator[StartDecision]:
+        """Start the first job of a subqueue, or set the job aside for a later step."""
         if self._hold_back_for_cap(subqueue):
             return
         if not self._has_room(subqueue):
             if subqueue.key.terms:
-                self._set_aside_under_bookings(subqueue, heap)
+                self._set_aside_under_bookings(subqueue)
             else:
-                self._blocked.append(subqueue)
-                heap.clear()
+                self._blocked.add(subqueue)
+                self._turns.drop_demand(subqueue)
             return
-        self._reserve_hosts_for_blocked_jobs()
+        self._blocked.confirm_reservations()
         chosen = self._unreserved_candidates(subqueue)
         if not chosen:
             if subqueue.key.demand.shape.nodes > 1:
                 # Later jobs would take the free hosts that it needs beside the reserved ones.
-                self._blocked.append(subqueue)
-            if len(self._backfill_subqueues) >= _MAX_BACKFILL_SUBQUEUES:
-                heap.clear()
+                self._blocked.add(subqueue)
+            if self._is_backfill_full():
+                self._turns.drop_demand(subqueue)
             self._backfill_subqueues.append(subqueue)
         elif self._admit_under_caps(subqueue, chosen):
             yield StartDecision(subqueue.head, subqueue, chosen)
-            if subqueue.entries:
-                heappush(heap, self._ranked(subqueue))
+            self._turns.started(subqueue)
 
-    def _set_aside_under_bookings(self, subqueue: Subqueue, heap: list[_RankedSubqueue]) -> None:
+    def _set_aside_under_bookings(self, subqueue: Subqueue) -> None:
         """Deal with a job that has no room, when others of its demand may yet have some.
 
         A job that bookings would keep off every empty host reserves none: cards would stand idle
@@ -257,40 +249,15 @@ class SchedulingPass:
         availability, demand = self._state.availability, subqueue.key.demand
         fits = availability.room(demand, when_empty=True).admits
         if fits(_terms(subqueue)):
-            self._blocked.append(subqueue)
-            fits = availability.room(demand).admits
+            self._blocked.add(subqueue)
             if not self._state.fleet.capacities.has_room_for(demand):
-                heap.clear()
-        heap[:] = [item for item in heap if fits(_terms(item[2]))]
-        heapify(heap)
+                self._turns.drop_demand(subqueue)
+                return
+            fits = availability.room(demand).admits
+        self._turns.drop_demand(subqueue, keep=lambda other: fits(_terms(other)))
 
-    def _reserve_hosts_for_blocked_jobs(self) -> None:
-        """Reserve hosts for each blocked job, so that backfill cannot delay that job.
-
-        Called only when a lower-ranked job is about to start: until then a reservation has no
-        effect.
-        """
-        state, now = self._state, self._now
-        for subqueue in self._blocked:
-            job, key = subqueue.head, subqueue.key
-            if not self._reservations_left or len(self.reservations) == len(state.fleet.capacities):
-                break
-            if job in state.nominated_hosts:
-                continue
-            capped = state.blocking_cap(key) is not None
-            if capped:
-                if not self._capped_tries_left:
-                    continue
-                self._capped_tries_left -= 1
-            choice = choose_hosts_to_reserve(state, job, key.demand, now, self.reservations)
-            if choice is None:
-                continue
-            reservations = reserve(state, job, key.demand, choice.hosts, now)
-            if not capped or self._cap_frees_with_hosts(key, reservations):
-                self._reservations_left -= 1
-                self.reserved_hosts[job] = choice
-                self.reservations.update(zip(choice.hosts, reservations, strict=True))
-        self._blocked.clear()
+    def _is_backfill_full(self) -> bool:
+        return len(self._backfill_subqueues) >= _MAX_BACKFILL_SUBQUEUES
 
     def _unreserved_candidates(self, subqueue: Subqueue) -> tuple[Candidate, ...]:
         """Return the best candidate for each rank, on hosts that are not reserved.
@@ -301,7 +268,7 @@ class SchedulingPass:
         candidates = self._candidates(subqueue)
         if self.reservations.keys().isdisjoint(candidates.keys()):
             return self._choose_candidates(subqueue, candidates.values())
-        if len(self._backfill_subqueues) >= _MAX_BACKFILL_SUBQUEUES:
+        if self._is_backfill_full():
             return self._backfill_candidates(subqueue, UNKNOWN_RUNTIME)
         unreserved = (each for each in candidates.values() if each.host not in self.reservations)
         return self._choose_candidates(subqueue, unreserved)
@@ -319,26 +286,25 @@ class SchedulingPass:
             if self._candidates(subqueue)
         ]
         heapify(heap)
-        while heap:
-            _, old_rank, _, subqueue = heappop(heap)
-            reranked = self._ranked_for_backfill(subqueue)
-            _, rank, _, _ = reranked
-            if rank > old_rank:
-                heappush(heap, reranked)
+        while True:
+            while skipped := self._turns.next_for_backfill(before=heap[0][0] if heap else None):
+                heappush(heap, self._ranked_for_backfill(skipped))
+            if not heap:
+                return
+            old_place, subqueue = heappop(heap)
+            place, _ = self._ranked_for_backfill(subqueue)
+            if place > old_place:
+                heappush(heap, (place, subqueue))
                 continue
             runtime = self._state.runtimes.expected_runtime(subqueue.head, self._now)
             chosen = self._backfill_candidates(subqueue, runtime)
             if chosen and self._admit_under_caps(subqueue, chosen):
-                self._release_reservations(subqueue.head)
+                # A multi-node job may have reserved hosts, and can be backfilled after all.
+                self._blocked.release(subqueue.head)
                 yield StartDecision(subqueue.head, subqueue, chosen)
+                self._turns.backfilled(subqueue, place)
                 if subqueue.entries:
                     heappush(heap, self._ranked_for_backfill(subqueue))
-
-    def _release_reservations(self, job: Job) -> None:
-        """Drop the reservations of a multi-node job that could be backfilled after all."""
-        choice = self.reserved_hosts.pop(job, None)
-        for host in choice.hosts if choice else ():
-            del self.reservations[host]
 
     def _backfill_candidates(
         self, subqueue: Subqueue, runtime: ExpectedRuntime
@@ -359,14 +325,13 @@ class SchedulingPass:
 
     # Ordering jobs and candidates
 
-    def _ranked(self, subqueue: Subqueue) -> _RankedSubqueue:
+    def _ranked(self, subqueue: Subqueue) -> RankedSubqueue:
         rank = self._ranking.head_rank(subqueue) if self._needs_ranking else 0
         return rank, subqueue.entries[0].job_id, subqueue
 
-    def _ranked_for_backfill(self, subqueue: Subqueue) -> tuple[int, float, int, Subqueue]:
-        rank, job_id, _ = self._ranked(subqueue)
-        rank += self._ranking.runtime_penalty_s(subqueue.head)
-        return -subqueue.key.priority, rank, job_id, subqueue
+    def _ranked_for_backfill(self, subqueue: Subqueue) -> tuple[BackfillPlace, Subqueue]:
+        rank, _, _ = self._ranked(subqueue)
+        return backfill_place(subqueue, rank, self._ranking), subqueue
 
     def _candidates(self, subqueue: Subqueue) -> dict[str, Candidate]:
         key = subqueue.key
@@ -448,7 +413,7 @@ class SchedulingPass:
         if cap is None:
             return False
         if self._claim_first_place_under_cap(subqueue, cap) and not self._has_room(subqueue):
-            self._blocked.append(subqueue)
+            self._blocked.add(subqueue)
         return True
 
     def _admit_under_caps(self, subqueue: Subqueue, chosen: tuple[Candidate, ...]) -> bool:
@@ -468,15 +433,8 @@ class SchedulingPass:
         key, job = subqueue.key, subqueue.head
         if not cap.limits_gpus or not self._state.fits_once_cap_is_free(key, cap):
             return False
+        self._turns.cap_claimed(cap.scope(key))
         return self._first_under_cap.setdefault(cap.scope(key), job) is job
-
-    def _cap_frees_with_hosts(self, key: SubqueueKey, reservations: list[Reservation]) -> bool:
-        """Whether the ends that free the hosts also free the cap. If not, cards would idle."""
-        gpus = self._state.fleet.gpu_range(key.demand).least
-        freed = gpus_freed_by(
-            each for reservation in reservations for each in reservation.blocking_allocations
-        )
-        return not self._state.caps_exceeded_after(key, gpus, freed)
 
 
 def _terms(subqueue: Subqueue) -> Terms:

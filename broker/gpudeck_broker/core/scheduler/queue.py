@@ -1,8 +1,8 @@
 """The queue of jobs that are ready to start.
 
 Jobs that the scheduler has no reason to treat differently share a subqueue, first in, first out.
-A pass looks only at the head of each subqueue, so its cost follows the number of kinds of job, and
-not the number of jobs.
+A pass looks only at the heads of subqueues, so its cost does not follow the number of jobs. When
+there are many subqueues, `queue_index` finds the few that a pass has to look at.
 """
 
 from __future__ import annotations
@@ -38,6 +38,9 @@ class ReadyQueue:
         self.additions = 0
         """Rises whenever jobs are added."""
         self.by_demand: dict[Demand, dict[SubqueueKey, Subqueue]] = {}
+        self.subqueue_count = 0
+        self._changed: dict[Subqueue, None] | None = None
+        """For an index, the subqueues that have gained or lost jobs."""
         self._subqueue_by_job: dict[int, Subqueue] = {}
         self._entry_by_job: dict[int, QueueEntry] = {}
 
@@ -93,6 +96,17 @@ class ReadyQueue:
             subqueue.remove(batch)
             self._discard_if_empty(subqueue)
 
+    def track_changes(self, on: bool = True) -> None:
+        """Begin or stop collecting for `take_changes`. Every subqueue starts out as changed."""
+        self._changed = dict.fromkeys(self.subqueues()) if on else None
+
+    def take_changes(self) -> list[Subqueue]:
+        """Return the subqueues that have gained or lost jobs since the last call, even if empty."""
+        if not self._changed:
+            return []
+        changed, self._changed = list(self._changed), {}
+        return changed
+
     # A simulation uses the next three. They skip the lookups by job, which are costly to copy.
 
     def add_copy(self, subqueue: Subqueue) -> None:
@@ -118,11 +132,17 @@ class ReadyQueue:
         group = self.by_demand.setdefault(key.demand, {})
         if key not in group:
             group[key] = Subqueue(key)
+            self.subqueue_count += 1
+        if self._changed is not None:
+            self._changed[group[key]] = None
         group[key].added_in = self.additions
         return group[key]
 
     def _discard_if_empty(self, subqueue: Subqueue) -> None:
+        if self._changed is not None:
+            self._changed[subqueue] = None
         if not subqueue.entries:
+            self.subqueue_count -= 1
             group = self.by_demand[subqueue.key.demand]
             del group[subqueue.key]
             if not group:
@@ -244,11 +264,18 @@ class CachedRank:
 
     job: Job
     owner: str
-    ageing_since: float
     base_rank: float
+    extra_ageing_from: float
+    """Infinite for a job that is not wide."""
     extra_ageing_rate: float
     """How much faster than others the job ages, for being wide."""
     expires_at: float
+
+    def at(self, now: float) -> float:
+        """Return the rank at a given time, without the penalty for the owner's recent use."""
+        if now <= self.extra_ageing_from:
+            return self.base_rank
+        return self.base_rank - self.extra_ageing_rate * (now - self.extra_ageing_from)
 
 
 def queue_entry(job: Job) -> QueueEntry:

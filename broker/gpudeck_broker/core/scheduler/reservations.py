@@ -31,6 +31,17 @@ _OPTIMISTIC_BACKFILL_S = 86400
 _UNKNOWN_TIME_LEFT_FRACTION = 0.25
 
 
+class BackfillDeadlines(NamedTuple):
+    """By when a job must end to be backfilled, for each measure of its run time.
+
+    To meet one of them is enough. The deadline is minus infinity for a measure that will not do.
+    """
+
+    by_mean: float = -inf
+    by_longest: float = -inf
+    by_limit: float = -inf
+
+
 class Reservation:
     """A blocked job's claim on a host, and what other jobs may use of that host meanwhile.
 
@@ -62,7 +73,19 @@ class Reservation:
         return type(self)(self._state, self.job, self.demand, self.host, self._now, self._group)
 
     def allows_backfill(self, runtime: ExpectedRuntime) -> bool:
-        """Whether a job with that run time should end before the blocked job can start.
+        """Whether a job with that run time should end before the blocked job can start."""
+        if runtime.mean_s == inf:
+            return False
+        now, deadlines = self._now, self.deadlines
+        return (
+            now + runtime.mean_s <= deadlines.by_mean
+            or now + runtime.longest_s <= deadlines.by_longest
+            or now + runtime.limit_s <= deadlines.by_limit
+        )
+
+    @cached_property
+    def deadlines(self) -> BackfillDeadlines:
+        """By when a backfilled job must end.
 
         A mean run time is good enough only while jobs from before the reservation remain.
         Otherwise each backfilled job that overran would be cover for the next, with no end. After
@@ -71,15 +94,13 @@ class Reservation:
         A multi-node job starts when the last of its hosts is free, so the others can be used until
         then. An overrun would keep all of them idle, so there only a time limit will do.
         """
-        if runtime.mean_s == inf or self._earliest_fit is None:
-            return False
-        now = self._now
+        if self._earliest_fit is None:
+            return BackfillDeadlines()
         if self._group:
-            return now + runtime.limit_s <= self._group_start
-        optimistic = now - queue_entry(self.job).ready_at < _OPTIMISTIC_BACKFILL_S
-        if optimistic and now + runtime.mean_s <= self._end_of_earlier_jobs:
-            return True
-        return now + runtime.longest_s <= self._earliest_fit.time
+            return BackfillDeadlines(by_limit=self._group_start)
+        optimistic = self._now - queue_entry(self.job).ready_at < _OPTIMISTIC_BACKFILL_S
+        by_mean = self._end_of_earlier_jobs if optimistic else -inf
+        return BackfillDeadlines(by_mean, by_longest=self._earliest_fit.time)
 
     @cached_property
     def spare_capacity(self) -> HostCapacity:
@@ -142,9 +163,10 @@ def reserve(
 class PreemptionReservation(Reservation):
     """A reservation of what preemption is clearing on a host, for one job or several."""
 
-    def allows_backfill(self, runtime: ExpectedRuntime) -> bool:
-        """Refuse every job, however short: running jobs were stopped to free these resources."""
-        return False
+    @cached_property
+    def deadlines(self) -> BackfillDeadlines:
+        """No job is short enough: running jobs were stopped to free these resources."""
+        return BackfillDeadlines()
 
     @cached_property
     def spare_capacity(self) -> HostCapacity:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from gpudeck_broker.core.estimator import Estimate, Estimator
 from gpudeck_broker.core.model import Attempt, Job, Spec
-from gpudeck_broker.core.shape import traits_of
+from gpudeck_broker.core.shape import command_kind_of, traits_of
 
 DISPLAY_MAX_AGE_S = 30
 """How out of date an estimate may be if users see it. Scheduling accepts older ones."""
@@ -51,23 +51,26 @@ class _CachedEstimate:
     estimator_version: int
     made_at: float
     ttl_s: float
+    is_watched: bool = False
 
 
 class RuntimeEstimates:
     """The estimator's predictions, cached by spec and card model.
 
-    A prediction is costly, and every job that ends changes the estimator. So a prediction from
-    history is kept for a quarter of the job's run time or for as long as the job has waited,
-    whichever is longer. The methods' `max_age_s` shortens that.
+    A prediction is costly, and every job that ends changes the estimator. So a prediction is kept
+    for a quarter of the job's run time or for as long as the job has waited, whichever is longer.
+    The methods' `max_age_s` shortens that. A prediction that had no history to go by is also made
+    again as soon as a run of the same program has ended.
     """
 
     def __init__(self, estimator: Estimator) -> None:
-        self._estimator = estimator
+        self.estimator = estimator
         self._cache: WeakKeyDictionary[Spec, dict[str | None, _CachedEstimate]] = (
             WeakKeyDictionary()
         )
         self.prediction_count = 0
         """The predictions so far, by which a forecast measures its work."""
+        self._changed_specs: set[int] = set()
 
     def estimate(
         self, job: Job, now: float, card_model: str | None = None, max_age_s: float = inf
@@ -78,6 +81,17 @@ class RuntimeEstimates:
     def expected_runtime(self, job: Job, now: float) -> ExpectedRuntime:
         """Return the run times by which a queued job is ranked and backfilled."""
         return self._lookup(job, now, None, inf).runtime
+
+    def watch(self, job: Job, now: float) -> float:
+        """Return when a job's `expected_runtime` expires, and report if it is renewed sooner."""
+        cached = self._lookup(job, now, None, inf)
+        cached.is_watched = True
+        return cached.made_at + cached.ttl_s
+
+    def take_changed_specs(self) -> set[int]:
+        """Return the ids of the specs whose watched prediction was renewed since the last call."""
+        changed, self._changed_specs = self._changed_specs, set()
+        return changed
 
     def remaining(
         self, attempt: Attempt, now: float, max_age_s: float = inf
@@ -130,20 +144,23 @@ class RuntimeEstimates:
     def _lookup(
         self, job: Job, now: float, card_model: str | None, max_age_s: float
     ) -> _CachedEstimate:
-        version = self._estimator.version
+        version = self.estimator.version
         by_card_model = self._cache.setdefault(job.spec, {})
         cached = by_card_model.get(card_model)
         if cached and cached.estimator_version == version:
             return cached
         if cached and now - cached.made_at < min(cached.ttl_s, max_age_s):
-            return cached
+            has_history = cached.runtime.typical_s is not None
+            kind, since = command_kind_of(job.spec), cached.estimator_version
+            if has_history or not self.estimator.has_learned_of(kind, since=since):
+                return cached
+        if cached and cached.is_watched:
+            self._changed_specs.add(job.spec.id)
         self.prediction_count += 1
         traits = replace(traits_of(job), card_model=card_model) if card_model else traits_of(job)
-        estimate = self._estimator.predict(traits, now, job.spec.expected_run_s)
+        estimate = self.estimator.predict(traits, now, job.spec.expected_run_s)
         runtime = _expected_runtime(estimate)
-        ttl_s = 0.0
-        if runtime.typical_s is not None:
-            ttl_s = max(_MIN_TTL_S, runtime.typical_s / 4, now - job.submitted_at)
+        ttl_s = max(_MIN_TTL_S, (runtime.typical_s or 0) / 4, now - job.submitted_at)
         cached = by_card_model[card_model] = _CachedEstimate(estimate, runtime, version, now, ttl_s)
         return cached
 

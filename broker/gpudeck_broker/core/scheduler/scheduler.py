@@ -24,6 +24,7 @@ from gpudeck_broker.core.scheduler.plan import SchedulingPass
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.preemption import Preemptor
 from gpudeck_broker.core.scheduler.queue import ReadyQueue, subqueue_key
+from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reclaim import Reclaim, find_reclaim
 from gpudeck_broker.core.scheduler.reservations import choose_hosts_to_reserve
 from gpudeck_broker.core.scheduler.runtime_estimates import (
@@ -48,9 +49,10 @@ class Scheduler:
         self._workers = workers
         usage = UsageTracker(policy.fair_share_half_life_s)
         self._state = SchedulerState(policy, RuntimeEstimates(estimator), usage)
+        self._index = IndexWhenLong(self._state)
         self._preemptor = Preemptor(self._state)
         self._lender = Lender(self._state)
-        self._explainer = Explainer(self._state, workers)
+        self._explainer = Explainer(self._state, self._index, workers)
         self._use_by_attempt: dict[str, ResourceUse] = {}
         self._nvidia_hosts: set[str] = set()
         self.configure(policy, {})
@@ -68,7 +70,7 @@ class Scheduler:
         it, and must mark the victim as stopping, with all its ranks.
         """
         state = self._state
-        scheduling_pass = SchedulingPass(state, now)
+        scheduling_pass = SchedulingPass(state, now, self._index.get())
         for job, subqueue, candidates in scheduling_pass.starts():
             start(job, *state.fleet.placements_at(candidates, subqueue.key.demand.shape))
             subqueue.record_start(now)
@@ -113,6 +115,7 @@ class Scheduler:
         state.project_caps = {name.casefold(): cap for name, cap in project_max_gpus.items()}
         for subqueue in state.queue.subqueues():
             subqueue.head_rank = None
+        self._index.discard()
         for host in self._workers:
             self.worker_changed(host)
 

@@ -134,6 +134,14 @@ class SchedulerState:
         caps = self.owner_gpu_cap(key.owner), self.project_caps.get(key.project)
         return min((cap for cap in caps if cap is not None), default=None)
 
+    def gpus_left_under(self, scope: CapScope) -> float | None:
+        """Return how many more GPUs an owner or a project may take, or None if there is no cap."""
+        if scope.kind == "owner" and scope.name is not None:
+            limit, held = self.owner_gpu_cap(scope.name), self.usage.owner_gpus(scope.name)
+        else:
+            limit, held = self.project_caps.get(scope.name), self.usage.project_gpus(scope.name)
+        return None if limit is None else limit - held
+
     def blocking_cap(self, key: SubqueueKey, gpus: float | None = None) -> Cap | None:
         """Return a cap that the job would exceed if it started now.
 
@@ -152,7 +160,7 @@ class SchedulerState:
         if limit is not None and usage.owner_gpus(key.owner) + gpus > limit + EPSILON:
             return Cap("owner", limit)
         limit = self.project_caps.get(key.project)
-        if limit is not None and usage.project_gpus[key.project] + gpus > limit + EPSILON:
+        if limit is not None and usage.project_gpus(key.project) + gpus > limit + EPSILON:
             return Cap("project", limit)
         return None
 
@@ -185,7 +193,7 @@ class SchedulerState:
         if cap.kind == "owner":
             held = self.usage.owner_gpus(key.owner)
         else:
-            held = self.usage.project_gpus[key.project]
+            held = self.usage.project_gpus(key.project)
         empty = self.fleet.when_empty
         limit = (self.lowest_gpu_cap(key) or 0) + EPSILON
         if held <= EPSILON or not empty.has_room_for(key.demand):
@@ -203,7 +211,7 @@ class SchedulerState:
             excess[CapScope("owner", key.owner)] = self.usage.owner_gpus(key.owner) + gpus - limit
         limit = self.project_caps.get(key.project)
         if limit is not None:
-            held = self.usage.project_gpus[key.project]
+            held = self.usage.project_gpus(key.project)
             excess[CapScope("project", key.project)] = held + gpus - limit
         for change in changes:
             for scope in excess.keys() & cap_scopes_of(change.job):

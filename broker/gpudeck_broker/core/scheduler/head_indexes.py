@@ -1,0 +1,220 @@
+"""Indexes of the first job of each subqueue: by its rank, and by how long it should run.
+
+Both values come from caches that expire. So each index notes which rows are out of date, and works
+out only those again, when a pass next needs them. `QueueIndex` gives each subqueue its row.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, KeysView, Mapping
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import NamedTuple
+
+from gpudeck_broker.core.scheduler.bitmaps import (
+    FEW_ROWS,
+    Bitmap,
+    RangeIndex,
+    ValueIndex,
+    bitmap_of,
+    rows_of,
+    to_steps,
+)
+from gpudeck_broker.core.scheduler.fair_share import MAX_EXTRA_AGEING_RATE, Ranking
+from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue
+from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
+from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
+from gpudeck_broker.core.shape import command_kind_of
+from gpudeck_broker.core.timer_queue import TimerQueue
+
+# Keeps a bound below the value that it bounds, however the sums are rounded.
+_ROUNDING_S = 0.001
+
+
+class RankedRow(NamedTuple):
+    """A subqueue's place in the order of jobs: the lower rank goes first, then the lower id."""
+
+    rank: float
+    job_id: int
+    row: int
+
+
+class RankIndex:
+    """Yields subqueues in order of rank, without ranking those that the caller never gets to.
+
+    An owner's penalty moves with every start, but by the same amount for all the owner's jobs. So
+    each owner has a list that is sorted by rank without that penalty, and the lists are merged.
+
+    Wide jobs age faster than others, which slowly unsorts a list. A rank falls by at most
+    `MAX_EXTRA_AGEING_RATE` each second, so the merge looks that much further down each list. The
+    lists are sorted again once such looking has cost as much as a sort does.
+    """
+
+    def __init__(self, subqueues: Mapping[int, Subqueue], by_owner: ValueIndex[str]) -> None:
+        self._subqueues = subqueues
+        self._by_owner = by_owner
+        self._outdated: set[int] = set()
+        self._expiries = TimerQueue()
+        self._ranks: dict[int, CachedRank] = {}
+        self._lists: dict[str, list[RankedRow]] = {}
+        """By owner, with the ranks as of `_sorted_at`."""
+        self._now = self._sorted_at = -inf
+        self._extra_ageing_from = inf
+        self._looks_since_sort = 0
+
+    def owners(self) -> KeysView[str]:
+        """Return the owners that have a ranked subqueue."""
+        return self._lists.keys()
+
+    def head_changed(self, row: int) -> None:
+        """Note that a row is new, or may have a new first job."""
+        self.discard(row)
+        self._outdated.add(row)
+
+    def discard(self, row: int) -> None:
+        """Forget a row."""
+        self._outdated.discard(row)
+        cached = self._ranks.get(row)
+        if cached:
+            entries = self._lists[cached.owner]
+            del entries[bisect_left(entries, self._entry(row))]
+            if not entries:
+                del self._lists[cached.owner]
+            del self._ranks[row]
+            self._expiries.cancel(row)
+
+    def refresh(self, ranking: Ranking, now: float) -> None:
+        """Rank the rows that are new or have expired. Call this before the methods below."""
+        self._now = now
+        for row in self._expiries.pop_due(now):
+            self.head_changed(row)
+        for row in self._outdated:
+            cached = self._ranks[row] = ranking.cached_head_rank(self._subqueues[row])
+            insort(self._lists.setdefault(cached.owner, []), self._entry(row))
+            self._expiries.set(row, cached.expires_at)
+            self._extra_ageing_from = min(self._extra_ageing_from, cached.extra_ageing_from)
+        self._outdated.clear()
+        if self._looks_since_sort > len(self._ranks):
+            self._sort()
+
+    def ranked(self, row: int, penalties_s: Mapping[str, float]) -> RankedRow:
+        """Return a row's present place in the order, given each owner's penalty."""
+        cached = self._ranks[row]
+        return RankedRow(cached.at(self._now) + penalties_s[cached.owner], cached.job.id, row)
+
+    def in_order(self, rows: Bitmap, penalties_s: Mapping[str, float]) -> Iterator[RankedRow]:
+        """Yield some rows in order of rank. The iterator is good until the index changes."""
+        if rows.bit_count() <= FEW_ROWS:
+            yield from sorted(self.ranked(row, penalties_s) for row in rows_of(rows))
+            return
+        unsorted_for_s = self._now - max(self._sorted_at, self._extra_ageing_from)
+        drift_s = MAX_EXTRA_AGEING_RATE * unsorted_for_s + _ROUNDING_S if unsorted_for_s > 0 else 0
+        # For each owner, a bound below every row that has not been read from the owner's list.
+        unread = [
+            (entries[0].rank + penalties_s[owner] - drift_s, 0, owner)
+            for owner, entries in self._lists.items()
+        ]
+        heapify(unread)
+        readers: dict[str, Iterator[RankedRow]] = {}
+        read: list[RankedRow] = []
+        while unread or read:
+            if read and (not unread or read[0][:2] <= unread[0][:2]):
+                yield heappop(read)
+                continue
+            _, _, owner = heappop(unread)
+            if owner not in readers:
+                readers[owner] = self._entries_among(rows, owner)
+            entry = next(readers[owner], None)
+            if entry:
+                heappush(read, self.ranked(entry.row, penalties_s))
+                heappush(unread, (entry.rank + penalties_s[owner] - drift_s, entry.job_id, owner))
+                self._looks_since_sort += drift_s > 0
+
+    def _entries_among(self, rows: Bitmap, owner: str) -> Iterator[RankedRow]:
+        """Return the entries of an owner's list that are among some rows, in the list's order."""
+        rows &= self._by_owner.equal_to(owner)
+        if rows.bit_count() <= FEW_ROWS:
+            return iter(sorted(map(self._entry, rows_of(rows))))
+        # Testing a bit of an integer copies the integer, which testing a bit of a byte does not.
+        flags = rows.to_bytes(rows.bit_length() // 8 + 1, "little")
+        end = rows.bit_length()
+        return (e for e in self._lists[owner] if e.row < end and flags[e.row // 8] >> e.row % 8 & 1)
+
+    def _entry(self, row: int) -> RankedRow:
+        cached = self._ranks[row]
+        return RankedRow(cached.at(self._sorted_at), cached.job.id, row)
+
+    def _sort(self) -> None:
+        self._sorted_at, self._looks_since_sort = self._now, 0
+        for entries in self._lists.values():
+            entries[:] = sorted(self._entry(entry.row) for entry in entries)
+        starts = (cached.extra_ageing_from for cached in self._ranks.values())
+        self._extra_ageing_from = min(starts, default=inf)
+
+
+class RuntimeIndex:
+    """Finds the subqueues whose first job is short enough for backfill.
+
+    A row is in `_current` only while `RuntimeEstimates` would still answer with the indexed times.
+    """
+
+    def __init__(self, subqueues: Mapping[int, Subqueue], runtimes: RuntimeEstimates) -> None:
+        self._subqueues = subqueues
+        self._runtimes = runtimes
+        self._estimator_version = runtimes.estimator.version
+        self._current: Bitmap = 0
+        self._means, self._longest, self._limits = RangeIndex(), RangeIndex(), RangeIndex()
+        self._expiries = TimerQueue()
+        self._by_spec: ValueIndex[int] = ValueIndex()
+        self._without_history_by_kind: ValueIndex[str] = ValueIndex()
+
+    def discard(self, row: int) -> None:
+        """Forget a row that is gone, or that may have a new first job."""
+        if self._current >> row & 1:
+            self._current ^= 1 << row
+            self._expiries.cancel(row)
+            self._by_spec.discard(row)
+            self._without_history_by_kind.discard(row)
+
+    def ending_by(self, deadlines: BackfillDeadlines, among: Bitmap, now: float) -> Bitmap:
+        """Return those of some rows whose job may meet one of the deadlines if it starts now."""
+        self._discard_outdated(now)
+        self._add(among & ~self._current, now)
+        found = 0
+        indexes = self._means, self._longest, self._limits
+        for index, deadline in zip(indexes, deadlines, strict=True):
+            found |= index.at_most(to_steps(deadline - now + _ROUNDING_S), among)
+        return found
+
+    def _discard_outdated(self, now: float) -> None:
+        estimator = self._runtimes.estimator
+        outdated = 0
+        for spec_id in self._runtimes.take_changed_specs():
+            outdated |= self._by_spec.equal_to(spec_id)
+        # Until the estimator learns something, even a prediction that has expired stands.
+        if estimator.version != self._estimator_version:
+            outdated |= bitmap_of(list(self._expiries.pop_due(now)))
+            for kind in self._without_history_by_kind.values():
+                if estimator.has_learned_of(kind, since=self._estimator_version):
+                    outdated |= self._without_history_by_kind.equal_to(kind)
+            self._estimator_version = estimator.version
+        for row in rows_of(outdated):
+            self.discard(row)
+
+    def _add(self, rows: Bitmap, now: float) -> None:
+        means, longest, limits = {}, {}, {}
+        for row in rows_of(rows):
+            job = self._subqueues[row].head
+            runtime = self._runtimes.expected_runtime(job, now)
+            means[row] = to_steps(runtime.mean_s)
+            longest[row] = to_steps(runtime.longest_s)
+            limits[row] = to_steps(runtime.limit_s)
+            self._expiries.set(row, self._runtimes.watch(job, now))
+            self._by_spec.add(row, job.spec.id)
+            if runtime.typical_s is None:
+                self._without_history_by_kind.add(row, command_kind_of(job.spec))
+        self._means.update(means)
+        self._longest.update(longest)
+        self._limits.update(limits)
+        self._current |= rows

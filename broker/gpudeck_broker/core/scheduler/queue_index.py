@@ -1,0 +1,293 @@
+"""An index of a long queue, by which a pass finds the few subqueues that matter to it.
+
+Each subqueue has a row, and every answer is a bitmap of rows. An answer may include a row that
+turns out not to qualify, but never leaves out one that does. The index only narrows a search:
+`fit`, the caps and the reservations still make each decision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from heapq import heappop, heappush
+
+from gpudeck_broker.core.model import Shape
+from gpudeck_broker.core.scheduler.bitmaps import (
+    Bitmap,
+    RangeIndex,
+    ValueIndex,
+    bitmap_of,
+    rows_of,
+    to_steps,
+)
+from gpudeck_broker.core.scheduler.capacity import HostCapacity
+from gpudeck_broker.core.scheduler.fit import (
+    EPSILON,
+    Demand,
+    available_ram_gb,
+    fit,
+    vram_upper_bound_gb,
+)
+from gpudeck_broker.core.scheduler.head_indexes import RankIndex, RuntimeIndex
+from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
+from gpudeck_broker.core.scheduler.state import CapScope, SchedulerState
+
+# With fewer subqueues than this, looking at all of them is quicker than keeping an index.
+_MIN_SUBQUEUES = 64
+# More than the tolerance of `fit`, so that rounding cannot leave out a job that just fits.
+_MARGIN = 2 * EPSILON
+
+
+class GpuCapping(Enum):
+    """How the GPU caps of its owner and project bear on a job."""
+
+    NONE = auto()
+    CAPPED = auto()
+    TOO_LARGE = auto()
+    """The job exceeds a cap by itself, so it cannot start."""
+
+
+class QueueIndex:
+    """The subqueues by what they ask for, by whose they are, and by the hosts that they may fit.
+
+    `update` takes in what has changed in the queue and the fleet, at a cost that follows those
+    changes. A change of the caps or of the fleet's card sizes needs a new index.
+    """
+
+    def __init__(self, state: SchedulerState) -> None:
+        self.subqueues: dict[int, Subqueue] = {}
+        """By row."""
+        self.all_rows: Bitmap = 0
+        self.by_demand: ValueIndex[Demand] = ValueIndex()
+        self.by_priority: ValueIndex[int] = ValueIndex()
+        self.by_gpu_capping: ValueIndex[GpuCapping] = ValueIndex()
+        self.by_has_array_cap: ValueIndex[bool] = ValueIndex()
+        self._by_owner: ValueIndex[str] = ValueIndex()
+        self._by_project: ValueIndex[str | None] = ValueIndex()
+        self._by_smallest_shape: ValueIndex[Shape] = ValueIndex()
+        self._vram, self._cpus, self._ram = RangeIndex(), RangeIndex(), RangeIndex()
+        self._capped_gpus = RangeIndex()
+        """For a job under a cap, the fewest GPUs that it counts as, rounded up."""
+        self.ranks = RankIndex(self.subqueues, self._by_owner)
+        self.runtimes = RuntimeIndex(self.subqueues, state.runtimes)
+
+        self._state = state
+        self._queue = state.queue
+        self._card_sizes_gb = state.fleet.card_sizes_gb()
+        self._rows: dict[Subqueue, int] = {}
+        self._free_rows: list[int] = []
+        """A heap, since low rows keep the bitmaps short."""
+        self._fitting_by_host: dict[str, Bitmap] = {}
+        """Only the hosts that some job may fit. The bits of `_newest_rows` mean nothing."""
+        self._newest_rows: Bitmap = 0
+        """The rows from the last update. Most start at once, and are never entered by host."""
+        self._fleet_version = 0
+        state.queue.track_changes()
+
+    def is_usable(self) -> bool:
+        """Whether the index still describes the state's queue, and counts shares rightly."""
+        state = self._state
+        return state.queue is self._queue and state.fleet.card_sizes_gb() == self._card_sizes_gb
+
+    def update(self) -> None:
+        """Take in the subqueues and the hosts that have changed."""
+        new = []
+        for subqueue in self._queue.take_changes():
+            row = self._rows.get(subqueue)
+            if row is None:
+                new.append(subqueue)
+            elif subqueue.entries:
+                self.ranks.head_changed(row)
+                self.runtimes.discard(row)
+            else:
+                self._remove(subqueue)
+        self._enter_newest_rows_by_host()
+        self._newest_rows = self._add([each for each in new if each.entries])
+
+        capacities = self._state.fleet.capacities
+        if self._newest_rows.bit_count() > len(capacities):
+            # Testing each host against the index is now less work than each row against the hosts.
+            self._newest_rows = self._fleet_version = 0
+        for host in capacities.changed_since(self._fleet_version):
+            self._fitting_by_host.pop(host, None)
+            if host in capacities and (rows := self.fitting(capacities[host])):
+                self._fitting_by_host[host] = rows
+        self._fleet_version = capacities.version
+
+    def row_of(self, subqueue: Subqueue) -> int:
+        """Return the row of a subqueue that was in the queue at the last update."""
+        return self._rows[subqueue]
+
+    def subqueues_in(self, rows: Bitmap) -> Iterator[Subqueue]:
+        """Yield the subqueues of some rows, in no particular order."""
+        return map(self.subqueues.__getitem__, rows_of(rows))
+
+    # Where jobs may fit. Bookings are left out, since they only ever narrow that.
+
+    def fitting(self, capacity: HostCapacity) -> Bitmap:
+        """Return the rows that may fit a capacity, which need not be a host's present one."""
+        host, is_slurm = capacity.inventory.host, capacity.inventory.spec.slurm is not None
+        rows_by_vram_gb: dict[float, Bitmap] = {}
+        for shape in self._by_smallest_shape.values():
+            if shape.host in (None, host) and fit(Demand(shape), capacity):
+                vram_gb = vram_upper_bound_gb(shape, capacity)
+                rows = self._by_smallest_shape.equal_to(shape)
+                rows_by_vram_gb[vram_gb] = rows_by_vram_gb.get(vram_gb, 0) | rows
+        found = 0
+        for vram_gb, rows in rows_by_vram_gb.items():
+            found |= self._vram.at_most(to_steps(vram_gb + _MARGIN), rows)
+        if not found or is_slurm:
+            return found
+        found = self._cpus.at_most(to_steps(max(capacity.free_cpus, 0) + _MARGIN), found)
+        return self._ram.at_most(to_steps(max(available_ram_gb(capacity), 0) + _MARGIN), found)
+
+    def fitting_on(self, host: str) -> Bitmap:
+        """Return the rows that may fit a host as it was at the last update."""
+        return (self._fitting_by_host.get(host, 0) | self._newest_rows) & self.all_rows
+
+    def fitting_now(self, excluded_hosts: Container[str] = ()) -> Bitmap:
+        """Return the rows that may fit some host as it was at the last update."""
+        found = 0
+        for host, rows in self._fitting_by_host.items():
+            if host not in excluded_hosts:
+                found |= rows
+        found &= self.all_rows & ~self._newest_rows
+        has_room_for = self._state.fleet.capacities.has_room_for
+        for row in rows_of(self._newest_rows):
+            if has_room_for(self.subqueues[row].key.demand):
+                found |= 1 << row
+        return found
+
+    # Caps
+
+    def under_cap(self, scope: CapScope) -> Bitmap:
+        """Return the rows that count towards an owner's or a project's GPU cap."""
+        if scope.kind == "owner" and scope.name is not None:
+            rows = self._by_owner.equal_to(scope.name)
+        else:
+            rows = self._by_project.equal_to(scope.name)
+        return rows & self.by_gpu_capping.equal_to(GpuCapping.CAPPED)
+
+    def caps_in_use(self) -> list[CapScope]:
+        """Return the owners and projects that have queued jobs, and may be holding GPUs."""
+        projects = self._by_project.values() & self._state.usage.projects_with_gpus()
+        owners = self._by_owner.values()
+        return [CapScope("owner", name) for name in owners] + [
+            CapScope("project", name) for name in projects
+        ]
+
+    def blocked_by_caps(self, scopes: Iterable[CapScope]) -> Bitmap:
+        """Return the rows that may need more GPUs than one of some caps has left."""
+        rows_by_steps_left: dict[int, Bitmap] = {}
+        for scope in scopes:
+            gpus_left = self._state.gpus_left_under(scope)
+            if gpus_left is not None:
+                steps = to_steps(gpus_left + EPSILON / 2)
+                rows_by_steps_left[steps] = rows_by_steps_left.get(steps, 0) | self.under_cap(scope)
+        found = 0
+        for steps, rows in rows_by_steps_left.items():
+            found |= rows & ~self._capped_gpus.at_most(steps, rows)
+        return found
+
+    # Adding and removing rows
+
+    def _add(self, subqueues: list[Subqueue]) -> Bitmap:
+        """Give each subqueue a row, and return those rows."""
+        if not subqueues:
+            return 0
+        vram, cpus, ram, gpus = {}, {}, {}, {}
+        for subqueue in subqueues:
+            row = heappop(self._free_rows) if self._free_rows else len(self.subqueues)
+            self._rows[subqueue], self.subqueues[row] = row, subqueue
+            key, shape = subqueue.key, subqueue.key.demand.shape
+            capping = self._gpu_capping(key)
+            self.by_demand.add(row, key.demand)
+            self.by_priority.add(row, key.priority)
+            self.by_gpu_capping.add(row, capping)
+            self.by_has_array_cap.add(row, bool(key.max_parallel or key.pausable_array_id))
+            self._by_owner.add(row, key.owner)
+            self._by_project.add(row, key.project)
+            self._by_smallest_shape.add(row, _smallest(shape))
+            self.ranks.head_changed(row)
+            vram[row] = to_steps(shape.vram_gb)
+            cpus[row] = to_steps(shape.cpus)
+            ram[row] = to_steps(shape.ram_gb)
+            if capping is GpuCapping.CAPPED:
+                gpus[row] = (
+                    to_steps(self._state.fleet.gpu_range(key.demand).least - EPSILON / 4) + 1
+                )
+        self._vram.update(vram)
+        self._cpus.update(cpus)
+        self._ram.update(ram)
+        self._capped_gpus.update(gpus)
+        rows = bitmap_of(vram.keys())
+        self.all_rows |= rows
+        return rows
+
+    def _remove(self, subqueue: Subqueue) -> None:
+        row = self._rows.pop(subqueue)
+        for index in (
+            self.by_demand,
+            self.by_priority,
+            self.by_gpu_capping,
+            self.by_has_array_cap,
+            self._by_owner,
+            self._by_project,
+            self._by_smallest_shape,
+            self.ranks,
+            self.runtimes,
+        ):
+            index.discard(row)
+        del self.subqueues[row]
+        self.all_rows ^= 1 << row
+        heappush(self._free_rows, row)
+
+    def _enter_newest_rows_by_host(self) -> None:
+        """Correct the bits of the newest rows, as far as those are still queued, for each host."""
+        newest = self._newest_rows & self.all_rows
+        if not newest:
+            return
+        others = self.all_rows & ~newest
+        kept = ((host, rows & others) for host, rows in self._fitting_by_host.items())
+        self._fitting_by_host = {host: rows for host, rows in kept if rows}
+        for row in rows_of(newest):
+            for host in self._state.fleet.capacities.candidates(self.subqueues[row].key.demand):
+                self._fitting_by_host[host] = self._fitting_by_host.get(host, 0) | 1 << row
+
+    def _gpu_capping(self, key: SubqueueKey) -> GpuCapping:
+        if not key.demand.shape.gpus or self._state.lowest_gpu_cap(key) is None:
+            return GpuCapping.NONE
+        return GpuCapping.TOO_LARGE if self._state.cap_exceeded_alone(key) else GpuCapping.CAPPED
+
+
+class IndexWhenLong:
+    """Keeps an index of a state's queue for as long as the queue has many subqueues."""
+
+    def __init__(self, state: SchedulerState, min_subqueues: int = _MIN_SUBQUEUES) -> None:
+        self.min_subqueues = min_subqueues
+        self._state = state
+        self._index: QueueIndex | None = None
+
+    def get(self) -> QueueIndex | None:
+        """Return the index for a pass that is about to begin, or None if the queue is short."""
+        count = self._state.queue.subqueue_count
+        # Halved, so that a queue near the limit is not indexed again and again.
+        if self._index and (count < self.min_subqueues // 2 or not self._index.is_usable()):
+            self.discard()
+        if self._index is None and count >= self.min_subqueues:
+            self._index = QueueIndex(self._state)
+        return self._index
+
+    def discard(self) -> None:
+        """Drop the index, as is needed after a change of the settings."""
+        self._index = None
+        self._state.queue.track_changes(on=False)
+
+
+def _smallest(shape: Shape) -> Shape:
+    """Return a shape without its amounts. It fits every host that the shape itself fits.
+
+    However much the jobs differ in size, they have few such shapes.
+    """
+    return replace(shape, vram_gb=0, cpus=0, ram_gb=0, nodes=min(shape.nodes, 2), rank_hosts=())

@@ -1,0 +1,376 @@
+"""Whose turn it is in a scheduling pass: the subqueues, in order of rank.
+
+`AllTurns` ranks every subqueue, and defines the order. `IndexedTurns` is for a long queue. It skips
+the turns in which nothing would happen, and leads to the same decisions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import NamedTuple
+
+from gpudeck_broker.core.scheduler.bitmaps import Bitmap, bitmap_of, rows_of
+from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
+from gpudeck_broker.core.scheduler.fair_share import Ranking
+from gpudeck_broker.core.scheduler.head_indexes import RankedRow
+from gpudeck_broker.core.scheduler.queue import Subqueue
+from gpudeck_broker.core.scheduler.queue_index import GpuCapping, QueueIndex
+from gpudeck_broker.core.scheduler.reservations import Reservation
+from gpudeck_broker.core.scheduler.state import CapScope, SchedulerState
+
+# Heap items are plain tuples, for speed: a subqueue's first job's rank and id, and the subqueue.
+RankedSubqueue = tuple[float, int, Subqueue]
+
+BackfillPlace = tuple[int, float, int]
+"""A job's place in the order of backfill: minus its priority, its rank with run time, its id."""
+
+_AFTER_ALL = RankedRow(inf, 0, 0)
+
+
+class AllTurns:
+    """Gives each subqueue a turn, from the lowest rank up.
+
+    Each demand has a heap of its subqueues, and an outer heap orders those heaps. Once a demand
+    fits nowhere, all of its subqueues are dropped in one go.
+    """
+
+    def __init__(self, state: SchedulerState, ranked: Callable[[Subqueue], RankedSubqueue]) -> None:
+        self._ranked = ranked
+        self._outer_heap: list[tuple[float, int, list[RankedSubqueue]]] = []
+        self._current: list[RankedSubqueue] = []
+        """The heap of the demand whose turn it is."""
+        for group in state.queue.by_demand.values():
+            heap = [ranked(subqueue) for subqueue in group.values()]
+            heapify(heap)
+            heappush(self._outer_heap, (*heap[0][:2], heap))
+
+    def next(self, *, backfill_is_full: bool) -> Subqueue | None:
+        """Return the subqueue whose turn it is, or None after the last."""
+        while self._current or self._outer_heap:
+            if self._current:
+                heappush(self._outer_heap, (*self._current[0][:2], self._current))
+            _, _, self._current = heappop(self._outer_heap)
+            old_rank, _, subqueue = heappop(self._current)
+            rank, job_id, _ = self._ranked(subqueue)
+            if rank <= old_rank:
+                return subqueue
+            # Another job of the same owner has started since, so it may be someone else's turn.
+            heappush(self._current, (rank, job_id, subqueue))
+        return None
+
+    def started(self, subqueue: Subqueue) -> None:
+        """Note that the job whose turn it is has started, and give the next of its kind a turn."""
+        if subqueue.entries:
+            heappush(self._current, self._ranked(subqueue))
+
+    def drop_demand(
+        self, subqueue: Subqueue, keep: Callable[[Subqueue], bool] | None = None
+    ) -> None:
+        """Take the turns from the other subqueues with the present demand, but for some to keep."""
+        self._current = [item for item in self._current if keep(item[2])] if keep else []
+        heapify(self._current)
+
+    def cap_claimed(self, scope: CapScope) -> None:
+        """Note that a job is first in line under a GPU cap, which holds back all later jobs."""
+
+    def next_for_backfill(self, before: BackfillPlace | None) -> Subqueue | None:
+        """Return a subqueue that would have joined backfill in its turn. None was skipped here."""
+        return None
+
+    def backfilled(self, subqueue: Subqueue, place: BackfillPlace) -> None:
+        """Note that backfill has started a job, which had that place in its order."""
+
+
+@dataclass(slots=True)
+class _Skip:
+    """Rows that were skipped, if their turn came before `until` under those penalties."""
+
+    rows: Bitmap
+    penalties_s: Mapping[str, float]
+    until: RankedRow
+    backfill_was_full: bool
+
+
+class _BackfillStart(NamedTuple):
+    """The place of a job that backfill has started, under the penalties of that moment."""
+
+    place: BackfillPlace
+    penalties_s: Mapping[str, float]
+
+
+class IndexedTurns:
+    """Gives a turn only to the subqueues that may start, reserve a host or claim a cap.
+
+    The methods are those of `AllTurns`. A skipped turn still has one effect: in `AllTurns` that job
+    would have dropped the other subqueues of its demand and, if it had room, joined backfill. So
+    skips are recorded, and `_first_skipped` works out that effect for the few demands that matter.
+    """
+
+    def __init__(
+        self,
+        state: SchedulerState,
+        index: QueueIndex,
+        ranking: Ranking,
+        blocked: BlockedJobs,
+        now: float,
+    ) -> None:
+        self._state = state
+        self._index = index
+        self._ranking = ranking
+        self._blocked = blocked
+        self._now = now
+        index.update()
+        index.ranks.refresh(ranking, now)
+        self._penalties_s = {each: ranking.owner_penalty_s(each) for each in index.ranks.owners()}
+        """Replaced after each start, and never changed, since the records below refer to it."""
+        self._waiting = index.all_rows & ~index.by_gpu_capping.equal_to(GpuCapping.TOO_LARGE)
+        """The rows that have had no turn, and have not been dropped or held back by a cap."""
+        self._with_room = index.fitting_now()
+        nominated = filter(None, map(state.queue.subqueue_of, state.nominated_hosts))
+        self._nominated = bitmap_of([index.row_of(each) for each in nominated])
+        self._order: Iterator[RankedRow] | None = None
+        self._rows_in_order: Bitmap = 0
+        self._skips: list[_Skip] = []
+        self._ever_skipped: Bitmap = 0
+
+        # Caches, which hold until the next start or reservation.
+        self._blocked_by_caps: Bitmap | None = None
+        self._free_to_start: Bitmap | None = None
+        self._fitting_spare: dict[Reservation, Bitmap] = {}
+        self._fitting_unreserved_when_empty: Bitmap | None = None
+        self._hosts_reserved = 0
+
+        self._for_backfill: Bitmap | None = None
+        """The skipped rows that backfill has not been given yet."""
+        self._backfill_order: Iterator[tuple[int, RankedRow]] | None = None
+        self._next_in_backfill: tuple[int, RankedRow] | None = None
+        self._backfill_starts: list[_BackfillStart] = []
+
+    # Rank order
+
+    def next(self, *, backfill_is_full: bool) -> Subqueue | None:
+        """Return the next subqueue whose turn may matter, or None if no more jobs can start."""
+        while self._waiting & self._with_room:
+            # Only the reservations tell whether more blocked jobs need a turn.
+            self._blocked.reserve_provisionally()
+            wanted = self._rows_that_matter(backfill_is_full)
+            turn = self._first_of(wanted)
+            self._record_skip(self._waiting & ~wanted, turn or _AFTER_ALL, backfill_is_full)
+            if turn is None:
+                break
+            self._waiting ^= 1 << turn.row
+            subqueue = self._index.subqueues[turn.row]
+            if self._first_skipped(subqueue) is None:
+                for skip in self._skips if self._ever_skipped >> turn.row & 1 else ():
+                    skip.rows &= ~(1 << turn.row)
+                return subqueue
+            if not subqueue.key.terms:
+                self.drop_demand(subqueue)
+        return None
+
+    def started(self, subqueue: Subqueue) -> None:
+        """Note that the job whose turn it is has started, and give the next of its kind a turn."""
+        self._take_in_start(subqueue)
+        self._order = None
+        if subqueue.entries:
+            self._waiting |= 1 << self._index.row_of(subqueue)
+        if self._blocked_by_caps is not None:
+            key = subqueue.key
+            scopes = CapScope("owner", key.owner), CapScope("project", key.project)
+            self._blocked_by_caps |= self._index.blocked_by_caps(scopes)
+
+    def drop_demand(
+        self, subqueue: Subqueue, keep: Callable[[Subqueue], bool] | None = None
+    ) -> None:
+        """Take the turns from the other subqueues with the present demand, but for some to keep."""
+        index = self._index
+        dropped = self._waiting & index.by_demand.equal_to(subqueue.key.demand)
+        if keep:
+            dropped = bitmap_of([row for row in rows_of(dropped) if not keep(index.subqueues[row])])
+        self._waiting ^= dropped
+
+    def cap_claimed(self, scope: CapScope) -> None:
+        """Note that a job is first in line under a GPU cap, which holds back all later jobs."""
+        self._waiting &= ~self._index.under_cap(scope)
+
+    def _rows_that_matter(self, backfill_is_full: bool) -> Bitmap:
+        """Return the waiting rows whose turn may do more than drop a demand or join backfill."""
+        index, blocked = self._index, self._blocked
+        if self._hosts_reserved != len(blocked.reservations):
+            self._hosts_reserved = len(blocked.reservations)
+            self._free_to_start = self._fitting_unreserved_when_empty = None
+        may_reserve = self._may_reserve()
+        if may_reserve == self._waiting:
+            return may_reserve
+        wanted = may_reserve | self._nominated
+        if backfill_is_full and not blocked.provisional and not self._state.queue.with_terms:
+            # A job that an array's cap holds back neither drops its demand nor joins backfill.
+            wanted |= self._may_start() | self._with_room & index.by_has_array_cap.equal_to(True)
+        else:
+            wanted |= self._with_room
+        capped = index.by_gpu_capping.equal_to(GpuCapping.CAPPED)
+        if capped & self._waiting & (self._with_room | may_reserve):
+            if self._blocked_by_caps is None:
+                self._blocked_by_caps = index.blocked_by_caps(index.caps_in_use())
+            wanted |= self._blocked_by_caps | index.by_has_array_cap.equal_to(True)
+        return wanted & self._waiting
+
+    def _may_reserve(self) -> Bitmap:
+        """Return the waiting rows that may get a reservation if they are blocked."""
+        blocked, empty = self._blocked, self._state.fleet.when_empty
+        if not blocked.can_reserve_more:
+            return 0
+        # Asking about every host pays only after as many jobs have looked for one in vain.
+        if blocked.found_no_host < len(empty):
+            return self._waiting
+        if self._fitting_unreserved_when_empty is None:
+            self._fitting_unreserved_when_empty = 0
+            for host, capacity in empty.items():
+                if host not in blocked.reservations and not capacity.inventory.spec.slurm:
+                    self._fitting_unreserved_when_empty |= self._index.fitting(capacity)
+        return self._waiting & self._fitting_unreserved_when_empty
+
+    def _may_start(self) -> Bitmap:
+        """Return the rows that may fit an unreserved host, or what a reservation leaves spare."""
+        if self._free_to_start is None:
+            index, reservations = self._index, self._blocked.reservations
+            rows = index.fitting_now(excluded_hosts=reservations)
+            for each in reservations.values():
+                if index.fitting_on(each.host) & self._with_room:
+                    if each not in self._fitting_spare:
+                        self._fitting_spare[each] = index.fitting(each.spare_capacity)
+                    rows |= self._fitting_spare[each]
+            self._free_to_start = rows & self._with_room
+        return self._free_to_start
+
+    def _first_of(self, rows: Bitmap) -> RankedRow | None:
+        """Return the best-ranked of some rows. Most calls ask about the rest of the last."""
+        goes_on = self._order is not None and not rows & ~self._rows_in_order
+        self._rows_in_order = rows
+        first = next(self._order, None) if self._order and goes_on else None
+        if first is None or not rows >> first.row & 1:
+            self._order = self._index.ranks.in_order(rows, self._penalties_s)
+            first = next(self._order, None)
+        return first
+
+    def _take_in_start(self, subqueue: Subqueue) -> None:
+        index, owner = self._index, subqueue.key.owner
+        index.update()
+        index.ranks.refresh(self._ranking, self._now)
+        self._penalties_s = {**self._penalties_s, owner: self._ranking.owner_penalty_s(owner)}
+        self._with_room = index.fitting_now()
+        self._free_to_start = None
+
+    # Skipped turns
+
+    def _record_skip(self, rows: Bitmap, until: RankedRow, backfill_is_full: bool) -> None:
+        if not rows:
+            return
+        last = self._skips[-1] if self._skips else None
+        if (
+            last
+            and last.penalties_s is self._penalties_s
+            and (last.rows, last.backfill_was_full) == (rows, backfill_is_full)
+        ):
+            last.until = max(last.until, until)
+        else:
+            self._skips.append(_Skip(rows, self._penalties_s, until, backfill_is_full))
+            self._ever_skipped |= rows
+
+    def _first_skipped(self, subqueue: Subqueue) -> Subqueue | None:
+        """Return the subqueue whose skipped turn has ended this one's: itself, or one like it."""
+        index = self._index
+        like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
+        for skip in self._skips if like & self._ever_skipped else ():
+            for turn in index.ranks.in_order(like & skip.rows, skip.penalties_s):
+                if turn >= skip.until:
+                    break
+                skipped = index.subqueues[turn.row]
+                if skipped is subqueue or self._would_drop(skipped, subqueue):
+                    return skipped
+        return None
+
+    def _would_drop(self, blocked: Subqueue, other: Subqueue) -> bool:
+        """Whether a job with no room drops another of its demand, as `SchedulingPass` has it."""
+        if not (blocked.key.terms and other.key.terms):
+            return True
+        fits = self._state.availability.room(other.key.demand, when_empty=True).admits
+        return fits(blocked.key.terms) or not fits(other.key.terms)
+
+    # Backfill
+
+    def next_for_backfill(self, before: BackfillPlace | None) -> Subqueue | None:
+        """Return a subqueue that would have joined backfill in its turn, and that may start there.
+
+        Returns None once no such subqueue can have a place before the given one.
+        """
+        index = self._index
+        if self._for_backfill is None:
+            self._for_backfill = 0
+            for skip in self._skips:
+                self._for_backfill |= skip.rows if skip.backfill_was_full else 0
+        if self._backfill_order is None:
+            self._backfill_order = self._by_priority_and_rank(self._may_be_backfilled())
+            self._next_in_backfill = next(self._backfill_order, None)
+        while self._next_in_backfill:
+            priority, turn = self._next_in_backfill
+            # Run time only adds to a rank, so no later row can come before this place either.
+            if before and before < (-priority, turn.rank, turn.job_id):
+                break
+            self._next_in_backfill = next(self._backfill_order, None)
+            if not self._for_backfill >> turn.row & 1:
+                continue
+            # Only the first of a demand joins backfill.
+            subqueue = index.subqueues[turn.row]
+            first = self._first_skipped(subqueue)
+            dropped = index.by_demand.equal_to(subqueue.key.demand)
+            if first and first is not subqueue:
+                dropped ^= 1 << index.row_of(first)
+            self._for_backfill &= ~dropped
+            if first is subqueue and not self._was_passed_in_backfill(turn.row):
+                return subqueue
+        return None
+
+    def backfilled(self, subqueue: Subqueue, place: BackfillPlace) -> None:
+        """Note that backfill has started a job, which had that place in its order."""
+        if self._for_backfill:
+            self._backfill_starts.append(_BackfillStart(place, self._penalties_s))
+            self._take_in_start(subqueue)
+            self._backfill_order = None
+
+    def _may_be_backfilled(self) -> Bitmap:
+        """Return the skipped rows that may start now, in spare capacity or by ending in time."""
+        index, skipped = self._index, (self._for_backfill or 0) & self._with_room
+        if not skipped:
+            return 0
+        self._free_to_start = None
+        rows = skipped & self._may_start()
+        for host, reservation in self._blocked.reservations.items():
+            if fitting := skipped & index.fitting_on(host):
+                rows |= index.runtimes.ending_by(reservation.deadlines, fitting, self._now)
+        return rows
+
+    def _by_priority_and_rank(self, rows: Bitmap) -> Iterator[tuple[int, RankedRow]]:
+        index = self._index
+        for priority in sorted(index.by_priority.values(), reverse=True) if rows else ():
+            with_priority = rows & index.by_priority.equal_to(priority)
+            for turn in index.ranks.in_order(with_priority, self._penalties_s):
+                yield priority, turn
+
+    def _was_passed_in_backfill(self, row: int) -> bool:
+        """Whether a row had its place in backfill before a start, when it could not yet start."""
+        subqueue = self._index.subqueues[row]
+        for start in self._backfill_starts:
+            rank = self._index.ranks.ranked(row, start.penalties_s).rank
+            if backfill_place(subqueue, rank, self._ranking) < start.place:
+                return True
+        return False
+
+
+def backfill_place(subqueue: Subqueue, rank: float, ranking: Ranking) -> BackfillPlace:
+    """Return the place of a subqueue's first job in backfill: short jobs first, by priority."""
+    job = subqueue.head
+    return -subqueue.key.priority, rank + ranking.runtime_penalty_s(job), job.id

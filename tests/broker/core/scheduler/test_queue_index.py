@@ -1,0 +1,130 @@
+"""The index of a long queue: it changes no decision, and each part agrees with a plain search."""
+
+import random
+from itertools import islice
+from math import inf
+
+import pytest
+
+from gpudeck_broker.core.scheduler import plan, state
+from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
+from gpudeck_broker.core.scheduler.fit import fit
+from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
+from tests.support.random_queue import RandomQueue
+from tests.support.scheduler_harness import SchedulerHarness
+
+HOUR = 3600
+
+
+def indexed_lab(seed):
+    lab = RandomQueue(seed)
+    lab.scheduler._index.min_subqueues = 0
+    return lab
+
+
+def updated_index(lab):
+    index = lab.scheduler._index.get()
+    index.update()
+    return index
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 45))]
+)
+def test_a_pass_decides_the_same_with_the_index_as_without(seed, monkeypatch):
+    # A low limit brings small queues to the rules for a full backfill list.
+    monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", [1, 3, 48][seed % 3])
+    # A cached end depends on when it was first asked for.
+    monkeypatch.setattr(state, "_LATEST_END_TTL_FRACTION", 0)
+    indexed, plain = indexed_lab(seed), RandomQueue(seed)
+    plain.scheduler._index.min_subqueues = inf
+    for _ in range(50):
+        assert indexed.step() == plain.step()
+    assert any(job.attempt for job in plain.jobs)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_index_finds_what_fits_and_keeps_the_order_of_rank(seed):
+    lab = indexed_lab(seed)
+    live = lab.scheduler._state
+    for _ in range(20):
+        lab.step()
+        index, now = updated_index(lab), lab.harness.now
+        assert set(index.subqueues.values()) == set(live.queue.subqueues())
+        for capacity in (*live.fleet.capacities.values(), *live.fleet.when_empty.values()):
+            fitting = {each for each in live.queue.subqueues() if fit(each.key.demand, capacity)}
+            assert fitting <= set(index.subqueues_in(index.fitting(capacity)))
+
+        ranking = live.ranking(now)
+        index.ranks.refresh(ranking, now)
+        penalties_s = {owner: ranking.owner_penalty_s(owner) for owner in index.ranks.owners()}
+        in_order = index.ranks.in_order(index.all_rows, penalties_s)
+        ranks = sorted((ranking.head_rank(each), each.head.id) for each in live.queue.subqueues())
+        assert [turn[:2] for turn in in_order] == ranks
+
+
+def test_the_index_of_run_times_follows_what_the_estimator_learns():
+    lab, rng = indexed_lab(0), random.Random(0)
+    harness, runtimes = lab.harness, lab.scheduler._state.runtimes
+    answers = set()
+    for _ in range(25):
+        lab.step()
+        harness.add_history(rng.choice([5, 5000]), runs=3, cmd=lab.request()["cmd"])
+        for job in rng.sample(lab.jobs, 10):
+            lab.scheduler.estimate(job, harness.now)  # a reader renews an estimate early
+        index, now = updated_index(lab), harness.now
+        found = index.runtimes.ending_by(BackfillDeadlines(now + 1000.5), index.all_rows, now)
+        assert set(index.subqueues_in(found)) == {
+            each
+            for each in index.subqueues.values()
+            if runtimes.expected_runtime(each.head, now).mean_s <= 1000.5
+        }
+        answers.add(found)
+    assert len(answers) > 10
+
+
+def test_an_estimate_with_no_history_is_renewed_by_a_run_of_its_own_program(harness):
+    job, runtimes = harness.make_job(cmd="train"), harness.scheduler._state.runtimes
+    assert harness.scheduler.estimate(job, harness.now) is None
+    harness.add_history(60, cmd="plot")
+    assert harness.scheduler.estimate(job, harness.now) is None
+    assert runtimes.prediction_count == 1
+    harness.add_history(60, cmd="train")
+    assert harness.scheduler.estimate(job, harness.now).p50_s == pytest.approx(60)
+
+
+@pytest.mark.parametrize("short_job", [{}, {"gpus": 1, "max_wall_s": 60}], ids=["cpu", "backfill"])
+def test_a_short_job_is_fitted_no_more_often_beside_more_kinds_of_job(short_job):
+    def fits_for_a_short_job(queued):
+        harness = SchedulerHarness()
+        harness.add_host(cards=[80] * 8)
+        harness.submit(gpus=7, max_wall_s=HOUR)
+        harness.submit(gpus=8, priority=1)
+        unlike = [{"vram_gb": 1 + n / 10, "project": f"p{n}"} for n in range(queued)]
+        harness.scheduler.enqueue([harness.make_job(**each) for each in unlike])
+        harness.plan()
+        capacities = harness.scheduler._state.fleet.capacities
+        before = capacities.fit_count
+        harness.finish(harness.submit(cmd="short", **short_job))
+        return capacities.fit_count - before
+
+    assert fits_for_a_short_job(500) == fits_for_a_short_job(100)
+
+
+def test_the_bitmap_indexes_agree_with_a_plain_search():
+    rng, numbers = random.Random(0), {}
+    by_range, by_value = RangeIndex(), ValueIndex()
+    for _ in range(100):
+        rows = rng.sample(range(200), rng.choice([1, 30]))
+        changed = {row: rng.choice([0, 7, rng.randrange(5000)]) for row in rows}
+        numbers |= changed
+        by_range.update(changed)
+        for row, number in changed.items():
+            by_value.discard(row)
+            by_value.add(row, number)
+        among = set(islice(numbers, 0, None, 2))
+        for limit in (-1, 0, 7, rng.randrange(5000), 10**6):
+            found = by_range.at_most(limit, bitmap_of(among))
+            assert set(rows_of(found)) == {row for row in among if numbers[row] <= limit}
+            equal = {row for row in numbers if numbers[row] == limit}
+            assert set(rows_of(by_value.equal_to(limit))) == equal
