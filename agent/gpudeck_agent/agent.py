@@ -229,6 +229,9 @@ class ReconcileLoop:
         for key, max_wall_s in orders.time_limits.items():
             if key in self._store.attempts:
                 self._runner.change_time_limit(self._store.attempts[key], max_wall_s)
+        for key, within_s in orders.start_deadlines.items():
+            if key in self._store.attempts:
+                self._store.attempts[key].set_start_deadline(within_s)
         changes += [self._resend_log(key, size) for key, size in orders.resend.items()]
         changes += [self._ignore(key) for key in orders.ignore]
         changes += [self._forget(key) for key in orders.forget]

@@ -90,6 +90,8 @@ class TrackedAttempt:
     saved: SavedFiles = NOTHING_SAVED
     findings: OutputFindings = NO_FINDINGS
     start_in_s: float | None = None
+    # The monotonic time after which the process must not start, as it could run into a booking.
+    start_by: float | None = None
     # For a task of a multi-node job, once it is being prepared.
     barrier: StartBarrier | None = None
     # Set by the thread that prepares the attempt.
@@ -143,6 +145,16 @@ class TrackedAttempt:
         """The time limit in force: the supervisor's, or the limit that a supervisor will find."""
         return self.status.max_wall_s if self.status.accepts else self.assignment.max_wall_s
 
+    @property
+    def start_within_s(self) -> float | None:
+        """The time that is left for the process to start, if the broker has set a deadline."""
+        return None if self.start_by is None else max(0, self.start_by - time.monotonic())
+
+    def set_start_deadline(self, within_s: float | None) -> None:
+        """Set or lift the deadline. It stays once it may have been the reason for a stop."""
+        if not self.stop_requested.is_set():
+            self.start_by = None if within_s is None else time.monotonic() + within_s
+
     def change_time_limit(self, max_wall_s: float | None) -> None:
         """Pass a new time limit to the supervisor, now or at its start. Raises OSError."""
         write_time_limit(self.folder.path, max_wall_s)
@@ -180,6 +192,7 @@ class TrackedAttempt:
             stopping=self.stop_requested.is_set(),
             accepts=self.accepts,
             max_wall_s=self.max_wall_s,
+            start_within_s=self.start_within_s,
             timings_ms=timings,
             ready_port=self.barrier.ready_port if self.barrier else None,
             idle=status.idle,
@@ -257,7 +270,9 @@ class AttemptStore:
                 os.makedirs(self._folder, 0o700, exist_ok=True)
                 os.mkdir(start_records(self._folder), 0o700)
             return None
-        return self._track(assignment, folder)
+        attempt = self._track(assignment, folder)
+        attempt.set_start_deadline(assignment.start_within_s)
+        return attempt
 
     def add_placeholder(self, key: str) -> TrackedAttempt:
         """Track an attempt of which nothing but the key is known, so that its end is reported."""
@@ -324,6 +339,8 @@ class AttemptStore:
             attempt = self.add_placeholder(key)
             boot = status.boot
         attempt.status = status
+        if attempt.assignment.start_within_s is not None:
+            attempt.set_start_deadline(0)  # how much of that time has passed is not known
         if folder.is_stop_requested():
             attempt.stop_requested.set()
         if status.ended_at is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from gpudeck.models.agent import MISSED_START_DEADLINE
 from gpudeck.models.state import Ending
 from gpudeck_agent.attempts import AttemptStore, Phase, TrackedAttempt
 from gpudeck_agent.card_inspection import CardInspector
@@ -30,7 +31,7 @@ from gpudeck_agent.output_follower import OutputFollower
 from gpudeck_agent.owners import runs_as_owner
 from gpudeck_agent.planning import Preparer
 from gpudeck_agent.supervisor.journal import TIME_LIMIT_ORDER
-from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.plan import TOO_LATE_TO_START, Plan
 from gpudeck_agent.supervisor.system import boot_id
 from gpudeck_agent.threads import WakeupPipe, log_message, run_in_thread
 
@@ -39,6 +40,7 @@ _PEER_END_WAIT_S = 10
 _PEER_LOST = "The task lost its connection to another rank."
 
 STOPPED_BEFORE_START = Gone(Ending.CANCELLED, "The job was stopped before it started.")
+_TOO_LATE = Gone(MISSED_START_DEADLINE, TOO_LATE_TO_START)
 
 
 class AttemptRunner:
@@ -109,6 +111,9 @@ class AttemptRunner:
 
         A folder that cannot be read just now, as on NFS, is checked again in a second.
         """
+        is_late = attempt.phase is Phase.PREPARING and attempt.start_within_s == 0
+        if is_late and not attempt.stop_requested.is_set():
+            self.stop(attempt)  # so that the job's cards are not held for nothing
         with suppress(OSError):
             if attempt.phase is Phase.MONITORED and not self._read_folder(attempt):
                 self._check_executor(attempt)
@@ -152,7 +157,8 @@ class AttemptRunner:
                 attempt.wait_reason = wait_reason
                 attempt.start_in_s = start_in_s
             case NotStarted() if attempt.stop_requested.is_set():
-                self.end(attempt, STOPPED_BEFORE_START)
+                is_late = attempt.start_within_s == 0
+                self.end(attempt, _TOO_LATE if is_late else STOPPED_BEFORE_START)
             case NotStarted():
                 self.begin(attempt)
             case Gone() as gone if not self._read_folder(attempt):
@@ -197,6 +203,8 @@ class AttemptRunner:
 
     def _start(self, attempt: TrackedAttempt, plan: Plan) -> None:
         executor = self._executor_for(attempt)
+        if attempt.start_by is not None:
+            plan = plan.replace(start_by=attempt.start_by)
         try:
             executor.start(attempt.folder, attempt.assignment, plan)
         except StartFailed as error:

@@ -44,7 +44,7 @@ class Alive:
 class Gone:
     """No supervisor or process is left. The fields are the end, unless the supervisor wrote one."""
 
-    reason: Ending
+    reason: str
     detail: str
     exit_code: int | None = None
     note: str | None = None

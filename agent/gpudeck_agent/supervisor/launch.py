@@ -11,13 +11,14 @@ import socket
 import subprocess
 import sys
 import termios
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import NoReturn
 
 from gpudeck_agent.supervisor import scopes
-from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.plan import TOO_LATE_TO_START, Plan
 from gpudeck_agent.supervisor.privileges import Account, OwnerProcess, WorkFailed
 from gpudeck_agent.supervisor.system import read_text
 
@@ -136,6 +137,9 @@ class JobLauncher:
         self._make_folders()
         self._enter_cwd()
         program = self._resolve_program()
+        # After all that a slow file system can hold up, but before any output file is emptied.
+        if self._plan.start_by is not None and time.monotonic() >= self._plan.start_by:
+            raise CannotStart(TOO_LATE_TO_START, "missed_start_deadline")
         with _temporary_umask(self._plan.umask):
             return program, self._open_streams(output)
 

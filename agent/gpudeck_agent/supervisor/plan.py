@@ -23,6 +23,7 @@ else:
 
 # A supervisor's reply once it can take another plan. Any other line says why it refused this one.
 READY = b"\n"
+TOO_LATE_TO_START = "The job was not started, since it could have run into a booking by then."
 # Runs the account's shell, or else the best that a host or an image has. Its arguments may follow.
 SHELL_COMMAND = (
     "/bin/sh",
@@ -49,6 +50,8 @@ class Plan(_SpecFields):
     env: dict[str, str]
     log_cap_bytes: int
     grace_s: float = 30
+    # The monotonic time after which the job must not start, as it could run into a booking.
+    start_by: float | None = None
     # A venv or conda folder, without which the job must not start.
     python_environment: str | None = None
     # A sentence for the first line of the log, and for the job's warning.

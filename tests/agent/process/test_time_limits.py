@@ -89,3 +89,26 @@ def test_a_warning_that_would_precede_the_start_comes_half_way(shared_broker):
         ).exit_code
         == 3
     )
+
+
+def test_a_job_starts_only_before_its_deadline(shared_broker, tmp_path):
+    late = shared_broker.sh(f"touch {tmp_path}/ran", start_within_s=0)
+    in_time = shared_broker.sh("echo ran", start_within_s=60)
+    assert shared_broker.end(late).reason == "missed_start_deadline"
+    assert shared_broker.output(in_time) == "ran\n"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [False, True])
+def test_staging_is_given_up_at_the_deadline_or_a_restart(broker, start_agent, restarts):
+    agent, broker.refusing = start_agent(), {"/blobs": 503}
+    manifest = broker.manifest({"file": b""})
+    key = broker.assign("true", manifest=manifest, start_within_s=600 if restarts else 0.5)
+    until(lambda: key in broker.seen)
+    if restarts:
+        agent.kill()
+        broker.refusing = {}
+        agent.start()
+    assert broker.end(key).reason == "missed_start_deadline"
+    assert broker.seen[key].started_ago_s is None
