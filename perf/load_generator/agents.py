@@ -107,12 +107,12 @@ class SimulatedAgent:
             if answer:
                 self._totals.log_bytes += answer["size"] - job.log_sent
                 job.log_sent = answer["size"]
-            self._send_next_line(job)
+            self._send_next_line(job, answer["pause_s"] if answer else 0)
 
-    def _send_next_line(self, job: SimulatedJob) -> None:
+    def _send_next_line(self, job: SimulatedJob, pause_s: float = 0) -> None:
         if job.print_interval_s:
-            loop = asyncio.get_running_loop()
-            loop.call_later(job.print_interval_s, self._unsent_logs.put_nowait, job)
+            delay_s = max(job.print_interval_s, pause_s)
+            asyncio.get_running_loop().call_later(delay_s, self._unsent_logs.put_nowait, job)
 
     def _heartbeat(self) -> Json:
         running = [job for job in self.jobs.values() if job.began_at and not job.has_ended]

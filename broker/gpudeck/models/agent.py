@@ -408,3 +408,8 @@ class LogSize(Message):
     """How many bytes of a log the broker has."""
 
     size: int
+    pause_s: float = Field(
+        0,
+        description="How long to hold back up to 64 KiB more of this log. The attempt's end, or an "
+        "order to `resend`, ends the pause.",
+    )

@@ -32,6 +32,8 @@ def key_of(name: str, keys: Container[str]) -> str | None:
 
 def keys_in(text: str, keys: Container[str]) -> set[str]:
     """Return those of `keys` that the text has a placeholder for."""
+    if "{" not in text:  # far quicker than the pattern, and true of most of an environment
+        return set()
     return {key for name in PLACEHOLDER.findall(text) if (key := key_of(name, keys))}
 
 

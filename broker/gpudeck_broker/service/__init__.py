@@ -9,6 +9,6 @@ the other parts.
     workers             agents, sessions, agent_requests, transfers, hosts, telemetry
     for a shared lab    bookings, notify_targets, outside_use
     interactive work    tunnels, idle_shells
-    jobs' output        job_metrics
+    jobs' output        job_metrics, log_pacing
     running the broker  settings, leadership, maintenance, metrics, notify, garbage_collection
 """

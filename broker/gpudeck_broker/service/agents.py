@@ -12,7 +12,7 @@ from functools import partial
 from zlib import crc32
 
 from gpudeck.models.access import Caller
-from gpudeck.models.agent import Heartbeat, Orders, Report, Welcome
+from gpudeck.models.agent import Heartbeat, LogSize, Orders, Report, Welcome
 from gpudeck.units import GIB
 from gpudeck.version import __version__
 from gpudeck_broker.core import nan_runs, reconcile, transfers, workers
@@ -78,15 +78,17 @@ async def handle_report(broker: Broker, report: Report, is_listening: Callable[[
             session.is_listening = None
 
 
-async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data: bytes) -> int:
+async def append_log(broker: Broker, caller: Caller, key: str, offset: int, data: bytes) -> LogSize:
     """Write bytes to an open attempt's log, and return the log's size. A closed log stays as is."""
     cluster = broker.writer.peek()
     attempt = cluster.attempts.get(key)
     if attempt:
         check_host(caller, attempt.task.host)
-        return await broker.logs.append(attempt, offset, data)
+        size = await broker.logs.append(attempt, offset, data)
+        pause_s = broker.logs.pacer.pause_after_upload(cluster, attempt, size)
+        return LogSize(size=size, pause_s=pause_s)
     if key in cluster.closed_attempt_keys:
-        return await asyncio.to_thread(broker.logs.files.size, key)
+        return LogSize(size=await asyncio.to_thread(broker.logs.files.size, key))
     raise NotFound("The broker has no such live attempt; report it first.")
 
 
@@ -228,7 +230,8 @@ async def _wait_for_orders(
             return Orders()
         orders = broker.writer.write_volatile(make_orders)
         broker.auth.job_tokens.add_to_orders(broker.writer.peek(), orders.start)
-        orders.resend = {key: size for key, size in incomplete_logs.items() if size is not None}
+        orders.resend = broker.logs.pacer.resend_orders(report.host)
+        orders.resend |= {key: size for key, size in incomplete_logs.items() if size is not None}
         orders.probes = broker.probes.take_due(report.host)
         orders.fetches = broker.fetches.take_due(report.host)
         orders.signals = broker.signals.take_due(report.host)

@@ -81,6 +81,7 @@ class Broker:
             self.forecasts,
             self.telemetry,
             self.job_metrics,
+            self.logs.pacer,
             self.worker_views,
             self.stream,
             self.wakeups,

@@ -22,6 +22,7 @@ from gpudeck.models.state import State
 from gpudeck.units import GIB
 from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.model import Attempt
+from gpudeck_broker.service.log_pacing import LogPacer
 from gpudeck_broker.service.records import Records
 from gpudeck_broker.service.settings import Config
 from gpudeck_broker.service.wakeups import Wakeups
@@ -82,6 +83,7 @@ class JobLogs:
 
     def __init__(self, files: LogFiles, records: Records, wakeups: Wakeups, config: Config) -> None:
         self.files = files
+        self.pacer = LogPacer(wakeups)
         self.fault: str | None = None
         """Why logs cannot be written now. Submits are refused for as long as this is set."""
         self._config = config
@@ -127,6 +129,8 @@ class JobLogs:
             data = self.files.read(key, start, length) if length > 0 else b""
             return size, start, data
 
+        if location.key:
+            await self.pacer.catch_up(location.key)
         end = self._just_written
         if end and end.key == location.key and offset == end.offset and not location.complete:
             size, start, data = end.size, offset, end.data[:limit]

@@ -1,9 +1,13 @@
 """What the broker does to spare itself requests once a fleet is large."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from gpudeck import JobRequest
+from gpudeck.models.agent import LogSize
 from gpudeck_broker.service import submissions
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -33,3 +37,41 @@ def test_a_dry_run_asks_every_host(broker, sampled_agents):
     answer = broker.http.post("/submit", json={"cmd": ["train"], "cwd": "/data", "dry_run": True})
     files = {host["host"]: host["files"] for host in answer.json()["hosts"]}
     assert files == dict.fromkeys("abcde", "ok") | {sampled_agents[-1].name: "missing"}
+
+
+def start_jobs(broker, count):
+    """Return an agent that runs some jobs and reports only when told to, and job 1's key."""
+    broker.client.submit_array(JobRequest(cmd=["train"], count=count))
+    agent = broker.agent(listen=False)
+    until(lambda: agent.report() and len(agent.held) == count)
+    return agent, agent.running(1).key
+
+
+def upload(agent, key, offset, data):
+    answer = agent.http.put(f"/agent/v1/log/{key}", params={"offset": offset}, content=data)
+    return LogSize.model_validate_json(answer.content)
+
+
+def test_no_log_is_paused_while_few_jobs_run(broker):
+    agent, key = start_jobs(broker, 49)
+    assert upload(agent, key, 0, b"one\n") == LogSize(size=4, pause_s=0)
+
+
+def test_a_reader_gets_what_an_agent_has_held_back_and_ends_the_pauses(broker):
+    agent, key = start_jobs(broker, 60)
+    assert upload(agent, key, 0, b"one\n").pause_s > 1
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(broker.http.get, "/jobs/1/log")
+        assert agent.report(wait_s=30).resend == {key: 3}
+        assert upload(agent, key, 3, b"\ntwo\n") == LogSize(size=8, pause_s=0)
+        assert read.result().content == b"one\ntwo\n"
+    assert not agent.report().resend
+    assert upload(agent, key, 8, b"three\n").pause_s == 0
+
+
+@pytest.mark.slow
+def test_a_reader_gets_what_is_stored_if_the_agent_is_silent(broker):
+    agent, key = start_jobs(broker, 60)
+    upload(agent, key, 0, b"one\n")
+    assert broker.http.get("/jobs/1/log").content == b"one\n"
+    assert [agent.report().resend for _ in range(2)] == [{key: 3}, {}]

@@ -113,8 +113,7 @@ class AgentController(Controller):
         body: RawBody,
     ) -> Response[LogSize]:
         """Add the body to an attempt's log."""
-        size = await agents.append_log(broker, request.user, key, offset, body)
-        return json_response({"size": size})
+        return json_response(await agents.append_log(broker, request.user, key, offset, body))
 
     @get("/input/{key:str}", roles=AGENTS, media_type="application/x-tar")
     async def get_input(
