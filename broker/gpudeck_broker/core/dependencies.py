@@ -20,16 +20,24 @@ the `DependencyIndex` tracks the parents that are still live. This module only d
 cancels or unblocks the children.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from gpudeck import limits
 from gpudeck.models.request import PARENT_FIELDS, JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.refs import JobRef, parse_ref
-from gpudeck_broker.core.id_ranges import LiveIds, blocks_containing, merge_ranges
+from gpudeck_broker.core.id_ranges import (
+    BlockStatus,
+    LiveIds,
+    aligned_blocks,
+    blocks_containing,
+    merge_ranges,
+)
 from gpudeck_broker.core.model import Job, JobArray, RunOutcome
 
 Condition = Literal["completed", "ended", "failed", "member"]
@@ -128,10 +136,13 @@ class Parents:
     """
 
     jobs: dict[int, Job | State | None] = field(default_factory=dict)
-    """By id, the jobs that were not live, and all those of `input_from`."""
+    """By id, the jobs that were not live, and all those of `input_from`.
+
+    Of a long range, the first job in each final state stands for the others.
+    """
     arrays: dict[int, JobArray | None] = field(default_factory=dict)
-    live: list[Job] = field(default_factory=list)
-    """The jobs that were live. A list is much quicker to fill for a long range."""
+    blocks: list[BlockStatus] = field(default_factory=list)
+    """The blocks of ids that hold the jobs, which record the ends that come after the lookup."""
     members: dict[int, dict[int | None, Member]] = field(default_factory=dict)
     """For each array of `after_each`, its members by index."""
     reruns: dict[int, list[Job]] = field(default_factory=dict)
@@ -164,9 +175,10 @@ def with_live_reruns(request: JobRequest, parents: Parents, older_than: float) -
 
 def failure_from_parents(request: JobRequest, parents: Parents) -> RunOutcome | None:
     """Return the outcome that cancels a new job, if a parent can no longer meet its condition."""
-    if not (parents.jobs or parents.arrays or parents.live):
+    if not (parents.jobs or parents.arrays or parents.blocks):
         return None
-    ended = parents.jobs | {job.id: job for job in parents.live if job.finished_at is not None}
+    ended = dict(end for block in parents.blocks for end in block.first_ends) | parents.jobs
+    ended_ids = sorted(ended)
     for dependency in dependencies_of(request):
         if dependency.ref.is_array:
             array = parents.arrays.get(dependency.ref.first)
@@ -175,7 +187,10 @@ def failure_from_parents(request: JobRequest, parents: Parents) -> RunOutcome | 
             if failure:
                 return failure
             continue
-        for job_id in filter(ended.__contains__, dependency.ids) if ended else ():
+        ids = dependency.ids
+        for job_id in ended_ids[
+            bisect_left(ended_ids, ids.start) : bisect_left(ended_ids, ids.stop)
+        ]:
             failure = _failure_from_job(job_id, ended[job_id], dependency.condition)
             if failure:
                 return failure
@@ -227,14 +242,20 @@ class Barrier:
     key: BarrierKey
     jobs: LiveIds
     arrays: set[int]
-    job_conditions: dict[Condition, LiveIds]
-    """The parents that must end in a certain way. One parent may be under several conditions."""
+    job_conditions: dict[Condition, list[range]]
+    """The parents that must end in a certain way, merged. All of them are under "ended" too."""
     array_conditions: dict[int, set[Condition]]
     children: dict[int, Job] = field(default_factory=dict)
 
     @property
     def is_done(self) -> bool:
         return not self.jobs and not self.arrays
+
+    def listings(self) -> Iterator[tuple[range, Condition]]:
+        """Yield each block of parents, with each condition that its jobs must meet."""
+        for condition, ranges in self.job_conditions.items():
+            for block in aligned_blocks(ranges):
+                yield block, condition
 
 
 class Resolution(NamedTuple):
@@ -249,7 +270,8 @@ class DependencyIndex:
     """The queued jobs that have live parents, indexed both by spec and by parent.
 
     A barrier exists only while it has children. It is listed under the few aligned blocks of ids
-    that make up its ranges, so its size does not grow with the number of its parents.
+    that make up its ranges, so its size does not grow with the number of its parents. A parent's
+    end reaches a barrier only if it misses a condition, or is the last end in a block.
 
     Nothing here is stored: a restart rebuilds it from the requests. That needs only the live
     parents, since a parent that missed its condition has already cancelled its children.
@@ -259,10 +281,25 @@ class DependencyIndex:
         self._live_jobs = live_jobs
         self._arrays = arrays
         self._barriers: dict[BarrierKey, Barrier] = {}
-        self._by_block: dict[range, dict[BarrierKey, Barrier]] = {}
+        self._by_block: dict[tuple[range, Condition], dict[BarrierKey, Barrier]] = {}
+        self._statuses: WeakValueDictionary[range, BlockStatus] = WeakValueDictionary()
+        """The blocks that barriers and drafts hold. Every job's end is recorded in them."""
         self._by_array: dict[int, dict[BarrierKey, Barrier]] = {}
         self._member_ids: dict[int, dict[int | None, int]] = {}
         """For each live array that an `after_each` names, its members' ids by index."""
+
+    def track(self, ranges: Iterable[range]) -> list[BlockStatus]:
+        """Return the blocks of some ranges, which stay up to date for as long as they are held.
+
+        No id in the ranges may be one that a new job could still get.
+        """
+        statuses = []
+        for ids in aligned_blocks(ranges):
+            status = self._statuses.get(ids)
+            if status is None:
+                status = self._statuses[ids] = BlockStatus(ids, self._live_jobs)
+            statuses.append(status)
+        return statuses
 
     def unfinished(self, request: JobRequest, index: int | None) -> Barrier | None:
         """Return an unlisted barrier for a request's member, or None if no parent is live."""
@@ -280,8 +317,9 @@ class DependencyIndex:
                 arrays.setdefault(array.id, set()).add(dependency.condition)
             elif member_id := self._members_of(array).get(index):
                 ranges.setdefault("completed", []).append(range(member_id, member_id + 1))
-        jobs = LiveIds(chain(*ranges.values()), self._live_jobs)
-        conditions = {name: LiveIds(ids, self._live_jobs) for name, ids in ranges.items()}
+        ranges["ended"] = list(chain(*ranges.values()))
+        conditions = {name: merge_ranges(ids) for name, ids in ranges.items()}
+        jobs = LiveIds(conditions["ended"], self._live_jobs, self._statuses)
         barrier = Barrier((0, None), jobs, set(arrays), conditions, arrays)
         return None if barrier.is_done else barrier
 
@@ -289,7 +327,7 @@ class DependencyIndex:
         """Return, by id, the queued jobs that wait for `parent` or for its array."""
         of_array = self._by_array.get(parent.array_id or 0, {}).values()
         children: dict[int, Job] = {}
-        for barrier in (*self._barriers_of_job(parent.id), *of_array):
+        for barrier in (*self._barriers_of_job(parent.id, "ended"), *of_array):
             children.update(barrier.children)
         return children
 
@@ -302,8 +340,9 @@ class DependencyIndex:
         if barrier:
             barrier.key = key
             self._barriers[key] = barrier
-            for block in barrier.jobs.blocks():
-                self._by_block.setdefault(block, {})[key] = barrier
+            self._statuses.update(barrier.jobs.statuses())
+            for listing in barrier.listings():
+                self._by_block.setdefault(listing, {})[key] = barrier
             for array_id in barrier.arrays:
                 self._by_array.setdefault(array_id, {})[key] = barrier
         return barrier
@@ -318,15 +357,18 @@ class DependencyIndex:
 
     def job_ended(self, parent: Job, outcome: RunOutcome) -> Iterator[Resolution]:
         """Yield the children that a job's end cancels or unblocks."""
-        for barrier in self._barriers_of_job(parent.id):
-            if any(
-                ids.covers(parent.id) and not _is_met(condition, outcome.state)
-                for condition, ids in barrier.job_conditions.items()
-            ):
-                yield _cancel_children(barrier, parent, outcome)
-            else:
-                barrier.jobs.count_end()
-                yield from _unblock_if_done(barrier)
+        if not (self._statuses or self._by_block):
+            return
+        statuses = list(filter(None, map(self._statuses.get, blocks_containing(parent.id))))
+        for status in statuses:
+            status.record_end(parent.id, outcome.state)
+        missed: Condition = "failed" if outcome.state is State.COMPLETED else "completed"
+        for barrier in self._barriers_of_job(parent.id, missed):
+            yield _cancel_children(barrier, parent, outcome)
+        for status in statuses:
+            if not status.live_count:
+                for barrier in list(self._by_block.get((status.ids, "ended"), {}).values()):
+                    yield from _unblock_if_done(barrier)
 
     def member_ended(
         self, array: JobArray, member: Job, outcome: RunOutcome
@@ -348,11 +390,11 @@ class DependencyIndex:
                 barrier.arrays.discard(array.id)
                 yield from _unblock_if_done(barrier)
 
-    def _barriers_of_job(self, job_id: int) -> list[Barrier]:
+    def _barriers_of_job(self, job_id: int, condition: Condition) -> list[Barrier]:
         if not self._by_block:
             return []
-        listed = filter(None, map(self._by_block.get, blocks_containing(job_id)))
-        return [barrier for barriers in listed for barrier in barriers.values()]
+        listed = (self._by_block.get((block, condition)) for block in blocks_containing(job_id))
+        return [barrier for barriers in listed if barriers for barrier in barriers.values()]
 
     def _members_of(self, array: JobArray) -> dict[int | None, int]:
         """Return the ids of an array's members by index. A rerun's indices may have gaps."""
@@ -363,10 +405,10 @@ class DependencyIndex:
 
     def _remove_barrier(self, barrier: Barrier) -> None:
         del self._barriers[barrier.key]
-        for block in barrier.jobs.blocks():
-            del self._by_block[block][barrier.key]
-            if not self._by_block[block]:
-                del self._by_block[block]
+        for listing in barrier.listings():
+            del self._by_block[listing][barrier.key]
+            if not self._by_block[listing]:
+                del self._by_block[listing]
         for array_id in barrier.arrays & self._by_array.keys():
             del self._by_array[array_id][barrier.key]
             if not self._by_array[array_id]:

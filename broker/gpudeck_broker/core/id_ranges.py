@@ -2,12 +2,14 @@
 
 To index a range, it is cut into aligned blocks: 1, 4, 16... ids that start at a multiple of their
 size. A range has a few dozen blocks at most, overlapping ranges share theirs, and an id lies in
-just one block of each size.
+just one block of each size. Live jobs are counted by block, so a job's end updates a few counts
+however many ranges it lies in.
 """
 
-from bisect import bisect_right
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from itertools import chain
+
+from gpudeck.models.state import State
 
 _BLOCK_SIZES = (4096, 1024, 256, 64, 16, 4, 1)
 
@@ -30,52 +32,87 @@ def blocks_containing(job_id: int) -> Iterator[range]:
         yield range(start, start + size)
 
 
+def aligned_blocks(ranges: Iterable[range]) -> Iterator[range]:
+    """Yield the aligned blocks that make up some ranges."""
+    for ids in ranges:
+        start = ids.start
+        while start < ids.stop:
+            for size in _BLOCK_SIZES:
+                if start % size == 0 and start + size <= ids.stop:
+                    break
+            yield range(start, start + size)
+            start += size
+
+
+class BlockStatus:
+    """Which jobs of one aligned block are live. Its holder reports each end to `record_end`."""
+
+    __slots__ = ("__weakref__", "_is_live", "first_ends", "ids", "live_count")
+
+    def __init__(self, ids: range, live: Container[int]) -> None:
+        self.ids = ids
+        self._is_live = bytearray(map(live.__contains__, ids))
+        self.live_count = self._is_live.count(1)
+        self.first_ends: tuple[tuple[int, State], ...] = ()
+        """Of the ends that have been recorded, the job id of the first in each state."""
+
+    def record_end(self, job_id: int, state: State) -> None:
+        """Note the end of one of the block's jobs."""
+        offset = job_id - self.ids.start
+        self.live_count -= self._is_live[offset]
+        self._is_live[offset] = False
+        if all(state is not seen for _, seen in self.first_ends):
+            self.first_ends += ((job_id, state),)
+
+
 class LiveIds(Set[int]):
     """The ids within some ranges whose jobs are live: a view that lists them in order.
 
-    The number of ids is counted once, when it is first needed. From then on the holder must call
-    `count_end` for each of the jobs that ends.
+    The count follows later ends only if they are recorded in its `statuses`, which are taken
+    from `tracked` where possible.
     """
 
-    __slots__ = ("_count", "_live", "_ranges")
+    __slots__ = ("_live", "_ranges", "_statuses")
 
-    def __init__(self, ranges: Iterable[range] = (), live: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        ranges: Iterable[range] = (),
+        live: Container[int] = (),
+        tracked: Mapping[range, BlockStatus] | None = None,
+    ) -> None:
         self._ranges = merge_ranges(ranges)
         self._live = live
-        self._count: int | None = None
+        statuses = ((tracked or {}).get(ids) or BlockStatus(ids, live) for ids in self.blocks())
+        self._statuses = [status for status in statuses if status.live_count]
 
     def __contains__(self, job_id: object) -> bool:
-        return isinstance(job_id, int) and job_id in self._live and self.covers(job_id)
+        is_live = isinstance(job_id, int) and job_id in self._live
+        return is_live and any(job_id in ids for ids in self._ranges)
 
     def __iter__(self) -> Iterator[int]:
-        return self.within(chain(*self._ranges))
+        blocks = (status.ids for status in self._statuses if status.live_count)
+        return self.within(chain.from_iterable(blocks))
 
     def __len__(self) -> int:
-        if self._count is None:
-            self._count = len(list(iter(self)))
-        return self._count
+        return sum(status.live_count for status in self._statuses)
+
+    def __bool__(self) -> bool:
+        # This is asked whenever a block empties, so each empty block is passed over only once.
+        while self._statuses and not self._statuses[-1].live_count:
+            self._statuses.pop()
+        return bool(self._statuses)
+
+    def statuses(self) -> dict[range, BlockStatus]:
+        """Return the statuses on which the count rests, by block."""
+        return {status.ids: status for status in self._statuses}
 
     def within(self, ids: Iterable[int]) -> Iterator[int]:
         """Yield the live ids of one of this set's blocks."""
         return filter(self._live.__contains__, ids)
 
-    def covers(self, job_id: int) -> bool:
-        """Whether an id is in one of the ranges, be its job live or not."""
-        after = bisect_right(self._ranges, job_id, key=lambda ids: ids.start)
-        return after > 0 and job_id in self._ranges[after - 1]
-
-    def count_end(self) -> None:
-        """Note that one of the jobs that were counted has ended."""
-        self._count = len(self) - 1
-
     def blocks(self) -> Iterator[range]:
         """Yield the aligned blocks that make up the ranges."""
-        for ids in self._ranges:
-            start = ids.start
-            while start < ids.stop:
-                size = next(n for n in _BLOCK_SIZES if start % n == 0 and start + n <= ids.stop)
-                yield range(start, start + size)
-                start += size
+        return aligned_blocks(self._ranges)
 
 
 NO_IDS = LiveIds()

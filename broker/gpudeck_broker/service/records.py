@@ -2,25 +2,26 @@
 
 from collections import OrderedDict
 from contextlib import suppress
-from itertools import chain, filterfalse
+from itertools import filterfalse
 
 from gpudeck import limits
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import State
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.dependencies import (
+    Dependency,
     Member,
     Parents,
     dependencies_of,
     has_parents,
     input_ids,
-    job_ranges,
 )
 from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.model import Attempt, Job, JobArray
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
 _MAX_CACHED_ATTEMPTS = 1000
+_MAX_PARENTS_READ_SINGLY = 100
 
 
 class Records:
@@ -87,12 +88,10 @@ class Records:
         if not has_parents(request):
             return Parents()
         named = dependencies_of(request)
-        ranges = job_ranges(named)
         cluster = await self._writer.read_committed()
-        parents = Parents(live=list(filter(None, map(cluster.jobs.get, chain(*ranges)))))
-        if len(parents.live) < sum(map(len, ranges)):
-            ended_ids = filterfalse(cluster.jobs.__contains__, chain(*ranges))
-            parents.jobs = {job_id: cluster.recent.get(job_id) for job_id in ended_ids}
+        parents = Parents()
+        ended_ids = await self._look_up_ranges(cluster, named, parents)
+        parents.jobs = {job_id: cluster.recent.get(job_id) for job_id in ended_ids}
         not_in_memory = [
             job_id
             for job_id, job in parents.jobs.items()
@@ -114,6 +113,33 @@ class Records:
                     mended = {job.array_index: Member(job.id, job) for job in completed}
                     parents.members[array_id] = await self._members(array) | mended
         return parents
+
+    async def _look_up_ranges(
+        self, cluster: Cluster, named: list[Dependency], parents: Parents
+    ) -> list[int]:
+        """Add the blocks of the named jobs to `parents`, and return the ids that are not live.
+
+        Of a long range only the first id in each final state is returned, as the rest would
+        meet or miss a condition in the same way.
+        """
+        ended_ids: list[int] = []
+        partly_ended: list[range] = []
+        for ids in dict.fromkeys(each.ids for each in named if not each.ref.is_array):
+            given_out = range(ids.start, min(ids.stop, cluster.next_job_id))
+            blocks = cluster.waiting.dependencies.track([given_out])
+            parents.blocks += blocks
+            not_live_count = len(ids) - sum(block.live_count for block in blocks)
+            if not_live_count > _MAX_PARENTS_READ_SINGLY:
+                partly_ended.append(ids)
+            elif not_live_count:
+                ended_ids += filterfalse(cluster.jobs.__contains__, ids)
+        for ids in partly_ended:
+            first_ids = await run_in_db_thread(self._history.first_in_each_final_state, ids)
+            if first_ids is None:  # the refusal names the ids that have no job
+                ended_ids += filterfalse(cluster.jobs.__contains__, ids)
+            else:
+                ended_ids += first_ids
+        return ended_ids
 
     async def _members(self, array: JobArray) -> dict[int | None, Member]:
         """Return an array's members by index."""

@@ -152,6 +152,11 @@ class HistoryReader:
             rows = fetch_by_keys(connection, _STATES_BY_JOB, ids)
             return {row.id: State(row.state) for row in rows if row.state not in LIVE_STATE_VALUES}
 
+    def first_in_each_final_state(self, ids: range) -> list[int] | None:
+        """Return a range's lowest id in each final state, or None if some id never had a job."""
+        with self._connect() as connection:
+            return queries.first_in_each_final_state(connection, ids)
+
     def member_states(self, array_id: int) -> list[tuple[int, int, State]]:
         """Return the id, the index and the state of each member of an array."""
         query = select(jobs.c.id, jobs.c.array_index, jobs.c.state)

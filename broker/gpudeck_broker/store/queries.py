@@ -229,6 +229,32 @@ def load_arrays(connection: Connection, ids: Iterable[int]) -> list[JobArray]:
     return sorted(arrays.values(), key=lambda array: array.id)
 
 
+def _in_range(table: Table) -> ColumnElement[bool]:
+    return table.c.id.between(bindparam("first"), bindparam("last"))
+
+
+_COUNTS_IN_RANGE = union_all(
+    *(select(func.count()).where(_in_range(table)) for table in (jobs, pruned_jobs))
+)
+# Asking for each state by itself takes one step in the index of states, where GROUP BY reads all.
+_FIRST_IDS_IN_RANGE = union_all(
+    *(
+        select(func.min(jobs.c.id)).where(_in_range(jobs), jobs.c.state == state.value)
+        for state in State
+        if state.is_final
+    ),
+    select(func.min(pruned_jobs.c.id)).where(_in_range(pruned_jobs)).group_by(pruned_jobs.c.state),
+)
+
+
+def first_in_each_final_state(connection: Connection, ids: range) -> list[int] | None:
+    """Return a range's lowest id in each final state, or None if some id never had a job."""
+    bounds = {"first": ids[0], "last": ids[-1]}
+    if sum(connection.scalars(_COUNTS_IN_RANGE, bounds)) < len(ids):
+        return None
+    return list(filter(None, connection.scalars(_FIRST_IDS_IN_RANGE, bounds)))
+
+
 def rerun_array_ids(connection: Connection) -> set[int]:
     """Return the ids of the arrays of which some member has been rerun."""
     query = select(specs.c.rerun_of_array).where(specs.c.rerun_of_array.is_not(None))

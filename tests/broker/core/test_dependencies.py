@@ -1,8 +1,12 @@
 """Jobs that wait for other jobs or arrays, and what a parent's end means for them."""
 
+import random
+
 import pytest
 
 from gpudeck.models.state import State
+from gpudeck_broker.core import lifecycle
+from gpudeck_broker.core.model import RunOutcome
 
 
 @pytest.fixture(autouse=True)
@@ -202,3 +206,26 @@ def test_overlapping_ranges_count_each_parent_once(sim):
     assert sim.wait_reason(child) == "waits for job 290"
     sim.act("cancel", parents[289])
     assert child.state is State.RUNNING
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_counts_by_block_agree_with_a_look_at_every_parent(sim, seed):
+    rng = random.Random(seed)
+    parents = sim.queue(count=80, hold=True)
+    live = {job.id: job for job in parents}
+    children = {}
+    while live:
+        first = rng.choice(parents).id
+        ids = range(first, min(first + rng.randint(2, 70), parents[-1].id + 1))
+        [child] = sim.queue(after_end=[f"{ids[0]}-{ids[-1]}"])
+        children[child] = set(ids)
+        start = rng.choice(list(live))
+        ended = [live.pop(n) for n in range(start, start + rng.randint(1, 9)) if n in live]
+        lifecycle.finish_jobs(sim.cluster, ended, RunOutcome(State.CANCELLED))
+        sim.settle()
+        for child, named in children.items():
+            blocked = sim.cluster.waiting.blocked.get(child.id)
+            expected = sorted(named & live.keys())
+            assert bool(blocked) == bool(expected)
+            if blocked:
+                assert (list(blocked.parents), len(blocked.parents)) == (expected, len(expected))

@@ -137,3 +137,12 @@ def test_a_hosts_failures_include_the_multi_node_jobs_that_failed_there(db):
     )
     db.commit(adding(failed, job(2, ended=20, state=State.FAILED, worker="a")))
     assert [ids(db.history.failures_on(host, 15)) for host in "abc"] == [[1, 2], [1], []]
+
+
+def test_a_range_is_summed_up_by_its_first_job_in_each_final_state(db):
+    failed = [job(n, 50.0, State.FAILED) for n in (3, 5)]
+    db.commit(adding(job(1, 5.0), job(2, 5.0), *failed, job(4), job(7, 50.0)))
+    db.prune_jobs(10)
+    assert sorted(db.history.first_in_each_final_state(range(1, 6))) == [1, 3]
+    assert db.history.first_in_each_final_state(range(4, 6)) == [5]
+    assert db.history.first_in_each_final_state(range(4, 8)) is None
