@@ -187,6 +187,9 @@ class ReconcileLoop:
         self._poller.schedule_report()
 
     def _on_report_failed(self) -> None:
+        # A broker that has restarted no longer knows which logs it has paused.
+        for attempt in self._store.all():
+            attempt.log_paused_until = 0
         for callback in self.on_failure:
             callback()
 
@@ -273,6 +276,7 @@ class ReconcileLoop:
         if not attempt or (attempt.log_sent == size and not attempt.ignored):
             return False
         attempt.log_sent = size
+        attempt.log_paused_until = 0
         attempt.ignored = False
         self._on_attempt_changed(attempt)
         return True

@@ -101,6 +101,7 @@ class TrackedAttempt:
     log_sent: int = 0
     is_queued: bool = False
     upload_at: float = 0
+    log_paused_until: float = 0
     # Set by the usage sampler's thread.
     peak_vram_gb: float | None = None
     peak_ram_gb: float | None = None
@@ -123,8 +124,12 @@ class TrackedAttempt:
 
     @property
     def has_log_to_send(self) -> bool:
-        """Whether the uploader has work. The last bytes of a log travel with the end instead."""
-        return self.unsent_log_bytes > (INLINE_LOG_BYTES if self.status.ended_at is not None else 0)
+        """Whether the uploader has work.
+
+        A few bytes wait while the broker has asked for a pause, and the last travel with the end.
+        """
+        may_wait = self.status.ended_at is not None or time.monotonic() < self.log_paused_until
+        return self.unsent_log_bytes > (INLINE_LOG_BYTES if may_wait else 0)
 
     @property
     def end_is_ready(self) -> bool:

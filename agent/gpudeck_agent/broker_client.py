@@ -120,10 +120,10 @@ class BrokerClient:
         timeout_s = report.wait_s + _REQUEST_TIMEOUT_S
         return Orders.model_validate_json(self._post("/agent/v1/next-job", report, timeout_s))
 
-    def append_log(self, key: str, offset: int, data: bytes) -> int:
+    def append_log(self, key: str, offset: int, data: bytes) -> LogSize:
         """Send part of an attempt's log, and return how many bytes of that log the broker has."""
         answer = self._put(f"/agent/v1/log/{key}?offset={offset}", data, _REQUEST_TIMEOUT_S)
-        return LogSize.model_validate_json(answer).size
+        return LogSize.model_validate_json(answer)
 
     def answer_fetch(self, fetch_id: str, archive: Iterable[bytes]) -> None:
         """Stream a tar archive of a job's files to the user who asked for them."""
@@ -479,7 +479,9 @@ class LogUploader:
             if not data:  # someone has removed or emptied the log
                 attempt.log_size = offset
                 return True
-            attempt.log_sent = self._client.append_log(attempt.key, offset, data)
+            answer = self._client.append_log(attempt.key, offset, data)
+            attempt.log_sent = answer.size
+            attempt.log_paused_until = time.monotonic() + answer.pause_s
         except (GpudeckError, OSError, ValueError):
             attempt.log_sent = offset
         if attempt.log_sent == offset:

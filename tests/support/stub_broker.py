@@ -34,6 +34,8 @@ class StubBroker:
         # A path's beginning, and the status that it is refused with.
         self.refusing = {}
         self.time_limits = {}
+        self.log_pause_s = 0
+        self._resend = {}
         self._probes, self._fetches, self._signals = [], [], []
         self._ids = itertools.count(1)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -107,6 +109,12 @@ class StubBroker:
             self.changed.notify_all()
         until(lambda: key in self.seen and self.seen[key].max_wall_s == max_wall_s)
 
+    def resend_log(self, key, offset):
+        """Orders a log to be sent from an offset, until some of it comes."""
+        with self.changed:
+            self._resend[key] = offset
+            self.changed.notify_all()
+
     def fetch(self, key, path=None, **fields):
         """A tar, or the agent's refusal as text."""
         job_key = self.wanted[key].job_key
@@ -138,7 +146,8 @@ class StubBroker:
         if name == "next-job":
             return 200, self._poll(Report.model_validate_json(body)).model_dump()
         if path.startswith("/agent/v1/log/") and name in self.logs:
-            return 200, {"size": self._append(name, int(query["offset"][0]), body)}
+            size = self._append(name, int(query["offset"][0]), body)
+            return 200, {"size": size, "pause_s": self.log_pause_s}
         if path.startswith("/agent/v1/fetch/"):
             self.fetched[name] = query["error"][0] if "error" in query else body
             return 200, {}
@@ -155,6 +164,7 @@ class StubBroker:
 
     def _append(self, key, offset, data):
         with self.changed:
+            self._resend.pop(key, None)
             log = self.logs[key]
             if offset <= len(log):
                 log += data[len(log) - offset :]
@@ -181,6 +191,7 @@ class StubBroker:
         orders = Orders(
             probes=list(self._probes), fetches=list(self._fetches), signals=list(self._signals)
         )
+        orders.resend = dict(self._resend)
         resources = {item.key: item for item in report.attempts}
         for key, item in resources.items():
             self._take(item, orders, key in report.ignoring)

@@ -85,3 +85,19 @@ def test_jobs_go_on_through_a_full_disk(broker, start_agent, tmp_path):
     whole = b"one\n" + numbers(900000) + b"last\n"
     assert whole.startswith(head) and whole.endswith(tail) and b"disk" in cause
     assert len(head) + int(lost.replace(b",", b"")) + len(tail) == len(whole)
+
+
+def test_a_paused_log_is_sent_on_request_and_at_the_end(broker, start_agent, tmp_path):
+    broker.log_pause_s = 600
+    start_agent()
+    steps = [f"echo {n}; until [ -e {tmp_path}/{n} ]; do sleep 0.02; done" for n in (1, 2)]
+    key = broker.sh("; ".join([*steps, "echo 3"]))
+    assert broker.line(key) == "1"
+    (tmp_path / "1").touch()
+    until(lambda: broker.usage(key, "log_size").log_size == 4)
+    assert broker.text(key) == "1\n"
+
+    broker.resend_log(key, 1)
+    until(lambda: broker.text(key) == "1\n2\n")
+    (tmp_path / "2").touch()
+    assert broker.output(key) == "1\n2\n3\n"
