@@ -13,9 +13,13 @@ from gpudeck.errors import GpudeckError, Refused
 from gpudeck.slurm_tasks import fill_pattern
 from gpudeck_slurm.batch_script import read_directives, read_script
 from gpudeck_slurm.install import write_commands
-from gpudeck_slurm.job_options import check_options, options_from_variables, parse_arguments
+from gpudeck_slurm.job_options import (
+    check_options,
+    expand_tres_per_task,
+    options_from_variables,
+    parse_arguments,
+)
 from gpudeck_slurm.job_request import make_request
-from gpudeck_slurm.option_values import with_tres_spelled_out
 
 SCRIPT = "#!/bin/bash\n# café\n#SBATCH -J 'my job' --time=5 # it's short\n\n#SBATCH -c2\necho é\n"
 
@@ -41,7 +45,7 @@ def small_environment(tmp_path, monkeypatch):
 
 
 def request_of(script):
-    options = with_tres_spelled_out(read_directives(script).options)
+    options = expand_tres_per_task(read_directives(script).options)
     check_options(options)
     return make_request("sbatch", SmallFleet(), None, options, {"cmd": ["x"], "name": "x"})
 

@@ -1,12 +1,14 @@
 """squeue, sacct, sinfo, scancel and scontrol, against a broker whose agents the test scripts."""
 
 import getpass
+import os
 import signal
 
 import pytest
 
-from gpudeck import JobRequest
+from gpudeck import GpudeckError, JobRequest
 from gpudeck_slurm import hostlist, selection
+from gpudeck_slurm.dependencies import dependency_fields
 from gpudeck_slurm.main import run
 from tests.support.waiting import until
 
@@ -68,8 +70,34 @@ def test_squeue_gives_each_wait_its_reason_and_joins_waiting_members(broker, ana
     ]
     assert ana.ok("squeue", "-hr", "-j6", "-tall", "-o%i=%A", "-S-i")[:2] == ["6_4=10", "6_3=9"]
     assert ana.ok("squeue", "-h", "-j", first, "-O", "name:|") == ["a long name\\x1b[2J|"]
+    assert ana.ok("squeue", "-h", "-q", "normal", "-tR", "-o", "%i %q") == [
+        "6_0 normal",
+        "1 normal",
+    ]
     monkeypatch.setenv("SQUEUE_FORMAT", "%.3i")
     assert ana.ok("squeue", "-w", "gpu[1-2]", "-p", "big") == ["JOB", "  1"]
+
+
+def test_what_is_read_from_the_brokers_phrases_is_still_found(broker, ana):
+    broker.configure("[projects.small]\nmax_gpus = 1\n")
+    agent = broker.agent("gpu1", [24, 24])
+    running, capped = (ana.submit(gpus=1, project="small") for _ in range(2))
+    agent.running(running)
+    assert ana.ok("squeue", "-h", "-j", capped, "-o", "%r") == ["AssocGrpGRES"]
+    broker.client_as(getpass.getuser(), "admin").cancel(capped)
+    assert ana.ok("sacct", "-nP", "-j", capped, "-o", "state") == [f"CANCELLED by {os.getuid()}"]
+
+
+def test_a_dependency_takes_the_ids_that_other_commands_take(broker, ana):
+    array = ana.submit(count=4, hold=True)
+    text = f"AfterOK:{array}_[0,2-3],afterany:{array}_*:{array + 1}"
+    assert dependency_fields(ana.client, text, "train") == {
+        "depends_on": [1, 3, 4],
+        "after_end": ["A1", 2],
+    }
+    for word, named in [("9", "no job 9"), ("1_7", "no job 1_7"), ("1.batch", "not a job id")]:
+        with pytest.raises(GpudeckError, match=named):
+            dependency_fields(ana.client, f"afterok:{word}", "train")
 
 
 def test_sacct_names_each_kind_of_end(broker, ana):
@@ -99,6 +127,8 @@ def test_sacct_has_a_line_for_the_script_with_its_peak_memory(broker, ana):
     agent.finish(ana.submit(slurm={}, cwd="/tmp"), peak_ram_gb=1.5)
     fields = "--format=JobID,MaxRSS"
     assert ana.ok("sacct", "-nP", "-j1", fields) == ["1|", "1.batch|1572864K"]
+    titles = ana.ok("sacct", "-P", "-o", "ALL")[0].split("|")
+    assert sorted(titles) == ana.ok("sacct", "--helpformat")
     assert ana.ok("sacct", "-nP", "-j1.batch", fields, "--units=G") == ["1.batch|1.50G"]
 
 
@@ -133,6 +163,8 @@ def test_scancel_signals_and_scontrol_changes(broker, ana, monkeypatch):
     ana.ok("scontrol", "update", f"JobId={array}_1", "TimeLimit=+1-0", "JobName=late")
     shown = ana.ok("scontrol", "-o", "show", "job", array + 1)[0].split()
     assert {"TimeLimit=1-00:10:00", "JobName=late", "ArrayTaskId=1"} <= set(shown)
+    ana.ok("scontrol", "update", "job", held, "TimeLimit=5")
+    assert ana.client.job(held).max_wall_s == 300
     assert "still in the queue" in ana.fails("scontrol", "requeue", held)
     for name in ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID"):
         monkeypatch.setenv(name, str(array))

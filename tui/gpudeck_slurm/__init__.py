@@ -1,23 +1,30 @@
 """Slurm's commands as a thin client of gpudeck's API, for scripts and tools written for Slurm.
 
-Each command is a module of its name, with a `main(argv) -> int`.
+main.py           runs one command, and turns its errors into Slurm's exit code
+install.py        writes the commands into a folder, as shell scripts
+commands/         a module for each command
 
-main.py           lists the commands, runs one, and reports its errors as Slurm would
-install.py        writes them into a folder; connect.py finds the broker
-partitions.py     the rule that maps partitions to tags, and accounts to projects
-hostlist.py       the notation gpu[1-3]; option_values.py reads times, sizes and GPUs
+What the commands share:
+messages.py       errors, warnings and the version line
+hostlist.py       the notation gpu[1-3]
+option_values.py  reads times, sizes, GPUs and other values of options
+partitions.py     maps partitions to the tags of hosts
+selection.py      finds jobs by Slurm's ids and filters
 
 For sbatch and srun:
-
-job_options.py    which options are honoured, harmless or refused; batch_script.py reads #SBATCH
-job_request.py    turns options into a request, with resources.py and dependencies.py
-srun_outside.py   srun as a new job
-step_plan.py      srun inside a job: plans the step, which step_orders.py writes down for each host
-step_links.py     runs that step, and relays its streams and signals
+job_options.py    reads their options, and says which are honoured, harmless or refused
+batch_script.py   reads a script and its #SBATCH lines
+job_request.py    turns the options into a request, and submits the request
+resources.py      works out a job's hosts, and its CPUs, GPUs and memory on each
+dependencies.py   finds the jobs that --dependency names
+steps/            runs srun inside a job
 
 For the commands that list and change jobs:
+flags.py          reads their command lines
+records.py        a job in Slurm's terms
+nodes.py          a host in Slurm's terms
+formats.py        durations, times and sizes, and the tables of squeue and sinfo
+reports.py        the tables of sacct, sacctmgr and sshare
 
-flags.py          their command lines; selection.py finds jobs by Slurm's ids and filters
-records.py        a job in Slurm's terms; nodes.py does the same for a host
-formats.py        values, and the tables of squeue and sinfo; reports.py has those of sacct
+The broker's side of a Slurm job is in gpudeck/models/slurm.py and gpudeck/slurm_tasks.py.
 """

@@ -8,22 +8,18 @@ from typing import NamedTuple
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.slurm import CLUSTER_NAME
-from gpudeck.version import __version__
-
-SLURM_VERSION = "22.05.8"
-"""The release of Slurm whose formats the commands follow."""
-VERSION_LINE = f"slurm {SLURM_VERSION} (gpudeck {__version__})"
+from gpudeck_slurm.messages import VERSION_LINE
 
 
 class Flag(NamedTuple):
     """One option of a command."""
 
     spellings: str
-    """Its letter, if any, and its long names, the first of which identifies it: "u user users"."""
+    """The letter, if any, and the long names: "u user users". Code uses the first long name."""
     value: str | None = None
-    """What `--help` calls its value, if it takes one."""
+    """What `--help` calls the value, if the option takes one."""
     variable: str | None = None
-    """The environment variable that gives its default."""
+    """The environment variable that gives the default."""
 
     @property
     def name(self) -> str:
@@ -31,6 +27,7 @@ class Flag(NamedTuple):
 
     @property
     def typed(self) -> list[str]:
+        """Every spelling with its hyphens, as a user types it."""
         return [f"-{word}" if len(word) == 1 else f"--{word}" for word in self.spellings.split()]
 
 
@@ -38,7 +35,7 @@ _COMMON = (Flag("M clusters cluster", "NAME"), Flag("help usage"), Flag("V versi
 
 
 class Flags:
-    """A command line that has been read."""
+    """The options and operands of one command line, with the defaults from its variables."""
 
     def __init__(self, command: str, about: str, known: Sequence[Flag], argv: list[str]) -> None:
         """Read `argv`. After `--help` or `--version`, print the answer and exit."""

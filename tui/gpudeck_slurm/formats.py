@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
@@ -53,6 +53,11 @@ def memory(gib: float | None, unit: str | None = None) -> str:
     return f"{sizes[unit]:.{0 if sizes[unit].is_integer() else 2}f}{unit}"
 
 
+def format_tres(amounts: Mapping[str, object]) -> str:
+    """Write amounts of resources as `cpu=2,mem=2G`, leaving out each that is zero."""
+    return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
+
+
 def print_date() -> None:
     """Print the line with which the `--long` forms begin."""
     print(datetime.now(UTC).astimezone().strftime("%a %b %d %H:%M:%S %Y"))
@@ -66,9 +71,9 @@ class Field(Generic[Row]):
     """Something that squeue or sinfo can show."""
 
     letter: str | None
-    """Its name in `--format`."""
+    """The field's letter in `--format`."""
     name: str | None
-    """Its name in `--Format`, in lower case."""
+    """The field's name in `--Format`, in lower case."""
     title: str
     read: Callable[[Row], object]
     order: Callable[[Row], float] | None = None

@@ -1,17 +1,17 @@
-"""The options of `sbatch` and `srun`: which exist, what becomes of each, and how they are read.
+"""The options of `sbatch` and `srun`: which exist, what becomes of each, and how to read them.
 
 Every option of Slurm's is in one of four tables. It is honoured; or harmless, since it changes
 nothing that the job gets; or accepted with a warning; or refused by name.
 """
 
 import re
-import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
-from gpudeck.ansi import one_line
 from gpudeck.errors import BadValue, GpudeckError, did_you_mean
+from gpudeck_slurm.messages import VERSION_LINE, unsupported
+from gpudeck_slurm.option_values import parse_tres_per_task
 
 T = TypeVar("T")
 Program = Literal["sbatch", "srun"]
@@ -30,7 +30,8 @@ _HARMLESS = """
     power= prefer= profile= spread-job switches= threads-per-core= time-min= use-min-nodes verbose
     wait-all-nodes= wckey=
 """
-_OWN: dict[Program, str] = {
+# The options that only one of the two programs has. Each is honoured or harmless.
+_PROGRAM_OPTIONS: dict[Program, str] = {
     "sbatch": "array= ignore-pbs kill-on-invalid-dep= no-requeue parsable requeue wait wrap=",
     "srun": """
         exact immediate? jobid= kill-on-bad-exit? label mpi= overlap pty? relative= unbuffered wait=
@@ -103,8 +104,9 @@ _VARIABLES: dict[Program, str] = {
         partition qos reservation time:TIMELIMIT unbuffered:UNBUFFEREDIO
     """,
 }
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 # A later source that gives one of a group replaces whichever an earlier source gave.
-_ALTERNATIVES = (("mem", "mem-per-cpu", "mem-per-gpu"), ("requeue", "no-requeue"))
+_ALTERNATIVES = (_MEMORY_OPTIONS, ("requeue", "no-requeue"))
 
 
 class Options(dict[str, str]):
@@ -165,6 +167,11 @@ def options_from_variables(program: Program, environ: Mapping[str, str]) -> Opti
     return options
 
 
+def expand_tres_per_task(options: Options) -> Options:
+    """Return the options with `--tres-per-task` read as `--cpus-per-task` and `--gpus-per-task`."""
+    return options.over(options.read("tres-per-task", parse_tres_per_task) or {})
+
+
 def check_options(options: Options, operands: Sequence[str] = ()) -> list[str]:
     """Refuse what cannot be honoured, and return a warning for each option that has no effect."""
     if operands[:1] == [":"] or "hetjob" in options:
@@ -178,7 +185,7 @@ def check_options(options: Options, operands: Sequence[str] = ()) -> list[str]:
         raise unsupported(f"distribution={options['distribution']}", "use block or cyclic")
     if re.search("(map|mask)_gpu", options.get("gpu-bind", "")):
         raise unsupported(f"gpu-bind={options['gpu-bind']}", "use --gpus-per-task")
-    memory = [f"--{name}" for name in _ALTERNATIVES[0] if name in options]
+    memory = [f"--{name}" for name in _MEMORY_OPTIONS if name in options]
     if len(memory) > 1:
         raise GpudeckError(f"{' and '.join(memory)} are mutually exclusive; give one.")
     names = ((entry.rstrip("="), why) for entry, why in _WARNED.items())
@@ -192,22 +199,9 @@ def check_options(options: Options, operands: Sequence[str] = ()) -> list[str]:
     return warnings
 
 
-def unsupported(option: str, advice: str) -> GpudeckError:
-    """Make the error that refuses an option by name."""
-    return GpudeckError(f"--{option} is not supported: {advice}.")
-
-
-def print_warnings(program: Program, warnings: Sequence[str]) -> None:
-    """Print warnings in Slurm's form."""
-    for warning in warnings:
-        print(f"{program}: warning: {one_line(warning)}", file=sys.stderr)
-
-
-def answer_help(program: Program, flags: Options, operands: str) -> bool:
+def print_help_or_version(program: Program, flags: Options, operands: str) -> bool:
     """Print the answer to `--help` or `--version`, and return whether either was given."""
     if "version" in flags:
-        from gpudeck_slurm.flags import VERSION_LINE
-
         print(VERSION_LINE)
     elif flags.keys() & {"help", "usage"}:
         print(_help_text(program, operands))
@@ -215,7 +209,9 @@ def answer_help(program: Program, flags: Options, operands: str) -> bool:
 
 
 def _help_text(program: Program, operands: str) -> str:
-    names = sorted(entry.rstrip("=?") for entry in f"{_HONOURED} {_OWN[program]}".split())
+    names = sorted(
+        entry.rstrip("=?") for entry in f"{_HONOURED} {_PROGRAM_OPTIONS[program]}".split()
+    )
     listed = textwrap.fill(" ".join(f"--{name}" for name in names), 96, break_on_hyphens=False)
     return (
         f"Usage: {program} [OPTIONS...] {operands}\n\n"
@@ -226,7 +222,7 @@ def _help_text(program: Program, operands: str) -> str:
 
 def _known_options(program: Program) -> dict[str, str]:
     """Return by name whether each option needs a value ("="), may have one ("?") or has none."""
-    entries = [*f"{_HONOURED} {_HARMLESS} {_OWN[program]}".split(), *_WARNED, *_REFUSED]
+    entries = [*f"{_HONOURED} {_HARMLESS} {_PROGRAM_OPTIONS[program]}".split(), *_WARNED, *_REFUSED]
     return {entry.rstrip("=?"): entry[-1] if entry[-1] in "=?" else "" for entry in entries}
 
 

@@ -16,7 +16,6 @@ from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.home import Home, host_name
 from gpudeck.models.job import ArraySubmitted, Job
 from gpudeck.models.request import JobRequest
-from gpudeck.models.slurm import array_task_ids
 from gpudeck.models.worker import Worker
 from gpudeck.slurm_commands import is_written_by_gpudeck
 from gpudeck.submitting.environment import current_folder, full_path, inherited_fields
@@ -25,9 +24,10 @@ from gpudeck_slurm import hostlist
 from gpudeck_slurm import option_values as values
 from gpudeck_slurm.dependencies import dependency_fields
 from gpudeck_slurm.install import write_commands
-from gpudeck_slurm.job_options import Options, Program, print_warnings, unsupported
+from gpudeck_slurm.job_options import Options, Program
 from gpudeck_slurm.main import COMMANDS
-from gpudeck_slurm.partitions import choose_partition, project_for_account
+from gpudeck_slurm.messages import print_warnings, unsupported
+from gpudeck_slurm.partitions import choose_partition
 from gpudeck_slurm.resources import Resources, plan_resources
 
 Fields = dict[str, Any]
@@ -52,25 +52,25 @@ _VARIABLE_OF_MEMORY = {
 
 
 def make_request(
-    program: Program, client: Client, token: str | None, options: Options, own: Fields
+    program: Program, client: Client, token: str | None, options: Options, program_fields: Fields
 ) -> JobRequest:
-    """Return the request that options come to, and print the warnings about them.
+    """Turn Slurm's options into a request, and print the warnings about them.
 
-    `own` has the fields that differ between the programs, the command and the name among them.
+    `program_fields` differ between sbatch and srun, and include the command and the name.
     """
     warnings: list[str] = []
     resources, placement, partition = _place(options, client.workers(), warnings)
     signal = options.read("signal", values.parse_warning_signal)
-    array, percent, throttle = options.get("array", "").partition("%")
+    array = options.read("array", values.parse_array)
     per_task = options.read("gpus-per-task", values.parse_gpus)
     nice = options.read("nice", values.parse_nice) or 0
     fields = {
         **_inherited_fields(options, token),
         **_time_fields(options),
         **placement,
-        **dependency_fields(client, options.get("dependency", ""), own["name"]),
+        **dependency_fields(client, options.get("dependency", ""), program_fields["name"]),
         "cwd": full_path(options.get("chdir") or "."),
-        "project": project_for_account(options.get("account")),
+        "project": options.get("account") or None,
         "nodes": resources.nodes,
         "first_node_only": resources.nodes > 1,
         "cpus": resources.cpus if resources.cpus > 1 or "cpus-per-task" in options else None,
@@ -78,9 +78,8 @@ def make_request(
         "ram_gb": resources.ram_mib / 1024 or None,
         "warn_signal": signal and signal.name,
         "warn_before_s": signal and signal.before_s,
-        "count": options.read("array", lambda _: len(array_task_ids(array))),
-        "max_parallel": options.read("array", lambda _: percent and values.parse_index(throttle))
-        or None,
+        "count": array and array.size,
+        "max_parallel": array and array.max_parallel,
         "hold": "hold" in options or None,
         "priority_delta": max(-_MOST_PRIORITY, min(-nice, _MOST_PRIORITY)) or None,
         "job_token": True,
@@ -91,7 +90,7 @@ def make_request(
             "ntasks_per_node": options.read("ntasks-per-node", values.parse_count),
             "cpus_per_task": options.read("cpus-per-task", values.parse_count),
             "gpus_per_task": (per_task and per_task.number) or None,
-            "array": array or None,
+            "array": array and array.indices,
             "partition": partition,
             **{name: options.get(name) or None for name in ("account", "qos", "comment")},
             "dependency": options.get("dependency") or None,
@@ -106,7 +105,7 @@ def make_request(
     elif "requeue" in options:
         fields["requires"]["idempotent"] = True
     print_warnings(program, warnings)
-    return build_request(fields | own)
+    return build_request(fields | program_fields)
 
 
 def submit(program: Program, client: Client, request: JobRequest) -> int:
@@ -186,19 +185,25 @@ def _read_constraint(
 
 
 def _wanted_hosts(options: Options, hosts: Sequence[Worker]) -> Sequence[Worker]:
+    """Return the hosts to size a job for: only the named one, if the job can use no other."""
     named = options.read("nodelist", hostlist.expand)
-    is_only_host = named and options.get("nodes", "1") == "1"
-    return [host for host in hosts if host.host in (named or ())] if is_only_host else hosts
+    if named and _asks_for_one_node(options):
+        return [host for host in hosts if host.host in named]
+    return hosts
+
+
+def _asks_for_one_node(options: Options) -> bool:
+    return options.read("nodes", values.parse_node_range) in (None, (1, 1))
 
 
 def _pinned_host(options: Options, fitting: Sequence[Worker]) -> str | None:
-    """Return the one host that `--nodelist` or `--exclude` comes to. A job can name no more."""
+    """Return the one host that `--nodelist` or `--exclude` leaves. A job can name only one."""
     named = options.read("nodelist", hostlist.expand) or []
     excluded = set(options.read("exclude", hostlist.expand) or [])
     if len(named) > 1:
         raise unsupported("nodelist with several hosts", "give them a tag, and use --constraint")
     left = [host.host for host in fitting if host.host not in excluded]
-    is_one_node = options.get("nodes", "1") == "1"
+    is_one_node = _asks_for_one_node(options)
     if len(left) == len(fitting) or (named and is_one_node and named[0] not in excluded):
         return named[0] if named else None
     if len(left) == 1 and is_one_node and not named:
@@ -241,7 +246,7 @@ def _option_variables(options: Options) -> dict[str, str]:
 
 
 def _path_with_commands(path: str) -> str:
-    """Return a PATH on which the job finds gpudeck's `srun` and its kin before any other."""
+    """Return a PATH on which the job finds gpudeck's Slurm commands before any others."""
     in_job, here = shutil.which("srun", path=path), shutil.which("srun")
     if in_job and is_written_by_gpudeck(in_job):
         return path

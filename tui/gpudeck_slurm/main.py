@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from gpudeck.ansi import one_line
 from gpudeck.errors import GpudeckError
+from gpudeck_slurm.messages import print_error
 
 COMMANDS = (
     "sacct",
@@ -29,7 +29,7 @@ def run(command: str, argv: Sequence[str]) -> int:
         sys.stdout.reconfigure(errors="replace")  # the locale may lack a job name's characters
     try:
         try:
-            code: int = import_module(f"gpudeck_slurm.{command}").main(list(argv))
+            code: int = import_module(f"gpudeck_slurm.commands.{command}").main(list(argv))
             return code
         finally:
             sys.stdout.flush()
@@ -42,8 +42,3 @@ def run(command: str, argv: Sequence[str]) -> int:
         # Python flushes once more as it exits, and would report the closed pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-
-
-def print_error(command: str, text: str) -> None:
-    """Print an error in Slurm's form, which its clients look for."""
-    print(f"{command}: error: {one_line(text)}", file=sys.stderr)

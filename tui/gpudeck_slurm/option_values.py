@@ -1,4 +1,4 @@
-"""Reads the values of the commands' options, in Slurm's units. Each raises BadValue."""
+"""Reads the values of the commands' options, in Slurm's units. A bad one raises BadValue."""
 
 import re
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from math import ceil
 from typing import NamedTuple
 
 from gpudeck.errors import BadValue
+from gpudeck.models.slurm import array_task_ids
 from gpudeck.signals import DEFAULT_WARNING_S, parse_signal
-from gpudeck_slurm.job_options import Options
 
 _TIME = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 _MEMORY = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)(?:([KMGT])(?:i?B)?)?", re.IGNORECASE)
@@ -24,6 +24,14 @@ class Gpus(NamedTuple):
 
     number: int
     model: str | None = None
+
+
+class ArrayOption(NamedTuple):
+    """The value of `--array`."""
+
+    indices: str
+    size: int
+    max_parallel: int | None
 
 
 class WarningSignal(NamedTuple):
@@ -51,6 +59,11 @@ def parse_count(text: str) -> int:
 def parse_nice(text: str) -> int:
     """Read how far to lower a job's priority, which is 100 if no value is given."""
     return -parse_index(text[1:]) if text.startswith("-") else parse_index(text or "100")
+
+
+def parse_immediate(text: str) -> int:
+    """Read for how many seconds `--immediate` waits, which is 1 if no value is given."""
+    return parse_index(text or "1")
 
 
 def parse_node_range(text: str) -> tuple[int, int]:
@@ -86,6 +99,13 @@ def parse_memory_mib(text: str) -> int:
     return ceil(float(match[1]) * _MIB_PER_UNIT[(match[2] or "M").upper()])
 
 
+def parse_array(text: str) -> ArrayOption:
+    """Read `0-9:2,15`, which may end in `%N` to run at most N members at a time."""
+    indices, percent, limit = text.partition("%")
+    max_parallel = parse_index(limit) if percent else 0
+    return ArrayOption(indices, len(array_task_ids(indices)), max_parallel or None)
+
+
 def parse_gpus(text: str) -> Gpus:
     """Read `2` or `a100:2`."""
     if "," in text:
@@ -106,7 +126,7 @@ def parse_gres(text: str) -> Gpus:
     return parse_gpus(rest if re.search(r"[:,]|^[-0-9.]*$", rest) else f"{rest}:1")
 
 
-def _parse_tres(text: str) -> dict[str, str]:
+def parse_tres_per_task(text: str) -> dict[str, str]:
     """Read `cpu=4,gres/gpu:a100=1` as the options that say the same."""
     options = {}
     for item in text.split(","):
@@ -177,8 +197,3 @@ def parse_export(text: str, environ: Mapping[str, str]) -> tuple[bool, dict[str,
         elif item in environ:
             named[item] = environ[item]
     return exports_all, named
-
-
-def with_tres_spelled_out(options: Options) -> Options:
-    """Return options in which the usual ones stand for `--tres-per-task`."""
-    return options.over(options.read("tres-per-task", _parse_tres) or {})

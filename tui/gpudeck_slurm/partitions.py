@@ -1,22 +1,20 @@
-"""The rule that maps Slurm's partitions to hosts' tags, and its accounts to projects.
+"""The rule that maps Slurm's partitions to hosts' tags.
 
 - The default partition, `all`, has every host. Each tag is a partition of the hosts that have it.
 - While no host has a tag, there is nothing to choose between, so any name stands for `all`.
 - Of several partitions, the first that exists is used.
-- An account is the project of the same name.
 """
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gpudeck.errors import GpudeckError, did_you_mean
-from gpudeck.models.job import Job
 from gpudeck.models.slurm import DEFAULT_PARTITION
 from gpudeck.models.worker import Worker
 
 
-class Choice(NamedTuple):
-    """What a `--partition` comes to."""
+class PartitionChoice(NamedTuple):
+    """The partition that a job gets for its `--partition`."""
 
     partition: str
     tags: list[str]
@@ -25,7 +23,7 @@ class Choice(NamedTuple):
     """For the user, if the job does not get exactly what was asked for."""
 
 
-def choose_partition(asked: str | None, known_tags: Collection[str]) -> Choice:
+def choose_partition(asked: str | None, known_tags: Collection[str]) -> PartitionChoice:
     """Resolve a `--partition`, which may be a list, given the tags that the hosts have."""
     names = list(filter(None, (asked or "").split(","))) or [DEFAULT_PARTITION]
     known = sorted({DEFAULT_PARTITION, *known_tags})
@@ -37,26 +35,9 @@ def choose_partition(asked: str | None, known_tags: Collection[str]) -> Choice:
         )
     if name is None:
         why = f"no host has a tag, so the partition {asked} stands for all hosts"
-        return Choice(DEFAULT_PARTITION, [], why)
+        return PartitionChoice(DEFAULT_PARTITION, [], why)
     note = f"of the partitions {asked}, only {name} is used" if len(set(names)) > 1 else None
-    return Choice(name, [] if name == DEFAULT_PARTITION else [name], note)
-
-
-def project_for_account(account: str | None) -> str | None:
-    """Return the request's `project` for an `--account`."""
-    return account or None
-
-
-def partition_of(job: Job) -> str:
-    """Return the partition that a job is shown in: its own, or else the first tag that it needs."""
-    if job.slurm:
-        return job.slurm.partition
-    return next(iter(job.requires.needs), DEFAULT_PARTITION)
-
-
-def account_of(job: Job) -> str | None:
-    """Return the account that a job is shown under."""
-    return job.project
+    return PartitionChoice(name, [] if name == DEFAULT_PARTITION else [name], note)
 
 
 def hosts_by_partition(workers: Iterable[Worker]) -> dict[str, list[Worker]]:

@@ -10,10 +10,10 @@ from datetime import UTC, datetime, timedelta
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import Job
-from gpudeck.models.slurm import SlurmJob
+from gpudeck.models.slurm import DEFAULT_PARTITION, SlurmJob
 from gpudeck.models.state import Ending, State
 from gpudeck_slurm import hostlist
-from gpudeck_slurm.formats import memory
+from gpudeck_slurm.formats import format_tres, memory
 
 STATE_CODES = {
     "PENDING": "PD",
@@ -81,8 +81,8 @@ _OUT_OF_MEMORY_STATUS = 125
 
 
 @dataclass
-class Record:
-    """One line of Slurm's output: a job, or those members of an array that have yet to start."""
+class JobRecord:
+    """One line of Slurm's output: a job, or the members of an array that have yet to start."""
 
     job: Job
     pending_tasks: list[int] = field(default_factory=list)
@@ -95,7 +95,7 @@ class Record:
 
     @property
     def id(self) -> str:
-        """Such as `7`, `7_3` or `7_[4-9%2]`."""
+        """The id in Slurm's notation, such as `7`, `7_3` or `7_[4-9%2]`."""
         if self.job.array_id is None:
             return str(self.job.id)
         tasks = f"[{self.task_ids}]" if self.pending_tasks else self.task_ids
@@ -111,6 +111,32 @@ class Record:
     @property
     def name(self) -> str:
         return self.job.name or os.path.basename(self.job.cmd[0])
+
+    @property
+    def uid_text(self) -> str:
+        """The id of the owner's Unix account on this machine, or "N/A"."""
+        uid = uid_of(self.job.owner)
+        return "N/A" if uid is None else str(uid)
+
+    @property
+    def partition(self) -> str:
+        """The job's own partition or, if it has none, the first tag that the job needs."""
+        if self.job.slurm:
+            return self.job.slurm.partition
+        return next(iter(self.job.requires.needs), DEFAULT_PARTITION)
+
+    @property
+    def qos(self) -> str:
+        return self.options.qos or "normal"
+
+    @property
+    def features(self) -> str | None:
+        """The tags that the job needs, written as a `--constraint`."""
+        return "&".join(self.job.requires.needs) or None
+
+    @property
+    def requested_host(self) -> str | None:
+        return None if self.job.host_pin == "any" else self.job.host_pin
 
     @property
     def state(self) -> str:
@@ -152,7 +178,7 @@ class Record:
 
     @property
     def cpus(self) -> int:
-        """On all of the job's hosts together."""
+        """The CPUs on all of the job's hosts together."""
         return math.ceil(self.job.cpus) * self.job.nodes
 
     @property
@@ -165,8 +191,8 @@ class Record:
         kind = f"{self.job.gpu_model}:" if self.job.gpu_model else ""
         return f"gres:gpu:{kind}{self.job.gpu_count}" if self.job.gpu_count else None
 
-    def tres(self, order: str, unit: str | None = None) -> str:
-        """Write the job's resources as `cpu=2,mem=2G`, with the names in `order`."""
+    def tres(self, names: str = "cpu mem node billing gres/gpu", unit: str | None = None) -> str:
+        """Write the job's resources as `cpu=2,mem=2G`, in the order of `names`."""
         job = self.job
         amounts = {
             "billing": self.cpus,
@@ -175,7 +201,7 @@ class Record:
             "mem": job.ram_gb and memory(job.ram_gb * job.nodes, unit),
             "node": job.nodes,
         }
-        return ",".join(f"{name}={amounts[name]}" for name in order.split() if amounts[name])
+        return format_tres({name: amounts[name] for name in names.split()})
 
     @property
     def elapsed_s(self) -> int:
@@ -211,23 +237,34 @@ class Record:
             return None
         return self.options.dependency
 
-    def path(self, name: str | None) -> str | None:
-        """Return the full path of one of the job's streams."""
+    @property
+    def stdin(self) -> str | None:
+        return self._full_path(self.job.stdin)
+
+    @property
+    def stdout(self) -> str | None:
+        return self._full_path(self.job.stdout)
+
+    @property
+    def stderr(self) -> str | None:
+        return self._full_path(self.job.stderr or self.job.stdout)
+
+    def _full_path(self, name: str | None) -> str | None:
         return name and os.path.join(self.job.cwd or "", name)
 
 
-def records_of(jobs: Iterable[Job], *, join_pending: bool = True) -> list[Record]:
+def records_of(jobs: Iterable[Job], *, join_pending: bool = True) -> list[JobRecord]:
     """Return the jobs in order of id, with an array's members that have yet to start as one."""
     records = []
-    pending: dict[tuple[int, bool], Record] = {}
+    pending: dict[tuple[int, bool], JobRecord] = {}
     for job in sorted(jobs, key=lambda job: job.id):
         has_yet_to_start = job.state is State.QUEUED and not job.attempt
         if not (join_pending and has_yet_to_start and job.array_id):
-            records.append(Record(job))
+            records.append(JobRecord(job))
             continue
         key = (job.array_id, job.held)
         if key not in pending:
-            pending[key] = Record(job)
+            pending[key] = JobRecord(job)
             records.append(pending[key])
         pending[key].pending_tasks.append(job.array_index or 0)
     return records
@@ -235,9 +272,7 @@ def records_of(jobs: Iterable[Job], *, join_pending: bool = True) -> list[Record
 
 def parse_states(names: Iterable[str]) -> set[str]:
     """Read states given by name or by code, in any case, or as `all`."""
-    known = {code: name for name, code in STATE_CODES.items()} | {
-        name: name for name in STATE_CODES
-    }
+    known = {word: name for name, code in STATE_CODES.items() for word in (name, code)}
     states: set[str] = set()
     for name in names:
         if name.lower() == "all":

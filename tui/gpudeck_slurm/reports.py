@@ -31,11 +31,14 @@ class ReportField(Generic[Row]):
 def choose_fields(
     names: Iterable[str], fields: Sequence[ReportField[Row]]
 ) -> list[ReportField[Row]]:
-    """Find fields by names such as `JobID`, `elap` or `State%-20`."""
-    chosen = []
+    """Find fields by names such as `JobID`, `elap` or `State%-20`. `ALL` names every field."""
+    chosen: list[ReportField[Row]] = []
     for typed in names:
         match = re.fullmatch(r"\s*(\w+)(?:%(-?[0-9]{1,4}))?\s*", typed)
         name = match[1].lower() if match else None
+        if match and name == "all":
+            chosen += (replace(each, width=int(match[2] or 0) or each.width) for each in fields)
+            continue
         matches = [field for field in fields if name and field.title.lower().startswith(name)]
         if not match or not matches:
             known = ", ".join(field.title for field in fields)

@@ -1,4 +1,4 @@
-"""Turns Slurm's counts, which may be for a job, a node, a task or a card, into those for a host.
+"""Turns Slurm's counts, which may be for a job, a node, a task or a card, into counts per host.
 
 gpudeck gives a job the same on each of its hosts. So a count that does not divide evenly is rounded
 up, and a job that leaves its number of nodes open gets the fewest on which it fits.
@@ -10,7 +10,8 @@ from math import ceil
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.worker import Worker
-from gpudeck_slurm.job_options import Options, unsupported
+from gpudeck_slurm.job_options import Options
+from gpudeck_slurm.messages import unsupported
 from gpudeck_slurm.option_values import (
     Gpus,
     parse_count,
@@ -74,6 +75,11 @@ def plan_resources(options: Options, hosts: Sequence[Worker], warnings: list[str
     return _whole_hosts(chosen, hosts) if "exclusive" in options else chosen
 
 
+def fewer_nodes_warning(tasks: int, nodes: int) -> str:
+    """Word Slurm's warning that a job or a step has too few tasks for its nodes."""
+    return f"can't run {tasks} processes on {nodes} nodes, setting nnodes to {tasks}"
+
+
 def _task_count(options: Options) -> int | None:
     ntasks = options.read("ntasks", parse_count)
     total, per_task = (options.read(name, parse_gpus) for name in ("gpus", "gpus-per-task"))
@@ -96,13 +102,12 @@ def _node_range(options: Options, ntasks: int | None, warnings: list[str]) -> tu
         )
     least = max(least, needed)
     if ntasks and ntasks < least:
-        warnings.append(
-            f"can't run {ntasks} processes on {least} nodes, setting nnodes to {ntasks}"
-        )
+        warnings.append(fewer_nodes_warning(ntasks, least))
     return min(least, ntasks or least), min(most, ntasks or most)
 
 
 def _on_nodes(options: Options, nodes: int, ntasks: int | None) -> Resources:
+    """Return what each host must give if the job runs on `nodes` hosts."""
     per_node = options.read("ntasks-per-node", parse_count)
     tasks = ceil(ntasks / nodes) if ntasks else per_node or 1
     gpus, model = gpus_on_node(options, nodes, tasks) or Gpus(0)
@@ -127,7 +132,7 @@ def _on_nodes(options: Options, nodes: int, ntasks: int | None) -> Resources:
 
 
 def _whole_hosts(resources: Resources, hosts: Sequence[Worker]) -> Resources:
-    """Ask for all of a host's CPUs and cards, which takes hosts that are alike in those."""
+    """Ask for all of a host's CPUs and cards, which requires hosts of one size."""
     sizes = {(int(host.cpus), len(host.gpus)) for host in hosts if resources.fits(host)}
     if len(sizes) > 1:
         raise unsupported(

@@ -19,8 +19,7 @@ from gpudeck.models.slurm import array_task_ids
 from gpudeck.models.state import LIVE_STATES
 from gpudeck_slurm import hostlist
 from gpudeck_slurm.flags import Flags
-from gpudeck_slurm.partitions import account_of, partition_of
-from gpudeck_slurm.records import Record
+from gpudeck_slurm.records import JobRecord
 
 MIN_JOB_AGE_S = 300
 """For how long squeue and scontrol list a job that has ended, unless it is asked for by id."""
@@ -30,7 +29,7 @@ _JOB_ID = re.compile(r"([0-9]{1,15})(?:_(?:([0-9]+)|\[([^%\]]+)(?:%[0-9]+)?\]|\*
 
 
 class JobId(NamedTuple):
-    """An id as it is typed: `7`, `7_3`, `7_[1,4-6]` or `7.batch`."""
+    """A job id in Slurm's notation: `7`, `7_3`, `7_[1,4-6]` or `7.batch`."""
 
     text: str
     number: int
@@ -50,18 +49,28 @@ class JobId(NamedTuple):
 def jobs_with_id(client: Client, wanted: JobId) -> list[Job]:
     """Return the jobs, live or ended, that an id names. An unknown id names none."""
     if wanted.tasks is None:
-        job = _find_job(client, wanted.number)
+        job = find_job(client, wanted.number)
         if job and job.array_id != job.id:
             return [job]
     elif len(wanted.tasks) == 1:
         # Most arrays count from 0 or 1, and this saves each member from listing all the others.
         (index,) = wanted.tasks
         for job_id in (wanted.number + index, max(1, wanted.number + index - 1)):
-            job = _find_job(client, job_id)
+            job = find_job(client, job_id)
             if job and (job.array_id, job.array_index) == (wanted.number, index):
                 return [job]
     members = _list_jobs(client, array_id=wanted.number)
     return [job for job in members if wanted.tasks is None or job.array_index in wanted.tasks]
+
+
+def find_job(client: Client, job_id: int) -> Job | None:
+    """Return the job with a plain id, or None if there is none."""
+    try:
+        return client.job(job_id)
+    except Refused as refusal:
+        if refusal.status != 404:
+            raise
+        return None
 
 
 def jobs_with_ids(client: Client, ids: Iterable[JobId]) -> list[Job]:
@@ -105,27 +114,20 @@ def apply_filters(jobs: Iterable[Job], flags: Flags, owners: Collection[str] | N
     An option with an empty value, as from a variable that was not set, matches nothing.
     """
     nodes = flags.items("nodelist")
-    filters: list[tuple[Collection[str] | None, Callable[[Record], Iterable[str | None]]]] = [
+    filters: list[tuple[Collection[str] | None, Callable[[JobRecord], Iterable[str | None]]]] = [
         (owners, lambda record: [record.job.owner]),
         (flags.items("name"), lambda record: [record.name]),
-        (flags.items("partition"), lambda record: [partition_of(record.job)]),
-        (flags.items("account"), lambda record: [account_of(record.job)]),
-        (flags.items("qos"), lambda record: [record.options.qos]),
+        (flags.items("partition"), lambda record: [record.partition]),
+        (flags.items("account"), lambda record: [record.job.project]),
+        (flags.items("qos"), lambda record: [record.qos]),
         (nodes and hostlist.expand(",".join(nodes)), lambda record: record.hosts),
     ]
     given = [(set(wanted), read) for wanted, read in filters if wanted is not None]
     return [
-        job for job in jobs if all(wanted.intersection(read(Record(job))) for wanted, read in given)
+        job
+        for job in jobs
+        if all(wanted.intersection(read(JobRecord(job))) for wanted, read in given)
     ]
-
-
-def _find_job(client: Client, job_id: int) -> Job | None:
-    try:
-        return client.job(job_id)
-    except Refused as refusal:
-        if refusal.status not in (404, 410):
-            raise
-        return None
 
 
 def _list_jobs(client: Client, **filters: Any) -> Iterator[Job]:

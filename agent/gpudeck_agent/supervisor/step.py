@@ -4,7 +4,7 @@
 the two share a socket pair. On another host it is started through a tunnel, reads its order there,
 calls srun back over TCP and leaves the tunnel. So no task depends on the broker or on an agent.
 
-Both links carry the frames of frames.py. tui/gpudeck_slurm/step_links.py is the other end.
+Both links carry the frames of frames.py. tui/gpudeck_slurm/steps/run.py is the other end.
 
     from srun   REQUEST        start: the order, or nothing if that came through the tunnel
                 DATA, EOF      standard input, of which the next chunk waits for an OFFSET

@@ -34,6 +34,6 @@ class SbatchCommand(Command):
         return args
 
     def run(self, args: Namespace) -> int:
-        from gpudeck_slurm import sbatch
+        from gpudeck_slurm.commands import sbatch
 
         return sbatch.main(args.words, partial(find_broker, args.url, "worker"))

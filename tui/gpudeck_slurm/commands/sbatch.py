@@ -13,35 +13,35 @@ from gpudeck.submitting.environment import full_path
 from gpudeck_slurm.batch_script import read_directives, read_script
 from gpudeck_slurm.job_options import (
     Options,
-    answer_help,
     check_options,
+    expand_tres_per_task,
     options_from_variables,
     parse_arguments,
-    print_warnings,
+    print_help_or_version,
 )
 from gpudeck_slurm.job_request import Fields, make_request, print_forecast, submit
-from gpudeck_slurm.option_values import with_tres_spelled_out
+from gpudeck_slurm.messages import print_warnings
 
 
 def main(argv: list[str], find_broker: Callable[[], Connection] = Connection.find) -> int:
     """Queue the script, and print its id. With `--wait`, return the job's exit code."""
     flags, operands = parse_arguments("sbatch", argv)
-    if answer_help("sbatch", flags, "[SCRIPT [ARGUMENTS...]]"):
+    if print_help_or_version("sbatch", flags, "[SCRIPT [ARGUMENTS...]]"):
         return 0
     check_options(flags, operands)
     program = _program_fields(flags, operands)
     options, warnings = read_directives(program.get("script", ""))
     options = flags.over(options_from_variables("sbatch", os.environ).over(options))
-    options = with_tres_spelled_out(options)
+    options = expand_tres_per_task(options)
     if "wrap" in options and "script" in program:
         raise GpudeckError("--wrap is for the command line, in place of a script.")
     print_warnings("sbatch", warnings + check_options(options))
 
-    own = program | _stream_fields(options)
-    own["name"] = (options.get("job-name") or own["name"])[: limits.LABEL_CHARS]
+    fields = program | _stream_fields(options)
+    fields["name"] = (options.get("job-name") or fields["name"])[: limits.LABEL_CHARS]
     connection = find_broker()
     with client_of(connection) as client:
-        request = make_request("sbatch", client, connection.token, options, own)
+        request = make_request("sbatch", client, connection.token, options, fields)
         if "test-only" in options:
             print_forecast("sbatch", client, request)
             return 0

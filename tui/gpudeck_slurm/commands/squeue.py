@@ -9,17 +9,14 @@ from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError
 from gpudeck.models.slurm import CLUSTER_NAME
 from gpudeck_slurm import formats, selection
-from gpudeck_slurm.connect import connect
 from gpudeck_slurm.flags import Flag, Flags, split_lists
 from gpudeck_slurm.formats import NULL, Field, FormatColumn, memory, short_duration, timestamp
-from gpudeck_slurm.partitions import account_of, partition_of
 from gpudeck_slurm.records import (
     LIVE_STATE_NAMES,
     STATE_CODES,
-    Record,
+    JobRecord,
     parse_states,
     records_of,
-    uid_of,
 )
 from gpudeck_slurm.selection import JobId
 
@@ -49,100 +46,97 @@ _LONG_FORMAT = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _START_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 
 
-def _number(
-    letter: str | None, name: str, title: str, read: Callable[[Record], int]
-) -> Field[Record]:
+def _number_field(
+    letter: str | None, name: str, title: str, read: Callable[[JobRecord], int]
+) -> Field[JobRecord]:
     return Field(letter, name, title, read, read)
 
 
-def _length(
-    letter: str, name: str, title: str, read: Callable[[Record], float | None]
-) -> Field[Record]:
-    def order(record: Record) -> float:
+def _duration_field(
+    letter: str, name: str, title: str, read: Callable[[JobRecord], float | None]
+) -> Field[JobRecord]:
+    def order(record: JobRecord) -> float:
         seconds = read(record)
         return math.inf if seconds is None else seconds
 
     return Field(letter, name, title, lambda record: short_duration(read(record)), order)
 
 
-def _moment(
-    letter: str, name: str, title: str, read: Callable[[Record], datetime | None]
-) -> Field[Record]:
-    def order(record: Record) -> float:
+def _time_field(
+    letter: str, name: str, title: str, read: Callable[[JobRecord], datetime | None]
+) -> Field[JobRecord]:
+    def order(record: JobRecord) -> float:
         moment = read(record)
         return moment.timestamp() if moment else math.inf
 
     return Field(letter, name, title, lambda record: timestamp(read(record), "N/A"), order)
 
 
-def _nodes_or_reason(record: Record) -> str:
+def _nodes_or_reason(record: JobRecord) -> str:
     shows_reason = record.state == "PENDING" or record.reason != "None"
     return f"({record.reason})" if shows_reason else record.node_list
 
 
-def _time_left_s(record: Record) -> float | None:
+def _time_left_s(record: JobRecord) -> float | None:
     return record.job.max_wall_s and record.job.max_wall_s - record.elapsed_s
 
 
-def _wait_status(record: Record) -> int:
+def _wait_status(record: JobRecord) -> int:
     code, signal = record.exit_status
     return code << 8 | signal
 
 
-_TRES = "cpu mem node billing gres/gpu"
-_FIELDS: list[Field[Record]] = [
+_FIELDS: list[Field[JobRecord]] = [
     Field("i", "jobarrayid", "JOBID", lambda r: r.id, lambda r: r.job.id),
-    _number("A", "jobid", "JOBID", lambda r: r.job.id),
-    _number("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.array_id or r.job.id),
+    _number_field("A", "jobid", "JOBID", lambda r: r.job.id),
+    _number_field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.array_id or r.job.id),
     Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: r.task_ids or "N/A"),
     Field("j", "name", "NAME", lambda r: r.name),
     Field("u", "username", "USER", lambda r: r.job.owner),
-    Field("U", "userid", "UID", lambda r: "N/A" if (uid := uid_of(r.job.owner)) is None else uid),
-    Field("P", "partition", "PARTITION", lambda r: partition_of(r.job)),
-    Field("a", "account", "ACCOUNT", lambda r: account_of(r.job) or NULL),
-    Field("q", "qos", "QOS", lambda r: r.options.qos or "normal"),
+    Field("U", "userid", "UID", lambda r: r.uid_text),
+    Field("P", "partition", "PARTITION", lambda r: r.partition),
+    Field("a", "account", "ACCOUNT", lambda r: r.job.project or NULL),
+    Field("q", "qos", "QOS", lambda r: r.qos),
     Field("k", "comment", "COMMENT", lambda r: r.options.comment or NULL),
     Field("t", "statecompact", "ST", lambda r: STATE_CODES[r.state]),
     Field("T", "state", "STATE", lambda r: r.state),
     Field("r", "reason", "REASON", lambda r: r.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _nodes_or_reason),
     Field("E", "dependency", "DEPENDENCY", lambda r: r.dependency or NULL),
-    _number("Q", "prioritylong", "PRIORITY", lambda r: r.job.priority),
-    _number("p", "priority", "PRIORITY", lambda r: r.job.priority),
-    _number("y", "nice", "NICE", lambda r: -r.job.priority_delta),
-    _length("M", "timeused", "TIME", lambda r: r.elapsed_s),
-    _length("l", "timelimit", "TIME_LIMIT", lambda r: r.job.max_wall_s),
-    _length("L", "timeleft", "TIME_LEFT", _time_left_s),
-    _moment("V", "submittime", "SUBMIT_TIME", lambda r: r.job.submitted_at),
-    _moment("S", "starttime", "START_TIME", lambda r: r.expected_start),
-    _moment("e", "endtime", "END_TIME", lambda r: r.latest_end),
-    _number("D", "numnodes", "NODES", lambda r: r.job.nodes),
-    _number("C", "numcpus", "CPUS", lambda r: r.cpus),
-    _number("c", "mincpus", "MIN_CPUS", lambda r: r.cpus // r.job.nodes),
-    _number(None, "numtasks", "TASKS", lambda r: r.task_count),
-    _number(None, "cpus-per-task", "CPUS_PER_TASK", lambda r: r.options.cpus_per_task or 1),
+    _number_field("Q", "prioritylong", "PRIORITY", lambda r: r.job.priority),
+    _number_field("p", "priority", "PRIORITY", lambda r: r.job.priority),
+    _number_field("y", "nice", "NICE", lambda r: -r.job.priority_delta),
+    _duration_field("M", "timeused", "TIME", lambda r: r.elapsed_s),
+    _duration_field("l", "timelimit", "TIME_LIMIT", lambda r: r.job.max_wall_s),
+    _duration_field("L", "timeleft", "TIME_LEFT", _time_left_s),
+    _time_field("V", "submittime", "SUBMIT_TIME", lambda r: r.job.submitted_at),
+    _time_field("S", "starttime", "START_TIME", lambda r: r.expected_start),
+    _time_field("e", "endtime", "END_TIME", lambda r: r.latest_end),
+    _number_field("D", "numnodes", "NODES", lambda r: r.job.nodes),
+    _number_field("C", "numcpus", "CPUS", lambda r: r.cpus),
+    _number_field("c", "mincpus", "MIN_CPUS", lambda r: r.cpus // r.job.nodes),
+    _number_field(None, "numtasks", "TASKS", lambda r: r.task_count),
+    _number_field(None, "cpus-per-task", "CPUS_PER_TASK", lambda r: r.options.cpus_per_task or 1),
     Field(
         "m", "minmemory", "MIN_MEMORY", lambda r: memory(r.job.ram_gb), lambda r: r.job.ram_gb or 0
     ),
     Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: r.gres or "N/A"),
     Field(None, "gres", "TRES_PER_NODE", lambda r: r.gres or "N/A"),
-    Field(None, "tres-alloc", "TRES_ALLOC", lambda r: r.tres(_TRES)),
-    Field(None, "tres", "TRES_ALLOC", lambda r: r.tres(_TRES)),
-    Field("f", "feature", "FEATURES", lambda r: "&".join(r.job.requires.needs) or NULL),
+    Field(None, "tres-alloc", "TRES_ALLOC", lambda r: r.tres()),
+    Field(None, "tres", "TRES_ALLOC", lambda r: r.tres()),
+    Field("f", "feature", "FEATURES", lambda r: r.features or NULL),
     Field("N", "nodelist", "NODELIST", lambda r: r.node_list),
     Field("B", "batchhost", "EXEC_HOST", lambda r: r.job.worker or "n/a"),
-    Field(
-        "n", "reqnodes", "REQ_NODES", lambda r: "" if r.job.host_pin == "any" else r.job.host_pin
-    ),
+    Field("n", "reqnodes", "REQ_NODES", lambda r: r.requested_host or ""),
     Field("Y", "schednodes", "SCHEDNODES", lambda r: NULL),
     Field("v", "reservation", "RESERVATION", lambda r: NULL),
     Field("o", "command", "COMMAND", lambda r: " ".join(r.job.cmd)),
     Field("Z", "workdir", "WORK_DIR", lambda r: r.job.cwd or NULL),
-    Field(None, "stdout", "STDOUT", lambda r: r.path(r.job.stdout) or NULL),
-    Field(None, "stderr", "STDERR", lambda r: r.path(r.job.stderr or r.job.stdout) or NULL),
-    _number(None, "exit_code", "EXIT_CODE", _wait_status),
-    _number(None, "restartcnt", "RESTART_COUNT", lambda r: r.job.attempt),
-    _number(None, "requeue", "REQUEUE", lambda r: int(r.job.requeue)),
+    Field(None, "stdout", "STDOUT", lambda r: r.stdout or NULL),
+    Field(None, "stderr", "STDERR", lambda r: r.stderr or NULL),
+    _number_field(None, "exit_code", "EXIT_CODE", _wait_status),
+    _number_field(None, "restartcnt", "RESTART_COUNT", lambda r: r.job.attempt),
+    _number_field(None, "requeue", "REQUEUE", lambda r: int(r.job.requeue)),
     Field(None, "cluster", "CLUSTER", lambda r: CLUSTER_NAME),
 ]
 
@@ -153,7 +147,7 @@ def main(argv: list[str]) -> int:
     interval = flags.value("iterate")
     if interval is not None and not (interval.isdecimal() and 0 < int(interval) < 10**9):
         raise GpudeckError(f"--iterate={interval} is not a number of seconds")
-    with connect() as client:
+    with Client() as client:
         while True:
             records = _records(client, flags)
             if ("long" in flags or interval) and "noheader" not in flags:
@@ -165,7 +159,7 @@ def main(argv: list[str]) -> int:
             time.sleep(int(interval))
 
 
-def _columns(flags: Flags) -> list[FormatColumn[Record]]:
+def _columns(flags: Flags) -> list[FormatColumn[JobRecord]]:
     """Return the columns to show. Any option that chooses them beats the variables."""
     if "format" not in flags and "Format" not in flags and ("start" in flags or "long" in flags):
         return formats.parse_format(_START_FORMAT if "start" in flags else _LONG_FORMAT, _FIELDS)
@@ -175,7 +169,7 @@ def _columns(flags: Flags) -> list[FormatColumn[Record]]:
     return formats.parse_format(lettered or _DEFAULT_FORMAT, _FIELDS)
 
 
-def _records(client: Client, flags: Flags) -> list[Record]:
+def _records(client: Client, flags: Flags) -> list[JobRecord]:
     default_states = ["PENDING"] if "start" in flags else LIVE_STATE_NAMES
     states = parse_states(flags.items("states") or default_states)
     owners = selection.chosen_owners(client, flags)

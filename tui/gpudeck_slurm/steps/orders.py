@@ -1,4 +1,4 @@
-"""Writes the order for each host of a step: every task's variables, cards and streams.
+"""Builds the order for each host of a step: every task's variables, cards and streams.
 
 The agent's step runner (supervisor/step.py) carries an order out.
 """
@@ -12,12 +12,12 @@ from gpudeck.slurm_tasks import fill_pattern, step_variables
 from gpudeck.submitting.environment import current_folder
 from gpudeck_slurm.job_options import Options
 from gpudeck_slurm.option_values import parse_count, parse_export, parse_open_mode
-from gpudeck_slurm.step_plan import JobAllocation, Step, StepNode
+from gpudeck_slurm.steps.plan import JobAllocation, Step, StepNode
 
 Order = dict[str, Any]
 
 LINK = "link"
-"""A stream that passes through srun. A lone task on srun's host has srun's own: "inherit"."""
+"""Marks a stream that srun relays. A lone task on srun's host gets "inherit" instead."""
 
 # Each host has its own value of these, which a task keeps.
 _HOST_VARIABLES = (
@@ -44,15 +44,17 @@ class StepOrders(NamedTuple):
     append: bool
 
 
-def write_orders(
+def build_orders(
     job: JobAllocation, step: Step, options: Options, cmd: Sequence[str]
 ) -> StepOrders:
     """Return what each host of a step is to run."""
     cwd = os.path.normpath(os.path.join(current_folder(), options.get("chdir", "")))
-    own = [*_HOST_VARIABLES]
-    own += [k for k, v in _HOST_DEFAULTS.items() if os.environ.get(k) == os.environ.get(v)]
+    host_variables = list(_HOST_VARIABLES)
+    for name, source in _HOST_DEFAULTS.items():
+        if os.environ.get(name) == os.environ.get(source):
+            host_variables.append(name)
     env = _shared_variables(job, step, options) | {"PWD": cwd}
-    env = {name: value for name, value in env.items() if not _matches(name, own)}
+    env = {name: value for name, value in env.items() if not _matches(name, host_variables)}
     append = options.read("open-mode", parse_open_mode) == "append"
     umask = os.umask(0o077)
     os.umask(umask)
@@ -64,7 +66,7 @@ def write_orders(
             "cmd": list(cmd),
             "cwd": cwd,
             "env": env,
-            "host_variables": own,
+            "host_variables": host_variables,
             "umask": umask,
             "append": append,
             "tasks": tasks,
@@ -130,14 +132,14 @@ def _route_streams(
     for fd, mode in enumerate(modes):
         if mode.lower() in ("all", "none") or mode.isdecimal():
             chosen = [mode.lower() in ("all", str(task["id"])) for task in tasks]
-            ways = [through_srun if is_chosen else os.devnull for is_chosen in chosen]
+            targets = [through_srun if is_chosen else os.devnull for is_chosen in chosen]
         else:
-            ways = [os.path.join(cwd, fill_pattern(mode, {**env, **t["env"]})) for t in tasks]
-            if fd and len(set(ways)) == 1:
-                own_files[fd] = ways[0]
-                ways = [through_srun] * len(tasks)
-        for task, way in zip(tasks, ways, strict=True):
-            task["streams"].append(way)
+            targets = [os.path.join(cwd, fill_pattern(mode, {**env, **t["env"]})) for t in tasks]
+            if fd and len(set(targets)) == 1:
+                own_files[fd] = targets[0]
+                targets = [through_srun] * len(tasks)
+        for task, target in zip(tasks, targets, strict=True):
+            task["streams"].append(target)
     return own_files
 
 

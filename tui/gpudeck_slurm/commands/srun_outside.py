@@ -17,12 +17,12 @@ from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.models.job import Job
 from gpudeck.submitting.sessions import SHELL_FIELDS
-from gpudeck_slurm.job_options import Options, print_warnings
+from gpudeck_slurm.job_options import Options
 from gpudeck_slurm.job_request import Fields, make_request, print_forecast, submit
-from gpudeck_slurm.main import print_error
-from gpudeck_slurm.option_values import parse_count, parse_index
+from gpudeck_slurm.messages import print_error, print_warnings
+from gpudeck_slurm.option_values import parse_count, parse_immediate
 
-# The cockpit's package has the code for terminals, and this one may not import it.
+# The CLI has the code for terminals, and this package may not import the CLI.
 _GPUDECK = (sys.executable, "-E", "-P", "-m", "gpudeck_cli")
 # With any of these, the job's command is an srun that carries them out.
 _STEP_OPTIONS = ("input", "output", "error", "label", "unbuffered", "kill-on-bad-exit", "wait")
@@ -38,7 +38,9 @@ def run_as_new_job(options: Options, cmd: list[str]) -> int:
     """
     connection = Connection.find()
     with client_of(connection) as client:
-        request = make_request("srun", client, connection.token, options, _own_fields(options, cmd))
+        request = make_request(
+            "srun", client, connection.token, options, _program_fields(options, cmd)
+        )
         assert request.slurm
         step_flags = _as_flags({name: options[name] for name in _STEP_OPTIONS if name in options})
         if not request.tty and (step_flags or request.slurm.task_count(request.nodes) > 1):
@@ -62,7 +64,7 @@ def run_as_new_job(options: Options, cmd: list[str]) -> int:
 
 def run_in_other_job(flags: Options, cmd: list[str]) -> NoReturn:
     """Carry out `--jobid`: as a step of a batch job, or else as one command in any job."""
-    with client_of(Connection.find()) as client:
+    with Client() as client:
         job = client.job(flags.read("jobid", parse_count) or 0)
     if job.slurm and "pty" not in flags:
         exec_in_job(job.id, 0, ["srun", *_as_flags(flags), "--", *cmd])
@@ -84,12 +86,11 @@ def _as_flags(options: dict[str, str]) -> list[str]:
     return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
 
 
-def _own_fields(options: Options, cmd: list[str]) -> Fields:
+def _program_fields(options: Options, cmd: list[str]) -> Fields:
     name = options.get("job-name") or os.path.basename(cmd[0]) or "srun"
     fields: Fields = {"cmd": cmd, "name": name[: limits.LABEL_CHARS], "requeue": False}
     if "immediate" in options:
-        patience_s = options.read("immediate", lambda text: parse_index(text or "1"))
-        fields["scheduling_timeout_s"] = patience_s or 1
+        fields["scheduling_timeout_s"] = options.read("immediate", parse_immediate) or 1
     if "pty" in options:
         return SHELL_FIELDS | fields
     if "input" not in options and _has_input():
@@ -111,18 +112,22 @@ def _has_input() -> bool:
 
 def _wait_for_start(client: Client, job_id: int, *, quiet: bool) -> None:
     began_at = time.monotonic()
-    has_said = False
+    has_announced_wait = False
     while True:
         waited_s = time.monotonic() - began_at
         with suppress(Unreachable):
             job = client.job(job_id)
             if job.state == "running" or job.state.is_final:
                 break
-            if waited_s > _QUIET_WAIT_S and job.state == "queued" and not (has_said or quiet):
-                has_said = True
+            if (
+                waited_s > _QUIET_WAIT_S
+                and job.state == "queued"
+                and not (has_announced_wait or quiet)
+            ):
+                has_announced_wait = True
                 print(f"srun: job {job_id} queued and waiting for resources", file=sys.stderr)
         time.sleep(min(1, 0.02 + waited_s / 10))
-    if has_said and job.started_at:
+    if has_announced_wait and job.started_at:
         print(f"srun: job {job_id} has been allocated resources", file=sys.stderr)
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError
 from gpudeck.models.slurm import CLUSTER_NAME, DEFAULT_PARTITION
 from gpudeck_slurm import formats, hostlist
-from gpudeck_slurm.connect import connect
 from gpudeck_slurm.flags import Flag, Flags
 from gpudeck_slurm.formats import NULL, Field, FormatColumn
 from gpudeck_slurm.nodes import SHORT_STATES, Node, nodes_by_partition
@@ -134,7 +134,7 @@ _FIELDS: list[Field[_Group]] = [
 def main(argv: list[str]) -> int:
     flags = Flags("sinfo", __doc__, _FLAGS, argv)
     flags.refuse_operands()
-    with connect() as client:
+    with Client() as client:
         partitions = nodes_by_partition(client)
     columns = _columns(flags, partitions)
     groups = _groups(flags, columns, partitions)

@@ -11,10 +11,9 @@ from gpudeck.models.job import Job
 from gpudeck.models.state import State
 from gpudeck.signals import parse_signal
 from gpudeck_slurm import selection
-from gpudeck_slurm.connect import connect
 from gpudeck_slurm.flags import Flag, Flags, split_lists
-from gpudeck_slurm.main import print_error
-from gpudeck_slurm.records import Record, parse_states
+from gpudeck_slurm.messages import print_error
+from gpudeck_slurm.records import JobRecord, parse_states
 from gpudeck_slurm.selection import JobId
 
 _FILTERS = (
@@ -47,12 +46,12 @@ def main(argv: list[str]) -> int:
         raise GpudeckError(f"{steps[0]} is a job step; gpudeck cancels and signals whole jobs.")
     typed_signal = flags.value("signal")
     signal = "KILL" if typed_signal is None else parse_signal(typed_signal)
-    with connect() as client:
+    with Client() as client:
         jobs = _chosen_jobs(client, flags, ids)
         if "verbose" in flags:
             for job in jobs:
                 verb = "Terminating" if signal == "KILL" else f"Signal {signal} to"
-                print(f"scancel: {verb} job {Record(job).id}", file=sys.stderr)
+                print(f"scancel: {verb} job {JobRecord(job).id}", file=sys.stderr)
         if signal == "KILL":
             errors = _cancel(client, jobs)
         else:
@@ -79,7 +78,7 @@ def _chosen_jobs(client: Client, flags: Flags, ids: list[JobId]) -> list[Job]:
     return [
         job
         for job in selection.apply_filters(jobs, flags, owners)
-        if not job.state.is_final and (states is None or Record(job).state in states)
+        if not job.state.is_final and (states is None or JobRecord(job).state in states)
     ]
 
 
@@ -106,7 +105,7 @@ def _send_signal(client: Client, jobs: list[Job], signal: str, *, to_script: boo
             else:
                 client.signal(job.id, signal)
         except Refused as refusal:
-            errors.append(f"Kill job error on job id {Record(job).id}: {refusal}")
+            errors.append(f"Kill job error on job id {JobRecord(job).id}: {refusal}")
     return errors
 
 

@@ -1,5 +1,6 @@
 """Lists jobs, live or ended: by default your own since midnight."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,14 +11,12 @@ from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import Job
 from gpudeck.models.slurm import CLUSTER_NAME
-from gpudeck.models.state import State
+from gpudeck.models.state import Ending, State
 from gpudeck_slurm import selection
-from gpudeck_slurm.connect import connect
 from gpudeck_slurm.flags import Flag, Flags
 from gpudeck_slurm.formats import long_duration, memory, timestamp
 from gpudeck_slurm.option_values import parse_moment
-from gpudeck_slurm.partitions import account_of, partition_of
-from gpudeck_slurm.records import Record, parse_states, records_of, uid_of
+from gpudeck_slurm.records import JobRecord, parse_states, records_of, uid_of
 from gpudeck_slurm.reports import REPORT_FLAGS, ReportField, choose_fields, print_report
 from gpudeck_slurm.selection import JobId
 
@@ -55,7 +54,7 @@ _STOPPED_STATES = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL")
 class _Line:
     """A line of the report: a job, or its step `.batch`, which is the script."""
 
-    record: Record
+    record: JobRecord
     is_step: bool
     unit: str | None
     client: Client
@@ -85,7 +84,7 @@ class _Line:
 
     @cached_property
     def peak_memory(self) -> str | None:
-        """Fetched only if it is shown, as it costs a request for each job."""
+        """The step's peak memory. It costs a request for each job, so it is read only if shown."""
         if not self.is_step:
             return None
         attempts = self.client.attempts(self.job.id)
@@ -93,21 +92,23 @@ class _Line:
         return memory(max(peaks, default=0), self.unit or "K")
 
 
-def _state_of(record: Record) -> str:
+def _state_of(record: JobRecord) -> str:
+    """Return a job's state in Slurm's accounting, which has no COMPLETING."""
     return "RUNNING" if record.state == "COMPLETING" else record.state
 
 
-def _of_job(title: str, width: int, read: Callable[[Record], object]) -> ReportField[_Line]:
+def _of_job(title: str, width: int, read: Callable[[JobRecord], object]) -> ReportField[_Line]:
     """Make a field that is empty on the line of a step."""
     return ReportField(title, width, lambda line: None if line.is_step else read(line.record))
 
 
-def _of_both(title: str, width: int, read: Callable[[Record], object]) -> ReportField[_Line]:
+def _of_both(title: str, width: int, read: Callable[[JobRecord], object]) -> ReportField[_Line]:
+    """Make a field that is the same on the lines of a job and of its step."""
     return ReportField(title, width, lambda line: read(line.record))
 
 
-def _limit_minutes(record: Record) -> object:
-    return -(-int(record.job.max_wall_s) // 60) if record.job.max_wall_s else "UNLIMITED"
+def _limit_minutes(record: JobRecord) -> object:
+    return math.ceil(record.job.max_wall_s / 60) if record.job.max_wall_s else "UNLIMITED"
 
 
 def _requested_memory(line: _Line) -> str | None:
@@ -119,7 +120,7 @@ def _allocated(line: _Line) -> str | None:
     return line.record.tres(order, line.unit) if line.record.hosts else None
 
 
-def _start(record: Record) -> str:
+def _start(record: JobRecord) -> str:
     return timestamp(record.job.started_at, "None" if record.job.state.is_final else "Unknown")
 
 
@@ -132,10 +133,10 @@ _FIELDS: list[ReportField[_Line]] = [
     _of_job("Reason", 22, lambda r: r.reason),
     _of_job("User", 9, lambda r: r.job.owner),
     _of_job("UID", 6, lambda r: uid_of(r.job.owner)),
-    _of_job("Partition", 10, lambda r: partition_of(r.job)),
-    _of_both("Account", 10, lambda r: account_of(r.job)),
+    _of_job("Partition", 10, lambda r: r.partition),
+    _of_both("Account", 10, lambda r: r.job.project),
     _of_both("Cluster", 10, lambda r: CLUSTER_NAME),
-    _of_job("QOS", 10, lambda r: r.options.qos or "normal"),
+    _of_job("QOS", 10, lambda r: r.qos),
     _of_job("Priority", 10, lambda r: r.job.priority),
     _of_job("Comment", 14, lambda r: r.options.comment),
     _of_job("WorkDir", 20, lambda r: r.job.cwd),
@@ -183,7 +184,7 @@ def main(argv: list[str]) -> int:
     unit = (flags.value("units") or "").upper() or None
     if unit not in (None, *"KMGTP"):
         raise GpudeckError(f"Invalid unit type '{unit}'. Possible options are 'KMGTP'")
-    with connect() as client:
+    with Client() as client:
         lines = list(_lines(client, flags, unit))
         print_report(fields, lines, flags, flags.value("delimiter") or "|")
     return 0
@@ -234,13 +235,13 @@ def _jobs(client: Client, flags: Flags, ids: list[JobId] | None) -> list[Job]:
     ]
 
 
-def _earlier_runs(client: Client, job: Job) -> list[Record]:
+def _earlier_runs(client: Client, job: Job) -> list[JobRecord]:
     """Return a record for each run after which the job was queued again."""
     attempts = client.attempts(job.id) if job.attempt else []
     records = []
     for run in (each for each in attempts if each.number < job.attempt and each.rank == 0):
         ended = run.model_dump(include={"worker", "started_at", "finished_at", "exit_code"})
-        ended |= {"state": State.PREEMPTED, "termination_reason": "requeued", "tasks": []}
+        ended |= {"state": State.PREEMPTED, "termination_reason": Ending.REQUEUED, "tasks": []}
         ended |= {"attempt": run.number, "termination_detail": None}
-        records.append(Record(job.model_copy(update=ended)))
+        records.append(JobRecord(job.model_copy(update=ended)))
     return records

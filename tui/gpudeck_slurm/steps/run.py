@@ -21,11 +21,11 @@ from threading import Event, Thread
 
 from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck.models.tunnel import CHUNK_BYTES, MESSAGE_BYTES, Frame
-from gpudeck_slurm.job_options import Options, print_warnings
-from gpudeck_slurm.main import print_error
+from gpudeck_slurm.job_options import Options
+from gpudeck_slurm.messages import print_error, print_warnings
 from gpudeck_slurm.option_values import parse_index, parse_time_limit
-from gpudeck_slurm.step_orders import LINK, Order, StepOrders
-from gpudeck_slurm.step_plan import JobAllocation
+from gpudeck_slurm.steps.orders import LINK, Order, StepOrders
+from gpudeck_slurm.steps.plan import JobAllocation
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
@@ -108,7 +108,7 @@ class StepRun:
         self._stops_on_failure = options.get("kill-on-bad-exit", "0") != "0"
         self._links: dict[str, _Link] = {}
         self._calls: dict[str, asyncio.Future[_Link]] = {}
-        """By its secret, the call that each remote runner is expected to make."""
+        """The connection that each remote runner is expected to open, by the runner's secret."""
         self._codes: dict[int, int] = {}
         self._has_started = False
         self._is_stopping = False
@@ -170,7 +170,8 @@ class StepRun:
             except Unreachable as outage:
                 if call.done():
                     call.result().close()
-                print_warnings("srun", [] if has_warned else [f"{outage} Trying again."])
+                if not has_warned:
+                    print_warnings("srun", [f"{outage} Trying again."])
                 has_warned = True
             except TimeoutError:
                 raise GpudeckError(f"{host}: the tasks' runner did not call back.") from None

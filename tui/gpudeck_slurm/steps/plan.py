@@ -21,9 +21,16 @@ from typing import NamedTuple, TextIO
 from gpudeck.errors import GpudeckError
 from gpudeck.slurm_tasks import spread_tasks
 from gpudeck_slurm import hostlist
-from gpudeck_slurm.job_options import Options, print_warnings
-from gpudeck_slurm.option_values import parse_count, parse_gpus, parse_index, parse_node_range
-from gpudeck_slurm.resources import gpus_on_node
+from gpudeck_slurm.job_options import Options
+from gpudeck_slurm.messages import print_warnings
+from gpudeck_slurm.option_values import (
+    parse_count,
+    parse_gpus,
+    parse_immediate,
+    parse_index,
+    parse_node_range,
+)
+from gpudeck_slurm.resources import fewer_nodes_warning, gpus_on_node
 
 _POLL_S = 0.1
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
@@ -61,11 +68,12 @@ class JobAllocation:
 
     @property
     def cpus(self) -> int:
-        """On each host, as are `gpus`."""
+        """The job's CPUs on each host."""
         return int(self.variables["SLURM_CPUS_ON_NODE"])
 
     @property
     def gpus(self) -> int:
+        """The job's GPUs on each host."""
         return int(self.variables.get("SLURM_GPUS_ON_NODE", 0))
 
     def address_of(self, host: str) -> str:
@@ -102,8 +110,12 @@ class _Need(NamedTuple):
     gpus: int | None
 
 
-_Placed = tuple[str, _Need, list[int] | None]
-"""A host, what a step needs of that host, and the cards that it gets there."""
+class _Placed(NamedTuple):
+    """A host, what a step needs of that host, and the cards that the step gets there."""
+
+    host: str
+    need: _Need
+    cards: list[int] | None
 
 
 @dataclass
@@ -118,19 +130,18 @@ class _Taken:
 def reserve_step(job: JobAllocation, flags: Options, inherited: Options) -> Iterator[Step]:
     """Choose a step's hosts and cards, and keep them from other steps until the block ends.
 
-    `inherited` are the job's own options, which stand where `flags` say nothing. A step waits for
-    room if it counts its cards or is `--exclusive`; any other runs at once, where there is most.
+    `inherited` are the job's own options, which apply unless `flags` replace them. A step that
+    asks for a number of cards, or is `--exclusive`, waits for room. Any other step starts at once,
+    on the emptiest hosts.
     """
     options = _step_options(flags, inherited)
     hosts, least_nodes = _candidate_hosts(job, flags)
-    needs = [
-        _need_on_node(job, options, flags, tasks, nodes)
-        for tasks, nodes in _tasks_by_node(flags, inherited, len(hosts), least_nodes)
-    ]
+    task_counts = _tasks_by_node(flags, inherited, len(hosts), least_nodes)
+    needs = [_need_on_node(job, options, flags, tasks, len(task_counts)) for tasks in task_counts]
     overlaps = "overlap" in options or "SLURM_STEP_ID" in os.environ
     waits = not overlaps and bool(options.keys() & {"exclusive", "exact"} or needs[0].gpus)
-    patience_s = options.read("immediate", lambda text: parse_index(text or "1"))
-    deadline = time.monotonic() + (inf if patience_s is None else patience_s)
+    timeout_s = options.read("immediate", parse_immediate)
+    deadline = time.monotonic() + (inf if timeout_s is None else timeout_s)
     with ExitStack() as held:
         for attempt in count():
             with _locked_counter(job) as counter:
@@ -146,8 +157,8 @@ def reserve_step(job: JobAllocation, flags: Options, inherited: Options) -> Iter
             if not attempt and "quiet" not in options:
                 print(f"srun: Job {job.job_id} step waits for other steps to end", file=sys.stderr)
             time.sleep(min(1, _POLL_S * (1 + attempt / 10)))
-        ids = _task_ids([need.tasks for _, need, _ in placed], options.get("distribution", ""))
-        nodes = [StepNode(host, ids[at], cards) for at, (host, _, cards) in enumerate(placed)]
+        ids = _task_ids(task_counts, options.get("distribution", ""))
+        nodes = [StepNode(each.host, ids[at], each.cards) for at, each in enumerate(placed)]
         yield Step(step_id, nodes, _gpus_per_task(options))
 
 
@@ -168,7 +179,11 @@ def _write_taken(record: TextIO, placed: list[_Placed]) -> None:
 
 
 def _step_options(flags: Options, inherited: Options) -> Options:
-    """Lay the flags over the job's options. Of its cards, only a count per task divides them."""
+    """Lay a step's flags over the job's options.
+
+    Of the job's GPU options only `--gpus-per-task` is kept, since any other would make one step
+    take all of the job's cards and keep the rest waiting.
+    """
     dropped = _GPU_OPTIONS if flags.keys() & _GPU_OPTIONS else _GPU_OPTIONS - {"gpus-per-task"}
     return flags.over({name: value for name, value in inherited.items() if name not in dropped})
 
@@ -195,8 +210,8 @@ def _candidate_hosts(job: JobAllocation, flags: Options) -> tuple[list[str], int
 
 def _tasks_by_node(
     flags: Options, inherited: Options, host_count: int, least_nodes: int
-) -> list[tuple[int, int]]:
-    """Return for each node of a step its number of tasks, with the number of nodes."""
+) -> list[int]:
+    """Return the number of tasks on each node of a step."""
     _, most_nodes = flags.read("nodes", parse_node_range) or (0, host_count)
     nodes = min(most_nodes, host_count)
     tasks = flags.read("ntasks", parse_count)
@@ -210,12 +225,8 @@ def _tasks_by_node(
         tasks = None if "ntasks-per-node" in flags else inherited.read("ntasks", parse_count)
         tasks = min(filter(None, [tasks, per_node and per_node * nodes]), default=nodes)
     if tasks < least_nodes:
-        print_warnings(
-            "srun",
-            [f"can't run {tasks} processes on {least_nodes} nodes, setting nnodes to {tasks}"],
-        )
-    nodes = min(nodes, tasks)
-    return [(share, nodes) for share in spread_tasks(tasks, nodes)]
+        print_warnings("srun", [fewer_nodes_warning(tasks, least_nodes)])
+    return spread_tasks(tasks, min(nodes, tasks))
 
 
 def _need_on_node(
@@ -263,7 +274,8 @@ def _place(
         free_cards = [card for card in range(job.gpus) if card not in use[host].cards]
         if waits and (use[host].cpus + need.cpus > job.cpus or len(free_cards) < (need.gpus or 0)):
             return []
-        placed.append((host, need, None if need.gpus is None else free_cards[: need.gpus]))
+        cards = None if need.gpus is None else free_cards[: need.gpus]
+        placed.append(_Placed(host, need, cards))
     return placed
 
 

@@ -8,16 +8,16 @@ from typing import NoReturn
 from gpudeck.errors import GpudeckError
 from gpudeck_slurm.job_options import (
     Options,
-    answer_help,
     check_options,
+    expand_tres_per_task,
     options_from_variables,
     parse_arguments,
-    print_warnings,
+    print_help_or_version,
 )
-from gpudeck_slurm.option_values import with_tres_spelled_out
-from gpudeck_slurm.step_links import StepRun
-from gpudeck_slurm.step_orders import StepOrders, write_orders
-from gpudeck_slurm.step_plan import JobAllocation, reserve_step
+from gpudeck_slurm.messages import print_warnings
+from gpudeck_slurm.steps.orders import StepOrders, build_orders
+from gpudeck_slurm.steps.plan import JobAllocation, reserve_step
+from gpudeck_slurm.steps.run import StepRun
 
 _NOT_FOR_A_STEP = ("begin", "deadline", "dependency", "hold", "signal", "test-only")
 
@@ -25,9 +25,9 @@ _NOT_FOR_A_STEP = ("begin", "deadline", "dependency", "hold", "signal", "test-on
 def main(argv: list[str]) -> int:
     """Run a command as one or more tasks, and return the highest of their exit codes."""
     flags, cmd = parse_arguments("srun", argv)
-    if answer_help("srun", flags, "COMMAND [ARGUMENTS...]"):
+    if print_help_or_version("srun", flags, "COMMAND [ARGUMENTS...]"):
         return 0
-    flags = with_tres_spelled_out(flags)
+    flags = expand_tres_per_task(flags)
     inherited = options_from_variables("srun", os.environ)
     options = flags.over(inherited)
     # As in Slurm, a lone colon anywhere in the command line begins another component.
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     job = JobAllocation.find(os.environ)
     if job and options.get("jobid", str(job.job_id)) == str(job.job_id):
         return _run_step(job, flags, inherited, cmd)
-    from gpudeck_slurm import srun_outside  # a step needs no HTTP client
+    from gpudeck_slurm.commands import srun_outside  # a step needs no HTTP client
 
     if "jobid" in options:
         srun_outside.run_in_other_job(flags, cmd)
@@ -59,7 +59,7 @@ def _run_step(job: JobAllocation, flags: Options, inherited: Options, cmd: list[
     inherited.pop("time", None)
     options = flags.over(inherited)
     with reserve_step(job, flags, inherited) as step:
-        orders = write_orders(job, step, options, cmd)
+        orders = build_orders(job, step, options, cmd)
         if "pty" in flags:
             _run_on_terminal(job, orders)
         _redirect_output(orders)
@@ -68,7 +68,7 @@ def _run_step(job: JobAllocation, flags: Options, inherited: Options, cmd: list[
 
 def _run_on_terminal(job: JobAllocation, orders: StepOrders) -> NoReturn:
     """Become a step's one task, or a terminal on its host if that is another."""
-    from gpudeck_slurm.srun_outside import exec_in_job
+    from gpudeck_slurm.commands.srun_outside import exec_in_job
 
     [(host, order)] = orders.by_host.items()
     env = order["env"] | order["tasks"][0]["env"]

@@ -22,14 +22,12 @@ from gpudeck.models.job import Job
 from gpudeck.models.slurm import CLUSTER_NAME, DEFAULT_PARTITION
 from gpudeck.models.state import LIVE_STATES, State
 from gpudeck_slurm import hostlist, selection
-from gpudeck_slurm.connect import connect
-from gpudeck_slurm.flags import SLURM_VERSION, VERSION_LINE, Flag, Flags, split_lists
-from gpudeck_slurm.formats import NULL, long_duration, memory, timestamp
-from gpudeck_slurm.main import print_error
+from gpudeck_slurm.flags import Flag, Flags, split_lists
+from gpudeck_slurm.formats import NULL, format_tres, long_duration, memory, timestamp
+from gpudeck_slurm.messages import SLURM_VERSION, VERSION_LINE, print_error
 from gpudeck_slurm.nodes import Node, nodes_by_partition
 from gpudeck_slurm.option_values import parse_time_limit
-from gpudeck_slurm.partitions import account_of, partition_of
-from gpudeck_slurm.records import Record, records_of, uid_of
+from gpudeck_slurm.records import JobRecord, records_of
 from gpudeck_slurm.selection import JobId
 
 _FLAGS = (Flag("o oneliner"), Flag("a all d details Q quiet v verbose hide local"))
@@ -58,7 +56,7 @@ def main(argv: list[str]) -> int:
         case "update":
             return _update(words)
         case "ping":
-            with connect() as client:
+            with Client() as client:
                 client.health()
                 print(f"Slurmctld(primary) at {client.url} is UP")
         case "version":
@@ -79,7 +77,7 @@ def _show(words: list[str], *, on_one_line: bool) -> None:
     describers = {"job": _describe_jobs, "node": _describe_nodes, "partition": _describe_partitions}
     describe = describers.get(re.sub(r"(s|id|name)$", "", entity))
     if describe:
-        with connect() as client:
+        with Client() as client:
             descriptions = describe(client, name)
         for lines in descriptions:
             shown = map(one_line, filter(None, lines))
@@ -127,17 +125,16 @@ def _describe_jobs(client: Client, typed_id: str) -> list[_Description]:
     return list(map(_describe_job, records)) or [["No jobs in the system"]]
 
 
-def _describe_job(record: Record) -> _Description:
+def _describe_job(record: JobRecord) -> _Description:
     job, options = record.job, record.options
     array = f"ArrayJobId={job.array_id} ArrayTaskId={record.task_ids} " if job.array_id else ""
     if job.array_id and job.max_parallel:
         array += f"ArrayTaskThrottle={job.max_parallel} "
-    uid = uid_of(job.owner)
     return [
         f"JobId={job.id} {array}JobName={record.name}",
-        f"UserId={job.owner}({'N/A' if uid is None else uid})",
-        f"Priority={job.priority} Nice={-job.priority_delta} Account={account_of(job) or NULL} "
-        f"QOS={options.qos or 'normal'}",
+        f"UserId={job.owner}({record.uid_text})",
+        f"Priority={job.priority} Nice={-job.priority_delta} Account={job.project or NULL} "
+        f"QOS={record.qos}",
         f"JobState={record.state} Reason={record.reason} Dependency={record.dependency or NULL}",
         f"Requeue={job.requeue:d} Restarts={job.attempt} BatchFlag={options.batch:d} Reboot=0 "
         "ExitCode={}:{}".format(*record.exit_status),
@@ -147,21 +144,21 @@ def _describe_job(record: Record) -> _Description:
         f"EligibleTime={timestamp(job.not_before or job.submitted_at)}",
         f"StartTime={timestamp(record.expected_start)} EndTime={timestamp(record.latest_end)} "
         "Deadline=N/A",
-        f"Partition={partition_of(job)}",
-        f"ReqNodeList={NULL if job.host_pin == 'any' else job.host_pin} ExcNodeList={NULL}",
+        f"Partition={record.partition}",
+        f"ReqNodeList={record.requested_host or NULL} ExcNodeList={NULL}",
         f"NodeList={record.node_list}",
         f"BatchHost={job.worker}" if job.worker else "",
         f"NumNodes={job.nodes} NumCPUs={record.cpus} NumTasks={record.task_count} "
         f"CPUs/Task={options.cpus_per_task or 1}",
-        f"TRES={record.tres('cpu mem node billing gres/gpu')}",
+        f"TRES={record.tres()}",
         f"MinCPUsNode={record.cpus // job.nodes} MinMemoryNode={memory(job.ram_gb)}",
-        f"Features={'&'.join(job.requires.needs) or NULL}",
+        f"Features={record.features or NULL}",
         f"Command={' '.join(job.cmd)}",
         f"WorkDir={job.cwd or NULL}",
         f"Comment={options.comment}" if options.comment else "",
-        f"StdErr={record.path(job.stderr or job.stdout) or NULL}",
-        f"StdIn={record.path(job.stdin) or os.devnull}",
-        f"StdOut={record.path(job.stdout) or NULL}",
+        f"StdErr={record.stderr or NULL}",
+        f"StdIn={record.stdin or os.devnull}",
+        f"StdOut={record.stdout or NULL}",
         f"TresPerNode={record.gres}" if record.gres else "",
     ]
 
@@ -218,7 +215,7 @@ def _describe_partition(name: str, nodes: list[Node]) -> _Description:
 
 def _tres(cpus: int, memory_mib: int, gpus: int) -> str:
     amounts = {"cpu": cpus, "mem": memory_mib and memory(memory_mib / 1024), "gres/gpu": gpus}
-    return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
+    return format_tres(amounts)
 
 
 # Changes
@@ -237,7 +234,7 @@ def _requeue(words: list[str]) -> int:
 
 
 def _update(words: list[str]) -> int:
-    settings = {name.lower(): value for name, _, value in (word.partition("=") for word in words)}
+    settings = _read_settings(words)
     typed_id = settings.pop("jobid", None) or settings.pop("job", None)
     unknown = settings.keys() - {"timelimit", "jobname", "name"}
     if not typed_id or unknown or not settings:
@@ -254,6 +251,16 @@ def _update(words: list[str]) -> int:
         client.edit(job.id, **changes)
 
     return _change_each([typed_id], LIVE_STATES, edit)
+
+
+def _read_settings(words: list[str]) -> dict[str, str]:
+    """Read `Name=value` words by lower-case name. As in Slurm, `job 7` is the same as `job=7`."""
+    settings = {}
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        settings[name.lower()] = value if equals else next(rest, "")
+    return settings
 
 
 def _new_time_limit(job: Job, text: str) -> float | None:
@@ -273,7 +280,7 @@ def _change_each(
     if not ids:
         raise GpudeckError("too few arguments; give a job's id")
     errors = []
-    with connect() as client:
+    with Client() as client:
         for wanted in ids:
             jobs = selection.jobs_with_id(client, wanted)
             if not jobs:

@@ -4,9 +4,9 @@ Any name is a valid account, so the lists of users and of associations are empty
 that as leave to use whichever account it was given.
 """
 
+from gpudeck.client.blocking import Client
 from gpudeck.errors import GpudeckError
 from gpudeck.models.slurm import CLUSTER_NAME
-from gpudeck_slurm.connect import connect
 from gpudeck_slurm.flags import Flag, Flags
 from gpudeck_slurm.reports import REPORT_FLAGS, ReportField, print_report
 
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     if verb not in ("list", "show"):
         raise GpudeckError("gpudeck has only `list` and `show`; projects are set in config.toml.")
     if entity.startswith("acc"):
-        with connect() as client:
+        with Client() as client:
             title, names = "Account", client.choices().projects
     elif entity.startswith("clu"):
         title, names = "Cluster", [CLUSTER_NAME]
