@@ -61,7 +61,7 @@ class CardInspector:
         card = faulty[0]
         reason = card.fault.reason if card.fault else card.lost
         detail = f"The job failed on card {card.index} of {self.host}, which is faulty: {reason}."
-        return Gone(Ending.CARD_FAULT, detail)
+        return Gone(Ending.FAULTY_GPU, detail)
 
     def _run_health_checks(self, command: str, uuids: list[str]) -> None:
         """Check the cards side by side. A card that another job shares waits for that job's end."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.agent import Assignment
+from gpudeck.models.request import execution_fields
 from gpudeck.models.state import Ending
 from gpudeck.models.worker import CardReading
 from gpudeck_agent.attempt_folder import AttemptFolder
@@ -137,7 +138,7 @@ class Planner:
             notice = owner.call(partial(folders.resume_warning, assignment))
         runs_in_private_folder = staged_cwd or not cwd
         plan = Plan(
-            **assignment.execution_fields(resolve_path=owner.expanduser),
+            **execution_fields(assignment, resolve_path=owner.expanduser),
             folder=folder.path,
             cmd=assignment.cmd,
             cwd=cwd or private,

@@ -22,6 +22,8 @@ CONFIG_TABLES = [
     "scheduling=gpudeck_broker.core.scheduler:Policy",
     "projects=gpudeck_broker.core.presets:Project",
     "profiles=gpudeck_broker.core.presets:Profile",
+    "limits=gpudeck_broker.core.rules:Limits",
+    "idle=gpudeck_broker.core.idle:IdlePolicy",
     "notify=gpudeck_broker.service.settings:NotifyTable",
     "agent=gpudeck_agent.settings:AgentSettings",
 ]

@@ -191,7 +191,7 @@ def test_stock_ssh_rsync_and_scp(site, user, tmp_path):
     said = user.run(*COMMAND, "ssh", job_id, "--", 'printf %s "$CUDA_VISIBLE_DEVICES$ODD"').stdout
     assert said == f"{card}it's $a\n'b'"
 
-    (tmp_path / "config").write_text(user.run(*COMMAND, "ssh", job_id, "--config").stdout)
+    (tmp_path / "config").write_text(user.run(*COMMAND, "ssh", job_id, "--print-config").stdout)
     host = f"gpudeck-{job_id}"
     files = {f"data/part {n}/é.bin": random.Random(n).randbytes(n * 700_000) for n in range(4)}
     for name, content in files.items():

@@ -30,7 +30,7 @@ def test_a_job_with_a_terminal_passes_over_older_agents_and_slurm(broker):
 
 
 def test_an_unused_shell_is_warned_and_then_stopped_and_work_takes_the_warning_back(broker):
-    broker.configure("[broker]\nidle_shell_after_s = '10m'\n")
+    broker.configure("[idle]\nstop_shell_after_s = '10m'\n")
     agent = broker.agent("a", features=["tty", "interactive"])
     shell = broker.client.submit(JobRequest(cmd=["bash"], tty=True, interactive=True)).id
     batch = broker.client.submit(JobRequest(cmd=["train"])).id

@@ -179,7 +179,7 @@ def test_the_cockpit_opens_a_shell_and_comes_back(lab, terminal):
 
 @pytest.mark.slow
 async def test_a_shell_on_an_idle_card_is_stopped_only_once_nobody_is_attached(lab, start):
-    lab.configure("[broker]\nidle_shell_after_s = 2\n")
+    lab.configure("[idle]\nstop_shell_after_s = 2\n")
     fields = {"cmd": ["sh", "-c", "echo ready; cat"], "gpus": 1, "tty": True, "interactive": True}
     attended = start(**fields)
     async with open_tunnel(lab.connection, attended, kind="attach"):

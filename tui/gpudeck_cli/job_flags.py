@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from gpudeck.staging.upload import Progress
 
 
-def add_job_flags(parser: Parser) -> dict[str, _ArgumentGroup]:
+def add_job_flags(parser: Parser, options: Sequence[Option] = OPTIONS) -> dict[str, _ArgumentGroup]:
     """Add the flags that describe a job, and return their groups by title to add more to."""
     parser.set_defaults(cmd=[])
     _add_environment_flags(parser.add_argument_group("folder, environment and files"))
-    titles = dict.fromkeys(option.group for option in OPTIONS)
+    titles = dict.fromkeys(option.group for option in options)
     groups = {title: parser.add_argument_group(title.lower()) for title in titles}
-    for option in OPTIONS:
+    for option in options:
         _add_option(groups[option.group], option)
     return groups
 
@@ -49,7 +49,7 @@ def add_result_flags(parser: Parser, *, can_wait: bool) -> None:
 
 def given_fields(args: Namespace) -> dict[str, Any]:
     """Return the request fields of the flags that were typed. None stands for a field to unset."""
-    fields = read_options({option.field: getattr(args, option.field) for option in OPTIONS})
+    fields = read_options(vars(args))
     if args.cmd:
         _check_first_word(args)
         in_container = bool(fields.get("image"))

@@ -54,6 +54,7 @@ class SubmitArguments(JobRequest):
     snapshot_root: SkipJsonSchema[PathText | None] = None
     git_commit: SkipJsonSchema[GitCommit | None] = None
     git_dirty: SkipJsonSchema[bool | None] = None
+    literal_env: SkipJsonSchema[list[str]] = []
     local_warnings: SkipJsonSchema[list[str]] = []
     session_id: SkipJsonSchema[Label | None] = None
     submitted_via: SkipJsonSchema[Label | None] = None

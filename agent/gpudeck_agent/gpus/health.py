@@ -106,7 +106,7 @@ def run_health_check(
     timeout_s: float = HEALTH_CHECK_TIMEOUT_S,
 ) -> CardFault | None:
     """Run the admin's shell command for one card, and return a fault unless it exits with 0."""
-    names = {"GPUDECK_CARD_INDEX": str(card.index), "GPUDECK_CARD_UUID": card.uuid}
+    names = {"GPUDECK_GPU_INDEX": str(card.index), "GPUDECK_GPU_UUID": card.uuid}
     try:
         failure = _run_shell(command, {**os.environ, **visibility, **names}, timeout_s)
     except OSError as error:

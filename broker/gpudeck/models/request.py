@@ -147,16 +147,17 @@ class ExecutionSpec(ExecutionOptions):
         None, description="Script text to run instead of the file in `cmd`."
     )
 
-    def execution_fields(self, resolve_path: Callable[[str], str]) -> dict[str, Any]:
-        """Return the spec's fields by name, with `resolve_path` applied to the streams' paths."""
-        fields = {name: getattr(self, name) for name in _EXECUTION_FIELDS}
-        for name in ("stdin", "stdout", "stderr"):
-            if fields[name]:
-                fields[name] = resolve_path(fields[name])
-        return fields
-
 
 _EXECUTION_FIELDS = tuple(ExecutionSpec.model_fields)
+
+
+def execution_fields(spec: ExecutionSpec, resolve_path: Callable[[str], str]) -> dict[str, Any]:
+    """Return a spec's fields by name, with `resolve_path` applied to the streams' paths."""
+    fields = {name: getattr(spec, name) for name in _EXECUTION_FIELDS}
+    for name in ("stdin", "stdout", "stderr"):
+        if fields[name]:
+            fields[name] = resolve_path(fields[name])
+    return fields
 
 
 class JobOptions(ExecutionOptions):

@@ -5,7 +5,7 @@ from functools import partial
 from math import ceil
 
 from gpudeck.models.agent import Assignment, NodeGroup
-from gpudeck.models.request import JobRequest
+from gpudeck.models.request import JobRequest, execution_fields
 from gpudeck_broker.core import slurm_jobs
 from gpudeck_broker.core.arrays import ArrayMember
 from gpudeck_broker.core.dependencies import input_ids
@@ -27,7 +27,7 @@ def build_assignment(
     member = ArrayMember(job.spec, job.array_index)
     resolve_path = partial(slurm_jobs.job_path, job) if request.slurm else member.text
     assignment = Assignment(
-        **request.execution_fields(resolve_path=resolve_path),
+        **execution_fields(request, resolve_path),
         key=attempt.key,
         job_id=job.id,
         attempt=attempt.number,

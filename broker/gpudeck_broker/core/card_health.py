@@ -29,11 +29,11 @@ def announce_changes(
             # The MIG slices of a card share its fault.
             if fault.id is None or fault.id not in announced:
                 payload = fault.model_dump(include={"reason", "remedy"})
-                cluster.emit("card_fault", source="worker", host=host, gpu=card.index, **payload)
+                cluster.emit("gpu_faulty", source="worker", host=host, gpu=card.index, **payload)
             announced.add(fault.id)
         # While the driver is at fault, a reading says nothing of the cards.
         elif not fault and card.uuid in was_faulty and not after.gpu_fault:
-            cluster.emit("card_recovered", source="worker", host=host, gpu=card.index)
+            cluster.emit("gpu_recovered", source="worker", host=host, gpu=card.index)
 
 
 def dismiss_faults(worker: Worker, gpu: int | None) -> None:

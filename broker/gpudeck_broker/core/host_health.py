@@ -117,7 +117,7 @@ class HostHealth:
     def record_end(self, attempt: Attempt) -> HealthVerdict:
         """Count a closed attempt for or against its host, and return what follows."""
         host, now = attempt.task.host, attempt.finished_at or 0
-        if attempt.reason == Ending.CARD_FAULT:
+        if attempt.reason == Ending.FAULTY_GPU:
             return HealthVerdict()  # the card is out of use, and the host's others may be sound
         if not failed_fast(attempt):
             if attempt.state in (State.COMPLETED, State.FAILED):

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from gpudeck.models.base import StrictModel
-from gpudeck.models.fields import TimeLimit
+from gpudeck.models.fields import Seconds, TimeLimit
 from gpudeck.models.worker import AttemptUsage, CardReading, HostReading
 from gpudeck.units import format_duration
 from gpudeck_broker.core import lifecycle, multi_node
@@ -37,11 +37,13 @@ _CardUse = Literal["idle", "spinning", "busy", "unknown"]
 
 
 class IdlePolicy(StrictModel):
-    """The `[idle]` table. Unset, no job is flagged or stopped, and no booking released."""
+    """The `[idle]` table. By default only unused interactive jobs are stopped."""
 
     warn_after_s: TimeLimit | None = None
     stop_after_s: TimeLimit | None = None
     release_booking_after_s: TimeLimit | None = None
+    stop_shell_after_s: Seconds = 4 * 3600
+    """For an interactive job that nobody is connected to. Zero is never."""
 
     @model_validator(mode="after")
     def _warn_before_stopping(self) -> Self:

@@ -44,7 +44,7 @@ _DECIDED_BY_EXIT_CODE = {
     Ending.SIGNAL,
     Ending.CUDA_OUT_OF_MEMORY,
     Ending.PEER_LOST,
-    Ending.CARD_FAULT,
+    Ending.FAULTY_GPU,
 }
 
 _STOPPED_ON_NAN = RunOutcome(
@@ -224,7 +224,7 @@ def _after_failure(attempt: Attempt, end: End, could_run: CouldRun) -> Requeue |
 
 
 def _is_retryable(request: JobRequest, end: End) -> bool:
-    if end.reason == Ending.CARD_FAULT:
+    if end.reason == Ending.FAULTY_GPU:
         return True
     if end.reason in _MISSING_ON_HOST or end.exit_code in request.fail_codes:
         return False

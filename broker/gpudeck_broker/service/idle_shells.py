@@ -46,7 +46,7 @@ class IdleShells:
                 await self._review_job(job, cluster.now)
 
     async def _review_job(self, job: Job, now: float) -> None:
-        limit_s = self._config.broker.idle_shell_after_s
+        limit_s = self._config.settings.idle.stop_shell_after_s
         notice_s = min(_WARNING_S, limit_s / 2)
         if not limit_s or now - self._used_at[job.id] < limit_s - notice_s:
             self._warned_at.pop(job.id, None)

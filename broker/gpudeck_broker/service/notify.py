@@ -233,8 +233,8 @@ def _notifications(cluster: Cluster, changes: Changes) -> Iterator[_Notification
         job = cluster.find(event.job_id or 0)
         if event.event == "worker_offline":
             yield _worker_lost(event)
-        elif event.event == "card_fault":
-            yield _card_fault(event)
+        elif event.event == "gpu_faulty":
+            yield _gpu_faulty(event)
         elif event.event in ("job_idle", "job_stuck") and job:
             yield _job_idle(event, job)
         elif event.event == "outside_use":
@@ -267,11 +267,11 @@ def _worker_lost(event: Event) -> _Notification:
     return _Notification("worker_lost", title, text, failed=True)
 
 
-def _card_fault(event: Event) -> _Notification:
+def _gpu_faulty(event: Event) -> _Notification:
     fault = event.payload
     title = f"Card {fault['gpu']} of {fault['host']} is faulty"
     text = one_line(f"The card takes no jobs: {fault['reason']}. {fault['remedy']}")
-    return _Notification("card_fault", title, text, failed=True)
+    return _Notification("gpu_faulty", title, text, failed=True)
 
 
 def _job_idle(event: Event, job: Job) -> _Notification:

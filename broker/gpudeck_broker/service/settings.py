@@ -29,7 +29,7 @@ NotifyEvent = Literal[
     "array_ended",
     "worker_lost",
     "outside_use",
-    "card_fault",
+    "gpu_faulty",
     "job_idle",
     "booking",
 ]
@@ -51,7 +51,6 @@ class BrokerSettings(StrictModel):
     offline_after_s: TimeLimit = 60
     give_up_after_s: TimeLimit = _DAY_S
     idle_card_after_s: Seconds = 300
-    idle_shell_after_s: Seconds = 4 * 3600
 
     max_queued_jobs: int = Field(500_000, ge=1)
     max_streams: int = Field(500, ge=1)
@@ -76,7 +75,7 @@ class NotifyTable(StrictModel):
         "job_nan",
         "array_ended",
         "worker_lost",
-        "card_fault",
+        "gpu_faulty",
         "job_idle",
         "booking",
     ]

@@ -121,7 +121,7 @@ def test_a_drained_host_lets_go_of_the_driver_and_then_sees_what_changed(driver,
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
-        ('test "$GPUDECK_CARD_INDEX $GPUDECK_CARD_UUID $SEEN" = "3 GPU-7 yes"', None),
+        ('test "$GPUDECK_GPU_INDEX $GPUDECK_GPU_UUID $SEEN" = "3 GPU-7 yes"', None),
         ("echo first; printf 'bad \\033[2Jmemory.\\n' >&2; exit 4", "code 4: bad \\x1b[2Jmemory"),
         ("no-such-check", "not found"),
     ],

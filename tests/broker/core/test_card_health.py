@@ -26,9 +26,9 @@ def test_a_fault_is_announced_once_even_across_a_restart_and_so_is_the_recovery(
     sim.restart()
     report(sim, 1, lost="GPU is lost")
     waiting = sim.submit(gpus=2)
-    assert (card_events(sim), waiting.state) == ([("card_fault", 1)], "queued")
+    assert (card_events(sim), waiting.state) == ([("gpu_faulty", 1)], "queued")
     report(sim, 1, fault=None, lost=None)
-    assert (card_events(sim)[1:], waiting.state) == ([("card_recovered", 1)], "running")
+    assert (card_events(sim)[1:], waiting.state) == ([("gpu_recovered", 1)], "running")
 
 
 def test_a_slowed_card_gets_a_warning_and_still_takes_jobs(sim):
@@ -52,11 +52,11 @@ def test_a_job_that_a_card_killed_is_retried_on_another_whatever_its_exit_code(s
     sim.add_host(cards=[24, 24])
     job = sim.submit(gpus=1, max_retries=1, fail_codes=[1])
     report(sim, 0, fault=XID)
-    sim.end(job, 1, reason="card_fault", detail="Card 0 is faulty.")
+    sim.end(job, 1, reason="faulty_gpu", detail="Card 0 is faulty.")
     assert (job.state, job.gpu_indices) == ("running", (1,))
     report(sim, 1, fault=ECC)
-    sim.end(job, 1, reason="card_fault", detail="Card 1 is faulty.")
-    assert (job.state, job.reason, job.detail) == ("failed", "card_fault", "Card 1 is faulty.")
+    sim.end(job, 1, reason="faulty_gpu", detail="Card 1 is faulty.")
+    assert (job.state, job.reason, job.detail) == ("failed", "faulty_gpu", "Card 1 is faulty.")
 
 
 def test_after_a_drain_a_host_takes_jobs_only_once_its_cards_have_been_read_again(sim):

@@ -166,7 +166,7 @@ def test_an_idle_job_is_stopped_only_when_that_lets_a_waiting_job_start(lab):
     lab.run(1)
     assert (is_stopping(job), busy.live.stop) == (True, None)
     lab.sim.end(job, 143, checkpointed=True, checkpoint_dir="/saved")
-    assert (job.state, job.reason, waiting.state) == ("preempted", "idle_cards", "running")
+    assert (job.state, job.reason, waiting.state) == ("preempted", "idle_gpus", "running")
     assert (
         job.detail == f"Stopped for job {waiting.id} (ben), as its cards had been idle for 2h05m."
     )
@@ -244,7 +244,7 @@ def test_the_cause_of_the_stop_survives_a_restart(lab):
     lab.sim.restart()
     job = lab.sim.cluster.jobs[job.id]
     lab.sim.end(job, 143)
-    assert (job.state, job.reason) == ("preempted", "idle_cards")
+    assert (job.state, job.reason) == ("preempted", "idle_gpus")
 
 
 def test_full_use_at_low_power_with_no_progress_is_flagged_as_stuck_and_not_stopped(lab):

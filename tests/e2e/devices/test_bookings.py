@@ -60,7 +60,7 @@ def test_an_idle_job_on_booked_cards_is_stopped_for_the_holder_and_for_nobody_el
     until(lambda: (ben.job(notebook).idle_s or 0) > 3)
     assert ben.job(notebook).stopping is None
     assert ana.wait(submit(ana, "true")).state == "completed"
-    assert ben.job(notebook).termination_reason == "idle_cards"
+    assert ben.job(notebook).termination_reason == "idle_gpus"
 
 
 def test_a_host_is_empty_when_its_maintenance_begins_and_returns_by_itself(broker, join):

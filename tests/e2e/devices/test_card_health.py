@@ -46,7 +46,7 @@ def test_a_card_that_kills_a_job_is_out_until_it_is_reset_and_undrained(
     (tmp_path / "go").touch()
     assert client.wait(job_id).state == "completed"
     first, second = client.attempts(job_id)
-    assert (first.termination_reason, second.gpu_indices) == ("card_fault", [1])
+    assert (first.termination_reason, second.gpu_indices) == ("faulty_gpu", [1])
     assert "card 0 of box, which is faulty: Xid 95" in first.termination_detail
     assert card(broker, 0).availability == "faulty"
     until(lambda: "Card 0 of box is faulty" in heard() and "--gpu-reset -i 0" in heard())
@@ -113,7 +113,7 @@ def test_an_idle_job_is_flagged_and_saves_and_stops_once_a_job_waits_for_its_car
 
     assert client.wait(submit(broker, "true")).state == "completed"
     stopped = client.job(notebook)
-    assert (stopped.state, stopped.termination_reason) == ("preempted", "idle_cards")
+    assert (stopped.state, stopped.termination_reason) == ("preempted", "idle_gpus")
     assert (bool(stopped.checkpoint_dir), client.job(hung).state) == (True, "running")
     [usage] = client.usage()
     assert 4 < usage.idle_gpu_hours * 3600 < usage.gpu_hours * 3600

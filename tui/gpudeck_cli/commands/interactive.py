@@ -139,12 +139,12 @@ class SshCommand(Command):
 
     examples = """
     gpudeck ssh 7
-    gpudeck ssh 7 --config >> ~/.ssh/config
+    gpudeck ssh 7 --print-config >> ~/.ssh/config
     rsync -a data/ gpudeck-7:data/
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        parser.usage = "gpudeck ssh [--rank N] JOB [--config | -- COMMAND ...]"
+        parser.usage = "gpudeck ssh [--rank N] JOB [--print-config | -- COMMAND ...]"
         _add_job(parser)
         add = parser.add_argument
         add(
@@ -154,7 +154,7 @@ class SshCommand(Command):
             metavar="COMMAND",
             help="the command to run (default: a shell)",
         )
-        add("--config", action="store_true", help="print the job's entry for ~/.ssh/config")
+        add("--print-config", action="store_true", help="print the job's entry for ~/.ssh/config")
         add(
             "--proxy",
             action="store_true",
@@ -162,8 +162,8 @@ class SshCommand(Command):
         )
 
     def run(self, args: Namespace) -> int:
-        if bool(args.cmd) + args.config + args.proxy > 1:
-            raise UsageError("Give only one of --config, --proxy and a command.")
+        if bool(args.cmd) + args.print_config + args.proxy > 1:
+            raise UsageError("Give only one of --print-config, --proxy and a command.")
         home = Home.find()
         connection = find_broker(args.url)
         if args.proxy:
@@ -173,7 +173,7 @@ class SshCommand(Command):
         account = run_async(_ask_account(connection, args.job, args.rank))
         options = ssh_client.ssh_options(home, args.job, args.rank, account, args.url)
         alias = ssh_client.host_alias(args.job, args.rank)
-        if not args.config:
+        if not args.print_config:
             flags = [f"-o{name}={value}" for name, value in options.items()]
             os.execv(ssh_client.find_program("ssh"), ["ssh", *flags, "--", alias, *args.cmd])
         print_line(f"Host {alias}")

@@ -12,7 +12,7 @@ from gpudeck.client.blocking import Client, client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import Job
-from gpudeck.submitting.options import build_request
+from gpudeck.submitting.options import OPTIONS, build_request
 from gpudeck.submitting.sessions import SHELL_FIELDS, default_shell
 from gpudeck_cli.commands import Command
 from gpudeck_cli.commands.interactive import attach_to_job, require_terminal, run_async
@@ -31,6 +31,8 @@ from gpudeck_cli.output.values import format_place
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_line, print_note, warn, write_bytes
 
+# A session is one job, and the command decides whether that job has a terminal.
+_OPTIONS = [each for each in OPTIONS if each.group != "Array" and each.field != "tty"]
 _JUPYTER = ["jupyter", "lab"]
 _JUPYTER_FLAGS = ["--no-browser", "--ip=127.0.0.1", "--allow-root"]
 _JUPYTER_URL = re.compile(rb"http://127\.0\.0\.1:(\d+)(/[\w/.%-]*)\?token=")
@@ -52,7 +54,7 @@ class _SessionCommand(Command):
     def run(self, args: Namespace) -> int:
         fields = local_fields(self.session_fields(typed_fields(args)))
         if build_request(fields).array_count:
-            raise UsageError("A session is one job, so leave out --count and --sweep.")
+            raise UsageError("A session is one job, so remove count and sweep from the job file.")
         connection = find_broker(args.url, "worker")
         with client_of(connection) as client:
             request = complete_request(client, connection, args, fields)
@@ -84,7 +86,7 @@ class ShellCommand(_SessionCommand):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        add_request_arguments(parser, can_wait=False)
+        add_request_arguments(parser, _OPTIONS, can_wait=False)
         parser.usage = "gpudeck shell [FLAGS] [-- COMMAND [ARGUMENT ...]]"
 
     def run(self, args: Namespace) -> int:
@@ -96,7 +98,7 @@ class ShellCommand(_SessionCommand):
         from gpudeck_cli.remote_terminal import terminal_env
 
         if typed.get("tty") is False:
-            raise UsageError("A shell needs its terminal, so leave out --no-tty.")
+            raise UsageError("A shell needs its terminal, so remove tty from the job file.")
         fields: dict[str, Any] = dict(SHELL_FIELDS)
         if "cmd" in typed:
             del fields["name"]
@@ -127,7 +129,7 @@ class JupyterCommand(_SessionCommand):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        add_request_arguments(parser, can_wait=False)
+        add_request_arguments(parser, _OPTIONS, can_wait=False)
         parser.usage = "gpudeck jupyter [FLAGS] [-- COMMAND [ARGUMENT ...]]"
         help_text = "reconnect to this Jupyter job instead of queueing a new one"
         parser.add_argument("--job", type=parse_job_id, metavar="JOB", help=help_text)

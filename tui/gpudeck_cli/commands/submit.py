@@ -2,6 +2,7 @@
 
 import sys
 from argparse import REMAINDER, Namespace, _ArgumentGroup
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpudeck.home import Home
 from gpudeck.models.job import ArraySubmitted, Job
 from gpudeck.models.request import JobRequest
 from gpudeck.submitting.environment import current_folder, env_warnings, inherited_fields
-from gpudeck.submitting.options import build_request
+from gpudeck.submitting.options import OPTIONS, Option, build_request
 from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER, keys_in
 from gpudeck.submitting.shell import shell_command
 from gpudeck.submitting.slurm_script import script_warnings
@@ -86,7 +87,9 @@ def add_submit_arguments(parser: Parser) -> None:
     add("--stdin", dest="stdin_lines", action="store_true", help=help_text)
 
 
-def add_request_arguments(parser: Parser, *, can_wait: bool) -> dict[str, _ArgumentGroup]:
+def add_request_arguments(
+    parser: Parser, options: Sequence[Option] = OPTIONS, *, can_wait: bool
+) -> dict[str, _ArgumentGroup]:
     """Declare what describes a new job, and return the groups of flags by title."""
     parser.add_argument(
         "cmd", nargs=REMAINDER, metavar="COMMAND", help="the program and its arguments"
@@ -95,7 +98,7 @@ def add_request_arguments(parser: Parser, *, can_wait: bool) -> dict[str, _Argum
     add_result_flags(parser, can_wait=can_wait)
     help_text = "read the job's options from this TOML file; flags override it"
     parser.add_argument("--config", metavar="FILE", help=help_text)
-    return add_job_flags(parser)
+    return add_job_flags(parser, options)
 
 
 def complete_request(
