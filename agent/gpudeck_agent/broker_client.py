@@ -24,10 +24,9 @@ from urllib.parse import quote, urlsplit
 import httpcore
 
 from gpudeck.client.proxies import explain_foreign_answer, proxy_for
-from gpudeck.connection import Connection
+from gpudeck.connection import VERSION_HEADER, Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.limits import LOG_CHUNK_BYTES
-from gpudeck.models.access import VERSION_HEADER
 from gpudeck.models.agent import Heartbeat, LogSize, Orders, Report, Welcome
 from gpudeck.models.base import Message
 from gpudeck.version import __version__

@@ -16,6 +16,9 @@ from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck.home import Home
 
 DEFAULT_PORT = 8787
+USER_HEADER = "X-Gpudeck-User"
+# On every answer, so that a client can tell the broker from another program on its port.
+VERSION_HEADER = "X-Gpudeck-Version"
 CA_CERT_VARIABLE = "GPUDECK_CA_CERT"
 """Holds certificates to trust, as PEM text. A job gets it, as it may not see its agent's file."""
 _CERTIFICATE = r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----"

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpudeck import models
-from gpudeck.models.access import NotifyTarget
 from gpudeck.models.job import Job, Task
 from gpudeck.units import format_duration, format_size
 
@@ -134,7 +133,7 @@ def folder_text(job: Job) -> str | None:
     return None if job.private else job.cwd or "a private folder on the host"
 
 
-def describe_notify_target(target: NotifyTarget) -> str:
+def describe_notify_target(target: models.access.NotifyTarget) -> str:
     """Say where a person hears of their jobs or, if nowhere, which targets they may choose."""
     if target.url:
         which = "fail" if target.only_failures else "end"

@@ -4,9 +4,9 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 
 from gpudeck.models.access import Caller
-from gpudeck.models.job import ArrayStatus, JobPage, JobRow, LogChunk, Outlook
+from gpudeck.models.job import ArrayStatus, JobPage, LogChunk, Outlook
 from gpudeck.models.state import State
-from gpudeck.models.stream import Outlooks, Update
+from gpudeck.models.stream import JobRow, Outlooks, Update
 from gpudeck.models.worker import Gpu, Outsider, Worker
 
 NOW = datetime(2031, 5, 6, 14, 30, tzinfo=UTC)

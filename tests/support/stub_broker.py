@@ -9,7 +9,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-from gpudeck.models.access import VERSION_HEADER
+from gpudeck.connection import VERSION_HEADER
 from gpudeck.models.agent import (
     Assignment,
     Claim,

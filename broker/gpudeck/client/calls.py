@@ -19,7 +19,6 @@ from pydantic_core import to_json
 
 from gpudeck import limits, models
 from gpudeck.errors import BadValue
-from gpudeck.models.access import Caller, Health, NotifyTarget, Role, Token
 from gpudeck.models.job import (
     ArrayStatus,
     ArraySubmitted,
@@ -488,14 +487,14 @@ def put_blob(digest: str, content: bytes | Iterable[bytes]) -> Call[None]:
     return Call("PUT", f"/blobs/{digest}", nothing, content=content, wait_s=60)
 
 
-def health() -> Call[Health]:
+def health() -> Call[models.access.Health]:
     """Get the broker's version, time and warnings."""
-    return Call("GET", "/health", one(Health))
+    return Call("GET", "/health", one(models.access.Health))
 
 
-def whoami() -> Call[Caller]:
+def whoami() -> Call[models.access.Caller]:
     """Get the name and role that the token stands for."""
-    return Call("GET", "/whoami", one(Caller))
+    return Call("GET", "/whoami", one(models.access.Caller))
 
 
 def choices() -> Call[models.preflight.Choices]:
@@ -503,25 +502,31 @@ def choices() -> Call[models.preflight.Choices]:
     return Call("GET", "/choices", one(models.preflight.Choices))
 
 
-def notify_target() -> Call[NotifyTarget]:
+def notify_target() -> Call[models.access.NotifyTarget]:
     """Get where you hear of your own jobs, and which targets the admin allows."""
-    return Call("GET", "/notify", one(NotifyTarget))
+    return Call("GET", "/notify", one(models.access.NotifyTarget))
 
 
-def set_notify_target(url: str | None, *, only_failures: bool = False) -> Call[NotifyTarget]:
+def set_notify_target(
+    url: str | None, *, only_failures: bool = False
+) -> Call[models.access.NotifyTarget]:
     """Have the ends of your own jobs sent to an Apprise URL, or with None to nowhere."""
     body = {"url": url, "only_failures": only_failures}
-    return Call("PUT", "/notify", one(NotifyTarget), body=body, repeatable=True)
+    return Call("PUT", "/notify", one(models.access.NotifyTarget), body=body, repeatable=True)
 
 
-def tokens() -> Call[list[Token]]:
+def tokens() -> Call[list[models.access.Token]]:
     """List the tokens, without their secrets."""
-    return Call("GET", "/tokens", many(Token))
+    return Call("GET", "/tokens", many(models.access.Token))
 
 
 def create_token(
-    name: str, role: Role = "user", *, replace: bool = False, account: str | None = None
-) -> Call[Token]:
+    name: str,
+    role: models.access.Role = "user",
+    *,
+    replace: bool = False,
+    account: str | None = None,
+) -> Call[models.access.Token]:
     """Make a token. Its secret is in this answer and is never shown again.
 
     `account` is the Unix account that the person's jobs run under, if that is not `name`.
@@ -529,7 +534,7 @@ def create_token(
     body = {"name": name, "role": role, "replace": replace}
     if account is not None:
         body["account"] = account
-    return Call("POST", "/tokens", one(Token), body=body)
+    return Call("POST", "/tokens", one(models.access.Token), body=body)
 
 
 def revoke_token(name: str) -> Call[None]:

@@ -19,9 +19,14 @@ import httpx
 
 from gpudeck.client.calls import Call
 from gpudeck.client.proxies import explain_foreign_answer, proxy_for
-from gpudeck.connection import CA_CERT_VARIABLE, Connection, reveals_token
+from gpudeck.connection import (
+    CA_CERT_VARIABLE,
+    USER_HEADER,
+    VERSION_HEADER,
+    Connection,
+    reveals_token,
+)
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.models.access import USER_HEADER, VERSION_HEADER
 from gpudeck.models.base import Failure, Problem
 from gpudeck.models.request import JobRequest
 from gpudeck.version import __version__

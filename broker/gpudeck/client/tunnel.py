@@ -23,9 +23,8 @@ from gpudeck.client.transport import (
     Transport,
     login_name,
 )
-from gpudeck.connection import Connection
+from gpudeck.connection import USER_HEADER, VERSION_HEADER, Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.models.access import USER_HEADER, VERSION_HEADER
 from gpudeck.models.tunnel import (
     CHUNK_BYTES,
     MESSAGE_BYTES,

@@ -8,10 +8,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["booking", "history", "preflight", "stream", "worker"]
+__all__ = ["access", "booking", "history", "preflight", "stream", "worker"]
 
 if TYPE_CHECKING:
-    from gpudeck.models import booking, history, preflight, stream, worker
+    from gpudeck.models import access, booking, history, preflight, stream, worker
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -10,10 +10,6 @@ from gpudeck.models.fields import Name
 
 Role = Literal["admin", "user", "viewer", "agent"]
 
-USER_HEADER = "X-Gpudeck-User"
-# On every answer, so that a client can tell the broker from another program on its port.
-VERSION_HEADER = "X-Gpudeck-Version"
-
 
 class Caller(Message):
     """The name and role that a request's token stands for."""

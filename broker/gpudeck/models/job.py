@@ -1,7 +1,7 @@
 """A job, its attempts and its array, as the broker shows them."""
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, field_validator
 
@@ -158,31 +158,6 @@ class Job(LatestMetrics, Outlook, JobOptions, JobStatus):
     def _read_no_project(cls, project: Any) -> Any:
         """In a list, a job with no project has an empty one."""
         return project or None
-
-
-class JobRow(LatestMetrics, JobStatus):
-    """As much of a job as a line in the queue needs."""
-
-    cmd: list[str]
-    name: str | None = None
-    project: str | None = None
-    nodes: int = 1
-    gpus: int | None = None
-    vram_gb: float | None = None
-    exclusive: bool | None = None
-    cpus: float = 1
-    ram_gb: float | None = None
-    priority_delta: int = 0
-    preemptible: bool = False
-    tty: bool = False
-
-    @classmethod
-    def of(cls, job: Job) -> Self:
-        """Return a job's row. A row lists tasks only if there are several, and not their use."""
-        row = cls.model_validate(job, from_attributes=True)
-        unused = dict.fromkeys(TASK_USAGE_FIELDS)
-        row.tasks = [task.model_copy(update=unused) for task in job.tasks if len(job.tasks) > 1]
-        return row
 
 
 class JobPage(Message):

@@ -404,7 +404,13 @@ def default_of(option: Option) -> Any:
 
 @cache
 def _defaults() -> dict[str, Any]:
-    return build_request({"cmd": ["true"]}).model_dump(mode="json")
+    """Return the defaults of a request's fields, without the cost of building its validator."""
+    from gpudeck.models.request import JobRequest, Requires
+
+    def defaults(model: type[JobRequest | Requires]) -> dict[str, Any]:
+        return {name: field.default for name, field in model.model_fields.items()}
+
+    return defaults(JobRequest) | {"requires": defaults(Requires)}
 
 
 def _read(option: Option, typed: str | Sequence[str] | bool) -> Any:

@@ -11,7 +11,7 @@ from litestar.openapi import OpenAPIConfig
 from litestar.types import Message, Scope
 
 from gpudeck import limits
-from gpudeck.models.access import VERSION_HEADER
+from gpudeck.connection import VERSION_HEADER
 from gpudeck.version import __version__
 from gpudeck_broker.api.controllers import CONTROLLERS
 from gpudeck_broker.api.errors import handle_exception

@@ -17,8 +17,9 @@ from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from pydantic import TypeAdapter, ValidationError
 
+from gpudeck.connection import USER_HEADER
 from gpudeck.errors import Refused
-from gpudeck.models.access import USER_HEADER, Caller, Role
+from gpudeck.models.access import Caller, Role
 from gpudeck_broker.api.request import read_short_header
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.privacy import Privacy

@@ -12,10 +12,11 @@ import msgspec
 from msgspec import Raw
 from pydantic import BaseModel
 
-from gpudeck.models.job import TASK_USAGE_FIELDS, JobRow, Outlook
+from gpudeck.models.job import TASK_USAGE_FIELDS, Outlook
 from gpudeck.models.metrics import LatestMetrics
 from gpudeck.models.request import JobOptions
 from gpudeck.models.state import State
+from gpudeck.models.stream import JobRow
 from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.card_health import fault_of
 from gpudeck_broker.core.cluster import Changes, Cluster

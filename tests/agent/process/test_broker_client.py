@@ -9,9 +9,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 import trustme
 
-from gpudeck.connection import Connection
+from gpudeck.connection import VERSION_HEADER, Connection
 from gpudeck.errors import Unreachable
-from gpudeck.models.access import VERSION_HEADER
 from gpudeck.models.agent import Orders, Report, Stop
 from gpudeck.models.tunnel import OpenTunnel
 from gpudeck_agent.broker_client import BrokerClient, ReportPoller

@@ -3,8 +3,7 @@
 from contextlib import contextmanager
 
 from gpudeck import JobRequest
-from gpudeck.models.job import JobRow
-from gpudeck.models.stream import Update
+from gpudeck.models.stream import JobRow, Update
 
 
 class Viewer:

@@ -15,7 +15,6 @@ from gpudeck.models.job import ArraySubmitted, Job
 from gpudeck.models.request import JobRequest
 from gpudeck.submitting.environment import current_folder, env_warnings, inherited_fields
 from gpudeck.submitting.options import OPTIONS, Option, build_request
-from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER, keys_in
 from gpudeck.submitting.shell import shell_command
 from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck_cli.commands import Command
@@ -173,6 +172,7 @@ def _fields_from_table(path: Path, cmd: list[str]) -> dict[str, Any]:
 
     A placeholder finds its column in any letter case, since a spreadsheet may capitalise headers.
     """
+    from gpudeck.submitting.placeholders import NAMED_PLACEHOLDER
     from gpudeck_cli.sweepfile import read_sweep_file
 
     columns = read_sweep_file(path)
@@ -199,6 +199,7 @@ def _fields_from_table(path: Path, cmd: list[str]) -> dict[str, Any]:
 
 def _fields_from_stdin(fields: dict[str, Any]) -> dict[str, Any]:
     """Return a sweep with one job for each line of input: a command, or a value for `{line}`."""
+    from gpudeck.submitting.placeholders import keys_in
     from gpudeck_cli.sweepfile import read_command_lines, read_value_lines
 
     cmd = fields.get("cmd") or shell_command("{line}", bool(fields.get("image")))

@@ -14,9 +14,9 @@ from pydantic import Field
 
 from gpudeck.client.blocking import Client, client_of
 from gpudeck.client.proxies import is_loopback
-from gpudeck.connection import Connection, parse_urls, read_certificates
+from gpudeck.connection import VERSION_HEADER, Connection, parse_urls, read_certificates
 from gpudeck.errors import GpudeckError, Refused
-from gpudeck.models.access import VERSION_HEADER, NewToken
+from gpudeck.models.access import NewToken
 from gpudeck.models.base import Message
 from gpudeck.models.validation import validated
 from gpudeck.models.worker import Worker

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from gpudeck.ansi import one_line
 from gpudeck.display import name_with_values
-from gpudeck.models.job import ArrayStatus, Job, JobRow
+from gpudeck.models.job import ArrayStatus, Job
 from gpudeck.models.state import State
-from gpudeck.models.stream import Update
+from gpudeck.models.stream import JobRow, Update
 from gpudeck.models.worker import Worker
 from gpudeck_tui.text import command_text, strip_interpreter
 

@@ -16,8 +16,9 @@ from litestar.exceptions import WebSocketDisconnect
 from litestar.params import FromPath
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from gpudeck.connection import VERSION_HEADER
 from gpudeck.errors import GpudeckError, Refused, Unreachable
-from gpudeck.models.access import VERSION_HEADER, Caller
+from gpudeck.models.access import Caller
 from gpudeck.models.tunnel import Frame, Refusal, TunnelRequest
 from gpudeck.models.validation import validated
 from gpudeck.version import __version__
