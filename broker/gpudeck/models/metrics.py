@@ -22,7 +22,8 @@ class LatestMetrics(Message):
     )
     main_metric: str | None = Field(None, description="The name of the training loss.")
     trend: list[float | None] = Field(
-        [], description="A few values of the main metric, oldest first, for a sparkline."
+        [],
+        description="For a sparkline: up to 16 means of the main metric over the latest attempt.",
     )
 
 

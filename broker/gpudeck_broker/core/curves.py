@@ -7,6 +7,7 @@ numbered on from the attempt before.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import isnan, nan
 from typing import Any
 
 from gpudeck import limits
@@ -14,6 +15,8 @@ from gpudeck.models.metrics import MetricsReport
 from gpudeck.series import Point, Series
 
 TREND_POINTS = 16
+# Steps may be fractions, as when a job prints only its epoch.
+_FIRST_TREND_WIDTH = 2.0**-10
 
 
 @dataclass(slots=True)
@@ -53,6 +56,49 @@ class UnsavedPoints:
                     self.counted.add(name)
 
 
+class Trend:
+    """A metric over a whole attempt, reduced to at most `TREND_POINTS` means for a sparkline.
+
+    The steps are cut into buckets of equal width, which doubles whenever there are too many. The
+    latest few values would not do: late in a run they differ only by noise.
+    """
+
+    __slots__ = ("_buckets", "_width")
+
+    def __init__(self) -> None:
+        self._buckets: list[tuple[int, float, int]] = []
+        """Each bucket's index, mean and number of points, in the order of their steps."""
+        self._width = _FIRST_TREND_WIDTH
+
+    def clear(self) -> None:
+        self._buckets = []
+        self._width = _FIRST_TREND_WIDTH
+
+    def add(self, step: float, value: float | None) -> None:
+        """Add a point. Any later buckets are dropped, since the job is doing those steps again."""
+        index = int(step // self._width)
+        while self._buckets and self._buckets[-1][0] > index:
+            self._buckets.pop()
+        self._append(index, nan if value is None else value, 1)
+        while len(self._buckets) > TREND_POINTS:
+            self._width *= 2
+            narrow, self._buckets = self._buckets, []
+            for index, mean, count in narrow:
+                self._append(index // 2, mean, count)
+
+    def values(self) -> list[float | None]:
+        """Return the means to four significant digits, with None for a bucket that has a NaN."""
+        return [None if isnan(mean) else float(f"{mean:.4g}") for _, mean, _ in self._buckets]
+
+    def _append(self, index: int, mean: float, count: int) -> None:
+        if self._buckets and self._buckets[-1][0] == index:
+            _, old_mean, old_count = self._buckets.pop()
+            total = old_count + count
+            mean = old_mean * (old_count / total) + mean * (count / total)
+            count = total
+        self._buckets.append((index, mean, count))
+
+
 def merge(curves: Curves, unsaved: UnsavedPoints, main: str | None) -> None:
     """Add an attempt's points to a job's curves. Adding the same points twice changes nothing."""
     for name, series in unsaved.series.items():
@@ -62,20 +108,27 @@ def merge(curves: Curves, unsaved: UnsavedPoints, main: str | None) -> None:
                 _merge_curve(curve, list(series), unsaved.attempt, name in unsaved.counted)
 
 
-def latest_metrics(before: dict[str, Any] | None, report: MetricsReport) -> dict[str, Any]:
-    """Return a job's fields of the wire model `LatestMetrics` after a report."""
+def latest_metrics(
+    before: dict[str, Any] | None, report: MetricsReport, trend: Trend
+) -> dict[str, Any]:
+    """Return a job's fields of the wire model `LatestMetrics` after a report.
+
+    The report's points of the main metric are added to `trend`, which is the attempt's own.
+    """
     before = before or {"metrics": {}, "main_metric": None, "trend": []}
     main = report.main or before["main_metric"]
     values = dict(before["metrics"])
     for name, series in report.series.items():
         if series.points and _has_room(values, name, main):
             values[name] = series.points[-1][1]
-    trend = before["trend"] if main == before["main_metric"] else []
+    shown = before["trend"] if main == before["main_metric"] else []
     if main in report.series:
-        points = report.series[main].points[-TREND_POINTS:]
-        new = [value if value is None else float(f"{value:.4g}") for _, value, _ in points]
-        trend = (new if report.whole else trend + new)[-TREND_POINTS:]
-    return {"metrics": values, "main_metric": main if main in values else None, "trend": trend}
+        if report.whole or main != before["main_metric"]:
+            trend.clear()
+        for step, value, _ in report.series[main].points:
+            trend.add(step, value)
+        shown = trend.values()
+    return {"metrics": values, "main_metric": main if main in values else None, "trend": shown}
 
 
 def _has_room(known: dict[str, Any], name: str, main: str | None) -> bool:

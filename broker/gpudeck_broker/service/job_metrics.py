@@ -13,7 +13,7 @@ from itertools import islice
 from gpudeck.models.metrics import MetricsReport
 from gpudeck_broker.core import curves
 from gpudeck_broker.core.cluster import Changes, Cluster
-from gpudeck_broker.core.curves import Curves, UnsavedPoints
+from gpudeck_broker.core.curves import Curves, Trend, UnsavedPoints
 from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.service.stream import UpdateStream
 from gpudeck_broker.service.views import View
@@ -37,6 +37,7 @@ class _FollowedJob:
     save_at: float
     has_whole: bool = False
     has_ended: bool = False
+    trend: Trend = field(default_factory=Trend)
     unsaved: list[UnsavedPoints] = field(default_factory=list)
     """Oldest first; there are several if an attempt was lost before its points were stored."""
 
@@ -68,7 +69,7 @@ class JobMetricsRecorder:
             if not followed.unsaved or followed.unsaved[-1].attempt != attempt.number:
                 followed.unsaved.append(UnsavedPoints(attempt.number))
             followed.unsaved[-1].add(report, now)
-            job.metrics = curves.latest_metrics(job.metrics, report)
+            job.metrics = curves.latest_metrics(job.metrics, report, followed.trend)
             self._unpublished[job.id] = job
         if followed.has_whole or now < self._next_resend_at:
             return False

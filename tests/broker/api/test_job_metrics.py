@@ -69,6 +69,19 @@ def test_a_curve_continues_across_attempts(broker, agent, second, expected):
     assert curve(broker, job_id) == expected
 
 
+def test_the_trend_spans_the_whole_attempt_however_its_points_arrive(broker, agent):
+    job_id = start(broker, agent)
+    for first in range(0, 256, 32):
+        agent.use(job_id, metrics=losses(range(first, first + 32), whole=not first))
+    means = [first + 7.5 for first in range(0, 256, 16)]
+    assert broker.client.job(job_id).trend == means
+    repeated = MetricsReport(series={"loss": SeriesReport(points=[(20, None, 0)])}, whole=False)
+    agent.use(job_id, metrics=repeated)
+    assert broker.client.job(job_id).trend == [7.5, None]
+    agent.finish(job_id, metrics=losses(range(256)))
+    assert broker.client.job(job_id).trend == means
+
+
 def test_a_long_curve_is_thinned_and_keeps_both_ends(broker, agent):
     job_id = start(broker, agent)
     for first in range(1, 2001, 500):
