@@ -71,15 +71,15 @@ JOB_ACTIONS = {
         lambda row: not row.state.is_final or row.state is State.ORPHANED,
         "jobs that have not ended",
         "Cancelled",
-        "A running job gets SIGTERM, and SIGKILL after its grace time.",
+        "A running job gets SIGTERM, and SIGKILL when its grace time is over.",
     ),
     "preempt": JobAction(
         "preempt",
         lambda row: row.is_active and row.preemptible,
         "running jobs that were submitted as preemptible",
         "Preempted",
-        "A preempted job gets SIGTERM and its grace time, and is queued again under its id "
-        "unless it was submitted with --no-requeue.",
+        "A preempted job gets SIGTERM and its grace time to save. It is then queued again with "
+        "the same id, unless it was submitted with --no-requeue.",
         applies_for_admin=lambda row: row.is_active,
     ),
     "hold": JobAction("hold", lambda row: _is_queued(row) and not row.held, "queued jobs", "Held"),
@@ -95,7 +95,7 @@ JOB_ACTIONS = {
         lambda row: True,
         "jobs",
         "Queued",
-        "Each is queued again as a new job, with the same request.",
+        "Each job is submitted again as a new job, with the same options.",
     ),
 }
 
@@ -123,13 +123,13 @@ class JobActionScreen(SequentialKeyScreen[None]):
     """
 
     BINDINGS = [
-        Binding("x", "cancel", "cancel", tooltip="Cancel, after a question"),
-        Binding("r", "rerun", "rerun", tooltip="Run again, through the form"),
-        Binding("p", "hold", "hold/release", tooltip="Hold what is queued, or release it"),
+        Binding("x", "cancel", "cancel", tooltip="Cancel the job (asks first)"),
+        Binding("r", "rerun", "rerun", tooltip="Rerun the job (opens the form)"),
+        Binding("p", "hold", "hold/release", tooltip="Hold or release a queued job"),
         Binding("E", "edit", "edit", tooltip="Edit a job, or extend a running one"),
         Binding("plus,equals_sign", "priority(1)", "sooner", show=False, tooltip="Raise priority"),
         Binding("minus", "priority(-1)", "later", show=False, tooltip="Lower priority"),
-        Binding("P", "preempt", "preempt", show=False, tooltip="Preempt, after a question"),
+        Binding("P", "preempt", "preempt", show=False, tooltip="Preempt the job (asks first)"),
         Binding("K", "signal", "signal", show=False, tooltip="Send a signal to a running job"),
         Binding("o", "enter('attach')", "attach", tooltip="Attach to the job's terminal"),
         Binding("exclamation_mark", "enter('exec')", "exec", show=False, tooltip=EXEC_TOOLTIP),
@@ -256,7 +256,8 @@ class JobActionScreen(SequentialKeyScreen[None]):
 
         if not rows:
             self.notify(
-                f"That is only for your own {job_action.eligible_text}.", severity="warning"
+                f"This action applies only to your own {job_action.eligible_text}.",
+                severity="warning",
             )
             return
         title = f"{job_action.name.capitalize()} {jobs_text([row.id for row in rows])}?"
@@ -371,7 +372,7 @@ class ActionSender:
         name = place_text(host, None if card is None else [card])
         if draining:
             await self._client.drain(host, gpu=card)
-            self._app.notify(f"{name} takes no new jobs.")
+            self._app.notify(f"{name} is drained, and takes no new jobs.")
         else:
             await self._client.undrain(host, gpu=card)
             self._app.notify(f"{name} takes jobs again.")
@@ -381,5 +382,5 @@ class ActionSender:
             others = outcome.skipped_count - 1
             message = outcome.skipped[0].detail
             if others > 0:
-                message += f" It did not apply to {plural(others, 'more job')} either."
+                message += f" The action did not apply to {plural(others, 'more job')} either."
             self._app.notify(message, severity="warning")

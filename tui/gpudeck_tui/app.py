@@ -37,10 +37,10 @@ _HIDDEN_FROM_ROLE = {
 }
 # Palette commands that belong to a pane without the focus, as the keys that reach them.
 _OTHER_PANE_COMMANDS = {
-    "Drain a host or card: choose it, then press D": ("2",),
-    "Switch the workers between full and compact": ("2", "v"),
+    "Drain a host or GPU: select it, then press D": ("2",),
+    "Switch the workers between full and compact view": ("2", "v"),
     "Search the selected job's log": ("3", "slash"),
-    "Wrap the log's long lines, or cut them": ("3", "w"),
+    "Turn the log's line wrapping on or off": ("3", "w"),
 }
 _PRESET_FILTERS = {
     "running": "state:running",
@@ -66,7 +66,7 @@ class Cockpit(App[None]):
         Binding("question_mark,f1", "help", "help", tooltip="Show the keys of this pane"),
         Binding("ctrl+p", "command_palette", "command palette", show=False, priority=True),
         Binding("ctrl+t", "switch_theme", show=False, tooltip="Switch between dark and light"),
-        Binding("q", "quit", "quit", tooltip="Quit; jobs go on"),
+        Binding("q", "quit", "quit", tooltip="Quit (jobs keep running)"),
     ]
 
     def __init__(self, feed: Feed, home: Home) -> None:
@@ -222,7 +222,7 @@ class Cockpit(App[None]):
 
     def action_help_quit(self) -> None:
         """Answer ctrl+c on a screen where that key does not quit."""
-        self.notify("Esc goes back, and ctrl+q quits. Jobs go on either way.")
+        self.notify("Press Esc to go back, or ctrl+q to quit. Jobs keep running either way.")
 
     def action_switch_theme(self) -> None:
         if self.theme != PLAIN.name:
@@ -263,7 +263,9 @@ def run_cockpit(connection: Connection, home: Home) -> None:
             return app.return_code
 
     if asyncio.run(run()):
-        raise GpudeckError("The cockpit stopped on the fault above. Your jobs go on.")
+        raise GpudeckError(
+            "The cockpit stopped because of the error above. Your jobs keep running."
+        )
 
 
 def _guess_theme() -> str:

@@ -14,7 +14,7 @@ from gpudeck.models.access import NotifyTarget
 from gpudeck_tui.text import literal_text
 from gpudeck_tui.widgets.keys import SequentialKeyScreen
 
-_HINT = "Enter saves the URL, and 'off' ends the messages. Esc goes back."
+_HINT = "Enter saves the URL; type 'off' to stop notifications. Esc goes back."
 
 
 class NotifyDialog(ModalScreen[None], SequentialKeyScreen[None]):
@@ -50,7 +50,7 @@ class NotifyDialog(ModalScreen[None], SequentialKeyScreen[None]):
     def compose(self) -> ComposeResult:
         target = self._target
         with Vertical():
-            yield Static("Where should news of your jobs go?", id="title")
+            yield Static("Where should notifications about your jobs go?", id="title")
             yield Static(literal_text(f"{describe_notify_target(target)} {target.fault or ''}"))
             yield Input(placeholder="SCHEME://HOST/PATH", compact=True)
             yield Checkbox("Only failures", target.only_failures, compact=True)

@@ -33,7 +33,7 @@ def run_in_terminal(app: App[Any], connection: Connection, banner: str, *words: 
             finally:
                 signal.signal(signal.SIGINT, handler)
     except SuspendNotSupported:
-        app.notify(f"This terminal cannot be handed over; run `gpudeck {' '.join(words)}`.")
+        app.notify(f"The cockpit cannot hand over this terminal; run `gpudeck {' '.join(words)}`.")
 
 
 def _run(banner: str, words: tuple[str, ...], env: dict[str, str]) -> None:

@@ -203,7 +203,7 @@ HELD = StateStyle("‖", "held", "other")
 STOPPING = StateStyle("◌", "stopping", "warn")
 
 
-SILENT = StateStyle("?", "silent", "warn")
+SILENT = StateStyle("?", "no reply", "warn")
 
 
 IDLE = StateStyle("●", "idle", "warn")

@@ -90,9 +90,9 @@ async def test_no_color_leaves_every_colour_to_the_terminal(tmp_path, monkeypatc
 async def test_the_palette_reaches_into_other_panes(tmp_path):
     async with frozen_cockpit(tmp_path) as cockpit:
         await cockpit.press("ctrl+p")
-        await cockpit.wait_for_text("Drain a host or card")
+        await cockpit.wait_for_text("Drain a host or GPU")
         await cockpit.send_at_once("search the selected")
-        await cockpit.wait_for_no_text("Drain a host or card")
+        await cockpit.wait_for_no_text("Drain a host or GPU")
         await cockpit.wait_for_text("Search the selected job's log")
         await cockpit.press("enter")
         await cockpit.wait_for_text("Search /")

@@ -47,6 +47,7 @@ async def test_an_array_opens_as_a_leaderboard_that_sorts_plots_and_cancels(brok
         assert "x cancel  m metric" in cockpit.text()
         assert ranking(cockpit) == [3, 4, 2, 1]
         await cockpit.wait_until(lambda: plotted(cockpit) == {1, 2, 3, 4})
+        assert cockpit.app.screen.query_one("#curves").metric == "val_loss"  # as it is ranked
         await cockpit.press("S")
         assert ranking(cockpit) == [2, 4, 3, 1]
         await cockpit.press("s")

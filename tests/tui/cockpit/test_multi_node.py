@@ -18,9 +18,9 @@ async def test_the_queue_names_the_hosts_and_the_log_steps_through_ranks(broker,
     async with open_cockpit(broker, size=(160, 40)) as cockpit:
         await cockpit.wait_for_text("atlas,boreas", "2×2×GPU", "output from atlas")
         await cockpit.press("l")
-        await cockpit.wait_for_text("rank 0 of 0-1 on atlas")
+        await cockpit.wait_for_text("rank 0 on atlas (2 hosts)")
         await cockpit.press("right_curly_bracket")
-        await cockpit.wait_for_text("output from boreas", "rank 1 of 0-1 on boreas")
+        await cockpit.wait_for_text("output from boreas", "rank 1 on boreas (2 hosts)")
         await cockpit.press("right_curly_bracket")
         await cockpit.wait_for_text("output from atlas")
 

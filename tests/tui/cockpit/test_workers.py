@@ -13,12 +13,12 @@ async def test_a_card_shows_its_memory_readings_and_who_is_on_it(broker, submit)
     agent.running(submit("train", vram_gb=8, client=broker.client_as("zoe")))
     async with open_cockpit(broker, size=(200, 40)) as cockpit:
         await cockpit.wait_for_text(
-            "zoe 1 train", "dana blender", "✗ lost: fell off the bus", "1 out"
+            "zoe 1 train", "dana blender", "✗ lost: fell off the bus", "1 unavailable"
         )
         assert re.search(r"0 L4 +□+▪+·+ +6/24G .* 55% 61° 210W", cockpit.line_with("blender"))
         agent.fall_silent()
         broker.advance_clock(3600)
-        await cockpit.wait_for_text("1 silent", "no readings", "? silent")
+        await cockpit.wait_for_text("1 not responding", "no readings", "? no reply")
 
 
 async def test_a_card_filters_the_queue_and_is_drained_after_a_question(broker, agent, submit):
@@ -29,7 +29,7 @@ async def test_a_card_filters_the_queue_and_is_drained_after_a_question(broker, 
         await cockpit.wait_for_text("/on:atlas:1", "1 job")
         assert "left" not in cockpit.pane("#queue")
         await cockpit.press("D")
-        await cockpit.wait_for_text("Drain card atlas:1?")
+        await cockpit.wait_for_text("Drain GPU atlas:1?")
         await cockpit.press("y")
         await cockpit.wait_for_text("‖ drained")
         assert [card.draining for card in broker.client.workers()[0].gpus] == [False, True]
@@ -45,7 +45,7 @@ async def test_the_cards_of_a_drained_host_are_not_shown_as_free(broker, agent):
     async with open_cockpit(broker) as cockpit:
         await cockpit.wait_for_text("2 free")
         broker.client.drain("atlas")
-        await cockpit.wait_for_text("0 free", "2 out")
+        await cockpit.wait_for_text("0 free", "2 unavailable")
         await cockpit.wait_until(
             lambda: len(re.findall(r"0/24G .* drained", cockpit.pane("#workers"))) == 2
         )
@@ -70,7 +70,9 @@ async def test_a_faulty_or_slowed_card_is_shown_with_the_reason_and_the_remedy(b
         "atlas", [{"total_gb": 24, "fault": fault}, {"total_gb": 24, "slowdown": "too hot"}]
     )
     async with open_cockpit(broker, size=(200, 40)) as cockpit:
-        await cockpit.wait_for_text("✗ faulty", "! slowed", "Card 0 takes no jobs: Xid 79", "1 out")
+        await cockpit.wait_for_text(
+            "✗ faulty", "! throttled", "Card 0 takes no jobs: Xid 79", "1 unavailable"
+        )
         await cockpit.send_at_once("2")
         await cockpit.press("enter")
-        await cockpit.wait_for_text("Reboot the host.", "slowed down: too hot")
+        await cockpit.wait_for_text("Reboot the host.", "throttled: too hot")

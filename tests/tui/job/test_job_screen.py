@@ -80,9 +80,9 @@ async def test_dependants_are_listed_while_they_wait_and_once_they_are_cancelled
     submit(broker, "evaluate", depends_on=[1])
     async with open_cockpit(broker, size=(200, 60)) as cockpit:
         await cockpit.app.action_open_job(1)
-        await cockpit.wait_for_text("Waiting for it", "queued evaluate")
+        await cockpit.wait_for_text("Jobs waiting for this job", "queued evaluate")
         broker.client.cancel(1)
-        await cockpit.wait_for_text("Cancelled because of it", "cancelled evaluate")
+        await cockpit.wait_for_text("Jobs cancelled because of this job", "cancelled evaluate")
 
 
 async def test_parents_are_listed_and_the_keys_act_on_the_job_in_view(broker):

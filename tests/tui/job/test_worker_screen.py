@@ -11,7 +11,7 @@ async def test_a_worker_shows_who_is_on_each_card_and_its_load(broker):
     async with open_cockpit(broker, size=(80, 24)) as cockpit:
         await cockpit.app.action_open_worker("atlas")
         await cockpit.wait_for_text(
-            "1 ● running", "outside: [/x of bo, pid 77, 15G", "lost: fell off"
+            "1 ● running", "outside the queue: [/x of bo, pid 77, 15G", "lost: fell off"
         )
         await cockpit.press("3")
         await cockpit.wait_for_text("nvlink", "1 of 64 reserved")

@@ -156,7 +156,7 @@ async def test_the_help_line_follows_a_burst_of_tabs(broker):
         await cockpit.press("n")
         await cockpit.wait_for_text("New job")
         await cockpit.send_at_once(*["tab"] * 11)
-        await cockpit.wait_for_text("Where it runs on the worker")
+        await cockpit.wait_for_text("The folder to run in, on the job's host")
 
 
 async def test_a_slow_reply_about_older_text_is_dropped(broker):

@@ -71,7 +71,7 @@ def test_failure_and_forecast_are_told_without_colour():
     assert as_text(drawn(*bars)[0]).plain.rstrip() == (
         "▏1 train ✗          ▏2 train  ·····▏3 train ······"
     )
-    assert "done in 5s" in (outlook := lane_forecast(tracks_of(*bars), ("atlas", 0), NOW))
+    assert "should be free in 5s" in (outlook := lane_forecast(tracks_of(*bars), ("atlas", 0), NOW))
     assert "next is 3 of ana" in outlook
 
 

@@ -13,7 +13,7 @@ async def test_the_forecast_tells_who_is_next_and_enter_opens_that_job(broker):
     async with open_cockpit(broker, size=(80, 24)) as cockpit:
         await cockpit.press("t")
         await cockpit.wait_for_text(
-            "Timeline by card", "▏now", "▶1 train.py", "next is 2", "[/data]"
+            "Timeline by GPU", "▏now", "▶1 train.py", "next is 2", "[/data]"
         )
         await cockpit.press("right")
         await cockpit.wait_for_text("should start in")
@@ -34,7 +34,7 @@ async def test_zoom_and_pan_reach_an_old_job_and_zero_comes_back(broker):
         await cockpit.press("plus", "plus", "plus")
         await cockpit.wait_for_text("20m from", "1  ✗ failed")
         await cockpit.press("0")
-        await cockpit.wait_for_text("Nothing ran here", "atlas:0 runs no job")
+        await cockpit.wait_for_text("Nothing ran here", "atlas:0 has no jobs")
         await cockpit.press(*"<" * 10)
         await cockpit.wait_for_text("1  ✗ failed")
         await cockpit.press("b")
@@ -49,7 +49,7 @@ async def test_many_lanes_scroll_and_a_double_click_opens_a_bar(broker):
         await cockpit.press("t")
         await cockpit.wait_for_text("Timeline")
         await cockpit.press("g")
-        await cockpit.wait_for_text("node2:0 runs no job")
+        await cockpit.wait_for_text("node2:0 has no jobs")
         await cockpit.press("G")
         await cockpit.wait_for_text("node10:15 is")
         rows = cockpit.text().splitlines()

@@ -107,7 +107,7 @@ class DashboardHeader(LineCanvas):
         out = len(cards) - len(usable)
         counts = [self._count(free, "free", is_good=True), self._count(len(usable) - free, "busy")]
         if out:
-            counts.append([Segment(f"{out:,} out", palette.warn)])
+            counts.append([Segment(f"{out:,} unavailable", palette.warn)])
         taken = sum(card.used_gb + card.reserved_gb + card.outside_gb for card in usable)
         total = sum(card.total_gb or 0 for card in usable)
         is_simulated = any(card.simulated for card in cards)

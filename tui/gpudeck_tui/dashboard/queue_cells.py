@@ -31,7 +31,7 @@ _EXCEPTION_NAME = re.compile(r"(?:Rank \d+ on \S+: )?(?:\w+\.)*(\w{1,20}(?:Error
 _SHORT_CAUSES: dict[str, str] = {
     Ending.CUDA_OUT_OF_MEMORY: "CUDA OOM",
     Ending.IDLE_CARDS: "idle",
-    Ending.OUT_OF_MEMORY: "no RAM",
+    Ending.OUT_OF_MEMORY: "RAM OOM",
     Ending.NAN_LOSS: "NaN loss",
     Ending.WALL_TIMEOUT: "time limit",
     Ending.IDLE_TIMEOUT: "idle limit",

@@ -29,24 +29,24 @@ _MAX_PAGERS = 100
 class QueuePane(Pane):
     """The pane that lists the jobs, and loads older ones as the user reaches them."""
 
-    HELP = """\
-A filter is words that must all match. Plain words are looked for in the name, command, owner, \
-project and host. A term that begins with ! leaves out what it matches.
-
-state:failed,held   owner:me   project:vision   on:atlas:0   id:3-9   id:A42   !lr=0.1
-
-An action is for the marked lines, or else for the one under the cursor. On an array it is for \
-the members that pass the filter."""
+    HELP = (
+        "A filter is a list of terms that must all match. A plain word is searched for in the "
+        "name, command, owner, project and host. A term that begins with ! excludes its matches. "
+        "Examples:\n\n"
+        "state:failed,held   owner:me   project:vision   on:atlas:0   id:3-9   id:A42   !lr=0.1\n\n"
+        "An action applies to the marked lines or, if none is marked, to the line under the "
+        "cursor. On an array, it applies to the members that match the filter."
+    )
     BINDINGS = [
         Binding("enter", "open", "open", tooltip="Open the job, or the array's leaderboard"),
         Binding("slash", "filter", "filter", tooltip="Filter the queue as you type"),
         Binding("space", "mark", "mark", tooltip="Mark or unmark this line"),
-        Binding("a", "mark_all", "mark all", show=False, tooltip="Mark every line, or none"),
-        Binding("right", "unfold(True)", "unfold", show=False, tooltip="Unfold the array"),
-        Binding("left,h", "unfold(False)", "fold", show=False, tooltip="Fold the array"),
+        Binding("a", "mark_all", "mark all", show=False, tooltip="Mark or unmark all lines"),
+        Binding("right", "unfold(True)", "unfold", show=False, tooltip="Expand the array"),
+        Binding("left,h", "unfold(False)", "fold", show=False, tooltip="Collapse the array"),
         Binding("s", "next_order", "sort", show=False, tooltip="Sort by the next column"),
         Binding("S", "reverse", "reverse", show=False, tooltip="Reverse the order"),
-        Binding("m", "mine", "mine", show=False, tooltip="Show only my jobs, or everyone's"),
+        Binding("m", "mine", "mine", show=False, tooltip="Switch between my jobs and everyone's"),
         Binding("y", "screen.copy_command", "copy", show=False, tooltip="Copy the job's command"),
         Binding("escape", "clear", "clear", tooltip="Clear the marks, then the filter"),
     ]
@@ -161,7 +161,7 @@ the members that pass the filter."""
 
     def action_mark_all(self) -> None:
         if self.model.requested is not self.model.listing:
-            self.notify("The filter is still at work; press a again.")
+            self.notify("The filter is still searching; press a again in a moment.")
             return
         entries = set(self.model.listing.top_entries())
         self.model.marks = set() if entries <= self.model.marks else entries

@@ -195,7 +195,10 @@ def _empty_message(model: QueueModel, below: str, palette: Palette) -> list[Line
         return [[headline], advice("esc", " to clear it."), [Segment(below, palette.muted)]]
     headline = Segment("No jobs yet.", palette.strong)
     if feed.caller.role == "viewer":
-        return [[headline], [Segment("They show here as soon as someone submits.", palette.muted)]]
+        return [
+            [headline],
+            [Segment("Jobs appear here as soon as someone submits one.", palette.muted)],
+        ]
     card = " --gpus 1" if any(worker.gpus for worker in feed.workers.values()) else ""
     shell = Segment(f"gpudeck submit{card} -- python train.py", palette.text)
     return [[headline], [], advice("n", " to submit one, or from a shell:"), [shell]]

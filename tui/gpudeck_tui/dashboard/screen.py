@@ -46,19 +46,21 @@ class Dashboard(JobActionScreen):
     AUTO_FOCUS = "#queue"
     BINDINGS = [
         Binding("n", "new", "new job", tooltip="Submit a job"),
-        Binding("c", "compare", "compare", tooltip="Rank the marked jobs, and plot them together"),
+        Binding("c", "compare", "compare", tooltip="Compare the marked jobs' metrics"),
         Binding("l", "log", "log", tooltip="Go to the selected job's log"),
         Binding("e", "why", "why", tooltip="Explain why the job waits"),
         Binding("e", "open_job('why')", show=False),
         Binding("enter", "open_job", show=False),
-        Binding("L", "pin", "pin", tooltip="Pin the job's log beside the others, or unpin it"),
+        Binding("L", "pin", "pin", tooltip="Pin or unpin the job's log"),
         Binding("t", "timeline", "timeline", tooltip="Open the timeline"),
-        Binding("z", "zoom", "zoom", tooltip="Give this pane the whole screen, or undo that"),
-        Binding("i", "new_shell", "shell", tooltip="Queue a shell, and use it here"),
-        Binding("T", "clock", "times", show=False, tooltip="Show ETAs as times of day, or not"),
+        Binding("z", "zoom", "zoom", tooltip="Maximize or restore this pane"),
+        Binding("i", "new_shell", "shell", tooltip="Queue a shell, and connect to it"),
+        Binding(
+            "T", "clock", "times", show=False, tooltip="Show ETAs as clock times or as durations"
+        ),
         Binding("slash", "filter", "filter", show=False, tooltip="Filter the queue as you type"),
         Binding("escape", "back", "back", tooltip="Go back to the queue"),
-        Binding("tab", "cycle(1)", "next pane, also by its digit", show=False),
+        Binding("tab", "cycle(1)", "next pane (or press its number)", show=False),
         Binding("shift+tab", "cycle(-1)", "previous pane", show=False),
         *(Binding(str(n + 1), f"go_to({n})", show=False) for n in range(3 + _MAX_PINNED_LOGS)),
         Binding("ctrl+c", "app.quit", show=False),
@@ -174,8 +176,8 @@ class Dashboard(JobActionScreen):
         ids = [row.id for row in self.targets()]
         if len(ids) > _MAX_COMPARED_JOBS:
             self.notify(
-                f"{len(ids):,} jobs are marked, and {_MAX_COMPARED_JOBS} can be compared; "
-                "Enter on an array ranks all its members."
+                f"{len(ids):,} jobs are marked, but at most {_MAX_COMPARED_JOBS} can be compared; "
+                "press Enter on an array to rank all its members."
             )
         elif ids:
             await self.run_action(f"app.open_comparison({ids})")
@@ -203,7 +205,9 @@ class Dashboard(JobActionScreen):
             self._activate(self._logs[0] if pinned is self._active_pane else self._active_pane)
             await pinned.remove()
         elif len(self._logs) > _MAX_PINNED_LOGS:
-            self.notify(f"{_MAX_PINNED_LOGS} logs are pinned already; L in one of them unpins it.")
+            self.notify(
+                f"{_MAX_PINNED_LOGS} logs are already pinned; press L in one of them to unpin it."
+            )
         else:
             self._logs.append(LogPane(self._feed, self._preferences, None, "Pinned", job_id))
             await self._log_row.mount(self._logs[-1])

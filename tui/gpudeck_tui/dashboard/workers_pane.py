@@ -35,20 +35,20 @@ _MIN_FULL_VIEW_WIDTH = 50
 class WorkersPane(Pane):
     """The pane of hosts and cards. Its cursor picks one to open, to filter by or to drain."""
 
-    HELP = """\
-A card's bar shows its memory:  ■ used by our jobs   □ reserved for them, not yet used   \
-▪ used by processes outside the queue   · free. Then come its load of late, its \
-temperature and power, and who is on it.
-
-! idle, stuck or slowed   ‖ draining   ? stale   ✗ faulty, lost or offline. \
-◆ booked now   → who has it next. CPU shows the cores reserved, and the load."""
+    HELP = (
+        "A GPU's bar shows its memory:  ■ used by jobs   □ reserved by jobs but not yet used   ▪ "
+        "used by processes outside the queue   · free. After the bar come the GPU's recent load, "
+        "its temperature and power, and who is using it.\n\n"
+        "! idle, stuck or throttled   ‖ draining   ? stale   ✗ faulty, lost or offline   ◆ booked "
+        "now   → booked next. CPU shows the reserved and total cores, then the load."
+    )
     BINDINGS = [
-        Binding("enter", "open", "open", tooltip="Open the host, or show the card's jobs"),
+        Binding("enter", "open", "open", tooltip="Open the host, or show the GPU's jobs"),
         Binding(
-            "space", "filter_queue", "its jobs", tooltip="Filter the queue by this host or card"
+            "space", "filter_queue", "its jobs", tooltip="Filter the queue by this host or GPU"
         ),
         Binding("v", "switch_view", "view", tooltip="Switch between the full and compact view"),
-        Binding("D", "drain", "drain", tooltip="Drain this host or card, or undo that"),
+        Binding("D", "drain", "drain", tooltip="Drain or undrain this host or GPU"),
         Binding("left,h", "step_sideways(-1)", "left", show=False),
         Binding("right", "step_sideways(1)", "right", show=False),
     ]
@@ -148,8 +148,10 @@ temperature and power, and who is on it.
             self._sender.set_draining(*target, False)
             return
         jobs = plural(len((card or worker).job_ids), "job")
-        effect = "No new job starts there until you press D again. What runs there goes on."
-        title = f"Drain {'card' if card else 'host'} {target}?"
+        effect = (
+            "No new job will start there until you press D again. Running jobs are not stopped."
+        )
+        title = f"Drain {'GPU' if card else 'host'} {target}?"
         await self.app.push_screen(
             ConfirmDialog(title, [literal_text(f"It has {jobs} now.")], effect), answered
         )
@@ -189,7 +191,7 @@ temperature and power, and who is on it.
     def _top_right(self, workers: list[Worker]) -> Line:
         palette = self.palette
         silent = sum(worker.state != "online" for worker in workers)
-        parts = [[Segment(f"{silent} silent", palette.bad)]] if silent else []
+        parts = [[Segment(f"{silent} not responding", palette.bad)]] if silent else []
         parts.append([Segment(plural(len(workers), "host"), palette.muted)])
         if any(worker.simulated for worker in workers):
             parts.append([Segment("simulated", palette.muted)])

@@ -330,7 +330,7 @@ class WorkerFormatter:
             return [Segment(f"! idle {format_duration(card.idle_s)}", self.palette.warn)]
         if card.draining:
             return [Segment("‖ drained", self.palette.warn)]
-        return [Segment("! slowed", self.palette.warn)] if card.slowdown else []
+        return [Segment("! throttled", self.palette.warn)] if card.slowdown else []
 
     def card_users(self, card: Gpu, room: int) -> Line:
         """List the jobs and outside processes on a card, in as much detail as fits."""

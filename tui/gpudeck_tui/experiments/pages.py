@@ -20,10 +20,10 @@ from gpudeck_tui.widgets.pane import highlighted, scroll_top
 
 PLOT_BINDINGS = [
     Binding("m", "screen.plot('next_metric')", "metric", tooltip="Plot the next metric"),
-    Binding("M", "screen.plot('previous_metric')", show=False, tooltip="Plot the metric before"),
+    Binding("M", "screen.plot('previous_metric')", show=False, tooltip="Plot the previous metric"),
     Binding("L", "screen.plot('log_scale')", "log scale", tooltip="Switch the log scale on or off"),
     Binding(
-        "w", "screen.plot('smoothing')", "smooth", tooltip="Smooth the curves more, or not at all"
+        "w", "screen.plot('smoothing')", "smooth", tooltip="Cycle through the smoothing levels"
     ),
 ]
 """For a screen that passes its `plot` action on to `CurvePage.adjust`.
@@ -35,8 +35,8 @@ _SMOOTHING_WEIGHTS = (0, 0.6, 0.9, 0.97)
 _MIN_HEIGHT_FOR_LIST = 24
 _MAX_NAME_WIDTH = 24
 _NO_METRICS = (
-    "No metrics yet. They are read from lines such as `step 100 loss=0.42`, "
-    "or `GPUDECK_METRIC loss=0.42 step=100`."
+    "No metrics yet. Metrics are read from output lines such as `step 100 loss=0.42` or "
+    "`GPUDECK_METRIC loss=0.42 step=100`."
 )
 
 
@@ -48,14 +48,16 @@ class CurvePage(Page):
         self.names: Sequence[str] = ()
         """The metrics to choose from."""
         self._chosen: str | None = None
+        self._default: str | None = None
         self._log_scale = False
         self._smoothing = 0.0
         self.show(self._lines)
 
     @property
     def metric(self) -> str | None:
-        """The metric on the plot: the chosen one, or else the first."""
-        return self._chosen if self._chosen in self.names else next(iter(self.names), None)
+        """The metric on the plot: the user's choice, or else the default, or else the first."""
+        preferred = (name for name in (self._chosen, self._default) if name in self.names)
+        return next(preferred, next(iter(self.names), None))
 
     def choose(self, metric: str) -> None:
         self._chosen = metric
@@ -193,8 +195,10 @@ class ComparisonPage(CurvePage):
         super().__init__(None)
         self.can_focus = False
 
-    def plot(self, runs: Sequence[ComparedRun], names: Sequence[str]) -> None:
+    def plot(self, runs: Sequence[ComparedRun], names: Sequence[str], default: str) -> None:
+        """Plot these runs, showing the metric `default` until the user chooses another."""
         self._runs = runs
+        self._default = default
         self.names = names
         self.redraw()
 

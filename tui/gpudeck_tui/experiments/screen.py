@@ -49,7 +49,7 @@ class LeaderboardScreen(JobActionScreen):
     BINDINGS = [
         Binding("enter", "open_job", "open", tooltip="Open the job"),
         Binding("l", "log", "log", tooltip="Go to the job's log"),
-        Binding("z", "zoom", "zoom", tooltip="Enlarge the plot, then the table, then neither"),
+        Binding("z", "zoom", "zoom", tooltip="Enlarge the plot, then the table, then reset"),
         Binding("escape", "dismiss", "back"),
     ]
 
@@ -164,11 +164,12 @@ class LeaderboardScreen(JobActionScreen):
             for job_id, colour in table.colours.items()
             if job_id in self._curves
         ]
-        self._plot.plot(runs, [column.name for column in table.board.metric_columns])
+        names = [column.name for column in table.board.metric_columns]
+        self._plot.plot(runs, names, default=table.board.default_column.name)
         if len(table.marks) > _MAX_PLOTTED:
             self._plot.set_status(f"the first {_MAX_PLOTTED} marked")
         else:
-            self._plot.set_status("marked jobs" if table.marks else "leaders; space picks others")
+            self._plot.set_status("marked jobs" if table.marks else "top jobs; space marks others")
 
     @work
     async def _keep_loading_jobs(self) -> None:

@@ -35,18 +35,18 @@ class LeaderboardTable(Pane):
     """
 
     HELP = (
-        "The plot shows the marked jobs, or else the first few and the one under the cursor. "
-        "An action is for the marked jobs, or else for the one under the cursor. A member that "
-        "was rerun because it did not complete shows its latest run."
+        "The plot shows the marked jobs or, if none is marked, the top jobs and the one under the "
+        "cursor. An action applies to the marked jobs or, if none is marked, to the one under the "
+        "cursor. If a member did not complete and was rerun, its latest run is shown."
     )
     BINDINGS = [
         Binding("space", "mark", "mark", tooltip="Mark or unmark this job"),
         Binding("s,right", "next_column(1)", "sort", tooltip="Sort by the next column"),
-        Binding("x", "screen.cancel", "cancel", tooltip="Cancel, after a question"),
+        Binding("x", "screen.cancel", "cancel", tooltip="Cancel the job (asks first)"),
         *PLOT_BINDINGS,
-        Binding("left", "next_column(-1)", show=False, tooltip="Sort by the column before"),
+        Binding("left", "next_column(-1)", show=False, tooltip="Sort by the previous column"),
         Binding("S", "reverse", "reverse", show=False, tooltip="Reverse the order"),
-        Binding("a", "mark_all", "mark all", show=False, tooltip="Mark every job, or none"),
+        Binding("a", "mark_all", "mark all", show=False, tooltip="Mark or unmark all jobs"),
         Binding("A", "mark_below", show=False, tooltip="Mark this job and all below it"),
     ]
 

@@ -89,7 +89,9 @@ def overview_lines(
     last_lines = f"Last lines of rank {job.cause_rank}" if job.nodes > 1 else "Last lines"
     room = max(1, height - len(alerts) - len(tasks) - bool(tasks) - 2)
     output = _last_lines(details.output, width, palette)[-room:]
-    needed_by = "Cancelled because of it" if job.state.is_final else "Waiting for it"
+    needed_by = (
+        "Jobs cancelled because of this job" if job.state.is_final else "Jobs waiting for this job"
+    )
     return stack_blocks(
         [
             alerts,
@@ -166,7 +168,16 @@ def _last_lines(output: Output | None, width: int, palette: Palette) -> list[Lin
     if not output:
         return []
     if not output.tail.strip():
-        return [[Segment("The log was pruned." if output.pruned else "No output.", palette.muted)]]
+        return [
+            [
+                Segment(
+                    "The log has been deleted because of its age."
+                    if output.pruned
+                    else "No output.",
+                    palette.muted,
+                )
+            ]
+        ]
     *rows, last = (row.expandtabs() for row in output.tail.rstrip().split("\n"))
     # The last line of a traceback is its message, which is worth reading whole.
     lines = [[Segment(clip(one_line(row), width), palette.muted)] for row in rows]
@@ -259,7 +270,7 @@ def history_lines(details: JobDetails, now: float, width: int, palette: Palette)
     lines = stack_blocks(
         [section("Attempts", attempts, width, palette), section("Events", events, width, palette)]
     )
-    return lines or [[Segment("Nothing is recorded.", palette.muted)]]
+    return lines or [[Segment("No events are recorded.", palette.muted)]]
 
 
 def timing_lines(timings: Sequence[Timing], width: int, palette: Palette) -> list[Line]:
@@ -269,7 +280,7 @@ def timing_lines(timings: Sequence[Timing], width: int, palette: Palette) -> lis
     """
     rows = list(_walk_timings(timings, sum(timing.ms for timing in timings), None))
     if not rows:
-        return [[Segment("Nothing was timed.", palette.muted)]]
+        return [[Segment("No timings are recorded.", palette.muted)]]
     name_width = min(
         max(len(lead + timing.name) for lead, timing, _ in rows) + 1, width - _TIME_WIDTH
     )

@@ -33,14 +33,19 @@ class JobScreen(JobActionScreen):
     on the overview, which has the cause.
     """
 
-    HELP = "One job: its curves, request and attempts, why it waits, and what it used."
+    HELP = (
+        "This screen shows one job: its curves, options and attempts, why it is waiting, and the "
+        "resources it used."
+    )
     AUTO_FOCUS = ""
     BINDINGS = [
         *PLOT_BINDINGS,
-        Binding("l", "log", "log", tooltip="Go to its whole log"),
-        Binding("e", "why", "why", show=False, tooltip="Explain why it waits"),
-        Binding("left_square_bracket", "attempt(-1)", "earlier", tooltip="Plot the attempt before"),
-        Binding("right_square_bracket", "attempt(1)", "later", tooltip="Plot the attempt after"),
+        Binding("l", "log", "log", tooltip="Open the job's full log"),
+        Binding("e", "why", "why", show=False, tooltip="Explain why the job waits"),
+        Binding(
+            "left_square_bracket", "attempt(-1)", "earlier", tooltip="Plot the previous attempt"
+        ),
+        Binding("right_square_bracket", "attempt(1)", "later", tooltip="Plot the next attempt"),
         Binding("exclamation_mark", "enter('exec')", "exec", tooltip=EXEC_TOOLTIP),
         Binding("W", "enter('stacks')", "stacks", tooltip=STACKS_TOOLTIP),
         Binding("escape", "dismiss", "back"),

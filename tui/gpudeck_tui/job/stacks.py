@@ -22,8 +22,8 @@ class StackScreen(SequentialKeyScreen[None]):
     """Shows where each thread of a job is just now, or what is missing for that."""
 
     HELP = (
-        "Each thread's innermost call comes first. A stack that stays the same when it is read "
-        "again shows where the job hangs."
+        "Each thread's innermost call comes first. If a stack stays the same when you read it "
+        "again, it shows where the job hangs."
     )
     DEFAULT_CSS = "StackScreen Page { height: 1fr; }"
     BINDINGS = [

@@ -31,28 +31,28 @@ class LogPane(Pane):
     A `LogReader` fetches the bytes, and a `LogView` picks the lines on screen.
     """
 
-    HELP = """\
-It follows the end of the log. Scrolling up pauses, and G follows again. A search covers the whole \
-log, whatever its size, and ignores case.
-
-Drag over lines to copy them. Copying goes through the terminal (OSC 52), so it works over SSH; \
-tmux needs `set -g set-clipboard on`."""
+    HELP = (
+        "The pane follows the end of the log. Scroll up to pause, and press G to follow again. A "
+        "search covers the whole log, whatever its size, and ignores case.\n\n"
+        "Drag over lines to copy them. Copying goes through the terminal (OSC 52), so it works "
+        "over SSH; tmux needs `set -g set-clipboard on`."
+    )
     BINDINGS = [
         Binding("slash", "search", "search", tooltip="Search the whole log"),
         Binding("n", "find(1)", "next", tooltip="Go to the next match"),
         Binding("N", "find(-1)", "previous", tooltip="Go to the previous match"),
         Binding("G,end", "last", "follow", tooltip="Go to the end, and follow it"),
-        Binding("w", "wrap", "wrap", tooltip="Wrap long lines, or cut them"),
+        Binding("w", "wrap", "wrap", tooltip="Turn line wrapping on or off"),
         Binding("y", "copy", "copy", tooltip="Copy the lines on screen"),
         Binding(
-            "left_square_bracket", "attempt(-1)", "earlier", tooltip="Show the earlier attempt"
+            "left_square_bracket", "attempt(-1)", "earlier", tooltip="Show the previous attempt"
         ),
-        Binding("right_square_bracket", "attempt(1)", "later", tooltip="Show the later attempt"),
+        Binding("right_square_bracket", "attempt(1)", "later", tooltip="Show the next attempt"),
         Binding("right_curly_bracket", "rank(1)", "rank", tooltip="Show the next host's log"),
         Binding(
             "left_curly_bracket",
             "rank(-1)",
-            "rank before",
+            "previous rank",
             show=False,
             tooltip="Show the previous host's log",
         ),
@@ -330,12 +330,17 @@ def _top_right(reader: LogReader, row: CachedRow | None, palette: Palette) -> Li
     if row and row.nodes > 1:
         host = f" on {row.hosts[reader.rank]}" if reader.rank < len(row.hosts) else ""
         is_latest = reader.chosen_attempt is None
-        text = f"rank {reader.rank} of 0-{row.nodes - 1}{host if is_latest else ''}"
+        text = f"rank {reader.rank}{host if is_latest else ''} ({row.nodes} hosts)"
         parts.append([Segment(text, palette.text)])
     latest = reader.latest
     if latest and latest.latest_attempt:
-        style = palette.muted if latest.attempt == latest.latest_attempt else palette.warn
-        parts.append([Segment(f"attempt {latest.attempt} of 0-{latest.latest_attempt}", style)])
+        if latest.attempt == latest.latest_attempt:
+            label = Segment(f"attempt {latest.attempt} (latest)", palette.muted)
+        else:
+            label = Segment(
+                f"attempt {latest.attempt} (latest is {latest.latest_attempt})", palette.warn
+            )
+        parts.append([label])
     if row:
         state = state_style(row.state, held=row.held, stopping=row.stopping)
         parts.append([Segment(str(state), state.style(palette))])
@@ -361,7 +366,7 @@ def _empty_message(
     if reader.problem or not latest:
         texts = [reader.problem or ""]
     elif latest.pruned:
-        texts = ["This log was removed after its retention time."]
+        texts = ["This log has been deleted because of its age."]
     elif latest.state is State.QUEUED:
         texts = ["The job has not started.", "Press e to see why it waits."]
     elif not latest.state.is_final:

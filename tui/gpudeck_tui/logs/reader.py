@@ -139,7 +139,7 @@ class LogReader:
     async def _read_later(self, wait_s: float = 0) -> None:
         chunk = await self.read(self.buffer.end, _MAX_BLOCK_BYTES, wait_s)
         if chunk.offset != self.buffer.end or (not chunk.data and chunk.size > chunk.offset):
-            raise GpudeckError("The rest of this log is gone from the broker.")
+            raise GpudeckError("The broker no longer has the rest of this log.")
         # Of a flood only the end will be seen, and `_open` goes straight there.
         if self.top is None and len(chunk.data) > 2 * BLOCK_BYTES:
             tail = chunk.data[-BLOCK_BYTES:]
@@ -156,7 +156,7 @@ class LogReader:
         size = min(self.buffer.start, max(BLOCK_BYTES, min(so_far, _MAX_BLOCK_BYTES)))
         chunk = await self.read(self.buffer.start - size, size)
         if len(chunk.data) != size:
-            raise GpudeckError("The start of this log is gone from the broker.")
+            raise GpudeckError("The broker no longer has the start of this log.")
         self.buffer.prepend(chunk.data)
         self.buffer.forget_below(self.shown_top + self.height + _MARGIN_ROWS)
         return size

@@ -39,13 +39,19 @@ _TEXT = options.text("")
 _FILES_GROUP = "Files and environment"
 
 COMMAND = Option(
-    "cmd", "", "Command", "As you would type it in a shell. ↑ recalls earlier ones.", _TEXT, ""
+    "cmd",
+    "",
+    "Command",
+    "The command, as you would type it in a shell. ↑ recalls earlier commands.",
+    _TEXT,
+    "",
 )
 FOLDER = Option(
     "cwd",
     "--cwd",
     "Folder",
-    "Where it runs on the worker; empty, a private folder.",
+    "The folder to run in, on the job's host. If empty, gpudeck creates a private folder for the "
+    "job.",
     _TEXT,
     _FILES_GROUP,
 )
@@ -53,7 +59,7 @@ SNAPSHOT = Option(
     "snapshot",
     "--snapshot",
     "Snapshot",
-    "Send this git work tree as it is now, and run in a copy of it.",
+    "Copy this git work tree, including uncommitted changes, and run in that copy.",
     options.SWITCH,
     _FILES_GROUP,
 )
@@ -61,7 +67,7 @@ FILES = Option(
     "files",
     "--file",
     "Files",
-    "Files or folders to send with it, as SRC[:DEST].",
+    "Files or folders to copy into the job's private folder, as SRC[:DEST].",
     _TEXT,
     _FILES_GROUP,
 )
@@ -72,7 +78,7 @@ INHERIT = Option(
     "inherit",
     "",
     "Inherit env",
-    "Send this shell's variables and limits.",
+    "Pass this shell's environment variables and resource limits to the job.",
     options.SWITCH,
     _FILES_GROUP,
 )
@@ -80,7 +86,7 @@ RESUME = Option(
     "resume",
     "--resume",
     "Resume",
-    "Continue in the old job's checkpoint folder and private folder.",
+    "Start from the old job's checkpoint folder and private folder.",
     options.SWITCH,
     _FILES_GROUP,
 )
@@ -88,7 +94,7 @@ CONFIG = Option(
     "config",
     "--config",
     "Job file",
-    "A TOML file with the request's fields; what you type here wins.",
+    "Read the job's options from this TOML file; the fields of this form override it.",
     _TEXT,
     _FILES_GROUP,
 )
@@ -103,10 +109,10 @@ COMMON_FIELDS = (
 # Fields that a rerun and an edit do not offer.
 ONLY_WHEN_NEW = ("inherit", "config", "count", "sweep", "sweep_mode")
 _EMPTY_MEANS = {
-    "cwd": "a private one",
+    "cwd": "a private folder",
     "snapshot": "no",
     "inherit": "yes",
-    "exclusive": "with GPUs",
+    "exclusive": "yes if GPUs is set",
 }
 _NAMES_SHOWN = 30
 
@@ -239,8 +245,8 @@ def refilled_value_problems(member: Job, cmd: Sequence[str]) -> list[Problem]:
     if not refilled:
         return []
     message = (
-        f"Command: the {{{min(refilled)}}} comes from a sweep value, and in a changed command it "
-        "would be replaced. Leave the command as it was, or submit a new job."
+        f"Command: the {{{min(refilled)}}} comes from a sweep value, and would be replaced if the "
+        "command changed. Leave the command as it was, or submit a new job."
     )
     return [Problem(field="cmd", message=message)]
 

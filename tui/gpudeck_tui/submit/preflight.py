@@ -161,7 +161,7 @@ def suggested_fixes(problems: Sequence[Problem], folder: str) -> list[SuggestedF
 
 def undo_folder_fix(folder: str) -> SuggestedFix:
     """Return the fix that undoes a remembered choice of folder."""
-    return SuggestedFix(f"Run in {folder} after all", {"cwd": folder, "snapshot": ""})
+    return SuggestedFix(f"Run in {folder} instead", {"cwd": folder, "snapshot": ""})
 
 
 def _fix_from_offer(offer: Offer) -> SuggestedFix:

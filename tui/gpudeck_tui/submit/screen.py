@@ -45,9 +45,9 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
     """
 
     HELP = (
-        "The preflight asks the broker as you type; nothing is queued until you submit. The job "
-        "gets this shell's folder and variables unless you say otherwise. A grey value applies "
-        "while its field is empty, and → takes a grey completion."
+        "The preflight checks the job with the broker as you type; nothing is queued until you "
+        "submit. By default the job runs in this shell's folder, with its environment variables. A "
+        "grey value is the default of an empty field, and → accepts a grey completion."
     )
     CSS_PATH = "submit.tcss"
     AUTO_FOCUS = "CommandField"
@@ -58,14 +58,14 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         Binding("shift+tab", "app.focus_previous", "previous", show=False),
         Binding("ctrl+o", "more", "more", tooltip="Show or hide the other options"),
         Binding("ctrl+y", "copy", "copy", tooltip="Copy the equivalent gpudeck command"),
-        Binding("ctrl+n", "reset", "reset", tooltip="Put every field back as it was at first"),
+        Binding("ctrl+n", "reset", "reset", tooltip="Reset all the fields"),
         Binding("escape", "back", "back", tooltip="Close the form; what you typed is kept"),
         *(
-            Binding(key, f"apply_fix({n})", "take an offer", show=False)
+            Binding(key, f"apply_fix({n})", "apply a suggested fix", show=False)
             for n, key in enumerate(FIX_KEYS)
         ),
         # Some terminal multiplexers keep the function keys for themselves.
-        Binding("ctrl+g", "apply_fix(0)", "take the first offer", show=False),
+        Binding("ctrl+g", "apply_fix(0)", "apply the first suggested fix", show=False),
         # A letter typed into a switch by mistake must not end the cockpit.
         Binding("q", "app.bell", show=False, system=True),
     ]
@@ -142,7 +142,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         self._update_draft()
         self._form.keep_draft()
         if self._sending:
-            self.notify("Left before the broker answered; look for the job in the queue.")
+            self.notify("You left before the broker answered; check the queue for the job.")
         self.dismiss(None)
 
     async def action_more(self) -> None:
@@ -153,7 +153,7 @@ class SubmitScreen(SequentialKeyScreen[int | None]):
         line = self._form.equivalent_command()
         if line:
             self.app.copy_to_clipboard(line)
-        self.notify("Copied the command." if line else "Mend the marked field first.")
+        self.notify("Copied the command." if line else "Fix the marked field first.")
 
     def action_reset(self) -> None:
         self._set_texts(dict.fromkeys(self._update_draft(), "") | self._form.initial_texts())

@@ -279,7 +279,10 @@ class CommandField(TextField):
 
     BINDINGS = [
         Binding(
-            "up,ctrl+r", "recall(1)", "history", tooltip="Earlier commands that hold this text"
+            "up,ctrl+r",
+            "recall(1)",
+            "history",
+            tooltip="Recall earlier commands that contain this text",
         ),
         Binding("down", "recall(-1)", "later command", show=False),
     ]

@@ -141,11 +141,11 @@ class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | Non
 class BookingForm(_PeriodForm):
     """Books cards, and shows the broker's dry run of the booking as it is typed."""
 
-    HEADING = "Book cards"
+    HEADING = "Book GPUs"
     FIELDS = (
-        FormField("gpus", "Cards", "on each host"),
-        FormField("host", "Host", "wherever they fit"),
-        FormField("start", "From", "earliest; or fri 09:00"),
+        FormField("gpus", "GPUs", "on each host"),
+        FormField("host", "Host", "any with free GPUs"),
+        FormField("start", "From", "earliest, or like fri 09:00"),
         FormField("duration_s", "For", "8h, 2d"),
         FormField("project", "Project", "only your own jobs"),
         FormField("reason", "Reason", ""),
@@ -181,7 +181,7 @@ class BookingForm(_PeriodForm):
         except GpudeckError as error:
             self._verdict.refuse(error)
             return
-        headline = "✓ The cards can be booked." if answer.ok else ""
+        headline = "✓ The GPUs can be booked." if answer.ok else ""
         self._verdict.show(headline, booking_text.preflight_facts(answer), answer.problems)
 
     async def _send(self) -> Booking:
@@ -194,10 +194,10 @@ class MaintenanceForm(_PeriodForm):
     DEFAULT_CSS = "MaintenanceForm > Vertical > Verdict { height: 4; }"
     HEADING = "Plan maintenance"
     FIELDS = (
-        FormField("at", "From", "now; or fri 09:00"),
-        FormField("duration_s", "For", "until it is undrained"),
+        FormField("at", "From", "now, or like fri 09:00"),
+        FormField("duration_s", "For", "until undrained"),
         FormField("host", "Host", ""),
-        FormField("gpu", "Card", "the whole host"),
+        FormField("gpu", "GPU", "the whole host"),
         FormField("reason", "Reason", ""),
     )
     BINDINGS = [Binding("enter,ctrl+s", "send", "plan", priority=True)]

@@ -20,14 +20,14 @@ class TimelineChart(LineCanvas, can_focus=True):
 
     BINDINGS = [
         Binding("enter", "screen.open_job", "open", tooltip="Open the job under the cursor"),
-        Binding("left", "step(-1)", "job before", show=False),
-        Binding("right", "step(1)", "job after", show=False),
+        Binding("left", "step(-1)", "previous job", show=False),
+        Binding("right", "step(1)", "next job", show=False),
         Binding("plus,equals_sign", "zoom(-1)", "zoom in", tooltip="Zoom in"),
         Binding("minus", "zoom(1)", "out", tooltip="Zoom out"),
         Binding("less_than_sign,shift+left", "pan(-1)", "earlier", tooltip="Pan to the past"),
         Binding("greater_than_sign,shift+right", "pan(1)", "later", tooltip="Pan to the future"),
         Binding("0,home", "now", "now", tooltip="Go back to the present"),
-        Binding("c", "calendar", "calendar", tooltip="Show the coming fortnight"),
+        Binding("c", "calendar", "calendar", tooltip="Show the next two weeks"),
         Binding("j,down", "move(1)", "lane below", show=False),
         Binding("k,up", "move(-1)", "lane above", show=False),
         Binding("pagedown", "page(1)", "page down", show=False),

@@ -41,7 +41,7 @@ from gpudeck_tui.widgets.placement import time_ahead_text
 _RELOAD_EVERY_S = 2.0
 _BARS_PER_SECOND = 500
 _MARGIN_SHARE = 0.5
-_NO_WORKERS = "No worker has joined yet. `gpudeck agent` on a host adds one."
+_NO_WORKERS = "No worker has joined yet. Run `gpudeck agent` on a host to add one."
 # A kind of command keeps its colour when the timeline is closed and opened again.
 _colours: WeakKeyDictionary[Feed, KindColours] = WeakKeyDictionary()
 _GAP = Segment("  ")
@@ -51,10 +51,10 @@ class TimelineScreen(SequentialKeyScreen[None]):
     """Shows what ran where and when, and to the right of now the forecast and the bookings."""
 
     HELP = (
-        "A bar is one attempt, coloured by its program; jobs that share a card lie in rows under "
-        "it. Faded, dotted bars are the forecast, and › marks an end that nobody can tell yet. "
-        "Tinted bands with a name are bookings, and hatched ones are maintenance. "
-        "The wheel moves; with ctrl it zooms, and with shift it pans."
+        "Each bar is one attempt of a job, coloured by its program. Jobs that share a GPU are "
+        "stacked in rows under that GPU. Faded, dotted bars are the forecast, and › marks a job "
+        "whose end cannot be estimated yet. Tinted bands with a name are bookings, and hatched "
+        "bands are maintenance. The mouse wheel scrolls; hold ctrl to zoom, or shift to pan."
     )
     DEFAULT_CSS = """
     TimelineScreen {
@@ -71,10 +71,10 @@ class TimelineScreen(SequentialKeyScreen[None]):
     }
     """
     BINDINGS = [
-        Binding("n", "new", "book", tooltip="Book cards for a period"),
+        Binding("n", "new", "book", tooltip="Book GPUs for a period"),
         Binding("x", "cancel_booking", "cancel", tooltip="Cancel the booking under the cursor"),
-        Binding("m", "plan_maintenance", "maintenance", tooltip="Plan an outage of this host"),
-        Binding("b", "group", "lanes", tooltip="A lane for each host, or for each card"),
+        Binding("m", "plan_maintenance", "maintenance", tooltip="Plan maintenance of this host"),
+        Binding("b", "group", "lanes", tooltip="Show one lane per host or per GPU"),
         Binding("escape,t", "dismiss", "back"),
     ]
 
@@ -149,7 +149,7 @@ class TimelineScreen(SequentialKeyScreen[None]):
             self._stale.set()
 
         facts = [booking_text.places_text(booking.places), booking_text.summary_text(booking)]
-        effect = "The cards are open to every job again. What runs there goes on."
+        effect = "The GPUs become available to every job again. Running jobs are not stopped."
         title = f"Cancel {booking.kind} {booking.id}?"
         await self.app.push_screen(
             ConfirmDialog(title, [*map(literal_text, facts)], effect), answered
@@ -180,7 +180,7 @@ class TimelineScreen(SequentialKeyScreen[None]):
         viewport = self._chart.viewport
         now = self._chart.now
         title = (
-            f"Timeline by {'card' if self._by_card else 'host'}: {format_duration(viewport.span)}"
+            f"Timeline by {'GPU' if self._by_card else 'host'}: {format_duration(viewport.span)}"
         )
         if viewport.past_share is None:
             title += f" from {clock_time(viewport.start, now)}"
@@ -329,11 +329,11 @@ def lane_forecast(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
     live = [span for span in spans if span.is_live]
     name = place_text(lane[0], None if lane[1] is None else [lane[1]])
     if not live:
-        text = f"{name} runs no job"
+        text = f"{name} has no jobs"
     elif any(span.is_open for span in live):
-        text = f"{name} is busy, with no estimate of how long"
+        text = f"{name} is busy, with no estimate of when it will be free"
     else:
-        text = f"{name} is done {time_ahead_text(max(span.end for span in live) - now, now)}"
+        text = f"{name} should be free {time_ahead_text(max(span.end for span in live) - now, now)}"
     coming = min((s for s in spans if s.bar.forecast), key=lambda s: s.start, default=None)
     if coming:
         bar = coming.bar

@@ -19,7 +19,9 @@ from gpudeck.signals import parse_signal
 from gpudeck_tui.text import literal_text
 from gpudeck_tui.widgets.keys import SequentialKeyScreen
 
-_SIGNAL_HINT = "A job that does not handle the signal usually ends. Enter sends, Esc goes back."
+_SIGNAL_HINT = (
+    "A job usually ends if it does not handle the signal. Enter sends the signal; Esc goes back."
+)
 
 
 class ConfirmDialog(ModalScreen[bool], SequentialKeyScreen[bool]):

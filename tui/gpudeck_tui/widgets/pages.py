@@ -146,7 +146,7 @@ class PageGroup(Widget):
     BINDINGS = [
         Binding("tab", "step(1)", "pane", tooltip="Next pane"),
         Binding("shift+tab", "step(-1)", "previous pane", show=False),
-        *(Binding(n, f"open({n})", "pane by its number", show=False) for n in "012345"),
+        *(Binding(n, f"open({n})", "go to a pane by its number", show=False) for n in "012345"),
     ]
 
     class Opened(Message):

@@ -41,7 +41,10 @@ _INDENT = Segment("  ")
 class WorkerScreen(SequentialKeyScreen[None]):
     """One host in full: its cards, its load over time and its configuration."""
 
-    HELP = "One host: who is on each card, and its load over time. A click on a job's id opens it."
+    HELP = (
+        "This screen shows one host: who is using each GPU, and the load over time. Click a job's "
+        "id to open the job."
+    )
     AUTO_FOCUS = ""
     BINDINGS = [
         Binding("plus,equals_sign", "zoom(-1)", "zoom in", tooltip="Plot a shorter period"),
@@ -55,7 +58,7 @@ class WorkerScreen(SequentialKeyScreen[None]):
         self._host = host
         self._period_index = 1
         self._banner = Banner(host)
-        self._cards = Page(1, "Cards", id="cards")
+        self._cards = Page(1, "GPUs", id="cards")
         self._facts = Page(3, "Host", id="host")
         self._plots = ChartPage(2)
         left = [[self._cards], [self._facts]]
@@ -130,9 +133,11 @@ def host_headline(worker: Worker, now: float, palette: Palette) -> Line:
     silence = now - worker.last_heartbeat.timestamp() if worker.last_heartbeat else None
     state = Segment("● online", palette.good)
     if worker.state != "online":
-        state = Segment(f"? {worker.state}, silent for {format_duration(silence)}", palette.bad)
+        state = Segment(
+            f"? {worker.state}, not responding for {format_duration(silence)}", palette.bad
+        )
     free_count = sum(gpu.availability == "free" for gpu in worker.gpus)
-    free = f"{free_count} of {plural(len(worker.gpus), 'card')} free"
+    free = f"{free_count} of {plural(len(worker.gpus), 'GPU')} free"
     parts = [
         [state],
         [Segment("‖ draining", palette.warn)] if worker.draining else [],
@@ -174,8 +179,8 @@ def card_lines(
     on_cards = {job_id for gpu in worker.gpus for job_id in gpu.job_ids}
     others = _job_lines([n for n in worker.job_ids if n not in on_cards], jobs, width, palette)
     cards = [_one_card_lines(gpu, jobs, width, palette) for gpu in worker.gpus]
-    lines = stack_blocks([*cards, section("Jobs without a card", others, width, palette)])
-    return lines or [[Segment("The host has no cards, and runs no job.", palette.muted)]]
+    lines = stack_blocks([*cards, section("Jobs without a GPU", others, width, palette)])
+    return lines or [[Segment("The host has no GPUs and no running jobs.", palette.muted)]]
 
 
 def _one_card_lines(
@@ -211,17 +216,18 @@ def _card_flags(gpu: Gpu) -> list[str]:
         is_said = gpu.lost and gpu.fault.reason in gpu.lost
         flags.append(gpu.fault.remedy if is_said else f"{gpu.fault.reason}. {gpu.fault.remedy}")
     if gpu.slowdown:
-        flags.append(f"slowed down: {gpu.slowdown}")
+        flags.append(f"throttled: {gpu.slowdown}")
     if gpu.exclusive_process:
         flags.append("in exclusive-process mode, so one job at a time")
     if gpu.stuck_s:
         flags.append(
-            f"fully used at low power, with no progress for {format_duration(gpu.stuck_s)}"
+            "at full utilization but low power, with no progress for "
+            f"{format_duration(gpu.stuck_s)}"
         )
     if gpu.draining:
         flags.append("draining")
     if gpu.idle_s:
-        flags.append(f"held, but idle for {format_duration(gpu.idle_s)}")
+        flags.append(f"taken, but idle for {format_duration(gpu.idle_s)}")
     return flags
 
 
@@ -242,7 +248,9 @@ def _memory_text(gpu: Gpu) -> str:
 def _outsider_text(outsider: Outsider) -> str:
     name = outsider.name or "a process"
     user = outsider.user or "an unknown user"
-    return f"outside: {name} of {user}, pid {outsider.pid}, {format_size(outsider.vram_gb)}"
+    return (
+        f"outside the queue: {name} of {user}, pid {outsider.pid}, {format_size(outsider.vram_gb)}"
+    )
 
 
 def _job_lines(
