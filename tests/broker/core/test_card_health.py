@@ -15,7 +15,7 @@ def report(sim, index, host="a", **fields):
 
 
 def card_events(sim):
-    events = [event for event in sim.store.events if event.event.startswith("card_")]
+    events = [event for event in sim.store.events if event.event.startswith("gpu_")]
     return [(event.event, event.payload["gpu"]) for event in events]
 
 

@@ -20,7 +20,7 @@ def test_tools_are_marked_and_submit_takes_the_apis_own_fields(ai):
     assert tools.keys() - reading - destroying == {"submit", "rerun", "book"}
 
     schema = tools["submit"].input_schema
-    hidden = {"snapshot", "session_id", "submitted_via", "fast_path"}
+    hidden = {"snapshot", "session_id", "submitted_via", "fast_path", "literal_env"}
     hidden |= {"snapshot_root", "git_commit", "git_dirty", "local_warnings", "script", "slurm"}
     assert schema["properties"].keys() ^ JobRequest.model_fields.keys() == hidden | {
         "wait_s",
