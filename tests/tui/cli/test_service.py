@@ -61,6 +61,7 @@ def test_odd_paths_and_a_shared_folder_make_a_valid_unit(tmp_path):
     unit = SystemdUnit("agent", Home.at(odd), tmp_path, only_on="gpu1")
     unit.write(str(odd / "python"), {"GPUDECK_HOME": str(odd), "LANG": "a\nUser=root"})
     verify(tmp_path, unit.path)
+    assert unit.read_environment() == {"GPUDECK_HOME": str(odd), "LANG": "a\nUser=root"}
     lines = unit.path.read_text().splitlines()
     assert unit.name == "gpudeck-agent-gpu1.service" and unit.is_installed
     assert "ConditionHost=|gpu1" in lines and not any(line.startswith("User") for line in lines)
@@ -80,6 +81,21 @@ def test_a_terminal_of_a_remote_broker_gets_only_an_agent_and_the_token_stays_pr
     assert ServiceSettings.read(home, "agent") == ServiceSettings(
         joined, {"tags": ["fast"], "cpus": 2}
     )
+
+
+def test_the_choice_of_gpus_is_kept_until_another_is_made(cli, home, units):
+    cli.env = {name: value for name, value in cli.env.items() if "VISIBLE_DEVICES" not in name}
+
+    def choice_after_install(**env):
+        cli.ok("service", "install", "--no-start", env=env)
+        written = SystemdUnit("agent", home, units).read_environment()
+        return {name: value for name, value in written.items() if "VISIBLE_DEVICES" in name}
+
+    for choice in ({"CUDA_VISIBLE_DEVICES": ""}, {"ROCR_VISIBLE_DEVICES": "1,2"}):
+        assert choice_after_install(**choice) == choice
+        assert choice_after_install() == choice
+    cli.ok("service", "uninstall")
+    assert choice_after_install() == {}
 
 
 def test_mistakes_are_named_and_write_nothing(cli, home, units):

@@ -31,9 +31,14 @@ def for_background(environ: Mapping[str, str], role: Daemon) -> dict[str, str]:
     return _matching(environ, f"{_LOGIN} {_PUBLIC} {_PRIVATE[role]}")
 
 
-def for_unit(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that go in a service's unit, which anyone can read."""
-    return _matching(environ, f"{_PUBLIC} {_CARD_CHOICE} GPUDECK_HOME")
+def for_unit(environ: Mapping[str, str], *earlier: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that go in a service's unit, which anyone can read.
+
+    If `environ` chooses no GPUs, the first of the `earlier` environments that does is followed.
+    Otherwise a reinstall would hand out GPUs that were being kept from the queue.
+    """
+    choices = (_matching(each, _CARD_CHOICE) for each in (environ, *earlier))
+    return _matching(environ, f"{_PUBLIC} GPUDECK_HOME") | next(filter(None, choices), {})
 
 
 def for_private_file(environ: Mapping[str, str], role: Daemon) -> dict[str, str]:

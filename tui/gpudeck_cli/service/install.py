@@ -55,7 +55,7 @@ def install(home: Home, flags: dict[Daemon, dict[str, Any]], *, start: bool) -> 
         _check_has_broker(home, settings["agent"])
     for unit in units:
         settings[unit.role].write(home, unit.role)
-        unit.write(sys.executable, _environment(home))
+        unit.write(sys.executable, _environment(unit))
         print_line(f"Wrote {unit.path}.")
     names = " ".join(unit.name for unit in units)
     if not start:
@@ -116,13 +116,12 @@ def _updated_settings(home: Home, role: Daemon, given: dict[str, Any]) -> Servic
     return settings
 
 
-def _environment(home: Home) -> dict[str, str]:
-    """Return a unit's variables: this shell's, over the choice of cards from `gpudeck up`."""
-    env = {}
+def _environment(unit: SystemdUnit) -> dict[str, str]:
+    """Return a unit's variables. Its GPUs are this shell's, its own, or those of `gpudeck up`."""
+    home = unit.home
     cards = setup.saved_flags(home).visible_devices
-    if cards is not None:
-        env["CUDA_VISIBLE_DEVICES"] = cards
-    env |= environment.for_unit(os.environ)
+    from_up = {} if cards is None else {"CUDA_VISIBLE_DEVICES": cards}
+    env = environment.for_unit(os.environ, unit.read_environment(), from_up)
     if env.get("GPUDECK_HOME"):  # the shell's value may be a relative path
         env["GPUDECK_HOME"] = str(home.state_dir)
     return env

@@ -102,6 +102,12 @@ class SystemdUnit:
                 f"--now {self.name}` and delete that file first."
             )
 
+    def read_environment(self) -> dict[str, str]:
+        """Return the variables that `write` stored, or none if the unit is not installed."""
+        text = self.path.read_text("utf-8", "replace") if self.is_installed else ""
+        assignments = re.findall(r'^Environment="(\w+)=(.*)"$', text, re.MULTILINE)
+        return {name: _unescape(value) for name, value in assignments}
+
     def write(self, python: str, env: Mapping[str, str]) -> None:
         """Write the unit file, to run the daemon with this interpreter and these variables."""
         self.check_not_foreign()
@@ -243,3 +249,9 @@ def _quote(text: str) -> str:
     """Quote text as one word of a unit file, with no `%` specifier left in it."""
     escaped = re.sub(r'[\x00-\x1f\x7f"\\]', lambda found: f"\\x{ord(found[0]):02x}", text)
     return f'"{escaped.replace("%", "%%")}"'
+
+
+def _unescape(text: str) -> str:
+    """Undo the escapes of `_quote`."""
+    text = text.replace("%%", "%")
+    return re.sub(r"\\x([0-9a-f]{2})", lambda found: chr(int(found[1], 16)), text)

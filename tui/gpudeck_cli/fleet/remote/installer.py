@@ -188,7 +188,8 @@ class SystemdRunner:
         home = self._unit.home
         # Root's agent takes nothing from this shell, whose PATH may have a user's folders.
         own = {"GPUDECK_HOME": str(home.state_dir)}
-        self._unit.write(release.python, own if self._unit.is_system else _environment(home))
+        env = own if self._unit.is_system else _environment(home, self._unit.read_environment())
+        self._unit.write(release.python, env)
         if not self._unit.is_system:
             settings = ServiceSettings.read(home, "agent")
             settings.env |= environment.for_private_file(os.environ, "agent")
@@ -306,8 +307,8 @@ def _write_script(path: Path, env: Mapping[str, str], command: list[str]) -> Non
     path.chmod(0o700)
 
 
-def _environment(home: Home) -> dict[str, str]:
-    env = environment.for_unit(os.environ) | {"GPUDECK_HOME": str(home.state_dir)}
+def _environment(home: Home, *earlier: dict[str, str]) -> dict[str, str]:
+    env = environment.for_unit(os.environ, *earlier) | {"GPUDECK_HOME": str(home.state_dir)}
     env.pop("PYTHONPATH", None)  # it could put other libraries before this build's
     return env
 
