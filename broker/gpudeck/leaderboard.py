@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gpudeck.errors import BadValue, did_you_mean
-from gpudeck.metric_text import VALIDATION_LOSS, metric_text, ordered_metrics
+from gpudeck.metric_names import is_validation_loss
+from gpudeck.metric_text import metric_text, ordered_metrics
 from gpudeck.models.job import Job
 
 _NAMES_LISTED = 12
@@ -61,7 +62,7 @@ class Leaderboard:
     @property
     def default_column(self) -> Column:
         """What to rank by unless the user chooses: the validation loss, else the training loss."""
-        losses = [c for c in self.metric_columns if VALIDATION_LOSS.match(c.name)]
+        losses = [c for c in self.metric_columns if is_validation_loss(c.name)]
         main_names = {job.main_metric for job in self.jobs}
         losses += [c for c in self.metric_columns if c.name in main_names]
         return losses[0] if losses else ID

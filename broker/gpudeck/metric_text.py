@@ -1,11 +1,11 @@
 """Writes metrics as text, in the same way for the cockpit, the command line and the report."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-VALIDATION_LOSS = re.compile(r"(val|eval|test|dev).*loss", re.IGNORECASE)
+from gpudeck.metric_names import is_validation_loss
+
 NAN_MARK = "×"
 # Without the full block, so that the sparklines of neighbouring rows do not touch.
 _TREND_LEVELS = "▁▂▃▄▅▆▇"
@@ -14,7 +14,7 @@ _TREND_LEVELS = "▁▂▃▄▅▆▇"
 def ordered_metrics(names: Iterable[str], main: str | None) -> list[str]:
     """Order metrics for showing: the training loss, validation losses, then the rest as printed."""
     return sorted(
-        dict.fromkeys(names), key=lambda name: (name != main, not VALIDATION_LOSS.match(name))
+        dict.fromkeys(names), key=lambda name: (name != main, not is_validation_loss(name))
     )
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpudeck import limits
+from gpudeck.metric_names import is_loss, is_result, training_loss_rank
 from gpudeck.models.metrics import MetricsReport, SeriesReport
 from gpudeck.series import Series
-from gpudeck_agent.log_parsing.values import Value, is_loss, is_result, training_loss_rank
+from gpudeck_agent.log_parsing.values import Value
 
 # Timings and the like may take only so many names, and results all but a few, so that a loss or a
 # GPUDECK_METRIC line that comes late still finds room.

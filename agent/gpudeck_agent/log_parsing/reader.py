@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpudeck.metric_names import is_loss, is_result, training_loss_rank
 from gpudeck_agent.log_parsing import lines, values
 from gpudeck_agent.log_parsing.lines import ProgressCount
 from gpudeck_agent.log_parsing.metrics import MetricsCollector, Place
@@ -190,7 +191,7 @@ class OutputReader:
         line = parse_position(text, counts)
         is_evaluation = self._is_evaluation(text, line)
         found = values.parse_values(text, self._phase_of(text, line, is_evaluation))
-        has_results = any(values.is_result(name) for name, _ in found)
+        has_results = any(is_result(name) for name, _ in found)
         is_table_row = line.kind == GLOBAL and text.startswith("|")
         if not (counts or found or is_table_row or is_heading(text)):
             line = NOWHERE  # prose, such as "saved the model of epoch 3"
@@ -200,7 +201,7 @@ class OutputReader:
         else:
             self._lines_since_position = 0
         if not is_evaluation:
-            has_loss = any(values.training_loss_rank(name) is not None for name, _ in found)
+            has_loss = any(training_loss_rank(name) is not None for name, _ in found)
             place = self._follow_training(text, line, counts, at, has_results)
             if has_loss:
                 self._progress.note_loss(counts)
@@ -245,7 +246,7 @@ class OutputReader:
         if is_sure or (is_indented and self._lines_since_position < _BLOCK_LINES):
             self.metrics.add(found, place, at)
             return bool(found)
-        results = [name for name, _ in found if values.is_result(name)]
+        results = [name for name, _ in found if is_result(name)]
         # Before training, `precision: 32` and an indented `loss: 1.0` are settings.
         is_setting = (
             not self._has_trained
@@ -301,4 +302,4 @@ def _step_comes_first(text: str) -> bool:
 
 
 def _is_whole_setting(found: Value) -> bool:
-    return found.value is not None and found.value.is_integer() and not values.is_loss(found.name)
+    return found.value is not None and found.value.is_integer() and not is_loss(found.name)

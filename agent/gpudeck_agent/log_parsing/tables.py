@@ -3,7 +3,8 @@
 import re
 from collections import deque
 
-from gpudeck_agent.log_parsing.values import NUMBER, is_result
+from gpudeck.metric_names import is_result
+from gpudeck_agent.log_parsing.values import NUMBER
 
 _BORDER = re.compile(r"[|│┃]")
 _WIDE_GAP = re.compile(r"\s*[|│┃\t,]\s*|\s{2,}")

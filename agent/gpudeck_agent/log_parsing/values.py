@@ -11,6 +11,15 @@ from math import isfinite
 from typing import NamedTuple
 
 from gpudeck import limits
+from gpudeck.metric_names import (
+    SUMMARY_WORDS,
+    TRAINING_WORDS,
+    VALIDATION_WORDS,
+    is_loss,
+    is_result,
+    word_set,
+    words_in,
+)
 
 EXPLICIT_METRIC = "GPUDECK_METRIC"
 NUMBER = (
@@ -27,7 +36,6 @@ _VALUE = re.compile(
 _EXPLICIT_PAIR = re.compile(rf"(?<!\S)([^\s=]+)=({NUMBER}),?(?!\S)")
 # Up to four words, and a unit in brackets. The text is reversed, so as to match from its end.
 _REVERSED_NAME = re.compile(r"(?:\)[\w/%]{1,8}\( ?)?([\w@./\-]+(?: [\w@./\-]+){0,3})")
-_WORD = re.compile(r"(?:train|valid|val|test)(?=loss|acc)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PHASE_LABEL = re.compile(
     r"(?<![\w/.\-])(?:(train(?:ing)?)|(val(?:id(?:at(?:ion|ing|e))?)?|eval(?:uat(?:ion|ing|e))?"
     r"|inference|predicting)|(test(?:ing)?))(?![\w/\-=]|\.\w)",
@@ -37,39 +45,16 @@ _NOT_NUMBER = re.compile(r"[:=] ?(?:True|False|None|true|false|null)\b")
 _CALL = re.compile(r"\w\((?:\w+=|\d+, )|Namespace\(|(?:^| )--[a-z][\w.\-]+[ =]")
 
 
-def _set_of(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_TRAINING = _set_of("train training tr trn")
-_VALIDATION = _set_of("val valid validation eval evaluation test testing dev")
-_LOSSES = _set_of("loss logloss mlogloss nll celoss")
-_ERRORS = _set_of("cost mse rmse mae entropy crossentropy xent")
-_RESULTS = (
-    _LOSSES
-    | _ERRORS
-    | _set_of("acc accuracy ppl perplexity reward rew auc bleu wer cer iou miou dice psnr ssim fid")
-    | _set_of("precision recall score bpc bpb")
-)
-_OTHER_RESULTS = re.compile(
-    r"(?i)(?:^|[_/.\-])(?:f1|r2|top-?[15]|m?ap(?:50|75)?|prec@\d)(?:$|[_/\-])"
-)
-_BARE_NAMES = _set_of("lr mfu gnorm norm")
-_SETTING_WORDS = _set_of(
-    "weight weights scale scaler scaling coef coeff coefficient factor alpha beta gamma lambda type"
-    " thresh threshold interval freq every num fn window smoothing ratio patience steps mixed"
-)
-_SUMMARIES = _set_of("best min max lowest highest prev previous")
-_AVERAGES = _set_of("avg average mean running total reduced batch step epoch current final lm")
-_COUNTERS = _set_of("epoch epochs step steps iter iters iteration iterations batch update updates")
-_NOT_METRICS = _set_of(
+_BARE_NAMES = word_set("lr mfu gnorm norm")
+_COUNTERS = word_set("epoch epochs step steps iter iters iteration iterations batch update updates")
+_NOT_METRICS = word_set(
     "wandb rank pid seed eta port line v_num date datetime elapsed remaining cuda"
 )
-_FILLER = _set_of(
+_FILLER = word_set(
     "info debug warning root the a an is was of at with and for in on to done finished completed"
     " complete ms s sec gb mb mib gib set"
 )
-_PHASE_FREE = _set_of("lr rate time mem memory")
+_PHASE_FREE = word_set("lr rate time mem memory")
 
 
 class Value(NamedTuple):
@@ -108,7 +93,7 @@ def parse_values(text: str, phase: str = "") -> list[Value]:
             start = match.end()
             label = phase_label(before)
             phase = phase if label is None else label
-            if values and name.lower() in _VALIDATION and is_loss(values[-1].name):
+            if values and name.lower() in VALIDATION_WORDS and is_loss(values[-1].name):
                 name += "_loss"  # as in "loss train: 1.6, val: 1.7"
             values.append(Value(_with_phase(name, phase), to_number(match["number"])))
     return values
@@ -141,37 +126,6 @@ def to_number(digits: str) -> float | None:
 
 
 @lru_cache(maxsize=4096)
-def is_result(name: str) -> bool:
-    """Return whether a name is that of a loss, an accuracy or another usual result."""
-    words = _words(name)
-    is_known = words & _RESULTS or _OTHER_RESULTS.search(name)
-    return bool(is_known) and not words & _SETTING_WORDS
-
-
-def is_loss(name: str) -> bool:
-    """Return whether a name is that of a current loss, in training or in validation."""
-    words = _words(name)
-    return bool(words & _LOSSES) and not words & (_SETTING_WORDS | _SUMMARIES)
-
-
-@lru_cache(maxsize=4096)
-def training_loss_rank(name: str) -> int | None:
-    """Return how surely a name is the training loss, 0 being the surest, or None if it is not."""
-    words = _words(name)
-    if words & (_VALIDATION | _SETTING_WORDS | _SUMMARIES):
-        return None
-    if words & _LOSSES:
-        return 1 if words - _LOSSES - _TRAINING - _AVERAGES else 0
-    is_error = words - _TRAINING - _AVERAGES <= _ERRORS or words >= {"cross", "entropy"}
-    return 2 if is_error and words & _ERRORS and words - _TRAINING != {"entropy"} else None
-
-
-@lru_cache(maxsize=4096)
-def _words(name: str) -> frozenset[str]:
-    return frozenset(word.lower() for word in _WORD.findall(name))
-
-
-@lru_cache(maxsize=4096)
 def _name_before(text: str, mark: str) -> str | None:
     """Return the name with which a text ends, if a metric can have that name."""
     match = _REVERSED_NAME.match(text[::-1])
@@ -181,7 +135,10 @@ def _name_before(text: str, mark: str) -> str | None:
     kept = [words.pop()]
     # `loss=1` is a name by itself, while `lm loss: 1` and `grad norm: 1` are written as prose.
     while words and len(kept) < 3 and words[-1].lower() not in _FILLER and words[-1].isalpha():
-        is_qualifier = words[-1].lower() in _TRAINING | _VALIDATION | _SUMMARIES | {"avg", "grad"}
+        is_qualifier = words[-1].lower() in TRAINING_WORDS | VALIDATION_WORDS | SUMMARY_WORDS | {
+            "avg",
+            "grad",
+        }
         if not (is_qualifier or mark == ":") or "/" in kept[0]:
             break
         kept.insert(0, words.pop())
@@ -196,6 +153,6 @@ def _name_before(text: str, mark: str) -> str | None:
 
 
 def _with_phase(name: str, phase: str) -> str:
-    if phase and not _words(name) & (_TRAINING | _VALIDATION | _PHASE_FREE):
+    if phase and not words_in(name) & (TRAINING_WORDS | VALIDATION_WORDS | _PHASE_FREE):
         return phase + name
     return name
