@@ -9,7 +9,8 @@ from harness.api import Api
 from harness.fleet import Fleet
 from peer_benchmarks.measurements import median_ms
 
-from gpudeck_broker.service.metrics import SUBMIT_STAGES, Stopwatch
+from gpudeck_broker.core.submit_timings import SUBMIT_STAGES
+from gpudeck_broker.service.metrics import Stopwatch
 
 _ROUNDS = 20_000
 
@@ -19,7 +20,7 @@ def time_one_submit() -> None:
     watch = Stopwatch()
     for stage in SUBMIT_STAGES:
         watch.lap(stage)
-    json.dumps(watch.stages())
+    json.dumps(watch.timings.by_stage())
 
 
 def main() -> None:

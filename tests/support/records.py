@@ -19,6 +19,7 @@ from gpudeck_broker.core.model import (
     Token,
     Worker,
 )
+from gpudeck_broker.core.submit_timings import SubmitTimings
 
 SPECIAL_TEXT = "it's 100% a ? \"; DROP TABLE jobs; -- \\ ü 🙂"
 
@@ -139,7 +140,7 @@ def full_job():
         lacking=frozenset({"b"}),
         expected_run_s=9.5,
         adopt_pid=77,
-        timings=[{"name": "validate", "ms": 0.5, "children": []}],
+        timings=SubmitTimings({"validate": 0.5}),
     )
     adjustments = Adjustments(
         rank_hosts=("a", None),

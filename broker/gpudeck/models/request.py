@@ -305,6 +305,8 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
         if isinstance(value, list | tuple):
             return [_path_as_text(word) for word in value]
         if isinstance(value, Mapping):
+            if set(map(type, value.values())) == {str}:  # much quicker for a shell's variables
+                return value
             return {name: _path_as_text(text) for name, text in value.items()}
         return _path_as_text(value)
 
@@ -352,9 +354,9 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
     @field_validator("env")
     @classmethod
     def _check_env(cls, env: dict[str, str]) -> dict[str, str]:
-        if any(not name or "=" in name for name in env):
+        if "" in env or "=" in "".join(env):
             raise ValueError("a variable's name cannot be empty or contain '='")
-        _check_fits([f"{k}={v}" for k, v in env.items()], limits.ENV_BYTES, "try --no-env")
+        _check_fits(list(map("=".join, env.items())), limits.ENV_BYTES, "try --no-env")
         return env
 
     @field_validator("cwd")
@@ -404,10 +406,13 @@ class JobRequest(JobOptions, ExecutionSpec, StrictModel):
 def _check_fits(strings: list[str], most: int, fix: str) -> None:
     """Refuse arguments or variables that are too large to pass to a process, naming the fix."""
     try:
-        sizes = [len(text.encode()) + 1 for text in strings]
+        total = len("".join(strings).encode()) + len(strings)
     except UnicodeEncodeError:
         raise ValueError("it holds bytes that are not UTF-8 text") from None
-    if sum(sizes) > most or max(sizes, default=0) > limits.ARGUMENT_BYTES:
+    has_long_item = total > limits.ARGUMENT_BYTES and any(
+        len(text.encode()) + 1 > limits.ARGUMENT_BYTES for text in strings
+    )
+    if total > most or has_long_item:
         raise ValueError(f"too large (at most {most // 1024} KiB, 128 KiB an item); {fix}")
 
 

@@ -7,6 +7,7 @@ Where to find what:
     preflight/       whether a request is valid, and what would happen to it
     submission       accepting a request or an edit
     environments     a job's variables, as changes to a base that its owner's jobs share
+    compaction       the values that specs share, to save memory; `submit_timings` is compact too
     arrays           the placeholders of an array's members
     transfers        files that go to another host: a parent's outputs, a checkpoint
     id_ranges        sets of job ids kept as ranges, for long lists of parents

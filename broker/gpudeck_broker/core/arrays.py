@@ -50,9 +50,11 @@ class ArrayMember:
     def env(self) -> dict[str, str]:
         """Fill in the variables that were written for this job; inherited ones stay as they are."""
         request = self._spec.request
+        if not self._values:
+            return request.env.copy()
         literal = set(request.literal_env)
         return {
-            name: value if name in literal else self.text(value)
+            name: self.text(value) if "{" in value and name not in literal else value
             for name, value in request.env.items()
         }
 
@@ -91,6 +93,8 @@ def shell_slots(spec: Spec) -> list[Slot]:
 
 def unused_sweep_keys(spec: Spec) -> list[str]:
     """Return the sweep keys that no placeholder stands for."""
+    if not spec.request.sweep:
+        return []
     keys = placeholder_keys(spec.request)
     used = {slot.key for slot in shell_slots(spec)}
     for text in _templates_outside_the_shell_line(spec):

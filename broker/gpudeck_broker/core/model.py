@@ -24,6 +24,7 @@ from gpudeck.models.state import LIVE_STATES, State
 from gpudeck.models.worker import AttemptUsage, HostFacts, HostReading, WorkerState
 from gpudeck_broker.core.estimator import Traits
 from gpudeck_broker.core.id_ranges import LiveIds
+from gpudeck_broker.core.submit_timings import SubmitTimings
 
 StopReason = Literal[
     "cancelled", "preempted", "requeued", "idle", "nan", "superseded", "peer_ended", "silent"
@@ -43,11 +44,9 @@ class DerivedValues:
     traits: Traits | None = None
     kind: str | None = None
     """The command reduced to what identifies its program, for grouping similar runs."""
-    late_timings_ms: dict[str, float] | None = None
-    """The stages of the submit that ended after the spec was stored. Its attempts keep them."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Spec:
     """One accepted request, shared by the members of an array. An edit makes a new spec."""
 
@@ -86,8 +85,8 @@ class Spec:
     """For a job with `job_token`, a random value from which its tokens are derived."""
     owner_has_token: bool = False
     """For a job with `job_token`, whether its tokens depend on a token in its owner's name."""
-    timings: list[dict[str, Any]] = field(default_factory=list)
-    """How long each stage of the submit took."""
+    timings: SubmitTimings = field(default_factory=SubmitTimings)
+    """How long the submit took. The stages that end after the commit are stored with attempts."""
     account: str | None = None
     """The Unix account that the owner had at the submit; see `login`."""
 

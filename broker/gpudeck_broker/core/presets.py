@@ -6,6 +6,7 @@ its profile, which beats its project. `env` and `requires` are merged key by key
 
 import fnmatch
 import posixpath
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -32,7 +33,8 @@ _ONLY_IN_A_REQUEST = {
     "git_dirty",
     "slurm",
 }
-_SHOWN_IN_FULL = set(JobOptions.model_fields) - {"env", "files", "sweep"}
+_SHOWN_FIELDS = frozenset(JobOptions.model_fields)
+_SHOWN_IN_FULL = set(_SHOWN_FIELDS) - {"env", "files", "sweep"}
 
 
 class JobDefaults(JobOptions, StrictModel):
@@ -164,16 +166,18 @@ class Presets:
         return None
 
 
-def redacted_request(request: JobRequest) -> dict[str, Any]:
+def redacted_request(request: JobRequest, names: Set[str] = _SHOWN_FIELDS) -> dict[str, Any]:
     """Return a request as any user may see it. Every answer that shows a request starts here.
 
     The values of variables and the contents of files are masked. A sweep's values are left out, as
-    there may be 100,000.
+    there may be 100,000. With `names`, only those fields and `env` are returned.
     """
-    shown = request.model_dump(mode="json", include=_SHOWN_IN_FULL)
+    shown = request.model_dump(mode="json", include=_SHOWN_IN_FULL & names)
     shown["env"] = masked(request.env, MASK)
-    shown["files"] = dict.fromkeys(request.files, MASK)
-    shown["sweep"] = []
+    if "files" in names:
+        shown["files"] = dict.fromkeys(request.files, MASK)
+    if "sweep" in names:
+        shown["sweep"] = []
     return shown
 
 

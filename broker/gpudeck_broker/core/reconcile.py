@@ -158,7 +158,7 @@ def _has_just_started(attempt: Attempt, reported: AttemptReport) -> bool:
 
 def _update_attempt(cluster: Cluster, attempt: Attempt, reported: AttemptReport) -> None:
     """Apply an attempt's report. A short job can be accepted, start and end in a single one."""
-    attempt.timings_ms = reported.timings_ms | (attempt.job.spec.derived.late_timings_ms or {})
+    attempt.timings_ms = reported.timings_ms | attempt.job.spec.timings.by_stage()
     attempt.accepts = frozenset(reported.accepts)
     if not attempt.accepted:
         attempt.accepted = True

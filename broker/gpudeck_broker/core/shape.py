@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpudeck.command_parsing import command_kind
 from gpudeck.models.request import JobRequest
+from gpudeck_broker.core.compaction import shared
 from gpudeck_broker.core.estimator import Traits
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Job, Shape, Spec
 
@@ -62,13 +63,13 @@ def request_shape(request: JobRequest) -> Shape:
         host=pinned_host if request.nodes == 1 else None,
         nodes=request.nodes,
         rank_hosts=(pinned_host,) if pinned_host and request.nodes > 1 else (),
-        tags=frozenset(request.requires.needs),
+        tags=shared(frozenset(request.requires.needs)),
         arch=_none_if_any(request.requires.arch),
         os=_none_if_any(request.requires.os),
         gpu_vendor=request.gpu_vendor,
         gpu_model=request.gpu_model,
         container=request.image is not None,
-        features=frozenset([name for name in _NEWER_AGENT_FIELDS if getattr(request, name)]),
+        features=shared(frozenset(name for name in _NEWER_AGENT_FIELDS if getattr(request, name))),
     )
 
 
@@ -123,7 +124,7 @@ def _rank_hosts(shape: Shape, adjustments: Adjustments) -> tuple[str | None, ...
 
 def _spec_shape(spec: Spec) -> Shape:
     if spec.derived.shape is None:
-        spec.derived.shape = replace(request_shape(spec.request), lacking=spec.lacking)
+        spec.derived.shape = shared(replace(request_shape(spec.request), lacking=spec.lacking))
     return spec.derived.shape
 
 

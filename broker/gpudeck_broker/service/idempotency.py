@@ -7,9 +7,11 @@ exist or neither does.
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpudeck.errors import Refused
 from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.compaction import shared
 from gpudeck_broker.core.model import IdempotencyRecord
 from gpudeck_broker.service.views import View
 
@@ -50,10 +52,14 @@ class ResponseCache:
     """The responses to the latest submits, so that a repeated submit gets the very same one."""
 
     def __init__(self) -> None:
-        self._by_job_id: OrderedDict[int, View] = OrderedDict()
+        self._by_job_id: OrderedDict[int, tuple[tuple[str, ...], tuple[Any, ...]]] = OrderedDict()
+        """Each response's names and values, which take a quarter of the memory of its dict."""
 
     def first_response(self, job_id: int, response: View) -> View:
         """Return the job's cached response, caching the given one if there is none."""
+        if job_id in self._by_job_id:
+            return dict(zip(*self._by_job_id[job_id], strict=True))
         if len(self._by_job_id) >= _MAX_CACHED_RESPONSES:
             self._by_job_id.popitem(last=False)
-        return self._by_job_id.setdefault(job_id, response)
+        self._by_job_id[job_id] = shared(tuple(response)), tuple(response.values())
+        return response

@@ -6,7 +6,6 @@ The same stage timings are shown for one job, as a tree, and for all jobs, as Pr
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from time import perf_counter
-from typing import Any
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
@@ -18,19 +17,11 @@ from gpudeck.units import GIB
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.scheduler import card_budgets
+from gpudeck_broker.core.submit_timings import SUBMIT_STAGES, SubmitTimings
 from gpudeck_broker.core.workers import card_availability
 from gpudeck_broker.service.views import View
 from gpudeck_broker.service.writer import Writer
 
-SUBMIT_STAGES = (
-    "validate",
-    "resolve settings",
-    "store files",
-    "probe hosts",
-    "match",
-    "commit",
-    "forecast",
-)
 _AGENT_STAGES = ("get files", "stage files", "get inputs", "get the image", "spawn")
 _START_STAGES = ("queue wait", "dispatch", *_AGENT_STAGES, "first output")
 
@@ -45,24 +36,19 @@ class Stopwatch:
     """Times the stages of one submit as they pass."""
 
     def __init__(self) -> None:
-        self.laps_ms: dict[str, float] = {}
+        self.timings = SubmitTimings()
         self._lap_began = perf_counter()
 
     def lap(self, stage: str) -> None:
         """Count the time since the last lap as the given stage."""
         now = perf_counter()
-        self.laps_ms[stage] = (now - self._lap_began) * 1000
+        self.timings.record(stage, (now - self._lap_began) * 1000)
         self._lap_began = now
-
-    def stages(self) -> list[dict[str, Any]]:
-        """Return the laps so far, in the form in which a spec stores them."""
-        return [{"name": name, "ms": round(ms, 3)} for name, ms in self.laps_ms.items()]
 
 
 def build_timing_tree(job: Job, attempt: Attempt | None, now: float) -> list[View]:
     """Return the stages of a job's submit and of an attempt's start, and the time that it ran."""
-    laps_ms = {stage["name"]: stage["ms"] for stage in job.spec.timings}
-    laps_ms |= job.spec.derived.late_timings_ms or {}
+    laps_ms = job.spec.timings.by_stage()
     if attempt:
         laps_ms |= attempt.timings_ms | _start_laps_ms(attempt)
     else:

@@ -27,10 +27,11 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.preflight import multi_node
+from gpudeck_broker.core.submit_timings import SUBMIT_STAGES
 from gpudeck_broker.service import job_tokens
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.idempotency import IdempotencyKey
-from gpudeck_broker.service.metrics import SUBMIT_STAGES, Stopwatch, timing_branch
+from gpudeck_broker.service.metrics import Stopwatch, timing_branch
 from gpudeck_broker.service.queries import show_job
 from gpudeck_broker.service.views import View
 from gpudeck_broker.store import BlobStore
@@ -125,7 +126,8 @@ async def preview(broker: Broker, draft: JobDraft, stopwatch: Stopwatch) -> Pref
         draft.warn(None, broker.config.fault)
     response = preflight.dry_run_result(cluster, draft, forecast)
     stopwatch.lap("match")
-    response.timings = [Timing(**timing_branch("submit", SUBMIT_STAGES, stopwatch.laps_ms))]
+    stages = timing_branch("submit", SUBMIT_STAGES, stopwatch.timings.by_stage())
+    response.timings = [Timing(**stages)]
     return response
 
 
@@ -136,7 +138,7 @@ async def enqueue_and_respond(
     result = await enqueue(broker, draft, idempotency_key, stopwatch)
     response = await _response(broker, result)
     stopwatch.lap("forecast")
-    broker.metrics.record_submit(stopwatch.laps_ms)
+    broker.metrics.record_submit(stopwatch.timings.by_stage())
     return response
 
 
@@ -152,13 +154,12 @@ async def enqueue(
             return earlier
         check_draft(broker, cluster, draft)
         stopwatch.lap("match")
-        draft.spec.timings = stopwatch.stages()
+        # Shared and not copied, so that it gains the stages that end after this write.
+        draft.spec.timings = stopwatch.timings
         parts = submission.submit_in_parts(cluster, draft)
         first_job = next(parts)[0]
         for _ in parts:  # each step adds more members of a large array
             await asyncio.sleep(0)
-        # Shared and not copied, so that it gains the stages that end after this write.
-        first_job.spec.derived.late_timings_ms = stopwatch.laps_ms
         result = SubmitResult(first_job.id, draft.messages("warning"))
         if idempotency_key:
             idempotency_key.add_record(cluster, first_job.id, result.warnings)

@@ -20,6 +20,7 @@ from gpudeck.models.stream import JobRow
 from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.card_health import fault_of
 from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.core.compaction import changed_fields, default_request
 from gpudeck_broker.core.environments import SharedEnvironment
 from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.idle import flag_fields
@@ -46,6 +47,7 @@ View = dict[str, Any]
 
 _EMPTY_OUTLOOK = {name: field.default for name, field in Outlook.model_fields.items()}
 _NO_METRICS = {name: field.default for name, field in LatestMetrics.model_fields.items()}
+_JOB_DEFAULTS: View = {"id": 0} | redacted_request(default_request()) | _EMPTY_OUTLOOK | _NO_METRICS
 _ROW_DEFAULTS = {name: field.default for name, field in JobRow.model_fields.items()}
 _ROW_OPTIONS = JobRow.model_fields.keys() & JobOptions.model_fields.keys()
 _FIELDS_WITH_PLACEHOLDERS = ("name", "cwd", "stdin", "stdout", "stderr")
@@ -70,8 +72,10 @@ def format_timestamp(seconds: float | None) -> str | None:
 
 def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
     """Return all that the API says of a job: its status, its request and its estimates."""
-    view = _status_fields(job) | _request_fields(job.spec)
-    view |= _EMPTY_OUTLOOK | (job.metrics or _NO_METRICS)
+    view = _JOB_DEFAULTS | _status_fields(job)
+    view |= _request_fields(job.spec)
+    if job.metrics:
+        view |= job.metrics
     view |= eta_fields(cluster, job, forecast)
     worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
     view["simulated"] = worker is not None and worker.facts.simulated
@@ -181,8 +185,8 @@ def forget_requests() -> None:
 
 @lru_cache(maxsize=1024)
 def _request_fields(spec: Spec) -> View:
-    """Return a spec's request as it is shown. The result is shared, so callers copy it."""
-    return redacted_request(spec.request)
+    """Return a spec's request as it is shown, less its defaults. Callers must copy the result."""
+    return redacted_request(spec.request, changed_fields(spec.request).keys())
 
 
 def _status_fields(job: Job) -> View:

@@ -27,6 +27,7 @@ from gpudeck.models.request import JobRequest, SweepAxis
 from gpudeck.models.slurm import SlurmJob
 from gpudeck.models.state import State
 from gpudeck.models.worker import HostFacts, HostReading
+from gpudeck_broker.core.compaction import compact_request, default_request, shared
 from gpudeck_broker.core.curves import Curve, Curves
 from gpudeck_broker.core.environments import BaseEnvironment, SharedEnvironment, without_values
 from gpudeck_broker.core.model import (
@@ -43,6 +44,7 @@ from gpudeck_broker.core.model import (
     Token,
     Worker,
 )
+from gpudeck_broker.core.submit_timings import SubmitTimings
 from gpudeck_broker.store import tables
 
 ResultRow = Row[*tuple[Any, ...]]
@@ -111,7 +113,7 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
         "set_by_admin": spec.set_by_admin,
         "token_seed": spec.token_seed,
         "owner_has_token": spec.owner_has_token or None,
-        "timings": spec.timings or None,
+        "timings": spec.timings.by_stage() or None,
     }
     request = spec.request.model_dump(exclude_defaults=True, exclude={"env"}, warnings=False)
     variables: Mapping[str, str] = spec.request.env
@@ -138,25 +140,19 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
 def read_specs(
     rows: Iterable[ResultRow], bases: Mapping[int, BaseEnvironment] = MappingProxyType({})
 ) -> Iterator[Spec]:
-    """Build specs from their rows. `bases` must have every base environment that they name.
-
-    Equal environments, resource limits and sets of names become one object, to save memory.
-    """
-    default_request = JobRequest(cmd=["true"])
+    """Build specs from their rows. `bases` must have every base environment that they name."""
     envs: dict[str, dict[str, str]] = {}
-    name_sets: dict[tuple[str, ...], frozenset[str]] = {}
-    rlimits: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
     for row in as_dicts(rows):
         details = from_json(row["details"])
         for field in ("given", "lacking"):
-            names = tuple(details.get(field, ()))
-            details[field] = name_sets.setdefault(names, frozenset(names))
+            details[field] = shared(frozenset(details.get(field, ())))
+        timings = details.get("timings")
+        if isinstance(timings, list):  # as the first release stored them
+            timings = {stage["name"]: stage["ms"] for stage in timings}
+        details["timings"] = SubmitTimings(timings)
         details.setdefault("plain_placeholders", True)
 
         fields = from_json(row["request"])
-        limits = fields.get("rlimits")
-        if limits:
-            fields["rlimits"] = rlimits.setdefault(tuple(limits.items()), limits)
         env_json, base_id = row["env"], row["base_environment"]
         if base_id:
             mask = "" if row["env_erased"] else None
@@ -167,7 +163,7 @@ def read_specs(
             fields["env"] = envs[env_json]
         yield Spec(
             id=row["id"],
-            request=_build_request(default_request, fields),
+            request=_build_request(fields),
             manifest=row["manifest"],
             env_erased=row["env_erased"],
             rerun_of_array=row["rerun_of_array"],
@@ -175,17 +171,17 @@ def read_specs(
         )
 
 
-def _build_request(default: JobRequest, fields: dict[str, Any]) -> JobRequest:
+def _build_request(fields: dict[str, Any]) -> JobRequest:
     """Build a stored request without validation, so that it loads under any later limits."""
     if "requires" in fields:
-        fields["requires"] = default.requires.model_copy(update=fields["requires"])
+        fields["requires"] = default_request().requires.model_copy(update=fields["requires"])
     if "sweep" in fields:
         fields["sweep"] = [SweepAxis.model_construct(**axis) for axis in fields["sweep"]]
     if "slurm" in fields:
         fields["slurm"] = SlurmJob.model_construct(**fields["slurm"])
     if "not_before" in fields:
         fields["not_before"] = datetime.fromisoformat(fields["not_before"])
-    return default.model_copy(update=fields)
+    return compact_request(fields)
 
 
 # Jobs

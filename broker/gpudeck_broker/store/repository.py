@@ -6,6 +6,7 @@ from sqlalchemy import Connection, Table, select, update
 
 from gpudeck.models.history import Sample
 from gpudeck_broker.core.cluster import Changes, StoredState
+from gpudeck_broker.core.compaction import compact
 from gpudeck_broker.core.curves import Curves
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.store import mapping, queries, retention, tables
@@ -78,7 +79,8 @@ class Database:
     def commit(self, changes: Changes) -> None:
         """Store `changes` in one transaction, which is on the disk when this returns.
 
-        A new spec's large environment is replaced, in memory too, with an equal shared one.
+        The values of new specs, above all their environments, are replaced in memory too with
+        equal ones that are shared, as `load` would return them.
         """
         if not changes.specs:
             self._execute(self._statements.for_changes(changes))
@@ -89,6 +91,8 @@ class Database:
         except BaseException:
             self._environments.reset()
             raise
+        for spec in changes.specs:
+            compact(spec)
         self._spec_cache.invalidate(spec.id for spec in changes.specs)
 
     def save_samples(

@@ -1,0 +1,88 @@
+"""Keeps a queued job small in memory, by sharing the values that many specs have in common.
+
+A fresh request has its own copy of every default, and of texts such as its folder. Together they
+take several times the memory of the rest of the job. Sharing is safe because nothing changes the
+values of an accepted request in place.
+"""
+
+from collections.abc import Hashable, Mapping
+from functools import cache, lru_cache
+from typing import Any, TypeVar, cast
+
+from gpudeck.models.request import JobRequest
+from gpudeck_broker.core.model import Spec
+
+T = TypeVar("T", bound=Hashable)
+
+# A longer text is not shared, so that the cache keeps little memory after its jobs have gone.
+_MAX_SHARED_CHARS = 8000
+_NO_FIELDS: set[str] = set()
+
+
+def compact(spec: Spec) -> None:
+    """Replace the values of a spec with equal ones that other specs share."""
+    spec.request = compact_request(changed_fields(spec.request))
+    spec.given = shared(spec.given)
+    spec.lacking = shared(spec.lacking)
+
+
+def changed_fields(request: JobRequest) -> dict[str, Any]:
+    """Return the fields of a request that differ from their defaults, and always its `env`."""
+    defaults = vars(default_request())
+    return {
+        name: value
+        for name, value in vars(request).items()
+        if name == "env" or (value is not defaults[name] and value != defaults[name])
+    }
+
+
+def compact_request(fields: Mapping[str, Any]) -> JobRequest:
+    """Build a request from values that need no validation, and from shared defaults."""
+    request = default_request().model_copy(
+        update={name: _shared_value(name, value) for name, value in fields.items()}
+    )
+    # `Spec.given` says which fields were set, so the request need not keep a set of its own.
+    object.__setattr__(request, "__pydantic_fields_set__", _NO_FIELDS)
+    return request
+
+
+@cache
+def default_request() -> JobRequest:
+    """Return the one request that has the default of every field, and no command."""
+    return JobRequest.model_construct(cmd=[])
+
+
+def shared(value: T) -> T:
+    """Return an equal value that was seen lately, or else `value` itself."""
+    return cast(T, _first_seen(value))
+
+
+@lru_cache(maxsize=2048, typed=True)
+def _first_seen(value: Hashable) -> Hashable:
+    return value
+
+
+@lru_cache(maxsize=64)
+def _shared_names(names: tuple[str, ...]) -> list[str]:
+    return list(names)
+
+
+@lru_cache(maxsize=64)
+def _shared_limits(limits: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    return dict(limits)
+
+
+def _shared_value(name: str, value: Any) -> Any:
+    if type(value) is str:
+        return _shared_text(value)
+    if name == "cmd":
+        return list(map(_shared_text, value))
+    if name == "literal_env":
+        return _shared_names(tuple(value))
+    if name == "rlimits":
+        return _shared_limits(tuple(value.items()))
+    return value
+
+
+def _shared_text(text: str) -> Hashable:
+    return _first_seen(text) if len(text) <= _MAX_SHARED_CHARS else text
