@@ -15,14 +15,13 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound="BaseModel")
 
+BROKER_TABLES = ("broker", "scheduling", "projects", "profiles", "notify", "limits", "idle")
 _KEYS: dict[str, type] = {
     "url": str,
     "token": str,
     "ca_file": str,
     "never_send_env": list,
-    "limits": dict,
-    "idle": dict,
-    **dict.fromkeys(("broker", "scheduling", "projects", "profiles", "notify", "agent"), dict),
+    **dict.fromkeys((*BROKER_TABLES, "agent"), dict),
 }
 _KINDS: dict[type, str] = {str: "text in quotes", list: 'a list like ["A"]', dict: "a [table]"}
 

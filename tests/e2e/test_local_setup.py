@@ -113,6 +113,26 @@ def test_what_up_was_given_stays_until_it_is_reset(deck):
 
 
 @pytest.mark.slow
+def test_a_renamed_agent_leaves_no_worker_or_job_behind(deck, tmp_path):
+    deck.ok("up", "--name", "old", "--simulate-gpus", "8G")
+    deck.ok("drain", "old")
+    assert "online" in deck.fails("forget", "old")
+    deck.ok("undrain", "old")
+    job_id = deck.submit("--shell", "--", UNTIL_GO)
+    assert "1 job under the name old" in deck.fails("up", "--reset")
+    assert not deck.ok("workers", "--json").json[0]["draining"]
+    (tmp_path / "go").touch()
+    assert deck("wait", job_id).code == 3
+
+    deck.ok("up", "--reset")
+    [worker], [token] = deck.ok("workers", "--json").json, deck.ok("token", "list", "--json").json
+    assert worker["host"] == token["name"] != "old" and not worker["simulated"]
+    deck.ok("down")
+    assert "The broker started" in deck.ok("up", "--name", "new").out
+    assert [worker["host"] for worker in deck.ok("workers", "--json").json] == ["new"]
+
+
+@pytest.mark.slow
 def test_only_a_first_start_takes_the_admin_token_from_the_shell(deck):
     deck.ok("up", env={"GPUDECK_TOKEN": "the-first-one"})
     ana = {"GPUDECK_TOKEN": deck.ok("token", "create", "ana").out.strip()}

@@ -23,7 +23,7 @@ from gpudeck.client.blocking import Client, client_of
 from gpudeck.client.calls import Call, nothing
 from gpudeck.client.proxies import is_loopback
 from gpudeck.client.transport import login_name
-from gpudeck.config import ConfigFile
+from gpudeck.config import BROKER_TABLES, ConfigFile
 from gpudeck.connection import Connection, configured_url
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.home import Home, on_network_file_system
@@ -43,7 +43,6 @@ from gpudeck_cli.local import processes
 from gpudeck_cli.service import systemd
 from gpudeck_cli.service.systemd import SystemdUnit
 
-_BROKER_TABLES = {"broker", "scheduling", "projects", "profiles", "notify", "limits"}
 _BROKER_CHECKS = ("connection", "token", "versions", "clock", "workers")
 _REQUEST_TIMEOUT_S = 5
 _CLOCK_TOLERANCE_S = 5
@@ -114,7 +113,7 @@ def _validate_agent_tables(config: ConfigFile) -> None:
 
 
 def _validate_broker_tables(config: ConfigFile) -> None:
-    if _BROKER_TABLES & config.values.keys():
+    if config.values.keys() & BROKER_TABLES:
         from gpudeck_broker.service.settings import Settings
 
         Settings.read(config.path)

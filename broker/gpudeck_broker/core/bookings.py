@@ -110,10 +110,10 @@ def end_maintenance(cluster: Cluster, host: str, gpu: int | None, by: str) -> No
             close(cluster, booking, "ended", by)
 
 
-def delete_worker(cluster: Cluster, host: str, by: str) -> None:
+def delete_worker(cluster: Cluster, host: str, by: str, *, is_connected: bool = True) -> None:
     """Delete a silent worker, and cancel every booking that has a part on it."""
     worker = workers.find_worker(cluster, host)
-    workers.delete(cluster, host, by)
+    workers.delete(cluster, host, by, is_connected=is_connected)
     for booking in worker.bookings:
         close(cluster, booking, "cancelled", by)
 

@@ -136,10 +136,15 @@ def give_up_after_silence(cluster: Cluster, worker: Worker, silent_s: float) -> 
     _give_up(cluster, worker, f"{worker.host} was silent for {format_duration(silent_s)}.")
 
 
-def delete(cluster: Cluster, host: str, by: str) -> None:
-    """Remove a silent worker at the request of the user `by`, and give up its jobs."""
+def delete(cluster: Cluster, host: str, by: str, *, is_connected: bool = True) -> None:
+    """Remove a silent worker at the request of the user `by`, and give up its jobs.
+
+    A worker stays online for a while after its agent has stopped. It can be removed sooner if it is
+    drained and empty, and if the caller knows that its agent is no longer connected.
+    """
     worker = find_worker(cluster, host)
-    if worker.state == "online":
+    is_retired = worker.drain_reason is not None and not (worker.attempts or is_connected)
+    if worker.state == "online" and not is_retired:
         raise Conflict(f"{host} is online; drain it and stop its agent first.")
     _give_up(cluster, worker, f"{by} deleted the worker {host}.")
     for attempt in list(worker.attempts.values()):

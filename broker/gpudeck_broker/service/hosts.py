@@ -82,7 +82,11 @@ async def undrain(broker: Broker, caller: Caller, host: str, request: Drain) -> 
 
 async def delete_worker(broker: Broker, caller: Caller, host: str) -> None:
     """Forget a silent worker, and give up its jobs and cancel its bookings."""
-    await broker.writer.write(lambda cluster: bookings.delete_worker(cluster, host, caller.name))
+    await broker.writer.write(
+        lambda cluster: bookings.delete_worker(
+            cluster, host, caller.name, is_connected=broker.sessions.is_connected(host)
+        )
+    )
     broker.sessions.forget(host)
 
 

@@ -106,6 +106,11 @@ class AgentSessions:
         session = self._by_host.get(host)
         return self.awake_s - (session.heard_at if session else self._listening_since)
 
+    def is_connected(self, host: str) -> bool:
+        """Return whether the host's agent is waiting for orders now."""
+        session = self._by_host.get(host)
+        return session is not None and session.is_connected()
+
     def mark_given_up(self, host: str) -> None:
         """Note that the host's jobs have been given up, until its next heartbeat."""
         self._given_up.add(host)

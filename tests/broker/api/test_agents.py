@@ -115,6 +115,19 @@ def test_a_job_that_no_agent_was_told_of_goes_elsewhere(broker):
     assert manual_agent(broker, "b").report().start[0].job_id == job.id
 
 
+def test_a_drained_and_empty_worker_is_deleted_as_soon_as_its_agent_has_gone(broker):
+    agent = manual_agent(broker)
+    submit(broker)
+    key = agent.report().start[0].key
+    broker.client.drain("a")
+    with pytest.raises(Refused, match="online"):
+        broker.client.delete_worker("a")
+    agent.end(key, exit_code=0)
+    agent.report()
+    broker.client.delete_worker("a")
+    assert broker.client.workers() == []
+
+
 def test_a_deleted_worker_may_still_bring_its_result(broker):
     agent = manual_agent(broker)
     job = submit(broker)

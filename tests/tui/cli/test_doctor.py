@@ -48,6 +48,8 @@ def test_faults_in_each_part_of_the_config_are_given_with_their_lines(cli, tmp_p
     config.chmod(0o644)
     said = found(cli, "config")
     assert all(part in said for part in ("line 3", "'cpus'", "line 5", "chmod 600"))
+    config.write_text('[idle]\nwarn_after_s = "soon"\n')
+    assert "line 2" in found(cli, "config")
     config.write_text("url = head")
     assert "not valid TOML" in found(cli, "config") and found(cli, "disk")
     assert found(cli, "connection").startswith("skipped")

@@ -19,6 +19,7 @@ from gpudeck.connection import Connection, local_url
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.home import Home, host_name, write_private
 from gpudeck.models.base import Message
+from gpudeck.units import plural
 from gpudeck_cli.local import processes
 from gpudeck_cli.local.launcher import BackgroundProcess
 
@@ -75,9 +76,21 @@ def ensure_broker(home: Home) -> StartResult:
 def bring_up(home: Home, flags: AgentFlags) -> StartResult:
     """Start both daemons. A running agent is restarted if `flags` are new; its jobs go on."""
     with processes.setup_lock(home):
-        if flags != saved_flags(home):
+        saved = _read_saved(home)
+        old_name = worker_name(home, saved.flags)
+        started_broker = False
+        if saved.token and worker_name(home, flags) != old_name:
+            started_broker = _ensure_broker(home)
+            broker = admin_connection(home)
+            # The token shows that the worker of that name is this agent, and not another host's.
+            if _token_name(broker, saved.token) == old_name:
+                with client_of(broker) as admin:
+                    _retire_worker(home, admin, old_name)
+        if flags != saved.flags:
             _stop_agent(home)
-        return _start_missing(home, flags)
+        started = _start_missing(home, flags)
+        started.broker |= started_broker
+        return started
 
 
 def become_local_agent(home: Home) -> None:
@@ -232,6 +245,35 @@ def _stop_agent(home: Home) -> None:
         time.sleep(0.02)
 
 
+def _retire_worker(home: Home, admin: Client, name: str) -> None:
+    """Stop the local agent, and delete its worker and token, since it is to have another name.
+
+    An agent finds its jobs by its name, so the new one would never report those of the old one.
+    """
+    worker = next((each for each in admin.workers() if each.host == name), None)
+    is_background = processes.daemon_lock(home, "agent").holder() is not None
+    if worker is None or (processes.agent_is_running(home, name) and not is_background):
+        return
+    running = admin.drain(name, reason=worker.drain_reason or "its agent was renamed").running
+    if running:
+        if not worker.draining:
+            admin.undrain(name)
+        raise GpudeckError(
+            f"The agent runs {plural(running, 'job')} under the name {name}; keep that name with "
+            f"`--name {name}`, or rename the agent when those jobs have ended."
+        )
+    _stop_agent(home)
+    # The broker takes a moment to see that the agent has gone. An older one keeps the worker.
+    deadline = time.monotonic() + _RELEASE_TIMEOUT_S
+    while time.monotonic() < deadline:
+        with suppress(Refused):
+            admin.delete_worker(name)
+            break
+        time.sleep(0.05)
+    if _has_agent_token(admin, name):
+        admin.revoke_token(name)
+
+
 def _wait_for_reconnect(home: Home, broker: Connection) -> None:
     """Give a running agent a moment to find its restarted broker."""
     deadline = time.monotonic() + _RECONNECT_TIMEOUT_S
@@ -245,16 +287,21 @@ def _agent_token(
     admin: Client, name: str, saved_token: str | None, broker: Connection
 ) -> str | None:
     """Return the saved token if the broker still takes it for `name`, and otherwise a new one."""
-    if saved_token:
-        with (
-            suppress(Refused),
-            client_of(Connection(broker.urls, saved_token, broker.ca_file)) as agent,
-        ):
-            if agent.whoami().name == name:
-                return saved_token
-    # A person's token that happens to have this host's name is not ours to replace.
-    has_agent_token = any(token.name == name and token.role == "agent" for token in admin.tokens())
-    return admin.create_token(name, "agent", replace=has_agent_token).secret
+    if saved_token and _token_name(broker, saved_token) == name:
+        return saved_token
+    return admin.create_token(name, "agent", replace=_has_agent_token(admin, name)).secret
+
+
+def _token_name(broker: Connection, token: str) -> str | None:
+    """Return the name on a token, or None if the broker does not take the token."""
+    with suppress(Refused), client_of(replace(broker, token=token)) as client:
+        return client.whoami().name
+    return None
+
+
+def _has_agent_token(admin: Client, name: str) -> bool:
+    """Tell whether an agent's token has this name. A person's token of that name is left alone."""
+    return any(token.name == name and token.role == "agent" for token in admin.tokens())
 
 
 def _read_saved(home: Home) -> _SavedAgent:
