@@ -220,6 +220,7 @@ def order_stop(
     """Have the agents stop an attempt, with all its ranks. No state changes until they report."""
     for rank in multi_node.live_ranks(attempt):
         rank.stop = reason
+        cluster.scheduler.attempt_stopping(rank)
         cluster.mark_attempt_changed(rank)
     cluster.mark_job_changed(attempt.job)
     cluster.emit("job_stopping", attempt.job, source="broker", reason=reason, **event_payload)

@@ -11,6 +11,8 @@ Each module imports only from those below it:
     lending            which borrowers to stop for the holder of a booking
     reclaim            which idle jobs to stop for a job that waits
     preemption         which running jobs to stop for a job of higher priority
+    preemption_candidates
+                       the hosts where that may help each waiting job
     plan               one scheduling pass: rank order, reservations and backfill
     turns              whose turn it is in a pass, and which turns can be skipped
     blocked_jobs       the reservations that one pass makes

@@ -13,9 +13,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import dataclass
 from heapq import heappop, heappush, nlargest
+from itertools import filterfalse, islice
 from math import inf
 
-from gpudeck_broker.core.model import Booking
+from gpudeck_broker.core.model import Booking, Shape
 from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fit import (
     Candidate,
@@ -23,7 +24,6 @@ from gpudeck_broker.core.scheduler.fit import (
     Demand,
     FleetCapacity,
     fit,
-    fitting_cards,
 )
 from gpudeck_broker.core.scheduler.timeline import (
     BORROWER,
@@ -85,10 +85,10 @@ class Availability:
             for time in (window.start, window.end):
                 if time < inf:
                     heappush(self._boundaries, (time, place.host))
-            for party in [each for each in self._hosts_by_party if window.is_held_by(each)]:
-                del self._hosts_by_party[party]
-                for room in self._rooms.values():
-                    room.forget(party)
+            for party in filter(window.is_held_by, self._hosts_by_party):
+                # A new set, since simulations share the old one.
+                self._hosts_by_party[party] = self._hosts_by_party[party] | {place.host}
+                self._parties_by_host.setdefault(place.host, set()).add(party)
 
     def remove(self, booking: Booking) -> None:
         """Take a booking off the timelines, if it is still there."""
@@ -97,6 +97,8 @@ class Availability:
             self._set_windows(place.host, others)
         if not self.timelines:
             self._boundaries.clear()
+            self._hosts_by_party.clear()
+            self._parties_by_host.clear()
             self._rooms.clear()
 
     def advance(self, now: float) -> None:
@@ -203,16 +205,29 @@ class Availability:
         """
         index = self._fleet.when_empty if when_empty else self._fleet.capacities
         nodes = demand.shape.nodes
+        candidates = index.candidates(demand)
+        if len(list(islice(filterfalse(self.timelines.__contains__, candidates), nodes))) == nodes:
+            return at
         openings = []
         open_at_once = 0
-        for host in index.candidates(demand):
-            times = self.times_to_try(host, at)
-            allowed = (t for t in times if fit(demand, self.open_to(index[host], terms, t)))
-            openings.append(next(allowed, inf))
+        for host in candidates:
+            openings.append(self._first_opening_on(index[host], demand.shape, terms, at))
             open_at_once += openings[-1] == at
             if open_at_once == nodes:
                 return at
         return sorted(openings)[nodes - 1] if len(openings) >= nodes else inf
+
+    def _first_opening_on(
+        self, capacity: HostCapacity, shape: Shape, terms: Terms, at: float
+    ) -> float:
+        host = capacity.inventory.host
+        timeline = self.timelines.get(host)
+        if timeline is None:
+            return at
+        for time in self.times_to_try(host, at):
+            if time + terms.hold_s <= timeline.deadline(shape, capacity, terms.party, time):
+                return time
+        return inf
 
     def times_to_try(self, host: str, at: float) -> Iterator[float]:
         """Yield `at`, and then each later time at which a host's timeline opens up."""
@@ -252,11 +267,6 @@ class OpenRoom:
         room._fitting = self._fitting.copy()
         room._deadlines = {party: hosts.copy() for party, hosts in self._deadlines.items()}
         return room
-
-    def forget(self, party: Party) -> None:
-        """Drop what is known of a party that has a new booking."""
-        self._deadlines.pop(party, None)
-        self._latest.pop(party, None)
 
     def refresh(self) -> None:
         """Take in the changes to hosts since the last call."""
@@ -346,13 +356,7 @@ class OpenRoom:
         timeline, now = self._availability.timelines.get(host), self._availability.now
         if timeline is None:
             return inf
-        capacity, shape = self._index[host], self._demand.shape
-        if not self._fitting[host].cards:
-            return timeline.open_until(None, party, now)
-        cards = capacity.inventory.cards
-        fitting = fitting_cards(shape, capacity)
-        deadlines = sorted([timeline.open_until(cards[n].uuid, party, now) for n in fitting])
-        return deadlines[-shape.gpus]
+        return timeline.deadline(self._demand.shape, self._index[host], party, now)
 
     def _shared_candidates(self, terms: Terms) -> dict[str, Candidate]:
         now, version = self._availability.now, self._index.version

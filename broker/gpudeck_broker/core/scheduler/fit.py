@@ -150,16 +150,18 @@ def vram_upper_bound_gb(shape: Shape, capacity: HostCapacity) -> float:
     """Return a `vram_gb` above which a shape that fits a host would no longer fit there."""
     if not shape.gpus or capacity.inventory.spec.slurm:
         return inf
-    most_gb = []
-    for position in fitting_cards(shape, capacity):
-        card, free_gb = capacity.inventory.cards[position], capacity.free_vram_gb[position]
-        if shape.exclusive:
-            most_gb.append(card.size_gb)
-        elif capacity.users[position] or not card.clean:
-            most_gb.append(free_gb)
-        else:
-            most_gb.append(max(free_gb, card.largest_share_gb))
-    return sorted(most_gb)[-shape.gpus]
+    cards = fitting_cards(shape, capacity)
+    return sorted([most_vram_on_card_gb(shape, capacity, each) for each in cards])[-shape.gpus]
+
+
+def most_vram_on_card_gb(shape: Shape, capacity: HostCapacity, position: int) -> float:
+    """Return the largest `vram_gb` with which a shape could still use one of its fitting cards."""
+    card, free_gb = capacity.inventory.cards[position], capacity.free_vram_gb[position]
+    if shape.exclusive:
+        return card.size_gb
+    if capacity.users[position] or not card.clean:
+        return free_gb
+    return max(free_gb, card.largest_share_gb)
 
 
 def available_ram_gb(capacity: HostCapacity) -> float:

@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from gpudeck_broker.core.model import Booking, Job
 from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
-from gpudeck_broker.core.scheduler.fit import Demand, fit, fitting_cards
+from gpudeck_broker.core.scheduler.fit import fit, fitting_cards
 from gpudeck_broker.core.scheduler.host_groups import select_hosts
 from gpudeck_broker.core.scheduler.preemption import unavoidable_victims
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
+from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reclaim import caps_may_allow
 from gpudeck_broker.core.scheduler.reservations import host_after_preemption
 from gpudeck_broker.core.scheduler.state import SchedulerState
-from gpudeck_broker.core.scheduler.timeline import Terms, Window, holds, terms_of, with_only
+from gpudeck_broker.core.scheduler.timeline import Terms, Window, terms_of, with_only
 
-# In between, only changed hosts and new jobs are searched. A cap that comes free is neither.
-_FULL_SEARCH_EVERY_S = 30
+# For the jobs that wait for something other than a lent host, such as a cap.
+_RETRY_S = 5
 
 
 class TakeBack(NamedTuple):
@@ -34,58 +35,54 @@ class TakeBack(NamedTuple):
 
 
 class Lender:
-    """Looks after each pass for holders' jobs that borrowers keep from starting."""
+    """Looks after each pass for holders' jobs that borrowers keep from starting.
 
-    def __init__(self, state: SchedulerState) -> None:
+    A job that no lent host could take is looked at again only when one of those hosts changes.
+    """
+
+    def __init__(self, state: SchedulerState, index: IndexWhenLong) -> None:
         self._state = state
-        self._searched_at = -inf
+        self._index = index
         self._fleet_version = 0
         self._queue_additions = 0
+        self._lent: dict[str, HostCapacity] = {}
+        """The hosts that have borrowers, each as it would be without any preemptible job."""
+        self._due: dict[Subqueue, None] = {}
+        """The subqueues to search for next."""
+        self._to_retry: dict[Subqueue, None] = {}
+        self._retried_at = -inf
 
     def take_back(self, now: float) -> Iterator[TakeBack]:
         """Yield what to take back, in order of rank. Act on each before asking for the next."""
         state = self._state
-        holders = self._holders_to_search(now)
-        hopeless: set[tuple[Demand, Terms | None]] = set()
-        for subqueue in sorted(holders, key=state.ranking(now).head_rank):
-            key = subqueue.key
-            if (key.demand, key.terms) in hopeless:
-                continue
-            for _, _, job in subqueue.entries:
-                if job in state.nominated_hosts:
-                    continue
-                if (
-                    not key.demand.shape.gpus
-                    or state.blocking_cap(key)
-                    or not caps_may_allow(state, key, job)
-                ):
-                    break
-                found = self._take_back_for(job, key, holders[subqueue], now)
-                if found is None:
-                    hopeless.add((key.demand, key.terms))
-                    break
-                yield found
-
-    def _holders_to_search(self, now: float) -> dict[Subqueue, set[str]]:
-        """Return the holders' subqueues, each with its lent hosts that may have a new answer."""
-        state = self._state
-        capacities, availability = state.fleet.capacities, state.availability
-        if not 0 <= now - self._searched_at < _FULL_SEARCH_EVERY_S:
-            self._searched_at, self._fleet_version = now, 0
-        changed = set(capacities.changed_since(self._fleet_version))
-        seen = self._queue_additions
-        has_new_jobs = seen != state.queue.additions
-        self._fleet_version, self._queue_additions = capacities.version, state.queue.additions
-        booked = availability.booked_now.keys()
-        lent = set(filter(self._has_borrower, booked if has_new_jobs else booked & changed))
-        changed &= lent
-        return {
-            each: hosts
-            for each in (state.queue.subqueues() if lent else ())
-            if (searched := lent if each.added_in > seen else changed)
-            and each.key.terms
-            and (hosts := availability.hosts_held_now(each.key.terms.party) & searched)
+        if self._fleet_version != state.fleet.capacities.version:
+            self._note_changed_hosts(now)
+        if self._queue_additions != state.queue.additions:
+            if self._lent:
+                self._due |= dict.fromkeys(state.queue.added_since(self._queue_additions))
+            self._queue_additions = state.queue.additions
+        if self._to_retry and not 0 <= now - self._retried_at < _RETRY_S:
+            self._due, self._to_retry, self._retried_at = self._due | self._to_retry, {}, now
+        if not self._due:
+            return
+        self._due = {
+            each: None for each in self._due if each.entries and self._lent_hosts_for(each.key, now)
         }
+        ranking = state.ranking(now)
+        for subqueue in sorted(self._due, key=lambda each: (ranking.head_rank(each), each.head.id)):
+            yield from self._take_back_for_subqueue(subqueue, now)
+            del self._due[subqueue]
+
+    def _note_changed_hosts(self, now: float) -> None:
+        state = self._state
+        capacities, booked_now = state.fleet.capacities, state.availability.booked_now
+        for host in capacities.changed_since(self._fleet_version):
+            self._lent.pop(host, None)
+            if host in booked_now and self._has_borrower(host):
+                self._lent[host] = _without_preemptible_jobs(state, host, now)
+                bookings = [window.booking for window in booked_now[host]]
+                self._due |= dict.fromkeys(self._index.may_fit(self._lent[host], holding=bookings))
+        self._fleet_version = capacities.version
 
     def _has_borrower(self, host: str) -> bool:
         """Whether a preemptible job runs on a host, and has not got a booking there itself."""
@@ -97,26 +94,62 @@ class Lender:
             if each.job and _is_preemptible(each)
         )
 
-    def _take_back_for(
-        self, job: Job, key: SubqueueKey, lent_hosts: set[str], now: float
-    ) -> TakeBack | None:
-        """Choose the hosts that take the fewest stops. None if stops would not help the job."""
-        state, shape = self._state, key.demand.shape
-        assert key.terms
-        party = key.terms.party
-        held = lent_hosts
-        if shape.nodes > 1:
-            held = state.availability.hosts_held_now(party)
-        victims = {}
-        for host in held & state.fleet.when_empty.candidates(key.demand).keys():
-            if not _has_enough_cards(key, state.fleet.capacities[host]):
+    def _lent_hosts_for(self, key: SubqueueKey, now: float) -> set[str]:
+        """Return the lent hosts that are booked for a job, and might be cleared for it."""
+        held = self._state.availability.hosts_held_now(key.terms.party) if key.terms else ()
+        return {host for host in held if host in self._lent and self._may_fit(key, host, now)}
+
+    def _may_fit(self, key: SubqueueKey, host: str, now: float) -> bool:
+        """Check quickly whether a job would fit a lent host if every preemptible job there left."""
+        demand, terms, capacity = key.demand, key.terms, self._lent[host]
+        if not (terms and demand.shape.gpus and fit(demand, capacity)):
+            return False
+        timeline = self._state.availability.timelines[host]
+        return now + terms.hold_s <= timeline.deadline(demand.shape, capacity, terms.party, now)
+
+    def _take_back_for_subqueue(self, subqueue: Subqueue, now: float) -> Iterator[TakeBack]:
+        """Yield what to take back for a subqueue's jobs, as far as the lent hosts can take them."""
+        state, key = self._state, subqueue.key
+        for _, _, job in subqueue.entries:
+            if job in state.nominated_hosts:
                 continue
+            self._note_changed_hosts(now)
+            lent_hosts = self._lent_hosts_for(key, now)
+            if not lent_hosts:
+                return
+            if state.blocking_cap(key) or not caps_may_allow(state, key, job):
+                break
+            victims = self._victims_by_host(key, lent_hosts, now)
+            if not victims:
+                return
+            found = self._take_back_for(job, key, victims, now)
+            if found is None:
+                break
+            yield found
+        self._to_retry[subqueue] = None
+
+    def _victims_by_host(
+        self, key: SubqueueKey, lent_hosts: set[str], now: float
+    ) -> dict[str, list[Allocation]]:
+        """Return the jobs to stop on each of a holder's hosts where the job could then start."""
+        state, hosts = self._state, lent_hosts
+        assert key.terms
+        if key.demand.shape.nodes > 1:
+            hosts = state.availability.hosts_held_now(key.terms.party)
+        victims = {}
+        for host in hosts & state.fleet.capacities.keys():
             cleared = host_after_preemption(state, host, now).capacity
             on_host = _borrowers_in_the_way(state, key, cleared, now)
             if on_host is not None:
                 victims[host] = on_host
-        if not victims:
-            return None
+        return victims
+
+    def _take_back_for(
+        self, job: Job, key: SubqueueKey, victims: dict[str, list[Allocation]], now: float
+    ) -> TakeBack | None:
+        """Choose the hosts that take the fewest stops. None if stops would not help the job."""
+        state, shape = self._state, key.demand.shape
+        assert key.terms
         best_first = sorted(victims, key=lambda host: (len(victims[host]), host))
         if shape.nodes > 1:
             best_first += sorted(
@@ -129,7 +162,7 @@ class Lender:
         is_clearing = any(each.stopping for host in booked for each in capacities[host].allocations)
         if not (chosen or is_clearing):
             return None
-        window, *_ = state.availability.timelines[booked[0]].held_windows(party, now)
+        window, *_ = state.availability.timelines[booked[0]].held_windows(key.terms.party, now)
         return TakeBack(job, hosts, chosen, window.booking)
 
 
@@ -150,15 +183,16 @@ def holder_start(state: SchedulerState, key: SubqueueKey, now: float) -> float:
     return sorted(starts)[nodes - 1] if len(starts) >= nodes else inf
 
 
-def has_waiting_holder(state: SchedulerState, booking: Booking, now: float) -> bool:
+def has_waiting_holder(
+    state: SchedulerState, index: IndexWhenLong, booking: Booking, now: float
+) -> bool:
     """Whether a queued job of a booking's holder would fit one of its hosts, were that empty."""
-    empty = state.fleet.when_empty
-    for subqueue in state.queue.subqueues():
-        demand, terms = subqueue.key.demand, subqueue.key.terms
-        if terms and holds(terms.party, booking) and demand.shape.gpus:
-            for place in booking.places:
-                if state.availability.fit(demand, empty[place.host], terms, now):
-                    return True
+    for place in booking.places:
+        empty = state.fleet.when_empty[place.host]
+        for subqueue in index.may_fit(empty, holding=[booking]):
+            demand, terms = subqueue.key.demand, subqueue.key.terms
+            if demand.shape.gpus and state.availability.fit(demand, empty, terms, now):
+                return True
     return False
 
 
@@ -172,16 +206,11 @@ def allocations_in(window: Window, capacity: HostCapacity) -> list[Allocation]:
     ]
 
 
-def _has_enough_cards(key: SubqueueKey, capacity: HostCapacity) -> bool:
-    """Check quickly whether enough whole cards are free or could be, before a full search."""
-    shape = key.demand.shape
-    if not shape.exclusive:
-        return True
-    staying = (
-        each for each in capacity.allocations if not (each.stopping or _is_preemptible(each))
-    )
-    taken = {position for allocation in staying for position in allocation.cards}
-    return len(capacity.inventory.cards) - len(taken) >= shape.gpus
+def _without_preemptible_jobs(state: SchedulerState, host: str, now: float) -> HostCapacity:
+    capacity = host_after_preemption(state, host, now).capacity
+    for allocation in list(filter(_is_preemptible, capacity.allocations)):
+        capacity.remove(allocation)
+    return capacity
 
 
 def _fits_in(state: SchedulerState, key: SubqueueKey, host: str, at: float, now: float) -> bool:

@@ -75,6 +75,8 @@ class SchedulingPass:
         """The first job in line under each GPU cap that is full."""
         self._backfill_subqueues: list[Subqueue] = []
         """The subqueues whose first job fits only on reserved hosts."""
+        self._demands_with_hosts: set[Demand] = set()
+        """Under bookings, the demands for which a blocked job has reserved hosts."""
         self._candidates_by_subqueue: dict[Subqueue, tuple[int, dict[str, Candidate]]] = {}
         """Under bookings, the latest answers of `_candidates`, with the fleet's version."""
 
@@ -103,24 +105,33 @@ class SchedulingPass:
 
     def _decide(self) -> Iterator[StartDecision]:
         state = self._state
+        if state.queue.with_terms:
+            state.availability.advance(self._now)
         if state.nominated_hosts:
             yield from self._start_preempting_jobs()
-        if state.queue.with_terms:
-            with_room = self._subqueues_with_room()
-            yield from self._start_holders(with_room)
-            any_job_fits = any(each.entries and self._has_room(each) for each in with_room)
-        else:
-            any_job_fits = any(map(state.fleet.capacities.has_room_for, self._demands_to_try()))
-        if any_job_fits:
+        if self._any_job_fits():
+            if state.availability.booked_now:
+                yield from self._start_holders()
             yield from self._start_in_rank_order()
             yield from self._backfill()
 
-    def _demands_to_try(self) -> Iterable[Demand]:
-        """Return the queue's demands, less those that the index knows to have no room."""
-        if self._index is None:
-            return self._state.queue.by_demand
-        self._index.update()
-        return (each.key.demand for each in self._index.subqueues_in(self._index.fitting_now()))
+    def _any_job_fits(self) -> bool:
+        """Whether some job has room. Time alone gives none: a booking's end changes its hosts."""
+        state, index = self._state, self._index
+        versions = state.fleet.capacities.version, state.queue.additions
+        if versions == state.stalled_at:
+            return False
+        if index:
+            index.update()
+            fits = any(map(self._has_room, index.subqueues_in(index.fitting_now())))
+        else:
+            fits = any(
+                not state.queue.with_terms or any(map(self._has_room, group.values()))
+                for demand, group in state.queue.by_demand.items()
+                if state.fleet.capacities.has_room_for(demand)
+            )
+        state.stalled_at = None if fits else versions
+        return fits
 
     # Step 1: jobs that have preempted others, and the holders of bookings
 
@@ -143,35 +154,12 @@ class SchedulingPass:
                     demand = subqueue.key.demand
                     self.reservations[host] = PreemptionReservation(state, job, demand, host, now)
 
-    def _subqueues_with_room(self) -> list[Subqueue]:
-        """Return the subqueues whose jobs the timeline lets start.
-
-        Time alone lets no job in: the end of a booking counts as a change of its host.
-        """
-        state = self._state
-        capacities = state.fleet.capacities
-        state.availability.advance(self._now)
-        versions = (capacities.version, state.queue.additions)
-        with_room = []
-        if versions != state.stalled_at:
-            stalled_version, seen = state.stalled_at or (None, 0)
-            seen = seen if stalled_version == capacities.version else 0
-            for demand in dict.fromkeys(self._demands_to_try()):
-                if capacities.has_room_for(demand):
-                    admits = state.availability.room(demand).admits
-                    with_room += [
-                        each
-                        for each in state.queue.by_demand[demand].values()
-                        if each.added_in > seen and admits(_terms(each))
-                    ]
-        state.stalled_at = None if with_room else versions
-        return with_room
-
-    def _start_holders(self, subqueues: list[Subqueue]) -> Iterator[StartDecision]:
+    def _start_holders(self) -> Iterator[StartDecision]:
         """Start, in order of rank, the jobs that fit within their holders' bookings."""
-        state = self._state
-        if not state.availability.booked_now:
-            return
+        state, index = self._state, self._index
+        subqueues = (
+            index.subqueues_in(index.fitting_holders()) if index else state.queue.subqueues()
+        )
         held_now = state.availability.hosts_held_now
         holders = (each for each in subqueues if held_now(_terms(each).party))
         heap = [self._ranked(each) for each in holders if self._booked_candidates(each)]
@@ -244,17 +232,22 @@ class SchedulingPass:
         """Deal with a job that has no room, when others of its demand may yet have some.
 
         A job that bookings would keep off every empty host reserves none: cards would stand idle
-        for it until those bookings end. The next job that can reserve a host does so instead.
+        for it until those bookings end. One job of each demand gets a reservation.
         """
-        availability, demand = self._state.availability, subqueue.key.demand
-        fits = availability.room(demand, when_empty=True).admits
-        if fits(_terms(subqueue)):
-            self._blocked.add(subqueue)
-            if not self._state.fleet.capacities.has_room_for(demand):
-                self._turns.drop_demand(subqueue)
+        blocked, demand = self._blocked, subqueue.key.demand
+        if blocked.can_reserve_more and demand not in self._demands_with_hosts:
+            fits_empty = self._state.availability.room(demand, when_empty=True).admits
+            if not fits_empty(_terms(subqueue)):
+                self._turns.skip_in_demand(subqueue, lambda other: not fits_empty(_terms(other)))
                 return
-            fits = availability.room(demand).admits
-        self._turns.drop_demand(subqueue, keep=lambda other: fits(_terms(other)))
+            blocked.add(subqueue)
+            blocked.reserve_provisionally()
+            if not (
+                subqueue.head in self.reserved_hosts or subqueue.head in self._state.nominated_hosts
+            ):
+                return
+            self._demands_with_hosts.add(demand)
+        self._turns.skip_those_without_room(subqueue)
 
     def _is_backfill_full(self) -> bool:
         return len(self._backfill_subqueues) >= _MAX_BACKFILL_SUBQUEUES

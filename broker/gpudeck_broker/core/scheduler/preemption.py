@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
 from typing import NamedTuple
@@ -11,8 +11,11 @@ from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fit import Demand, fit
 from gpudeck_broker.core.scheduler.host_groups import select_hosts
+from gpudeck_broker.core.scheduler.preemption_candidates import PreemptionCandidates, shielded_until
 from gpudeck_broker.core.scheduler.queue import QueueEntry, Subqueue, SubqueueKey, subqueue_key
+from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reservations import (
+    Reservation,
     choose_hosts_to_reserve,
     host_after_preemption,
     reserve,
@@ -29,6 +32,7 @@ from gpudeck_broker.core.scheduler.timeline import Terms
 _SEARCH_INTERVAL_S = 1
 _RETRY_FAILED_SEARCH_S = 5
 _MAX_SEARCHES = 8
+_MAX_BLOCKED_JOBS = 40
 _HOSTS_COMPARED = 16
 # What a stop costs beside the work that is lost, in seconds of one card.
 _RESTART_COST_S = 60
@@ -44,10 +48,9 @@ class _VictimSet(NamedTuple):
 
 
 class _FailedSearch(NamedTuple):
-    """A job for which no victims could be found, and when."""
+    """A search that found no victims, for a reason that may pass with no change to a host."""
 
     searched_at: float
-    job: Job
     terms: Terms | None
 
     def stands_for(self, terms: Terms | None) -> bool:
@@ -70,14 +73,22 @@ class Preemptor:
     resources for that job, so that a victim or a third job cannot take them back.
     """
 
-    def __init__(self, state: SchedulerState) -> None:
+    def __init__(self, state: SchedulerState, index: IndexWhenLong) -> None:
         self.preemptible: dict[str, Attempt] = {}
         """The live attempts that may be preempted, by key."""
         self._state = state
         self._searched_at = -inf
         self._failed_searches: dict[tuple[Demand, int], _FailedSearch] = {}
         """By demand and priority, so that similar jobs do not repeat the search."""
+        self._index = index
+        self._candidates = PreemptionCandidates(state, index)
+        # These two are worked out on demand, and hold for one call of `choose_victims`.
         self._allocations_by_cap: dict[CapScope, list[Allocation]] | None = None
+        self._reservations_above: dict[int, list[Reservation]] = {}
+
+    def reset(self) -> None:
+        """Forget where preemption may help, as the settings or the subqueues have been replaced."""
+        self._candidates = PreemptionCandidates(self._state, self._index)
 
     def choose_victims(self, now: float) -> Iterator[tuple[Attempt, Job]]:
         """Yield each attempt to stop, with the job for which it is stopped.
@@ -85,24 +96,40 @@ class Preemptor:
         The caller must mark each attempt as stopping, with its other ranks, before the next.
         """
         self._allocations_by_cap = None
-        self._drop_stale_nominations(now)
+        if self._state.nominated_hosts:
+            self._drop_stale_nominations(now)
         if not self.preemptible or 0 <= now - self._searched_at < _SEARCH_INTERVAL_S:
             return
         self._searched_at = now
+        self._candidates.refresh(now)
+        subqueues = [
+            each for each in self._candidates.subqueues() if self._has_waited(each.entries[0], now)
+        ]
+        if subqueues:
+            yield from self._search(subqueues, now)
+
+    def _search(self, subqueues: list[Subqueue], now: float) -> Iterator[tuple[Attempt, Job]]:
+        """Look for victims for the best-ranked jobs of some subqueues."""
+        state = self._state
+        self._reservations_above = {}
         self._failed_searches = {
             key: search
             for key, search in self._failed_searches.items()
             if 0 <= now - search.searched_at < _RETRY_FAILED_SEARCH_S
         }
-        for key, job in islice(self._jobs_that_may_preempt(now), _MAX_SEARCHES):
-            victims = self._cheapest_victims(key, job, now)
+        jobs = self._jobs_that_may_preempt(subqueues, now, self._is_worth_a_search)
+        for subqueue, job in islice(jobs, _MAX_SEARCHES):
+            key = subqueue.key
+            victims = self._cheapest_victims(subqueue, job, now)
             if victims is None:
-                self._failed_searches[key.demand, key.priority] = _FailedSearch(now, job, key.terms)
+                if self._candidates.hosts(subqueue) or self._needs_room_under_cap(key):
+                    self._failed_searches[key.demand, key.priority] = _FailedSearch(now, key.terms)
                 continue
-            self._state.nominated_hosts[job] = victims.hosts
+            state.nominate(job, victims.hosts)
             for allocation in victims.allocations:
                 if allocation.attempt and not allocation.stopping:
                     yield allocation.attempt, job
+            self._candidates.refresh(now)
 
     def _drop_stale_nominations(self, now: float) -> None:
         """Release the hosts of jobs that could not start even once their victims have stopped."""
@@ -113,38 +140,44 @@ class Preemptor:
             else:
                 stale = [job for job in nominated if host in nominated[job]]
             for job in stale:
-                del nominated[job]
+                state.drop_nomination(job)
         for job in list(nominated):
             # The job's cap may have been lowered, or taken by a job that was adopted.
             if self._victims_for_caps(subqueue_key(job), [], now) != []:
-                del nominated[job]
+                state.drop_nomination(job)
 
-    def _jobs_that_may_preempt(self, now: float) -> Iterator[tuple[SubqueueKey, Job]]:
-        """Yield, in order of rank, the queued jobs for which victims are worth looking for."""
-        state = self._state
-        lowest = min(attempt.job.spec.priority for attempt in self.preemptible.values())
-        subqueues = [each for each in state.queue.subqueues() if each.key.priority > lowest]
-        if state.queue.with_terms:
-            # Borrowers keep this search going, so the jobs that need none are not even ranked.
-            subqueues = [
-                each
-                for each in subqueues
-                if not self._has_failed(each.key) or state.lowest_gpu_cap(each.key) is not None
-            ]
-        subqueues.sort(key=state.ranking(now).head_rank)
+    def _jobs_that_may_preempt(
+        self, subqueues: list[Subqueue], now: float, is_wanted: Callable[[Subqueue], bool]
+    ) -> Iterator[tuple[Subqueue, Job]]:
+        """Yield, in order of rank, the jobs that have waited long enough and have no host yet.
+
+        `is_wanted` is asked anew before each job, and may end the job's subqueue.
+        """
+        state, ranking = self._state, self._state.ranking(now)
         waiting_for_caps: dict[CapScope, int] = {}
-        for subqueue in subqueues:
-            key = subqueue.key
+        for subqueue in sorted(subqueues, key=lambda each: (ranking.head_rank(each), each.head.id)):
             for entry in self._entries_allowed_by_caps(subqueue, now, waiting_for_caps):
-                has_waited = now - entry.ready_at >= state.policy.preempt_after_s
-                if not has_waited or self._has_failed(key):
+                if not (self._has_waited(entry, now) and is_wanted(subqueue)):
                     break
                 if entry.job not in state.nominated_hosts:
-                    yield key, entry.job
+                    yield subqueue, entry.job
 
-    def _has_failed(self, key: SubqueueKey) -> bool:
+    def _has_waited(self, entry: QueueEntry, now: float) -> bool:
+        return now - entry.ready_at >= self._state.policy.preempt_after_s
+
+    def _is_worth_a_search(self, subqueue: Subqueue) -> bool:
+        """Whether a job has a host or a cap to clear, and its search has not just failed."""
+        key = subqueue.key
+        if not (self._candidates.hosts(subqueue) or self._needs_room_under_cap(key)):
+            return False
         failed = self._failed_searches.get((key.demand, key.priority))
-        return failed is not None and failed.stands_for(key.terms)
+        return not (failed and failed.stands_for(key.terms))
+
+    def _needs_room_under_cap(self, key: SubqueueKey) -> bool:
+        state = self._state
+        if state.lowest_gpu_cap(key) is None:
+            return False
+        return state.blocking_cap(key, state.fleet.gpu_range(key.demand).most) is not None
 
     def _entries_allowed_by_caps(
         self, subqueue: Subqueue, now: float, waiting_for_caps: dict[CapScope, int]
@@ -175,13 +208,18 @@ class Preemptor:
             return []
         return subqueue.entries[:1]
 
-    def _cheapest_victims(self, key: SubqueueKey, job: Job, now: float) -> _VictimSet | None:
+    def _cheapest_victims(self, subqueue: Subqueue, job: Job, now: float) -> _VictimSet | None:
         """Compare a bounded number of hosts, and return the victims that cost least."""
+        key = subqueue.key
         if key.demand.shape.nodes > 1:
-            return self._victims_on_several_hosts(key, job, now)
+            return self._victims_on_several_hosts(subqueue, job, now)
         options = []
-        for host in self._hosts_to_search(key, job, now):
-            allocations = self._victims_for_host(host, key, now)
+        for host in self._hosts_to_search(subqueue, job, now):
+            for_room = self._victims_for_room(host, key, [], now)
+            if for_room is None:
+                self._candidates.rule_out(subqueue, host)
+                continue
+            allocations = self._with_victims_for_caps(for_room, host, key, now)
             if allocations is not None:
                 options.append(_VictimSet((host,), allocations))
                 if len(options) == _HOSTS_COMPARED:
@@ -189,14 +227,13 @@ class Preemptor:
         return min(options, key=lambda option: _cost(option.allocations, now), default=None)
 
     def _victims_on_several_hosts(
-        self, key: SubqueueKey, job: Job, now: float
+        self, subqueue: Subqueue, job: Job, now: float
     ) -> _VictimSet | None:
         """Choose the hosts that cost least to clear for a multi-node job: all it needs, or none."""
-        state = self._state
+        state, key = self._state, subqueue.key
         capacities = state.fleet.capacities
         with_room = state.candidates(key.demand, key.terms, now).keys()
-        with_victims = {attempt.task.host for attempt in self.preemptible.values()}
-        hosts = (with_room | with_victims) & state.fleet.when_empty.candidates(key.demand).keys()
+        hosts = with_room | self._candidates.hosts(subqueue)
         hosts -= self._hosts_needed_by_higher_priorities(key, job, now)
         hosts -= with_room & self._hosts_reserved_ahead_of(job)
         by_host = {}
@@ -229,60 +266,63 @@ class Preemptor:
             for host in choice.hosts
         }
 
-    def _hosts_to_search(self, key: SubqueueKey, job: Job, now: float) -> list[str]:
+    def _hosts_to_search(self, subqueue: Subqueue, job: Job, now: float) -> list[str]:
         """Return the hosts where preemption might help, those with the newest attempts first."""
-        state = self._state
-        usable = state.usable_hosts(key.demand, key.terms, now)
-        allowed = usable - self._hosts_needed_by_higher_priorities(key, job, now)
+        state, key = self._state, subqueue.key
+        needed = self._hosts_needed_by_higher_priorities(key, job, now)
+        allowed = self._candidates.hosts(subqueue) - needed
         hosts = dict.fromkeys(
             attempt.task.host
             for attempt in reversed(self.preemptible.values())
-            if attempt.job.spec.priority < key.priority
-            and attempt.task.host in allowed
-            and not (key.terms and self._is_on_closed_cards(attempt, key, now))
+            if attempt.task.host in allowed and attempt.job.spec.priority < key.priority
         )
         candidates = state.candidates(key.demand, key.terms, now)
         if candidates and not state.blocking_cap_at(key, min(candidates.values())):
             # The job fits there and is kept out by a job ahead of it: no reason to preempt there.
             return [host for host in hosts if host not in candidates]
         # Only a cap keeps the job from these hosts, and victims elsewhere may free that cap.
-        with_room = [each.host for each in sorted(candidates.values()) if each.host in allowed]
+        with_room = [each.host for each in sorted(candidates.values()) if each.host not in needed]
         return list(dict.fromkeys([*hosts, *with_room]))
-
-    def _is_on_closed_cards(self, attempt: Attempt, key: SubqueueKey, now: float) -> bool:
-        """Whether a GPU job could use none of a borrower's cards: no reason to search that host."""
-        timeline = self._state.availability.timelines.get(attempt.task.host)
-        cards, terms = attempt.task.claim.cards, key.terms
-        if not (timeline and terms and cards and key.demand.shape.gpus):
-            return False
-        return all(
-            timeline.open_until(each, terms.party, now) < now + terms.hold_s for each in cards
-        )
 
     def _hosts_needed_by_higher_priorities(
         self, key: SubqueueKey, job: Job, now: float
     ) -> set[str]:
         """Return the hosts where a job would delay one of higher priority that has to wait."""
-        state = self._state
-        hosts = set()
-        for (demand, priority), search in self._failed_searches.items():
-            if priority <= key.priority or search.job not in state.queue:
-                continue
-            choice = choose_hosts_to_reserve(state, search.job, demand, now, excluded=())
-            if choice is None:
-                continue
-            for reservation in reserve(state, search.job, demand, choice.hosts, now):
-                if reservation.could_share_host_with(key.demand):
-                    continue
-                if not reservation.allows_backfill(state.runtimes.expected_runtime(job, now)):
-                    hosts.add(reservation.host)
-        return hosts
+        if key.priority not in self._reservations_above:
+            self._reservations_above[key.priority] = self._reserve_above(key.priority, now)
+        return {
+            each.host
+            for each in self._reservations_above[key.priority]
+            if not each.could_share_host_with(key.demand)
+            and not each.allows_backfill(self._state.runtimes.expected_runtime(job, now))
+        }
 
-    def _victims_for_host(self, host: str, key: SubqueueKey, now: float) -> list[Allocation] | None:
-        """Choose the jobs to stop for room on a host and, on any host, for room under the caps."""
-        for_room = self._victims_for_room(host, key, [], now)
-        if for_room is None:
-            return None
+    def _reserve_above(self, priority: int, now: float) -> list[Reservation]:
+        """Reserve hosts for the first blocked job of each demand and higher priority."""
+        state = self._state
+        if not self._candidates.has_priority_above(priority):
+            return []
+        higher = [each for each in state.queue.subqueues() if each.key.priority > priority]
+        seen: set[tuple[Demand, int]] = set()
+
+        def is_first_to_wait(subqueue: Subqueue) -> bool:
+            is_first = (subqueue.key.demand, subqueue.key.priority) not in seen
+            return is_first and not self._is_worth_a_search(subqueue)
+
+        reservations = []
+        jobs = self._jobs_that_may_preempt(higher, now, is_first_to_wait)
+        for subqueue, job in islice(jobs, _MAX_BLOCKED_JOBS):
+            demand = subqueue.key.demand
+            choice = choose_hosts_to_reserve(state, job, demand, now, excluded=())
+            if choice:
+                seen.add((demand, subqueue.key.priority))
+                reservations += reserve(state, job, demand, choice.hosts, now)
+        return reservations
+
+    def _with_victims_for_caps(
+        self, for_room: list[Allocation], host: str, key: SubqueueKey, now: float
+    ) -> list[Allocation] | None:
+        """Add, to the victims that make room on a host, those that make room under the caps."""
         for_caps = self._victims_for_caps(key, for_room, now)
         if for_caps is None:
             return None
@@ -369,10 +409,7 @@ class Preemptor:
         return list(dict.fromkeys(allocations))
 
     def _may_stop(self, allocation: Allocation, key: SubqueueKey, now: float) -> bool:
-        """Whether a job with that key may preempt an allocation.
-
-        A job is protected for longer after each preemption, so that it still makes progress.
-        """
+        """Whether a job with that key may preempt an allocation."""
         attempt = allocation.attempt
         if attempt is None or attempt.key not in self.preemptible or attempt.given_up:
             return False
@@ -380,8 +417,8 @@ class Preemptor:
             attempt.task.host, allocation, key.terms
         ):
             return False
-        shield_s = self._state.policy.preempt_shield_s * attempt.job.preemptions
-        return attempt.job.spec.priority < key.priority and now - allocation.assigned_at >= shield_s
+        is_shielded = now < shielded_until(attempt, self._state.policy)
+        return attempt.job.spec.priority < key.priority and not is_shielded
 
 
 def _group_allocations_by_cap(state: SchedulerState) -> dict[CapScope, list[Allocation]]:

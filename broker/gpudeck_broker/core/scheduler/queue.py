@@ -41,6 +41,7 @@ class ReadyQueue:
         self.subqueue_count = 0
         self._changed: dict[Subqueue, None] | None = None
         """For an index, the subqueues that have gained or lost jobs."""
+        self._in_order_of_addition: dict[Subqueue, None] = {}
         self._subqueue_by_job: dict[int, Subqueue] = {}
         self._entry_by_job: dict[int, QueueEntry] = {}
 
@@ -56,6 +57,13 @@ class ReadyQueue:
         """Yield every subqueue, in no particular order."""
         for group in self.by_demand.values():
             yield from group.values()
+
+    def added_since(self, additions: int) -> Iterator[Subqueue]:
+        """Yield the subqueues that jobs have joined since `additions` had a given value."""
+        for subqueue in reversed(self._in_order_of_addition):
+            if subqueue.added_in <= additions:
+                return
+            yield subqueue
 
     def subqueue_of(self, job: Job) -> Subqueue | None:
         """Return the subqueue that a job is in, or None if the job is not queued."""
@@ -130,19 +138,23 @@ class ReadyQueue:
     def _get_or_create(self, key: SubqueueKey) -> Subqueue:
         self.additions += 1
         group = self.by_demand.setdefault(key.demand, {})
-        if key not in group:
-            group[key] = Subqueue(key)
+        subqueue = group.get(key)
+        if subqueue is None:
+            subqueue = group[key] = Subqueue(key)
             self.subqueue_count += 1
         if self._changed is not None:
-            self._changed[group[key]] = None
-        group[key].added_in = self.additions
-        return group[key]
+            self._changed[subqueue] = None
+        subqueue.added_in = self.additions
+        self._in_order_of_addition.pop(subqueue, None)
+        self._in_order_of_addition[subqueue] = None
+        return subqueue
 
     def _discard_if_empty(self, subqueue: Subqueue) -> None:
         if self._changed is not None:
             self._changed[subqueue] = None
         if not subqueue.entries:
             self.subqueue_count -= 1
+            del self._in_order_of_addition[subqueue]
             group = self.by_demand[subqueue.key.demand]
             del group[subqueue.key]
             if not group:

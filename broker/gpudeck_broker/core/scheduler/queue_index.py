@@ -7,12 +7,14 @@ turns out not to qualify, but never leaves out one that does. The index only nar
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import cache, reduce
 from heapq import heappop, heappush
+from operator import or_
 
-from gpudeck_broker.core.model import Shape
+from gpudeck_broker.core.model import Booking, Shape
 from gpudeck_broker.core.scheduler.bitmaps import (
     Bitmap,
     RangeIndex,
@@ -27,11 +29,14 @@ from gpudeck_broker.core.scheduler.fit import (
     Demand,
     available_ram_gb,
     fit,
+    fitting_cards,
+    most_vram_on_card_gb,
     vram_upper_bound_gb,
 )
 from gpudeck_broker.core.scheduler.head_indexes import RankIndex, RuntimeIndex
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
 from gpudeck_broker.core.scheduler.state import CapScope, SchedulerState
+from gpudeck_broker.core.scheduler.timeline import HostTimeline, Window, holds
 
 # With fewer subqueues than this, looking at all of them is quicker than keeping an index.
 _MIN_SUBQUEUES = 64
@@ -69,6 +74,9 @@ class QueueIndex:
         self._vram, self._cpus, self._ram = RangeIndex(), RangeIndex(), RangeIndex()
         self._capped_gpus = RangeIndex()
         """For a job under a cap, the fewest GPUs that it counts as, rounded up."""
+        self._hold = RangeIndex()
+        """While there are bookings, `Terms.hold_s` in whole seconds."""
+        self._by_preemptible: ValueIndex[bool] = ValueIndex()
         self.ranks = RankIndex(self.subqueues, self._by_owner)
         self.runtimes = RuntimeIndex(self.subqueues, state.runtimes)
 
@@ -123,7 +131,7 @@ class QueueIndex:
         """Yield the subqueues of some rows, in no particular order."""
         return map(self.subqueues.__getitem__, rows_of(rows))
 
-    # Where jobs may fit. Bookings are left out, since they only ever narrow that.
+    # Where jobs may fit. Time can only close a host to a job, so an old answer still has every row.
 
     def fitting(self, capacity: HostCapacity) -> Bitmap:
         """Return the rows that may fit a capacity, which need not be a host's present one."""
@@ -140,7 +148,11 @@ class QueueIndex:
         if not found or is_slurm:
             return found
         found = self._cpus.at_most(to_steps(max(capacity.free_cpus, 0) + _MARGIN), found)
-        return self._ram.at_most(to_steps(max(available_ram_gb(capacity), 0) + _MARGIN), found)
+        found = self._ram.at_most(to_steps(max(available_ram_gb(capacity), 0) + _MARGIN), found)
+        timeline = self._state.availability.timelines.get(host)
+        if timeline and found and self._queue.with_terms:
+            return self._let_in(timeline, capacity, found)
+        return found
 
     def fitting_on(self, host: str) -> Bitmap:
         """Return the rows that may fit a host as it was at the last update."""
@@ -153,11 +165,67 @@ class QueueIndex:
             if host not in excluded_hosts:
                 found |= rows
         found &= self.all_rows & ~self._newest_rows
-        has_room_for = self._state.fleet.capacities.has_room_for
+        state = self._state
         for row in rows_of(self._newest_rows):
-            if has_room_for(self.subqueues[row].key.demand):
+            key = self.subqueues[row].key
+            if state.has_room(key.demand, key.terms, state.availability.now):
                 found |= 1 << row
         return found
+
+    # Bookings and maintenance: the rule of `timeline`, for many rows at once
+
+    def holding(self, booking: Booking) -> Bitmap:
+        """Return the rows of a booking's owner and of its project."""
+        rows = self._by_owner.equal_to(booking.owner)
+        return (
+            rows | self._by_project.equal_to(booking.project.casefold())
+            if booking.project
+            else rows
+        )
+
+    def fitting_holders(self) -> Bitmap:
+        """Return the rows that may fit a host where their holder has a booking in progress."""
+        booked_now, found = self._state.availability.booked_now, self._newest_rows
+        for host in self._fitting_by_host.keys() & booked_now.keys():
+            for window in booked_now[host]:
+                found |= self._fitting_by_host[host] & self.holding(window.booking)
+        return found & self.all_rows
+
+    def _let_in(self, timeline: HostTimeline, capacity: HostCapacity, rows: Bitmap) -> Bitmap:
+        """Narrow the rows that fit a host to those that may use enough of its free cards."""
+        cards, now = capacity.inventory.cards, self._state.availability.now
+        allowed_on = cache(lambda card: self._allowed(timeline.upcoming(card, now), rows))
+        found = 0
+        for shape in self._by_smallest_shape.values():
+            of_shape = rows & self._by_smallest_shape.equal_to(shape)
+            if of_shape and not shape.gpus:
+                found |= of_shape & allowed_on(None)
+            elif of_shape:
+                # The rows that may use at least 0, 1, 2... of the cards so far.
+                at_least = [of_shape] + [0] * shape.gpus
+                for position in fitting_cards(shape, capacity):
+                    usable = of_shape & allowed_on(timeline.first_card_like(cards[position].uuid))
+                    if usable:
+                        most_gb = most_vram_on_card_gb(shape, capacity, position)
+                        usable = self._vram.at_most(to_steps(most_gb + _MARGIN), usable)
+                        for count in range(shape.gpus, 0, -1):
+                            at_least[count] |= at_least[count - 1] & usable
+                found |= at_least[-1]
+        return found
+
+    def _allowed(self, windows: Iterable[Window], rows: Bitmap) -> Bitmap:
+        """Return the rows that would be gone before the first window that is closed to them."""
+        now, gone_in_time = self._state.availability.now, 0
+        for window in windows:
+            closed = rows
+            if not window.booking.is_maintenance:
+                closed &= self._by_preemptible.equal_to(False) & ~self.holding(window.booking)
+            if closed and window.start > now:
+                gone_in_time |= self._hold.at_most(
+                    _whole_seconds(window.start - now + _MARGIN), closed
+                )
+            rows ^= closed
+        return gone_in_time | rows
 
     # Caps
 
@@ -196,7 +264,7 @@ class QueueIndex:
         """Give each subqueue a row, and return those rows."""
         if not subqueues:
             return 0
-        vram, cpus, ram, gpus = {}, {}, {}, {}
+        vram, cpus, ram, gpus, hold = {}, {}, {}, {}, {}
         for subqueue in subqueues:
             row = heappop(self._free_rows) if self._free_rows else len(self.subqueues)
             self._rows[subqueue], self.subqueues[row] = row, subqueue
@@ -213,6 +281,9 @@ class QueueIndex:
             vram[row] = to_steps(shape.vram_gb)
             cpus[row] = to_steps(shape.cpus)
             ram[row] = to_steps(shape.ram_gb)
+            if key.terms:
+                self._by_preemptible.add(row, key.terms.party.preemptible)
+                hold[row] = _whole_seconds(key.terms.hold_s)
             if capping is GpuCapping.CAPPED:
                 gpus[row] = (
                     to_steps(self._state.fleet.gpu_range(key.demand).least - EPSILON / 4) + 1
@@ -221,6 +292,8 @@ class QueueIndex:
         self._cpus.update(cpus)
         self._ram.update(ram)
         self._capped_gpus.update(gpus)
+        if hold:
+            self._hold.update(hold)
         rows = bitmap_of(vram.keys())
         self.all_rows |= rows
         return rows
@@ -235,6 +308,7 @@ class QueueIndex:
             self._by_owner,
             self._by_project,
             self._by_smallest_shape,
+            self._by_preemptible,
             self.ranks,
             self.runtimes,
         ):
@@ -252,8 +326,14 @@ class QueueIndex:
         kept = ((host, rows & others) for host, rows in self._fitting_by_host.items())
         self._fitting_by_host = {host: rows for host, rows in kept if rows}
         for row in rows_of(newest):
-            for host in self._state.fleet.capacities.candidates(self.subqueues[row].key.demand):
+            for host in self._hosts_with_room(self.subqueues[row].key):
                 self._fitting_by_host[host] = self._fitting_by_host.get(host, 0) | 1 << row
+
+    def _hosts_with_room(self, key: SubqueueKey) -> Iterable[str]:
+        fitting = self._state.fleet.capacities.candidates(key.demand)
+        if fitting and key.terms:
+            return self._state.availability.room(key.demand).hosts(key.terms)
+        return fitting
 
     def _gpu_capping(self, key: SubqueueKey) -> GpuCapping:
         if not key.demand.shape.gpus or self._state.lowest_gpu_cap(key) is None:
@@ -279,10 +359,49 @@ class IndexWhenLong:
             self._index = QueueIndex(self._state)
         return self._index
 
+    def may_fit(
+        self, capacity: HostCapacity, priority: int | None = None, holding: Sequence[Booking] = ()
+    ) -> Iterator[Subqueue]:
+        """Yield the subqueues that fit a capacity, and perhaps a few more. Not for use in a pass.
+
+        They can be narrowed to one priority, and to the holders of some bookings.
+        """
+        index = self._updated()
+        if index:
+            rows = reduce(or_, map(index.holding, holding)) if holding else index.all_rows
+            rows &= rows if priority is None else index.by_priority.equal_to(priority)
+            yield from index.subqueues_in(rows and rows & index.fitting(capacity))
+            return
+        availability = self._state.availability
+        for subqueue in self._state.queue.subqueues():
+            key, terms = subqueue.key, subqueue.key.terms
+            is_holder = terms and any(holds(terms.party, booking) for booking in holding)
+            is_wanted = priority in (None, key.priority) and (is_holder or not holding)
+            if is_wanted and availability.fit(key.demand, capacity, terms, availability.now):
+                yield subqueue
+
+    def priorities(self) -> Iterable[int]:
+        """Return the priorities of the queued jobs. Not for use in a pass."""
+        index = self._updated()
+        if index:
+            return index.by_priority.values()
+        return {each.key.priority for each in self._state.queue.subqueues()}
+
+    def _updated(self) -> QueueIndex | None:
+        index = self.get()
+        if index:
+            index.update()
+        return index
+
     def discard(self) -> None:
         """Drop the index, as is needed after a change of the settings."""
         self._index = None
         self._state.queue.track_changes(on=False)
+
+
+def _whole_seconds(seconds: float) -> int:
+    """Round a time down for a `RangeIndex`. Those beyond half a year all count as the same."""
+    return int(min(seconds, 2**24 - 1))
 
 
 def _smallest(shape: Shape) -> Shape:

@@ -50,8 +50,8 @@ class Scheduler:
         usage = UsageTracker(policy.fair_share_half_life_s)
         self._state = SchedulerState(policy, RuntimeEstimates(estimator), usage)
         self._index = IndexWhenLong(self._state)
-        self._preemptor = Preemptor(self._state)
-        self._lender = Lender(self._state)
+        self._preemptor = Preemptor(self._state, self._index)
+        self._lender = Lender(self._state, self._index)
         self._explainer = Explainer(self._state, self._index, workers)
         self._use_by_attempt: dict[str, ResourceUse] = {}
         self._nvidia_hosts: set[str] = set()
@@ -116,6 +116,7 @@ class Scheduler:
         for subqueue in state.queue.subqueues():
             subqueue.head_rank = None
         self._index.discard()
+        self._preemptor.reset()
         for host in self._workers:
             self.worker_changed(host)
 
@@ -142,13 +143,12 @@ class Scheduler:
         state = self._state
         state.queue.remove(jobs)
         if state.nominated_hosts:
-            state.nominated_hosts = {
-                job: hosts for job, hosts in state.nominated_hosts.items() if job in state.queue
-            }
+            for job in [each for each in state.nominated_hosts if each not in state.queue]:
+                state.drop_nomination(job)
 
     def keep_hosts_for(self, job: Job, hosts: tuple[str, ...]) -> None:
         """Keep for a queued job what the attempts that were stopped for it will free."""
-        self._state.nominated_hosts[job] = hosts
+        self._state.nominate(job, hosts)
 
     def pause_arrays(self, failures: Mapping[int, int]) -> None:
         """Start only the retries of these arrays, given with their numbers of failed members."""
@@ -171,6 +171,13 @@ class Scheduler:
                 if allocation.attempt is attempt:
                     allocation.latest_end_expires_at = -inf
         self._update_capacity(attempt, capacity_after_start)
+        if attempt.key in self._preemptor.preemptible:
+            self._state.fleet.capacities.mark_changed(attempt.task.host)  # for a new priority
+
+    def attempt_stopping(self, attempt: Attempt) -> None:
+        """Note that an attempt has been told to stop, so that fewer others need be preempted."""
+        if self._preemptor.preemptible:
+            self._state.fleet.capacities.mark_changed(attempt.task.host)
 
     def attempt_ended(self, attempt: Attempt, now: float) -> None:
         """Note that an attempt has ended, and free its resources."""
@@ -248,7 +255,7 @@ class Scheduler:
 
     def has_waiting_holder(self, booking: Booking, now: float) -> bool:
         """Whether a queued job could run in a booking once the cards were clear."""
-        return has_waiting_holder(self._state, booking, now)
+        return has_waiting_holder(self._state, self._index, booking, now)
 
     def wait_reason(self, job: Job, now: float) -> str:
         """Say in one line why a ready job has not started."""
@@ -275,7 +282,9 @@ class Scheduler:
             jobs = [entry.job for each in state.queue.subqueues() for entry in each.entries]
             state.queue = ReadyQueue(with_terms=with_terms)
             state.queue.add(jobs)
-            self._lender = Lender(state)
+            state.stalled_at = None
+            self._lender = Lender(state, self._index)
+            self._preemptor.reset()
 
     def _rebuild_capacity(self, host: str) -> bool:
         state = self._state

@@ -30,6 +30,7 @@ from gpudeck_broker.core.scheduler.fit import (
 from gpudeck_broker.core.scheduler.lending import Lender, allocations_in
 from gpudeck_broker.core.scheduler.plan import SchedulingPass, StartDecision
 from gpudeck_broker.core.scheduler.queue import AGEING_WINDOW, QueueEntry, Subqueue, SubqueueKey
+from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, expected_start
 from gpudeck_broker.core.scheduler.state import SchedulerState
 
@@ -111,7 +112,8 @@ class Simulation:
         self._ended_ids: set[int] = set()
         self._children_of_array: dict[int, list[Job]] = defaultdict(list)
         self._unmet_conditions: Counter[Job] = Counter()
-        self._lender = Lender(self.state)
+        self._index = IndexWhenLong(self.state)
+        self._lender = Lender(self.state, self._index)
         self._pending_ends: dict[Allocation, _AllocationEnd] = {}
 
     def load(self) -> WorkSteps:
@@ -200,7 +202,6 @@ class Simulation:
         found = next((each for each in self._lender.take_back(self.now) if each.victims), None)
         if found:
             self._stop(found.victims)
-            self._lender = Lender(self.state)
         return found is not None
 
     def _clear_for_maintenance(self) -> None:

@@ -46,7 +46,7 @@ class SchedulerState:
     """In a simulation, when each allocation ends."""
     availability: Availability = field(init=False)
     stalled_at: tuple[int, int] | None = None
-    """The versions of the fleet and the queue at which bookings last kept every job out."""
+    """The versions of the fleet and the queue at which no job had room."""
 
     def __post_init__(self) -> None:
         self.availability = Availability(self.fleet)
@@ -95,6 +95,19 @@ class SchedulerState:
             return index.has_room_for(demand)
         self.availability.advance(now)
         return self.availability.room(demand, when_empty=when_empty).admits(terms)
+
+    # Nominations. Each changes what its hosts have room for, once their stopping jobs have gone.
+
+    def nominate(self, job: Job, hosts: tuple[str, ...]) -> None:
+        """Keep for a queued job what is being cleared for it on some hosts."""
+        self.nominated_hosts[job] = hosts
+        for host in hosts:
+            self.fleet.capacities.mark_changed(host)
+
+    def drop_nomination(self, job: Job) -> None:
+        """Give up the hosts that were being cleared for a job."""
+        for host in self.nominated_hosts.pop(job):
+            self.fleet.capacities.mark_changed(host)
 
     # Ranks and ends
 

@@ -16,11 +16,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from gpudeck_broker.core.model import Attempt, Booking, Job
+from gpudeck_broker.core.model import Attempt, Booking, Job, Shape
 from gpudeck_broker.core.scheduler.capacity import HostCapacity
 from gpudeck_broker.core.scheduler.fit import Candidate, Demand, fit, fitting_cards
 
@@ -119,6 +120,18 @@ class HostTimeline:
             for uuid in set().union(*(window.cards for window in self.windows))
         }
 
+    def first_card_like(self, card: str) -> str | None:
+        """Return one card for all those that have the same windows; None if the host has those."""
+        return self._first_like.get(card)
+
+    @cached_property
+    def _first_like(self) -> dict[str | None, str | None]:
+        first_with: dict[tuple[Window, ...], str | None] = {}
+        return {
+            card: first_with.setdefault(tuple(windows), card)
+            for card, windows in self._by_card.items()
+        }
+
     def upcoming(self, card: str | None, at: float) -> Iterable[Window]:
         """Return a card's windows that have not ended at a given time."""
         windows = self._by_card.get(card, self._of_host)
@@ -146,6 +159,14 @@ class HostTimeline:
         """Return by when a party must have left a card. That may be in the past."""
         window = self.first_closed(card, party, at)
         return window.start if window else inf
+
+    def deadline(self, shape: Shape, capacity: HostCapacity, party: Party, at: float) -> float:
+        """Return by when a job that fits must be gone, if it takes the cards open for longest."""
+        inventory = capacity.inventory
+        if not shape.gpus or inventory.spec.slurm:
+            return self.open_until(None, party, at)
+        cards = (inventory.cards[position].uuid for position in fitting_cards(shape, capacity))
+        return sorted([self.open_until(card, party, at) for card in cards])[-shape.gpus]
 
     def overlapping(self, card: str | None, start: float, end: float) -> Window | None:
         """Return the first window of a card that overlaps a period."""

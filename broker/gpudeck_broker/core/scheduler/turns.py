@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gpudeck_broker.core.scheduler.bitmaps import Bitmap, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
@@ -20,6 +20,7 @@ from gpudeck_broker.core.scheduler.queue import Subqueue
 from gpudeck_broker.core.scheduler.queue_index import GpuCapping, QueueIndex
 from gpudeck_broker.core.scheduler.reservations import Reservation
 from gpudeck_broker.core.scheduler.state import CapScope, SchedulerState
+from gpudeck_broker.core.scheduler.timeline import Terms
 
 # Heap items are plain tuples, for speed: a subqueue's first job's rank and id, and the subqueue.
 RankedSubqueue = tuple[float, int, Subqueue]
@@ -38,6 +39,7 @@ class AllTurns:
     """
 
     def __init__(self, state: SchedulerState, ranked: Callable[[Subqueue], RankedSubqueue]) -> None:
+        self._state = state
         self._ranked = ranked
         self._outer_heap: list[tuple[float, int, list[RankedSubqueue]]] = []
         self._current: list[RankedSubqueue] = []
@@ -66,12 +68,27 @@ class AllTurns:
         if subqueue.entries:
             heappush(self._current, self._ranked(subqueue))
 
-    def drop_demand(
-        self, subqueue: Subqueue, keep: Callable[[Subqueue], bool] | None = None
-    ) -> None:
-        """Take the turns from the other subqueues with the present demand, but for some to keep."""
-        self._current = [item for item in self._current if keep(item[2])] if keep else []
+    def drop_demand(self, subqueue: Subqueue) -> None:
+        """Take the turns from the other subqueues with the present demand."""
+        self._current = []
+
+    def skip_in_demand(self, subqueue: Subqueue, is_pointless: Callable[[Subqueue], bool]) -> None:
+        """Leave out the turns of the present demand in which a job could not start or reserve.
+
+        This only saves time. A job under a GPU cap keeps its turn, since it may claim the cap.
+        """
+        lowest_gpu_cap = self._state.lowest_gpu_cap
+        self._current = [
+            item
+            for item in self._current
+            if not is_pointless(item[2]) or lowest_gpu_cap(item[2].key) is not None
+        ]
         heapify(self._current)
+
+    def skip_those_without_room(self, subqueue: Subqueue) -> None:
+        """Do the same under bookings, once no more jobs of the present demand can reserve."""
+        admits = self._state.availability.room(subqueue.key.demand).admits
+        self.skip_in_demand(subqueue, lambda other: not admits(cast(Terms, other.key.terms)))
 
     def cap_claimed(self, scope: CapScope) -> None:
         """Note that a job is first in line under a GPU cap, which holds back all later jobs."""
@@ -107,6 +124,7 @@ class IndexedTurns:
     The methods are those of `AllTurns`. A skipped turn still has one effect: in `AllTurns` that job
     would have dropped the other subqueues of its demand and, if it had room, joined backfill. So
     skips are recorded, and `_first_skipped` works out that effect for the few demands that matter.
+    Under bookings only jobs with no room are skipped, and those drop no others.
     """
 
     def __init__(
@@ -167,8 +185,7 @@ class IndexedTurns:
                 for skip in self._skips if self._ever_skipped >> turn.row & 1 else ():
                     skip.rows &= ~(1 << turn.row)
                 return subqueue
-            if not subqueue.key.terms:
-                self.drop_demand(subqueue)
+            self.drop_demand(subqueue)
         return None
 
     def started(self, subqueue: Subqueue) -> None:
@@ -182,15 +199,22 @@ class IndexedTurns:
             scopes = CapScope("owner", key.owner), CapScope("project", key.project)
             self._blocked_by_caps |= self._index.blocked_by_caps(scopes)
 
-    def drop_demand(
-        self, subqueue: Subqueue, keep: Callable[[Subqueue], bool] | None = None
-    ) -> None:
-        """Take the turns from the other subqueues with the present demand, but for some to keep."""
-        index = self._index
-        dropped = self._waiting & index.by_demand.equal_to(subqueue.key.demand)
-        if keep:
-            dropped = bitmap_of([row for row in rows_of(dropped) if not keep(index.subqueues[row])])
-        self._waiting ^= dropped
+    def drop_demand(self, subqueue: Subqueue) -> None:
+        """Take the turns from the other subqueues with the present demand."""
+        self._waiting &= ~self._index.by_demand.equal_to(subqueue.key.demand)
+
+    def skip_in_demand(self, subqueue: Subqueue, is_pointless: Callable[[Subqueue], bool]) -> None:
+        """Leave out the turns of the present demand in which a job could not start or reserve."""
+        rows, subqueues = rows_of(self._uncapped_like(subqueue)), self._index.subqueues
+        self._waiting ^= bitmap_of([row for row in rows if is_pointless(subqueues[row])])
+
+    def skip_those_without_room(self, subqueue: Subqueue) -> None:
+        """Do the same under bookings, once no more jobs of the present demand can reserve."""
+        self._waiting ^= self._uncapped_like(subqueue) & ~self._with_room
+
+    def _uncapped_like(self, subqueue: Subqueue) -> Bitmap:
+        rows = self._waiting & self._index.by_demand.equal_to(subqueue.key.demand)
+        return rows & self._index.by_gpu_capping.equal_to(GpuCapping.NONE)
 
     def cap_claimed(self, scope: CapScope) -> None:
         """Note that a job is first in line under a GPU cap, which holds back all later jobs."""
@@ -267,7 +291,7 @@ class IndexedTurns:
     # Skipped turns
 
     def _record_skip(self, rows: Bitmap, until: RankedRow, backfill_is_full: bool) -> None:
-        if not rows:
+        if not rows or self._state.queue.with_terms:
             return
         last = self._skips[-1] if self._skips else None
         if (
@@ -285,20 +309,10 @@ class IndexedTurns:
         index = self._index
         like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
         for skip in self._skips if like & self._ever_skipped else ():
-            for turn in index.ranks.in_order(like & skip.rows, skip.penalties_s):
-                if turn >= skip.until:
-                    break
-                skipped = index.subqueues[turn.row]
-                if skipped is subqueue or self._would_drop(skipped, subqueue):
-                    return skipped
+            turn = next(index.ranks.in_order(like & skip.rows, skip.penalties_s), None)
+            if turn and turn < skip.until:
+                return index.subqueues[turn.row]
         return None
-
-    def _would_drop(self, blocked: Subqueue, other: Subqueue) -> bool:
-        """Whether a job with no room drops another of its demand, as `SchedulingPass` has it."""
-        if not (blocked.key.terms and other.key.terms):
-            return True
-        fits = self._state.availability.room(other.key.demand, when_empty=True).admits
-        return fits(blocked.key.terms) or not fits(other.key.terms)
 
     # Backfill
 

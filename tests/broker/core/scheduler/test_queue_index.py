@@ -8,7 +8,6 @@ import pytest
 
 from gpudeck_broker.core.scheduler import plan, state
 from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
-from gpudeck_broker.core.scheduler.fit import fit
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
 from tests.support.random_queue import RandomQueue
 from tests.support.scheduler_harness import SchedulerHarness
@@ -52,7 +51,11 @@ def test_the_index_finds_what_fits_and_keeps_the_order_of_rank(seed):
         index, now = updated_index(lab), lab.harness.now
         assert set(index.subqueues.values()) == set(live.queue.subqueues())
         for capacity in (*live.fleet.capacities.values(), *live.fleet.when_empty.values()):
-            fitting = {each for each in live.queue.subqueues() if fit(each.key.demand, capacity)}
+            fitting = {
+                each
+                for each in live.queue.subqueues()
+                if live.availability.fit(each.key.demand, capacity, each.key.terms, now)
+            }
             assert fitting <= set(index.subqueues_in(index.fitting(capacity)))
 
         ranking = live.ranking(now)
