@@ -4,10 +4,13 @@ import argparse
 import gc
 import random
 from collections.abc import Callable
-from itertools import count, islice
+from itertools import count, islice, product
 from statistics import median
 from time import process_time
 from typing import Any
+
+from load_generator.unlike_jobs import SCENARIOS, Json, gpu_caps, table_heading, table_row
+from load_generator.workload import host_name
 
 from gpudeck.models.agent import End, Heartbeat
 from gpudeck.models.request import JobRequest
@@ -16,7 +19,7 @@ from gpudeck_broker.core import lifecycle, preflight, submission, workers
 from gpudeck_broker.core.cluster import Cluster, StoredState
 from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.presets import Presets
-from gpudeck_broker.core.scheduler import Forecast
+from gpudeck_broker.core.scheduler import Forecast, Policy
 
 OWNERS = 50
 WHOLE_CARDS = [{"gpus": gpus} for gpus in (1, 2, 4, 8)]
@@ -25,6 +28,7 @@ SHAPES: list[dict[str, Any]] = [
     {**cards, "cpus": cpus} for cards in WHOLE_CARDS + SHARES for cpus in (1, 4, 8)
 ]
 TINY_JOBS = 1000
+SHORT_JOBS = 200
 
 
 class CoreBenchmark:
@@ -35,7 +39,7 @@ class CoreBenchmark:
         self.random = random.Random(1)
         self.presets = Presets()
         for number in range(hosts):
-            workers.register(self.cluster, _heartbeat(f"host{number}", cards, cpus))
+            workers.register(self.cluster, _heartbeat(host_name(number), cards, cpus))
 
     def mixed_request(self, size: int | None = None) -> tuple[JobRequest, str]:
         """Return a random request, for an array if `size` is given, and its owner."""
@@ -48,11 +52,13 @@ class CoreBenchmark:
         )
         return request, f"user{pick.randrange(OWNERS)}"
 
-    def submit(self, request: JobRequest, owner: str) -> None:
-        """Take a request through the preflight and into the queue."""
+    def submit(self, request: JobRequest, owner: str) -> int:
+        """Take a request through the preflight and into the queue, and return its first id."""
+        job_id = self.cluster.next_job_id
         draft = preflight.create_draft(self.cluster, self.presets, request, owner)
         preflight.check_draft(self.cluster, draft, 10**7)
         submission.submit(self.cluster, draft)
+        return job_id
 
     def schedule(self) -> None:
         """Run a pass, and mark the new attempts as running."""
@@ -90,6 +96,38 @@ class CoreBenchmark:
             slices.append(1000 * (process_time() - began))
             began = process_time()
         return forecast, slices
+
+
+class CoreLab:
+    """Runs the scenarios with unlike jobs on the core. Its readers get no forecast."""
+
+    def __init__(self, hosts: int) -> None:
+        self._bench = CoreBenchmark(hosts, cards=8, cpus=64)
+        self.cluster = self._bench.cluster
+
+    def submit(self, request: Json, owner: str) -> int:
+        self.cluster.now += 0.005
+        job_id = self._bench.submit(JobRequest(**request), owner)
+        self._bench.schedule()
+        self.read_etas([job_id])
+        return job_id
+
+    def await_start(self, job_id: int) -> None:
+        assert self.cluster.jobs[job_id].live, f"job {job_id} should have started"
+
+    def oldest_running(self) -> int:
+        return next(iter(self.cluster.attempts.values())).job.id
+
+    def end(self, job_id: int) -> None:
+        self.cluster.now += 0.005
+        attempt = self.cluster.jobs[job_id].live
+        assert attempt
+        lifecycle.end_attempt(self.cluster, attempt, End(exit_code=0))
+        self._bench.schedule()
+
+    def read_etas(self, job_ids: list[int]) -> None:
+        for job in filter(None, map(self.cluster.jobs.get, job_ids)):
+            eta_fields(self.cluster, job, None)
 
 
 def _heartbeat(host: str, cards: int, cpus: int) -> Heartbeat:
@@ -151,19 +189,49 @@ def tiny_job_ms() -> float:
     return 1000 * (process_time() - began) / TINY_JOBS
 
 
+def short_job_ms(name: str, hosts: int, caps: bool, lengths: list[int]) -> list[float]:
+    """Return the CPU milliseconds of a short job, at each length of a queue of unlike jobs."""
+    lab = CoreLab(hosts)
+    if caps:
+        owner_cap, project_caps = gpu_caps(hosts, max(lengths))
+        lab.cluster.scheduler.configure(Policy(max_gpus_per_owner=owner_cap), project_caps)
+    scenario = SCENARIOS[name](lab, hosts)
+    costs = []
+    for length in lengths:
+        scenario.grow_queue(length)
+        for _ in range(SHORT_JOBS // 4):
+            scenario.run_short_job()
+        gc.freeze()
+        began = process_time()
+        for _ in range(SHORT_JOBS):
+            scenario.run_short_job()
+        costs.append(1000 * (process_time() - began) / SHORT_JOBS)
+    return costs
+
+
 def main() -> None:
-    """Print a table with a column for each length of the queue."""
+    """Print tables with a column for each length of the queue."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=500, help="of eight cards each")
     parser.add_argument("--queued", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument(
+        "--unlike", action="store_true", help="time short jobs beside queued jobs that all differ"
+    )
     arguments = parser.parse_args()
+    lengths = sorted(arguments.queued)
+    if arguments.unlike:
+        print(table_heading(lengths))
+        for name, caps in product(SCENARIOS, ("off", "on")):
+            costs = short_job_ms(name, arguments.hosts, caps == "on", lengths)
+            print(table_row(f"{name}, caps {caps}", costs), flush=True)
+        return
     print(f"{TINY_JOBS} tiny jobs through four slots: {tiny_job_ms():.2f} ms each")
     bench = CoreBenchmark(arguments.hosts, cards=8, cpus=64)
     columns = []
-    for queued in sorted(arguments.queued):
+    for queued in lengths:
         bench.fill(queued)
         columns.append(measure(bench))
-    print(f"{'CPU ms, by jobs queued':24}", *(f"{n:10,}" for n in sorted(arguments.queued)))
+    print(f"{'CPU ms, by jobs queued':24}", *(f"{n:10,}" for n in lengths))
     for name in columns[0]:
         print(f"{name:24}", *(f"{column[name]:10.2f}" for column in columns))
 
