@@ -106,10 +106,12 @@ class ReconcileLoop:
         tick_at = time.monotonic() + _TICK_S
         while True:
             due_at = min(tick_at, self._poller.step())
-            if self._poller.is_waiting:
-                self._remove_leftovers()
+            if self._has_leftovers:
+                due_at = min(due_at, self._poller.waiting_from)
             if poll.poll(max(0, due_at - time.monotonic()) * 1000):
                 self._handle_wakeups()
+            if self._has_leftovers and time.monotonic() >= self._poller.waiting_from:
+                self._remove_leftovers()
             if time.monotonic() >= tick_at:
                 self._tick()
                 tick_at = time.monotonic() + _TICK_S
@@ -133,8 +135,13 @@ class ReconcileLoop:
             if attempt.ignored and attempt.has_ended and self._storage.has_expired(attempt):
                 self._store.forget(attempt)
         self._remove_leftovers()
+        self._storage.remove_spares()
         for callback in self.on_tick:
             callback()
+
+    @property
+    def _has_leftovers(self) -> bool:
+        return bool(self._runner.awaiting_removal or self._store.forgotten)
 
     def _remove_leftovers(self) -> None:
         """Delete the folders that ended attempts no longer need.

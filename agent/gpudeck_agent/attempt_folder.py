@@ -16,6 +16,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Self
 
+import pydantic_core
+
 from gpudeck.models.agent import Assignment
 from gpudeck.models.base import Message
 from gpudeck_agent.supervisor.journal import (
@@ -72,7 +74,7 @@ class AttemptFolder:
             os.mkdir(folder._hidden, 0o700)
         _write(f"{folder._hidden}/{_RECORD_FILE}", text.encode())
         if assignment.env:
-            _write(f"{folder._hidden}/{ENV_FILE}", json.dumps(assignment.env).encode())
+            _write(f"{folder._hidden}/{ENV_FILE}", pydantic_core.to_json(assignment.env))
         os.rename(folder._hidden, folder.path)
         return folder
 

@@ -247,7 +247,8 @@ class AttemptStore:
         self.attempts: dict[str, TrackedAttempt] = {}
         # The keys that the disk has no room for yet, with the time of the broker's last offer.
         self.refused: dict[str, float] = {}
-        self._forgotten: list[TrackedAttempt] = []
+        # The dropped attempts for `delete_forgotten`.
+        self.forgotten: list[TrackedAttempt] = []
 
     def recover(self) -> dict[TrackedAttempt, Gone]:
         """Load the folders of an earlier run. Return the lost attempts, each with its cause."""
@@ -297,15 +298,15 @@ class AttemptStore:
         """Drop an ended attempt, and leave its folder for `delete_forgotten`."""
         del self.attempts[attempt.key]
         attempt.ignored = True
-        self._forgotten.append(attempt)
+        self.forgotten.append(attempt)
 
     def delete_forgotten(self) -> None:
         """Delete the folders of the attempts that were dropped.
 
         A folder that stays is found at the next restart, and the broker has it forgotten again.
         """
-        while self._forgotten:
-            attempt = self._forgotten.pop()
+        while self.forgotten:
+            attempt = self.forgotten.pop()
             try:
                 path = attempt.folder.hide()
             except OSError:

@@ -58,6 +58,7 @@ _MAX_OPEN_REPORTS = 2
 # A job that was just started wakes the agent within this time, so one report serves for both.
 _PAUSE_AFTER_START_S = 0.02
 _REGROUP_S = 0.01
+_SENDING_S = 0.001
 # A broker that repeats an order which cannot be applied yet must not make the loop spin.
 _PAUSE_AFTER_NO_CHANGE_S = 0.2
 _LOG_UPLOAD_BYTES = LOG_CHUNK_BYTES // 4
@@ -346,9 +347,13 @@ class ReportPoller:
         self._report_due_at = min(self._report_due_at, time.monotonic() + within_s)
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether the latest report is with the broker, so that the loop has time to spare."""
-        return self._serial in self._open
+    def waiting_from(self) -> float:
+        """The monotonic time from which the agent only waits for an answer, or infinity.
+
+        Work that the loop did any sooner would hold up the thread that sends the report.
+        """
+        latest = self._open.get(self._serial)
+        return latest.sent_at + _SENDING_S if latest else inf
 
     def step(self) -> float:
         """Send a report if one is due, and return the monotonic time at which to call again."""

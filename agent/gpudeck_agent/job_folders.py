@@ -129,7 +129,7 @@ class JobFolders:
                 )
         return None
 
-    def clean_up(self, attempt: TrackedAttempt) -> SavedFiles:
+    def clean_up(self, attempt: TrackedAttempt) -> None:
         """Remove all but what the job wrote from the folders of an ended attempt."""
         assignment = attempt.assignment
         work = self.private(assignment.job_key)
@@ -144,7 +144,6 @@ class JobFolders:
             for folder in (work, checkpoints):
                 with suppress(OSError):
                     os.unlink(self._expiry_marker(folder))
-        return self.saved_by(assignment)
 
     def find_expired(self) -> list[str]:
         """Return the folders that are past their time."""
@@ -179,12 +178,14 @@ class JobFolders:
 
 def _keep_if_used(folder: str) -> bool:
     """Remove a folder if empty, or else restart its time to keep. Return whether it is kept."""
-    with suppress(OSError):
+    try:
         os.rmdir(folder)
-        return False
-    with suppress(OSError):
-        os.utime(folder)
-        return True
+    except FileNotFoundError:
+        pass
+    except OSError:
+        with suppress(OSError):
+            os.utime(folder)
+            return True
     return False
 
 

@@ -71,7 +71,8 @@ class AttemptRunner:
         self._wakeups = wakeups
         self._on_change = on_change
         self._adopted = AdoptedProcesses()
-        self._awaiting_removal: list[TrackedAttempt] = []
+        # The ended attempts for `remove_unused_folders`.
+        self.awaiting_removal: list[TrackedAttempt] = []
 
     def begin(self, attempt: TrackedAttempt) -> None:
         """Prepare and start an attempt, in another thread if preparing may be slow."""
@@ -83,6 +84,7 @@ class AttemptRunner:
             run_in_thread(self._prepare_in_thread, attempt)
             self._on_change(attempt)
         else:
+            self._storage.use_spare(attempt.assignment)
             self._on_prepared(attempt, self._prepare(attempt))
 
     def stop(self, attempt: TrackedAttempt) -> None:
@@ -143,11 +145,15 @@ class AttemptRunner:
         self._clean_up(attempt)
 
     def remove_unused_folders(self) -> None:
-        """Remove the folders that the jobs which ended since the last call have left empty."""
-        while self._awaiting_removal:
-            attempt = self._awaiting_removal.pop()
-            if not self._shares_folders(attempt):
+        """Take away the folders that the jobs which ended since the last call have left empty."""
+        while self.awaiting_removal:
+            attempt = self.awaiting_removal.pop()
+            if self._shares_folders(attempt):
+                continue
+            if self._executor.remote:  # another machine may remember a folder by its old name
                 self._storage.clean_up(attempt)
+            else:
+                self._storage.recycle(attempt)
 
     def _check_executor(self, attempt: TrackedAttempt) -> None:
         """Pass on a requested stop, and start or end an attempt that has no supervisor."""
@@ -279,7 +285,7 @@ class AttemptRunner:
         self._follower.finish(attempt)
         attempt.saved = self._storage.saved_by(attempt.assignment)
         if not is_in_use:
-            self._awaiting_removal.append(attempt)
+            self.awaiting_removal.append(attempt)
         self._mark_ended(attempt)
 
     def _clean_up_in_thread(self, attempt: TrackedAttempt, is_in_use: bool) -> None:

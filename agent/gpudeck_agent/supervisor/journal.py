@@ -150,6 +150,7 @@ class Journal:
     def __init__(self, folder: str) -> None:
         """Lock the status file. Raises BlockingIOError while another process has the lock."""
         self._record_fd: int | None = None
+        self._last_line = b""
         self._fd = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -164,11 +165,12 @@ class Journal:
 
     def add(self, **facts: object) -> bool:
         """Append a line. If the disk refuses, return False and keep the line for the next try."""
-        self._unwritten += json.dumps(facts).encode() + b"\n"
+        self._last_line = json.dumps(facts).encode() + b"\n"
+        self._unwritten += self._last_line
         return self.flush()
 
-    def record_start(self, path: str | None, **facts: object) -> None:
-        """Add a line to the start record, which the first call creates and locks.
+    def copy_to_start_record(self, path: str | None) -> None:
+        """Repeat the last line in the start record, which the first call creates and locks.
 
         The record is a safeguard, so a job also runs if the disk refuses it.
         """
@@ -179,7 +181,7 @@ class Journal:
                 self._record_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
                 with suppress(OSError):
                     fcntl.flock(self._record_fd, fcntl.LOCK_EX)
-            os.write(self._record_fd, json.dumps(facts).encode() + b"\n")
+            os.write(self._record_fd, self._last_line)
 
     def flush(self) -> bool:
         """Write the lines that the disk refused before, and return whether none is left."""
@@ -215,8 +217,9 @@ def write_time_limit(folder: str, max_wall_s: float | None) -> None:
 
 def read_time_limit(folder: str, default: float | None) -> float | None:
     """Return the time limit that was last ordered, or `default` if none was."""
+    text = read_text(f"{folder}/{_TIME_LIMIT_FILE}")
     try:
-        ordered: float | None = json.loads(read_text(f"{folder}/{_TIME_LIMIT_FILE}"))
+        ordered: float | None = json.loads(text) if text else default
     except ValueError:
         return default
     return ordered

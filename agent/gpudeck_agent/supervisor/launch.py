@@ -20,6 +20,7 @@ from typing import NoReturn
 from gpudeck_agent.supervisor import scopes
 from gpudeck_agent.supervisor.plan import TOO_LATE_TO_START, Plan
 from gpudeck_agent.supervisor.privileges import Account, OwnerProcess, WorkFailed
+from gpudeck_agent.supervisor.spare_folders import SpareFolders
 from gpudeck_agent.supervisor.system import read_text
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
@@ -94,8 +95,9 @@ def join_job_limits(plan: Plan) -> None:
 class JobLauncher:
     """Prepares and starts one job. `close` must follow, whether or not `spawn` worked."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, spares: SpareFolders | None) -> None:
         self._plan = plan
+        self._spares = spares
         self._undo = ExitStack()
         self.env = job_env(plan)
         # The job's own stdout and stderr files, by the descriptor that each becomes.
@@ -185,12 +187,11 @@ class JobLauncher:
 
     def _make_folders(self) -> None:
         for folder in self._plan.make_dirs:
-            try:
-                os.mkdir(folder, 0o700)
-            except (FileExistsError, FileNotFoundError):
+            if not os.path.isdir(folder):
                 os.makedirs(folder, 0o700, exist_ok=True)
-        if self._plan.tmp_dir:
-            os.mkdir(self._plan.tmp_dir, 0o700)
+        tmp_dir = self._plan.tmp_dir
+        if tmp_dir and not (self._spares and self._spares.move_to(tmp_dir)):
+            os.mkdir(tmp_dir, 0o700)
         if self._plan.script_path:
             # Executable, since a script may start itself again as "$0".
             fd = os.open(self._plan.script_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700)

@@ -32,6 +32,7 @@ from gpudeck_agent.supervisor.monitor import EndReason, JobMonitor, SignalListen
 from gpudeck_agent.supervisor.output import LogWriter, OutputPump
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.privileges import try_as
+from gpudeck_agent.supervisor.spare_folders import SpareFolders
 from gpudeck_agent.supervisor.system import boot_id, read_process, remove_job_resources
 from gpudeck_agent.supervisor.terminal import Terminal
 
@@ -58,13 +59,16 @@ _CUDA_OOM = re.compile(
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
-def supervise(plan: Plan, listener: SignalListener) -> None:
+def supervise(plan: Plan, listener: SignalListener, spares: SpareFolders | None = None) -> None:
     """Run one attempt to its end, unless another supervisor has or had the attempt.
 
+    `spares` passes an unused temporary folder from one attempt of this supervisor to the next.
     Raises OSError if the attempt cannot be claimed, as on a full disk. The job has then not
     started, and the agent may try again.
     """
     began_at = time.monotonic()
+    if plan.owner:
+        spares = None  # only the owner may touch the job's folders
     try:
         journal = Journal(plan.folder)
     except BlockingIOError:
@@ -73,13 +77,13 @@ def supervise(plan: Plan, listener: SignalListener) -> None:
         resources.callback(journal.close)
         if not journal.is_new or (plan.start_record and os.path.exists(plan.start_record)):
             return
-        plan = plan.replace(max_wall_s=read_time_limit(plan.folder, plan.max_wall_s))
+        plan.max_wall_s = read_time_limit(plan.folder, plan.max_wall_s)
         _claim_attempt(plan, journal)
         log = resources.enter_context(
             closing(LogWriter(f"{plan.folder}/{LOG_FILE}", plan.log_cap_bytes))
         )
         try:
-            end = _run_job(plan, listener, journal, log, began_at)
+            end = _run_job(plan, listener, journal, log, began_at, spares)
         except Exception:
             # Not at the top, since it would add to the memory of every supervisor.
             from traceback import format_exc
@@ -91,6 +95,8 @@ def supervise(plan: Plan, listener: SignalListener) -> None:
             log.sync()  # or the agent could see the end before the last bytes
         journal.add(**end)
         wake_agent(plan.doorbell, os.path.basename(plan.folder))
+        if spares is not None and plan.tmp_dir:
+            spares.keep_if_unused(plan.tmp_dir)
         # Only now, since a large folder takes minutes, and a kill meanwhile would cost the end.
         remove_job_resources(plan.tmp_dir, plan.cgroup, plan.owner)
         release_slice(plan.slice, is_system=bool(plan.owner))
@@ -127,14 +133,19 @@ def _claim_attempt(plan: Plan, journal: Journal) -> None:
     }
     if not journal.add(**facts):
         raise OSError(0, "the disk is full or broken")
-    journal.record_start(plan.start_record, **facts)
+    journal.copy_to_start_record(plan.start_record)
     for name in (ENV_FILE, PLAN_FILE):
         with suppress(OSError):
             os.unlink(f"{plan.folder}/{name}")
 
 
 def _run_job(
-    plan: Plan, listener: SignalListener, journal: Journal, log: LogWriter, began_at: float
+    plan: Plan,
+    listener: SignalListener,
+    journal: Journal,
+    log: LogWriter,
+    began_at: float,
+    spares: SpareFolders | None,
 ) -> _Facts:
     """Start the job, monitor it until nothing of it is left, and return the facts of its end."""
     if is_stop_requested(plan.folder, shared=plan.shared):
@@ -143,7 +154,7 @@ def _run_job(
         log.add(f"[gpudeck: {plan.notice}]\n".encode())
     terminal = Terminal() if plan.tty else None
     pipe, job_end = (terminal.master, terminal.slave) if terminal else os.pipe()
-    with closing(JobLauncher(plan)) as launcher, open(pipe, "rb", buffering=0):
+    with closing(JobLauncher(plan, spares)) as launcher, open(pipe, "rb", buffering=0):
         try:
             pid = launcher.spawn(job_end)
         except CannotStart as error:
@@ -155,7 +166,7 @@ def _run_job(
         first = read_process(pid)
         start = {"pid": pid, "pid_born": first.start_time if first else None, "started_at": now}
         journal.add(**start, spawn_ms=(now - began_at) * 1000)
-        journal.record_start(plan.start_record, **start)
+        journal.copy_to_start_record(plan.start_record)
         output = OutputPump(plan, journal, log, pipe, launcher.file_starts, terminal)
         monitor = JobMonitor(plan, listener, journal, pid, output, launcher.env)
         monitor.run()

@@ -135,13 +135,15 @@ def remove_job_resources(
 
 def remove_tree(path: str) -> None:
     """Remove a folder that a job wrote, however deep or read-only. No link is followed."""
-    with suppress(OSError):
+    try:
         os.rmdir(path)
-        return
-    _remove_all(path)
-    if os.path.isdir(path) and not os.path.islink(path):
-        _make_tree_writable(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
         _remove_all(path)
+        if os.path.isdir(path) and not os.path.islink(path):
+            _make_tree_writable(path)
+            _remove_all(path)
 
 
 def _remove_all(path: str) -> None:

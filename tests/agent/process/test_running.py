@@ -29,9 +29,22 @@ def test_an_acknowledged_attempt_leaves_nothing(shared_broker):
     until(lambda: not any(map(os.path.exists, folders)))
 
 
+def test_each_job_of_a_burst_finds_its_folders_as_new_and_none_is_left(broker, start_agent):
+    agent = start_agent()
+    folders = '"$TMPDIR" "$GPUDECK_CHECKPOINT_DIR"'
+    show = f"ls -ld {folders} | cut -c1-10; find {folders} -mindepth 1"
+    uses = [":", ":", f"chmod 755 {folders}", ":", 'touch "$TMPDIR/a" "$GPUDECK_CHECKPOINT_DIR/a"']
+    for use in uses * 2:
+        key = broker.sh(f"{show}; {use}")
+        assert broker.output(key) == "drwx------\n" * 2
+        assert broker.end(key).checkpointed == use.startswith("touch")
+    until(lambda: sorted(os.listdir(agent.state / "checkpoints")) == ["10.b", "5.b"])
+    until(lambda: not os.listdir(agent.home / "tmp"))
+
+
 def test_the_next_attempt_keeps_the_folders_that_the_last_left_empty(shared_broker, tmp_path):
     agent = shared_broker.agent
-    first = shared_broker.sh(wait_for(tmp_path / "end"), job=9002)
+    first = shared_broker.sh(wait_for(tmp_path / "end"), job=9876)
     shared_broker.started(first)
     # The agent finds the first attempt's end and the order for the second at the same moment.
     agent.freeze()
@@ -39,7 +52,7 @@ def test_the_next_attempt_keeps_the_folders_that_the_last_left_empty(shared_brok
         (tmp_path / "end").touch()
         until(lambda: "ended_at" in (agent.folder(first) / "status").read_text())
         script = f'{wait_for(tmp_path / "go")}; touch a "$GPUDECK_CHECKPOINT_DIR/b"'
-        second = shared_broker.sh(script, job=9002, attempt=1)
+        second = shared_broker.sh(script, job=9876, attempt=1)
     finally:
         agent.thaw()
     until(lambda: not agent.folder(first).exists())
