@@ -60,7 +60,7 @@ class CardInspector:
             return None
         card = faulty[0]
         reason = card.fault.reason if card.fault else card.lost
-        detail = f"The job failed on card {card.index} of {self.host}, which is faulty: {reason}."
+        detail = f"The job failed on GPU {card.index} of {self.host}, which is faulty: {reason}."
         return Gone(Ending.FAULTY_GPU, detail)
 
     def _run_health_checks(self, command: str, uuids: list[str]) -> None:

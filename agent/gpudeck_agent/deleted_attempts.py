@@ -52,7 +52,10 @@ def _read_own_deleted_file(path: str, parent: Path) -> bytes:
 def _make_again(folder: AttemptFolder) -> None:
     """Create an attempt's folder. Raises FileExistsError if it was not deleted."""
     os.mkdir(folder.path, 0o700)
-    log_message(f"The folder {folder.path} was deleted, so what is left of its job is stopped.")
+    log_message(
+        f"The folder {folder.path} was deleted, so the remaining processes of its job are being "
+        "stopped."
+    )
 
 
 def _deleted_status_files(parent: Path) -> Iterator[tuple[str, str]]:

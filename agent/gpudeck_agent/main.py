@@ -88,7 +88,7 @@ def run_agent(
         )
         gc.freeze()
         loop.run()
-    log_message("The agent has stopped; its jobs go on.")
+    log_message("The agent has stopped; its jobs keep running.")
 
 
 def _set_up_accounts(
@@ -266,7 +266,7 @@ def claim_identity(folder: Path, name: str) -> AgentIdentity:
         ) from None
     except OSError as error:
         raise GpudeckError(
-            f"Cannot write to {folder} ({error.strerror}); make room, or set GPUDECK_HOME."
+            f"Cannot write to {folder} ({error.strerror}); free some space, or set GPUDECK_HOME."
         ) from None
 
 

@@ -74,7 +74,7 @@ class HostMonitor:
         containers = self.containers
         notes = containers.notes() if containers else []
         if settings.run_as_owner:
-            cards = ", and can open only their own cards" if settings.confine_gpus else ""
+            cards = ", and can open only their own GPUs" if settings.confine_gpus else ""
             notes = [*notes, f"Jobs run under their owners' accounts{cards}."]
         # No tunnel reaches a Slurm node, so a job there would wait at its terminal for ever.
         # A batch job needs tunnels for `srun`, and SLURM_* variables of its own.
@@ -110,7 +110,9 @@ class HostMonitor:
             root = self.executor.root
             if not self.executor.remote and shutil.disk_usage(root).free < _LOW_DISK_BYTES:
                 place = printable(str(root))
-                return [f"The disk under {place} is nearly full; logs may get gaps. Make room."]
+                return [
+                    f"The disk under {place} is nearly full; logs may get gaps. Free some space."
+                ]
         return []
 
 

@@ -16,20 +16,23 @@ from gpudeck_agent.supervisor.privileges import NOBODY, try_as
 def check_root_agent(home: Home, settings: AgentSettings, *, uses_slurm: bool) -> None:
     """Raise an error unless this process can run jobs as their owners, and safely so."""
     if sys.platform != "linux":
-        raise GpudeckError("Jobs can run as their owners only on Linux; drop --run-as-owner.")
+        raise GpudeckError("Jobs can run as their owners only on Linux; leave out --run-as-owner.")
     if os.getuid() != 0 or os.geteuid() != 0:
         raise GpudeckError(
             "Only root can run jobs as their owners; set that up with `gpudeck service install "
             "agent --run-as-owner`, which uses sudo."
         )
     if uses_slurm:
-        raise GpudeckError("A Slurm worker submits as one account; drop --run-as-owner or --slurm.")
+        raise GpudeckError(
+            "A Slurm worker submits as one account; leave out --run-as-owner or --slurm."
+        )
     own = [home.config_file, home.state_dir, Path(settings.jobs_dir).expanduser()]
     unsafe = find_not_root_owned([*python_paths(), *own])
     if unsafe:
         raise GpudeckError(
-            f"Someone other than root can change {unsafe}, and could so become root through this "
-            "agent; make it root's alone, or use `gpudeck service install agent --run-as-owner`."
+            f"Someone other than root can change {unsafe}, and could use that to become root "
+            "through this agent; make it writable only by root, or use `gpudeck service install "
+            "agent --run-as-owner`."
         )
     config = home.config_file
     has_token = "token" in ConfigFile.read(config).values

@@ -35,7 +35,9 @@ def _explain_name_rule(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
     try:
         return check(value)
     except ValidationError:
-        raise ValueError("use letters, digits and . _ - @ +, and begin with no sign") from None
+        raise ValueError(
+            "use letters, digits and . _ - @ +, and do not begin with . - @ or +"
+        ) from None
 
 
 _Name = Annotated[Name, WrapValidator(_explain_name_rule)]
@@ -77,8 +79,8 @@ class SlurmSettings(StrictModel):
     partition: Label | None = None
     account: Label | None = None
     qos: Label | None = None
-    vram_gb: Gib | None = Field(None, description="The size of a card whose type is not listed.")
-    gpu_types: dict[Label, Gib] = Field({}, description="Card sizes by Slurm's name for the type.")
+    vram_gb: Gib | None = Field(None, description="The size of a GPU whose type is not listed.")
+    gpu_types: dict[Label, Gib] = Field({}, description="GPU sizes by Slurm's name for the type.")
     max_pending: int = Field(20, ge=1, le=100_000)
     poll_s: TimeLimit = 15
     folder: PathText | None = None

@@ -58,7 +58,7 @@ class Stager:
             except (Unreachable, StopRequested):
                 stop_requested.wait(_RETRY_S)
             except Refused as refusal:
-                raise StartFailed(f"The broker did not give its files: {refusal}") from None
+                raise StartFailed(f"The broker did not send the job's files: {refusal}") from None
             except (GpudeckError, OSError, ValueError) as error:
                 cause = str(getattr(error, "strerror", None) or error).rstrip(".")
                 raise StartFailed(f"The job's files cannot be staged in {work}: {cause}.") from None

@@ -155,7 +155,7 @@ def test_a_port_is_listed_and_forwarded_until_the_job_ends(site, user):
         closed = user.terminal("forward", job_id, f"9001:{unused.getsockname()[1]}")
         closed.wait_for("9001")
         assert user.run(sys.executable, "-c", ASK, 9001, check=False).returncode
-        closed.wait_for("Nothing listens on port")
+        closed.wait_for("Nothing is listening on localhost")
     site.client.cancel(job_id)
     assert forward.exit_code() == 0
 

@@ -26,7 +26,7 @@ def test_a_job_with_a_terminal_passes_over_older_agents_and_slurm(broker):
         return " ".join(broker.client.preflight(request).validation.errors)
 
     assert "the agent on old is too old for tty" in refusal("old")
-    assert "cluster is Slurm, which has no tunnels" in refusal("cluster")
+    assert "cluster is a Slurm partition, which cannot run a job with" in refusal("cluster")
 
 
 def test_an_unused_shell_is_warned_and_then_stopped_and_work_takes_the_warning_back(broker):
@@ -41,7 +41,7 @@ def test_an_unused_shell_is_warned_and_then_stopped_and_work_takes_the_warning_b
         return broker.client.job(shell).warning
 
     agent.use(shell, cpu_percent=0)
-    assert f"within 5m; `gpudeck attach {shell}` keeps it" in until(warning)
+    assert f"within 5m; reconnect with `gpudeck attach {shell}` to keep it" in until(warning)
     agent.use(shell, cpu_percent=90)
     until(lambda: not broker.client.job(shell).warning)
 
@@ -51,5 +51,5 @@ def test_an_unused_shell_is_warned_and_then_stopped_and_work_takes_the_warning_b
     broker.clock_offset_s += 300
     job = broker.client.wait(shell)
     assert (job.state, job.warning) == ("cancelled", None)
-    assert "after 10m idle and unattended" in job.termination_detail
+    assert "after 10m of being idle with nobody connected" in job.termination_detail
     assert broker.client.job(batch).state == "running"

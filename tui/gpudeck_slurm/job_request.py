@@ -174,7 +174,9 @@ def _read_constraint(
     tags, others = [], []
     for term in filter(None, re.split("[&,]", constraint)):
         if not re.fullmatch(r"\(?[\w.+|-]+\)?", term):
-            raise unsupported(f"constraint={constraint[:80]}", "join tags with & or |, uncounted")
+            raise unsupported(
+                f"constraint={constraint[:80]}", "join tags with & or |, without counts"
+            )
         names = term.strip("()").split("|")
         known = [name for name in names if name in known_tags]
         tags += known[:1]

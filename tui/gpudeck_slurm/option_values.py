@@ -109,7 +109,7 @@ def parse_array(text: str) -> ArrayOption:
 def parse_gpus(text: str) -> Gpus:
     """Read `2` or `a100:2`."""
     if "," in text:
-        raise BadValue("a job's cards are all asked for alike; name one model.")
+        raise BadValue("all of a job's GPUs must be of one model; name only one.")
     model, _, count = text.rpartition(":")
     return Gpus(parse_index(count), model or None)
 
@@ -179,7 +179,7 @@ def parse_moment(text: str, now: datetime, *, ahead: bool = True) -> datetime:
         return datetime.fromisoformat(text).astimezone(UTC)
     except (ValueError, OverflowError, OSError):
         raise BadValue(
-            f"{text[:40]!r} is not a moment; write it like now+1hour, 18:00 or 2031-05-01T18:00."
+            f"{text[:40]!r} is not a time; write it like now+1hour, 18:00 or 2031-05-01T18:00."
         ) from None
 
 

@@ -67,9 +67,11 @@ def plan_resources(options: Options, hosts: Sequence[Worker], warnings: list[str
     chosen = next(fitting, choices[0])
     total = options.read("gpus", parse_gpus)
     if total and total.number % chosen.nodes:
-        warnings.append(f"every node gets alike, so the job gets {chosen.gpus} GPUs on each")
+        warnings.append(
+            f"every node gets the same number of GPUs, so the job gets {chosen.gpus} on each"
+        )
     if options.read("mem", parse_memory_mib) == 0:
-        warnings.append("--mem=0 sets no limit, but keeps no memory from other jobs")
+        warnings.append("--mem=0 sets no limit, and reserves no memory for the job")
     if options.get("exclusive"):
         raise unsupported(f"exclusive={options['exclusive']}", "use a plain --exclusive")
     return _whole_hosts(chosen, hosts) if "exclusive" in options else chosen
@@ -137,7 +139,7 @@ def _whole_hosts(resources: Resources, hosts: Sequence[Worker]) -> Resources:
     if len(sizes) > 1:
         raise unsupported(
             "exclusive",
-            "the hosts differ in size; choose alike ones with --partition or --nodelist",
+            "the hosts differ in size; choose equal ones with --partition or --nodelist",
         )
     cpus, gpus = sizes.pop() if sizes else (resources.cpus, resources.gpus)
     return replace(resources, cpus=cpus, gpus=gpus)

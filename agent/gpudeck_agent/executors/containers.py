@@ -43,7 +43,7 @@ class _CardFault(NamedTuple):
     retry_at: float
 
     def describe(self, runtime: str) -> str:
-        return f"{runtime} cannot give a container its cards: {self.error}."
+        return f"{runtime} cannot give a container its GPUs: {self.error}."
 
 
 class HostContainers:

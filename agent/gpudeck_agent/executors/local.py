@@ -170,7 +170,7 @@ class LocalExecutor:
         cause = self._supervisors.refusals.pop(key, None)
         if cause:
             self._failed_tries[key] = 0
-            return Alive(f"The worker cannot start it yet: {cause}")
+            return Alive(f"The worker cannot start the job yet: {cause}")
         self._failed_tries[key] += 1
         if self._failed_tries[key] > _MAX_START_TRIES:
             self._supervisors.log_errors()

@@ -26,7 +26,7 @@ _LEAST_PROCESS_BYTES = 16 * 2**20
 _NO_ACCESS = "The agent may not open /dev/kfd; add its user to the groups render and video."
 _ECC_FAULT = CardFault(
     reason="uncorrectable ECC errors",
-    remedy="Reboot the host. If the errors return, have the card replaced.",
+    remedy="Reboot the host. If the errors return, have the GPU replaced.",
 )
 _STATIC_FIELDS = {"uuid", "index", "model", "vendor", "total_gb", "power_limit_w", "device_files"}
 

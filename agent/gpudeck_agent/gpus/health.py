@@ -115,7 +115,7 @@ def run_health_check(
         return None
     return CardFault(
         reason=f"the health check {failure}",
-        remedy="Mend the card, or health_check in [agent], and then undrain the card.",
+        remedy="Fix the GPU, or health_check in [agent], and then undrain the GPU.",
         id=os.urandom(8).hex(),
     )
 

@@ -112,6 +112,6 @@ def _already_locked_error(card: CardReading, note: bytes) -> GpudeckError:
         whose = "another gpudeck agent"
         join = "join that agent's broker"
     return GpudeckError(
-        f"GPU {card.index} is already handed out by {whose}; {join}, "
-        "or give this agent other cards with CUDA_VISIBLE_DEVICES."
+        f"GPU {card.index} is already managed by {whose}; {join}, or give this agent other GPUs "
+        "with CUDA_VISIBLE_DEVICES."
     )

@@ -30,8 +30,8 @@ _FAULTS = {
     "mismatch": "The NVIDIA driver and its library differ in version; reboot to load the new one.",
     "not loaded": "The NVIDIA driver is not loaded; see what nvidia-smi says.",
     "no library": "This host has NVIDIA device files but no libnvidia-ml.so.1; install it.",
-    "no cards": "The NVIDIA driver finds no card, though this host has some; see dmesg.",
-    "crash": "NVIDIA's library crashed while reading the cards; see what nvidia-smi says.",
+    "no cards": "The NVIDIA driver finds no GPU, though this host has some; see dmesg.",
+    "crash": "NVIDIA's library crashed while reading the GPUs; see what nvidia-smi says.",
     "hung": "The NVIDIA driver does not answer; see dmesg.",
 }
 
@@ -147,7 +147,7 @@ class NvidiaCards:
             self.close()
 
     def _fail(self, failure: str) -> None:
-        self._fault = _FAULTS.get(failure, f"The cards cannot be read: {failure.rstrip('.')}.")
+        self._fault = _FAULTS.get(failure, f"The GPUs cannot be read: {failure.rstrip('.')}.")
         self._tracker.forget_readings()
 
     def _has_devices(self) -> bool:

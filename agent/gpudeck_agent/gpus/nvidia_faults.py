@@ -13,26 +13,26 @@ from collections.abc import Iterable, Mapping
 from gpudeck.models.worker import CardFault
 
 _RESET = "Drain the host, run `nvidia-smi --gpu-reset -i {index}` or reboot, and undrain the host."
-_REBOOT = "Reboot the host. If the fault returns, check the card's power and seating."
-_REPLACE = "Run NVIDIA's field diagnostic; the card probably has to be replaced."
+_REBOOT = "Reboot the host. If the fault returns, check the GPU's power and seating."
+_REPLACE = "Run NVIDIA's field diagnostic; the GPU probably has to be replaced."
 _ALLOW_COMPUTE = "Run `nvidia-smi -i {index} --compute-mode=DEFAULT` as root."
 
 _FATAL_XIDS = {
-    46: ("the card stopped processing", _RESET),
+    46: ("the GPU stopped processing", _RESET),
     48: ("a double-bit ECC error", _RESET),
-    62: ("the card's microcontroller halted", _RESET),
+    62: ("the GPU's microcontroller halted", _RESET),
     64: ("bad memory could not be remapped", _RESET),
     74: ("an NVLink error", _RESET),
-    79: ("the card fell off the bus", _REBOOT),
+    79: ("the GPU fell off the bus", _REBOOT),
     95: ("an uncontained memory error", _RESET),
     110: ("a security fault", _RESET),
-    119: ("the card's firmware does not answer", _RESET),
-    120: ("an error in the card's firmware", _RESET),
+    119: ("the GPU's firmware does not answer", _RESET),
+    120: ("an error in the GPU's firmware", _RESET),
     136: ("NVLink training failed", _RESET),
     140: ("an unrecoverable ECC error", _RESET),
-    143: ("the card failed to initialize", _RESET),
+    143: ("the GPU failed to initialize", _RESET),
     155: ("an NVLink error", _RESET),
-    156: ("a part of the card was retired", _RESET),
+    156: ("a part of the GPU was retired", _RESET),
     158: ("a fatal timeout", _RESET),
 }
 
@@ -43,7 +43,7 @@ _CONDITIONS = {
     "uncorrectable_errors": ("uncorrectable ECC errors", _RESET),
     "remap_pending": ("a remapping of bad memory awaits a reset", _RESET),
     "needs_reset": ("the driver asks for a reset", _RESET),
-    "compute_prohibited": ("its compute mode admits no process", _ALLOW_COMPUTE),
+    "compute_prohibited": ("its compute mode allows no process", _ALLOW_COMPUTE),
 }
 
 

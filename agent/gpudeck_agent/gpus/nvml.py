@@ -122,7 +122,7 @@ def _read_device(position: int, health: HealthReader) -> Fields | None:
         if mode and mode[0] == nv.NVML_DEVICE_MIG_ENABLE:
             device["slices"] = _read_slices(handle, minor)
             if not device["slices"]:
-                card["lost"] = "MIG is on, but the card has no slices"
+                card["lost"] = "MIG is on, but the GPU has no slices"
         else:
             card.update(
                 _read_memory(handle), **_read_sensors(handle), processes=_read_processes(handle)

@@ -140,7 +140,7 @@ def _xid_faults(setting: str, cards: int) -> dict[int, CardFault | None]:
         if not (index.isdecimal() and xid.isdecimal() and int(index) < cards):
             raise GpudeckError(
                 f"GPUDECK_SIMULATE_XIDS has {entry!r}; write CARD:XID for one of the simulated "
-                "cards, like 0:79."
+                "GPUs, like 0:79."
             )
         faults[int(index)] = xid_fault([int(xid)], int(index))
     return faults
@@ -166,6 +166,6 @@ def _outside_load(entry: str, number: int, cards: int) -> _SimulatedLoad:
         if 0 <= int(index) < cards:
             return _SimulatedLoad(int(index), holder, _parse_percent(percent))
     raise GpudeckError(
-        f"GPUDECK_SIMULATE_OUTSIDE has {entry!r}; write CARD:SIZE[:USER[:PROGRAM[:PERCENT]]] "
-        "for one of the simulated cards, like 0:15G:guest:python."
+        f"GPUDECK_SIMULATE_OUTSIDE has {entry!r}; write CARD:SIZE[:USER[:PROGRAM[:PERCENT]]] for "
+        "one of the simulated GPUs, like 0:15G:guest:python."
     )

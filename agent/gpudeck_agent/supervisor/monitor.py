@@ -65,7 +65,7 @@ _LINGER_S = 0.2
 # A killed process that holds much RAM, or a GPU, takes many seconds to give it back.
 _TICKS_TO_DIE = 30
 _RSS_UNITS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
-_OOM_KILL = "The kernel killed a process of the job for lack of RAM; ask for more, or use less."
+_OOM_KILL = "The kernel killed a process of the job for lack of RAM; ask for more RAM, or use less."
 _TERMINATED = "The job's supervisor was told to end (SIGTERM), as happens when a host shuts down."
 
 

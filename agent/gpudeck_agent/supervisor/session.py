@@ -66,7 +66,7 @@ def serve_session(channel: socket.socket, job: JobContext) -> None:
             except OSError:
                 raise
             except Exception as error:  # a session has no log, so its client is told
-                fault = f"The job's supervisor met a fault of its own: {error!r}."
+                fault = f"The job's supervisor had an internal error: {error!r}."
                 channel.sendall(frames.encode(frames.ERROR, os.fsencode(fault)))
         session.hang_up()
         session.wait_for_leftovers()
@@ -235,7 +235,7 @@ class _Session:
                 self._peer = peer
                 break
         if not self._peer:
-            raise _Refusal(f"Nothing listens on port {port} of the loopback of the job's host.")
+            raise _Refusal(f"Nothing is listening on localhost:{port} on the job's host.")
         self._peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._peer.setblocking(False)
         self._sink = os.dup(self._peer.fileno())

@@ -82,7 +82,10 @@ def signal_job(processes: list[ProcessInfo], name: str, *, steps_only: bool = Fa
             handlers = (each for each in targets.receivers if each.handles(number))
             targets.receivers = [each for each in handlers if not each.is_shell]
             if not targets.receivers:
-                return f"No step was running to take it; --signal=B:{name} is for the script."
+                return (
+                    f"No step was running to receive the signal; use --signal=B:{name} to signal "
+                    "the script."
+                )
         elif not targets.has_handler:
             targets = SignalTargets(roots, signal.SIGTERM)
         count = len(targets.receivers)

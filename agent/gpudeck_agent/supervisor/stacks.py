@@ -27,8 +27,8 @@ def report_stacks(pids: Sequence[int], env: Mapping[str, str], owner: Account | 
         try:
             stacks = dump_stacks(pids, env).decode(errors="replace")
         except NoStacks as error:
-            return f"\n[gpudeck: the job has gone silent. {error}]\n"
-        return f"\n[gpudeck: the job has gone silent; these are its Python stacks]\n{stacks}"
+            return f"\n[gpudeck: the job has stopped printing. {error}]\n"
+        return f"\n[gpudeck: the job has stopped printing; these are its Python stacks]\n{stacks}"
 
     return try_as(owner, report, 2 * _TIMEOUT_S)
 

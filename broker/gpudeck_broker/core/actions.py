@@ -35,7 +35,7 @@ def why_not_allowed(
     if action == "edit" and job.live and set(fields) - EDITABLE_WHILE_RUNNING - {"dry_run"}:
         return f"Job {job.id} is {job.state}, so only its time limit, name and priority can change."
     if action in ("hold", "release") and job.state is not State.QUEUED:
-        return f"Job {job.id} is {job.state}, and {action} is only for queued jobs."
+        return f"Job {job.id} is {job.state}, and {action} applies only to queued jobs."
     if action == "signal" and job.state is not State.RUNNING:
         return f"Job {job.id} is {job.state}; only a running job can be sent a signal."
     if action == "preempt" and not job.live:
@@ -52,9 +52,12 @@ def _why_cannot_requeue(job: Job) -> str | None:
     if not request.requeue:
         return f"Job {job.id} was submitted with --no-requeue."
     if job.spec.adopt_pid or request.interactive:
-        return f"Job {job.id} is a session or an adopted process, and cannot be started again."
+        return (
+            f"Job {job.id} is an interactive session or an adopted process, and cannot be started "
+            "again."
+        )
     if job.cancel_wish or job.live.stop not in (None, "preempted", "requeued"):
-        return f"Job {job.id} is already stopping; after its end, rerun it with --resume."
+        return f"Job {job.id} is already stopping; once it has ended, rerun it with --resume."
     return None
 
 
@@ -179,7 +182,9 @@ def check_running_edit(cluster: Cluster, draft: JobDraft, jobs: Sequence[Job]) -
         for rank in multi_node.live_ranks(job.live):
             host = rank.task.host
             if cluster.workers[host].state != "online":
-                text = f"{host} does not answer; the old limit holds until its agent is back."
+                text = (
+                    f"{host} is not responding; the old time limit applies until its agent is back."
+                )
                 draft.warn("max_wall_s", text)
                 return
 
@@ -209,14 +214,14 @@ def _why_time_limit_cannot_change(
     job = attempt.job
     ran_s = cluster.now - attempt.started_at if attempt.started_at else 0
     if attempt.stop or ran_s >= (job.spec.request.max_wall_s or math.inf):
-        return f"Job {job.id} is already stopping; after its end, rerun it with --resume."
+        return f"Job {job.id} is already stopping; once it has ended, rerun it with --resume."
     if "time_limit" not in attempt.accepts:
         why = why_order_is_not_accepted(cluster, attempt)
         return f"The time limit of job {job.id} cannot be changed: {why}."
     if limit_s is not None and limit_s <= ran_s:
         return (
-            f"Job {job.id} has already run for {format_duration(ran_s)}, and the limit counts "
-            "from its start; give a longer one, or cancel the job."
+            f"Job {job.id} has already run for {format_duration(ran_s)}, and the limit counts from "
+            "its start; give a longer limit, or cancel the job."
         )
     return None
 
@@ -231,5 +236,5 @@ def why_order_is_not_accepted(cluster: Cluster, attempt: Attempt) -> str:
     if attempt.started_at is None:
         return "it is just starting, so try again in a moment"
     if worker.state != "online":
-        return f"{worker.host} does not answer"
+        return f"{worker.host} is not responding"
     return f"it was started by an earlier version of the agent on {worker.host}"

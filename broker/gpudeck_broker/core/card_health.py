@@ -7,7 +7,7 @@ from gpudeck.models.worker import CardFault, CardReading, HostReading
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Worker
 
-_REMEDY_FOR_LOST_CARD = "See what dmesg on the host says; it may take a reboot."
+_REMEDY_FOR_LOST_CARD = "Check dmesg on the host; it may need a reboot."
 
 
 def fault_of(card: CardReading) -> CardFault | None:
@@ -56,11 +56,10 @@ def card_warnings(worker: Worker) -> list[str]:
     for card in worker.reading.cards:
         if card.fault:
             warnings.append(
-                f"Card {card.index} takes no jobs: {card.fault.reason}. {card.fault.remedy}"
+                f"GPU {card.index} takes no jobs: {card.fault.reason}. {card.fault.remedy}"
             )
         elif card.slowdown:
             warnings.append(
-                f"Card {card.index} has slowed itself down ({card.slowdown}); "
-                "check its cooling and power."
+                f"GPU {card.index} is throttled ({card.slowdown}); check its cooling and power."
             )
     return warnings

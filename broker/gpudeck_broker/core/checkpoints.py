@@ -22,7 +22,7 @@ from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.host_health import FAST_FAILURE_S, failed_fast
 from gpudeck_broker.core.model import NO_ADJUSTMENTS, Adjustments, Attempt, Job
 
-_MOVED_BY_EDIT = "as an edit moves the job to {}"
+_MOVED_BY_EDIT = "because an edit moves the job to {}"
 
 
 # From one attempt to the next
@@ -126,7 +126,7 @@ def warn_of_unknown_files(cluster: Cluster, attempt: Attempt) -> None:
     job = attempt.job
     folders = f"{job_key(job)}, under the agent's checkpoints and work folders"
     lost = f"Anything that attempt {attempt.number} saved is on {attempt.task.host} ({folders})"
-    _set_warning(cluster, job, f"{lost}; on another host the job starts afresh.")
+    _set_warning(cluster, job, f"{lost}; on another host the job starts from scratch.")
 
 
 def release_waiting_jobs(cluster: Cluster, host: str) -> None:
@@ -139,16 +139,16 @@ def release_waiting_jobs(cluster: Cluster, host: str) -> None:
         job = attempt.job
         is_tied = host in job.adjustments.rank_hosts and job.spec.request.host_pin != host
         if is_tied and job.live in attempt.peers:
-            _leave_rank_behind(cluster, job, host, "which was given up")
+            _leave_rank_behind(cluster, job, host, "which is lost")
     jobs = [
         job for job in _queued_with_files_on(cluster, host) if job.spec.request.host_pin != host
     ]
     admission.withdraw(cluster, jobs)
     for job in jobs:
         if job.adjustments.rank_hosts:
-            _leave_rank_behind(cluster, job, host, "which was given up")
+            _leave_rank_behind(cluster, job, host, "which is lost")
         else:
-            leave_behind(cluster, job, "which was given up")
+            leave_behind(cluster, job, "which is lost")
     admission.admit(cluster, jobs)
 
 
@@ -182,7 +182,7 @@ def _left_behind_warning(job: Job, why: str) -> str:
         folder = adjustments.checkpoint_dir or _describe_folder(job, "checkpoints")
         what = f"Its checkpoint ({folder}) stays"
     left = f"{what} behind on {adjustments.resume_on}, {why}"
-    return f"{left}; on another host the job starts afresh."
+    return f"{left}; on another host the job starts from scratch."
 
 
 def _describe_folder(job: Job, parent: str) -> str:
@@ -244,12 +244,12 @@ def check_resume(cluster: Cluster, draft: JobDraft) -> None:
     for old in draft.resumes:
         occupant = cluster.jobs.get(old.id) or by_folder.get(job_key(old))
         if occupant and occupant.id == old.id:
-            text = f"Job {old.id} may still write to its folders; cancel it or wait for its end."
+            text = f"Job {old.id} may still write to its folders; cancel it, or wait for it to end."
             draft.refuse("resume", text)
             return
         if occupant:
-            text = f"Job {occupant.id} already continues in the folders of job {old.id}."
-            draft.refuse("resume", f"{text} Cancel it or wait for its end.")
+            text = f"Job {occupant.id} is already resuming in the folders of job {old.id}."
+            draft.refuse("resume", f"{text} Cancel that job, or wait for it to end.")
             return
     for hosts, old in {_hosts_with_files(job): job for job in draft.resumes}.items():
         if any(hosts) and not _could_run_on(cluster, draft, hosts):
@@ -292,7 +292,9 @@ def check_queued_edit(cluster: Cluster, draft: JobDraft, jobs: Sequence[Job]) ->
         elif not job.adjustments.may_move and not _could_run_on(cluster, draft, hosts):
             where = _list_hosts(hosts)
             text = f"Job {job.id} resumes from its files on {where}, which cannot run this request."
-            draft.refuse(None, f"{text} Ask for less, or name another host to start afresh there.")
+            draft.refuse(
+                None, f"{text} Ask for less, or name another host to start from scratch there."
+            )
 
 
 def follow_new_host(cluster: Cluster, job: Job) -> None:

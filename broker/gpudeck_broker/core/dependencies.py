@@ -429,7 +429,7 @@ def _cancel_children(barrier: Barrier, parent: Job, outcome: RunOutcome) -> Reso
     if outcome.cause_id is None:
         failure = _cancelled_by(parent.id, _describe_end(parent.id, outcome.state))
     else:
-        detail = f"The job depends on job {parent.id}, and so on {outcome.cause}."
+        detail = f"The job depends on job {parent.id}, and through it on {outcome.cause}."
         failure = RunOutcome(
             State.CANCELLED, Ending.DEPENDENCY_FAILED, detail, outcome.cause_id, outcome.cause
         )

@@ -44,7 +44,7 @@ def wait_reason(cluster: Cluster, job: Job) -> str:
         max_failures = job.spec.request.max_failures
         failed = cluster.arrays[job.array_id].states[State.FAILED] if job.array_id else 0
         if max_failures and failed >= max_failures:
-            return f"held: {failed} of its array failed"
+            return f"held: {failed} of its array's members failed"
         return "held"
     blocked = cluster.waiting.blocked.get(job.id)
     if blocked:
@@ -108,7 +108,9 @@ def _live_attempt_fields(cluster: Cluster, attempt: Attempt) -> EtaFields:
     silent = [rank.task.host for rank in ranks if cluster.workers[rank.task.host].state != "online"]
     if silent:
         fields["unreachable"] = True
-        fields["warning"] = f"Unreachable: {silent[0]} is silent. The job may well be running."
+        fields["warning"] = (
+            f"Unreachable: {silent[0]} is not responding. The job may still be running."
+        )
     if attempt.started_at is None:
         fields["wait_reason"] = _why_not_started(ranks)
         return fields | start_and_finish_fields(cluster, job, _expected_start(cluster, attempt))

@@ -200,5 +200,7 @@ def _command_key(attempt: Attempt) -> _CommandKey:
 
 
 def _drain_reason(count: int, attempt: Attempt, working_host: str) -> str:
-    failures = f"{count} jobs in a row failed at once here (last: job {attempt.job.id})"
+    failures = (
+        f"{count} jobs in a row failed right after starting here (last: job {attempt.job.id})"
+    )
     return f"{failures}, but not on {working_host}"

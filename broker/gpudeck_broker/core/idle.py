@@ -50,7 +50,10 @@ class IdlePolicy(StrictModel):
         if self.stop_after_s and self.warn_after_s is None:
             self.warn_after_s = self.stop_after_s / 2
         if self.stop_after_s and self.stop_after_s < (self.warn_after_s or 0):
-            raise ValueError("stop_after_s is less than warn_after_s; let the warning come first")
+            raise ValueError(
+                "stop_after_s is less than warn_after_s; make it at least as long, so that the "
+                "warning comes first"
+            )
         return self
 
 
@@ -159,12 +162,13 @@ def flag_fields(attempt: Attempt, now: float) -> dict[str, Any]:
     """Return a flagged job's `warning`, with its `idle_s` or `stuck_s`. Other jobs have none."""
     flag = _flag_of(attempt)
     if flag == "idle" and (idle_s := idle_for_s(attempt, now)):
-        warning = f"Idle for {format_duration(idle_s)}: the job is not using its cards."
+        warning = f"Idle for {format_duration(idle_s)}: the job is not using its GPUs."
         return {"idle_s": round(idle_s), "warning": warning}
     if flag == "stuck" and (stuck_s := stuck_for_s(attempt, now)):
         warning = (
-            f"Stuck for {format_duration(stuck_s)}? Full GPU use at low power with no progress "
-            f"is the sign of a hung collective; see `gpudeck stack {attempt.job.id}`."
+            f"Possibly stuck for {format_duration(stuck_s)}: full GPU utilization at low power "
+            "with no progress suggests a hung collective operation; see `gpudeck stack "
+            f"{attempt.job.id}`."
         )
         return {"stuck_s": round(stuck_s), "warning": warning}
     return {}
@@ -246,7 +250,10 @@ def _stop(cluster: Cluster, attempt: Attempt, for_job: Job) -> None:
     if attempt.stop:
         return  # with another of its ranks
     idle_for = format_duration(idle_for_s(attempt, cluster.now))
-    cause = f"job {for_job.id} ({for_job.spec.owner}), as its cards had been idle for {idle_for}"
+    cause = (
+        f"job {for_job.id} ({for_job.spec.owner}), because this job's GPUs had been idle for "
+        f"{idle_for}"
+    )
     for rank in multi_node.live_ranks(attempt):
         cluster.preempted_by[rank.key] = cause
     lifecycle.order_stop(cluster, attempt, "idle", for_job=for_job.id)

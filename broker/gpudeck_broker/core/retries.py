@@ -117,15 +117,20 @@ def _outcome_of_stop(attempt: Attempt, preempted_by: str | None) -> RunOutcome:
         detail = f"Preempted by {preempted_by}." if preempted_by else "Preempted."
         return RunOutcome(State.PREEMPTED, Ending.PREEMPTED, detail)
     if attempt.stop == "idle":
-        detail = f"Stopped for {preempted_by or 'a waiting job, as its cards were idle'}."
+        cause = preempted_by or "a waiting job, because this job's GPUs were idle"
+        detail = f"Stopped for {cause}."
         return RunOutcome(State.PREEMPTED, Ending.IDLE_CARDS, detail)
     if attempt.stop == "superseded":
-        return RunOutcome(State.CANCELLED, Ending.SUPERSEDED, "A later attempt took its place.")
+        return RunOutcome(State.CANCELLED, Ending.SUPERSEDED, "A later attempt replaced this one.")
     if attempt.stop == "peer_ended":
-        return RunOutcome(State.CANCELLED, Ending.PEER_ENDED, "Stopped as another rank had ended.")
+        return RunOutcome(
+            State.CANCELLED, Ending.PEER_ENDED, "Stopped because another rank had ended."
+        )
     if attempt.stop == "silent":
         silence = format_duration(attempt.job.spec.request.idle_timeout_s)
-        return RunOutcome(State.FAILED, Ending.IDLE_TIMEOUT, f"No rank printed for {silence}.")
+        return RunOutcome(
+            State.FAILED, Ending.IDLE_TIMEOUT, f"No rank printed anything for {silence}."
+        )
     if attempt.stop == "nan":
         return _STOPPED_ON_NAN
     return RunOutcome(State.CANCELLED, Ending.CANCELLED, attempt.job.cancel_wish)
@@ -194,7 +199,7 @@ def _after_missing_on_host(attempt: Attempt, end: End, could_run: CouldRun) -> R
         return None
     adjustments = replace(job.adjustments, lacking=job.adjustments.lacking | {host})
     what = "owner's account" if end.reason == Ending.ACCOUNT_MISSING else "folder or program"
-    return requeue_before_start(f"{host} lacks its {what}", adjustments)
+    return requeue_before_start(f"{host} lacks the job's {what}", adjustments)
 
 
 def _after_time_limit(job: Job) -> Requeue | None:
@@ -215,7 +220,7 @@ def _after_failure(attempt: Attempt, end: End, could_run: CouldRun) -> Requeue |
     if end.reason == Ending.CUDA_OUT_OF_MEMORY:
         vram_gb = _vram_for_oom_retry(attempt, could_run)
         if vram_gb is not None:
-            why = f"out of GPU memory; it now asks for {format_size(vram_gb)}"
+            why = f"out of GPU memory; the job now asks for {format_size(vram_gb)}"
             return Requeue(why, replace(adjustments, vram_gb=vram_gb), is_retry=True)
     if job.retries >= request.max_retries or not _is_retryable(request, end):
         return None

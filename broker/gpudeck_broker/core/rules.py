@@ -50,7 +50,7 @@ class Limits(StrictModel):
     @classmethod
     def _check_patterns(cls, patterns: list[str]) -> list[str]:
         if not all(re.fullmatch(r"[^/\s]+://[^/@\s]+/?", pattern) for pattern in patterns):
-            raise ValueError('give only a scheme and a host in each, like "ntfys://ntfy.lab"')
+            raise ValueError('give only a scheme and a host in each entry, like "ntfys://ntfy.lab"')
         return patterns
 
     @property
@@ -65,8 +65,8 @@ def advice_on_limits(tokens: Iterable[Token], limits: Limits) -> list[str]:
     if users < 2 or limits.max_priority is not None or limits.max_wall_s is not None:
         return []
     return [
-        f"{users} users share this broker, and each may take any priority and run for ever; "
-        "set max_priority and max_wall_s under [limits] in the broker's config."
+        f"{users} users share this broker, and each can set any priority and run jobs without a "
+        "time limit; set max_priority and max_wall_s under [limits] in the broker's config."
     ]
 
 
@@ -125,7 +125,11 @@ def apply_rules(
     if before is None or before.request.project != spec.request.project:
         error = why_not_a_member(caller, presets, spec.request.project)
         if error and draft.sources.get("project") == "its folder":
-            draft.refuse("project", f"{error} The job's folder chose it; name another project.")
+            draft.refuse(
+                "project",
+                f"{error} The project was chosen because of the job's folder; name another "
+                "project.",
+            )
         elif error:
             offer = Offer(label="Leave the project out", changes={"project": None})
             draft.refuse("project", error, [offer])
@@ -142,8 +146,8 @@ def why_not_a_member(caller: Caller, presets: Presets, project_name: str | None)
     if len(project.members) > _MEMBERS_NAMED:
         members += ", ..."
     return (
-        f"The project {project_name} is only for its members ({members}), and {caller.name} is "
-        f"not one; an admin can add to members in [projects.{project_name}]."
+        f"The project {project_name} is only for its members ({members}), and {caller.name} is not "
+        f"one; an admin can add them to members in [projects.{project_name}]."
     )
 
 
@@ -196,8 +200,8 @@ def _limit_priority(draft: JobDraft, limits: Limits, before: Spec | None) -> Non
         offer = Offer(label=f"Use priority {most}", changes={"priority_delta": most})
         draft.refuse(
             "priority_delta",
-            f"A priority of {asked} is above the {most} that max_priority in [limits] allows "
-            "users; lower it, or ask an admin.",
+            f"A priority of {asked} is above the {most} allowed for users (max_priority in "
+            "[limits]); lower it, or ask an admin.",
             [offer],
         )
     else:
@@ -216,11 +220,11 @@ def _limit_run_time(
         return
     if asked_s and "max_wall_s" in spec.given:
         most = format_duration(most_s)
-        offer = Offer(label=f"Limit it to {most}", changes={"max_wall_s": most_s})
+        offer = Offer(label=f"Set the time limit to {most}", changes={"max_wall_s": most_s})
         draft.refuse(
             "max_wall_s",
-            f"A time limit of {format_duration(asked_s)} is above the {most} that max_wall_s in "
-            "[limits] allows users; shorten it, or ask an admin.",
+            f"A time limit of {format_duration(asked_s)} is above the {most} allowed for users "
+            "(max_wall_s in [limits]); shorten it, or ask an admin.",
             [offer],
         )
     else:
@@ -234,11 +238,11 @@ def _limit_grace(draft: JobDraft, limits: Limits, before: Spec | None) -> None:
         return
     if "checkpoint_grace_s" in draft.spec.given:
         most = format_duration(most_s)
-        offer = Offer(label=f"Give it {most}", changes={"checkpoint_grace_s": most_s})
+        offer = Offer(label=f"Set the grace time to {most}", changes={"checkpoint_grace_s": most_s})
         draft.refuse(
             "checkpoint_grace_s",
-            f"A grace time of {format_duration(asked_s)} is above the {most} that max_grace_s in "
-            "[limits] allows users; shorten it, or ask an admin.",
+            f"A grace time of {format_duration(asked_s)} is above the {most} allowed for users "
+            "(max_grace_s in [limits]); shorten it, or ask an admin.",
             [offer],
         )
     else:

@@ -126,7 +126,10 @@ class _BulkResult:
 
 def _check_selection(action: Action, selection: Selection) -> None:
     if action == "rerun" and selection.owner is not None:
-        raise Refused("owner selects live jobs, so it is not for rerun; name the jobs.")
+        raise Refused(
+            "owner selects only queued and running jobs, so it cannot be used with rerun; name "
+            "the jobs."
+        )
     if not (selection.jobs or selection.owner or (action == "rerun" and selection.failed_on)):
         raise Refused("jobs is empty; name the jobs by id (7), range (3-9) or array (A42).")
     if "dry_run" in selection.changes:
@@ -150,7 +153,7 @@ async def _selected_ids(broker: Broker, selection: Selection, result: _BulkResul
             result.skip(ref.first, str(no_such_job(ref.first)))
         count += len(existing)
         if count > _MAX_SELECTED_JOBS:
-            raise Refused(f"One action takes at most {_MAX_SELECTED_JOBS:,} jobs; name fewer.")
+            raise Refused(f"One action applies to at most {_MAX_SELECTED_JOBS:,} jobs; name fewer.")
         job_ids.update(existing)
     return sorted(job_ids)
 

@@ -222,7 +222,10 @@ class FileRelay:
                 if chunk:
                     await self._put(transfer, chunk)
         except Exception:
-            error = f"{transfer.host} broke off while it sent the files; try again."
+            error = (
+                f"The connection to {transfer.host} broke while it was sending the files; try "
+                "again."
+            )
             raise
         finally:
             if fetch_id in self._transfers:

@@ -58,14 +58,18 @@ class Authenticator:
         """Create or replace a token. The result is the only place where its secret appears."""
         secret = new_secret()
         if request.account and request.role not in _SUBMITTING_ROLES:
-            raise Refused(f"A token of the role {request.role} runs no jobs; give it no account.")
+            raise Refused(
+                f"A token with the role {request.role} cannot submit jobs, so it takes no account."
+            )
         if request.account == "root":
             raise Refused("No job may run as root; name the person's own account.")
 
         def change(cluster: Cluster) -> Token:
             existing = _find_token(cluster, request.name)
             if existing and not request.replace:
-                raise Conflict(f"A token is named {request.name!r} already; revoke or replace it.")
+                raise Conflict(
+                    f"A token named {request.name!r} already exists; revoke or replace it."
+                )
             if existing:
                 del cluster.tokens[existing.digest]
             # A new secret must not move someone's jobs to an account that happens to have the name.

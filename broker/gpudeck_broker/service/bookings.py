@@ -96,7 +96,9 @@ async def cancel(broker: Broker, caller: Caller, booking_id: int) -> View:
     def change(cluster: Cluster) -> View:
         booking = bookings.find(cluster, booking_id)
         if booking.is_maintenance and caller.role != "admin":
-            raise Refused(f"Number {booking.id} is maintenance; only an admin can cancel it.", 403)
+            raise Refused(
+                f"Booking {booking.id} is planned maintenance; only an admin can cancel it.", 403
+            )
         if not caller.may_change(booking.owner):
             raise Refused(f"Booking {booking.id} is {booking.owner}'s; ask them or an admin.", 403)
         bookings.close(cluster, booking, "cancelled", caller.name)

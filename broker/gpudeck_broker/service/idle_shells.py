@@ -56,7 +56,8 @@ class IdleShells:
             way_back = "attach" if job.spec.request.tty else "exec"
             text = (
                 f"{_WARNING_OPENS} and it is idle, so it will be stopped within "
-                f"{format_duration(notice_s)}; `gpudeck {way_back} {job.id}` keeps it."
+                f"{format_duration(notice_s)}; reconnect with `gpudeck {way_back} {job.id}` to "
+                "keep it."
             )
             await self._writer.write(lambda cluster: _set_warning(cluster, job, text))
             self._warned_at[job.id] = now
@@ -90,5 +91,8 @@ def _set_warning(cluster: Cluster, job: Job, text: str | None) -> None:
 def _stop(cluster: Cluster, job: Job, limit_s: float) -> None:
     if job.live:
         _set_warning(cluster, job, None)
-        detail = f"The session was stopped after {format_duration(limit_s)} idle and unattended."
+        detail = (
+            f"The session was stopped after {format_duration(limit_s)} of being idle with nobody "
+            "connected."
+        )
         actions.cancel_jobs(cluster, [job], detail, by="broker")

@@ -94,6 +94,6 @@ def _keep_out_job_tokens(draft: JobDraft) -> None:
     if _TOKEN.search(draft.spec.request.model_dump_json()):
         draft.refuse(
             None,
-            "The request holds this job's token, which would be stored and shown; leave it out, "
-            "and give the new job its own with --job-token.",
+            "The request contains this job's token, which would be stored and shown; leave it "
+            "out, and give the new job its own with --job-token.",
         )

@@ -19,7 +19,7 @@ from gpudeck_broker.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-STANDBY = "This broker is a standby; list the leader in GPUDECK_URL too, with a comma."
+STANDBY = "This broker is a standby; add the leader's URL to GPUDECK_URL, after a comma."
 _STOPPING = "The broker is stopping; try again shortly."
 _LOAD_FAILED = "The broker cannot load its state, and keeps trying; see its log."
 _CHECK_INTERVAL_S = 0.25

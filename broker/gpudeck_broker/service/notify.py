@@ -30,11 +30,17 @@ _MAX_DIGEST_LINES = 20
 _MAX_LABEL_CHARS = 200
 _JOB_END_EVENTS = {f"job_{state}" for state in State if state.is_final}
 _BOOKING_NEWS = {
-    "booking_started": ("has begun", "The holder's jobs now come first there."),
-    "booking_unused": ("stands unused", "It is released in {notice} unless a job uses it."),
-    "booking_released": ("was released", "No job used it, so its cards are open to all."),
+    "booking_started": ("has begun", "The holder's jobs now have first claim on these GPUs."),
+    "booking_unused": (
+        "is unused",
+        "The booking will be released in {notice} unless a job uses it.",
+    ),
+    "booking_released": (
+        "was released",
+        "No job used the booking, so its GPUs are available to everyone.",
+    ),
     "booking_cancelled": ("was cancelled", "Cancelled by {by}."),
-    "booking_moved": ("has another card", "One of its cards could no longer be used."),
+    "booking_moved": ("has a replacement GPU", "One of its GPUs could no longer be used."),
 }
 """By event, the end of the title, and the text."""
 _NO_APPRISE = needs_extra("[notify]", "notify")
@@ -185,7 +191,7 @@ class _TargetSender:
         try:
             self._queue.put_nowait(notification)
         except queue.Full:
-            self.fault = f"{self._label} is too slow, so some news was dropped."
+            self.fault = f"{self._label} is too slow, so some notifications were dropped."
 
     def _run(self) -> None:
         while True:
@@ -263,14 +269,14 @@ def _booking_news(event: Event, booking: Booking) -> _Notification:
 
 def _worker_lost(event: Event) -> _Notification:
     title = f"Worker {event.payload['host']} is lost"
-    text = f"The host went silent with {plural(len(event.payload['job_ids']), 'job')}."
+    text = f"The host stopped responding with {plural(len(event.payload['job_ids']), 'job')}."
     return _Notification("worker_lost", title, text, failed=True)
 
 
 def _gpu_faulty(event: Event) -> _Notification:
     fault = event.payload
-    title = f"Card {fault['gpu']} of {fault['host']} is faulty"
-    text = one_line(f"The card takes no jobs: {fault['reason']}. {fault['remedy']}")
+    title = f"GPU {fault['gpu']} of {fault['host']} is faulty"
+    text = one_line(f"The GPU takes no jobs: {fault['reason']}. {fault['remedy']}")
     return _Notification("gpu_faulty", title, text, failed=True)
 
 
@@ -279,7 +285,7 @@ def _job_idle(event: Event, job: Job) -> _Notification:
     text = f"{_job_label(job)} on {event.payload['worker']}. {event.payload['warning']}"
     if "stop_after_s" in event.payload:
         limit = format_duration(event.payload["stop_after_s"])
-        text += f" After {limit} it may be stopped for a job that waits."
+        text += f" After {limit} idle, the job may be stopped to make room for a waiting job."
     return _Notification("job_idle", title, text, failed=True, job=job)
 
 

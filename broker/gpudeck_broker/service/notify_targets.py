@@ -31,12 +31,15 @@ _PLAIN_URL = re.compile(
 def why_not_allowed(url: str, allowed: Sequence[str]) -> str | None:
     """Return why a user may not be notified at a URL, or None. The answer never repeats the URL."""
     if not allowed:
-        return "This broker lets users set no target; an admin can add notify_targets to [limits]."
+        return (
+            "This broker does not let users set a notification URL; an admin can add "
+            "notify_targets to [limits]."
+        )
     match = _PLAIN_URL.fullmatch(url)
     if match is None:
         return (
-            "Write the target like SCHEME://HOST/PATH, with no spaces, commas or options after "
-            "'?'; other special characters go in as %XX."
+            "Write the URL like SCHEME://HOST/PATH, with no spaces, commas or options after '?'; "
+            "write other special characters as %XX."
         )
     origin = f"{match['scheme']}://{match['host']}".lower()
     if any(fnmatchcase(origin, pattern.lower().rstrip("/")) for pattern in allowed):
@@ -47,12 +50,12 @@ def why_not_allowed(url: str, allowed: Sequence[str]) -> str | None:
 def own_token(cluster: Cluster, caller: Caller) -> Token:
     """Return the token that holds the caller's target, or refuse a caller who has none."""
     if caller.job_id is not None:
-        raise Refused("A job's token cannot read or set its owner's notification target.", 403)
+        raise Refused("A job's token cannot read or set its owner's notification URL.", 403)
     token = person_token(cluster, caller.name) if caller.revocable else None
     if token is None:
         raise Refused(
-            "The broker's own admin token has no target; add a [notify.NAME] table to the "
-            "broker's config, or use a token that has your name.",
+            "The broker's own admin token has no notification URL; add a [notify.NAME] table to "
+            "the broker's config, or use a token that has your name.",
             403,
         )
     return token

@@ -181,4 +181,4 @@ def check_rank(job: Job, rank: int, nodes: int | None = None) -> None:
 
 def no_such_job(job_id: int) -> NotFound:
     """Return the error for a job id that has never been given out."""
-    return NotFound(f"There is no job {job_id}; `gpudeck list` shows those that there are.")
+    return NotFound(f"There is no job {job_id}; `gpudeck list` shows the jobs.")

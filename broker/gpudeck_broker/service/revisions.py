@@ -54,7 +54,7 @@ async def edit_job(
     if request.dry_run:
         return await submissions.preview(broker, draft, stopwatch)
     if not await commit_edit(broker, [job], draft, changes):
-        raise Conflict(f"Job {job_id} started or changed meanwhile; look at it again.")
+        raise Conflict(f"Job {job_id} started or changed meanwhile; check its state and try again.")
     view = show_job(broker, await broker.records.job(job_id))
     if not view["warning"]:
         view["warning"] = " ".join(draft.messages("warning")) or None
@@ -270,7 +270,7 @@ def _check_erased_env(spec: Spec, old_env: RequestFields, new_env: object) -> No
         return
     if old_env.keys() - _without_masked(new_env).keys():
         message = (
-            "The job's environment was erased some time after it ended; submit it afresh, "
-            "or set env to null (--no-env) to run it without."
+            "The job's environment variables were erased some time after it ended; submit it as a "
+            "new job, or set env to null (--no-env) to rerun it without them."
         )
         raise refusal([Problem(field="env", message=message)])

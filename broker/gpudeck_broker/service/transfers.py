@@ -110,7 +110,7 @@ async def _check_source_host(broker: Broker, attempt: Attempt, source: FileSourc
             lifecycle.preempt(cluster, live, f"the absence of {source.host}")
 
     await broker.writer.write(give_back_cards)
-    raise Unreachable(f"{source.host} is away.")
+    raise Unreachable(f"{source.host} is not responding.")
 
 
 async def _no_files() -> AsyncIterator[bytes]:

@@ -182,8 +182,8 @@ def _attempt_to_enter(cluster: Cluster, job: Job, request: TunnelRequest) -> Att
         raise Conflict(f"Job {job.id} has not started; see `gpudeck why {job.id}`.")
     if request.kind == "attach" and not job.spec.request.tty:
         raise Conflict(
-            f"Job {job.id} has no terminal, which takes `submit --tty`; "
-            f"`gpudeck exec {job.id}` gives a shell beside it."
+            f"Job {job.id} has no terminal, because it was not submitted with --tty; `gpudeck "
+            f"exec {job.id}` opens a shell in the job."
         )
     ranks = job.live.ranks
     if request.rank >= len(ranks):
@@ -196,7 +196,7 @@ def _attempt_to_enter(cluster: Cluster, job: Job, request: TunnelRequest) -> Att
         raise Unreachable(f"{worker.host} is {worker.state}; try again when its agent is back.")
     if "tunnel" not in attempt.accepts:
         raise Conflict(
-            f"Job {job.id} cannot be entered: {why_order_is_not_accepted(cluster, attempt)}."
+            f"Cannot connect to job {job.id}: {why_order_is_not_accepted(cluster, attempt)}."
         )
     if attempt.started_at is None:
         raise Conflict(f"Job {job.id} is just starting; try again in a moment.")

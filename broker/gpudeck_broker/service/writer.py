@@ -46,8 +46,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STARTING = "The broker is starting; try again shortly."
-_LEASE_EXPIRED = "The broker is checking that it still leads; try again shortly."
-_INTERNAL_ERROR = "The broker met a fault of its own and reloads its state; see its log."
+_LEASE_EXPIRED = "The broker is checking that it is still the leader; try again shortly."
+_INTERNAL_ERROR = "The broker had an internal error and is reloading its state; see its log."
 
 BULK_BACKOFF_S = 1.5
 """How long work that can wait pauses between its steps while a bulk operation runs."""

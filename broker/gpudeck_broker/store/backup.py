@@ -128,8 +128,8 @@ def exclusive_access(backend: Backend) -> Iterator[WriteConnection]:
     with closing(WriteConnection(backend)) as writer:
         if writer.acquire_lock() is None:
             raise GpudeckError(
-                f"A broker is using the database {backend.name}; stop it first "
-                "(`gpudeck down` stops the local one). Running jobs go on meanwhile."
+                f"A broker is using the database {backend.name}; stop it first (`gpudeck down` "
+                "stops the local one). Jobs keep running meanwhile."
             )
         yield writer
 
@@ -142,7 +142,9 @@ def _check_backup_destination(folder: Path, data_dir: Path) -> None:
         raise GpudeckError(f"{folder} already exists; give a new folder for each backup.")
     for name in (_LOGS, _BLOBS):
         if folder.resolve().is_relative_to(data_dir.resolve() / name):
-            raise GpudeckError(f"{folder} lies in what is to be backed up; give another folder.")
+            raise GpudeckError(
+                f"{folder} is inside the data that is being backed up; give another folder."
+            )
 
 
 def _write_metadata(folder: Path) -> None:

@@ -12,7 +12,9 @@ from gpudeck.errors import GpudeckError
 
 _DISK_FULL = "its disk is full; free some space there"
 _CONNECTION_LOST = "the connection to it was lost; check that it is running"
-_SESSION_TIMED_OUT = "it dropped this broker for being silent, so another may have taken over"
+_SESSION_TIMED_OUT = (
+    "it disconnected this broker for not responding, so another broker may have taken over"
+)
 _CAUSE_BY_SQLSTATE = {
     "25006": "it is read-only; point the broker at the primary server",
     "25P03": _SESSION_TIMED_OUT,

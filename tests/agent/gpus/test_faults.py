@@ -43,7 +43,7 @@ def test_a_driver_upgrade_under_a_running_agent_is_noticed(driver, open_source):
 
 
 @pytest.mark.parametrize(
-    ("init", "words"), [(0, "finds no card"), (Code.DRIVER_NOT_LOADED, "not loaded")]
+    ("init", "words"), [(0, "finds no GPU"), (Code.DRIVER_NOT_LOADED, "not loaded")]
 )
 def test_device_files_without_cards_are_a_fault_and_not_a_cpu_host(
     open_source, tmp_path, init, words

@@ -37,7 +37,7 @@ def test_each_condition_has_its_reason_and_remedy(open_source):
         ({"remapping": "1 1", "ecc": 9}, "row remapping has failed", "replaced"),
         ({"recovery": 1}, "asks for a reset", "--gpu-reset"),
         ({"recovery": 2}, "asks for a reboot", "Reboot"),
-        ({"compute_mode": 2}, "admits no process", "--compute-mode=DEFAULT"),
+        ({"compute_mode": 2}, "allows no process", "--compute-mode=DEFAULT"),
     ]
     cards, _ = open_source(*(Card(answers=answers) for answers, *_ in cases)).read()
     assert cards[0].fault is None
@@ -60,7 +60,7 @@ def test_an_xid_from_a_jobs_own_bug_takes_no_card_out(driver, watch):
     driver.show(replace(first, xids=[13, 31, 43, 45, 109]), replace(second, xids=[31, 119]))
     cards = until(lambda: (cards := watched.read().cards)[1].fault and cards)
     assert cards[0].fault is None
-    assert cards[1].fault.reason == "Xid 119, the card's firmware does not answer"
+    assert cards[1].fault.reason == "Xid 119, the GPU's firmware does not answer"
 
 
 def test_a_fatal_xid_lasts_through_a_restart_until_a_reboot(driver, watch):

@@ -70,6 +70,6 @@ def test_a_model_and_xids_can_be_declared():
     environ = {"GPUDECK_SIMULATE_MODEL": "AMD MI300X", "GPUDECK_SIMULATE_XIDS": "0:31, 1:79"}
     first, second = open_cards([192, 192], environ).read().cards
     assert (first.model, first.vendor, first.fault) == ("Simulated AMD MI300X", "amd", None)
-    assert second.fault.reason == "Xid 79, the card fell off the bus"
+    assert second.fault.reason == "Xid 79, the GPU fell off the bus"
     with pytest.raises(GpudeckError, match="write CARD:XID"):
         open_cards([24], {"GPUDECK_SIMULATE_XIDS": "1:79"})

@@ -58,7 +58,9 @@ def test_a_link_that_a_job_makes_leads_no_fetch_or_cleaning_outside(shared_broke
     assert "not a path inside" in shared_broker.fetch(key, "../../id")
 
 
-@pytest.mark.parametrize(("stored", "words"), [(b"rotten", "damaged"), (None, "did not give")])
+@pytest.mark.parametrize(
+    ("stored", "words"), [(b"rotten", "damaged"), (None, "did not send the job's files")]
+)
 def test_a_bad_blob_fails_the_start_plainly(shared_broker, stored, words):
     manifest = shared_broker.manifest({"file": words.encode()})
     digest = shared_broker.blob(words.encode())

@@ -44,7 +44,7 @@ def test_the_account_is_the_name_unless_given_and_a_new_secret_keeps_it(broker, 
     ("role", "account", "said"),
     [
         ("user", "root", "No job may run as root"),
-        ("agent", "ana", "runs no jobs"),
+        ("agent", "ana", "cannot submit jobs"),
         ("user", "../x", "account"),
     ],
 )
@@ -70,7 +70,7 @@ def test_the_preflight_names_the_hosts_that_lack_the_account_and_the_job_avoids_
         pool.submit(answer_probe, agents[1])
         job = bo.submit(REQUEST)
     assert lacks.result().account == "bsmith"
-    assert job.warning == "The account does not exist on a, so it will run elsewhere."
+    assert job.warning == "The account does not exist on a, so the job will run elsewhere."
     assert broker.client.job(job.id).worker == "b"
 
 

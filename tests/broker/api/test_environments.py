@@ -58,7 +58,7 @@ def test_an_ended_jobs_secrets_leave_memory_and_disk_while_its_base_is_in_use(br
     until(lambda: not is_in_memory())
 
     assert set(broker.client.job(ended[0].id).env) == {*SHELL, "KEY"}
-    with pytest.raises(Refused, match="environment was erased"):
+    with pytest.raises(Refused, match="environment variables were erased"):
         broker.client.rerun(ended[0].id)
     assert broker.agent().running(waiting.id).env == SHELL | {"KEY": "live"}
     broker.stop()

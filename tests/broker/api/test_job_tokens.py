@@ -81,7 +81,7 @@ def test_it_is_not_stored_shown_or_passed_on(broker, agent):
     env = {"GPUDECK_TOKEN": token, "HEADER": f"Bearer {token}", "KEPT": "1"}
     child = agent.running(inside.submit(JobRequest(cmd=["train"], env=env)).id)
     assert child.env == {"KEPT": "1"}
-    with pytest.raises(Refused, match="holds this job's token"):
+    with pytest.raises(Refused, match="contains this job's token"):
         inside.submit(JobRequest(cmd=["train", f"--token={token}"]))
     shown = [broker.http.get(path).text for path in ("/jobs", "/events", "/jobs/1/attempts")]
     assert token not in "".join(shown)

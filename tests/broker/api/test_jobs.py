@@ -62,7 +62,7 @@ def test_six_shares_go_three_to_a_card(broker):
 def test_with_no_worker_a_job_is_queued_with_a_warning(broker):
     job = submit(broker)
     assert job.state == "queued"
-    assert "No worker is known yet" in job.warning
+    assert "No worker has joined yet" in job.warning
     broker.agent().running(job.id)
 
 
@@ -261,5 +261,5 @@ def test_a_hosts_jobs_include_those_that_run_a_later_rank_there(broker):
 
 def test_an_interactive_job_cannot_be_stopped_on_nan_as_its_screen_is_not_read(broker):
     broker.agent(features=["interactive", "stop_on_nan"])
-    with pytest.raises(Refused, match="screen is not read"):
+    with pytest.raises(Refused, match="interactive job is not scanned"):
         submit(broker, interactive=True, stop_on_nan=True)

@@ -148,7 +148,7 @@ def test_two_jobs_never_write_to_the_same_folders(broker):
         broker.client.rerun(old, resume=True)
     agent.finish(old, 1, **SAVED)
     new = broker.client.rerun(old, resume=True)
-    with pytest.raises(Refused, match=f"Job {new.id} already continues"):
+    with pytest.raises(Refused, match=f"Job {new.id} is already resuming"):
         broker.client.rerun(old, resume=True)
     plain = broker.client.rerun(new.id)
     assert agent.running(plain.id).job_key != agent.running(new.id).job_key

@@ -100,7 +100,7 @@ def test_a_person_may_name_only_the_targets_that_the_config_allows(broker, recei
     broker.configure(f'[limits]\nnotify_targets = ["{url}"]')
     others = [url.replace("json", "form"), url.rpartition(":")[0], f"{url}@other.invalid", ""]
     for bad in (*others, f"{url}/a?method=PUT", f"{url}/a,{url}/b", f"{url}/a {url}/b"):
-        with pytest.raises(Refused, match=r"allows only|Write the target"):
+        with pytest.raises(Refused, match=r"allows only|Write the URL"):
             ana.set_notify_target(bad)
     with pytest.raises(Refused, match="own admin token"):
         broker.client.set_notify_target(url)

@@ -44,7 +44,7 @@ def test_the_preflight_names_the_rule_that_refuses_a_user(lab):
         (
             {"checkpoint_grace_s": "30d"},
             "checkpoint_grace_s",
-            r"10m that max_grace_s in \[limits\]",
+            r"10m allowed for users \(max_grace_s in \[limits\]",
         ),
         ({"project": "DEADLINE"}, "project", r"members in \[projects.deadline\]"),
     ]
@@ -63,7 +63,7 @@ def test_the_preflight_names_the_rule_that_refuses_a_user(lab):
             with pytest.raises(Refused, match=rule):
                 lab.bo.bulk(action, [queued.id], changes=fields)
         assert lab.boss.preflight(request(**fields)).ok
-    with pytest.raises(Refused, match="folder chose it"):
+    with pytest.raises(Refused, match="chosen because of the job's folder"):
         lab.bo.submit(request(cwd="/data/deadline/run"))
     with pytest.raises(Refused, match="only for its members"):
         lab.bo.adopt("a", 1, project="deadline")

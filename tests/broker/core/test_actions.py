@@ -63,7 +63,11 @@ def test_only_the_wait_for_room_counts_towards_the_time_out(sim, blocker):
 
 @pytest.mark.parametrize(
     ("action", "words"),
-    [("hold", "only for queued"), ("edit", "only its time limit"), ("preempt", "not submitted as")],
+    [
+        ("hold", "applies only to queued"),
+        ("edit", "only its time limit"),
+        ("preempt", "not submitted as"),
+    ],
 )
 def test_what_does_not_apply_is_explained(sim, blocker, action, words):
     assert words in actions.why_not_allowed(

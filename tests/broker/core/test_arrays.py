@@ -49,7 +49,7 @@ def test_max_failures_holds_the_rest_and_a_release_gives_as_many_again(sim):
         while running := [job for job in jobs if job.live]:
             sim.end(running[0], 1)
         assert [job for job in jobs if job.held] == rest
-        assert sim.wait_reason(rest[0]) == f"held: {9 - len(rest)} of its array failed"
+        assert sim.wait_reason(rest[0]) == f"held: {9 - len(rest)} of its array's members failed"
         sim.act("release", *rest)
 
 

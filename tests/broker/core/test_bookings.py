@@ -64,7 +64,7 @@ def test_a_booking_gets_sound_cards_of_the_size_that_it_asks_for(lab):
     lab.cluster.mark_worker_changed(lab.cluster.workers["b"])
     assert lab.book(vram_gb=40).places == (("b", ("b-0",), (0,)),)
     assert "working order" in lab.draft_booking(gpus=2, vram_gb=40).problems[0].message
-    assert "give nodes too" in lab.draft_booking(gpus=4).problems[0].message
+    assert "give the number of nodes too" in lab.draft_booking(gpus=4).problems[0].message
 
 
 def test_a_dry_run_names_the_queued_jobs_that_would_start_later(lab):
@@ -98,7 +98,8 @@ def test_only_a_time_limit_that_ends_first_or_being_preemptible_lets_another_job
 def test_the_wait_reason_and_the_preflight_offer_both_ways_in_and_each_works(lab):
     lab.book("ana", 2 * HOUR, HOUR, gpus=2)
     assert lab.wait_reason(ben(lab)) == (
-        "cards of a are booked by ana in 2h; with --max-wall 1h50m or --preemptible it may use them"
+        "GPUs on a are booked by ana in 2h; the job could run there with --max-wall 1h50m or "
+        "--preemptible"
     )
     answer = lab.dry_run(owner="ben", gpus=1)
     assert answer.hosts[0].reasons[0].code == "booking"
@@ -282,7 +283,7 @@ def test_a_faulty_card_is_swapped_for_a_clear_one_or_else_warned_of(lab):
     break_card(1)
     assert booking.places[0].gpu_indices == (0,) and ben(lab).state == "queued"
     break_card(0)
-    assert bookings.warnings(lab.cluster, booking) == ["Card 0 of a is faulty, drained or gone."]
+    assert bookings.warnings(lab.cluster, booking) == ["GPU 0 of a is faulty, drained or gone."]
 
 
 def test_a_cap_holds_in_a_booking_and_the_dry_run_says_so(lab):

@@ -3,7 +3,7 @@
 from gpudeck.models.worker import CardFault
 from gpudeck_broker.core import workers
 
-XID = CardFault(reason="Xid 79, the card fell off the bus", remedy="Reboot the host.", id="7f")
+XID = CardFault(reason="Xid 79, the GPU fell off the bus", remedy="Reboot the host.", id="7f")
 ECC = CardFault(reason="uncorrectable ECC errors", remedy="Reset the card.")
 
 
@@ -22,7 +22,7 @@ def card_events(sim):
 def test_a_fault_is_announced_once_even_across_a_restart_and_so_is_the_recovery(sim):
     worker = sim.add_host(cards=[24, 24])
     report(sim, 1, fault=XID)
-    assert f"Card 1 takes no jobs: {XID.reason}. {XID.remedy}" in workers.worker_warnings(worker)
+    assert f"GPU 1 takes no jobs: {XID.reason}. {XID.remedy}" in workers.worker_warnings(worker)
     sim.restart()
     report(sim, 1, lost="GPU is lost")
     waiting = sim.submit(gpus=2)
@@ -34,7 +34,7 @@ def test_a_fault_is_announced_once_even_across_a_restart_and_so_is_the_recovery(
 def test_a_slowed_card_gets_a_warning_and_still_takes_jobs(sim):
     worker = sim.add_host(cards=[24])
     report(sim, 0, slowdown="too hot")
-    assert "Card 0 has slowed itself down (too hot)" in workers.worker_warnings(worker)[0]
+    assert "GPU 0 is throttled (too hot)" in workers.worker_warnings(worker)[0]
     assert (sim.submit(gpus=1).state, card_events(sim)) == ("running", [])
 
 

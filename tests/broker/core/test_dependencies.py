@@ -184,11 +184,11 @@ def test_each_member_follows_its_own_parent(sim):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"after_each": ["A1"]}, "Only an array can follow A1"),
+        ({"after_each": ["A1"]}, "Only an array can wait for A1"),
         ({"after_each": ["A1"], "count": 3}, "A1 has no member 2"),
         ({"after_failure": [1], "depends_on": [1]}, "both to complete and to fail"),
         ({"after_end": [9]}, "no such job"),
-        ({"after_failure": ["1-20000"]}, "at most 10,000 parents"),
+        ({"after_failure": ["1-20000"]}, "depend on at most 10,000 jobs"),
     ],
 )
 def test_impossible_dependencies_are_refused_at_their_field(sim, fields, message):

@@ -21,7 +21,7 @@ def test_a_host_that_fails_every_job_at_once_is_drained(sim, as_array):
     jobs = sim.submit_all(count=100) if as_array else [sim.submit() for _ in range(100)]
     fail_on(sim, jobs, "bad")
     assert failed(jobs) <= 6
-    assert bad.drain_reason.startswith("5 jobs in a row failed at once here")
+    assert bad.drain_reason.startswith("5 jobs in a row failed right after starting here")
     assert bad.drain_reason.endswith("but not on good")
     assert good.drain_reason is None
 
@@ -71,7 +71,7 @@ def test_a_broken_host_is_found_while_the_others_are_busy_with_other_work(sim):
     jobs = [sim.submit(cmd=[f"program{n}"], owner=f"user{n % 3}") for n in range(30)]
     fail_on(sim, jobs, "bad")
     assert failed(jobs) <= 10
-    assert "failed at once" in bad.drain_reason
+    assert "failed right after starting" in bad.drain_reason
 
 
 def test_one_user_who_tries_many_commands_drains_no_host(sim):

@@ -79,7 +79,7 @@ def test_an_idle_job_is_flagged_once_and_no_longer_when_it_works_again(lab):
     lab.run(30)
     assert lab.warning(job) is None
     lab.run(11)
-    assert lab.warning(job) == "Idle for 40m: the job is not using its cards."
+    assert lab.warning(job) == "Idle for 40m: the job is not using its GPUs."
     assert (lab.sim.eta_fields(job)["idle_s"], lab.warning(busy)) == (40 * MINUTE, None)
     lab.loads[job.id] = 50
     lab.run(1)
@@ -168,7 +168,8 @@ def test_an_idle_job_is_stopped_only_when_that_lets_a_waiting_job_start(lab):
     lab.sim.end(job, 143, checkpointed=True, checkpoint_dir="/saved")
     assert (job.state, job.reason, waiting.state) == ("preempted", "idle_gpus", "running")
     assert (
-        job.detail == f"Stopped for job {waiting.id} (ben), as its cards had been idle for 2h05m."
+        job.detail
+        == f"Stopped for job {waiting.id} (ben), because this job's GPUs had been idle for 2h05m."
     )
     assert job.adjustments.checkpoint_dir == "/saved"
 
@@ -254,7 +255,7 @@ def test_full_use_at_low_power_with_no_progress_is_flagged_as_stuck_and_not_stop
     assert lab.warning(job) is None
     lab.watts = 90
     lab.run(71)
-    assert lab.warning(job).startswith("Stuck for 1h10m?")
+    assert lab.warning(job).startswith("Possibly stuck for 1h10m:")
     assert (lab.sim.events(job)[-1], job.live.stop, job.live.idle_s) == ("job_stuck", None, 0)
     lab.usage = lambda minute: {"log_size": minute}
     lab.run(40)
@@ -262,7 +263,8 @@ def test_full_use_at_low_power_with_no_progress_is_flagged_as_stuck_and_not_stop
 
 
 @pytest.mark.parametrize(
-    ("loads", "flag"), [([0, 0], "Idle"), ([0, 100], "Stuck"), ([0, 60], None), ([0, None], None)]
+    ("loads", "flag"),
+    [([0, 0], "Idle"), ([0, 100], "Possibly"), ([0, 60], None), ([0, None], None)],
 )
 def test_a_job_on_several_hosts_is_judged_as_a_whole(lab, loads, flag):
     lab.sim.add_host("b", [24, 24], cpus=16, address="10.0.0.2")
@@ -286,7 +288,7 @@ def test_ranks_that_outlive_the_first_are_flagged_too(lab):
 
 def test_the_warning_comes_before_the_stop():
     assert IdlePolicy(stop_after_s="1h").warn_after_s == 30 * MINUTE
-    with pytest.raises(ValidationError, match="let the warning come first"):
+    with pytest.raises(ValidationError, match="the warning comes first"):
         IdlePolicy(warn_after_s="2h", stop_after_s="1h")
 
 
@@ -299,5 +301,5 @@ def test_a_flag_shows_on_a_quiet_job_and_hides_no_other_warning(lab, load, field
     lab.run(41)
     fields = lab.sim.eta_fields(job)
     assert (fields[field], fields["quiet_s"]) == (40 * MINUTE, 41 * MINUTE)
-    assert fields["warning"].startswith(("Idle for 40m", "Stuck for 40m"))
+    assert fields["warning"].startswith(("Idle for 40m", "Possibly stuck for 40m"))
     assert fields["warning"].endswith(". Something else.")

@@ -137,7 +137,7 @@ def test_a_silent_host_is_waited_for_until_it_is_given_up(sim):
     sim.fall_silent("b")
     sim.wait(600)
     assert not held(sim, first).stopping
-    assert sim.eta_fields(job)["warning"].startswith("Unreachable: b is silent")
+    assert sim.eta_fields(job)["warning"].startswith("Unreachable: b is not responding")
     sim.end(first, 1, reason="peer_lost", checkpointed=True)
     assert job.state is State.RUNNING
     workers.give_up_after_silence(sim.cluster, sim.cluster.workers["b"], 600)
@@ -198,7 +198,7 @@ def test_progress_comes_from_whichever_rank_prints_it(sim):
 def test_the_preflight_names_the_hosts_and_refuses_too_few(sim):
     assert sim.dry_run(nodes=2, gpus=1, host_pin="c").would_use_workers == ["c", "a"]
     [error] = sim.dry_run(nodes=4).validation.errors
-    assert error == "No worker can run it: needs 4 hosts; only 3 could run it."
+    assert error == "No worker can run the job: needs 4 hosts; only 3 could run it."
     answers = {host: ProbeResult(id="", program_found=host != "b") for host in "abc"}
     assert sim.draft(nodes=2, answers=answers).ok
     [error] = sim.draft(nodes=3, answers=answers).messages("error")

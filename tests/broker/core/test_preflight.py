@@ -22,7 +22,7 @@ def fields(answer):
 
 def test_with_no_worker_a_job_is_queued_with_a_warning(sim):
     job = sim.submit(gpus=8)
-    assert "No worker is known yet" in job.warning
+    assert "No worker has joined yet" in job.warning
     assert sim.wait_reason(job) == "no worker has joined yet"
 
 
@@ -94,11 +94,11 @@ def test_agents_are_not_asked_about_what_differs_between_members(sim, hosts):
         ({"host_pin": "alhpa"}, "did you mean 'alpha'"),
         ({"requires": {"needs": ["nvlnk"]}}, "did you mean 'nvlink'"),
         ({"gpus": 2, "vram_gb": 40}, "beta has at most 48G, 24G"),
-        ({"gpus": 3}, "No worker can run it: needs 3 cards; alpha has 1; beta has 2."),
-        ({"gpus": 1, "requires": {"gpu": False}}, "drop one"),
-        ({"retry_codes": [3], "fail_codes": [3]}, "Exit code 3 is in two lists"),
-        ({"count": 11, "max_queued": 10}, "may hold 10"),
-        ({"depends_on": ["1-20000"]}, "at most 10,000 parents"),
+        ({"gpus": 3}, "No worker can run the job: needs 3 GPUs; alpha has 1; beta has 2."),
+        ({"gpus": 1, "requires": {"gpu": False}}, "remove one of the two"),
+        ({"retry_codes": [3], "fail_codes": [3]}, "Exit code 3 is in more than one of"),
+        ({"count": 11, "max_queued": 10}, "its limit is 10"),
+        ({"depends_on": ["1-20000"]}, "depend on at most 10,000 jobs"),
     ],
 )
 def test_a_refusal_names_its_cause(sim, hosts, options, words):
@@ -111,7 +111,7 @@ def test_a_pin_in_another_case_is_the_same_host(sim, hosts):
 
 def test_force_queues_a_job_for_a_host_to_come(sim, hosts):
     job = sim.submit(gpus=4, force=True)
-    assert "No worker can run it" in job.warning
+    assert "No worker can run the job" in job.warning
     sim.add_host("gamma", [24] * 4)
     assert job.worker == "gamma"
 
@@ -120,7 +120,7 @@ def test_a_waiting_job_gets_its_reason_and_times(sim, hosts):
     sim.run_once(100, gpus=2)
     sim.submit_all(count=2, gpus=2)
     answer = sim.dry_run(gpus=2)
-    assert answer.wait_reason == "needs 2 whole cards; none is free"
+    assert answer.wait_reason == "needs 2 whole GPUs; none is free"
     assert (answer.eta_start_p50_s, answer.eta_finish_p50_s) == (200, 300)
 
 
@@ -151,7 +151,7 @@ def test_a_job_that_a_reservation_keeps_out_is_told_so(sim, history, start_s):
     sim.submit(gpus=1)
     wide = sim.submit(gpus=2)
     answer = sim.dry_run(cmd=["other"], gpus=1)
-    assert answer.wait_reason == f"cards are reserved for job {wide.id}"
+    assert answer.wait_reason == f"GPUs are reserved for job {wide.id}"
     assert answer.eta_start_p50_s == start_s
     earlier = sim.forecast()
     start = earlier.start_at(sim.submit(cmd=["other"], gpus=1))
@@ -233,8 +233,8 @@ def test_text_that_will_not_take_effect_is_warned_of(sim, hosts, options, words)
     [
         ({"warn_signal": "USR1"}, "no time limit"),
         ({"max_timeout_retries": 2}, "no time limit"),
-        ({"warn_before_s": 5, "max_wall_s": 60}, "No warning signal is named"),
-        ({"warn_signal": "USR1", "max_wall_s": 30}, "comes half way"),
+        ({"warn_before_s": 5, "max_wall_s": 60}, "No warning signal is set"),
+        ({"warn_signal": "USR1", "max_wall_s": 30}, "sent halfway through"),
         ({"warn_signal": "KILL", "max_wall_s": 600}, "No job can handle SIGKILL"),
     ],
 )

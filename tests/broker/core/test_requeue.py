@@ -110,7 +110,7 @@ def test_a_pinned_job_names_the_host_that_is_full(sim):
     sim.add_host("a", [24])
     sim.add_host("b", [24])
     _, job = sim.submit_all(count=2, gpus=1, host_pin="a")
-    assert sim.wait_reason(job) == "pinned to a: needs 1 whole card; none is free"
+    assert sim.wait_reason(job) == "pinned to a: needs 1 whole GPU; none is free"
 
 
 @pytest.mark.parametrize("reason", ["host_rebooted", "supervisor_killed", "attempt_lost"])
@@ -283,7 +283,8 @@ def test_members_whose_retry_succeeds_hold_nothing(sim):
     sim.end(jobs[0], 1)
     sim.end(jobs[1], 1)
     assert (
-        sim.wait_reason(jobs[-1]) == "2 of its array failed or wait for a retry; retries go first"
+        sim.wait_reason(jobs[-1])
+        == "2 of its array's members failed or await a retry; retries go first"
     )
     for _ in range(100):
         if running := [job for job in jobs if job.live]:

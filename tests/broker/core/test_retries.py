@@ -127,7 +127,7 @@ def test_a_checkpoint_on_a_host_that_is_gone_is_not_waited_for(sim):
     workers.give_up_after_silence(sim.cluster, sim.cluster.workers["a"], 86400)
     sim.settle()
     assert victim.worker == "b"
-    assert "starts afresh" in victim.warning
+    assert "starts from scratch" in victim.warning
 
 
 def test_a_preempted_attempt_names_the_job_that_it_made_room_for(sim):

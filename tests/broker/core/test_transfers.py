@@ -38,7 +38,7 @@ def test_what_has_no_outputs_to_take_is_refused(sim):
     sim.submit_all(count=101)
     for named, message in [
         (in_a_folder.id, "no private folder"),
-        ("A2", "not from an array"),
+        ("A2", "not from a whole array"),
         ("2-102", "at most 100"),
     ]:
         assert message in sim.draft(input_from=named).messages("error")[0]

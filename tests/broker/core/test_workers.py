@@ -152,7 +152,7 @@ def test_a_jobs_own_progress_gives_its_times(sim):
     sim.wait(5)
     seen = sim.eta_fields(job)
     assert (seen["progress"], seen["eta_remaining_p50_s"], seen["eta_p50_s"]) == (0.2, 75, 100)
-    assert seen["eta_basis"] == "its own progress (tqdm)"
+    assert seen["eta_basis"] == "the job's own progress (tqdm)"
 
 
 def test_history_and_fair_share_survive_a_restart(sim):

@@ -46,7 +46,7 @@ def test_booked_cards_are_lent_taken_back_and_released(broker, join, receiver, t
     broker.configure(f"{allowed}[idle]\nrelease_booking_after_s = 2")
     assert ben.wait(endless).state == "completed"
     until(lambda: "Booking 1 was released" in str(received.get("/ana")))
-    assert "Booking 1 stands unused" in str(received["/ana"]).partition("was released")[0]
+    assert "Booking 1 is unused" in str(received["/ana"]).partition("was released")[0]
 
 
 def test_an_idle_job_on_booked_cards_is_stopped_for_the_holder_and_for_nobody_else(broker, join):

@@ -47,9 +47,9 @@ def test_a_card_that_kills_a_job_is_out_until_it_is_reset_and_undrained(
     assert client.wait(job_id).state == "completed"
     first, second = client.attempts(job_id)
     assert (first.termination_reason, second.gpu_indices) == ("faulty_gpu", [1])
-    assert "card 0 of box, which is faulty: Xid 95" in first.termination_detail
+    assert "GPU 0 of box, which is faulty: Xid 95" in first.termination_detail
     assert card(broker, 0).availability == "faulty"
-    until(lambda: "Card 0 of box is faulty" in heard() and "--gpu-reset -i 0" in heard())
+    until(lambda: "GPU 0 of box is faulty" in heard() and "--gpu-reset -i 0" in heard())
 
     cards[1].xids = [13, 43]
     driver.show(*cards)
@@ -109,7 +109,7 @@ def test_an_idle_job_is_flagged_and_saves_and_stops_once_a_job_waits_for_its_car
     assert client.job(notebook).stopping is None
     assert (bool(card(broker, 0).idle_s), bool(card(broker, 1).stuck_s)) == (True, True)
     until(lambda: f"Job {notebook} is idle" in heard() and f"Job {hung} may be stuck" in heard())
-    assert "After 3s it may be stopped for a job that waits" in heard()
+    assert "After 3s idle, the job may be stopped to make room for a waiting job" in heard()
 
     assert client.wait(submit(broker, "true")).state == "completed"
     stopped = client.job(notebook)

@@ -114,7 +114,7 @@ def test_a_dry_run_says_where_and_where_the_time_went(deck):
     [
         (["--cwd", "/no/such", "--", "true"], ["/no/such", "box", "--no-cwd", "--snapshot"]),
         (["--", "A=1", "true"], ["with env"]),
-        (["--", "source", "x.sh"], ["only a shell"]),
+        (["--", "source", "x.sh"], ["is shell syntax"]),
         (["--host", "bxo", "--", "true"], ["'box'"]),
         (["--", "echo a | wc"], ["--shell"]),
         (["--gpus", "3", "--", "true"], ["--force"]),

@@ -65,13 +65,13 @@ async def test_thirty_hosts_of_eight_cards_fit_a_small_terminal(broker):
 
 
 async def test_a_faulty_or_slowed_card_is_shown_with_the_reason_and_the_remedy(broker):
-    fault = {"reason": "Xid 79, the card fell off the bus", "remedy": "Reboot the host."}
+    fault = {"reason": "Xid 79, the GPU fell off the bus", "remedy": "Reboot the host."}
     broker.agent(
         "atlas", [{"total_gb": 24, "fault": fault}, {"total_gb": 24, "slowdown": "too hot"}]
     )
     async with open_cockpit(broker, size=(200, 40)) as cockpit:
         await cockpit.wait_for_text(
-            "✗ faulty", "! throttled", "Card 0 takes no jobs: Xid 79", "1 unavailable"
+            "✗ faulty", "! throttled", "GPU 0 takes no jobs: Xid 79", "1 unavailable"
         )
         await cockpit.send_at_once("2")
         await cockpit.press("enter")

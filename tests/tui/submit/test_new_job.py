@@ -54,7 +54,7 @@ async def test_a_refused_submit_shows_every_fault_at_its_field_and_keeps_the_tex
         await cockpit.press("ctrl+s")
         await cockpit.wait_for_text("Not submitted", "'nosuch' is not found", "nosuch --flag")
         rows = cockpit.text().splitlines()
-        for label, fault in (("VRAM", "✗ No worker can run it"), ("Folder", "✗ The folder")):
+        for label, fault in (("VRAM", "✗ No worker can run the job"), ("Folder", "✗ The folder")):
             at = next(n for n, row in enumerate(rows) if row.startswith(f"│ {label}"))
             assert rows[at + 1].startswith(f"│ {fault}")
     assert broker.client.jobs().total == 0
@@ -98,7 +98,7 @@ async def test_one_key_takes_the_fix_for_a_missing_folder_and_it_is_remembered(b
     async with open_cockpit(broker, size=SMALL) as cockpit:
         await open_form(cockpit)
         await fill(cockpit, "true")
-        await cockpit.wait_for_text("f2 Run it in a private folder")
+        await cockpit.wait_for_text("f2 Run in a private folder")
         await cockpit.press("f2")
         await cockpit.wait_for_text("Starts now", "--no-cwd")
         await submit(cockpit)

@@ -218,7 +218,7 @@ class SlurmPartition:
         notes = []
         if self.gpus_per_node and not largest:
             notes.append(
-                "The size of the partition's cards is unknown; set vram_gb in [agent.slurm]."
+                "The size of the partition's GPUs is unknown; set vram_gb in [agent.slurm]."
             )
         changes = {"cpus": self.cpus, "ram_gb": self.ram_gb, "runtimes": [], "notes": notes}
         return facts.model_copy(update=changes | {"partition": partition})

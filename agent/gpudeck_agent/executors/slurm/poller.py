@@ -52,10 +52,13 @@ _SBATCH_TIMEOUT_S = 300
 # For a supervisor to see its stop file through a network file system.
 _STOP_DELAY_S = 70
 _ENDINGS = {
-    "TIMEOUT": (Ending.WALL_TIMEOUT, "Slurm ended it at its time limit; ask for more time."),
-    "OUT_OF_MEMORY": (Ending.OUT_OF_MEMORY, "Slurm ended it for lack of RAM; ask for more."),
+    "TIMEOUT": (Ending.WALL_TIMEOUT, "Slurm ended the job at its time limit; ask for more time."),
+    "OUT_OF_MEMORY": (
+        Ending.OUT_OF_MEMORY,
+        "Slurm ended the job for lack of RAM; ask for more RAM.",
+    ),
     "CANCELLED": (Ending.ATTEMPT_LOST, "The job was cancelled in Slurm, outside gpudeck."),
-    "PREEMPTED": (Ending.ATTEMPT_LOST, "Slurm gave its place to another job."),
+    "PREEMPTED": (Ending.ATTEMPT_LOST, "Slurm preempted the job."),
     "NODE_FAIL": (Ending.ATTEMPT_LOST, "The job's Slurm node failed."),
 }
 _CAUSES = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
@@ -125,10 +128,10 @@ class SlurmPoller:
         elif kind is SubmitFailure.NO_NODE:
             job.refusals += 1
         if kind is SubmitFailure.REFUSED or job.refusals >= _MAX_NO_NODE_REFUSALS:
-            job.state = Gone(Ending.START_FAILED, f"Slurm refused it: {failure}.")
+            job.state = Gone(Ending.START_FAILED, f"Slurm refused the job: {failure}.")
         elif kind in (SubmitFailure.BUSY, SubmitFailure.NO_NODE):
             job.forget_submission()
-            job.state = Alive(f"Slurm cannot take it yet: {failure}")
+            job.state = Alive(f"Slurm cannot accept the job yet: {failure}")
         else:
             job.sbatch = None
             if not failure:

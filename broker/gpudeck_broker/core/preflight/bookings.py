@@ -60,7 +60,7 @@ def draft_booking(
     )
     if asked_at < now - bookings.LATE_START_S:
         draft.refuse(
-            "start", f"That time was {format_duration(now - asked_at)} ago; give a later one."
+            "start", f"That time was {format_duration(now - asked_at)} ago; give a later time."
         )
     if len(cluster.bookings) >= MAX_LIVE_BOOKINGS:
         draft.refuse(None, f"There are {MAX_LIVE_BOOKINGS:,} bookings already; cancel some first.")
@@ -91,8 +91,12 @@ def _find_slot(cluster: Cluster, draft: BookingDraft, request: BookingRequest) -
     why_never = finder.why_never()
     if why_never:
         most = max((len(worker.reading.cards) for worker in cluster.workers.values()), default=0)
-        hint = " For cards on several hosts, give nodes too." if request.gpus > most > 0 else ""
-        draft.refuse("gpus", f"These cards cannot be booked: {why_never}.{hint}")
+        hint = (
+            " To book GPUs on several hosts, give the number of nodes too."
+            if request.gpus > most > 0
+            else ""
+        )
+        draft.refuse("gpus", f"These GPUs cannot be booked: {why_never}.{hint}")
         return
     start = finder.earliest_start(booking.start, length_s)
     if start is None or (request.start and start != booking.start):
@@ -100,12 +104,12 @@ def _find_slot(cluster: Cluster, draft: BookingDraft, request: BookingRequest) -
         named = ", ".join(bookings.describe(each, now) for each in clashes[:_CLASHES_NAMED])
         if len(clashes) > _CLASHES_NAMED:
             named += f" and {len(clashes) - _CLASHES_NAMED} more"
-        text = f"Too few cards are free in that period, because of {named}."
+        text = f"Too few GPUs are free in that period, because of {named}."
         if start is None:
             draft.refuse("start", f"{text} No later period is free either.")
             return
         changes = {"start": datetime.fromtimestamp(start, UTC).isoformat()}
-        offer = Offer(label="Take the earliest free slot", changes=changes)
+        offer = Offer(label="Use the earliest free slot", changes=changes)
         text += f" The earliest free slot begins in {format_duration(start - now)}."
         draft.refuse("start", text, offer)
     booking.start, booking.end = start, start + length_s
@@ -128,7 +132,10 @@ def _check_holder(
         draft.refuse("project", error)
     project = presets.find_project(request.project)
     if request.project and (project is None or project.members is None):
-        text = f"The project {request.project} lists no members, so anybody can use its cards."
+        text = (
+            f"The project {request.project} lists no members, so anybody can use the GPUs booked "
+            "for it."
+        )
         draft.warn("project", text)
     policy = cluster.policy
     cap = (
@@ -136,28 +143,29 @@ def _check_holder(
     )
     if cap is not None and cap < request.gpus * request.nodes:
         holder = draft.booking.holder
-        draft.warn("gpus", f"The cap of {plural(cap, 'GPU')} on {holder} holds in a booking too.")
+        draft.warn(
+            "gpus", f"The cap of {plural(cap, 'GPU')} on {holder} also applies during a booking."
+        )
 
 
 def _check_limits(
     cluster: Cluster, draft: BookingDraft, request: BookingRequest, limits: Limits
 ) -> None:
     booking, now = draft.booking, cluster.now
-    rule = "in [limits] allows users"
     if limits.max_booking_s and request.duration_s > limits.max_booking_s:
         most = format_duration(limits.max_booking_s)
         draft.refuse(
             "duration_s",
-            f"A booking of {format_duration(request.duration_s)} is above the {most} that "
-            f"max_booking_s {rule}; shorten it, or ask an admin.",
+            f"A booking of {format_duration(request.duration_s)} is longer than the {most} "
+            "allowed for users (max_booking_s in [limits]); shorten it, or ask an admin.",
             Offer(label=f"Book {most}", changes={"duration_s": limits.max_booking_s}),
         )
     if limits.max_booking_ahead_s is not None and booking.start - now > limits.max_booking_ahead_s:
         draft.refuse(
             "start",
-            f"A start in {format_duration(booking.start - now)} is beyond the "
-            f"{format_duration(limits.max_booking_ahead_s)} that max_booking_ahead_s {rule}; "
-            "book it later, or ask an admin.",
+            f"The booking starts in {format_duration(booking.start - now)}, but users can book at "
+            f"most {format_duration(limits.max_booking_ahead_s)} ahead (max_booking_ahead_s in "
+            "[limits]); book it later, or ask an admin.",
         )
     if limits.max_booked_gpu_hours is not None:
         held = sum(
@@ -169,9 +177,9 @@ def _check_limits(
         if round(total, 6) > limits.max_booked_gpu_hours:
             draft.refuse(
                 "gpus",
-                f"{booking.owner} would have {total:,.6g} GPU hours booked, above the "
-                f"{limits.max_booked_gpu_hours:,g} that max_booked_gpu_hours {rule}; book less, "
-                "or ask an admin.",
+                f"{booking.owner} would have {total:,.6g} GPU hours booked, more than the "
+                f"{limits.max_booked_gpu_hours:,g} allowed for users (max_booked_gpu_hours in "
+                "[limits]); book less, or ask an admin.",
             )
 
 

@@ -53,7 +53,7 @@ def create_draft(cluster: Cluster, presets: Presets, request: JobRequest, owner:
         _choose_vram(cluster, draft)
     if spec.request.cwd and (request.files or request.snapshot or request.input_from):
         sent = "files or a snapshot" if request.files or request.snapshot else "inputs"
-        draft.warn("cwd", f"With {sent} it runs in a private folder; cwd is not used.")
+        draft.warn("cwd", f"With {sent}, the job runs in a private folder; cwd is ignored.")
         spec.request = spec.request.model_copy(update={"cwd": None})
     limit_parents(draft)
     return draft
@@ -81,8 +81,8 @@ def check_draft(cluster: Cluster, draft: JobDraft, max_queued: int) -> None:
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
         draft.refuse(
             None,
-            f"The queue holds {len(cluster.jobs):,} jobs and may hold {max_queued:,}; wait, "
-            "cancel some, or raise max_queued_jobs in the broker's config.",
+            f"The queue has {len(cluster.jobs):,} jobs, and its limit is {max_queued:,}; wait, "
+            "cancel some jobs, or raise max_queued_jobs in the broker's config.",
         )
 
 
@@ -107,7 +107,8 @@ def _inherit_from(draft: JobDraft, earlier: Spec) -> None:
         draft.warn(
             None,
             f"The new snapshot is of {new.snapshot_root}, but the first was of "
-            f"{old.snapshot_root}; variables with paths there will not mean the copy.",
+            f"{old.snapshot_root}; environment variables with paths in the first will not point "
+            "to the job's copy.",
         )
 
 
@@ -116,7 +117,7 @@ def _old_code_warning(job_id: int, request: JobRequest) -> str:
     if request.git_commit:
         changes = " with uncommitted changes" if request.git_dirty else ""
         origin = f" (commit {request.git_commit[:_SHORT_COMMIT_CHARS]}{changes})"
-    return f"This rerun runs the old code: the files as they were sent with job {job_id}{origin}."
+    return f"This rerun runs the old code: the files that were sent with job {job_id}{origin}."
 
 
 # GPUs and their memory
@@ -131,7 +132,9 @@ def _choose_vram(cluster: Cluster, draft: JobDraft) -> None:
         draft.spec.request = request.model_copy(update={"vram_gb": _with_headroom(peak_gb)})
         draft.sources["vram_gb"] = f"earlier runs, which peaked at {format_size(peak_gb)}"
     else:
-        draft.warn("vram_gb", "No earlier run tells its VRAM, so this one gets a whole card.")
+        draft.warn(
+            "vram_gb", "No earlier run shows how much VRAM the job needs, so it gets a whole GPU."
+        )
         draft.sources["gpus"] = "vram auto"
 
 
@@ -140,7 +143,9 @@ def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
     need = gpu_need(draft.spec.request)
     asked_gb = draft.spec.request.vram_gb
     if need.gpus and not need.exclusive and not asked_gb:
-        draft.warn("vram_gb", "The job shares a card but reserves none of it; give its VRAM.")
+        draft.warn(
+            "vram_gb", "The job shares a GPU but reserves no VRAM; say how much it needs, like 16G."
+        )
     if need.exclusive or not asked_gb or asked_gb == "auto":
         return
     peak_gb = _earlier_peak_vram_gb(cluster, draft)
@@ -193,16 +198,26 @@ def _check_conflicting_options(draft: JobDraft) -> None:
     request = draft.spec.request
     needs_gpu = gpu_need(request).gpus > 0
     if needs_gpu and request.requires.gpu is False:
-        draft.refuse("requires.gpu", "The job asks for a GPU, but requires.gpu is false; drop one.")
+        draft.refuse(
+            "requires.gpu",
+            "The job asks for a GPU, but requires.gpu is false; remove one of the two.",
+        )
     if needs_gpu and request.gpus == 0:
-        draft.refuse("gpus", "The job asks for a card or for VRAM, but gpus is 0; drop one.")
+        draft.refuse(
+            "gpus", "The job asks for a GPU or for VRAM, but gpus is 0; remove one of the two."
+        )
     codes = [*set(request.success_codes), *set(request.retry_codes), *set(request.fail_codes)]
     repeated = [code for code, count in Counter(codes).items() if count > 1]
     if repeated:
-        draft.refuse("success_codes", f"Exit code {min(repeated)} is in two lists; keep it in one.")
+        draft.refuse(
+            "success_codes",
+            f"Exit code {min(repeated)} is in more than one of the success, retry and fail codes; "
+            "keep it in only one.",
+        )
     if request.interactive and request.stop_on_nan and "stop_on_nan" in draft.spec.given:
         draft.refuse(
-            "stop_on_nan", "An interactive job's screen is not read, so a NaN would go unseen."
+            "stop_on_nan",
+            "The output of an interactive job is not scanned, so a NaN loss would not be noticed.",
         )
     if request.image and (request.script or request.slurm):
         draft.refuse(
@@ -211,7 +226,7 @@ def _check_conflicting_options(draft: JobDraft) -> None:
     shares_files = request.cwd and draft.is_array and not request.slurm
     for name, path in (("stdout", request.stdout), ("stderr", request.stderr)):
         if path and shares_files and not arrays.varies_by_member(request, path):
-            draft.warn(name, f"Every member writes to {path}; put {{i}} in the name.")
+            draft.warn(name, f"Every member of the array writes to {path}; put {{i}} in the name.")
 
 
 def _check_time_limit(draft: JobDraft) -> None:
@@ -222,10 +237,15 @@ def _check_time_limit(draft: JobDraft) -> None:
     if limit_s is None and request.warn_signal:
         draft.warn("warn_signal", "The job has no time limit, so no warning signal is sent.")
     if limit_s is None and request.max_timeout_retries:
-        draft.warn("max_timeout_retries", "The job has no time limit to be requeued at.")
+        draft.warn(
+            "max_timeout_retries", "The job has no time limit, so timeout retries have no effect."
+        )
     if "warn_before_s" in draft.spec.given and not request.warn_signal:
-        draft.warn("warn_before_s", "No warning signal is named, so none is sent.")
+        draft.warn("warn_before_s", "No warning signal is set, so the warning time has no effect.")
     if limit_s and request.warn_signal and request.warn_before_s >= limit_s:
         notice, limit = format_duration(request.warn_before_s), format_duration(limit_s)
-        text = f"A notice of {notice} does not fit a limit of {limit}; the signal comes half way."
+        text = (
+            f"A warning {notice} ahead does not fit in a time limit of {limit}; the signal will be "
+            "sent halfway through."
+        )
         draft.warn("warn_before_s", text)

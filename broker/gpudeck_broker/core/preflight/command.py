@@ -52,7 +52,7 @@ def _check_sweep_values(draft: JobDraft) -> None:
             if objection:
                 draft.refuse(
                     "cmd",
-                    f"{{{slot.key}}} stands {slot.context.value}, and its value "
+                    f"{{{slot.key}}} is used {slot.context.value}, and its value "
                     f"{value[:_LONGEST_VALUE_SHOWN]!r} {objection}. Begin the line with "
                     f"v={{{slot.key}}}; and use $v there, or write {{{slot.key}:raw}} to insert "
                     "the value as shell code.",

@@ -40,10 +40,10 @@ _FIELD_OF_REASON = {
 _HOSTS_NAMED = 8
 _REASONS_NAMED = 5
 
-FORCE_OFFER = Offer(label="Queue it anyway", changes={"force": True})
+FORCE_OFFER = Offer(label="Queue the job anyway", changes={"force": True})
 _OTHER_FOLDER_OFFERS = [
-    Offer(label="Run it in a private folder on the worker", changes={"cwd": None}),
-    Offer(label="Run it in the worker's home folder", changes={"cwd": "~"}),
+    Offer(label="Run in a private folder on the host", changes={"cwd": None}),
+    Offer(label="Run in the host's home folder", changes={"cwd": "~"}),
 ]
 
 _ACCOUNT = "account"
@@ -98,7 +98,9 @@ def check_capacity(cluster: Cluster, draft: JobDraft) -> list[str]:
     request = draft.spec.request
     hosts = cluster.scheduler.eligible_hosts(draft.shape(), request.max_wall_s)
     if not cluster.workers:
-        draft.warn(None, "No worker is known yet; it waits until an agent joins.", keep_on_job=True)
+        draft.warn(
+            None, "No worker has joined yet; the job will wait until one does.", keep_on_job=True
+        )
     elif not hosts:
         for need in _unmet_needs(cluster, draft):
             if request.force:
@@ -106,7 +108,9 @@ def check_capacity(cluster: Cluster, draft: JobDraft) -> list[str]:
             else:
                 draft.refuse(need.field, need.message, [*need.offers, FORCE_OFFER])
     elif not any(cluster.workers[host].state == "online" for host in hosts):
-        draft.warn(None, f"Only {list_hosts(hosts)} can run it, and no agent there answers now.")
+        draft.warn(
+            None, f"Only {list_hosts(hosts)} can run the job, and no agent there is responding."
+        )
     return hosts
 
 
@@ -120,8 +124,8 @@ def _unmet_needs(cluster: Cluster, draft: JobDraft) -> list[_UnmetNeed]:
     pinned = [verdict for verdict in verdicts if verdict.host == request.host_pin]
     for field, reasons in _reasons_by_field(pinned or verdicts).items():
         if field not in explained:
-            needs.append(_UnmetNeed(field, f"No worker can run it: {_summarize(reasons)}."))
-    return needs or [_UnmetNeed(None, "No known worker can run it.")]
+            needs.append(_UnmetNeed(field, f"No worker can run the job: {_summarize(reasons)}."))
+    return needs or [_UnmetNeed(None, "No known worker can run the job.")]
 
 
 def _unknown_host_and_tags(cluster: Cluster, request: JobRequest) -> list[_UnmetNeed]:
@@ -134,7 +138,7 @@ def _unknown_host_and_tags(cluster: Cluster, request: JobRequest) -> list[_Unmet
             hint = f"did you mean {match!r}?"
             offers = [Offer(label=f"Use {match}", changes={"host_pin": match})]
         else:
-            hint = f"there are {list_hosts(list(cluster.workers))}"
+            hint = f"the workers are {list_hosts(list(cluster.workers))}"
             offers = []
         needs.append(_UnmetNeed("host_pin", f"No worker is named {pin!r} ({hint}).", offers))
     tags = {tag.casefold() for worker in cluster.workers.values() for tag in worker.facts.tags}
@@ -280,7 +284,9 @@ def _probe_failures(draft: JobDraft) -> list[_ProbeFailure]:
         field = "cwd" if kind == _DENIED_CWD else None
         failures.append(_ProbeFailure(field, clause, hosts, _DENIAL_ADVICE[kind]))
     for refusal, hosts in hosts_by_refusal.items():
-        failures.append(_ProbeFailure(None, f"Slurm refuses it ({refusal.rstrip('.')})", hosts))
+        failures.append(
+            _ProbeFailure(None, f"Slurm refuses the job ({refusal.rstrip('.')})", hosts)
+        )
     return failures
 
 
@@ -305,9 +311,13 @@ def _report_failure(
     elif may_appear and not failure.advice:
         draft.warn(field, f"{fact} yet.", offers)
     elif not everywhere:
-        draft.warn(field, f"{fact}, so it will run elsewhere.")
+        draft.warn(field, f"{fact}, so the job will run elsewhere.")
     elif field == "cwd":
-        draft.refuse(field, f"{fact}; give another folder or none, or send its files.", offers)
+        draft.refuse(
+            field,
+            f"{fact}; choose another folder or a private one, or send the job's files.",
+            offers,
+        )
     elif field == "cmd":
         advice, offers = _advice_on_program(draft)
         draft.refuse(field, f"{fact}; {advice}.", offers)
@@ -322,12 +332,12 @@ def _advice_on_program(draft: JobDraft) -> tuple[str, list[Offer]]:
         if answer.program_flaw:
             return answer.program_flaw, []
     if not arguments and (" " in program.strip() or needs_shell(program)):
-        offer = Offer(label="Run it through a shell", changes={"cmd": shell_command(program)})
+        offer = Offer(label="Run through a shell", changes={"cmd": shell_command(program)})
         return "a whole command line needs a shell", [offer]
     if "=" in program:
         return "to set a variable, start the command with env", []
     if needs_shell(program):
-        return "only a shell knows that word, so run the command through one", []
+        return "that word is shell syntax, so run the command through a shell", []
     if program == "jupyter":  # `gpudeck jupyter` supplies the name, so that is no typing error
         return "run `pip install jupyterlab`, or activate the environment that has it", []
     return "check its name, and that it is on the job's PATH", []

@@ -21,7 +21,10 @@ def check_inputs(cluster: Cluster, draft: JobDraft) -> None:
     if not request.input_from:
         return
     if any(parse_ref(ref).is_array for ref in request.input_from):
-        draft.refuse("input_from", "Inputs come from jobs, not from an array; name its members.")
+        draft.refuse(
+            "input_from",
+            "Inputs must come from jobs, not from a whole array; give the members' ids.",
+        )
         return
     ids = input_ids(request)
     if len(ids) > limits.INPUTS:

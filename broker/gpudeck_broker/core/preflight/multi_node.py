@@ -59,7 +59,7 @@ def check_nodes(cluster: Cluster, draft: JobDraft) -> None:
     if shape.lacking and not cluster.scheduler.eligible_hosts(shape, request.max_wall_s):
         hosts = list_hosts(list(shape.lacking))
         text = f"Without {hosts}, too few hosts are left for {request.nodes} nodes."
-        _refuse_unless_forced(draft, f"{text} Add what is missing there, or ask for fewer.")
+        _refuse_unless_forced(draft, f"{text} Add what is missing there, or ask for fewer nodes.")
     _check_network(cluster, draft)
 
 
@@ -72,7 +72,10 @@ def _check_network(cluster: Cluster, draft: JobDraft) -> None:
     ]
     if faults:
         more = f"; and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
-        text = f"The job's hosts must reach each other: {'; '.join(faults[:_FAULTS_NAMED])}{more}."
+        text = (
+            "The job's hosts must be able to reach each other: "
+            f"{'; '.join(faults[:_FAULTS_NAMED])}{more}."
+        )
         fix = "Open the firewall between them, or set address or network in their [agent] tables."
         _refuse_unless_forced(draft, f"{text} {fix}")
 

@@ -17,7 +17,7 @@ def limit_parents(draft: JobDraft) -> None:
     request = draft.spec.request
     if dependencies.has_too_many_parents(request):
         field = max(dependencies.dependencies_of(request), key=lambda each: len(each.ids)).field
-        draft.refuse(field, f"A job can have at most {limits.DEPENDENCIES:,} parents.")
+        draft.refuse(field, f"A job can depend on at most {limits.DEPENDENCIES:,} jobs.")
         draft.spec.request = request.model_copy(update={name: [] for name in PARENT_FIELDS})
 
 
@@ -56,7 +56,7 @@ def _check_contradictions(draft: JobDraft, named: list[Dependency]) -> None:
     must_complete = {each.ref for each in named if each.condition == "completed"}
     for each in named:
         if each.condition == "failed" and each.ref in must_complete:
-            text = f"The job needs {each.ref} both to complete and to fail; drop one of the two."
+            text = f"The job needs {each.ref} both to complete and to fail; remove one of the two."
             draft.refuse(each.field, text)
             return
 
@@ -66,11 +66,14 @@ def _check_members(draft: JobDraft) -> None:
     for array_id, members in draft.parents.members.items():
         unmatched = [index for index in draft.indices if index not in members]
         if unmatched == [None]:
-            text = f"Only an array can follow A{array_id} member by member"
+            text = f"Only an array can wait for A{array_id} member by member"
             draft.refuse("after_each", f"{text}; give a count or a sweep, or use --depends-on.")
         elif unmatched and draft.rerun_of:
             # The reruns of one array's members may be spread over several new arrays.
-            text = f"A{array_id} has no member {unmatched[0]}, so that member does not wait for it."
+            text = (
+                f"A{array_id} has no member {unmatched[0]}, so this array's member with that index "
+                "will not wait."
+            )
             draft.warn("after_each", text)
         elif unmatched:
             text = f"A{array_id} has no member {unmatched[0]} for this array's member to wait for"
@@ -80,19 +83,21 @@ def _check_members(draft: JobDraft) -> None:
 def _report_failed_parent(draft: JobDraft, named: list[Dependency]) -> None:
     request = draft.spec.request
     failure = dependencies.failure_from_parents(request, draft.parents)
-    result = "It will be cancelled at once."
+    result = "The job will be cancelled at once."
     if not failure and draft.parents.members:
         failures = (dependencies.failure_from_members(draft.parents, n) for n in draft.indices)
         failure = next(filter(None, failures), None)
-        result = "Each member with such a parent will be cancelled at once."
+        result = "Each member with such a dependency will be cancelled at once."
     if not failure:
         return
     field = _field_naming(named, failure.cause_id)
-    offers = [Offer(label="Drop its dependencies", changes={each.field: None for each in named})]
+    offers = [
+        Offer(label="Remove the job's dependencies", changes={each.field: None for each in named})
+    ]
     if not (draft.rerun_of or draft.edit_of):
         draft.warn(field, f"{failure.detail} {result}", offers)
     elif field == "after_failure":
-        draft.refuse(field, f"{failure.detail} Drop the dependency.", offers)
+        draft.refuse(field, f"{failure.detail} Remove the dependency.", offers)
     else:
-        fix = f"Rerun job {failure.cause_id} with --chain, or drop the dependency."
+        fix = f"Rerun job {failure.cause_id} with --chain, or remove the dependency."
         draft.refuse(field, f"{failure.detail} {fix}", offers)

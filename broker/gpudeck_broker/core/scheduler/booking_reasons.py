@@ -34,26 +34,26 @@ class BookingObstacle(NamedTuple):
         """Word the obstacle, with the ways in."""
         booking = self.window.booking
         if not booking.is_maintenance:
-            text = f"cards of {self.host} are booked by {booking.holder}"
+            text = f"GPUs on {self.host} are booked by {booking.holder}"
         elif self.window.cards:
-            text = f"a card of {self.host} has maintenance"
+            text = f"a GPU on {self.host} has maintenance"
         else:
             text = f"{self.host} has maintenance"
         text += f" {describe_period(booking, now)}"
         ways = [f"--max-wall {format_duration(self.limit_s)}"] if self.limit_s else []
         ways += ["--preemptible"] if self.may_borrow else []
         if ways:
-            text += f"; with {' or '.join(ways)} it may use them"
+            text += f"; the job could run there with {' or '.join(ways)}"
         return Reason(code=booking.kind, text=text)
 
     def offers(self) -> list[Offer]:
         """Return the ways in as changes to the request."""
         offers = []
         if self.limit_s:
-            label = f"Limit it to {format_duration(self.limit_s)}"
+            label = f"Set the time limit to {format_duration(self.limit_s)}"
             offers.append(Offer(label=label, changes={"max_wall_s": self.limit_s}))
         if self.may_borrow:
-            offers.append(Offer(label="Make it preemptible", changes={"preemptible": True}))
+            offers.append(Offer(label="Make the job preemptible", changes={"preemptible": True}))
         return offers
 
 

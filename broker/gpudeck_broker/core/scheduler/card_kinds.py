@@ -70,14 +70,14 @@ def short_model(card_name: str) -> str:
 def describe_cards(spec: HostSpec) -> str:
     """Say which models a host has, in words that follow its name."""
     if spec.slurm:
-        return "is Slurm, whose models are not known"
+        return "is a Slurm partition, whose GPU models are unknown"
     counts = Counter(spec.card_models).items()
-    return "has " + (", ".join(f"{count} × {model}" for model, count in counts) or "no cards")
+    return "has " + (", ".join(f"{count} × {model}" for model, count in counts) or "no GPUs")
 
 
 def describe_vendor_mismatch(shape: Shape, host: str, spec: HostSpec) -> str:
     """Say why a host's cards are not from a vendor that a job accepts."""
     if shape.gpu_vendor:
-        return f"needs {shape.gpu_vendor.upper()} cards; {host} {describe_cards(spec)}"
+        return f"needs {shape.gpu_vendor.upper()} GPUs; {host} {describe_cards(spec)}"
     vendor = spec.gpu_vendor or ""
-    return f"{host} has {vendor.upper()} cards, which a job gets with --gpu-vendor {vendor}"
+    return f"{host} has {vendor.upper()} GPUs, which a job gets only with --gpu-vendor {vendor}"

@@ -254,7 +254,7 @@ class Explainer:
         if obstacle:
             return obstacle.reason(now).text
         if key.terms and fleet.capacities.has_room_for(demand):
-            return f"bookings leave it too few of the {demand.shape.nodes} hosts that it needs"
+            return f"bookings leave fewer than the {demand.shape.nodes} hosts that the job needs"
         if demand.shape.nodes > 1:
             return describe_host_shortage(job, demand, fleet, self._workers)
         required_host = job.adjustments.required_host

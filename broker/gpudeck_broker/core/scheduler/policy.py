@@ -11,9 +11,9 @@ _HOUR = 3600
 class Policy(StrictModel):
     """The settings of the scheduler. docs/scheduling.md describes each."""
 
-    vram_margin_gb: Gib = Field(0.5, description="Left unreserved on each card.")
+    vram_margin_gb: Gib = Field(0.5, description="Left unreserved on each GPU.")
     whole_card_outside_gb: Gib = Field(
-        1, description="Outside processes may hold this much of a card that counts as whole."
+        1, description="Outside processes may hold this much of a GPU that counts as whole."
     )
     ageing_s: TimeLimit = Field(24 * _HOUR, description="This much waiting earns a priority point.")
     fair_share_points: float = Field(

@@ -127,7 +127,7 @@ def describe_too_few_hosts(
     members += [beside] if beside else []
     for member in members:
         if network_of(shape, member) != network_of(shape, members[0]):
-            return f"{needs}; {member.host} does not go with {members[0].host}"
+            return f"{needs}; {member.host} is not in the same group as {members[0].host}"
     networks = by_network(shape, able)
     if not members:
         return f"{needs}; the largest such group has {max(map(len, networks.values()))}"
@@ -139,7 +139,7 @@ def _what_hosts_must_share(hosts: list[HostInventory]) -> str:
     """Name what divides some hosts into groups that cannot run a job together."""
     if len({inventory.spec.network for inventory in hosts}) > 1:
         return "on one network"
-    return "with one vendor's cards"
+    return "with GPUs from one vendor"
 
 
 def describe_wait_for_files(
@@ -176,7 +176,7 @@ def describe_full_cap(cap: Cap, key: SubqueueKey) -> str:
     if cap.kind == "array":
         return f"its array runs at most {cap.limit} at a time"
     if cap.kind == "failures":
-        return f"{cap.limit} of its array failed or wait for a retry; retries go first"
+        return f"{cap.limit} of its array's members failed or await a retry; retries go first"
     return f"{cap_holder(cap, key)} is at the cap of {plural(cap.limit, 'GPU')}"
 
 
@@ -194,7 +194,7 @@ def now_verdict(candidate: Candidate, capacity: HostCapacity) -> HostVerdict:
     indices = [inventory.cards[position].gpu_index for position in candidate.cards]
     summary = "goes to Slurm now" if inventory.spec.slurm else "runs now"
     if indices:
-        noun = "card" if len(indices) == 1 else "cards"
+        noun = "GPU" if len(indices) == 1 else "GPUs"
         summary += f" on {noun} {', '.join(map(str, indices))}"
     return HostVerdict(host=inventory.host, verdict="now", summary=summary, gpu_indices=indices)
 
@@ -211,7 +211,7 @@ def join_reasons(reasons: list[Reason]) -> str:
 
 def reservation_reason(shape: Shape, reservation: Reservation) -> Reason:
     """Say that what a job needs of a host is reserved for another."""
-    subject = "cards are" if shape.gpus and reservation.demand.shape.gpus else "room is"
+    subject = "GPUs are" if shape.gpus and reservation.demand.shape.gpus else "capacity is"
     return Reason(code="reserved", text=f"{subject} reserved for job {reservation.job.id}")
 
 
@@ -240,7 +240,7 @@ def temporary_reasons(shape: Shape, capacity: HostCapacity, worker: Worker) -> l
 def _describe_permanent(code: PermanentObstacle, demand: Demand, capacity: HostCapacity) -> str:
     shape, spec, host = demand.shape, capacity.inventory.spec, capacity.inventory.host
     sizes = sorted(suitable_vram_gb(shape, spec), reverse=True)
-    cards = "one card" if shape.gpus == 1 else f"each of {shape.gpus} cards"
+    cards = "one GPU" if shape.gpus == 1 else f"each of {shape.gpus} GPUs"
     known_sizes = [size_gb for size_gb in sizes[: shape.gpus] if size_gb < _UNKNOWN_SIZE_GB]
     largest = ", ".join(format_size(max(size_gb, 0)) for size_gb in known_sizes)
     asked = format_duration(demand.time_limit_s)
@@ -248,10 +248,13 @@ def _describe_permanent(code: PermanentObstacle, demand: Demand, capacity: HostC
     slices = " besides its MIG slices" if len(sizes) < len(spec.card_models) else ""
     unknown_features = ", ".join(sorted(shape.features - spec.features))
     return {
-        "host": f"it is pinned to {shape.host}",
-        "slurm": f"{host} is Slurm, and takes only jobs that are pinned to it or allowed to spill",
+        "host": f"the job is pinned to {shape.host}",
+        "slurm": (
+            f"{host} is a Slurm partition, used only by jobs that are pinned to it or have "
+            "--spill-after"
+        ),
         "multi_node": (
-            f"{host} is Slurm, where gpudeck runs no multi-node job"
+            f"{host} is a Slurm partition, where gpudeck cannot run multi-node jobs"
             if spec.slurm
             else f"the agent on {host} is too old for multi-node jobs"
         ),
@@ -260,18 +263,18 @@ def _describe_permanent(code: PermanentObstacle, demand: Demand, capacity: HostC
         "os": f"needs {shape.os}; {host} runs {spec.os}",
         "container": f"{host} has no container runtime",
         "feature": (
-            f"{host} is Slurm, which has no tunnels for a job with {unknown_features}"
+            f"{host} is a Slurm partition, which cannot run a job with {unknown_features}"
             if spec.slurm and shape.features & {"tty", "interactive", "script", "slurm"}
             else f"the agent on {host} is too old for {unknown_features}"
         ),
-        "lacking": f"{host} lacks its folder, program or account",
+        "lacking": f"{host} lacks the job's folder, program or account",
         "cpus": f"needs {plural(shape.cpus, 'CPU')}; {host} has {spec.cpus:g}",
         "ram": f"needs {format_size(shape.ram_gb)} of RAM; {host} has {format_size(spec.ram_gb)}",
-        "gpus": f"needs {plural(shape.gpus, 'card')}; {host} has {len(sizes) or 'none'}{slices}",
+        "gpus": f"needs {plural(shape.gpus, 'GPU')}; {host} has {len(sizes) or 'none'}{slices}",
         "gpu_vendor": describe_vendor_mismatch(shape, host, spec),
         "gpu_model": f"needs {shape.gpus} × {shape.gpu_model}; {host} {describe_cards(spec)}",
         "vram": f"needs {format_size(shape.vram_gb)} on {cards}; {host} has at most {largest}",
-        "time": f"its time limit is {asked}; {host} allows {allowed}",
+        "time": f"the job's time limit is {asked}; {host} allows {allowed}",
     }[code]
 
 
@@ -284,7 +287,7 @@ def _describe_temporary(
     if code == "pending":
         return f"{host} already has {plural(capacity.pending_in_slurm, 'job')} pending in Slurm"
     if code == "gpu_fault":
-        return f"the cards of {host} cannot be used: {worker.reading.gpu_fault}"
+        return f"the GPUs of {host} cannot be used: {worker.reading.gpu_fault}"
     if code == "cpus":
         free_cpus = max(round(capacity.free_cpus, 2), 0)
         amount = str(free_cpus).removesuffix(".0") if free_cpus else "none"
@@ -302,13 +305,13 @@ def _describe_card_shortage(shape: Shape, capacity: HostCapacity) -> str:
     model = f" ({shape.gpu_model})" if shape.gpu_model else ""
     if shape.exclusive:
         size = f" of {vram}" if shape.vram_gb else ""
-        return f"needs {plural(shape.gpus, 'whole card')}{size}{model}; {free_cards}"
+        return f"needs {plural(shape.gpus, 'whole GPU')}{size}{model}; {free_cards}"
     if model or any(card.exclusive_process for card in capacity.inventory.cards):
-        return f"needs {vram} on {plural(shape.gpus, 'card')}{model}; {free_cards}"
+        return f"needs {vram} on {plural(shape.gpus, 'GPU')}{model}; {free_cards}"
     if shape.gpus == 1:
         most_free = format_size(_most_free_vram_gb(capacity))
-        return f"needs {vram} on one card; the most free is {most_free}"
-    return f"needs {vram} on each of {shape.gpus} cards; {free_cards}"
+        return f"needs {vram} on one GPU; at most {most_free} is free"
+    return f"needs {vram} on each of {shape.gpus} GPUs; {free_cards}"
 
 
 def _unschedulable_state(worker: Worker) -> str:
@@ -366,7 +369,7 @@ def _describe_card(
     if budget.reading.exclusive_process and not budget.whole:
         return "in use, and in exclusive-process mode"
     if shape.exclusive and not budget.whole:
-        return "not whole"
+        return "in use, and the job needs a whole GPU"
     wanted_gb = shape.vram_gb + (shape.ram_gb if budget.reading.unified else 0)
     return f"{free}, {format_size(max(wanted_gb - budget.free_gb, 0))} short"
 
@@ -379,13 +382,13 @@ def _describe_card_users(budget: CardBudget) -> list[str]:
         amount = "all of it" if holds_all else format_size(budget.charged_gb.get(attempt.key))
         texts.append(f"job {attempt.job.id} ({attempt.job.spec.owner}) holds {amount}")
     if len(budget.attempt_keys) > len(budget.attempts):
-        texts.append("a job that this broker does not know holds some")
+        texts.append("a job unknown to this broker holds part of it")
     outside = Counter({_describe_process(each): each.vram_gb or 0 for each in budget.outsiders})
     for process, vram_gb in outside.most_common(_MAX_OUTSIDE_PROCESSES_NAMED):
         amount = format_size(vram_gb) if vram_gb else "an unknown amount"
         texts.append(f"{process} holds {amount}")
     if budget.has_busy_outsider:
-        texts.append("it is busy outside the queue")
+        texts.append("a process outside the queue is computing on it")
     if not outside and not budget.clean:
         texts.append(f"outside processes hold {format_size(budget.outside_gb)}")
     return texts

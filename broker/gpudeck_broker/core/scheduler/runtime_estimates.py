@@ -208,7 +208,7 @@ def _remaining_from_progress(
     p90_factor = 1.1 + 0.4 * (1 - (usage.progress or 0))
     limit_s = attempt.job.spec.request.max_wall_s
     until_limit_s = inf if limit_s is None else max(limit_s - elapsed_s, 0)
-    basis = "its own progress"
+    basis = "the job's own progress"
     if usage.progress_source:
         basis += f" ({usage.progress_source})"
     return RemainingTime(min(left_s, until_limit_s), min(left_s * p90_factor, until_limit_s), basis)

@@ -52,7 +52,7 @@ class SlotFinder:
         if self._select(self._usable):
             return None
         if fleet.eligible_hosts(demand):
-            return "too few of those cards are in working order and not drained"
+            return "too few of those GPUs are in working order and not drained"
         if fleet.able_hosts(demand):
             return describe_too_few_hosts(demand, fleet)
         return describe_no_eligible_host(demand, fleet).removeprefix("no worker can ever run it: ")

@@ -177,8 +177,8 @@ class WriteConnection:
         # SQLAlchemy would quietly replace a lost connection with one that holds no lock.
         if self._connection is None or self._connection.invalidated:
             raise StoreUnavailable(
-                f"This broker has lost its hold on the database {self.backend.name}; "
-                "try again shortly."
+                f"This broker has lost its lock on the database {self.backend.name}; try again "
+                "shortly."
             )
         return self._connection
 

@@ -135,12 +135,12 @@ def test_a_runtime_that_cannot_pass_on_cards_gives_way_for_gpu_jobs_alone(instal
     assert (tmp_path / "calls").read_text().split() == ["info", "run", "run"]
     assert wrapped(containers, tmp_path, "first").cmd[0] == f"{tmp_path}/podman"
     assert containers.notes()[-1] == (
-        "podman cannot give a container its cards: Error: unresolvable CDI devices."
+        "podman cannot give a container its GPUs: Error: unresolvable CDI devices."
     )
 
 
 def test_with_no_runtime_that_passes_on_cards_another_host_is_tried(install, tmp_path):
-    with pytest.raises(StartFailed, match="podman cannot give a container its cards") as failure:
+    with pytest.raises(StartFailed, match="podman cannot give a container its GPUs") as failure:
         wrapped(install(podman=NO_CDI), tmp_path, claim=TWO_CARDS)
     assert failure.value.reason == "program_missing"
 
@@ -150,7 +150,7 @@ def test_a_bad_image_is_not_put_down_to_the_cards(install, tmp_path):
     containers = install(podman=podman, docker="echo true")
     with pytest.raises(StartFailed, match=r"podman cannot run /bin/sh .* manifest unknown"):
         wrapped(containers, tmp_path, claim=TWO_CARDS)
-    assert "its cards" not in str(containers.notes())
+    assert "its GPUs" not in str(containers.notes())
 
 
 def test_docker_names_the_user_whom_the_image_may_lack_and_keeps_the_groups(install, tmp_path):

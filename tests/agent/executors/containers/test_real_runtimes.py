@@ -153,6 +153,6 @@ def test_memory_is_limited_or_the_worker_says_that_it_is_not(start, containers):
 
 @pytest.mark.parametrize("engine", ["podman"], indirect=True)
 def test_podman_without_a_cdi_file_is_found_out_by_the_trial(start, containers):
-    with pytest.raises(StartFailed, match=r"podman cannot give a container its cards: .*CDI"):
+    with pytest.raises(StartFailed, match=r"podman cannot give a container its GPUs: .*CDI"):
         start("true", claim=Claim(gpus=1, cards=["GPU-aa"], gpu_indices=[0]))
     assert start("true").end().exit_code == 0

@@ -161,7 +161,7 @@ def test_jobs_wait_out_a_controller_that_is_down(slurm, open_executor):
     executor = open_executor(poll_s=3)
     slurm.stop("slurmctld")
     job = start(executor, "echo once", claim=ONE_CARD)
-    until_waiting(executor, job, "cannot take it yet")
+    until_waiting(executor, job, "cannot accept the job yet")
     slurm.start_controller()
     assert (job.end().exit_code, job.log) == (0, "once\n")
     assert len(slurm.jobs(states="pending,running,completing,completed")) == 1

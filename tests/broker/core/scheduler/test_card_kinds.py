@@ -33,7 +33,7 @@ def test_a_job_gets_the_model_that_it_names_and_waits_for_it(harness):
     harness.add_host(cards=[RTX, A100])
     first, second = (harness.submit(gpu_model="a100") for _ in range(2))
     assert (location_of(first), location_of(second)) == (("a", [1]), None)
-    assert harness.wait_reason(second) == "needs 1 whole card (a100); none is free"
+    assert harness.wait_reason(second) == "needs 1 whole GPU (a100); none is free"
     assert harness.verdict(second).cards[0].text == "not a100"
 
 
@@ -49,7 +49,7 @@ def test_a_host_with_too_few_of_a_model_says_what_it_has(harness):
 def test_only_cards_of_the_model_count_towards_its_memory(harness):
     harness.add_host(cards=[RTX, A100])
     verdict = harness.verdict(harness.make_job(vram_gb=40, gpu_model="4090"))
-    assert verdict.summary == "needs 40G on one card; a has at most 24G"
+    assert verdict.summary == "needs 40G on one GPU; a has at most 24G"
 
 
 def test_beside_nvidia_cards_a_job_gets_amd_cards_only_by_naming_them(harness):

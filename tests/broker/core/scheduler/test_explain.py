@@ -7,12 +7,12 @@ from tests.support.scheduler_harness import location_of
 @pytest.mark.parametrize(
     ("resources", "reason"),
     [
-        ({"gpus": 2}, "needs 2 whole cards; none is free"),
-        ({"vram_gb": 20}, "needs 20G on one card; the most free is 13.5G"),
+        ({"gpus": 2}, "needs 2 whole GPUs; none is free"),
+        ({"vram_gb": 20}, "needs 20G on one GPU; at most 13.5G is free"),
         ({"cpus": 7}, "needs 7 CPUs; 6 free"),
         ({"ram_gb": 30}, "needs 30G of RAM; 22G is free"),
-        ({"gpus": 3}, "no worker can ever run it: needs 3 cards; a has 2"),
-        ({"vram_gb": 40}, "no worker can ever run it: needs 40G on one card; a has at most 24G"),
+        ({"gpus": 3}, "no worker can ever run it: needs 3 GPUs; a has 2"),
+        ({"vram_gb": 40}, "no worker can ever run it: needs 40G on one GPU; a has at most 24G"),
         ({"host_pin": "z"}, "no worker can ever run it: none is named z"),
     ],
 )
@@ -28,7 +28,7 @@ def test_the_reason_follows_the_state(harness):
     first, _, _ = harness.submit_many(3, gpus=1)
     wide = harness.submit(gpus=3)
     harness.finish(first)
-    assert harness.wait_reason(wide) == "needs 3 whole cards; 1 is free"
+    assert harness.wait_reason(wide) == "needs 3 whole GPUs; 1 is free"
 
 
 def test_why_names_each_cards_holder(harness):
@@ -59,7 +59,7 @@ def test_each_host_gets_its_verdict_with_all_its_reasons(harness):
         ("now", []),
         ("never", ["vram", "cpus"]),
     ]
-    assert verdicts[1].summary == "runs now on card 0"
+    assert verdicts[1].summary == "runs now on GPU 0"
 
 
 def test_a_preview_agrees_with_the_real_pass_and_leaves_no_trace(harness):

@@ -42,7 +42,7 @@ def test_hosts_with_one_card_model_are_preferred_but_not_required():
     ("fact", "values", "words"),
     [
         ("network", ["ib1", "ib2", "IB1"], "on one network"),
-        ("vendor", ["amd", "nvidia", "amd"], "with one vendor's cards"),
+        ("vendor", ["amd", "nvidia", "amd"], "with GPUs from one vendor"),
     ],
 )
 def test_a_job_stays_within_one_group(fact, values, words):
@@ -52,7 +52,7 @@ def test_a_job_stays_within_one_group(fact, values, words):
     cards = {"gpus": 1, "gpu_model": "card"}
     job = harness.make_job(nodes=2, **cards)
     assert harness.verdict(job, "b").summary == f"needs 2 hosts {words}; the group of b has 1"
-    assert harness.verdict(job, "c").summary == "rank 1 runs now on card 0"
+    assert harness.verdict(job, "c").summary == "rank 1 runs now on GPU 0"
     assert hosts_of(harness.submit(nodes=2, **cards)) == ["a", "c"]
     reason = harness.wait_reason(harness.submit(nodes=3, **cards))
     assert reason.endswith(f"needs 3 hosts {words}; the largest such group has 2")
@@ -66,7 +66,9 @@ def test_an_older_agent_and_slurm_are_passed_over_with_the_reason():
     assert harness.wait_reason(job).endswith("needs 2 hosts; only 1 could run it")
     assert harness.verdict(job, "old").summary == "the agent on old is too old for multi-node jobs"
     pinned = harness.submit(nodes=2, gpus=1, host_pin="slurm")
-    assert harness.wait_reason(pinned).endswith("Slurm, where gpudeck runs no multi-node job")
+    assert harness.wait_reason(pinned).endswith(
+        "Slurm partition, where gpudeck cannot run multi-node jobs"
+    )
 
 
 def test_each_rank_returns_to_the_host_with_its_files():
@@ -102,7 +104,7 @@ def test_a_short_job_uses_a_reserved_host_until_the_last_one_is_free():
     job = harness.submit(nodes=2, gpus=2)
     harness.wait(1)
     long = harness.submit(gpus=1, max_wall_s=9000, cmd="long")
-    assert harness.wait_reason(long) == f"cards are reserved for job {job.id}"
+    assert harness.wait_reason(long) == f"GPUs are reserved for job {job.id}"
     assert hosts_of(harness.submit(gpus=1, max_wall_s=600, cmd="short")) == ["b"]
 
 

@@ -69,7 +69,7 @@ def test_only_what_should_end_in_time_is_backfilled(harness):
         harness.submit(gpus=1, cmd="quick", owner="ben"),
     )
     assert running([wide, unknown, long, short, quick]) == [short, quick]
-    assert harness.wait_reason(long) == f"cards are reserved for job {wide.id}"
+    assert harness.wait_reason(long) == f"GPUs are reserved for job {wide.id}"
 
 
 def test_backfill_follows_the_progress_of_the_job_that_is_waited_for(harness):

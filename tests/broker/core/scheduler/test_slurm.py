@@ -13,7 +13,9 @@ def partition(harness):
 
 def test_only_a_job_that_asks_goes_there(harness):
     job = harness.submit(gpus=1)
-    assert "takes only jobs that are pinned to it or allowed to spill" in harness.wait_reason(job)
+    assert "used only by jobs that are pinned to it or have --spill-after" in harness.wait_reason(
+        job
+    )
     assert harness.submit(gpus=4, host_pin="hpc").live.task.claim.gpus == 4
 
 
