@@ -271,7 +271,7 @@ class HeartbeatSender:
         cause = str(error) if isinstance(error, GpudeckError) else "The answer cannot be read."
         if cause not in self._logged_causes:
             self._logged_causes.add(cause)
-            log_message(f"{cause} Jobs go on, and the agent keeps trying.")
+            log_message(f"{cause} Jobs keep running, and the agent keeps trying.")
         if self._joined:
             self._joined = False
             self._on_joined_change(False)
@@ -423,7 +423,7 @@ class ReportPoller:
         is_left_to_heartbeat = isinstance(error, Unreachable) or getattr(error, "status", 0) == 404
         if not is_left_to_heartbeat and self._failures == 1:
             cause = error if isinstance(error, Refused) else "The broker's answer cannot be read."
-            log_message(f"The broker did not take a report. {cause}")
+            log_message(f"The broker did not accept a report. {cause}")
         self._abandon_open_reports()
         self._on_failure()
 
@@ -545,7 +545,7 @@ def _transport_error(url: str, error: Exception) -> Unreachable:
     else:
         cause = _system_message(error) or "it hung up"
     proxy = proxy_for(url)
-    hint = f" An agent dials directly, not through {proxy}." if proxy else ""
+    hint = f" An agent connects directly, not through {proxy}." if proxy else ""
     return Unreachable(f"Cannot reach the broker at {url} ({cause.lower()}).{hint}")
 
 

@@ -187,4 +187,4 @@ def test_an_agent_and_its_tunnels_dial_directly(lab, url, cli, start, dead, tmp_
         lab.client.wait(job_id)
     nowhere = f"http://{dead.replace('127.0.0.1', HOST)}"
     with closing(AgentProcess(tmp_path / "c", nowhere, "--name", "c", **options)) as agent:
-        until(lambda: "dials directly, not through the proxy" in agent.log_text())
+        until(lambda: "connects directly, not through the proxy" in agent.log_text())

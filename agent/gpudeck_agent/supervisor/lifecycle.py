@@ -241,10 +241,10 @@ def classify_exit(wait_status: int, outputs: Iterable[str], *, kernel_killed: bo
         return EndReason()
     # A shell or a container passes its child's SIGKILL on as 137.
     if kernel_killed and exit_code(wait_status) == 128 + signal.SIGKILL:
-        detail = "The kernel killed it for lack of RAM; ask for more, or use less."
+        detail = "The kernel killed the job for lack of RAM; ask for more RAM, or use less."
         return EndReason("out_of_memory", detail)
     if any(_CUDA_OOM.search(_read_tail(path)) for path in outputs):
-        detail = "The job ran out of GPU memory; ask for more, or use less."
+        detail = "The job ran out of GPU memory; ask for more VRAM, or use less."
         return EndReason("cuda_out_of_memory", detail)
     if os.WIFSIGNALED(wait_status):
         number = os.WTERMSIG(wait_status)

@@ -73,7 +73,7 @@ class Welcome(Message):
 
 
 class Claim(Message):
-    """What an attempt has reserved. In Slurm it has `gpus` but no particular `GPUs`."""
+    """What an attempt has reserved. In Slurm it has `gpus` but no particular `cards`."""
 
     gpus: Count = 0
     cards: list[str] = Field([], description="UUIDs.")

@@ -138,7 +138,7 @@ class ExecutionSpec(ExecutionOptions):
     The fields below are captured from the submitter's shell, and a job does not show them.
     """
 
-    umask: int | None = Field(None, ge=0, le=0o777, description="Default: the agent's niceness.")
+    umask: int | None = Field(None, ge=0, le=0o777, description="Default: the agent's umask.")
     rlimits: dict[ResourceName, SoftLimit] = Field(
         {}, max_length=32, description='Soft limits, like {"NOFILE": 4096}; -1 is unlimited.'
     )

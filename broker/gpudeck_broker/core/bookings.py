@@ -87,7 +87,7 @@ def plan_maintenance(cluster: Cluster, host: str, request: Drain, caller: Caller
         place = BookedCards(host, tuple(workers.card_uuids(worker, request.gpu)), (request.gpu,))
     start = request.at.timestamp() if request.at else now
     if start < now - LATE_START_S:
-        raise Conflict(f"That time was {format_duration(now - start)} ago; give a later one.")
+        raise Conflict(f"That time was {format_duration(now - start)} ago; give a later time.")
     start = max(start, now)
     end = start + request.duration_s if request.duration_s else None
     for other in worker.bookings:
@@ -95,8 +95,8 @@ def plan_maintenance(cluster: Cluster, host: str, request: Drain, caller: Caller
         shares_cards = not cards or not place.cards or set(cards) & set(place.cards)
         if shares_cards and other.start < (end or inf) and start < (other.end or inf):
             raise Conflict(
-                f"That overlaps {describe(other, now)}; choose another period, or end it first "
-                f"with `gpudeck book cancel {other.id}`."
+                f"That period overlaps {describe(other, now)}; choose another period, or first "
+                f"run `gpudeck book cancel {other.id}`."
             )
     name = caller.name
     booking = Booking(0, "maintenance", name, None, (place,), start, end, request.reason, now, name)
@@ -189,7 +189,7 @@ def warnings(cluster: Cluster, booking: Booking) -> list[str]:
         broken = _unusable_cards(worker, place)
         for uuid, number in zip(place.cards, place.gpu_indices, strict=True):
             if uuid in broken:
-                found.append(f"Card {number} of {place.host} is faulty, drained or gone.")
+                found.append(f"GPU {number} of {place.host} is faulty, drained or gone.")
     return found
 
 
@@ -204,10 +204,12 @@ def why_limit_cannot_grow(cluster: Cluster, job: Job, limit_s: float | None) -> 
         booking = cluster.scheduler.next_booking_closed_to(attempt, now)
         if booking and attempt.is_live and began_at + (limit_s or inf) + stop_s > booking.start:
             most_s = booking.start - began_at - stop_s
-            fix = "after its end, rerun it with --resume"
+            fix = "once it has ended, rerun it with --resume"
             if most_s >= (request.max_wall_s or 0) + 60:
                 fix = f"the longest limit that fits is {format_duration(_shown_exactly(most_s))}"
-            return f"With that limit job {job.id} would run into {describe(booking, now)}; {fix}."
+            return (
+                f"With that time limit, job {job.id} would overlap {describe(booking, now)}; {fix}."
+            )
     return None
 
 

@@ -299,10 +299,10 @@ def revoke_attempt(cluster: Cluster, attempt: Attempt, why: str | None = None) -
     job = attempt.job
     if attempt.peers:
         _call_off_start(
-            cluster, attempt, why or f"{attempt.task.host} fell silent before the start"
+            cluster, attempt, why or f"{attempt.task.host} stopped responding before the start"
         )
         return
-    why = why or f"{attempt.task.host} fell silent before it was told"
+    why = why or f"{attempt.task.host} stopped responding before it got the job"
     if job.cancel_wish:
         outcome = RunOutcome(State.CANCELLED, Ending.CANCELLED, job.cancel_wish)
     else:

@@ -46,7 +46,7 @@ class JobDefaults(JobOptions, StrictModel):
     def _refuse_request_only_fields(self) -> Self:
         misplaced = self.model_fields_set & _ONLY_IN_A_REQUEST
         if misplaced:
-            raise ValueError(f"{min(misplaced)} can only be given with a job")
+            raise ValueError(f"{min(misplaced)} can be set only on a job, not in the config")
         return self
 
 

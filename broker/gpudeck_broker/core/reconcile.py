@@ -97,7 +97,7 @@ def apply_report(cluster: Cluster, worker: Worker, report: Report) -> None:
         elif _is_held(attempt) and attempt.started_at is None:
             lifecycle.revoke_attempt(cluster, attempt, "it may have run since the backup was made")
         elif attempt.accepted:
-            detail = f"The agent on {worker.host} no longer has its folder."
+            detail = f"The agent on {worker.host} no longer has this attempt's folder."
             lifecycle.end_attempt(cluster, attempt, End(reason=Ending.ATTEMPT_LOST, detail=detail))
     _update_unknown_attempts(cluster, worker, reports)
 

@@ -94,9 +94,12 @@ def check_name_is_free(worker: Worker, agent_id: str) -> None:
     if agent_id == worker.agent_id:
         return
     if worker.state == "online":
-        fix = "give this one another with --name"
+        fix = "give this agent another name with --name"
     elif worker.attempts:
-        fix = "it is silent but has jobs, so if it is gone for good, delete that worker first"
+        fix = (
+            "that agent is not responding but still has jobs; if it is gone for good, delete its "
+            "worker first"
+        )
     else:
         return
     raise Conflict(f"Another agent already has the name {worker.host!r}; {fix}.")
@@ -133,7 +136,7 @@ def mark_silent(cluster: Cluster, worker: Worker, state: WorkerState) -> None:
 
 def give_up_after_silence(cluster: Cluster, worker: Worker, silent_s: float) -> None:
     """Stop waiting for a silent worker: orphan or requeue the jobs that depend on it."""
-    _give_up(cluster, worker, f"{worker.host} was silent for {format_duration(silent_s)}.")
+    _give_up(cluster, worker, f"{worker.host} did not respond for {format_duration(silent_s)}.")
 
 
 def delete(cluster: Cluster, host: str, by: str, *, is_connected: bool = True) -> None:
@@ -211,7 +214,7 @@ def card_uuids(worker: Worker, index: int) -> frozenset[str]:
     uuids = frozenset(card.uuid for card in worker.reading.cards if card.index == index)
     if not uuids:
         known = ", ".join(str(card.index) for card in worker.reading.cards) or "none"
-        raise NotFound(f"{worker.host} has no card {index}; its cards are: {known}.")
+        raise NotFound(f"{worker.host} has no GPU {index}; its GPUs are: {known}.")
     return uuids
 
 
@@ -246,8 +249,8 @@ def worker_warnings(worker: Worker) -> list[str]:
     if worker.unknown_attempts:
         jobs = plural(len(worker.unknown_attempts), "job")
         warnings.append(
-            f"The agent runs {jobs} unknown to this broker's database, "
-            "which may have been replaced. They are left running and keep their cards."
+            f"The agent runs {jobs} unknown to this broker's database, which may have been "
+            "replaced. They are left running and keep their GPUs."
         )
     if worker.facts.version != __version__:
         warnings.append(
@@ -306,7 +309,7 @@ def _usage_warning(attempt: Attempt, cards_in_use: list[CardReading]) -> str | N
     for card in cards_in_use:
         if card.uuid not in claim.cards:
             given = ",".join(map(str, claim.gpu_indices)) or "none"
-            return f"The job uses card {card.index}, which it was not given (it has: {given})."
+            return f"The job uses GPU {card.index}, which it was not given (its GPUs: {given})."
     over_its_share = (attempt.peak_vram_gb or 0) > claim.vram_gb + VRAM_SLACK_GB
     if over_its_share and claim.cards and not claim.exclusive:
         return f"The job uses more VRAM than the {format_size(claim.vram_gb)} that it reserved."

@@ -127,7 +127,9 @@ async def fetch_files(
     check_owner(caller, job)
     cwd = job.spec.request.cwd
     if cwd and not checkpoint:
-        hint = " --checkpoint fetches its checkpoint." if job.adjustments.checkpoint_dir else ""
+        hint = (
+            " Use --checkpoint to fetch its checkpoint." if job.adjustments.checkpoint_dir else ""
+        )
         raise Conflict(f"Job {job_id} has no private folder; what it wrote is in {cwd}.{hint}")
     host = await _host_with_files(broker, job, rank)
     _check_online(broker.writer.peek(), host)

@@ -149,8 +149,9 @@ class AgentSessions:
             is_copy = present.is_connected() or sender.instance in present.replaced_instances
             if is_copy and self.silent_s(sender.host) < stale_after_s:
                 raise Conflict(
-                    f"Another agent already has the name {sender.host!r} and this one's identity; "
-                    "if its state folder was copied, delete the copy and give it a --name."
+                    f"Another agent already has the name {sender.host!r} and the same identity as "
+                    "this one; if this agent's state folder was copied from another host, delete "
+                    "the copy and give this agent its own --name."
                 )
             session.replaced_instances.extend([*present.replaced_instances, present.instance])
             # Any report of the old instance that is still in progress now counts as out of date.

@@ -52,7 +52,9 @@ _ROW_DEFAULTS = {name: field.default for name, field in JobRow.model_fields.item
 _ROW_OPTIONS = JobRow.model_fields.keys() & JobOptions.model_fields.keys()
 _FIELDS_WITH_PLACEHOLDERS = ("name", "cwd", "stdin", "stdout", "stderr")
 _OUTSIDE_PROCESS_FIELDS = {"pid", "user", "name", "vram_gb"}
-_PAUSED_NOTE = "While the host is drained its cards are not read, so that they can be reset."
+_PAUSED_NOTE = (
+    "While the host is drained, the agent does not read its GPUs, so that they can be reset."
+)
 
 
 def _encode_object(value: BaseModel | SharedEnvironment) -> object:

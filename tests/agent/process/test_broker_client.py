@@ -27,12 +27,12 @@ def test_no_refusal_stops_a_job_and_each_is_logged_once(broker, start_agent, tmp
     pid = broker.started(key)
     for status in (503, 426):
         broker.refusing = {"": status}
-        agent.wait_for_log(f"Refused with {status}. Jobs go on")
+        agent.wait_for_log(f"Refused with {status}. Jobs keep running")
     assert is_alive(pid)
     (tmp_path / "go").touch()
     broker.refusing = {}
     assert broker.output(key) == "one\ntwo\n"
-    assert agent.log_text().count("Refused with 503. Jobs go on") == 1
+    assert agent.log_text().count("Refused with 503. Jobs keep running") == 1
 
 
 def test_a_new_agent_that_is_refused_says_why_and_leaves(broker, start_agent):

@@ -80,5 +80,5 @@ def test_a_job_can_do_without_the_card_that_its_project_gives(sim, options):
 
 
 def test_a_profile_cannot_hold_what_only_a_job_can():
-    with pytest.raises(ValueError, match="count can only be given with a job"):
+    with pytest.raises(ValueError, match="count can be set only on a job, not in the config"):
         Profile(count=3)

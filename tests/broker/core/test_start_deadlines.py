@@ -43,7 +43,7 @@ def test_a_job_that_missed_its_start_loses_nothing_and_runs_after_the_booking(la
     job = lab.submit(**SHORT_JOB)
     finish_staging_after(lab, 400)
     [requeued] = [event for event in lab.store.events if event.event == "job_requeued"]
-    assert requeued.payload["why"] == "it would now run into booking 1"
+    assert requeued.payload["why"] == "it would now overlap booking 1"
     lab.wait(1100)
     assert (job.state, job.attempt, job.retries, job.preemptions) == ("running", 0, 0, 0)
 

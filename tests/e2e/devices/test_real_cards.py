@@ -61,7 +61,7 @@ def test_a_job_lands_on_the_card_shown_and_is_flagged_for_too_much_or_for_strayi
     assert [(p.pid, p.user) for p in card.outsiders] == [(os.getpid(), psutil.Process().username())]
 
     host.show(large, replace(small, compute={pid: 6 * GIB}), third)
-    until(lambda: "uses card 0" in host.job(job_id).warning)
+    until(lambda: "uses GPU 0" in host.job(job_id).warning)
     card = host.worker.gpus[0]
     assert (card.used_gb, card.outsiders, card.whole) == (6, [], False)
 
