@@ -5,7 +5,6 @@ behind the bars, since jobs run within them.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from gpudeck.ansi import one_line
 from gpudeck.models.booking import Booking
 from gpudeck.models.history import Bar
 from gpudeck.models.worker import Worker
+from gpudeck.text import natural_sort_key
 
 _MOST_ROWS = 8
 _LEAST_LETTERS = 5
@@ -35,7 +35,7 @@ class Span:
     start: float
     end: float
     is_open: bool
-    """Nobody knows when it will end."""
+    """Whether the bar has no end yet, not even an estimated one."""
 
     @classmethod
     def of(cls, bar: Bar, now: float) -> "Span":
@@ -130,10 +130,10 @@ def _lanes(host: str, cards: Sequence[int], by_card: bool) -> list[LaneKey]:
     return [(host, card) for card in cards] if by_card and cards else [(host, None)]
 
 
-def _order(key: LaneKey) -> tuple[str, float]:
+def _order(key: LaneKey) -> tuple[str, str, float]:
     """Sort lanes by host and card, with node2 before node10."""
     host, card = key
-    return re.sub(r"\d+", lambda n: n[0].zfill(12), host), math.inf if card is None else card
+    return natural_sort_key(host), host, math.inf if card is None else card
 
 
 def _pack(key: LaneKey, spans: list[Span]) -> list[Track]:

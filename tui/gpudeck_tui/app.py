@@ -19,7 +19,7 @@ from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home
 from gpudeck.models.job import Job
-from gpudeck_tui.actions import ActionSender
+from gpudeck_tui.actions import JOB_ACTIONS, ActionSender
 from gpudeck_tui.dashboard.queue_model import SORT_ORDERS
 from gpudeck_tui.dashboard.screen import Dashboard
 from gpudeck_tui.feed import Feed
@@ -29,11 +29,12 @@ from gpudeck_tui.theme import DARK, LIGHT, PLAIN, THEMES, log_colours
 from gpudeck_tui.widgets.keys import SequentialKeyScreen
 
 _SAVE_INTERVAL_S = 10
+_ADMIN_ACTIONS = ("drain", "plan_maintenance")
 # The beginnings of the action names that the help and the command palette hide from each role.
 _HIDDEN_FROM_ROLE = {
     "admin": (),
-    "user": ("drain",),
-    "viewer": ("new", "cancel", "rerun", "hold", "edit", "priority", "preempt", "drain", "enter"),
+    "user": _ADMIN_ACTIONS,
+    "viewer": (*_ADMIN_ACTIONS, *JOB_ACTIONS, "new", "priority", "enter"),
 }
 # Palette commands that belong to a pane without the focus, as the keys that reach them.
 _OTHER_PANE_COMMANDS = {
@@ -249,7 +250,9 @@ class Cockpit(App[None]):
             save_preferences(self.home, self._saved_preferences)
 
     def _is_allowed(self, action: str) -> bool:
-        return not action.startswith(_HIDDEN_FROM_ROLE[self.feed.caller.role])
+        return not action.removeprefix("screen.").startswith(
+            _HIDDEN_FROM_ROLE[self.feed.caller.role]
+        )
 
 
 def run_cockpit(connection: Connection, home: Home) -> None:

@@ -4,7 +4,6 @@ from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
-from textual.screen import ModalScreen
 from textual.widgets import Checkbox, Input, Static
 
 from gpudeck.client.asynchronous import AsyncClient
@@ -12,35 +11,16 @@ from gpudeck.display import describe_notify_target
 from gpudeck.errors import GpudeckError
 from gpudeck.models.access import NotifyTarget
 from gpudeck_tui.text import literal_text
-from gpudeck_tui.widgets.keys import SequentialKeyScreen
+from gpudeck_tui.widgets.dialogs import InputDialog
 
 _HINT = "Enter saves the URL; type 'off' to stop notifications. Esc goes back."
 
 
-class NotifyDialog(ModalScreen[None], SequentialKeyScreen[None]):
+class NotifyDialog(InputDialog[None]):
     """Shows the present target, and stays open with the broker's reason if it refuses a new one."""
 
-    DEFAULT_CSS = """
-    NotifyDialog {
-        align: center middle;
-        & > Vertical {
-            width: 72;
-            max-width: 100%;
-            height: auto;
-            padding: 1 2;
-            border: round $primary;
-            background: $background;
-        }
-        #title { text-style: bold; }
-        Input { margin: 1 0; }
-        #hint { color: $text-muted; margin-top: 1; }
-        #hint.error { color: $error; }
-    }
-    """
-    BINDINGS = [
-        Binding("escape", "dismiss(None)", "back"),
-        Binding("tab,shift+tab", "app.focus_next", show=False),
-    ]
+    DEFAULT_CSS = "NotifyDialog #hint { margin-top: 1; }"
+    BINDINGS = [Binding("tab,shift+tab", "app.focus_next", show=False)]
 
     def __init__(self, client: AsyncClient, target: NotifyTarget) -> None:
         super().__init__()
@@ -65,7 +45,7 @@ class NotifyDialog(ModalScreen[None], SequentialKeyScreen[None]):
                 None if url == "off" else url, only_failures=only_failures
             )
         except GpudeckError as error:
-            self.query_one("#hint", Static).add_class("error").update(literal_text(str(error)))
+            self.show_error(str(error))
         else:
             self.app.notify(describe_notify_target(target))
             self.dismiss(None)

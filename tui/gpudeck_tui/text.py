@@ -135,6 +135,11 @@ def place_text(host: str | None, indices: Sequence[int] | None) -> str:
     return one_line(host or "") + (f":{cards_text(indices)}" if host and indices else "")
 
 
+def reading_text(value: float | None, unit: str) -> str:
+    """Write a reading as a whole number with its unit, or a dash if there is none."""
+    return "–" if value is None else f"{value:.0f}{unit}"
+
+
 def clock_time(moment: float, now: float) -> str:
     """Write a moment in local time, as exactly as is useful at that distance from now."""
     then = time.localtime(moment)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck.errors import GpudeckError
-from gpudeck.staging.bundle import build_bundle
+from gpudeck.staging.bundle import build_bundle, is_in_work_tree
 from gpudeck.staging.unpack import why_unreadable
 from gpudeck.staging.upload import BlobSender, upload
 
@@ -18,7 +18,7 @@ def send_folder(client: BlobSender, folder: str | os.PathLike[str]) -> dict[str,
     path = Path(os.path.abspath(os.path.expanduser(folder)))
     if not path.is_dir():
         raise GpudeckError(f"There is no folder {path} to send.")
-    in_git = any((each / ".git").exists() for each in (path, *path.parents))
+    in_git = is_in_work_tree(path)
     bundle = build_bundle([] if in_git else ["."], snapshot=in_git, folder=path)
     return bundle.origin_fields() | {"snapshot": upload(client, bundle)}
 

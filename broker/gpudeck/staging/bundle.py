@@ -19,6 +19,7 @@ from gpudeck import limits
 from gpudeck.errors import GpudeckError
 from gpudeck.models.staging import Manifest, StagedFile
 from gpudeck.models.validation import validated
+from gpudeck.text import is_utf8
 from gpudeck.units import GIB, format_size
 
 STAND_IN: dict[str, Any] = {"snapshot": None, "files": {"stand-in": ""}}
@@ -60,7 +61,7 @@ class Bundle:
         taken = self.snapshot
         return {
             # A request holds only text, so no variable of a job can name such a folder anyway.
-            "snapshot_root": taken.root if taken and _is_utf8(taken.root) else None,
+            "snapshot_root": taken.root if taken and is_utf8(taken.root) else None,
             "git_commit": taken and taken.commit,
             "git_dirty": taken and taken.is_dirty,
         }
@@ -89,7 +90,7 @@ def build_bundle(
     with reading_files():
         top, workdir = work_tree(folder) if snapshot else (None, "")
         given = (named_files(argument, folder, workdir) for argument in files)
-        found = _by_path(chain(in_work_tree(top) if top else (), *given))
+        found = _by_path(chain(snapshot_files(top) if top else (), *given))
         _check_sizes(found.values())
         entries = [_entry(found[path], hashed) for path in sorted(found)]
     manifest = validated(Manifest, {"files": entries, "workdir": workdir or None})
@@ -105,6 +106,11 @@ def reading_files() -> Iterator[None]:
     except OSError as error:
         name = error.filename or "a file"
         raise GpudeckError(f"Cannot read {name} to send it: {error.strerror}.") from None
+
+
+def is_in_work_tree(folder: Path) -> bool:
+    """Tell whether a folder lies in a git work tree, without running git."""
+    return any((each / ".git").exists() for each in (folder, *folder.parents))
 
 
 def work_tree(folder: Path) -> tuple[Path, str]:
@@ -126,7 +132,7 @@ def is_dirty(top: Path) -> bool:
     return bool(_git(top, "--no-optional-locks", *status))
 
 
-def in_work_tree(top: Path) -> Iterator[SourceFile]:
+def snapshot_files(top: Path) -> Iterator[SourceFile]:
     """Yield the files of a snapshot."""
     return (SourceFile(local, local.relative_to(top).as_posix(), top) for local in _listed(top))
 
@@ -215,15 +221,11 @@ def _describe(top: Path, folder: Path) -> Snapshot:
     return Snapshot(str(root), head_commit(top), is_dirty(top))
 
 
-def _is_utf8(path: str) -> bool:
-    return path == path.encode(errors="replace").decode()
-
-
 def _by_path(found: Iterable[SourceFile]) -> dict[str, SourceFile]:
     """Index the files by their path in the job's folder, where a later file wins."""
     by_path = {}
     for source in found:
-        if not _is_utf8(source.path):
+        if not is_utf8(source.path):
             raise GpudeckError(f"The name {source.path!a} is not UTF-8; rename it or {_LEAVE_OUT}.")
         by_path[source.path] = source
         if len(by_path) > limits.SNAPSHOT_FILES:

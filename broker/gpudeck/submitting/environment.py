@@ -14,6 +14,7 @@ from gpudeck.config import ConfigFile
 from gpudeck.connection import reveals_token
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.home import Home
+from gpudeck.text import is_utf8
 
 _TERMINAL = (
     "TERM TERM_* TERMCAP TERMINFO* COLORTERM COLORFGBG COLUMNS LINES LS_COLORS GPG_TTY TMUX TMUX_*"
@@ -76,7 +77,7 @@ def env_warnings(home: Home, token: str | None, job_env: Mapping[str, str]) -> l
     warnings = []
     for name, value in _inheritable(home, token, os.environ).items():
         if name and name not in job_env:
-            cause = "is too large" if _is_utf8(name + value) else "is not UTF-8"
+            cause = "is too large" if is_utf8(name + value) else "is not UTF-8"
             shown = name[:100].encode(errors="replace").decode()
             warnings.append(
                 f"The variable {shown} {cause}, so the job does not get it; "
@@ -156,15 +157,7 @@ def _within_limits(env: dict[str, str]) -> dict[str, str]:
 
 
 def _size(entry: str) -> int:
-    return len(entry.encode()) + 1 if _is_utf8(entry) else limits.ENV_BYTES
-
-
-def _is_utf8(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+    return len(entry.encode()) + 1 if is_utf8(entry) else limits.ENV_BYTES
 
 
 def _umask() -> int:

@@ -93,7 +93,11 @@ async def test_a_viewer_is_offered_nothing_that_changes_a_job(broker, agent, sub
         await cockpit.wait_for_text("read only", "train")
         await cockpit.send_at_once("npxyrE+ x2Dy1?")
         await cockpit.wait_for_text("Help: Queue")
-        assert not any(word in cockpit.text().lower() for word in ("cancel", "new job", "priority"))
+        hidden = ("cancel", "new job", "priority", "signal")
+        assert not any(word in cockpit.text().lower() for word in hidden)
+        await cockpit.press("escape", "t", "question_mark")
+        await cockpit.wait_for_text("Show the next two weeks")
+        assert "Plan maintenance" not in cockpit.text()
     assert broker.client.job(1).held
     assert not broker.client.workers()[0].draining
 
@@ -112,6 +116,17 @@ async def test_a_user_may_change_only_their_own_jobs_and_hears_only_of_those(bro
         agent.finish(mine)
         await cockpit.wait_for_text("Job 2 completed")
         assert "Job 1 completed" not in cockpit.text()
+
+
+async def test_the_key_bar_offers_attach_only_on_a_job_with_a_terminal(broker, submit):
+    submit("plain", hold=True)
+    submit("shell", hold=True, tty=True)
+    async with open_cockpit(broker, size=(200, 40)) as cockpit:
+        await cockpit.wait_for_text("plain", "x cancel")
+        await cockpit.press("down")
+        await cockpit.wait_for_text("o attach")
+        await cockpit.press("up")
+        await cockpit.wait_for_no_text("o attach")
 
 
 async def test_a_burst_of_ended_jobs_is_one_toast(broker, submit):

@@ -293,7 +293,9 @@ class Dashboard(JobActionScreen):
             self._feed.caller,
             len(self._feed.workers),
         ]
-        binding_inputs += [(row.status, row.owner, row.preemptible) for row in model.sample_rows()]
+        binding_inputs += [
+            (row.status, row.owner, row.preemptible, row.tty) for row in model.sample_rows()
+        ]
         if binding_inputs != self._binding_inputs:
             self._binding_inputs = binding_inputs
             self.refresh_bindings()

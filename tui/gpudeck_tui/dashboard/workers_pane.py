@@ -1,9 +1,7 @@
 """The workers pane: its keys, its mouse, and the choice between its two views."""
 
-import re
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 
 from rich.segment import Segment
 from textual import events
@@ -11,6 +9,7 @@ from textual.binding import Binding
 
 from gpudeck.ansi import one_line
 from gpudeck.models.worker import Gpu, Worker
+from gpudeck.text import natural_sort_key
 from gpudeck.units import plural
 from gpudeck_tui.actions import ActionSender
 from gpudeck_tui.dashboard.workers_views import (
@@ -21,10 +20,9 @@ from gpudeck_tui.dashboard.workers_views import (
     line_count,
     memory_text,
     model_name,
-    reading_text,
 )
 from gpudeck_tui.feed import Feed
-from gpudeck_tui.text import Line, join_fitting, join_parts, literal_text
+from gpudeck_tui.text import Line, join_fitting, join_parts, literal_text, reading_text
 from gpudeck_tui.widgets.dialogs import ConfirmDialog
 from gpudeck_tui.widgets.meters import vram_legend
 from gpudeck_tui.widgets.pane import Pane, PaneContent, centred, scroll_top
@@ -167,7 +165,7 @@ class WorkersPane(Pane):
 
     def _sorted_workers(self) -> list[Worker]:
         return [
-            self._feed.workers[host] for host in sorted(self._feed.workers, key=_natural_sort_key)
+            self._feed.workers[host] for host in sorted(self._feed.workers, key=natural_sort_key)
         ]
 
     def _move_to(self, target: HostOrCard) -> None:
@@ -228,9 +226,3 @@ class WorkersPane(Pane):
                 Segment(" adds one.", palette.muted),
             ],
         ]
-
-
-@lru_cache(maxsize=4096)
-def _natural_sort_key(name: str) -> list[str]:
-    """Return a sort key that puts gpu2 before gpu10."""
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name.lower())]

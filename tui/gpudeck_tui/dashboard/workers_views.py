@@ -26,6 +26,7 @@ from gpudeck_tui.text import (
     join_fitting,
     join_parts,
     place_text,
+    reading_text,
     width_of,
 )
 from gpudeck_tui.theme import Palette, StateStyle
@@ -81,7 +82,7 @@ class FullView:
         for worker in workers:
             if has_gaps and self.rows:
                 self.rows.append([])
-            self.rows += [[HostOrCard(worker.host, index)] for index in _indices(worker)]
+            self.rows += [[target] for target in _targets(worker)]
         self._formatter = formatter
         self._width = width
         cards = [card for worker in workers for card in worker.gpus]
@@ -155,10 +156,6 @@ class FullView:
 def line_count(workers: Sequence[Worker]) -> int:
     """Return how many lines the full view needs."""
     return sum(1 + len(worker.gpus) for worker in workers)
-
-
-def _indices(worker: Worker) -> list[int | None]:
-    return [None, *(card.index for card in worker.gpus)]
 
 
 class CompactView:
@@ -261,10 +258,6 @@ def memory_text(card: Gpu) -> str:
     if card.total_gb is None:
         return "–"
     return f"{card.used_gb + card.outside_gb:.0f}/{format_size(round(card.total_gb))}"
-
-
-def reading_text(value: float | None, unit: str) -> str:
-    return "–" if value is None else f"{value:.0f}{unit}"
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from gpudeck_tui.actions import ActionSender, JobActionScreen, jobs_text
 from gpudeck_tui.experiments.pages import ComparedRun, ComparisonPage
 from gpudeck_tui.experiments.table import LeaderboardTable
 from gpudeck_tui.feed import CachedRow, Feed
+from gpudeck_tui.feed.polling import wait_at_most
 from gpudeck_tui.text import Line, join_parts, strip_interpreter
 from gpudeck_tui.theme import STATE_STYLES, Palette
 from gpudeck_tui.widgets.keys import KeyBar
@@ -183,8 +184,7 @@ class LeaderboardScreen(JobActionScreen):
                 except GpudeckError as error:
                     self._banner.show_problem(str(error))
             pause_s = _RELOAD_S if self._banner.problem else _PAUSE_RATIO * (monotonic() - started)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._jobs_stale.wait(), max(_RELOAD_S, pause_s))
+            await wait_at_most(self._jobs_stale, max(_RELOAD_S, pause_s))
 
     async def _load_jobs(self) -> None:
         """Load the jobs again, unless they have all ended and none has been rerun."""

@@ -80,8 +80,7 @@ class EndedTotals:
     async def run(self) -> None:
         """Recount after each snapshot and at intervals, until cancelled."""
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _RECOUNT_S)
+            await wait_at_most(self._due, _RECOUNT_S)
             self._due.clear()
             with suppress(GpudeckError):
                 for state in (State.COMPLETED, State.FAILED):
@@ -144,8 +143,7 @@ class EtaPoller:
     async def run(self) -> None:
         """Poll at intervals, and sooner when new rows come into view, until cancelled."""
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _POLL_INTERVAL_S)
+            await wait_at_most(self._due, _POLL_INTERVAL_S)
             is_awaited = self._due.is_set()
             self._due.clear()
             has_news = self._feed.live_counts.total() or (is_awaited and self._array_ids)
@@ -163,3 +161,9 @@ class EtaPoller:
         self._asked = rows
         self._asked_arrays = array_ids
         self._answered_at = self._feed.now()
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    """Pause between two loads: for `seconds`, or until `event` says that the data is stale."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)

@@ -1,7 +1,6 @@
 """The job screen: its pages, its keys, and reloading what they show."""
 
 import asyncio
-from contextlib import suppress
 from functools import partial
 
 from textual import on, work
@@ -16,6 +15,7 @@ from gpudeck.units import format_size
 from gpudeck_tui.actions import EXEC_TOOLTIP, STACKS_TOOLTIP, ActionSender, JobActionScreen
 from gpudeck_tui.experiments.pages import PLOT_BINDINGS, JobCurvesPage
 from gpudeck_tui.feed import CachedRow, Feed, FeedChange
+from gpudeck_tui.feed.polling import wait_at_most
 from gpudeck_tui.job.details import JobDetails, load_details
 from gpudeck_tui.job.pages import headline, history_lines, overview_lines, timing_lines, why_lines
 from gpudeck_tui.widgets.charts import Chart, ChartPage, PlotSeries, percent
@@ -128,8 +128,7 @@ class JobScreen(JobActionScreen):
             self._stale.clear()
             if self.is_current:
                 await self._load()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stale.wait(), self._reload_interval_s())
+            await wait_at_most(self._stale, self._reload_interval_s())
 
     def _reload_interval_s(self) -> float:
         finished_at = self._details.job.finished_at if self._details else None

@@ -13,7 +13,7 @@ from gpudeck.ansi import one_line
 from gpudeck.display import hosts_text
 from gpudeck.models.base import Offer, Problem
 from gpudeck.models.preflight import Preflight
-from gpudeck.staging.bundle import Bundle
+from gpudeck.staging.bundle import Bundle, is_in_work_tree
 from gpudeck.submitting.options import value_in
 from gpudeck.units import GIB, format_size, plural
 from gpudeck_tui.submit.fields import FORM_OPTIONS, FieldTexts, field_text
@@ -151,10 +151,11 @@ def suggested_fixes(problems: Sequence[Problem], folder: str) -> list[SuggestedF
     offers = {offer.label: offer for problem in problems for offer in problem.offers}
     # Forcing mends nothing, so it comes last.
     fixes = sorted(map(_fix_from_offer, offers.values()), key=lambda fix: "force" in fix.texts)
-    if any(fix.is_about_folder for fix in fixes) and _is_in_git_tree(folder):
+    can_snapshot = bool(folder) and is_in_work_tree(Path(folder))
+    if any(fix.is_about_folder for fix in fixes) and can_snapshot:
         snapshot = SuggestedFix("Send a snapshot of this work tree", {"cwd": "", "snapshot": "yes"})
         fixes.insert(sum("force" not in fix.texts for fix in fixes), snapshot)
-    if any(map(_is_about_old_code, problems)) and _is_in_git_tree(folder):
+    if any(map(_is_about_old_code, problems)) and can_snapshot:
         fixes.insert(0, SuggestedFix("Send a new snapshot of this work tree", {"snapshot": "yes"}))
     return [fix for fix in fixes if fix.texts][: len(FIX_KEYS)]
 
@@ -176,8 +177,3 @@ def _is_about_old_code(problem: Problem) -> bool:
     The preflight has no other warning about that field.
     """
     return problem.field == "snapshot" and problem.severity == "warning"
-
-
-def _is_in_git_tree(folder: str) -> bool:
-    path = Path(folder)
-    return bool(folder) and any((each / ".git").exists() for each in (path, *path.parents))

@@ -36,9 +36,9 @@ class FormField(NamedTuple):
 class Verdict(LineCanvas):
     """Shows what the broker says of the form as it stands."""
 
-    def __init__(self, headline: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._headline = headline
+        self._headline = ""
         self._facts: list[Fact] = []
         self.problems: list[Problem] = []
 
@@ -97,10 +97,10 @@ class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | Non
     HEADING: ClassVar[str]
     FIELDS: ClassVar[tuple[FormField, ...]]
 
-    def __init__(self, client: AsyncClient, texts: dict[str, str], note: str = "") -> None:
+    def __init__(self, client: AsyncClient, texts: dict[str, str]) -> None:
         super().__init__()
         self._client = client
-        self._verdict = Verdict(note)
+        self._verdict = Verdict()
         self._is_sending = False
         self._inputs = {
             name: Input(texts.get(name), placeholder, compact=True, max_length=500)
@@ -167,7 +167,7 @@ class BookingForm(_PeriodForm):
         self._preflight()
 
     def action_take_offer(self) -> None:
-        """Fill in the ways out that the broker has offered."""
+        """Fill in the start or the length that the broker suggests."""
         for problem in self._verdict.problems:
             for offer in problem.offers:
                 for name, text in booking_text.offer_texts(offer).items():

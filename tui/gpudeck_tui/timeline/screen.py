@@ -19,6 +19,7 @@ from gpudeck.models.history import Timeline
 from gpudeck.timeline_layout import BookedSpan, LaneKey, Span, Track, lay_out
 from gpudeck.units import format_duration
 from gpudeck_tui.feed import Feed
+from gpudeck_tui.feed.polling import wait_at_most
 from gpudeck_tui.text import (
     Line,
     clock_time,
@@ -145,7 +146,7 @@ class TimelineScreen(SequentialKeyScreen[None]):
                 if yes:
                     await self._feed.client.cancel_booking(booking.id)
             except GpudeckError as error:
-                self.notify(str(error), severity="error", markup=False)
+                self.notify(str(error), severity="error")
             self._stale.set()
 
         facts = [booking_text.places_text(booking.places), booking_text.summary_text(booking)]
@@ -163,7 +164,7 @@ class TimelineScreen(SequentialKeyScreen[None]):
         """Bring a new booking into sight, and select it once it has been loaded."""
         if booking is None:
             return
-        self.notify(booking_text.confirmation_text(booking), markup=False)
+        self.notify(booking_text.confirmation_text(booking))
         chart, start = self._chart, booking.start.timestamp()
         if start > chart.viewport.end:
             chart.viewport = Viewport.calendar(chart.now).showing(start, start, chart.now)
@@ -202,9 +203,7 @@ class TimelineScreen(SequentialKeyScreen[None]):
             if self.is_current:
                 await self._load()
             bars = len(self._timeline.bars) if self._timeline else 0
-            with suppress(TimeoutError):
-                pause_s = max(_RELOAD_EVERY_S, bars / _BARS_PER_SECOND)
-                await asyncio.wait_for(self._stale.wait(), pause_s)
+            await wait_at_most(self._stale, max(_RELOAD_EVERY_S, bars / _BARS_PER_SECOND))
             self._stale.clear()
 
     async def _load(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rich.text import Text
 from textual import on
@@ -18,6 +19,8 @@ from gpudeck.errors import BadValue
 from gpudeck.signals import parse_signal
 from gpudeck_tui.text import literal_text
 from gpudeck_tui.widgets.keys import SequentialKeyScreen
+
+T = TypeVar("T")
 
 _SIGNAL_HINT = (
     "A job usually ends if it does not handle the signal. Enter sends the signal; Esc goes back."
@@ -76,18 +79,18 @@ class ConfirmDialog(ModalScreen[bool], SequentialKeyScreen[bool]):
             self.dismiss(event.button.id == "yes")
 
 
-class SignalDialog(ModalScreen[str | None], SequentialKeyScreen[str | None]):
-    """Asks which signal to send. Dismissed with its name, or with None if the user goes back."""
+class InputDialog(ModalScreen[T | None], SequentialKeyScreen[T | None]):
+    """A dialog with a `#title`, an input and a `#hint`, which stays open after an error."""
 
     DEFAULT_CSS = """
-    SignalDialog {
+    InputDialog {
         align: center middle;
         & > Vertical {
-            width: 68;
+            width: 72;
             max-width: 100%;
             height: auto;
             padding: 1 2;
-            border: round $warning;
+            border: round $primary;
             background: $background;
         }
         #title { text-style: bold; }
@@ -97,6 +100,16 @@ class SignalDialog(ModalScreen[str | None], SequentialKeyScreen[str | None]):
     }
     """
     BINDINGS = [Binding("escape", "dismiss(None)", "back")]
+
+    def show_error(self, message: str) -> None:
+        """Show in place of the hint why the input was not accepted."""
+        self.query_one("#hint", Static).add_class("error").update(literal_text(message))
+
+
+class SignalDialog(InputDialog[str]):
+    """Asks which signal to send. Dismissed with its name, or with None if the user goes back."""
+
+    DEFAULT_CSS = "SignalDialog > Vertical { width: 68; border: round $warning; }"
 
     def __init__(self, title: str) -> None:
         super().__init__()
@@ -113,7 +126,7 @@ class SignalDialog(ModalScreen[str | None], SequentialKeyScreen[str | None]):
         try:
             name = parse_signal(event.value)
         except BadValue as error:
-            self.query_one("#hint", Static).add_class("error").update(literal_text(f"{error}."))
+            self.show_error(f"{error}.")
         else:
             self.dismiss(name)
 

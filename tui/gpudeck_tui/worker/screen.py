@@ -21,6 +21,7 @@ from gpudeck_tui.text import (
     job_line,
     join_parts,
     justify,
+    reading_text,
     section,
     stack_blocks,
     wrap_hanging,
@@ -175,7 +176,7 @@ def host_lines(worker: Worker, width: int, palette: Palette) -> list[Line]:
 def card_lines(
     worker: Worker, jobs: Mapping[int, CachedRow], width: int, palette: Palette
 ) -> list[Line]:
-    """Lay out the Cards page: each card with what uses it, then the jobs without a card."""
+    """Lay out the GPUs page: each card with what uses it, then the jobs without a card."""
     on_cards = {job_id for gpu in worker.gpus for job_id in gpu.job_ids}
     others = _job_lines([n for n in worker.job_ids if n not in on_cards], jobs, width, palette)
     cards = [_one_card_lines(gpu, jobs, width, palette) for gpu in worker.gpus]
@@ -232,11 +233,11 @@ def _card_flags(gpu: Gpu) -> list[str]:
 
 
 def _readings_text(gpu: Gpu) -> str:
-    def shown(value: float | None, unit: str) -> str:
-        return "–" if value is None else f"{value:.0f}{unit}"
-
-    power = shown(gpu.power_w, "") + (f"/{gpu.power_limit_w:.0f}" if gpu.power_limit_w else "")
-    return f" {shown(gpu.utilization, '%')}  {shown(gpu.temperature_c, '°C')}  {power} W"
+    power = reading_text(gpu.power_w, "") + (
+        f"/{gpu.power_limit_w:.0f}" if gpu.power_limit_w else ""
+    )
+    busy, heat = reading_text(gpu.utilization, "%"), reading_text(gpu.temperature_c, "°C")
+    return f" {busy}  {heat}  {power} W"
 
 
 def _memory_text(gpu: Gpu) -> str:
