@@ -185,5 +185,5 @@ async def test_a_shell_on_an_idle_card_is_stopped_only_once_nobody_is_attached(l
     async with open_tunnel(lab.connection, attended, kind="attach"):
         assert lab.client.wait(start(**fields), timeout_s=60).state == "cancelled"
         assert lab.client.job(attended).state == "running"
-    assert "unattended" in lab.client.wait(attended, timeout_s=60).termination_detail
+    assert "nobody connected" in lab.client.wait(attended, timeout_s=60).termination_detail
     lab.configure("")

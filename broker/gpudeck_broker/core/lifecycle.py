@@ -181,7 +181,7 @@ def mark_ready(cluster: Cluster, attempt: Attempt, port: int | None) -> None:
 def _why_start_is_too_late(cluster: Cluster, attempt: Attempt) -> str:
     booking = cluster.scheduler.next_booking_closed_to(attempt, cluster.now)
     named = f"{booking.kind} {booking.id}" if booking else "a booking"
-    return f"it would now run into {named}"
+    return f"it would now overlap {named}"
 
 
 def _why_start_was_stopped(cluster: Cluster, attempt: Attempt, end: End) -> str:

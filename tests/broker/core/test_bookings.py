@@ -150,7 +150,7 @@ def test_a_time_limit_cannot_be_extended_into_another_persons_booking(lab):
         actions.check_running_edit(lab.cluster, draft, [job])
         return " ".join(draft.messages("error"))
 
-    assert "run into booking 1" in errors(theirs, None)
+    assert "would overlap booking 1" in errors(theirs, None)
     assert "the longest limit that fits is 2h59m" in errors(theirs, 3 * HOUR)
     assert errors(theirs, 179 * 60) == errors(own, None) == ""
 

@@ -27,7 +27,7 @@ def test_booked_cards_are_lent_taken_back_and_released(broker, join, receiver, t
     endless = submit(ben, "true")
     short = submit(ben, f"echo ready; {wait_for(tmp_path / 'go')}", max_wall_s=120)
     until(lambda: ben.output(short).tail)
-    with pytest.raises(Refused, match="run into booking 1"):
+    with pytest.raises(Refused, match="would overlap booking 1"):
         ben.edit(short, max_wall_s="1h")
     (tmp_path / "go").touch()
     assert ben.wait(short).state == "completed"

@@ -238,7 +238,7 @@ def _add_lanes(plot: Any, tracks: list[Track], row_px: float) -> None:
 
 def _lane_name(lane: LaneKey) -> str:
     host, card = lane
-    return f"{_shorten(host, _HOST_CHARS)} · {'CPU' if card is None else f'card {card}'}"
+    return f"{_shorten(host, _HOST_CHARS)} · {'CPU' if card is None else f'GPU {card}'}"
 
 
 def _add_labels(plot: Any, bars: models.ColumnDataSource) -> None:
