@@ -21,7 +21,9 @@ def link_ranks(attempts: Iterable[Attempt]) -> None:
     """Tie together the records that belong to one run, by setting their `peers`."""
     runs: dict[tuple[int, int], list[Attempt]] = {}
     for attempt in attempts:
-        runs.setdefault((attempt.job.id, attempt.number), []).append(attempt)
+        # An attempt that was revoked shares its number with the next, but is no part of that run.
+        if attempt.state is not State.QUEUED:
+            runs.setdefault((attempt.job.id, attempt.number), []).append(attempt)
     for run in runs.values():
         if len(run) > 1:
             peers = tuple(sorted(run, key=lambda attempt: attempt.task.rank))

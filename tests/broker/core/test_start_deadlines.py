@@ -48,6 +48,17 @@ def test_a_job_that_missed_its_start_loses_nothing_and_runs_after_the_booking(la
     assert (job.state, job.attempt, job.retries, job.preemptions) == ("running", 0, 0, 0)
 
 
+def test_after_a_restart_the_missed_start_is_not_taken_for_a_rank_of_the_next_run(lab):
+    lab.book("ana", 1000, 500)
+    job = lab.submit(**SHORT_JOB)
+    finish_staging_after(lab, 400)
+    lab.wait(1100)
+    lab.restart()
+    job = lab.cluster.jobs[job.id]
+    lab.end(job)
+    assert job.state == "completed"
+
+
 def test_a_cancelled_booking_lifts_the_deadline(lab):
     booking = lab.book("ana", 1000)
     attempt = lab.submit(**SHORT_JOB).live
