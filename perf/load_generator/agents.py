@@ -54,6 +54,10 @@ class SimulatedAgent:
             "tags": ["fast"] if number % 4 == 0 else [],
             "address": self._host,
             "simulated": True,
+            "features": ["job_token", "input_from", "stop_on_nan", "tty", "interactive"],
+            "runtimes": [],
+            "warnings": [],
+            "notes": [],
         }
         self._serials = count(1)
         self._answers: list[Json] = []
@@ -145,6 +149,8 @@ class SimulatedAgent:
             "attempts": [job.report() for job in self.jobs.values()],
             "wait_s": max(0, min(_LONGEST_POLL_S, next_end - time.monotonic())),
             "probe_results": answers,
+            "signal_results": [],
+            "ignoring": [],
         }
 
     def _obey(self, orders: Json) -> None:

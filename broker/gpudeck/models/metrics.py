@@ -11,7 +11,9 @@ from gpudeck import limits
 from gpudeck.models.base import Message
 
 MetricName = Annotated[str, Field(min_length=1, max_length=limits.METRIC_NAME_CHARS)]
-Step = Annotated[int | float, Field(ge=0, le=limits.LARGEST_ID)]
+# Bounds on the union itself would be checked in Python, and a large fleet sends many points.
+_STEP_BOUNDS = Field(ge=0, le=limits.LARGEST_ID)
+Step = Annotated[int, _STEP_BOUNDS] | Annotated[float, _STEP_BOUNDS]
 
 
 class LatestMetrics(Message):

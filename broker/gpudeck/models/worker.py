@@ -187,7 +187,7 @@ class CardReading(Message):
         False, description="The GPU's compute mode allows only one process."
     )
     device_files: list[str] = Field(
-        [],
+        default_factory=list,
         exclude=True,
         description="The files in /dev that belong to this GPU alone; not sent to the broker.",
     )

@@ -49,7 +49,9 @@ class UnsavedPoints:
                 points = [
                     (step, value, round(now - age, 3)) for step, value, age in reported.points
                 ]
-                series = self.series.setdefault(name, Series())
+                if name not in self.series:
+                    self.series[name] = Series()
+                series = self.series[name]
                 for point in _union(list(series), points) if report.whole else points:
                     series.add(*point)
                 if reported.counted:

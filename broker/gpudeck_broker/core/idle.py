@@ -100,11 +100,9 @@ def _count_idle_time(attempt: Attempt, activity: Activity, now: float) -> None:
 def _card_uses(attempt: Attempt, host: HostReading) -> set[_CardUse]:
     """Return how an attempt uses the cards that it was given, and any others that it is on."""
     given = attempt.task.claim.cards
-    cards = [
-        card
-        for card in host.cards
-        if card.uuid in given or any(each.attempt == attempt.key for each in card.processes)
-    ]
+    key = attempt.key
+    seen_on = [card.uuid for card in host.cards for each in card.processes if each.attempt == key]
+    cards = [card for card in host.cards if card.uuid in given or card.uuid in seen_on]
     if host.gpu_fault or len(cards) < len(given):
         return {"unknown"}
     return {_card_use(attempt, card) for card in cards}

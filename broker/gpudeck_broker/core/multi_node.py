@@ -31,6 +31,17 @@ def link_ranks(attempts: Iterable[Attempt]) -> None:
                 attempt.peers = peers
 
 
+def unlink_ended_runs(attempts: Iterable[Attempt]) -> None:
+    """Untie the records of each run whose ranks have all ended, once that has been committed.
+
+    The ranks refer to each other, so reference counting alone would never free them or their job.
+    """
+    for attempt in attempts:
+        if attempt.peers and all(rank.finished_at is not None for rank in attempt.peers):
+            for rank in attempt.peers:
+                rank.peers = ()
+
+
 def live_ranks(attempt: Attempt) -> list[Attempt]:
     """Return the ranks of an attempt's run whose end the job still waits for."""
     return [rank for rank in attempt.ranks if rank.is_live]

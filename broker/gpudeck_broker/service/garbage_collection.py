@@ -1,26 +1,28 @@
 """The broker's tuning of Python's cycle collector, which it runs on a timer.
 
 Left to itself the collector walks the whole queue and every reading again and again, and each walk
-stops all requests. The broker makes few cycles, so it looks often at new objects, and seldom at
-all of them. Automatic collection is off from the start, which also halves the time that loading
-a large queue takes.
+stops all requests. The broker has no need of that. What it keeps for long is freed by reference
+counting: code that ties such objects into a cycle must untie them when they are done with. The
+cycles that libraries make last for one request, and a frequent look at the new objects frees them.
+
+A full collection is therefore only a safety net. It runs when memory has grown by half, so a broker
+of steady size never pauses for one. Automatic collection is off from the start, which also halves
+the time that loading a large queue takes.
 """
 
 import asyncio
 import gc
+import sys
 import time
+from collections.abc import Callable
+from math import inf
 
 from gpudeck_broker.core.cluster import Changes, Cluster
 
 _YOUNG_INTERVAL_S = 0.05
-_FULL_INTERVAL_S = 3600
+_GROWTH_CHECK_INTERVAL_S = 3600
+_MAX_GROWTH = 1.5
 _FULL_AFTER_RELOAD_S = 30
-
-# While young collections free fewer objects than this, they get only a share of the time. What
-# they skip waits for the next full collection.
-_MIN_USEFUL_YIELD = 20
-_TIME_SHARE = 0.005
-_MAX_BACKOFF_S = 1
 
 # This many new objects are a large array or a restart, and no garbage.
 _MAX_YOUNG_OBJECTS = 50_000
@@ -29,33 +31,37 @@ _MAX_YOUNG_OBJECTS = 50_000
 class GarbageCollector:
     """Takes over cycle collection for the whole process, from the moment that it is created."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         gc.disable()
-        self._backoff_until = 0.0
-        self._full_due_at = time.monotonic() + _FULL_INTERVAL_S
+        self._clock = clock
+        self._check_at = clock() + _GROWTH_CHECK_INTERVAL_S
+        self._max_blocks = inf
+        """How many blocks of memory may be in use at a check. The first check sets the limit."""
 
     def collect_periodically(self) -> None:
         """Collect what is due now, and again at intervals for as long as the event loop runs."""
-        if time.monotonic() >= self._full_due_at:
-            gc.collect()
-            self._full_due_at = time.monotonic() + _FULL_INTERVAL_S
-        elif gc.get_count()[0] > _MAX_YOUNG_OBJECTS or time.monotonic() < self._backoff_until:
+        if self._clock() >= self._check_at:
+            self._collect_all_if_grown()
+        elif gc.get_count()[0] > _MAX_YOUNG_OBJECTS:
             # This moves the new objects to the oldest generation without walking them.
             gc.freeze()
             gc.unfreeze()
         else:
-            self._collect_young()
+            gc.collect(1)
         asyncio.get_running_loop().call_later(_YOUNG_INTERVAL_S, self.collect_periodically)
 
     def on_commit(self, cluster: Cluster, changes: Changes) -> None:
         """Do nothing: reference counting frees ended jobs."""
 
     def reset(self) -> None:
-        """Bring the next full collection forward, since a discarded cluster has cycles."""
-        self._full_due_at = min(self._full_due_at, time.monotonic() + _FULL_AFTER_RELOAD_S)
+        """Have a full collection run soon, since a discarded cluster has cycles."""
+        self._max_blocks = 0
+        self._check_at = min(self._check_at, self._clock() + _FULL_AFTER_RELOAD_S)
 
-    def _collect_young(self) -> None:
-        began = time.monotonic()
-        if gc.collect(1) < _MIN_USEFUL_YIELD:
-            spent_s = time.monotonic() - began
-            self._backoff_until = began + min(spent_s / _TIME_SHARE, _MAX_BACKOFF_S)
+    def _collect_all_if_grown(self) -> None:
+        has_grown = sys.getallocatedblocks() > self._max_blocks
+        if has_grown:
+            gc.collect()
+        if has_grown or self._max_blocks == inf:
+            self._max_blocks = _MAX_GROWTH * sys.getallocatedblocks()
+        self._check_at = self._clock() + _GROWTH_CHECK_INTERVAL_S

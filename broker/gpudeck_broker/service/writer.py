@@ -36,7 +36,7 @@ from inspect import iscoroutine
 from typing import Any, Protocol, TypeVar, cast
 
 from gpudeck.errors import GpudeckError, Unreachable
-from gpudeck_broker.core import lifecycle
+from gpudeck_broker.core import lifecycle, multi_node
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.service.wakeups import resolve_future
 from gpudeck_broker.store import Database, StoreUnavailable
@@ -59,7 +59,7 @@ _LEASE_S = 2.5
 _SLOW_PASS_S = 0.002
 _LONG_QUEUE = 1000
 _COOLDOWN_FACTOR = 15
-_MAX_COOLDOWN_S = 0.25
+_MAX_COOLDOWN_S = 1
 
 _DB_HEAD_START_S = 0.005
 _DB_CALLS_PER_YIELD = 4
@@ -338,6 +338,7 @@ class Writer:
             for listener in self.listeners:
                 listener.on_commit(cluster, changes)
             cluster.evict_old_entries()
+            multi_node.unlink_ended_runs(changes.attempts.values())
 
     def _answer(self, batch: list[_PendingWrite]) -> None:
         """Give each caller its result or error, and release the waiting readers."""

@@ -75,3 +75,16 @@ def test_a_reader_gets_what_is_stored_if_the_agent_is_silent(broker):
     upload(agent, key, 0, b"one\n")
     assert broker.http.get("/jobs/1/log").content == b"one\n"
     assert [agent.report().resend for _ in range(2)] == [{key: 3}, {}]
+
+
+def test_the_ranks_of_an_ended_run_form_no_cycle(broker):
+    agents = [broker.agent(name, address="127.0.0.1") for name in "ab"]
+    job = broker.client.submit(JobRequest(cmd=["train"], nodes=2))
+    until(lambda: all(agent.held for agent in agents))
+    ranks = list(broker.service.writer.cluster.attempts.values())
+    assert [len(rank.peers) for rank in ranks] == [2, 2]
+    broker.client.cancel(job.id)
+    broker.client.wait(job.id)
+    assert [rank.peers for rank in ranks] == [(), ()]
+    for rank in (0, 1):
+        assert broker.http.get("/jobs/1/log", params={"rank": rank}).is_success
