@@ -6,7 +6,8 @@ values of an accepted request in place.
 """
 
 from collections.abc import Hashable, Mapping
-from functools import cache, lru_cache
+from copy import copy
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from gpudeck.models.request import JobRequest
@@ -16,7 +17,39 @@ T = TypeVar("T", bound=Hashable)
 
 # A longer text is not shared, so that the cache keeps little memory after its jobs have gone.
 _MAX_SHARED_CHARS = 8000
-_NO_FIELDS: set[str] = set()
+# `Spec.given` says which fields were set, so a request need not keep a set of its own.
+_EMPTY_STATE: dict[str, Any] = {
+    "__pydantic_fields_set__": set(),
+    "__pydantic_extra__": None,
+    "__pydantic_private__": None,
+}
+
+DEFAULT_REQUEST = JobRequest.model_construct(cmd=[])
+"""Has the default of every field, and no command."""
+
+
+class _SparseRequest(JobRequest):
+    """A request that holds only its own values, and finds each default in its class.
+
+    A request has some 80 fields, of which few are set. Pydantic expects them all in the instance,
+    so whatever reads a whole request works on a copy, which is an ordinary `JobRequest`.
+    """
+
+    def __copy__(self) -> Any:
+        return DEFAULT_REQUEST.model_copy(update=vars(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, JobRequest) and vars(copy(self)) == vars(copy(other))
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        return copy(self).model_dump(**options)
+
+    def model_dump_json(self, **options: Any) -> str:
+        return copy(self).model_dump_json(**options)
+
+
+for _name, _default in DEFAULT_REQUEST:
+    setattr(_SparseRequest, _name, _default)
 
 
 def compact(spec: Spec) -> None:
@@ -28,7 +61,7 @@ def compact(spec: Spec) -> None:
 
 def changed_fields(request: JobRequest) -> dict[str, Any]:
     """Return the fields of a request that differ from their defaults, and always its `env`."""
-    defaults = vars(default_request())
+    defaults = vars(DEFAULT_REQUEST)
     return {
         name: value
         for name, value in vars(request).items()
@@ -37,19 +70,11 @@ def changed_fields(request: JobRequest) -> dict[str, Any]:
 
 
 def compact_request(fields: Mapping[str, Any]) -> JobRequest:
-    """Build a request from values that need no validation, and from shared defaults."""
-    request = default_request().model_copy(
-        update={name: _shared_value(name, value) for name, value in fields.items()}
-    )
-    # `Spec.given` says which fields were set, so the request need not keep a set of its own.
-    object.__setattr__(request, "__pydantic_fields_set__", _NO_FIELDS)
+    """Build a request from the values that are not defaults, without validating them."""
+    request = _SparseRequest.__new__(_SparseRequest)
+    values = {name: _shared_value(name, value) for name, value in fields.items()}
+    request.__setstate__(_EMPTY_STATE | {"__dict__": values})
     return request
-
-
-@cache
-def default_request() -> JobRequest:
-    """Return the one request that has the default of every field, and no command."""
-    return JobRequest.model_construct(cmd=[])
 
 
 def shared(value: T) -> T:

@@ -13,7 +13,7 @@ from gpudeck.errors import Refused
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.compaction import shared
 from gpudeck_broker.core.model import IdempotencyRecord
-from gpudeck_broker.service.views import View
+from gpudeck_broker.service.views import View, with_job_defaults, without_job_defaults
 
 IDEMPOTENCY_TTL_S = 86400
 _MAX_CACHED_RESPONSES = 2000
@@ -53,13 +53,14 @@ class ResponseCache:
 
     def __init__(self) -> None:
         self._by_job_id: OrderedDict[int, tuple[tuple[str, ...], tuple[Any, ...]]] = OrderedDict()
-        """Each response's names and values, which take a quarter of the memory of its dict."""
+        """The names and values of each response, less its defaults, to save memory."""
 
     def first_response(self, job_id: int, response: View) -> View:
         """Return the job's cached response, caching the given one if there is none."""
         if job_id in self._by_job_id:
-            return dict(zip(*self._by_job_id[job_id], strict=True))
+            return with_job_defaults(dict(zip(*self._by_job_id[job_id], strict=True)))
         if len(self._by_job_id) >= _MAX_CACHED_RESPONSES:
             self._by_job_id.popitem(last=False)
-        self._by_job_id[job_id] = shared(tuple(response)), tuple(response.values())
+        fields = without_job_defaults(response)
+        self._by_job_id[job_id] = shared(tuple(fields)), tuple(fields.values())
         return response

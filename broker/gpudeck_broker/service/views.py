@@ -20,7 +20,7 @@ from gpudeck.models.stream import JobRow
 from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.card_health import fault_of
 from gpudeck_broker.core.cluster import Changes, Cluster
-from gpudeck_broker.core.compaction import changed_fields, default_request
+from gpudeck_broker.core.compaction import DEFAULT_REQUEST, changed_fields
 from gpudeck_broker.core.environments import SharedEnvironment
 from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.idle import flag_fields
@@ -47,7 +47,7 @@ View = dict[str, Any]
 
 _EMPTY_OUTLOOK = {name: field.default for name, field in Outlook.model_fields.items()}
 _NO_METRICS = {name: field.default for name, field in LatestMetrics.model_fields.items()}
-_JOB_DEFAULTS: View = {"id": 0} | redacted_request(default_request()) | _EMPTY_OUTLOOK | _NO_METRICS
+_JOB_DEFAULTS: View = {"id": 0} | redacted_request(DEFAULT_REQUEST) | _EMPTY_OUTLOOK | _NO_METRICS
 _ROW_DEFAULTS = {name: field.default for name, field in JobRow.model_fields.items()}
 _ROW_OPTIONS = JobRow.model_fields.keys() & JobOptions.model_fields.keys()
 _FIELDS_WITH_PLACEHOLDERS = ("name", "cwd", "stdin", "stdout", "stderr")
@@ -91,6 +91,21 @@ def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
         view["sweep"] = [{"key": key, "values": [value]} for key, value in values.items()]
     _fill_in_job_values(job, view)
     return view
+
+
+def without_job_defaults(view: View) -> View:
+    """Return the part of a job's view from which `with_job_defaults` makes the whole again."""
+    defaults = _JOB_DEFAULTS
+    return {
+        name: value
+        for name, value in view.items()
+        if name not in defaults or value is not defaults[name]
+    }
+
+
+def with_job_defaults(fields: View) -> View:
+    """Return a job's view, given the fields that do not have their defaults."""
+    return _JOB_DEFAULTS | fields
 
 
 def row_view(job: Job) -> View:

@@ -14,30 +14,40 @@ A spec's changes, computed against that object, are therefore complete in the da
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
+from weakref import WeakValueDictionary, ref
 
 from sqlalchemy import Connection, delete, exists, select, update
 
-from gpudeck_broker.core.environments import BaseEnvironment, SharedEnvironment, Variables
+from gpudeck_broker.core.environments import (
+    BaseEnvironment,
+    SharedEnvironment,
+    TextPool,
+    Variables,
+    length_of,
+)
 from gpudeck_broker.core.model import Spec
 from gpudeck_broker.store.backends.base import Backend
 from gpudeck_broker.store.mapping import ColumnValues, from_json, sanitize, to_json
 from gpudeck_broker.store.queries import fetch_by_keys, in_keys
 from gpudeck_broker.store.tables import base_environments, specs
 
-# A smaller environment is stored whole, and changes this small end the search for a closer base.
-_SMALL_CHARS = 400
+# In characters. A shorter environment is stored whole.
+_SMALL_LENGTH = 400
 _BASES_PER_OWNER = 16
 
 _BASES_BY_ID = select(base_environments).where(in_keys(base_environments.c.id))
 
 
-class _Match(NamedTuple):
-    """A base, with the changes that turn it into a new spec's environment."""
+@dataclass(slots=True)
+class _Usage:
+    """How an owner's specs have used one base since the broker started."""
 
-    base: BaseEnvironment
-    changes: str
+    total_length: int = 0
+    """The length of all their changes."""
+    last_length: int = 0
+    last_env: ref[SharedEnvironment] | None = None
+    """Weak, so that it keeps no value after its job's erasure."""
 
 
 class EnvironmentStore:
@@ -48,8 +58,8 @@ class EnvironmentStore:
         self._in_memory: WeakValueDictionary[int, BaseEnvironment] = WeakValueDictionary()
         # Keeps a reader from adding a base that it read before an erasure was committed.
         self._lock = threading.RLock()
-        self._recent_bases: dict[str, dict[int, int]] = {}
-        """By owner and base id, the length of the changes stored so far. The last used is last."""
+        self._recent_bases: dict[str, dict[int, _Usage]] = {}
+        """By owner and base id, in the order in which the bases were last used."""
 
     def reset(self) -> None:
         """Forget every base, since the database may differ from memory."""
@@ -58,7 +68,7 @@ class EnvironmentStore:
         self._recent_bases.clear()
 
     def bases(
-        self, connection: Connection, ids: Iterable[int | None]
+        self, connection: Connection, ids: Iterable[int | None], texts: TextPool | None = None
     ) -> dict[int, BaseEnvironment]:
         """Return the bases with these ids, less any that have been deleted."""
         wanted = set(filter(None, ids))
@@ -66,12 +76,9 @@ class EnvironmentStore:
             return {}
         with self._lock:
             found = {base.id: base for base in map(self._in_memory.get, wanted) if base}
-            # Successive bases have most of their texts in common.
-            texts: dict[str | None, str | None] = {}
+            texts = texts or TextPool()
             for row in fetch_by_keys(connection, _BASES_BY_ID, wanted - found.keys()):
-                stored: Variables = from_json(row.variables, secret=True)
-                values = map(texts.setdefault, stored.values(), stored.values())
-                base = BaseEnvironment(row.id, dict(zip(stored, values, strict=True)))
+                base = BaseEnvironment(row.id, texts.share(from_json(row.variables, secret=True)))
                 found[row.id] = self._in_memory[row.id] = base
         return found
 
@@ -83,18 +90,16 @@ class EnvironmentStore:
         rows = []
         for spec in new_specs:
             env = spec.request.env.copy()
-            size = sum(map(len, env)) + sum(map(len, env.values()))
-            if size < _SMALL_CHARS or spec.env_erased:
+            length = length_of(env)
+            if length < _SMALL_LENGTH or spec.env_erased:
                 continue
             recent = self._recent_bases_of(spec.owner)
-            match = self._closest(env, list(reversed(recent)))
-            if match and len(match.changes) < size / 2:
-                stored_chars = recent.pop(match.base.id) + len(match.changes)
-                recent[match.base.id] = stored_chars if stored_chars < size else 0
-                if stored_chars < size:
-                    _set_environment(spec, SharedEnvironment(*match))
-                    continue
-            rows.append(self._add_base(spec, env, match.base if match else None))
+            shared = self._closest(env, recent)
+            if shared is None or not _use_if_worthwhile(shared, length, recent):
+                shared = self._add_base(spec.id, env, shared, recent)
+                variables = to_json(shared.base.variables)
+                rows.append({"id": spec.id, "owner": sanitize(spec.owner), "variables": variables})
+            spec.request = spec.request.model_copy(update={"env": shared})
         return rows
 
     @contextmanager
@@ -120,54 +125,63 @@ class EnvironmentStore:
                 has_specs = exists().where(specs.c.base_environment == row.id)
                 connection.execute(delete(base_environments).where(is_this_base, ~has_specs))
 
-    def _recent_bases_of(self, owner: str) -> dict[int, int]:
+    def _recent_bases_of(self, owner: str) -> dict[int, _Usage]:
         if owner not in self._recent_bases:
             table = base_environments
             owned = select(table.c.id).where(table.c.owner == sanitize(owner))
             with self._connect() as connection:
                 ids = connection.scalars(owned.order_by(table.c.id.desc()).limit(_BASES_PER_OWNER))
-                self._recent_bases[owner] = dict.fromkeys(sorted(ids), 0)
+                self._recent_bases[owner] = {base_id: _Usage() for base_id in sorted(ids)}
         return self._recent_bases[owner]
 
-    def _closest(self, env: dict[str, str], base_ids: list[int]) -> _Match | None:
-        """Return the base from which `env` differs least, or the first that is close enough."""
-        best = None
-        for base_id in base_ids:
+    def _closest(self, env: dict[str, str], recent: dict[int, _Usage]) -> SharedEnvironment | None:
+        """Return `env` as changes to the closest of the recent bases.
+
+        The search ends at a base from which `env` differs hardly more than its last user did.
+        """
+        candidates = []
+        for base_id, usage in reversed(recent.items()):
             base = self._in_memory.get(base_id)
             if base is None:
                 with self._connect() as connection:
                     base = self.bases(connection, [base_id]).get(base_id)
-            if base is None:  # it has been deleted
-                continue
-            changes = base.changes_to(env)
-            if best is None or len(changes) < len(best.changes):
-                best = _Match(base, changes)
-                if len(changes) < _SMALL_CHARS:
+            if base:
+                candidates.append(SharedEnvironment(base, base.changes_to(env)))
+                if length_of(candidates[-1].changes) < usage.last_length + _SMALL_LENGTH:
                     break
-        return best
+        return min(candidates, key=lambda each: length_of(each.changes), default=None)
 
     def _add_base(
-        self, spec: Spec, env: dict[str, str], similar: BaseEnvironment | None
-    ) -> ColumnValues:
-        """Make a spec's environment a base, which reuses the equal texts of a `similar` one."""
-        old = similar.variables if similar else {}
-        texts = {text: text for text in (*old, *old.values()) if text}
-        variables: Variables = {
-            texts.get(name, name): texts.get(value, value) for name, value in env.items()
-        }
-        base = BaseEnvironment(spec.id, variables)
+        self,
+        base_id: int,
+        env: dict[str, str],
+        closest: SharedEnvironment | None,
+        recent: dict[int, _Usage],
+    ) -> SharedEnvironment:
+        """Make an environment a base, which in memory shares its texts with the `closest`."""
+        texts = TextPool(closest.base.variables, closest.changes) if closest else TextPool()
+        base = BaseEnvironment(base_id, texts.share(env))
         with self._lock:
-            self._in_memory[base.id] = base
-        recent = self._recent_bases[spec.owner]
-        recent[base.id] = 0
+            self._in_memory[base_id] = base
+        recent[base_id] = _Usage()
         if len(recent) > _BASES_PER_OWNER:
             del recent[next(iter(recent))]
-        _set_environment(spec, SharedEnvironment(base, "{}"))
-        return {"id": base.id, "owner": sanitize(spec.owner), "variables": to_json(variables)}
+        return SharedEnvironment(base, {})
 
 
-def _set_environment(spec: Spec, env: SharedEnvironment) -> None:
-    spec.request = spec.request.model_copy(update={"env": env})
+def _use_if_worthwhile(env: SharedEnvironment, full_length: int, recent: dict[int, _Usage]) -> bool:
+    """Record one more use of an environment's base, or return False if a new base is better."""
+    length = length_of(env.changes)
+    if length > full_length / 2:
+        return False
+    usage = recent.pop(env.base.id)
+    last_env = usage.last_env() if usage.last_env else None
+    if last_env is not None:
+        env.changes = TextPool(last_env.changes).share(env.changes)
+    total_length = usage.total_length + length
+    is_worthwhile = total_length < full_length
+    recent[env.base.id] = _Usage(total_length, length, ref(env)) if is_worthwhile else _Usage()
+    return is_worthwhile
 
 
 def _unused_names(connection: Connection, base_id: int, variables: Variables) -> set[str]:

@@ -27,9 +27,15 @@ from gpudeck.models.request import JobRequest, SweepAxis
 from gpudeck.models.slurm import SlurmJob
 from gpudeck.models.state import State
 from gpudeck.models.worker import HostFacts, HostReading
-from gpudeck_broker.core.compaction import compact_request, default_request, shared
+from gpudeck_broker.core.compaction import DEFAULT_REQUEST, compact_request, shared
 from gpudeck_broker.core.curves import Curve, Curves
-from gpudeck_broker.core.environments import BaseEnvironment, SharedEnvironment, without_values
+from gpudeck_broker.core.environments import (
+    BaseEnvironment,
+    SharedEnvironment,
+    TextPool,
+    Variables,
+    without_values,
+)
 from gpudeck_broker.core.model import (
     NO_ADJUSTMENTS,
     Adjustments,
@@ -116,14 +122,11 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
         "timings": spec.timings.by_stage() or None,
     }
     request = spec.request.model_dump(exclude_defaults=True, exclude={"env"}, warnings=False)
-    variables: Mapping[str, str] = spec.request.env
-    env, base_id = None, None
-    if isinstance(variables, SharedEnvironment):
-        env, base_id = variables.changes, variables.base.id
-    elif variables:
-        env = to_json(variables)
-    if env and spec.env_erased:
-        env = without_values(env)
+    env: Mapping[str, str] = spec.request.env
+    base_id = env.base.id if isinstance(env, SharedEnvironment) else None
+    variables: Variables = env.changes if isinstance(env, SharedEnvironment) else dict(env)
+    if spec.env_erased:
+        variables = without_values(variables)
     return {
         "id": spec.id,
         "unused_before": unused_before,
@@ -132,16 +135,19 @@ def spec_row(spec: Spec, unused_before: float) -> ColumnValues:
         "rerun_of_array": spec.rerun_of_array,
         "details": to_json({name: value for name, value in details.items() if value is not None}),
         "request": to_json(request),
-        "env": env,
+        "env": to_json(variables) if variables or base_id else None,
         "base_environment": base_id,
     }
 
 
 def read_specs(
-    rows: Iterable[ResultRow], bases: Mapping[int, BaseEnvironment] = MappingProxyType({})
+    rows: Iterable[ResultRow],
+    bases: Mapping[int, BaseEnvironment] = MappingProxyType({}),
+    texts: TextPool | None = None,
 ) -> Iterator[Spec]:
     """Build specs from their rows. `bases` must have every base environment that they name."""
-    envs: dict[str, dict[str, str]] = {}
+    texts = texts or TextPool()
+    envs: dict[str, Variables] = {}
     for row in as_dicts(rows):
         details = from_json(row["details"])
         for field in ("given", "lacking"):
@@ -154,13 +160,13 @@ def read_specs(
 
         fields = from_json(row["request"])
         env_json, base_id = row["env"], row["base_environment"]
+        if env_json:
+            if env_json not in envs:
+                envs[env_json] = texts.share(from_json(env_json, secret=True))
+            fields["env"] = envs[env_json]
         if base_id:
             mask = "" if row["env_erased"] else None
-            fields["env"] = SharedEnvironment(bases[base_id], env_json, mask)
-        elif env_json:
-            if env_json not in envs:
-                envs[env_json] = from_json(env_json, secret=True)
-            fields["env"] = envs[env_json]
+            fields["env"] = SharedEnvironment(bases[base_id], fields["env"], mask)
         yield Spec(
             id=row["id"],
             request=_build_request(fields),
@@ -174,7 +180,7 @@ def read_specs(
 def _build_request(fields: dict[str, Any]) -> JobRequest:
     """Build a stored request without validation, so that it loads under any later limits."""
     if "requires" in fields:
-        fields["requires"] = default_request().requires.model_copy(update=fields["requires"])
+        fields["requires"] = DEFAULT_REQUEST.requires.model_copy(update=fields["requires"])
     if "sweep" in fields:
         fields["sweep"] = [SweepAxis.model_construct(**axis) for axis in fields["sweep"]]
     if "slurm" in fields:

@@ -8,6 +8,7 @@ from gpudeck.models.history import Sample
 from gpudeck_broker.core.cluster import Changes, StoredState
 from gpudeck_broker.core.compaction import compact
 from gpudeck_broker.core.curves import Curves
+from gpudeck_broker.core.environments import TextPool
 from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.store import mapping, queries, retention, tables
 from gpudeck_broker.store.backends import create_backend
@@ -21,6 +22,7 @@ from gpudeck_broker.store.statements import StatementBatch, WriteStatements
 
 _RECENT_ATTEMPTS = 5000
 _RECENT_JOBS = 500
+_SPECS_PER_PART = 500
 # About as much as a few commits write, so that a last free page does not pass for free space.
 _WRITE_TEST_BYTES = 256 * 1024
 
@@ -218,11 +220,14 @@ def _load_jobs(
     other_ids = set(pick_column(attempt_rows, "job_id")).difference(pick_column(job_rows, "id"))
     rows = [*job_rows, *queries.fetch_by_keys(connection, queries.JOBS_BY_ID, other_ids)]
     specs: dict[int, Spec] = {}
+    spec_ids = sorted(set(pick_column(rows, "spec_id")))
+    texts = TextPool()
     # A part at a time, so that the memory of one part's rows is used again for the next.
-    for ids in queries.chunked(sorted(set(pick_column(rows, "spec_id")))):
+    for start in range(0, len(spec_ids), _SPECS_PER_PART):
+        ids = spec_ids[start : start + _SPECS_PER_PART]
         spec_rows = list(queries.fetch_by_keys(connection, queries.SPECS_BY_ID, ids))
-        bases = environments.bases(connection, pick_column(spec_rows, "base_environment"))
-        specs |= {spec.id: spec for spec in mapping.read_specs(spec_rows, bases)}
+        bases = environments.bases(connection, pick_column(spec_rows, "base_environment"), texts)
+        specs |= {spec.id: spec for spec in mapping.read_specs(spec_rows, bases, texts)}
     return {job.id: job for job in mapping.read_jobs(rows, specs)}
 
 

@@ -25,6 +25,7 @@ from sqlalchemy import (
 from gpudeck_broker.core.environments import without_values
 from gpudeck_broker.store import queries
 from gpudeck_broker.store.environments import EnvironmentStore
+from gpudeck_broker.store.mapping import from_json, to_json
 from gpudeck_broker.store.tables import (
     HOLDS_LOG,
     HOLDS_SECRETS,
@@ -68,7 +69,10 @@ def erase_env(
     rows = connection.execute(expired.limit(BATCH_SIZE)).all()
     if rows:
         erase = update(specs).where(specs.c.id == bindparam("spec_id")).values(env_erased=True)
-        erased = [{"spec_id": row.id, "env": without_values(row.env)} for row in rows]
+        erased = []
+        for row in rows:
+            names = without_values(from_json(row.env, secret=True))
+            erased.append({"spec_id": row.id, "env": to_json(names)})
         connection.execute(erase, erased)
         environments.erase_unused(connection, {row.base_environment for row in rows})
     return sorted(row.id for row in rows)

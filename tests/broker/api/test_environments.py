@@ -45,7 +45,7 @@ def test_an_ended_jobs_secrets_leave_memory_and_disk_while_its_base_is_in_use(br
     def is_in_memory():
         kept = gc.get_objects()
         texts = [str(each) for each in kept if type(each) is BaseEnvironment]
-        texts += [each.changes for each in kept if type(each) is SharedEnvironment]
+        texts += [str(each.changes) for each in kept if type(each) is SharedEnvironment]
         return any("due-secret" in text for text in texts)
 
     broker.configure('[broker]\nkeep_env_s = "1h"')

@@ -27,7 +27,6 @@ _WRITER_SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",
     "secure_delete = ON",
-    "cache_size = -32768",
     f"journal_size_limit = {64 * 2**20}",
 )
 
