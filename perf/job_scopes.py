@@ -11,7 +11,7 @@ import time
 from statistics import median
 
 from gpudeck_agent.supervisor import job_units
-from gpudeck_agent.supervisor.launch import own_cgroup
+from gpudeck_agent.supervisor.system import own_cgroup
 
 
 def plain_job_s() -> float:

@@ -2,14 +2,12 @@
 
 main.py             puts the parts together
 agent.py            the reconcile loop; read this first
-broker_client.py    HTTP to the broker: heartbeats, reports and logs
-broker_requests.py  answers probes, fetches and orders for signals
+senders.py          sends heartbeats, reports and logs, through broker_client.py
+broker_requests.py  carries out fetches and orders for signals, and has probes.py answer probes
 tunnels.py          passes a tunnel's frames between the broker and a supervisor
 runner.py           takes each attempt from its assignment to its end
 attempts.py         the attempts in memory; attempt_folder.py has their format on disk
 deleted_attempts.py finds the attempts whose folders went while the agent was down
-deleted_attempts.py finds the jobs whose folders were deleted while the agent was down
-open_files.py       raises the agent's limit on open files
 planning.py         turns an assignment into a supervisor's plan
 batch_jobs.py       what a job from `sbatch` or `srun` adds to its plan
 multi_node.py       a task's start barrier and variables; network.py has the host's address

@@ -19,14 +19,16 @@ from gpudeck.models.agent import (
     SignalResult,
 )
 from gpudeck_agent.attempts import AttemptStore, Phase, TrackedAttempt
-from gpudeck_agent.broker_client import LONG_POLL_S, BrokerClient, LogUploader, ReportPoller
+from gpudeck_agent.broker_client import BrokerClient
 from gpudeck_agent.broker_requests import BrokerRequests
 from gpudeck_agent.card_inspection import CardInspector
 from gpudeck_agent.executors.base import Executor
 from gpudeck_agent.job_storage import JobStorage
 from gpudeck_agent.output_follower import OutputFollower
 from gpudeck_agent.planning import Preparer
+from gpudeck_agent.probes import ProbeResponder
 from gpudeck_agent.runner import STOPPED_BEFORE_START, AttemptRunner
+from gpudeck_agent.senders import LONG_POLL_S, LogUploader, ReportPoller
 from gpudeck_agent.settings import AgentIdentity
 from gpudeck_agent.threads import WakeupPipe, log_message
 
@@ -75,15 +77,8 @@ class ReconcileLoop:
             client, wakeups, self._build_report, self._apply_orders, self._on_report_failed
         )
         self._uploader = LogUploader(client, self._post_attempt_changed)
-        self._requests = BrokerRequests(
-            client,
-            executor,
-            store,
-            storage,
-            preparer.planner.cards,
-            self._post_answer,
-            preparer.network,
-        )
+        probes = ProbeResponder(executor, store, storage, preparer.planner.cards, preparer.network)
+        self._requests = BrokerRequests(client, store, storage, probes, self._post_answer)
         self._answers: list[ProbeResult | SignalResult] = []
         self._has_new_end = False
         # Whether the last orders acknowledged an end, as they do in a burst of short jobs.

@@ -27,6 +27,7 @@ from gpudeck_agent.supervisor.journal import (
     STOP_FILE,
     AttemptStatus,
     Journal,
+    drop_secrets,
     read_status,
     read_time_limit,
 )
@@ -118,7 +119,7 @@ class AttemptFolder:
         """
         with suppress(OSError), closing(Journal(self.path)) as journal:
             journal.add(**status._asdict())
-        self.drop_secrets()
+        drop_secrets(self.path)
 
     def write_plan(self, plan: Plan) -> None:
         _write(f"{self.path}/{PLAN_FILE}", plan.encode())
@@ -128,12 +129,6 @@ class AttemptFolder:
 
     def is_stop_requested(self) -> bool:
         return os.path.exists(f"{self.path}/{STOP_FILE}")
-
-    def drop_secrets(self) -> None:
-        """Delete the files that hold the job's environment."""
-        for name in (ENV_FILE, PLAN_FILE):
-            with suppress(OSError):
-                os.unlink(f"{self.path}/{name}")
 
     def hide(self) -> str:
         """Rename the folder so that it holds no attempt, and return the path to delete.

@@ -42,7 +42,7 @@ class CardInspector:
     def is_needed(self, attempt: TrackedAttempt) -> bool:
         """Return whether an ended attempt must wait for `inspect`."""
         has_used_cards = attempt.assignment.claim.cards and attempt.status.started_at is not None
-        return bool(has_used_cards and (self.health_check or _may_be_a_victim(attempt)))
+        return bool(has_used_cards and (self.health_check or _could_be_gpu_fault(attempt)))
 
     def inspect(self, attempt: TrackedAttempt) -> Gone | None:
         """Check an attempt's cards, and return the fault that ended the attempt, if one did.
@@ -56,7 +56,7 @@ class CardInspector:
         if not faulty:
             return None
         self.tell_broker()
-        if not _may_be_a_victim(attempt):
+        if not _could_be_gpu_fault(attempt):
             return None
         card = faulty[0]
         reason = card.fault.reason if card.fault else card.lost
@@ -83,7 +83,6 @@ class CardInspector:
             thread.join()
 
 
-def _may_be_a_victim(attempt: TrackedAttempt) -> bool:
-    status = attempt.status
-    has_failed = (status.exit_code != 0 or status.reason) and not status.stopped
-    return bool(has_failed) and status.reason in _ENDINGS_THAT_A_FAULT_EXPLAINS
+def _could_be_gpu_fault(attempt: TrackedAttempt) -> bool:
+    """Return whether an attempt failed in a way that a faulty GPU could have caused."""
+    return attempt.status.has_failed and attempt.status.reason in _ENDINGS_THAT_A_FAULT_EXPLAINS

@@ -18,7 +18,7 @@ from gpudeck.units import GIB
 from gpudeck_agent import open_files, root_setup
 from gpudeck_agent.agent import ReconcileLoop
 from gpudeck_agent.attempts import AttemptStore
-from gpudeck_agent.broker_client import BrokerClient, HeartbeatSender
+from gpudeck_agent.broker_client import BrokerClient
 from gpudeck_agent.card_inspection import CardInspector
 from gpudeck_agent.executors.base import Containers, Executor
 from gpudeck_agent.executors.confinement import Confinement
@@ -38,6 +38,7 @@ from gpudeck_agent.network import HostNetwork
 from gpudeck_agent.output_follower import OutputFollower
 from gpudeck_agent.owners import run_jobs_as_their_owners
 from gpudeck_agent.planning import Planner, Preparer
+from gpudeck_agent.senders import HeartbeatSender
 from gpudeck_agent.settings import AgentIdentity, AgentSettings
 from gpudeck_agent.staging import BlobCache, Stager
 from gpudeck_agent.supervisor.system import boot_id

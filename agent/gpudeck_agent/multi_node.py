@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,10 +14,8 @@ from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.owners import Owner
 from gpudeck_agent.supervisor.launch import find_program
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.ports import reserve_port
 
-# Below the range from which Linux numbers outgoing connections, which could take a port meanwhile.
-_PORTS = range(20000, 32768)
-_PORTS_TRIED = 100
 _HOLD_COMMAND = ["/bin/sh", "-c", "exec sleep 2147483647"]
 
 _TAIL_BYTES = 64 * 1024
@@ -110,13 +107,12 @@ def _find_missing(plan: Plan, path: str | None, *, in_container: bool) -> tuple[
 
 
 def _free_port() -> int:
-    """Return a port that is free now. It is random, since other jobs choose theirs meanwhile."""
-    for _ in range(_PORTS_TRIED):
-        port = _PORTS[int.from_bytes(os.urandom(4)) % len(_PORTS)]
-        with suppress(OSError), socket.socket() as trial:
-            trial.bind(("", port))
-            return port
-    raise StartFailed(f"The host has no free port from {_PORTS[0]} to {_PORTS[-1]}.")
+    """Return a port that is free now, and that no job on this host has reserved."""
+    reservation = reserve_port()
+    if reservation is None:
+        raise StartFailed("The host has no free port for the job.")
+    with reservation:
+        return int(reservation.getsockname()[1])
 
 
 def _default_variables(processes: int, interface: str | None) -> dict[str, str]:

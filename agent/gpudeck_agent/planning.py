@@ -19,7 +19,7 @@ from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.attempts import TrackedAttempt
 from gpudeck_agent.batch_jobs import with_script, with_slurm_behaviour
 from gpudeck_agent.broker_client import BrokerClient
-from gpudeck_agent.executors.base import Containers, StartFailed
+from gpudeck_agent.executors.base import Containers, StartFailed, describe_error
 from gpudeck_agent.gpus import vendor_of
 from gpudeck_agent.job_folders import JobFolders
 from gpudeck_agent.job_storage import JobStorage
@@ -62,7 +62,7 @@ class Preparer:
         except StartFailed:
             raise
         except (GpudeckError, OSError) as error:
-            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            cause = describe_error(error)
             raise StartFailed(f"The job cannot be prepared: {cause}.") from None
 
     def _prepare(self, attempt: TrackedAttempt, owner: Owner) -> Plan:

@@ -239,16 +239,15 @@ class AttemptRunner:
             if _reported_facts(attempt) != known:
                 self._on_change(attempt)
             return False
-        failed = (status.exit_code != 0 or status.reason) and not status.stopped
         if status.reason == Ending.SUPERVISOR_KILLED and attempt.stop_requested.is_set():
             attempt.status = status._replace(stopped=True, reason=None, detail=None)
-        elif failed and _failed_for_lost_peer(attempt):
+        elif status.has_failed and _failed_for_lost_peer(attempt):
             attempt.status = status._replace(reason=Ending.PEER_LOST, detail=_PEER_LOST)
             # Reported now, this end would have the peer stopped, which would hide the true cause.
             is_recent = attempt.age_s(status.ended_at) < _PEER_END_WAIT_S
             if is_recent and not attempt.stop_requested.is_set():
                 return True
-        elif failed:
+        elif status.has_failed:
             cause = self._executor.explain(attempt.folder)
             if cause:
                 attempt.status = status._replace(reason=cause.reason, detail=cause.detail)

@@ -17,7 +17,7 @@ from gpudeck.home import private_folder
 from gpudeck.models.agent import Assignment
 from gpudeck.models.staging import Manifest, StagedFile
 from gpudeck_agent.broker_client import BrokerClient
-from gpudeck_agent.executors.base import StartFailed
+from gpudeck_agent.executors.base import StartFailed, describe_error
 from gpudeck_agent.job_folders import StagingRecord, read_exactly, remove_unchanged
 from gpudeck_agent.owners import Owner
 
@@ -60,7 +60,7 @@ class Stager:
             except Refused as refusal:
                 raise StartFailed(f"The broker did not send the job's files: {refusal}") from None
             except (GpudeckError, OSError, ValueError) as error:
-                cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+                cause = describe_error(error)
                 raise StartFailed(f"The job's files cannot be staged in {work}: {cause}.") from None
         return work
 

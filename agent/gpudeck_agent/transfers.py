@@ -17,7 +17,7 @@ from gpudeck.staging.unpack import Unpacked, unpack
 from gpudeck.units import GIB, format_size
 from gpudeck_agent.attempts import TrackedAttempt
 from gpudeck_agent.broker_client import BrokerClient
-from gpudeck_agent.executors.base import StartFailed
+from gpudeck_agent.executors.base import StartFailed, describe_error
 from gpudeck_agent.job_folders import JobFolders, StagingRecord, discard_folder
 from gpudeck_agent.owners import Owner
 from gpudeck_agent.staging import STAMP_AGE_S, StopRequested
@@ -71,7 +71,7 @@ class Receiver:
             except Refused as refusal:
                 raise StartFailed(str(refusal)) from None
             except (GpudeckError, OSError) as error:
-                cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+                cause = describe_error(error)
                 raise StartFailed(f"The job cannot get {what}: {cause}.") from None
 
     def _download(self, what: str, job_id: int, *, checkpoint: bool) -> Iterator[bytes]:

@@ -14,8 +14,8 @@ from gpudeck_agent.attempt_folder import start_records
 from gpudeck_agent.deleted_attempts import replace_deleted_folders
 from gpudeck_agent.output_follower import _FollowedFile
 from gpudeck_agent.owners import AccountOwner
+from gpudeck_agent.supervisor.container_processes import SCRIPT_NAME, ContainerProcesses
 from gpudeck_agent.supervisor.privileges import NOBODY, call_as
-from gpudeck_agent.supervisor.signals import SCRIPT_NAME, ContainerProcesses
 from gpudeck_agent.supervisor.system import SUPERVISOR_NAME
 from tests.support.services import unavailable
 from tests.support.waiting import until

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from gpudeck_agent.executors.slurm.executor import write_bundle
 from gpudeck_agent.supervisor.journal import Journal, read_status
-from gpudeck_agent.supervisor.launch import ports_outside
 from gpudeck_agent.supervisor.lifecycle import classify_exit
 from gpudeck_agent.supervisor.output import LogWriter
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.ports import ports_outside
 from tests.support.agent import is_alive
 
 # What macOS has: `ps` in place of /proc, and no subreaper.

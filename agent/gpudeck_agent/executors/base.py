@@ -27,6 +27,11 @@ class StartFailed(GpudeckError):
         self.reason = reason
 
 
+def describe_error(error: Exception) -> str:
+    """Return an error as a clause for a message, without the number of a system error."""
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
+
+
 @dataclass(frozen=True)
 class NotStarted:
     """The attempt was never handed to a supervisor, so the agent may call `start`."""

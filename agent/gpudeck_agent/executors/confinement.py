@@ -12,15 +12,14 @@ from gpudeck.errors import GpudeckError
 from gpudeck.models.agent import Assignment, Claim
 from gpudeck.models.worker import CardReading
 from gpudeck.units import GIB
-from gpudeck_agent.executors.base import StartFailed
+from gpudeck_agent.executors.base import StartFailed, describe_error
 from gpudeck_agent.gpus import vendor_of
 from gpudeck_agent.gpus.source import SIMULATED
 from gpudeck_agent.supervisor import scopes
 from gpudeck_agent.supervisor.job_units import JOBS_SLICE, slice_folder
-from gpudeck_agent.supervisor.launch import own_cgroup
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.privileges import NOBODY, OwnerProcess, WorkFailed
-from gpudeck_agent.supervisor.system import read_text
+from gpudeck_agent.supervisor.system import own_cgroup, read_text
 
 T = TypeVar("T")
 
@@ -86,7 +85,7 @@ def _check_device_policy() -> None:
             return
         cause = "the kernel does not enforce it"
     except (OSError, WorkFailed) as error:
-        cause = str(getattr(error, "strerror", None) or error)
+        cause = describe_error(error)
     raise GpudeckError(
         f"confine_gpus needs systemd's device policy, which does not work here ({cause}); run the "
         "agent on a host that booted with systemd and D-Bus, or take confine_gpus out of [agent]."

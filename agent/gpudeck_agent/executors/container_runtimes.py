@@ -25,8 +25,8 @@ from gpudeck.units import GIB
 from gpudeck_agent.gpus import vendor_of
 from gpudeck_agent.gpus.source import SIMULATED
 from gpudeck_agent.owners import AGENT_ITSELF, Owner
+from gpudeck_agent.supervisor.container_processes import SCRIPT_NAME
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.signals import SCRIPT_NAME
 
 _CHECK_TIMEOUT_S = 60
 _MIN_MEMORY_BYTES = 16 * 2**20

@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck_agent.supervisor.job_units import JOBS_SLICE, SCOPE_OPTIONS, slice_folder
-from gpudeck_agent.supervisor.launch import CGROUPS, own_cgroup
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.system import read_text
+from gpudeck_agent.supervisor.system import CGROUPS, own_cgroup, read_text
 
 _TRIAL_BYTES = 64 * 2**20
 _TRIAL_TIMEOUT_S = 5

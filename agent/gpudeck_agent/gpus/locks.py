@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import pwd
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from gpudeck.errors import GpudeckError
 from gpudeck.models.worker import CardReading
 from gpudeck_agent.gpus.source import SIMULATED, UNNAMED
+from gpudeck_agent.supervisor.privileges import describe_own_account
 
 
 class CardLocks:
@@ -50,7 +50,9 @@ class CardLocks:
             raise refusal from None
         with suppress(OSError):  # On a full disk the lock still works; only the advice is lost.
             os.ftruncate(file, 0)
-            os.write(file, json.dumps({"user": _user_name(), "url": self._broker_url}).encode())
+            os.write(
+                file, json.dumps({"user": describe_own_account(), "url": self._broker_url}).encode()
+            )
         return file
 
 
@@ -93,13 +95,6 @@ def _open_for_everyone(path: Path) -> int:
         os.close(file)
         raise OSError(0, "it is not a plain file")
     return file
-
-
-def _user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"user {os.getuid()}"
 
 
 def _already_locked_error(card: CardReading, note: bytes) -> GpudeckError:

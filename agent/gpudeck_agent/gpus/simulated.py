@@ -32,7 +32,7 @@ class _SimulatedLoad:
     process: CardProcess
     utilization: float
     power_percent: float | None = None
-    """Of the span from idle to the limit. Unset, it follows the utilization."""
+    """The power draw, from 0 (idle) to 100 (the limit). None makes it follow the utilization."""
 
 
 class SimulatedCards:

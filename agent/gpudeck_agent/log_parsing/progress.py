@@ -365,7 +365,7 @@ class TrackedLoop:
     first: ProgressCount
     last: ProgressCount
     points: tuple[ProgressPoint, ...]
-    """When it advanced, thinned."""
+    """A thinned history of the times at which the count advanced."""
     seen_at: float
     previous_pass_s: float | None = None
     cleared: bool = False

@@ -18,9 +18,8 @@ import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from gpudeck_agent.supervisor.launch import CGROUPS, own_cgroup
 from gpudeck_agent.supervisor.plan import Plan
-from gpudeck_agent.supervisor.system import read_text
+from gpudeck_agent.supervisor.system import CGROUPS, SYSTEMD_PATH, oom_kills, own_cgroup
 
 JOBS_SLICE = "gpudeck.slice"
 # With Delegate, systemd leaves a scope running when the kernel kills one process in it. With this
@@ -31,7 +30,6 @@ SCOPE_OPTIONS = (
 )
 LATE_SCOPE_AFTER_S = 1
 
-_SYSTEM_PATH = "/usr/bin:/bin"
 _SESSION_VARIABLES = ("PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _TIMEOUT_S = 5
 _MAX_MOVE_ROUNDS = 20
@@ -47,8 +45,7 @@ def slice_folder(key: str, *, is_system: bool, mount: str = CGROUPS) -> str:
 def count_oom_kills(plan: Plan) -> int:
     """Return how many processes of a job with a memory limit the kernel has killed for memory."""
     cgroup = plan.cgroup or plan.slice
-    events = read_text(f"{cgroup}/memory.events") if cgroup else ""
-    return int(events.partition("\noom_kill ")[2].partition("\n")[0] or 0)
+    return oom_kills(f"{cgroup}/memory.events") if cgroup else 0
 
 
 def release_slice(folder: str | None, *, is_system: bool) -> None:
@@ -122,4 +119,4 @@ def _manager(is_system: bool) -> str:
 def _environment(is_system: bool) -> dict[str, str]:
     names = () if is_system else _SESSION_VARIABLES
     env = {name: os.environ[name] for name in names if name in os.environ}
-    return env | {"PATH": ":".join(filter(None, [_SYSTEM_PATH, env.get("PATH")]))}
+    return env | {"PATH": ":".join(filter(None, [SYSTEMD_PATH, env.get("PATH")]))}

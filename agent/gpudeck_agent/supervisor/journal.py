@@ -89,6 +89,11 @@ class AttemptStatus(NamedTuple):
     # The traceback of an error in the supervisor itself.
     fault: str | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether an ended job failed, as opposed to succeeding or being stopped by order."""
+        return bool(self.exit_code != 0 or self.reason) and not self.stopped
+
 
 _STATUS_FIELDS = frozenset(AttemptStatus._fields)
 
@@ -131,6 +136,13 @@ def is_locked(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def drop_secrets(folder: str) -> None:
+    """Delete the files in an attempt's folder that hold the job's environment."""
+    for name in (ENV_FILE, PLAN_FILE):
+        with suppress(OSError):
+            os.unlink(f"{folder}/{name}")
 
 
 def is_stop_requested(folder: str, *, shared: bool) -> bool:

@@ -19,21 +19,18 @@ from typing import NoReturn
 
 from gpudeck_agent.supervisor import scopes
 from gpudeck_agent.supervisor.plan import TOO_LATE_TO_START, Plan
+from gpudeck_agent.supervisor.ports import reserve_port
 from gpudeck_agent.supervisor.privileges import Account, OwnerProcess, WorkFailed
 from gpudeck_agent.supervisor.spare_folders import SpareFolders
-from gpudeck_agent.supervisor.system import read_text
+from gpudeck_agent.supervisor.system import own_cgroup
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
 _NOT_INHERITED = ("GPUDECK_TOKEN", "GPUDECK_ARRAY_INDEX", "MASTER_PORT", "PET_MASTER_PORT")
-CGROUPS = "/sys/fs/cgroup"
 # The kernel, and `env` after it, take the CR for the last letter of the interpreter's name.
 _WINDOWS_SHEBANG = re.compile(r"#! *(?:\S*/env +)?\S+\r\n")
 WINDOWS_LINE_ENDS = "it has Windows line ends, so convert it with dos2unix"
 # As a job's output these mean the job's own streams. Opened here, they would be the supervisor's.
 OWN_STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
-
-_PREFERRED_PORTS = range(20000, 29000)  # clear of PyTorch's own 29400 and 29500
-_PORT_TRIES = 200
 
 
 class CannotStart(Exception):
@@ -303,12 +300,6 @@ def _temporary_umask(mask: int | None) -> Iterator[None]:
             os.umask(before)
 
 
-def own_cgroup(mount: str = CGROUPS, pid: int | str = "self") -> str:
-    """Return the folder of a process's cgroup (version 2), by default this one's."""
-    place = f"\n{read_text(f'/proc/{pid}/cgroup')}".partition("\n0::")[2].partition("\n")[0]
-    return f"{mount}{place}".rstrip("/")
-
-
 def _enter_new_cgroup(cgroup: str, ram_bytes: int | None) -> None:
     os.makedirs(cgroup, exist_ok=True)
     _write_cgroup_file(cgroup, "memory.max", ram_bytes)
@@ -418,38 +409,3 @@ def _limits_to_change(plan: Plan) -> dict[int, tuple[int, int]]:
         if soft != inherited:
             limits[which] = (soft, hard)
     return limits
-
-
-def reserve_port() -> socket.socket | None:
-    """Reserve a TCP port that no other job on this host has, whichever agent started that job.
-
-    The returned socket holds the UDP port of the same number, which leaves the TCP port to the job.
-    """
-    ports = _candidate_ports()
-    for _ in range(_PORT_TRIES):
-        port = ports[int.from_bytes(os.urandom(4)) % len(ports)]
-        reservation = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        try:
-            reservation.bind(("127.0.0.1", port))
-            with socket.socket() as trial:
-                trial.bind(("", port))
-            return reservation
-        except OSError:
-            reservation.close()
-    return None
-
-
-def ports_outside(low: int, high: int) -> range:
-    """Return ports outside the kernel's range for outgoing connections, if enough are left."""
-    choices = (
-        range(_PREFERRED_PORTS.start, min(low, _PREFERRED_PORTS.stop)),
-        range(high + 1, 65536),
-        range(1025, low),
-    )
-    return next((ports for ports in choices if len(ports) >= _PORT_TRIES), _PREFERRED_PORTS)
-
-
-@cache
-def _candidate_ports() -> range:
-    low, high = (read_text("/proc/sys/net/ipv4/ip_local_port_range") or "49152 65535").split()
-    return ports_outside(int(low), int(high))

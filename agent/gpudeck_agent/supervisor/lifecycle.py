@@ -18,11 +18,10 @@ from contextlib import ExitStack, closing, suppress
 
 from gpudeck_agent.supervisor.job_units import release_slice
 from gpudeck_agent.supervisor.journal import (
-    ENV_FILE,
     LOG_FILE,
-    PLAN_FILE,
     Journal,
     accepted_orders,
+    drop_secrets,
     is_stop_requested,
     read_time_limit,
     wake_agent,
@@ -33,7 +32,13 @@ from gpudeck_agent.supervisor.output import LogWriter, OutputPump
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.privileges import try_as
 from gpudeck_agent.supervisor.spare_folders import SpareFolders
-from gpudeck_agent.supervisor.system import boot_id, read_process, remove_job_resources
+from gpudeck_agent.supervisor.system import (
+    boot_id,
+    exit_code,
+    read_process,
+    read_tail,
+    remove_job_resources,
+)
 from gpudeck_agent.supervisor.terminal import Terminal
 
 _Facts = dict[str, object]
@@ -134,9 +139,7 @@ def _claim_attempt(plan: Plan, journal: Journal) -> None:
     if not journal.add(**facts):
         raise OSError(0, "the disk is full or broken")
     journal.copy_to_start_record(plan.start_record)
-    for name in (ENV_FILE, PLAN_FILE):
-        with suppress(OSError):
-            os.unlink(f"{plan.folder}/{name}")
+    drop_secrets(plan.folder)
 
 
 def _run_job(
@@ -171,7 +174,7 @@ def _run_job(
         monitor = JobMonitor(plan, listener, journal, pid, output, launcher.env)
         monitor.run()
         if terminal:
-            terminal.say_farewell(exit_code(monitor.wait_status or 0))
+            terminal.send_exit(exit_code(monitor.wait_status or 0))
         return _end_facts(plan, monitor, log)
 
 
@@ -226,12 +229,6 @@ def _classify_as_owner(plan: Plan, wait_status: int, *, kernel_killed: bool) -> 
     return by_log
 
 
-def exit_code(wait_status: int) -> int:
-    """Return the exit code as a shell reports it: 128+N after signal N."""
-    code = os.waitstatus_to_exitcode(wait_status)
-    return code if code >= 0 else 128 - code
-
-
 def classify_exit(wait_status: int, outputs: Iterable[str], *, kernel_killed: bool) -> EndReason:
     """Return why a job ended by itself, judged by its wait status and the tail of its output.
 
@@ -243,7 +240,7 @@ def classify_exit(wait_status: int, outputs: Iterable[str], *, kernel_killed: bo
     if kernel_killed and exit_code(wait_status) == 128 + signal.SIGKILL:
         detail = "The kernel killed the job for lack of RAM; ask for more RAM, or use less."
         return EndReason("out_of_memory", detail)
-    if any(_CUDA_OOM.search(_read_tail(path)) for path in outputs):
+    if any(_CUDA_OOM.search(read_tail(path, _TAIL_BYTES)) for path in outputs):
         detail = "The job ran out of GPU memory; ask for more VRAM, or use less."
         return EndReason("cuda_out_of_memory", detail)
     if os.WIFSIGNALED(wait_status):
@@ -251,13 +248,3 @@ def classify_exit(wait_status: int, outputs: Iterable[str], *, kernel_killed: bo
         name = _SIGNAL_NAMES.get(number, "real-time")
         return EndReason("signal", f"The job was killed by signal {number} ({name}).")
     return EndReason()
-
-
-def _read_tail(path: str) -> bytes:
-    """Return the last bytes of a regular file. Anything else, such as a pipe, could block."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
-                return file.read(_TAIL_BYTES)
-    return b""

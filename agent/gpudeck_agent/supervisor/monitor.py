@@ -25,6 +25,7 @@ from math import inf
 from types import FrameType
 from typing import NamedTuple
 
+from gpudeck_agent.supervisor.container_processes import ContainerProcesses
 from gpudeck_agent.supervisor.job_units import LATE_SCOPE_AFTER_S, count_oom_kills, move_to_scope
 from gpudeck_agent.supervisor.journal import (
     CHECK_ORDERS_SIGNAL,
@@ -41,7 +42,6 @@ from gpudeck_agent.supervisor.journal import (
 from gpudeck_agent.supervisor.output import OutputPump
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.signals import (
-    ContainerProcesses,
     GracefulStop,
     hang_up_on_idle_shells,
     kill_group_of_dead_child,
@@ -54,6 +54,7 @@ from gpudeck_agent.supervisor.system import (
     list_processes,
     oom_kills,
     run_quietly,
+    wake_on_signals,
     with_descendants,
 )
 from gpudeck_agent.supervisor.tunnels import JobTunnels
@@ -468,17 +469,8 @@ class SignalListener:
             os.setsid()
         self.is_subreaper = become_subreaper()
         self.terminated = False
-        self._wakeup_fd, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        for number in (
-            signal.SIGCHLD,
-            CHECK_ORDERS_SIGNAL,
-            signal.SIGTERM,
-            signal.SIGHUP,
-            signal.SIGINT,
-        ):
-            signal.signal(number, self._on_signal)
+        caught = (signal.SIGCHLD, CHECK_ORDERS_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+        self._wakeup_fd = wake_on_signals(caught, self._on_signal)
 
     def wait(
         self, readers: Sequence[int], timeout_s: float | None, writers: Sequence[int] = ()

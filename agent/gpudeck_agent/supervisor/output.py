@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import time
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from math import inf
 
 from gpudeck_agent.supervisor.journal import Journal, wake_agent
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.system import enlarge_pipe
 from gpudeck_agent.supervisor.terminal import Terminal
 
 # A job that is over by then wakes the agent only once, at its end.
@@ -159,10 +159,8 @@ class OutputPump:
     def _enlarge_pipe(self) -> None:
         """Enlarge the pipe of a job that fills it. A user may have only a few large pipes."""
         self._read_size = _LARGE_PIPE
-        request = getattr(fcntl, "F_SETPIPE_SZ", None)  # only Linux has it
-        if self.pipe is not None and request:
-            with suppress(OSError):
-                fcntl.fcntl(self.pipe, request, _LARGE_PIPE)
+        if self.pipe is not None:
+            enlarge_pipe(self.pipe, _LARGE_PIPE)
 
 
 class LogWriter:

@@ -93,6 +93,14 @@ def find_account(login: str) -> Account:
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, shell)
 
 
+def describe_own_account() -> str:
+    """Name this process's account for a message. In a container it may have only a number."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"user {os.getuid()}"
+
+
 def _first_personal_uid() -> int:
     """Return the lowest uid that `useradd` gives to a person here, which is never root's."""
     with suppress(OSError), open(_LOGIN_DEFS, "rb") as file:

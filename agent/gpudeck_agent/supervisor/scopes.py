@@ -10,11 +10,10 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from gpudeck_agent.supervisor.system import read_text
+from gpudeck_agent.supervisor.system import SYSTEMD_PATH, read_text
 
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
 _INTERFACE = "org.freedesktop.systemd1.Manager"
-_SYSTEM_PATH = "/usr/bin:/bin"
 _TIMEOUT_S = 30
 _POLL_S = 0.002
 
@@ -64,7 +63,7 @@ def _call(method: str, *arguments: str) -> None:
     command = ["busctl", f"--timeout={_TIMEOUT_S}", "call", "--", *_MANAGER, _INTERFACE, method]
     done = subprocess.run(
         [*command, *arguments],
-        env={"PATH": _SYSTEM_PATH},
+        env={"PATH": SYSTEMD_PATH},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

@@ -5,7 +5,6 @@ runs, the process has the job's limits and its owner's rights and no others. It 
 command leaves behind, as with nohup, and ends all of that when SIGTERM says that the job is over.
 """
 
-import fcntl
 import json
 import os
 import select
@@ -25,9 +24,11 @@ from gpudeck_agent.supervisor.stacks import NoStacks, dump_stacks
 from gpudeck_agent.supervisor.system import (
     ProcessInfo,
     become_subreaper,
-    list_processes,
+    enlarge_pipe,
+    exit_code,
+    own_descendants,
     remove_tree,
-    with_descendants,
+    wake_on_signals,
 )
 from gpudeck_agent.supervisor.terminal import open_terminal, resize
 
@@ -96,11 +97,7 @@ class _Session:
         self._has_children = False
         self._job_ended_at: float | None = None
         become_subreaper()
-        self._wakeup, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        self._wakeup = wake_on_signals((signal.SIGCHLD, signal.SIGTERM))
 
     def begin(self) -> None:
         """Read the request and start what it asks for, or raise the reason why not."""
@@ -198,8 +195,9 @@ class _Session:
         else:
             stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
             streams = {0: stdin[0], 1: stdout[1], 2: stderr[1]}
+            # Each frame has a cost at every stop on its way, so a pipe should hold a whole chunk.
             for pipe in (stdin, stdout):
-                _enlarge_pipe(pipe[0])
+                enlarge_pipe(pipe[0], frames.CHUNK_BYTES)
             self._sink = stdin[1]
             self._sources = {stdout[0]: frames.DATA, stderr[0]: frames.STDERR}
         for fd in (self._sink, *self._sources):
@@ -304,7 +302,7 @@ class _Session:
             elif kind == frames.RESIZE and self._terminal is not None:
                 resize(self._terminal, payload)
             elif kind == frames.SIGNAL:
-                signal_job(self._processes(), payload.decode(errors="replace"))
+                signal_job(own_descendants(), payload.decode(errors="replace"))
 
     def _write(self) -> None:
         try:
@@ -340,12 +338,8 @@ class _Session:
         if kind == frames.DATA:
             self._unsent += frames.encode(frames.EOF)
 
-    def _processes(self) -> list[ProcessInfo]:
-        table = list_processes()
-        return with_descendants(table, (each.pid for each in table if each.parent == os.getpid()))
-
     def _signal_all(self, number: int) -> None:
-        send_to_pids(number, (each.pid for each in self._processes()))
+        send_to_pids(number, (each.pid for each in own_descendants()))
 
     def _reap(self) -> None:
         try:
@@ -354,15 +348,6 @@ class _Session:
                 if not pid:
                     return
                 if pid == self._pid:
-                    code = os.waitstatus_to_exitcode(wait_status)
-                    self._exit_code = code if code >= 0 else 128 - code
+                    self._exit_code = exit_code(wait_status)
         except ChildProcessError:
             self._has_children = False
-
-
-def _enlarge_pipe(fd: int) -> None:
-    """Let a pipe hold a whole chunk, since each frame has a cost at every stop on its way."""
-    request = getattr(fcntl, "F_SETPIPE_SZ", None)  # only Linux has it
-    if request:
-        with suppress(OSError):
-            fcntl.fcntl(fd, request, frames.CHUNK_BYTES)

@@ -29,10 +29,9 @@ from typing import Any
 from gpudeck_agent.supervisor import frames
 from gpudeck_agent.supervisor.signals import GracefulStop, send_to_pids, signal_job
 from gpudeck_agent.supervisor.system import (
-    ProcessInfo,
     become_subreaper,
-    list_processes,
-    with_descendants,
+    own_descendants,
+    wake_on_signals,
 )
 
 _Json = dict[str, Any]
@@ -93,11 +92,7 @@ class _Runner:
         self._has_started = False
         self._stop: GracefulStop | None = None
         become_subreaper()
-        self._wakeup, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *_IGNORED):
-            signal.signal(number, lambda *_: None)
+        self._wakeup = wake_on_signals((signal.SIGCHLD, *_IGNORED))
 
     def run(self, order: _Json | None) -> None:
         """Wait for srun's word, run the tasks to their end, and kill what they leave behind."""
@@ -111,7 +106,7 @@ class _Runner:
             self._reap()
             if self._stop:
                 self._stop.step()
-        send_to_pids(signal.SIGKILL, (each.pid for each in self._processes()))
+        send_to_pids(signal.SIGKILL, (each.pid for each in own_descendants()))
         self._drain(list(self._outputs))
         # Closing a socket that has unread bytes would discard what was sent last.
         with suppress(OSError):
@@ -154,13 +149,13 @@ class _Runner:
         elif kind == frames.SIGNAL and payload == b"TERM":
             self._begin_stop(inf)  # the supervisor or srun ends the grace time
         elif kind == frames.SIGNAL:
-            signal_job(self._processes(), payload.decode())
+            signal_job(own_descendants(), payload.decode())
 
     def _begin_stop(self, grace_s: float) -> None:
         if self._stop:
             self._stop.kill_at = min(self._stop.kill_at, self._stop.began_at + grace_s)
         else:
-            self._stop = GracefulStop(self._processes, grace_s)
+            self._stop = GracefulStop(own_descendants, grace_s)
             self._stop.terminate()
 
     def _start_tasks(self, order: _Json) -> None:
@@ -264,10 +259,6 @@ class _Runner:
     def _send(self, frame: bytes) -> None:
         with suppress(OSError):  # `_receive` notices that srun has gone
             self._link.sendall(frame)
-
-    def _processes(self) -> list[ProcessInfo]:
-        table = list_processes()
-        return with_descendants(table, (each.pid for each in table if each.parent == os.getpid()))
 
 
 def _task_env(order: _Json, task: _Json) -> dict[str, str]:

@@ -1,23 +1,28 @@
-"""Operating-system services for the supervisor and the agent: processes, and removing files.
+"""Operating-system services for the supervisor and the agent: processes, signals, pipes and files.
 
 What differs between Linux and macOS, which has neither /proc nor prctl, is kept here.
 """
 
 import ctypes
+import fcntl
 import os
 import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from types import FrameType
 from typing import NamedTuple
 
 from gpudeck_agent.supervisor.privileges import Account, try_as
 
 HAS_PROC = sys.platform == "linux"
 SUPERVISOR_NAME = "gpudeck-job"
+CGROUPS = "/sys/fs/cgroup"
+# Where systemd's own commands are, whatever the PATH of the agent or of a job.
+SYSTEMD_PATH = "/usr/bin:/bin"
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
@@ -105,9 +110,50 @@ def with_descendants(table: Iterable[ProcessInfo], roots: Iterable[int]) -> list
     return [each for each in found if not each.zombie]
 
 
-def oom_kills(vmstat: str = "/proc/vmstat") -> int:
-    """Return how many processes the kernel has killed for memory, in any cgroup, since booting."""
-    return int(read_text(vmstat).partition("\noom_kill ")[2].partition("\n")[0] or 0)
+def own_descendants() -> list[ProcessInfo]:
+    """Return the living processes below this one, parents first."""
+    table = list_processes()
+    return with_descendants(table, (each.pid for each in table if each.parent == os.getpid()))
+
+
+def exit_code(wait_status: int) -> int:
+    """Return the exit code as a shell reports it: 128+N after signal N."""
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def own_cgroup(mount: str = CGROUPS, pid: int | str = "self") -> str:
+    """Return the folder of a process's cgroup (version 2), by default this one's."""
+    place = f"\n{read_text(f'/proc/{pid}/cgroup')}".partition("\n0::")[2].partition("\n")[0]
+    return f"{mount}{place}".rstrip("/")
+
+
+def wake_on_signals(
+    numbers: Iterable[int], handler: Callable[[int, FrameType | None], None] = lambda *_: None
+) -> int:
+    """Catch these signals, and return a descriptor from which their numbers can be read."""
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, handler)
+    return read_end
+
+
+def enlarge_pipe(fd: int, size: int) -> None:
+    """Let a pipe hold `size` bytes, if the system allows that."""
+    request = getattr(fcntl, "F_SETPIPE_SZ", None)  # only Linux has it
+    if request:
+        with suppress(OSError):
+            fcntl.fcntl(fd, request, size)
+
+
+def oom_kills(counters: str = "/proc/vmstat") -> int:
+    """Return how many processes the kernel has killed for lack of memory.
+
+    The count is the host's since it booted, or a cgroup's if `counters` is its memory.events.
+    """
+    return int(read_text(counters).partition("\noom_kill ")[2].partition("\n")[0] or 0)
 
 
 def read_text(path: str) -> str:
@@ -115,6 +161,16 @@ def read_text(path: str) -> str:
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         return file.readall().decode(errors="replace")
     return ""
+
+
+def read_tail(path: str, max_bytes: int) -> bytes:
+    """Return the last bytes of a regular file. Anything else, such as a pipe, could block."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - max_bytes))
+                return file.read(max_bytes)
+    return b""
 
 
 def _output(command: str) -> str:

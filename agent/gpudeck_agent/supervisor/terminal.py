@@ -22,7 +22,7 @@ from gpudeck_agent.supervisor import frames
 _FIRST_SIZE = (24, 80)
 _HISTORY_BYTES = 2**20
 _REPLAY_BYTES = 2**16
-_FAREWELL_S = 1
+_EXIT_TIMEOUT_S = 1
 
 _SETS_MODES = re.compile(rb"\x1b\[\?([0-9;]{1,40})([hl])")
 # Cursor keys, cursor, mouse, focus, alternate screen and bracketed paste.
@@ -112,9 +112,9 @@ class Terminal:
         except OSError:
             self._typed.clear()
 
-    def say_farewell(self, exit_code: int) -> None:
+    def send_exit(self, exit_code: int) -> None:
         """Send each client the last output and the job's exit code, if it takes them promptly."""
-        deadline = time.monotonic() + _FAREWELL_S
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
         for client in self._clients:
             with client.channel, suppress(OSError):
                 client.channel.settimeout(max(0.01, deadline - time.monotonic()))

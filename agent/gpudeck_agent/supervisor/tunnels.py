@@ -14,12 +14,17 @@ from contextlib import suppress
 from functools import partial
 
 from gpudeck_agent.supervisor import frames
-from gpudeck_agent.supervisor.launch import join_job_limits, own_cgroup
+from gpudeck_agent.supervisor.launch import join_job_limits
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.privileges import OwnerProcess, detach_from_parent
 from gpudeck_agent.supervisor.session import JobContext, serve_session
 from gpudeck_agent.supervisor.signals import send_to_pids
-from gpudeck_agent.supervisor.system import ProcessInfo, list_processes, with_descendants
+from gpudeck_agent.supervisor.system import (
+    ProcessInfo,
+    list_processes,
+    own_cgroup,
+    with_descendants,
+)
 from gpudeck_agent.supervisor.terminal import Terminal
 
 # For a session to stop its processes and send their last output.

@@ -13,7 +13,8 @@ from gpudeck.connection import VERSION_HEADER, Connection
 from gpudeck.errors import Unreachable
 from gpudeck.models.agent import Orders, Report, Stop
 from gpudeck.models.tunnel import OpenTunnel
-from gpudeck_agent.broker_client import BrokerClient, ReportPoller
+from gpudeck_agent.broker_client import BrokerClient
+from gpudeck_agent.senders import ReportPoller
 from gpudeck_agent.threads import WakeupPipe
 from tests.support.agent import is_alive, wait_for
 from tests.support.stub_broker import StubBroker

@@ -37,6 +37,7 @@ from gpudeck_agent.executors.slurm.commands import (
 )
 from gpudeck_agent.supervisor.journal import LOG_FILE, STATUS_FILE
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.system import read_tail
 
 _TICK_S = 0.5
 # A job that Slurm did not acknowledge may still be on its way in; it gets this many polls.
@@ -345,7 +346,4 @@ class PolledJob:
 
 
 def _read_tail(path: Path) -> str:
-    with suppress(OSError), open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
-        return file.read().decode(errors="replace")
-    return ""
+    return read_tail(str(path), 8192).decode(errors="replace")
