@@ -23,7 +23,8 @@ from load_generator.jobs import SimulatedJob
 
 ENDS_A_SECOND = 70
 _ROUND_S = 0.05
-_DISTINCT_JOBS = 1000
+_FIRST_JOBS = 100
+_JOBS_TO_RERUN = 1000
 _RERUNS_PER_REQUEST = 100
 _RERUNS_AT_ONCE = 32
 # Longer than the benchmark, so that jobs end only while the cluster is busy.
@@ -51,18 +52,24 @@ class BusyCluster:
         self._to_rerun: asyncio.Queue[int] = asyncio.Queue()
 
     def fill(self, jobs: int) -> None:
-        """Queue single jobs, since an array folds into one line. Reruns take fewer requests."""
-        rng, distinct = random.Random(0), min(jobs, _DISTINCT_JOBS)
-        for owner in rng.choices(workload.OWNERS, k=distinct):
-            self._api.post("/submit", workload.random_single_job(rng, owner), owner)
+        """Queue single jobs, since an array folds into one line. Reruns take fewer requests.
+
+        Only the first jobs may take several hosts. Those have priority, so thousands of them would
+        keep all other jobs from running.
+        """
+        rng = random.Random(0)
+        for number in range(min(jobs, _FIRST_JOBS + _JOBS_TO_RERUN)):
+            draw = workload.random_single_job if number < _FIRST_JOBS else workload.random_request
+            owner = rng.choice(workload.OWNERS)
+            self._api.post("/submit", draw(rng, owner), owner)
 
         def rerun(done: int) -> None:
-            first = done % distinct + 1
+            first = _FIRST_JOBS + done % _JOBS_TO_RERUN + 1
             selection = {"jobs": [f"{first}-{first + _RERUNS_PER_REQUEST - 1}"]}
             Api(self._api.url, self._api.token).post("/bulk/rerun", selection)
 
         with ThreadPoolExecutor(_RERUNS_AT_ONCE) as pool:
-            list(pool.map(rerun, range(distinct, jobs, _RERUNS_PER_REQUEST)))
+            list(pool.map(rerun, range(_FIRST_JOBS + _JOBS_TO_RERUN, jobs, _RERUNS_PER_REQUEST)))
 
     def book(self) -> None:
         """Wait for the agents to join, and book some of their cards."""
