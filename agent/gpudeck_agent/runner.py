@@ -277,7 +277,9 @@ class AttemptRunner:
         """
         is_in_use = self._shares_folders(attempt)
         is_slow = runs_as_owner() or self._follower.is_slow_to_finish(attempt)
-        if is_slow or (attempt.assignment.has_staged_files and not is_in_use):
+        # Removing staged files or an expiry marker must be done before the job's next attempt.
+        cannot_wait = attempt.assignment.has_staged_files or attempt.assignment.resumes
+        if is_slow or (cannot_wait and not is_in_use):
             attempt.phase = Phase.CLEANING_UP
             run_in_thread(self._clean_up_in_thread, attempt, is_in_use)
             return
