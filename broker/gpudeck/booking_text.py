@@ -19,7 +19,7 @@ from gpudeck.models.booking import (
     DelayedJob,
     StayingJob,
 )
-from gpudeck.units import format_duration
+from gpudeck.units import first_few, format_duration
 
 _JOBS_NAMED = 5
 
@@ -94,8 +94,14 @@ def preflight_facts(preflight: BookingPreflight) -> list[Fact]:
     return [
         ("Free slot", period_text(preflight.earliest_start, preflight.end)),
         ("GPUs", places_text(preflight.places)),
-        ("Delays", _listed([*map(_delayed_text, preflight.delayed)]) or "no queued job"),
-        ("May still run", _listed([*map(_staying_text, preflight.staying)]) or "no job"),
+        (
+            "Delays",
+            first_few([*map(_delayed_text, preflight.delayed)], _JOBS_NAMED) or "no queued job",
+        ),
+        (
+            "May still run",
+            first_few([*map(_staying_text, preflight.staying)], _JOBS_NAMED) or "no job",
+        ),
     ]
 
 
@@ -107,8 +113,3 @@ def _delayed_text(job: DelayedJob) -> str:
 def _staying_text(job: StayingJob) -> str:
     limit = f"until {moment_text(job.ends_by)}" if job.ends_by else "with no time limit"
     return f"job {job.job_id} ({job.owner}) {limit}"
-
-
-def _listed(texts: list[str]) -> str:
-    more = f" and {len(texts) - _JOBS_NAMED:,} more" if len(texts) > _JOBS_NAMED else ""
-    return ", ".join(texts[:_JOBS_NAMED]) + more

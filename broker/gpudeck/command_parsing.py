@@ -18,11 +18,11 @@ class _Launcher(NamedTuple):
     """A program that runs another one."""
 
     switches: str = ""
-    """Its options that take no value; any other option takes one."""
+    """The options that take no value; any other option takes one."""
     verbs: str = ""
-    """It launches only when one of these follows its name."""
+    """The subcommands, if any, with which the program runs another: `run` for uv."""
     operands: int = 0
-    """How many words stand between its options and the command."""
+    """How many words stand between the launcher's options and the command."""
 
 
 _TORCHRUN = _Launcher("--standalone --no-python --run-path --use-env")

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpudeck import models
 from gpudeck.models.job import Job, Task
-from gpudeck.units import format_duration, format_size
+from gpudeck.units import format_duration, format_size, plural
 
 _AVAILABILITY: dict[models.worker.Availability, str] = {
     "free": "free",
@@ -76,7 +76,7 @@ def slurm_fact(job: Job) -> Fact:
     slurm_id = job.id if job.array_id is None else f"{job.array_id}_{job.array_index}"
     tasks = job.slurm.task_count(job.nodes)
     program = "sbatch" if job.slurm.batch else "srun"
-    counted = "1 task" if tasks == 1 else f"{tasks} tasks"
+    counted = plural(tasks, "task")
     return "Slurm", f"job {slurm_id} from {program}, {counted}, partition {job.slurm.partition}"
 
 
@@ -105,6 +105,15 @@ def resources_text(
     return f"{gpu_count}×{format_size(vram_gb)}"
 
 
+def gpus_text(job: Job) -> str | None:
+    """Sum up the GPUs that a job needs as `resources_text` does. None means no GPU."""
+    if not job.gpu_count:
+        return None
+    # Until the broker has sized a job with `--vram auto`, that field holds the word.
+    vram_gb = None if isinstance(job.vram_gb, str) else job.vram_gb
+    return resources_text(job.gpu_count, job.whole_cards, vram_gb, job.cpus or 0, job.nodes)
+
+
 def hosts_text(hosts: Sequence[str]) -> str:
     """Name the hosts of a multi-node job by rank, and count all but the first few: `a,b +6`."""
     if len(hosts) <= _HOSTS_NAMED + 1:
@@ -121,6 +130,12 @@ def task_use_text(task: Task) -> str:
         task.ram_gb is not None and f"RAM {format_size(task.ram_gb)}",
     ]
     return "  ".join(part for part in parts if part)
+
+
+def free_card_count(worker: models.worker.Worker) -> int:
+    """Count the cards that a job could have to itself now. A drained or silent host has none."""
+    # An older broker sends no availability.
+    return sum(gpu.whole and gpu.availability in ("free", None) for gpu in worker.gpus)
 
 
 def availability_text(card: models.worker.Gpu) -> str:

@@ -1,6 +1,7 @@
 """Parses the ways in which users name jobs: an id (7), a range (3-9) or an array (A42)."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpudeck.errors import BadValue
@@ -33,3 +34,14 @@ def parse_ref(text: int | str) -> JobRef:
     if last < first:
         raise BadValue(f"the range {text!r} runs backwards; write {last}-{first}")
     return JobRef(first, last)
+
+
+def consecutive_runs(numbers: Iterable[int]) -> list[range]:
+    """Group numbers into runs with no gap, in order: 3, 4, 5 and 9 make two runs."""
+    runs: list[range] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1].stop == number:
+            runs[-1] = range(runs[-1].start, number + 1)
+        else:
+            runs.append(range(number, number + 1))
+    return runs

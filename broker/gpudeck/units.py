@@ -1,6 +1,7 @@
 """Reads sizes and times as people type them, and writes them as people read them."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from gpudeck.errors import BadValue
@@ -147,3 +148,9 @@ def format_duration(seconds: float | None) -> str:
 def plural(count: float, noun: str) -> str:
     """Write a count with its noun: `1 job`, `1,200 jobs`."""
     return f"{count:,.10g} {noun}" + ("" if count == 1 else "s")
+
+
+def first_few(texts: Sequence[str], most: int) -> str:
+    """List at most `most` texts, and count the rest: `a, b and 3 more`."""
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more

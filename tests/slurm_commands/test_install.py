@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +50,11 @@ def test_a_partition_is_a_tag():
     assert "stands for all hosts" in choose_partition("gpu", []).note
     with pytest.raises(GpudeckError, match=r"specified: bug \(did you mean 'big'"):
         choose_partition("bug", ["big"])
+
+
+def test_a_full_disk_is_an_error_and_not_a_traceback():
+    command = [sys.executable, "-m", "gpudeck_slurm", "sbatch", "--version"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "sbatch: error: Input or output: No space left on device\n"

@@ -49,7 +49,7 @@ def ana(broker, capsys, monkeypatch):
 
 
 def test_squeue_gives_each_wait_its_reason_and_joins_waiting_members(broker, ana, monkeypatch):
-    monkeypatch.setattr(selection, "_PAGE_SIZE", 4)
+    monkeypatch.setattr(selection, "JOBS_PER_PAGE", 4)
     agent = broker.agent("gpu1", [24], tags=["big"])
     first = ana.submit(gpus=1, name="a long name\x1b[2J", requires={"needs": ["big"]})
     ana.submit(gpus=1)

@@ -30,7 +30,7 @@ from gpudeck.home import Home, on_network_file_system
 from gpudeck.models.access import Health
 from gpudeck.models.request import JobRequest
 from gpudeck.models.worker import Worker
-from gpudeck.units import GIB, format_duration, format_size, plural
+from gpudeck.units import GIB, first_few, format_duration, format_size, plural
 from gpudeck.version import __version__
 from gpudeck_agent.executors.container_runtimes import RUNTIMES, RuntimeCommandError
 from gpudeck_agent.executors.local import SupervisorPool
@@ -174,7 +174,7 @@ def check_versions(broker_version: str, workers: list[Worker]) -> Iterator[Findi
         )
         yield Finding("versions", "warning", detail)
     if drifted:
-        hosts = _list_hosts(drifted)
+        hosts = first_few(drifted, _MAX_LISTED)
         detail = (
             f"These workers do not run the broker's version {broker_version}: {hosts}; see "
             "`gpudeck fleet status`."
@@ -201,7 +201,9 @@ def check_workers(workers: list[Worker]) -> Iterator[Finding]:
         yield Finding("workers", "warning", detail)
     elif silent:
         fix = "run `gpudeck doctor` there, or `gpudeck forget HOST` if it is gone for good"
-        yield Finding("workers", "warning", f"Not responding: {_list_hosts(silent)}; {fix}.")
+        yield Finding(
+            "workers", "warning", f"Not responding: {first_few(silent, _MAX_LISTED)}; {fix}."
+        )
     elif not warnings:
         yield Finding("workers", "ok", f"{plural(len(workers), 'worker')} online.")
     for warning in warnings[:_MAX_LISTED]:
@@ -290,11 +292,6 @@ def _local_broker_is_running(home: Home) -> bool:
         return processes.broker_is_running(home)
     except OSError:  # the check of the disk names the cause
         return False
-
-
-def _list_hosts(hosts: list[str]) -> str:
-    more = f" and {len(hosts) - _MAX_LISTED} more" if len(hosts) > _MAX_LISTED else ""
-    return ", ".join(hosts[:_MAX_LISTED]) + more
 
 
 # This machine

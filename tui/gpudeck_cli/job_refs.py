@@ -1,18 +1,22 @@
 """Job references on the command line (`7`, `3-9`, `A42`), and the jobs that they stand for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import JOBS_PER_PAGE, Client, newest_first
 from gpudeck.errors import BadValue, GpudeckError
 from gpudeck.models.job import ArrayStatus, Job
 from gpudeck.models.state import State
 from gpudeck.refs import JobRef, parse_ref
 from gpudeck_cli.parser import Parser, argument_type
 
-_PAGE_SIZE = 2000
+_JOB_HELP = "an id (7), a range (3-9) or an array (A42)"
+
+
+def add_job_argument(parser: Parser) -> None:
+    """Add the JOB operand of a command that takes one reference."""
+    parser.add_argument("job", type=argument_type(parse_ref), metavar="JOB", help=_JOB_HELP)
 
 
 def add_jobs_argument(parser: Parser, *, optional: bool = False) -> None:
@@ -22,7 +26,7 @@ def add_jobs_argument(parser: Parser, *, optional: bool = False) -> None:
         nargs="*" if optional else "+",
         type=argument_type(_parse_refs),
         metavar="JOB",
-        help="an id (7), a range (3-9) or an array (A42)",
+        help=_JOB_HELP,
     )
 
 
@@ -65,7 +69,7 @@ def expand_ref(client: Client, ref: JobRef) -> list[Job]:
     if ref.first == ref.last:
         return [client.job(ref.first)]
     # One more than the range holds, so that the first page shows where the range ends.
-    page_size = min(_PAGE_SIZE, ref.last - ref.first + 2)
+    page_size = min(JOBS_PER_PAGE, ref.last - ref.first + 2)
     older = newest_first(client, page_size, before_id=min(ref.last + 1, limits.LARGEST_ID))
     found = list(takewhile(lambda job: job.id >= ref.first, older))
     if not found:
@@ -77,8 +81,10 @@ def latest_runs(client: Client, array: ArrayStatus) -> list[Job]:
     """Fetch an array's members in order, with reruns in place of those that did not complete."""
     if not array.reruns:  # as ever with an older broker, which has no route for the members
         return list(newest_first(client, array_id=array.array_id))[::-1]
-    offsets = range(0, array.count, _PAGE_SIZE)
-    pages = (client.members(array.array_id, limit=_PAGE_SIZE, offset=offset) for offset in offsets)
+    offsets = range(0, array.count, JOBS_PER_PAGE)
+    pages = (
+        client.members(array.array_id, limit=JOBS_PER_PAGE, offset=offset) for offset in offsets
+    )
     return [job for page in pages for job in page.jobs]
 
 
@@ -90,19 +96,6 @@ def members_in_states(
         return client.jobs(array_id=array.array_id, states=states, limit=limit, offset=offset).jobs
     matching = [job for job in reversed(latest_runs(client, array)) if job.state in states]
     return matching[offset : offset + limit]
-
-
-def newest_first(client: Client, page_size: int = _PAGE_SIZE, **filters: Any) -> Iterator[Job]:
-    """Yield the jobs that match `filters`, newest first.
-
-    Pages are fetched by id and not by offset, so a job submitted meanwhile makes none show twice.
-    """
-    while True:
-        page = client.jobs(limit=page_size, **filters).jobs
-        yield from page
-        if len(page) < page_size:
-            return
-        filters["before_id"] = page[-1].id
 
 
 def _parse_refs(text: str) -> list[JobRef]:

@@ -9,12 +9,18 @@ from contextlib import nullcontext
 
 from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.home import Home
+from gpudeck.text import is_utf8
 from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.connect import find_broker
-from gpudeck_cli.parser import Parser, UsageError, is_text
+from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.startup import tuned_for_cockpit, tuned_for_imports
-from gpudeck_cli.terminal import discard_stdout, prepare_streams, print_note, require_terminal
+from gpudeck_cli.terminal import (
+    discard_stdout,
+    prepare_streams,
+    print_note,
+    require_cockpit_terminal,
+)
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
 _EXAMPLES = """
@@ -80,7 +86,7 @@ def _dispatch(words: Sequence[str], *, owns_process: bool = False) -> int | None
 
 
 def _open_cockpit(url: str | None) -> None:
-    require_terminal()
+    require_cockpit_terminal()
     connection = find_broker(url, "worker")
     with tuned_for_cockpit():
         from gpudeck_tui.app import run_cockpit
@@ -90,7 +96,7 @@ def _open_cockpit(url: str | None) -> None:
 
 def _require_text(words: Sequence[str]) -> None:
     for word in words:
-        if not is_text(word):
+        if not is_utf8(word):
             raise UsageError(f"{os.fsencode(word)!r} is not UTF-8 text; put it in a script.")
 
 

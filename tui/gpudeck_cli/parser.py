@@ -67,6 +67,22 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
+    def add_csv_or_json(self) -> None:
+        formats = self.add_mutually_exclusive_group()
+        formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
+        formats.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_rank(self, default: int | None = 0) -> None:
+        """Add --rank, which chooses one host of a multi-node job. A default of None means all."""
+        unset = "all" if default is None else default
+        self.add_argument(
+            "--rank",
+            type=whole_number(0, 10**6),
+            default=default,
+            metavar="N",
+            help=f"the host of a multi-node job, counted from 0 (default: {unset})",
+        )
+
     def read(self, words: Sequence[str], into: argparse.Namespace) -> argparse.Namespace:
         """Parse `words` into a namespace, allowing flags to stand between operands.
 
@@ -130,11 +146,6 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         text = action.help or ""
         return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
-
-
-def is_text(word: str) -> bool:
-    """Return whether `word` is free of bytes that the system could not decode."""
-    return word.encode(errors="replace").decode() == word
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -80,9 +80,14 @@ def terminal_width() -> int | None:
     return get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-def require_terminal() -> None:
+def has_terminal() -> bool:
+    """Tell whether standard input and output are both a terminal."""
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def require_cockpit_terminal() -> None:
     """Raise an error unless the cockpit would have a terminal to draw on and read from."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not has_terminal():
         raise GpudeckError("The cockpit needs a terminal; in a script, use `gpudeck list`.")
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from mcp import types
 from pydantic import BaseModel
 
+from gpudeck.display import free_card_count
 from gpudeck.errors import BadValue, Refused, Unreachable, did_you_mean
 from gpudeck.models.booking import BookingRequest
 from gpudeck.models.worker import Worker
@@ -125,7 +126,7 @@ async def workers(broker: McpBrokerClient, args: arguments.WorkersArguments) -> 
     return {
         "showing": count_of_total(len(shown), len(matching)),
         "states": dict(Counter(worker.state for worker in fleet)),
-        "free_cards": sum(map(views.free_card_count, fleet)),
+        "free_cards": sum(map(free_card_count, fleet)),
         "workers": [views.worker_row(worker) for worker in shown],
         "next": _next_page(args.offset + len(shown), len(matching)),
     }

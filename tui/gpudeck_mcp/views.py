@@ -9,7 +9,12 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from gpudeck.display import availability_text, name_with_values, resources_text
+from gpudeck.display import (
+    availability_text,
+    free_card_count,
+    gpus_text,
+    name_with_values,
+)
 from gpudeck.models.job import ArrayStatus, ArraySubmitted, Etas, Event, Job, Outcome, Output
 from gpudeck.models.preflight import HostVerdict, Preflight
 from gpudeck.models.request import JobOptions
@@ -45,7 +50,7 @@ def job_detail(job: Job, output: Output | None = None) -> Answer:
     """Describe one job in full, with the last lines of `output` if there are any."""
     answer = _job_summary(job) | {
         "cmd": shlex.join(job.cmd),
-        "gpus": _gpus(job),
+        "gpus": gpus_text(job),
         "settings": _settings(job) or None,
         "gpu_indices": job.gpu_indices or None,
         "tasks": _tasks(job),
@@ -151,14 +156,6 @@ def _tasks(job: Job) -> list[Answer] | None:
     return [task.model_dump(exclude_defaults=True) for task in shown] if len(shown) > 1 else None
 
 
-def _gpus(job: Job) -> str | None:
-    if not job.gpu_count:
-        return None
-    # Until the broker has sized a job whose vram_gb is "auto", that field holds the word.
-    vram_gb = None if isinstance(job.vram_gb, str) else job.vram_gb
-    return resources_text(job.gpu_count, job.whole_cards, vram_gb, job.cpus or 0, job.nodes)
-
-
 def _settings(job: Job) -> Answer:
     """Return the job's options that differ from their defaults."""
     names = set(JobOptions.model_fields) - _NOT_SETTINGS
@@ -183,12 +180,6 @@ def _format_ids(ids: list[int]) -> str | tuple[int | str, ...]:
 
 
 # Workers, and the scheduler's verdicts on them
-
-
-def free_card_count(worker: Worker) -> int:
-    """Count the cards that a job could have to itself now. A drained or silent host has none."""
-    # An older broker sends no availability.
-    return sum(gpu.whole and gpu.availability in ("free", None) for gpu in worker.gpus)
 
 
 def worker_row(worker: Worker) -> Answer:

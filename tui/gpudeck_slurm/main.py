@@ -39,6 +39,14 @@ def run(command: str, argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would report the closed pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_stdout()
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        _discard_stdout()
+        print_error(command, f"{error.filename or 'Input or output'}: {error.strerror or error}")
+        return 1
+
+
+def _discard_stdout() -> None:
+    """Point standard output at /dev/null, or Python's flush at exit would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

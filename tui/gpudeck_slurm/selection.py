@@ -7,12 +7,12 @@ whole array, `7_3` the member with index 3, and each member also has a plain id 
 import getpass
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import JOBS_PER_PAGE, Client, newest_first
 from gpudeck.errors import BadValue, Refused
 from gpudeck.models.job import Job
 from gpudeck.models.slurm import array_task_ids
@@ -24,7 +24,6 @@ from gpudeck_slurm.records import JobRecord
 MIN_JOB_AGE_S = 300
 """For how long squeue and scontrol list a job that has ended, unless it is asked for by id."""
 
-_PAGE_SIZE = 2000
 _JOB_ID = re.compile(r"([0-9]{1,15})(?:_(?:([0-9]+)|\[([^%\]]+)(?:%[0-9]+)?\]|\*))?(?:\.(\w+))?")
 
 
@@ -59,7 +58,7 @@ def jobs_with_id(client: Client, wanted: JobId) -> list[Job]:
             job = find_job(client, job_id)
             if job and (job.array_id, job.array_index) == (wanted.number, index):
                 return [job]
-    members = _list_jobs(client, array_id=wanted.number)
+    members = newest_first(client, JOBS_PER_PAGE, array_id=wanted.number)
     return [job for job in members if wanted.tasks is None or job.array_index in wanted.tasks]
 
 
@@ -85,9 +84,12 @@ def current_jobs(
     found: dict[int, Job] = {}
     for owner in [None] if owners is None else owners:
         # In this order, a job that ends between the two requests is not missed.
-        found |= {job.id: job for job in _list_jobs(client, owner=owner, states=LIVE_STATES)}
+        found |= {
+            job.id: job
+            for job in newest_first(client, JOBS_PER_PAGE, owner=owner, states=LIVE_STATES)
+        }
         if ended_since:
-            ended = _list_jobs(client, owner=owner, ended_since=ended_since)
+            ended = newest_first(client, JOBS_PER_PAGE, owner=owner, ended_since=ended_since)
             found |= {job.id: job for job in ended}
     return list(found.values())
 
@@ -128,13 +130,3 @@ def apply_filters(jobs: Iterable[Job], flags: Flags, owners: Collection[str] | N
         for job in jobs
         if all(wanted.intersection(read(JobRecord(job))) for wanted, read in given)
     ]
-
-
-def _list_jobs(client: Client, **filters: Any) -> Iterator[Job]:
-    before_id = None
-    while True:
-        page = client.jobs(**filters, before_id=before_id, limit=_PAGE_SIZE)
-        yield from page.jobs
-        if not page.jobs or page.total <= _PAGE_SIZE:
-            return
-        before_id = page.jobs[-1].id

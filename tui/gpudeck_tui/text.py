@@ -16,6 +16,7 @@ from rich.text import Text
 
 from gpudeck.ansi import one_line
 from gpudeck.display import Fact
+from gpudeck.refs import consecutive_runs
 from gpudeck.units import format_duration
 from gpudeck_tui.theme import Palette, StateStyle
 
@@ -110,14 +111,8 @@ def join_fitting(parts: Sequence[Line], separator: Segment, width: int) -> Line:
 
 def number_ranges(numbers: Iterable[int]) -> list[str]:
     """Write three or more consecutive numbers as a range: 0, 1, 2, 3, 6 gives "0-3" and "6"."""
-    groups: list[list[int]] = []
-    for number in sorted(numbers):
-        if groups and groups[-1][-1] == number - 1:
-            groups[-1].append(number)
-        else:
-            groups.append([number])
     texts = []
-    for group in groups:
+    for group in consecutive_runs(numbers):
         if len(group) > 2:
             texts.append(f"{group[0]}-{group[-1]}")
         else:

@@ -63,8 +63,7 @@ class AsyncClient(BaseClient):
         self, job_id: int, path: str | None = None, *, checkpoint: bool = False, rank: int = 0
     ) -> AsyncGenerator[bytes]:
         """Stream a tar of the job's private or checkpoint folder, or of `path` in that folder."""
-        params = {"path": path, "checkpoint": checkpoint or None, "rank": rank or None}
-        return self._stream(Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60))
+        return self._stream(calls.files(job_id, path, checkpoint=checkpoint, rank=rank))
 
     async def read_file(
         self, job_id: int, path: str | os.PathLike[str], *, checkpoint: bool = False, rank: int = 0

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from gpudeck.client import calls
-from gpudeck.client.calls import POLL_S, Call, LogCursor, nothing
+from gpudeck.client.calls import POLL_S, Call, LogCursor
 from gpudeck.client.methods import TIMEOUT_S, BaseClient
 from gpudeck.client.transport import RETRY_PAUSE_S, RetryPolicy
 from gpudeck.connection import Connection
@@ -16,6 +16,7 @@ from gpudeck.errors import Unreachable
 from gpudeck.models.job import ArrayStatus, Job
 
 T = TypeVar("T")
+JOBS_PER_PAGE = 2000
 OnOutage = Callable[[Unreachable], object] | None
 
 
@@ -80,8 +81,7 @@ class Client(BaseClient):
         self, job_id: int, path: str | None = None, *, checkpoint: bool = False, rank: int = 0
     ) -> Iterator[bytes]:
         """Stream a tar of the job's private or checkpoint folder, or of `path` in that folder."""
-        params = {"path": path, "checkpoint": checkpoint or None, "rank": rank or None}
-        call = Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60)
+        call = calls.files(job_id, path, checkpoint=checkpoint, rank=rank)
         response = self._open(call, stream=True)
         try:
             yield from response.iter_bytes()
@@ -153,3 +153,16 @@ def client_of(connection: Connection, *, timeout_s: float = TIMEOUT_S) -> Client
     client = Client.__new__(Client)
     client._attach(connection, timeout_s)
     return client
+
+
+def newest_first(client: Client, page_size: int = JOBS_PER_PAGE, **filters: Any) -> Iterator[Job]:
+    """Yield the jobs that match `filters`, newest first.
+
+    Pages are fetched by id and not by offset, so a job submitted meanwhile makes none show twice.
+    """
+    while True:
+        page = client.jobs(limit=page_size, **filters).jobs
+        yield from page
+        if len(page) < page_size:
+            return
+        filters["before_id"] = page[-1].id

@@ -59,7 +59,7 @@ class Call(Generic[T]):
     wait_s: float = 0
     """How long the broker may hold the request open on purpose."""
     repeatable: bool = False
-    """Whether it may be sent again after a lost reply. A GET always may."""
+    """Whether the call may be sent again after a lost reply. A GET always may."""
 
     def answer(self, response: httpx.Response) -> T:
         """Turn a successful response into the call's result."""
@@ -224,6 +224,12 @@ def read_log(
     params = {"attempt": attempt, "offset": offset, "limit": limit, "wait_s": wait_s or None}
     params["rank"] = rank or None
     return Call("GET", f"/jobs/{job_id}/log", read, params, wait_s=wait_s)
+
+
+def files(job_id: int, path: str | None, *, checkpoint: bool, rank: int) -> Call[None]:
+    """Ask for a tar of a job's files. Each client's `fetch` streams the answer."""
+    params = {"path": path, "checkpoint": checkpoint or None, "rank": rank or None}
+    return Call("GET", f"/jobs/{job_id}/files", nothing, params, wait_s=60)
 
 
 def cancel(job_id: int, *, reason: str | None = None) -> Call[Job]:

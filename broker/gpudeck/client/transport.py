@@ -55,9 +55,7 @@ class Transport:
         """A variable that holds one of these is left out of every `env` that is sent."""
         self._proxies = {url: proxy for url in connection.urls if (proxy := proxy_for(url))}
         self._answered_at = -math.inf
-        self._headers = {USER_HEADER: quote(login_name()), "Content-Type": "application/json"}
-        if connection.token:
-            self._headers["Authorization"] = f"Bearer {connection.token}"
+        self._headers = identity_headers(connection) | {"Content-Type": "application/json"}
 
     @property
     def needs_probe(self) -> bool:
@@ -131,9 +129,7 @@ class Transport:
     def explain(self, error: Exception) -> Unreachable:
         """Turn a network error into a sentence that names its likely cause."""
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Unreachable(
-                f"The certificate of {self.url} is not trusted; set GPUDECK_CA_FILE to it."
-            )
+            return untrusted_certificate(self.url)
         if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
             return Unreachable(f"{self.url} does not speak TLS; write its URL with http://.")
         proxy = self._proxies.get(self.url)
@@ -205,6 +201,18 @@ class RetryPolicy:
         spent = sent and not isinstance(call.content, bytes | None)
         if spent or time.monotonic() - self._first_failure >= self._patience_s:
             raise problem from None
+
+
+def identity_headers(connection: Connection) -> dict[str, str]:
+    """Return the headers that tell a broker who is calling."""
+    headers = {USER_HEADER: quote(login_name())}
+    if connection.token:
+        headers["Authorization"] = f"Bearer {connection.token}"
+    return headers
+
+
+def untrusted_certificate(url: str) -> Unreachable:
+    return Unreachable(f"The certificate of {url} is not trusted; set GPUDECK_CA_FILE to it.")
 
 
 def login_name() -> str:

@@ -10,7 +10,6 @@ import struct
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import quote
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidProxy, InvalidStatus, WebSocketException
@@ -21,9 +20,10 @@ from gpudeck.client.transport import (
     FAILOVER_PATIENCE_S,
     RETRY_PAUSE_S,
     Transport,
-    login_name,
+    identity_headers,
+    untrusted_certificate,
 )
-from gpudeck.connection import USER_HEADER, VERSION_HEADER, Connection
+from gpudeck.connection import VERSION_HEADER, Connection
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.models.tunnel import (
     CHUNK_BYTES,
@@ -42,6 +42,20 @@ Sink = Callable[[bytes], Awaitable[object]]
 _READY_TIMEOUT_S = 40
 _QUEUED_MESSAGES = 4
 _CLOSE_TIMEOUT_S = 1
+
+
+class OutputBuffer:
+    """A `Sink` that keeps all that it is given."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    async def __call__(self, data: bytes) -> None:
+        self.data += data
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
 
 
 class Tunnel:
@@ -171,14 +185,10 @@ async def read_stacks(connection: Connection, job_id: int, ranks: Sequence[int])
 
 
 async def _read_host_stacks(connection: Connection, job_id: int, rank: int) -> str:
-    output = bytearray()
-
-    async def collect(data: bytes) -> None:
-        output.extend(data)
-
+    output = OutputBuffer()
     async with open_tunnel(connection, job_id, kind="stack", rank=rank) as tunnel:
-        await tunnel.relay(None, collect, collect)
-    return output.decode(errors="replace")
+        await tunnel.relay(None, output, output)
+    return output.text
 
 
 async def _ask_brokers(
@@ -219,15 +229,12 @@ async def dial(
     proxy = proxy_for(url) if use_proxy else None
     if proxy:
         proxy.check_usable("python_socks")
-    headers = {USER_HEADER: quote(login_name())}
-    if connection.token:
-        headers["Authorization"] = f"Bearer {connection.token}"
     try:
         return await connect(
             f"ws{url.removeprefix('http')}{path}",
             ssl=trust if url.startswith("https") else None,
             proxy=proxy.url if proxy else None,
-            additional_headers=headers,
+            additional_headers=identity_headers(connection),
             compression=None,
             open_timeout=2 * CONNECT_S,
             ping_interval=None,
@@ -237,9 +244,7 @@ async def dial(
     except InvalidStatus as error:
         raise _explain_status(url, error, proxy) from None
     except ssl.SSLCertVerificationError:
-        raise Unreachable(
-            f"The certificate of {url} is not trusted; set GPUDECK_CA_FILE to it."
-        ) from None
+        raise untrusted_certificate(url) from None
     except (OSError, EOFError, WebSocketException) as error:
         cause = getattr(error, "strerror", None) or str(error) or "it did not answer in time"
         if proxy:

@@ -1,13 +1,13 @@
 """Models for bookings of cards, and for planned maintenance, which shares their timeline."""
 
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gpudeck.models.base import Message, Problem, StrictModel
-from gpudeck.models.fields import Gib, Label, Name, TimeLimit
+from gpudeck.models.fields import Gib, Label, Name, TimeLimit, checked_moment
 from gpudeck.units import parse_start
 
 BookingKind = Literal["booking", "maintenance"]
@@ -18,13 +18,7 @@ def _read_start(value: Any) -> Any:
     return parse_start(value, time.time()) if isinstance(value, str) else value
 
 
-def _check_start(value: datetime) -> datetime:
-    if not 1971 <= value.year <= 2999:
-        raise ValueError("give a date between 1971 and 2999")
-    return value.astimezone(UTC)
-
-
-Start = Annotated[datetime, BeforeValidator(_read_start), AfterValidator(_check_start)]
+Start = Annotated[datetime, BeforeValidator(_read_start), AfterValidator(checked_moment)]
 
 
 class BookingRequest(StrictModel):

@@ -1,12 +1,20 @@
 """The field types that many models share, each with its limits."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from gpudeck import limits
 from gpudeck.units import parse_duration, parse_size
+
+
+def checked_moment(value: datetime) -> datetime:
+    """Convert a moment to UTC, and refuse a year that can only be a typing mistake."""
+    if not 1971 <= value.year <= 2999:
+        raise ValueError("give a date between 1971 and 2999")
+    return value.astimezone(UTC)
 
 
 def _or_text(parse: Callable[[str], float]) -> BeforeValidator:

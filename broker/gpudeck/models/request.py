@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
 from numbers import Real
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from gpudeck import limits
 from gpudeck.models.base import Message, StrictModel
-from gpudeck.models.fields import Digest, Gib, Label, PathText, Seconds, TimeLimit
+from gpudeck.models.fields import Digest, Gib, Label, PathText, Seconds, TimeLimit, checked_moment
 from gpudeck.models.slurm import SlurmJob, array_task_ids
 from gpudeck.models.staging import RelativePath
 from gpudeck.refs import parse_ref
@@ -31,12 +31,6 @@ def _read_moment(value: Any) -> Any:
     return parse_moment(value, time.time(), ahead=True) if isinstance(value, str) else value
 
 
-def _check_moment(value: datetime) -> datetime:
-    if not 1971 <= value.year <= 2999:
-        raise ValueError("give a date between 1971 and 2999")
-    return value.astimezone(UTC)
-
-
 def _read_parent(value: int | str) -> int | str:
     ref = parse_ref(value)
     return ref.first if ref.first == ref.last and not ref.is_array else str(ref)
@@ -50,7 +44,7 @@ def _as_list(value: Any) -> Any:
     return [value] if type(value) in (int, str) else value
 
 
-Moment = Annotated[datetime, BeforeValidator(_read_moment), AfterValidator(_check_moment)]
+Moment = Annotated[datetime, BeforeValidator(_read_moment), AfterValidator(checked_moment)]
 Parent = Annotated[int | str, AfterValidator(_read_parent)]
 ParentList = Annotated[list[Parent], Field(max_length=limits.DEPENDENCIES)]
 ExitCodes = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(max_length=256)]

@@ -22,9 +22,8 @@ class State(StrEnum):
 
 
 LIVE_STATES = frozenset({State.QUEUED, State.ASSIGNED, State.RUNNING})
-UNSUCCESSFUL_STATES = tuple(
-    state for state in State if state.is_final and state is not State.COMPLETED
-)
+FINAL_STATES = tuple(state for state in State if state.is_final)
+UNSUCCESSFUL_STATES = tuple(state for state in FINAL_STATES if state is not State.COMPLETED)
 
 
 class Ending(StrEnum):

@@ -40,6 +40,7 @@ class _Tree:
         self._sent.update(parent for folder in folders for parent in folder.parents)
 
     def in_command(self, cmd: Sequence[str]) -> Iterator[str]:
+        """Warn of each path in the command that leads into the work tree, or was not sent."""
         words = command_words(cmd)[:_MOST_WORDS]
         for path in (piece for word in words for piece in re.split("[=:]", word) if piece):
             if os.path.isabs(path):
@@ -59,6 +60,7 @@ class _Tree:
                 )
 
     def in_variables(self) -> Iterator[str]:
+        """Warn of each path in a variable that the agent will not map to the snapshot."""
         for name, value in self._env.items():
             entries = value.split(":")
             # A folder that does not exist yet may be for output, but not if it is in a search path.
@@ -72,7 +74,7 @@ class _Tree:
                     )
 
     def editable_installs(self, cmd: Sequence[str]) -> Iterator[str]:
-        """An editable install imports from the live tree, unless PYTHONPATH comes before it."""
+        """Warn of each editable install that imports from the work tree, despite PYTHONPATH."""
         entries = filter(None, self._env.get("PYTHONPATH", "").split(":"))
         start = self._root / self._workdir
         on_path = {os.path.realpath(start / entry) for entry in entries}

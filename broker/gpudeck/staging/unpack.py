@@ -44,7 +44,7 @@ def why_unreadable(member: tarfile.TarInfo) -> str | None:
 
 
 def unpack(chunks: Iterable[bytes], folder: Path) -> Unpacked:
-    """Each file is replaced whole or not at all."""
+    """Unpack a tar stream into `folder`. Each file is replaced whole or not at all."""
     result = Unpacked()
     try:
         with tarfile.open(fileobj=as_file(chunks), mode="r|*") as tar:

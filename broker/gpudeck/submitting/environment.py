@@ -48,7 +48,7 @@ def inherited_fields(
     Without `with_env` only the umask is taken over: it decides who can read the user's files,
     whereas the limits of a login node may well be wrong for a job.
     """
-    fields: dict[str, Any] = {"umask": _umask()}
+    fields: dict[str, Any] = {"umask": current_umask()}
     if not with_env:
         return fields
     inherited = {k: v for k, v in capture_env(home, token).items() if k not in written_env}
@@ -160,7 +160,8 @@ def _size(entry: str) -> int:
     return len(entry.encode()) + 1 if is_utf8(entry) else limits.ENV_BYTES
 
 
-def _umask() -> int:
+def current_umask() -> int:
+    """Return this process's umask."""
     # The mask can only be read by setting it. A strict one is safe for other threads meanwhile.
     mask = os.umask(0o077)
     os.umask(mask)

@@ -178,7 +178,7 @@ class Option:
     """One job option, with its flag and its label in the form."""
 
     field: str
-    """Its place in a request, such as `gpus` or `requires.needs`."""
+    """The option's place in a request, such as `gpus` or `requires.needs`."""
     flag: str
     label: str
     help: str

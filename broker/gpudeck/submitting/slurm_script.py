@@ -29,7 +29,7 @@ def sbatch_warnings(cmd: Sequence[str], read: Callable[[str], str | None]) -> li
 
 
 def script_warnings(fields: Mapping[str, Any]) -> list[str]:
-    """Return those warnings for a request's fields, going by the files on this machine."""
+    """Return `sbatch_warnings` for a request's fields, going by the files on this machine."""
     return sbatch_warnings(fields["cmd"], partial(_read_header, fields.get("cwd") or "."))
 
 

@@ -12,7 +12,7 @@ from gpudeck.client.blocking import Client
 from gpudeck.home import Home
 from gpudeck.models.job import Outcome
 from gpudeck.models.request import Action
-from gpudeck.refs import JobRef, parse_ref
+from gpudeck.refs import JobRef
 from gpudeck.signals import parse_signal
 from gpudeck.units import plural
 from gpudeck_cli.commands import Command
@@ -25,7 +25,7 @@ from gpudeck_cli.job_flags import (
     has_files,
     stage_files,
 )
-from gpudeck_cli.job_refs import add_jobs_argument, flatten_refs, single_job_id
+from gpudeck_cli.job_refs import add_job_argument, add_jobs_argument, flatten_refs, single_job_id
 from gpudeck_cli.output.preflight import print_dry_run
 from gpudeck_cli.output.values import format_ids, id_ranges
 from gpudeck_cli.parser import Parser, UsageError, argument_type, whole_number
@@ -123,12 +123,7 @@ class SignalCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add(
-            "job",
-            type=argument_type(parse_ref),
-            metavar="JOB",
-            help="an id (7), a range (3-9) or an array (A42)",
-        )
+        add_job_argument(parser)
         add(
             "signal",
             type=argument_type(parse_signal),

@@ -248,9 +248,7 @@ class UsageCommand(Command):
         add(
             "--until", type=past_moment, metavar="WHEN", help="the end of the period (default: now)"
         )
-        formats = parser.add_mutually_exclusive_group()
-        formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
-        formats.add_argument("--json", action="store_true", help="print JSON")
+        parser.add_csv_or_json()
 
     def run(self, args: Namespace) -> None:
         with connect(args.url) as client:

@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import Client, newest_first
 from gpudeck.errors import BadValue, did_you_mean
 from gpudeck.leaderboard import Leaderboard
 from gpudeck.models.job import ArrayStatus, Job
-from gpudeck.models.state import LIVE_STATES, UNSUCCESSFUL_STATES, State
+from gpudeck.models.state import FINAL_STATES, LIVE_STATES, UNSUCCESSFUL_STATES, State
 from gpudeck.refs import parse_ref
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import connect
@@ -19,7 +19,6 @@ from gpudeck_cli.job_refs import (
     is_single_ref,
     look_up,
     members_in_states,
-    newest_first,
 )
 from gpudeck_cli.output.jobs import print_array, print_job, print_jobs
 from gpudeck_cli.output.preflight import print_why
@@ -34,7 +33,7 @@ _STATE_FILTERS: dict[str, list[str]] = {
     **{state.value: [state] for state in State},
     _HELD: [_HELD],
     "live": sorted(LIVE_STATES),
-    "ended": [state for state in State if state.is_final],
+    "ended": list(FINAL_STATES),
 }
 # What other queues call these states. They are only suggested.
 _STATE_SYNONYMS = {"pending": "queued", "waiting": "queued", "done": "completed", "active": "live"}

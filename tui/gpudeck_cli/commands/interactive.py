@@ -26,8 +26,8 @@ from gpudeck_cli.connect import find_broker
 from gpudeck_cli.follow import LogFollower, retry_until_reachable, wait_for_job, wait_for_start
 from gpudeck_cli.job_refs import parse_job_id
 from gpudeck_cli.output.jobs import end_message
-from gpudeck_cli.parser import Parser, UsageError, argument_type, whole_number
-from gpudeck_cli.terminal import print_line, print_note
+from gpudeck_cli.parser import Parser, UsageError, argument_type
+from gpudeck_cli.terminal import has_terminal, print_line, print_note
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class ExecCommand(Command):
         from gpudeck_cli.remote_terminal import Console
 
         connection = find_broker(args.url)
-        if _has_terminal():
+        if has_terminal():
             end = run_async(Console().run(connection, args.job, args.cmd, args.rank))
         else:
             end = run_async(_pipe(connection, args.job, kind="exec", cmd=args.cmd, rank=args.rank))
@@ -251,7 +251,7 @@ def _report_end(job: Job, code: int) -> int:
 
 def require_terminal(command: str) -> None:
     """Raise an error unless both input and output are a terminal."""
-    if not _has_terminal():
+    if not has_terminal():
         raise GpudeckError(
             f"`gpudeck {command}` needs a terminal; in a script, use `gpudeck exec` or "
             "`gpudeck submit --wait`."
@@ -288,20 +288,9 @@ async def _pipe(connection: Connection, job_id: int, **fields: Any) -> Exit:
         return await tunnel.relay(Stream(0), Stream(1).write, Stream(2).write)
 
 
-def _has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stdout.isatty()
-
-
 def _add_job(parser: Parser, default_rank: int | None = 0) -> None:
     parser.add_argument("job", type=parse_job_id, metavar="JOB", help="the id of a running job")
-    unset = "all" if default_rank is None else "0"
-    parser.add_argument(
-        "--rank",
-        type=whole_number(0, 100_000),
-        default=default_rank,
-        metavar="N",
-        help=f"the host of a multi-node job, counted from 0 (default: {unset})",
-    )
+    parser.add_rank(default_rank)
 
 
 @argument_type

@@ -8,13 +8,12 @@ from gpudeck.leaderboard import Leaderboard
 from gpudeck.metric_text import metric_text, ordered_metrics, trend_text
 from gpudeck.models.job import Job
 from gpudeck.models.metrics import JobMetrics, MetricPoint
-from gpudeck.refs import parse_ref
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import connect
-from gpudeck_cli.job_refs import expand_ref, single_job_id
+from gpudeck_cli.job_refs import add_job_argument, expand_ref, single_job_id
 from gpudeck_cli.output.spreadsheet import print_csv
 from gpudeck_cli.output.table import Cell, TableColumn, print_table
-from gpudeck_cli.parser import Parser, UsageError, argument_type
+from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_json, print_note
 
 _TREND_WIDTH = 24
@@ -46,17 +45,10 @@ class MetricsCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add(
-            "job",
-            type=argument_type(parse_ref),
-            metavar="JOB",
-            help="an id (7), a range (3-9) or an array (A42)",
-        )
+        add_job_argument(parser)
         add("--sort", metavar="METRIC", help="sort the table by this metric or sweep key")
         add("--reverse", action="store_true", help="put the highest value first")
-        formats = parser.add_mutually_exclusive_group()
-        formats.add_argument("--csv", action="store_true", help="print CSV for a spreadsheet")
-        formats.add_argument("--json", action="store_true", help="print JSON")
+        parser.add_csv_or_json()
 
     def run(self, args: Namespace) -> None:
         job_id = single_job_id([args.job])

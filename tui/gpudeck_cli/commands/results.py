@@ -14,13 +14,13 @@ from gpudeck.client.calls import POLL_S, LogCursor
 from gpudeck.errors import Refused
 from gpudeck.models.job import ArrayStatus, Job, LogChunk
 from gpudeck.models.state import UNSUCCESSFUL_STATES, State
-from gpudeck.refs import parse_ref
 from gpudeck.staging.unpack import unpack
 from gpudeck.units import format_duration, parse_duration
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import connect
 from gpudeck_cli.follow import LogFollower, detachable, retry_until_reachable, wait_for_job
 from gpudeck_cli.job_refs import (
+    add_job_argument,
     add_jobs_argument,
     expand_ref,
     flatten_refs,
@@ -134,13 +134,6 @@ def _time_limit(seconds: float | None) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _add_rank(parser: Parser) -> None:
-    help_text = "the host of a multi-node job, counted from 0 (default: 0)"
-    parser.add_argument(
-        "--rank", type=whole_number(0, 10**6), default=0, metavar="N", help=help_text
-    )
-
-
 class LogsCommand(Command):
     """Print a job's output.
 
@@ -179,7 +172,7 @@ class LogsCommand(Command):
             metavar="N",
             help="print this attempt's log, counted from 0 (default: the latest)",
         )
-        _add_rank(parser)
+        parser.add_rank()
         add("--prefix", action="store_true", help="start each line with its job's id and a tab")
         add("--json", action="store_true", help=f"print the last {_JSON_LINES:,} lines as JSON")
 
@@ -314,19 +307,14 @@ class FetchCommand(Command):
 
     def add_arguments(self, parser: Parser) -> None:
         add = parser.add_argument
-        add(
-            "job",
-            type=argument_type(parse_ref),
-            metavar="JOB",
-            help="an id (7), a range (3-9) or an array (A42)",
-        )
+        add_job_argument(parser)
         add("path", nargs="?", metavar="PATH", help="download only this file or folder")
         add(
             "--checkpoint",
             action="store_true",
             help="download from the job's checkpoint folder instead of its private folder",
         )
-        _add_rank(parser)
+        parser.add_rank()
         add("-o", "--output", type=Path, metavar="DIR", help="save the files in this folder")
 
     def run(self, args: Namespace) -> int:

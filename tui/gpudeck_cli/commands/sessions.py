@@ -187,16 +187,13 @@ def _wait_for_jupyter(client: Client, job_id: int) -> tuple[int, str] | None:
 
 async def _read_token(connection: Connection, job_id: int) -> str:
     """Ask the job itself for its token, since the broker gives nobody a variable's value."""
-    from gpudeck.client.tunnel import run_in_job
+    from gpudeck.client.tunnel import OutputBuffer, run_in_job
 
-    token = bytearray()
-
-    async def keep(data: bytes) -> None:
-        token.extend(data)
+    token = OutputBuffer()
 
     async def show(data: bytes) -> None:
         sys.stderr.buffer.write(data)
 
     cmd = ["/bin/sh", "-c", 'printf %s "$JUPYTER_TOKEN"']
-    await run_in_job(connection, job_id, cmd, stdout=keep, stderr=show)
-    return quote(bytes(token), safe="")
+    await run_in_job(connection, job_id, cmd, stdout=token, stderr=show)
+    return quote(bytes(token.data), safe="")

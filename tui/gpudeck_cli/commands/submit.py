@@ -17,6 +17,7 @@ from gpudeck.submitting.environment import current_folder, env_warnings, inherit
 from gpudeck.submitting.options import OPTIONS, Option, build_request
 from gpudeck.submitting.shell import shell_command
 from gpudeck.submitting.slurm_script import script_warnings
+from gpudeck.text import is_utf8
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.follow import announce_and_follow
@@ -29,7 +30,7 @@ from gpudeck_cli.job_flags import (
 )
 from gpudeck_cli.output.preflight import print_dry_run
 from gpudeck_cli.output.values import timing_lines
-from gpudeck_cli.parser import Parser, UsageError, is_text
+from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_json, print_line, print_note, warn
 
 
@@ -134,7 +135,7 @@ def local_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the fields, with this folder as the job's unless the job has another."""
     if "cwd" not in fields and not fields.get("input_from"):
         fields["cwd"] = current_folder()
-        if not is_text(fields["cwd"]):
+        if not is_utf8(fields["cwd"]):
             raise GpudeckError("This folder's name is not UTF-8 text; rename it, or give --cwd.")
     return fields | {"submitted_via": "cli"}
 

@@ -1,4 +1,4 @@
-"""The commands that `--help` lists under "more", such as `login`, `doctor` and `demo`.
+"""The commands that `--help` lists last, such as `login`, `doctor` and `demo`.
 
 They need different libraries, so each command imports its own only when it runs.
 """
@@ -32,7 +32,7 @@ from gpudeck_cli.terminal import (
     print_json,
     print_line,
     print_note,
-    require_terminal,
+    require_cockpit_terminal,
     terminal_width,
     warn,
 )
@@ -252,7 +252,7 @@ class DemoCommand(Command):
     def run(self, args: Namespace) -> None:
         from gpudeck_cli.demo.fleet import demo_fleet
 
-        require_terminal()
+        require_cockpit_terminal()
         print_note("Starting a broker and three hosts with simulated GPUs…", "dim")
         with ExitStack() as stack:
             _clean_up_on_signals(stack)

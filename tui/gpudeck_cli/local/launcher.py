@@ -12,10 +12,9 @@ from typing import Any, Self
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home, private_folder
 from gpudeck_cli.local import environment
-from gpudeck_cli.local.processes import Daemon, log_file
+from gpudeck_cli.local.processes import Daemon, log_file, rotate_log
 
 _START_TIMEOUT_S = 90
-_MAX_LOG_BYTES = 10 * 2**20
 
 
 class BackgroundProcess:
@@ -31,8 +30,7 @@ class BackgroundProcess:
         self._role = role
         self._log = log_file(home, role)
         private_folder(self._log.parent)
-        if self._log.exists() and self._log.stat().st_size > _MAX_LOG_BYTES:
-            self._log.replace(self._log.with_suffix(".log.old"))
+        rotate_log(self._log)
         with open(os.open(self._log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(

@@ -37,6 +37,7 @@ else:
     _PID_FIELD = 2
 _STOP_TIMEOUT_S = 15
 _ADDRESS_TIMEOUT_S = 15
+_MAX_LOG_BYTES = 10 * 2**20
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,12 @@ def daemon_lock(home: Home, role: Daemon) -> ProcessLock:
 
 def log_file(home: Home, role: Daemon) -> Path:
     return local_dir(home) / f"{role}.log"
+
+
+def rotate_log(path: Path) -> None:
+    """Move a daemon's log aside before a start, if the log has grown large."""
+    if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
+        path.replace(path.with_suffix(".log.old"))
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from gpudeck.display import (
     checkpoint_facts,
     commit_fact,
     folder_text,
+    gpus_text,
     hosts_text,
     name_with_values,
     ports_fact,
-    resources_text,
     slurm_fact,
     task_use_text,
 )
@@ -179,7 +179,7 @@ def _job_row(job: Job) -> list[Cell]:
         _state(job),
         None if job.array_id is None else f"A{job.array_id}[{job.array_index}]",
         job.owner,
-        _gpus(job),
+        gpus_text(job),
         _where(job),
         _elapsed(job),
         _eta(job),
@@ -254,14 +254,6 @@ def _cause(job: Job) -> str:
         return ""
     code = "" if job.exit_code is None else f"exit code {job.exit_code}"
     return job.termination_detail or code or job.termination_reason or ""
-
-
-def _gpus(job: Job) -> str | None:
-    if not job.gpu_count:
-        return None
-    # Until the broker has sized a job with `--vram auto`, that field holds the word.
-    vram_gb = None if isinstance(job.vram_gb, str) else job.vram_gb
-    return resources_text(job.gpu_count, job.whole_cards, vram_gb, job.cpus or 0, job.nodes)
 
 
 def _eta(job: Job) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpudeck.models.job import Etas, Timing
+from gpudeck.refs import JobRef, consecutive_runs
 from gpudeck.units import format_duration
 
 _MAX_RANGES = 12
@@ -45,13 +46,7 @@ def format_place(host: str | None, gpu_indices: Iterable[int] | None) -> str | N
 
 def id_ranges(ids: Iterable[int]) -> list[str]:
     """Collapse ids into references: 3, 4, 5 and 9 become `3-5` and `9`."""
-    runs: list[list[int]] = []
-    for job_id in sorted(set(ids)):
-        if runs and runs[-1][-1] == job_id - 1:
-            runs[-1].append(job_id)
-        else:
-            runs.append([job_id])
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return [str(JobRef(run[0], run[-1])) for run in consecutive_runs(ids)]
 
 
 def format_ids(ids: Iterable[int]) -> str:

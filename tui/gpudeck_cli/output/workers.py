@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpudeck.booking_text import summary_text
-from gpudeck.display import availability_text
+from gpudeck.display import availability_text, free_card_count
 from gpudeck.models.worker import Gpu, Worker
 from gpudeck.units import format_duration, format_size, plural
 from gpudeck_cli.output.table import Cell, Styled, TableColumn, print_table
@@ -56,14 +56,12 @@ def hardware_summary(worker: Worker) -> str:
 
 def _host_row(worker: Worker) -> list[Cell]:
     has_cards = bool(worker.gpus)
-    # An older broker sends no availability.
-    free_cards = sum(gpu.whole and gpu.availability in ("free", None) for gpu in worker.gpus)
     return [
         worker.host,
         _state(worker),
         worker.running,
         "through Slurm" if worker.kind == "slurm" else _card_models(worker) or None,
-        f"{free_cards}/{len(worker.gpus)}" if has_cards else None,
+        f"{free_card_count(worker)}/{len(worker.gpus)}" if has_cards else None,
         format_size(worker.free_vram_gb) if has_cards else None,
         f"{worker.idle_cpus:g}/{worker.cpus:g}",
         format_size(worker.free_ram_gb),

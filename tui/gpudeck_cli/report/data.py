@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice, takewhile
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client
+from gpudeck.client.blocking import Client, newest_first
 from gpudeck.errors import GpudeckError, Refused
 from gpudeck.leaderboard import Leaderboard
 from gpudeck.models.history import Bar, Sample
 from gpudeck.models.metrics import JobMetrics
-from gpudeck_cli.job_refs import latest_runs, newest_first
+from gpudeck_cli.job_refs import latest_runs
 
 # Each curve is a request, and more of them could not be told apart.
 _MAX_HOSTS = 32

@@ -111,14 +111,10 @@ def _send_signal(client: Client, jobs: list[Job], signal: str, *, to_script: boo
 
 def _signal_script(client: Client, job: Job, signal: str) -> None:
     """Signal the batch script alone, by running `kill` inside the job."""
-    from gpudeck.client.tunnel import run_in_job
+    from gpudeck.client.tunnel import OutputBuffer, run_in_job
 
     run = max(client.attempts(job.id), key=lambda each: (each.number, -each.rank))
-    output = bytearray()
-
-    async def keep(data: bytes) -> None:
-        output.extend(data)
-
+    output = OutputBuffer()
     command = ["/bin/sh", "-c", f"kill -s {signal} {run.pid}"]
-    if asyncio.run(run_in_job(Connection.find(), job.id, command, stdout=keep, stderr=keep)):
-        raise Refused(output.decode(errors="replace"))
+    if asyncio.run(run_in_job(Connection.find(), job.id, command, stdout=output, stderr=output)):
+        raise Refused(output.text)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from gpudeck.slurm_tasks import fill_pattern, step_variables
-from gpudeck.submitting.environment import current_folder
+from gpudeck.submitting.environment import current_folder, current_umask
 from gpudeck_slurm.job_options import Options
 from gpudeck_slurm.option_values import parse_count, parse_export, parse_open_mode
 from gpudeck_slurm.steps.plan import JobAllocation, Step, StepNode
@@ -56,8 +56,7 @@ def build_orders(
     env = _shared_variables(job, step, options) | {"PWD": cwd}
     env = {name: value for name, value in env.items() if not _matches(name, host_variables)}
     append = options.read("open-mode", parse_open_mode) == "append"
-    umask = os.umask(0o077)
-    os.umask(umask)
+    umask = current_umask()
 
     by_host: dict[str, Order] = {}
     for index, node in enumerate(step.nodes):

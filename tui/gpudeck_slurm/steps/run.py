@@ -180,13 +180,10 @@ class StepRun:
             await asyncio.sleep(_RETRY_S)
 
     async def _start_remote_runner(self, host: str, callback: Order) -> None:
-        from gpudeck.client.tunnel import run_in_job
+        from gpudeck.client.tunnel import OutputBuffer, run_in_job
         from gpudeck.connection import Connection
 
-        said = bytearray()
-
-        async def collect(data: bytes) -> None:
-            said.extend(data)
+        output = OutputBuffer()
 
         async def order() -> AsyncIterator[bytes]:
             yield json.dumps(self._orders[host] | callback).encode()
@@ -198,10 +195,10 @@ class StepRun:
             _START_RUNNER,
             stdin=order(),
             rank=rank,
-            stdout=collect,
-            stderr=collect,
+            stdout=output,
+            stderr=output,
         ):
-            raise GpudeckError(f"{host}: {said.decode(errors='replace').strip()}")
+            raise GpudeckError(f"{host}: {output.text.strip()}")
 
     async def _answer_call(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

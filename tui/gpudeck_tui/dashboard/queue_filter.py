@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpudeck.errors import BadValue, did_you_mean
-from gpudeck.models.state import LIVE_STATES, State
+from gpudeck.models.state import FINAL_STATES, LIVE_STATES, State
 from gpudeck.refs import parse_ref
 from gpudeck_tui.feed import CachedRow, Feed
-from gpudeck_tui.feed.polling import FINAL_STATES, HistoryScope
+from gpudeck_tui.feed.polling import HistoryScope
 from gpudeck_tui.theme import STATE_STYLES
 
 Predicate = Callable[[CachedRow], bool]

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from gpudeck.errors import GpudeckError
 from gpudeck.models.job import ArrayStatus, Outlook
-from gpudeck.models.state import State
+from gpudeck.models.state import FINAL_STATES, State
 from gpudeck.models.stream import Outlooks
 from gpudeck_tui.feed.cache import CachedRow, FeedChange
 from gpudeck_tui.feed.stream import Feed
 
 PAGE_SIZE = 100
-FINAL_STATES = tuple(state for state in State if state.is_final)
 _RECOUNT_S = 300
 _MIN_POLL_PAUSE_S = 0.3
 _POLL_INTERVAL_S = 1.7

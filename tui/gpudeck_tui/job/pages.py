@@ -26,7 +26,7 @@ from gpudeck.models.state import State
 from gpudeck.refs import JobRef
 from gpudeck.submitting.options import describe_options
 from gpudeck.submitting.shell import typed_command
-from gpudeck.units import GIB, format_duration, format_size
+from gpudeck.units import GIB, first_few, format_duration, format_size
 from gpudeck_tui.job.details import JobDetails
 from gpudeck_tui.text import (
     Line,
@@ -186,7 +186,7 @@ def _last_lines(output: Output | None, width: int, palette: Palette) -> list[Lin
 
 def _request_facts(job: Job) -> list[Fact]:
     skipped = ("Name", "Depends on", "Priority", "Count", "Sweep", "Hold")
-    files = _first_names(list(job.files))
+    files = first_few(list(job.files), _NAMES_SHOWN)
     if not files and job.snapshot:
         files = "snapshot" if job.snapshot == HIDDEN_DIGEST else f"snapshot {job.snapshot[:12]}"
     return [
@@ -196,7 +196,7 @@ def _request_facts(job: Job) -> list[Fact]:
         commit_fact(job),
         *checkpoint_facts(job),
         ports_fact(job),
-        ("Variables", _first_names(list(job.env))),
+        ("Variables", first_few(list(job.env), _NAMES_SHOWN)),
         ("Owner", job.owner),
         array_fact(job),
         slurm_fact(job),
@@ -204,12 +204,6 @@ def _request_facts(job: Job) -> list[Fact]:
         ("Priority", str(job.priority)),
         *((label, text) for label, text in describe_options(job) if label not in skipped),
     ]
-
-
-def _first_names(names: list[str]) -> str:
-    """List the first few names, and count the rest."""
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _time_facts(job: Job, now: float) -> list[Fact]:

@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpudeck.home import Home
-from gpudeck_cli.local.processes import ProcessLock
+from gpudeck_cli.local.processes import ProcessLock, rotate_log
 
 CRASH_MESSAGE = "The agent ended with code"
 
 _MAX_BACKOFF_S = 60
-_MAX_LOG_BYTES = 10 * 2**20
 
 
 def watch_agent(home: Home) -> None:
@@ -47,8 +46,7 @@ def agent_log_file(home: Home) -> Path:
 
 def _run_agent(log_path: Path) -> None:
     """Run the agent once, until it exits or the watchdog is stopped."""
-    if log_path.exists() and log_path.stat().st_size > _MAX_LOG_BYTES:
-        log_path.replace(log_path.with_suffix(".log.old"))
+    rotate_log(log_path)
     command = [sys.executable, "-I", "-m", "gpudeck_cli", "agent"]
     with log_path.open("ab", buffering=0) as log:
         agent = subprocess.Popen(command, stdout=log, stderr=log)
