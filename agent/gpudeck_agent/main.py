@@ -215,7 +215,9 @@ def _open_locked_cards(
     )
     source = WatchedCards(cards, folder / "card-faults.json", boot_id())
     resources.enter_context(closing(source))
-    locks = lock_cards(source.read().cards, ",".join(client.urls))
+    locks = lock_cards(
+        source.read().cards, ",".join(client.urls), overrides_users=settings.run_as_owner
+    )
     return LockedCards(source, resources.enter_context(closing(locks)))
 
 

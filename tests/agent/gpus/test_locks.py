@@ -1,8 +1,10 @@
 import getpass
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -72,3 +74,34 @@ def test_a_link_in_the_locks_place_is_not_written_through(tmp_path, link):
 def test_simulated_cards_are_not_locked(tmp_path):
     lock_cards(open_cards([24], {}).read().cards, URL, tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def shared_folder():
+    if os.getuid() != 0:
+        pytest.skip("only root can act as two users")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o1777)
+        yield Path(folder)
+
+
+def test_an_agent_for_all_users_takes_a_users_lock_but_not_roots(shared_folder, capsys):
+    with holder(shared_folder, 61001) as user:
+        assert user.stdout.readline() == "held\n"
+        who = f"process {user.pid} (user 61001)"
+        with pytest.raises(GpudeckError, match=re.escape(f"held by {who}")):
+            lock_cards([A], URL, shared_folder)
+        with closing(lock_cards([A], URL, shared_folder, overrides_users=True)):
+            assert f"GPU 0 was locked by {who}" in capsys.readouterr().err
+            assert "agent of root" in holder(shared_folder, 61002).communicate()[1]
+            with pytest.raises(GpudeckError, match=f"held by process {os.getpid()} .user root"):
+                lock_cards([A], URL, shared_folder, overrides_users=True)
+
+
+@pytest.mark.parametrize("kind", ["symlink", "link", "mkdir", "mkfifo"])
+def test_an_agent_for_all_users_clears_the_locks_place(tmp_path, kind):
+    (tmp_path / "thesis").write_text("years of work")
+    source = [tmp_path / "thesis"] if "link" in kind else []
+    getattr(os, kind)(*source, tmp_path / "gpudeck-GPU-0.lock")
+    lock_cards([A], URL, tmp_path, overrides_users=True).close()
+    assert (tmp_path / "thesis").read_text() == "years of work"
