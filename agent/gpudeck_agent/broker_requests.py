@@ -3,6 +3,7 @@
 Each runs in a thread of its own, since a file system may never answer.
 """
 
+import errno
 import time
 from collections import deque
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from gpudeck.models.agent import (
     SignalResult,
 )
 from gpudeck.models.tunnel import OpenTunnel
-from gpudeck_agent.attempts import AttemptStore, TrackedAttempt
+from gpudeck_agent.attempts import AttemptStore, TrackedAttempt, printable
 from gpudeck_agent.broker_client import BrokerClient
 from gpudeck_agent.executors.unsupervised import process_tree
 from gpudeck_agent.job_folders import archive_job_files
@@ -37,7 +38,8 @@ from gpudeck_agent.threads import run_in_thread
 _MAX_OPEN_PROBES = 64
 # How many fetches and tunnels are remembered, so that a repeated order starts nothing.
 _REMEMBERED_IDS = 1024
-
+# The host is short of processes, memory or open files, which may pass.
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 _SIGNAL_TIMEOUT_S = 10
 _SIGNAL_POLL_S = 0.01
@@ -104,9 +106,13 @@ class BrokerRequests:
 
     def _run_probe(self, probe: Probe) -> None:
         try:
-            # A probe that fails gets no answer, and the broker gives the host the benefit of doubt.
-            with suppress(GpudeckError, OSError):
-                self._on_answer(self._probes.answer(probe))
+            self._on_answer(self._probes.answer(probe))
+        except (GpudeckError, OSError) as error:
+            # A transfer or an adoption cannot go on without its answer. The preflight can: it
+            # gives a silent host the benefit of the doubt.
+            if (probe.measure or probe.pid is not None) and not _is_shortage(error):
+                refusal = f"The host cannot answer: {_cause(error)}."
+                self._on_answer(ProbeResult(id=probe.id, refusal=refusal))
         finally:
             self._open_probes.discard(probe.id)
             self._probe_slots.release()
@@ -120,8 +126,21 @@ class BrokerRequests:
                 archive = owner.stream(partial(archive_job_files, self._storage.of(owner), fetch))
             except GpudeckError as error:
                 self._client.refuse_fetch(fetch.id, str(error))
+            except OSError as error:
+                if not _is_shortage(error):
+                    refusal = f"The job's host cannot read the files: {_cause(error)}."
+                    self._client.refuse_fetch(fetch.id, refusal)
             else:
                 self._client.answer_fetch(fetch.id, archive)
+
+
+def _is_shortage(error: Exception) -> bool:
+    """Return whether a request failed for a passing reason. The broker then asks again."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def _cause(error: Exception) -> str | None:
+    return printable(str(getattr(error, "strerror", None) or error).rstrip("."))
 
 
 def _send_signal(order: SendSignal, attempt: TrackedAttempt | None) -> str | None:

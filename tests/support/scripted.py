@@ -47,6 +47,8 @@ class ScriptedAgent:
         self.reading = HostReading(cards=[_card(name, i, card) for i, card in enumerate(cards)])
         self.missing = set()
         """The folders and programs that this host lacks."""
+        self.measure_refusal = None
+        """Why this host cannot measure a job's files."""
         self.obeys_stops = True
         self.accepts = ["signal", "time_limit"]
         self.checkpoints = set()
@@ -197,6 +199,7 @@ class ScriptedAgent:
             folder_found=probe.cwd not in self.missing if probe.cwd else None,
             program_found=probe.cmd[0] not in self.missing if probe.cmd else None,
             has_checkpoint=probe.job_key in self.checkpoints if probe.job_key else None,
+            refusal=self.measure_refusal if probe.measure else None,
         )
 
     def _poll(self, silent):

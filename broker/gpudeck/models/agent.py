@@ -312,7 +312,9 @@ class ProbeResult(Message):
     )
     checkpoint_bytes: int | None = None
     refusal: str | None = Field(
-        None, description="Why Slurm would refuse the job, or why the process cannot be adopted."
+        None,
+        description="Why Slurm would refuse the job, why the process cannot be adopted, "
+        "or why the files cannot be measured.",
     )
     start_in_s: Amount | None = None
     expected_run_s: Amount | None = Field(

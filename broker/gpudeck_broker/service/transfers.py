@@ -42,6 +42,8 @@ async def open_download(
     source = _source_for(attempt, job_id, checkpoint=checkpoint)
     is_move = job_id == attempt.job.id
     found = await _measure(broker, attempt, source)
+    if found.refusal:
+        raise Refused(f"Cannot get the files of job {job_id} from {source.host}. {found.refusal}")
     sizes = [found.private_bytes, found.checkpoint_bytes if is_move else None]
     if sizes == [None, None]:
         cause = found.account_flaw or "it wrote none, or they expired"

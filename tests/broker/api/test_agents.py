@@ -279,3 +279,16 @@ def test_a_larger_fleet_sends_heartbeats_less_often_and_may_still_lose_one(stale
     intervals = [heartbeat_interval_s(hosts, stale_after_s) for hosts in (1, 50, 500, 50_000)]
     assert intervals == sorted(intervals)
     assert intervals[0] < intervals[-1] < stale_after_s / 2
+
+
+def test_a_transfer_is_refused_with_the_cause_if_its_source_cannot_measure_the_files(broker):
+    source = broker.agent("a", features=["input_from"])
+    source.measure_refusal = "The host cannot answer: Input/output error."
+    parent = broker.client.submit(JobRequest(cmd=["train"]))
+    source.finish(parent.id, wrote_files=True)
+    target = manual_agent(broker, "b", features=["input_from"])
+    submit(broker, host_pin="b", input_from=parent.id)
+    [order] = until(lambda: raw_report(target, 1).json()["start"])
+    response = target.http.get(f"/agent/v1/input/{order['key']}", params={"job_id": parent.id})
+    assert response.is_client_error
+    assert response.json()["detail"].endswith(f"from a. {source.measure_refusal}")
