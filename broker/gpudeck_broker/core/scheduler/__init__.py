@@ -7,7 +7,8 @@ Each module imports only from those below it:
     slots              the cards for a new booking, and the jobs that it would delay
     reasons            the wording of those answers; `booking_reasons` for booked cards
     forecast           when each job should start and finish
-    simulation         the scheduler played forward, and the extrapolation beyond that
+    backlog            start times beyond the horizon of a simulation
+    simulation         the scheduler played forward
     lending            which borrowers to stop for the holder of a booking
     reclaim            which idle jobs to stop for a job that waits
     preemption         which running jobs to stop for a job of higher priority
@@ -25,6 +26,7 @@ Each module imports only from those below it:
     queue              the jobs that are ready to start
     availability       where a job fits in the fleet, given bookings and maintenance
     timeline           one host's bookings and maintenance, and who may use those cards
+    fleet_capacity     all hosts, with a cache of where each demand fits
     fit                whether and where a job fits
     host_groups        which hosts may run one multi-node job together
     card_kinds         which vendors and models of card a job accepts

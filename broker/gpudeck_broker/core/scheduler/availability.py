@@ -15,16 +15,12 @@ from dataclasses import dataclass
 from heapq import heappop, heappush, nlargest
 from itertools import filterfalse, islice
 from math import inf
+from weakref import proxy
 
 from gpudeck_broker.core.model import Booking, Shape
 from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
-from gpudeck_broker.core.scheduler.fit import (
-    Candidate,
-    CapacityIndex,
-    Demand,
-    FleetCapacity,
-    fit,
-)
+from gpudeck_broker.core.scheduler.fit import Candidate, Demand, fit
+from gpudeck_broker.core.scheduler.fleet_capacity import CapacityIndex, FleetCapacity
 from gpudeck_broker.core.scheduler.timeline import (
     BORROWER,
     STRANGER,
@@ -249,7 +245,8 @@ class OpenRoom:
     """Where one demand fits under the timelines. Only changed hosts are looked at again."""
 
     def __init__(self, availability: Availability, index: CapacityIndex, demand: Demand) -> None:
-        self._availability = availability
+        # Weak, or the two would form a cycle, and each forecast's copy would stay in memory.
+        self._availability: Availability = proxy(availability)
         self._index = index
         self._demand = demand
         self._version = -1

@@ -6,11 +6,12 @@ answer cannot disagree with what then happens. `reasons` puts those facts into w
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpudeck.models.preflight import HostVerdict, Reason
 from gpudeck.units import plural
-from gpudeck_broker.core.model import Job, Worker
+from gpudeck_broker.core.model import Job, Shape, Worker
 from gpudeck_broker.core.scheduler.booking_reasons import (
     note_bookings,
     obstacle_in_fleet,
@@ -31,6 +32,7 @@ from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reasons import (
     cap_holder,
     card_verdicts,
+    closest_to_room,
     describe_full_cap,
     describe_host_shortage,
     describe_no_eligible_host,
@@ -73,6 +75,16 @@ class _CachedShortage(NamedTuple):
     expires_at: float
 
 
+class _ClosestHost(NamedTuple):
+    """Which of some eligible hosts is closest to having room. It expires as a shortage does."""
+
+    host: str
+    eligible: list[str]
+    """Held so that its `id`, which is part of the cache's key, is not given to another list."""
+    fleet_version: int
+    expires_at: float
+
+
 class Explainer:
     """Explains the scheduler's decisions about any job, queued or not, without changing them."""
 
@@ -85,6 +97,7 @@ class Explainer:
         self._index = index
         self._workers = workers
         self._shortages: dict[Demand, _CachedShortage] = {}
+        self._closest_hosts: dict[tuple[Shape, int], _ClosestHost] = {}
 
     def preview_placements(self, job: Job, now: float) -> list[Placement]:
         """Return where a pass would start each rank of a job, if the job were queued now."""
@@ -270,15 +283,34 @@ class Explainer:
         cached = self._shortages.get(demand)
         if cached and (cached.fleet_version == version or now < cached.expires_at):
             return cached.text
-        eligible = [fleet.capacities[host] for host in fleet.eligible_hosts(demand)]
+        eligible = fleet.eligible_hosts(demand)
         if eligible:
-            text = describe_shortage(demand.shape, eligible, self._workers)
+            closest = self._closest_host(demand.shape, eligible, now)
+            text = describe_shortage(demand.shape, fleet.capacities[closest.host], self._workers)
+            expires_at = closest.expires_at
         else:
-            text = describe_no_eligible_host(demand, fleet)
-        if len(self._shortages) >= _MAX_CACHED_SHORTAGES:
+            text, expires_at = describe_no_eligible_host(demand, fleet), now
+        if len(self._shortages) + len(self._closest_hosts) >= _MAX_CACHED_SHORTAGES:
             self._shortages.clear()
-        # Entries expire at different times, or one page of jobs would have to redo them all.
-        jitter = 1 + (version + len(self._shortages)) % 7 / 7
-        ttl_s = max(0, len(eligible) - _SMALL_FLEET) * _SHORTAGE_TTL_S_PER_HOST * jitter
-        self._shortages[demand] = _CachedShortage(text, version, now + ttl_s)
+            self._closest_hosts.clear()
+        self._shortages[demand] = _CachedShortage(text, version, expires_at)
         return text
+
+    def _closest_host(self, shape: Shape, eligible: list[str], now: float) -> _ClosestHost:
+        """Find the host to name in a shortage, once for all jobs that ask for the same cards."""
+        capacities = self._state.fleet.capacities
+        version = capacities.version
+        if len(eligible) <= _SMALL_FLEET:
+            closest = closest_to_room(shape, map(capacities.__getitem__, eligible))
+            return _ClosestHost(closest.inventory.host, eligible, version, now)
+        cards = replace(shape, cpus=0, ram_gb=0)
+        cached = self._closest_hosts.get((cards, id(eligible)))
+        if cached and (cached.fleet_version == version or now < cached.expires_at):
+            return cached
+        closest = closest_to_room(cards, map(capacities.__getitem__, eligible))
+        # Entries expire at different times, or one page of jobs would have to redo them all.
+        jitter = 1 + (version + len(self._closest_hosts)) % 7 / 7
+        ttl_s = (len(eligible) - _SMALL_FLEET) * _SHORTAGE_TTL_S_PER_HOST * jitter
+        cached = _ClosestHost(closest.inventory.host, eligible, version, now + ttl_s)
+        self._closest_hosts[cards, id(eligible)] = cached
+        return cached

@@ -11,7 +11,8 @@ from math import exp, inf, log
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Job
-from gpudeck_broker.core.scheduler.fit import EPSILON, FleetCapacity
+from gpudeck_broker.core.scheduler.fit import EPSILON
+from gpudeck_broker.core.scheduler.fleet_capacity import FleetCapacity
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue, SubqueueKey, project_of
 from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
@@ -61,7 +62,10 @@ class Ranking:
         usage: UsageTracker,
         runtimes: RuntimeEstimates,
         now: float,
+        estimated_at: float,
     ) -> None:
+        self.estimated_at = estimated_at
+        """The time by which cached ranks and run times expire: `now`, except in a simulation."""
         self._fleet = fleet
         self._usage = usage
         self._runtimes = runtimes
@@ -78,7 +82,7 @@ class Ranking:
         """Return the part of `head_rank` that seldom changes, renewed if it has expired."""
         ready_at, _, job = subqueue.entries[0]
         cached = subqueue.head_rank
-        if cached is None or cached.job is not job or cached.expires_at < self._now:
+        if cached is None or cached.job is not job or cached.expires_at < self.estimated_at:
             cached = self._base_rank(subqueue.key, job, ready_at, subqueue.head_ageing_since)
             subqueue.head_rank = cached
         return cached
@@ -95,7 +99,7 @@ class Ranking:
 
         Only history counts, so that giving a time limit never sets a job back.
         """
-        typical_s = self._runtimes.expected_runtime(job, self._now).typical_s
+        typical_s = self._runtimes.expected_runtime(job, self.estimated_at).typical_s
         return _RUNTIME_WEIGHT * max((typical_s or 0) - _SHORT_RUN_S, 0)
 
     def owner_penalty_s(self, owner: str) -> float:
@@ -145,9 +149,10 @@ class Ranking:
             # The wait outside the ageing window counts towards it. Otherwise a batch of such jobs
             # would serve the penalty anew for each window's worth.
             rank += max(penalty_s - (ageing_since - ready_at), 0)
-        ttl_s = min(max(self._now - ageing_since, _MIN_RANK_TTL_S), _MAX_RANK_TTL_S)
+        ttl_s = min(max(self.estimated_at - ageing_since, _MIN_RANK_TTL_S), _MAX_RANK_TTL_S)
         extra_from = ageing_since + _SHORT_WAIT_S if extra_ageing_rate else inf
-        return CachedRank(job, key.owner, rank, extra_from, extra_ageing_rate, self._now + ttl_s)
+        expires_at = self.estimated_at + ttl_s
+        return CachedRank(job, key.owner, rank, extra_from, extra_ageing_rate, expires_at)
 
 
 class ResourceUse(NamedTuple):

@@ -2,14 +2,14 @@
 
 `fit` is the one test of a job against a host. Dispatch, the preflight, wait reasons and the
 forecast all use it, so they cannot disagree. An obstacle is either permanent (the host could never
-run the job) or temporary (the host is busy or draining). `FleetCapacity` caches the answers for
+run the job) or temporary (the host is busy or draining). `fleet_capacity` caches the answers for
 all hosts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -23,7 +23,6 @@ from gpudeck_broker.core.scheduler.capacity import (
     canonical_platform,
 )
 from gpudeck_broker.core.scheduler.card_kinds import accepts_vendor, suitable_cards
-from gpudeck_broker.core.scheduler.host_groups import hosts_in_usable_networks, select_hosts
 
 PermanentObstacle = Literal[
     "host", "slurm", "tag", "arch", "os", "container", "feature", "lacking",
@@ -36,7 +35,6 @@ EPSILON = 1e-6
 
 # The cost of a host of our own starts with 0, or with 1 if the host is suspect.
 _SLURM_COST = 2
-_MAX_CACHED_DEMANDS = 20_000
 
 
 class Demand(NamedTuple):
@@ -195,8 +193,11 @@ def _is_obviously_full(shape: Shape, capacity: HostCapacity) -> bool:
     """Check quickly for the commonest refusals, which `temporary_obstacles` would find too."""
     if shape.cpus > max(capacity.free_cpus, 0) + EPSILON:
         return True
-    needs_idle_cards = shape.exclusive and not capacity.inventory.spec.slurm
-    return needs_idle_cards and len(capacity.idle_cards) < shape.gpus
+    if not shape.gpus or capacity.inventory.spec.slurm:
+        return False
+    if shape.exclusive:
+        return len(capacity.idle_cards) < shape.gpus
+    return all(capacity.exclusive_users)
 
 
 def _platform_obstacles(shape: Shape, spec: HostSpec) -> Iterator[PermanentObstacle]:
@@ -326,240 +327,11 @@ def gpu_share_at(candidate: Candidate, inventory: HostInventory, shape: Shape) -
     """Return how many GPUs a job at a candidate counts as, for caps and fair share."""
     if shape.exclusive or inventory.spec.slurm:
         return shape.gpus
-    return sum(_card_fraction(shape, inventory.cards[n].size_gb) for n in candidate.cards)
+    return sum(card_fraction(shape, inventory.cards[n].size_gb) for n in candidate.cards)
 
 
-def _card_fraction(shape: Shape, size_gb: float) -> float:
+def card_fraction(shape: Shape, size_gb: float) -> float:
     """Return how much of each card a job counts as. With no VRAM given, it may use all of it."""
     if shape.exclusive or not shape.vram_gb:
         return 1
     return min(shape.vram_gb / (size_gb or 1), 1)
-
-
-# Fitting a job to the whole fleet
-
-
-class GpuRange(NamedTuple):
-    """How many GPUs a job may count as. For a share that depends on the size of its cards."""
-
-    least: float
-    most: float
-
-
-class FleetCapacity:
-    """The capacities of all hosts, with cached answers about the fleet as a whole."""
-
-    def __init__(self) -> None:
-        self.capacities = CapacityIndex()
-        self.when_empty = CapacityIndex()
-        """The same hosts once all our jobs have ended."""
-        self.total_gpus = 0
-        self.total_cpus = 0.0
-        self._eligible_hosts: dict[Demand, list[str]] = {}
-        self._largest_host: tuple[int, float] | None = None
-        self._card_sizes_gb: set[float] | None = None
-
-    def put(self, capacity: HostCapacity) -> bool:
-        """Add or replace a host, and return whether that can change where any job fits."""
-        inventory = capacity.inventory
-        old = self.capacities.get(inventory.host)
-        if old is None or old.inventory != inventory:
-            self.when_empty.put(HostCapacity.empty(inventory))
-            if old is None or old.inventory.spec != inventory.spec:
-                self._update_totals(old, capacity)
-        return self.capacities.put(capacity)
-
-    def remove(self, host: str) -> bool:
-        """Remove a host, and return whether it was in the fleet."""
-        if host not in self.capacities:
-            return False
-        self._update_totals(self.capacities[host], None)
-        self.capacities.remove(host)
-        self.when_empty.remove(host)
-        return True
-
-    def eligible_hosts(self, demand: Demand) -> list[str]:
-        """Return the hosts that could ever run such a job, whatever their state."""
-        if demand not in self._eligible_hosts:
-            if len(self._eligible_hosts) >= _MAX_CACHED_DEMANDS:
-                self._eligible_hosts.clear()
-            able = self.able_hosts(demand)
-            if demand.shape.nodes > 1:
-                hosts = hosts_in_usable_networks(demand.shape, able)
-            else:
-                hosts = [inventory.host for inventory in able]
-            self._eligible_hosts[demand] = sorted(hosts)
-        return self._eligible_hosts[demand]
-
-    def able_hosts(self, demand: Demand) -> list[HostInventory]:
-        """Return the hosts that could each run a task of such a job, even if they are too few."""
-        inventories = (capacity.inventory for capacity in self.capacities.values())
-        return [each for each in inventories if not any(permanent_obstacles(demand, each))]
-
-    def placements_at(self, candidates: Iterable[Candidate], shape: Shape) -> list[Placement]:
-        """Turn the candidates of a job's ranks into their placements."""
-        return [
-            placement_at(each, self.capacities[each.host].inventory, shape) for each in candidates
-        ]
-
-    def gpu_range(self, demand: Demand) -> GpuRange:
-        """Return the fewest and the most GPUs that a job counts as on this fleet's cards."""
-        shape = demand.shape
-        gpus = shape.gpus * shape.nodes
-        if shape.exclusive or not shape.vram_gb:
-            return GpuRange(gpus, gpus)
-        sizes = (size_gb for size_gb in self.card_sizes_gb() if size_gb + EPSILON >= shape.vram_gb)
-        counts = [gpus * _card_fraction(shape, size_gb) for size_gb in sizes] or [gpus]
-        # Even the tiniest share must exceed a cap of 0.
-        return GpuRange(max(min(counts), 2 * EPSILON), max(counts))
-
-    def card_sizes_gb(self) -> set[float]:
-        """Return the sizes of card that the fleet has. Do not change the result."""
-        if self._card_sizes_gb is None:
-            self._card_sizes_gb = set()
-            for capacity in self.capacities.values():
-                self._card_sizes_gb.update(capacity.inventory.spec.card_sizes_gb)
-        return self._card_sizes_gb
-
-    def job_width(self, shape: Shape) -> float:
-        """Return the fraction of the largest host that a job takes, in cards or in CPUs.
-
-        One card or one CPU is never hard to find, and counts as 0. Several hosts always are.
-        """
-        if shape.nodes > 1:
-            return 1
-        if shape.gpus <= 1 and shape.cpus <= 1:
-            return 0
-        if self._largest_host is None:
-            specs = [capacity.inventory.spec for capacity in self.capacities.values()]
-            own = [spec for spec in specs if not spec.slurm]
-            self._largest_host = (
-                max((len(spec.card_sizes_gb) for spec in own), default=0),
-                max((spec.cpus for spec in own), default=0),
-            )
-        max_gpus, max_cpus = self._largest_host
-        return max(_host_fraction(shape.gpus, max_gpus), _host_fraction(shape.cpus, max_cpus))
-
-    def copy(self) -> FleetCapacity:
-        """Return a fleet that a simulation can change without changing this one."""
-        fleet = FleetCapacity()
-        fleet.capacities = self.capacities.copy()
-        fleet.when_empty = self.when_empty.copy()
-        fleet.total_gpus = self.total_gpus
-        fleet.total_cpus = self.total_cpus
-        return fleet
-
-    def _update_totals(self, old: HostCapacity | None, new: HostCapacity | None) -> None:
-        self._eligible_hosts = {}
-        self._largest_host = None
-        self._card_sizes_gb = None
-        for capacity, sign in ((old, -1), (new, 1)):
-            if capacity is not None:
-                self.total_gpus += sign * len(capacity.inventory.cards)
-                self.total_cpus += sign * capacity.inventory.spec.cpus
-
-
-def _host_fraction(wanted: float, largest: float) -> float:
-    return wanted / max(largest, wanted) if wanted > 1 else 0
-
-
-@dataclass(slots=True)
-class _CachedCandidates:
-    """The candidates for one demand, by host, as of one version of a `CapacityIndex`."""
-
-    version: int = 0
-    by_host: dict[str, Candidate] = field(default_factory=dict)
-
-
-class CapacityIndex(dict[str, HostCapacity]):
-    """Capacities by host, with a cache of where each demand fits.
-
-    A lookup calls `fit` only for the hosts that have changed since the last lookup of that demand,
-    which keeps a pass cheap in a large fleet. Change the mapping only through `put` and `remove`.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.version = 0
-        self.fit_count = 0
-        """The calls of `fit` so far, by which a forecast measures its work."""
-        self._changed_in: dict[str, int] = {}
-        """The version of each host's last change, in order of change."""
-        self._cache: dict[Demand, _CachedCandidates] = {}
-
-    def put(self, capacity: HostCapacity) -> bool:
-        """Add or replace a host, and return whether that can change where any job fits."""
-        host = capacity.inventory.host
-        old = self.get(host)
-        self[host] = capacity
-        if old is not None and old.is_equivalent_to(capacity):
-            return False
-        self.mark_changed(host)
-        return True
-
-    def remove(self, host: str) -> None:
-        """Remove a host, and with it its cached candidates."""
-        del self[host]
-        self.mark_changed(host)
-
-    def candidates(self, demand: Demand) -> dict[str, Candidate]:
-        """Return the best candidate on each host where a demand fits. Do not change the result."""
-        cached = self._cache.get(demand)
-        if cached is None:
-            if len(self._cache) >= _MAX_CACHED_DEMANDS:
-                self._cache.clear()
-            cached = self._cache[demand] = _CachedCandidates()
-        if cached.version != self.version:
-            self._refresh(demand, cached)
-        return cached.by_host
-
-    def has_room_for(self, demand: Demand) -> bool:
-        """Whether a job fits as a whole: on one host, or on as many as it needs."""
-        candidates = self.candidates(demand)
-        if demand.shape.nodes == 1:
-            return bool(candidates)
-        return bool(self.select(demand.shape, candidates.values()))
-
-    def select(self, shape: Shape, best_first: Iterable[Candidate]) -> tuple[Candidate, ...]:
-        """Return a candidate for each rank of a job, or none if these are not enough."""
-        by_host = {candidate.host: candidate for candidate in best_first}
-        hosts = select_hosts(shape, (self[host].inventory for host in by_host))
-        return tuple(by_host[host] for host in hosts or ())
-
-    def copy(self) -> CapacityIndex:
-        """Return an independent index that starts with this one's cache."""
-        index = CapacityIndex()
-        index.update(self)
-        index.version = self.version
-        index._changed_in = self._changed_in.copy()
-        index._cache = {
-            demand: _CachedCandidates(cached.version, cached.by_host.copy())
-            for demand, cached in self._cache.items()
-        }
-        return index
-
-    def changed_since(self, version: int) -> Iterator[str]:
-        """Yield the hosts that have changed, or gone, since a version."""
-        for host, changed_in in reversed(self._changed_in.items()):
-            if changed_in <= version:
-                return
-            yield host
-
-    def mark_changed(self, host: str) -> None:
-        """Have every cache look at a host again."""
-        self.version += 1
-        self._changed_in.pop(host, None)
-        self._changed_in[host] = self.version
-
-    def _refresh(self, demand: Demand, cached: _CachedCandidates) -> None:
-        for host, version in reversed(self._changed_in.items()):
-            if version <= cached.version:
-                break
-            self.fit_count += 1
-            capacity = self.get(host)
-            candidate = None if capacity is None else fit(demand, capacity)
-            if candidate:
-                cached.by_host[host] = candidate
-            else:
-                cached.by_host.pop(host, None)
-        cached.version = self.version

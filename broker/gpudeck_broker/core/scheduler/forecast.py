@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import BlockedJob, Job, Spec
+from gpudeck_broker.core.scheduler.backlog import Backlog
 from gpudeck_broker.core.scheduler.fit import Demand
 from gpudeck_broker.core.scheduler.lending import holder_start
 from gpudeck_broker.core.scheduler.queue import (
@@ -19,7 +20,6 @@ from gpudeck_broker.core.scheduler.reservations import earliest_start
 from gpudeck_broker.core.scheduler.runtime_estimates import DISPLAY_MAX_AGE_S, expected_start
 from gpudeck_broker.core.scheduler.simulation import (
     MAX_SIMULATED_STARTS,
-    Backlog,
     PlannedJob,
     Simulation,
     WorkSteps,

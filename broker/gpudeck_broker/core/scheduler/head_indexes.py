@@ -24,7 +24,7 @@ from gpudeck_broker.core.scheduler.bitmaps import (
 from gpudeck_broker.core.scheduler.fair_share import MAX_EXTRA_AGEING_RATE, Ranking
 from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
-from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
+from gpudeck_broker.core.scheduler.state import SchedulerState
 from gpudeck_broker.core.shape import command_kind_of
 from gpudeck_broker.core.timer_queue import TimerQueue
 
@@ -87,7 +87,7 @@ class RankIndex:
     def refresh(self, ranking: Ranking, now: float) -> None:
         """Rank the rows that are new or have expired. Call this before the methods below."""
         self._now = now
-        for row in self._expiries.pop_due(now):
+        for row in self._expiries.pop_due(ranking.estimated_at):
             self.head_changed(row)
         for row in self._outdated:
             cached = self._ranks[row] = ranking.cached_head_rank(self._subqueues[row])
@@ -157,12 +157,15 @@ class RuntimeIndex:
     """Finds the subqueues whose first job is short enough for backfill.
 
     A row is in `_current` only while `RuntimeEstimates` would still answer with the indexed times.
+    A simulation keeps the times that it first read.
     """
 
-    def __init__(self, subqueues: Mapping[int, Subqueue], runtimes: RuntimeEstimates) -> None:
+    def __init__(self, subqueues: Mapping[int, Subqueue], state: SchedulerState) -> None:
         self._subqueues = subqueues
-        self._runtimes = runtimes
-        self._estimator_version = runtimes.estimator.version
+        self._state = state
+        self._runtimes = state.runtimes
+        self._is_live = state.simulated_from is None
+        self._estimator_version = state.runtimes.estimator.version
         self._current: Bitmap = 0
         self._means, self._longest, self._limits = RangeIndex(), RangeIndex(), RangeIndex()
         self._expiries = TimerQueue()
@@ -179,8 +182,9 @@ class RuntimeIndex:
 
     def ending_by(self, deadlines: BackfillDeadlines, among: Bitmap, now: float) -> Bitmap:
         """Return those of some rows whose job may meet one of the deadlines if it starts now."""
-        self._discard_outdated(now)
-        self._add(among & ~self._current, now)
+        if self._is_live:
+            self._discard_outdated(now)
+        self.add(among & ~self._current, now)
         found = 0
         indexes = self._means, self._longest, self._limits
         for index, deadline in zip(indexes, deadlines, strict=True):
@@ -202,17 +206,19 @@ class RuntimeIndex:
         for row in rows_of(outdated):
             self.discard(row)
 
-    def _add(self, rows: Bitmap, now: float) -> None:
+    def add(self, rows: Bitmap, now: float) -> None:
+        """Index the run times of some rows that are not current."""
         means, longest, limits = {}, {}, {}
         for row in rows_of(rows):
             job = self._subqueues[row].head
-            runtime = self._runtimes.expected_runtime(job, now)
+            runtime = self._state.expected_runtime(job, now)
             means[row] = to_steps(runtime.mean_s)
             longest[row] = to_steps(runtime.longest_s)
             limits[row] = to_steps(runtime.limit_s)
-            self._expiries.set(row, self._runtimes.watch(job, now))
-            self._by_spec.add(row, job.spec.id)
-            if runtime.typical_s is None:
+            if self._is_live:
+                self._expiries.set(row, self._runtimes.watch(job, now))
+                self._by_spec.add(row, job.spec.id)
+            if self._is_live and runtime.typical_s is None:
                 self._without_history_by_kind.add(row, command_kind_of(job.spec))
         self._means.update(means)
         self._longest.update(longest)

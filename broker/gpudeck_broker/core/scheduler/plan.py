@@ -63,12 +63,13 @@ class SchedulingPass:
         self.reserved_hosts = self._blocked.reserved_hosts
         """The blocked jobs' choices, for the caller to carry over to the next pass."""
         self.subqueues_ranked = 0
-        """A count by which a forecast measures its work."""
+        self.turns_taken = 0
+        """Two counts by which a forecast measures its work."""
         self._state = state
         self._now = now
         self._index = index
         self._turns: AllTurns | IndexedTurns
-        """Set once the pass knows that some job fits."""
+        """Set only during steps 2 and 3."""
         self._ranking = state.ranking(now)
         self._needs_ranking = True
         self._first_under_cap: dict[CapScope, Job] = {}
@@ -112,8 +113,12 @@ class SchedulingPass:
         if self._any_job_fits():
             if state.availability.booked_now:
                 yield from self._start_holders()
-            yield from self._start_in_rank_order()
-            yield from self._backfill()
+            self._turns = self._new_turns()
+            try:
+                yield from self._start_in_rank_order()
+                yield from self._backfill()
+            finally:
+                del self._turns  # it refers to this pass, and a cycle would not be freed at once
 
     def _any_job_fits(self) -> bool:
         """Whether some job has room. Time alone gives none: a booking's end changes its hosts."""
@@ -191,16 +196,18 @@ class SchedulingPass:
 
     # Step 2: rank order and reservations
 
-    def _start_in_rank_order(self) -> Iterator[StartDecision]:
-        """Consider the first job of each subqueue, from the lowest rank up."""
+    def _new_turns(self) -> AllTurns | IndexedTurns:
         state = self._state
         if self._index:
-            self._turns = IndexedTurns(state, self._index, self._ranking, self._blocked, self._now)
-        else:
-            self.subqueues_ranked = state.queue.subqueue_count
-            self._needs_ranking = self.subqueues_ranked > 1
-            self._turns = AllTurns(state, self._ranked)
+            return IndexedTurns(state, self._index, self._ranking, self._blocked, self._now)
+        self.subqueues_ranked = state.queue.subqueue_count
+        self._needs_ranking = self.subqueues_ranked > 1
+        return AllTurns(state, self._ranked)
+
+    def _start_in_rank_order(self) -> Iterator[StartDecision]:
+        """Consider the first job of each subqueue, from the lowest rank up."""
         while subqueue := self._turns.next(backfill_is_full=self._is_backfill_full()):
+            self.turns_taken += 1
             yield from self._consider(subqueue)
         self._blocked.release_provisional()
 
@@ -289,7 +296,7 @@ class SchedulingPass:
             if place > old_place:
                 heappush(heap, (place, subqueue))
                 continue
-            runtime = self._state.runtimes.expected_runtime(subqueue.head, self._now)
+            runtime = self._state.expected_runtime(subqueue.head, self._now)
             chosen = self._backfill_candidates(subqueue, runtime)
             if chosen and self._admit_under_caps(subqueue, chosen):
                 # A multi-node job may have reserved hosts, and can be backfilled after all.
@@ -381,7 +388,7 @@ class SchedulingPass:
             return None
         demands = {other: subqueue_key(other).demand for other in state.nominated_hosts}
         for reservation in self.reservations.values():
-            if not reservation.allows_backfill(state.runtimes.expected_runtime(job, self._now)):
+            if not reservation.allows_backfill(state.expected_runtime(job, self._now)):
                 demands[reservation.job] = reservation.demand
         demands.pop(job, None)
         changes = [

@@ -11,7 +11,8 @@ from heapq import heappop, heappush
 from gpudeck_broker.core.model import Attempt
 from gpudeck_broker.core.scheduler.availability import OpenRoom
 from gpudeck_broker.core.scheduler.capacity import HostCapacity
-from gpudeck_broker.core.scheduler.fit import CapacityIndex, Demand
+from gpudeck_broker.core.scheduler.fit import Demand
+from gpudeck_broker.core.scheduler.fleet_capacity import CapacityIndex
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
 from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong

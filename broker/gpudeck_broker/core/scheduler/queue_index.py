@@ -24,6 +24,7 @@ from gpudeck_broker.core.scheduler.bitmaps import (
     to_steps,
 )
 from gpudeck_broker.core.scheduler.capacity import HostCapacity
+from gpudeck_broker.core.scheduler.fair_share import Ranking
 from gpudeck_broker.core.scheduler.fit import (
     EPSILON,
     Demand,
@@ -40,6 +41,7 @@ from gpudeck_broker.core.scheduler.timeline import HostTimeline, Window, holds
 
 # With fewer subqueues than this, looking at all of them is quicker than keeping an index.
 _MIN_SUBQUEUES = 64
+_ROWS_PER_STEP = 16
 # More than the tolerance of `fit`, so that rounding cannot leave out a job that just fits.
 _MARGIN = 2 * EPSILON
 
@@ -78,7 +80,7 @@ class QueueIndex:
         """While there are bookings, `Terms.hold_s` in whole seconds."""
         self._by_preemptible: ValueIndex[bool] = ValueIndex()
         self.ranks = RankIndex(self.subqueues, self._by_owner)
-        self.runtimes = RuntimeIndex(self.subqueues, state.runtimes)
+        self.runtimes = RuntimeIndex(self.subqueues, state)
 
         self._state = state
         self._queue = state.queue
@@ -118,9 +120,20 @@ class QueueIndex:
             # Testing each host against the index is now less work than each row against the hosts.
             self._newest_rows = self._fleet_version = 0
         for host in capacities.changed_since(self._fleet_version):
-            self._fitting_by_host.pop(host, None)
-            if host in capacities and (rows := self.fitting(capacities[host])):
-                self._fitting_by_host[host] = rows
+            self._update_host(host)
+        self._fleet_version = capacities.version
+
+    def build_in_steps(self, ranking: Ranking, now: float) -> Iterator[float]:
+        """Fill a simulation's new index in steps, each of which yields its rough microseconds."""
+        subqueues, capacities = self._queue.take_changes(), self._state.fleet.capacities
+        for first in range(0, len(subqueues), _ROWS_PER_STEP):
+            rows = self._add(subqueues[first : first + _ROWS_PER_STEP])
+            self.ranks.refresh(ranking, now)
+            self.runtimes.add(rows, now)
+            yield 50 * _ROWS_PER_STEP
+        for host in capacities:
+            self._update_host(host)
+            yield 80
         self._fleet_version = capacities.version
 
     def row_of(self, subqueue: Subqueue) -> int:
@@ -317,6 +330,12 @@ class QueueIndex:
         self.all_rows ^= 1 << row
         heappush(self._free_rows, row)
 
+    def _update_host(self, host: str) -> None:
+        capacity = self._state.fleet.capacities.get(host)
+        self._fitting_by_host.pop(host, None)
+        if capacity and (rows := self.fitting(capacity)):
+            self._fitting_by_host[host] = rows
+
     def _enter_newest_rows_by_host(self) -> None:
         """Correct the bits of the newest rows, as far as those are still queued, for each host."""
         newest = self._newest_rows & self.all_rows
@@ -344,8 +363,8 @@ class QueueIndex:
 class IndexWhenLong:
     """Keeps an index of a state's queue for as long as the queue has many subqueues."""
 
-    def __init__(self, state: SchedulerState, min_subqueues: int = _MIN_SUBQUEUES) -> None:
-        self.min_subqueues = min_subqueues
+    def __init__(self, state: SchedulerState) -> None:
+        self.min_subqueues = _MIN_SUBQUEUES
         self._state = state
         self._index: QueueIndex | None = None
 

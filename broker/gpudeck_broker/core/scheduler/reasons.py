@@ -1,6 +1,7 @@
 """The wording of why a job waits, and of the verdict on each host and card."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from gpudeck.models.preflight import CardVerdict, HostVerdict, Reason
 from gpudeck.models.worker import CardProcess
@@ -19,7 +20,6 @@ from gpudeck_broker.core.scheduler.card_kinds import (
 from gpudeck_broker.core.scheduler.fit import (
     Candidate,
     Demand,
-    FleetCapacity,
     PermanentObstacle,
     TemporaryObstacle,
     available_ram_gb,
@@ -30,6 +30,7 @@ from gpudeck_broker.core.scheduler.fit import (
     suitable_vram_gb,
     temporary_obstacles,
 )
+from gpudeck_broker.core.scheduler.fleet_capacity import FleetCapacity
 from gpudeck_broker.core.scheduler.host_groups import by_network, network_of
 from gpudeck_broker.core.scheduler.queue import SubqueueKey
 from gpudeck_broker.core.scheduler.reservations import Reservation
@@ -43,17 +44,19 @@ _UNKNOWN_SIZE_GB = 1e12
 # Wait reasons
 
 
-def describe_shortage(
-    shape: Shape, eligible: list[HostCapacity], workers: dict[str, Worker]
-) -> str:
-    """Say what is missing on the eligible host that comes closest to having room."""
+def closest_to_room(shape: Shape, eligible: Iterable[HostCapacity]) -> HostCapacity:
+    """Return the host that comes closest to having the cards for a job."""
 
     def distance(capacity: HostCapacity) -> tuple[bool, int, float, float]:
         missing_cards = max(shape.gpus - len(fitting_cards(shape, capacity)), 0)
         free_gb = _most_free_vram_gb(capacity) if missing_cards else 0
         return not capacity.inventory.schedulable, missing_cards, -free_gb, -capacity.free_cpus
 
-    closest = min(eligible, key=distance)
+    return min(eligible, key=distance)
+
+
+def describe_shortage(shape: Shape, closest: HostCapacity, workers: dict[str, Worker]) -> str:
+    """Say what is missing on the host that is `closest_to_room`."""
     reasons = temporary_reasons(shape, closest, workers[closest.inventory.host])
     if not reasons:
         return "about to start"

@@ -58,19 +58,21 @@ class Reservation:
         demand: Demand,
         host: str,
         now: float,
-        group: Sequence[Reservation] = (),
     ) -> None:
         self.job = job
         self.demand = demand
         self.host = host
         self._state = state
         self._now = now
-        self._group = group
-        """For a multi-node job, its reservations on all its hosts."""
+        self._wait = _WaitForHost(state, job, demand, host, now)
+        self._group: Sequence[_WaitForHost] = ()
+        """For a multi-node job, what it waits for on each of its hosts."""
 
     def refreshed(self) -> Self:
         """Return the same reservation for the host's present state."""
-        return type(self)(self._state, self.job, self.demand, self.host, self._now, self._group)
+        fresh = type(self)(self._state, self.job, self.demand, self.host, self._now)
+        fresh._group = self._group
+        return fresh
 
     def allows_backfill(self, runtime: ExpectedRuntime) -> bool:
         """Whether a job with that run time should end before the blocked job can start."""
@@ -94,19 +96,19 @@ class Reservation:
         A multi-node job starts when the last of its hosts is free, so the others can be used until
         then. An overrun would keep all of them idle, so there only a time limit will do.
         """
-        if self._earliest_fit is None:
+        if self._wait.earliest_fit is None:
             return BackfillDeadlines()
         if self._group:
-            return BackfillDeadlines(by_limit=self._group_start)
+            return BackfillDeadlines(by_limit=max(each.end_of_earlier_jobs for each in self._group))
         optimistic = self._now - queue_entry(self.job).ready_at < _OPTIMISTIC_BACKFILL_S
-        by_mean = self._end_of_earlier_jobs if optimistic else -inf
-        return BackfillDeadlines(by_mean, by_longest=self._earliest_fit.time)
+        by_mean = self._wait.end_of_earlier_jobs if optimistic else -inf
+        return BackfillDeadlines(by_mean, by_longest=self._wait.earliest_fit.time)
 
     @cached_property
     def spare_capacity(self) -> HostCapacity:
         """What is free on the host now and will not be needed by the blocked job."""
         capacity = self._state.fleet.capacities[self.host]
-        earliest = self._earliest_fit
+        earliest = self._wait.earliest_fit
         if earliest is None:
             return capacity
         allocation = self._allocation_at(earliest.candidate, capacity)
@@ -115,7 +117,7 @@ class Reservation:
     @property
     def blocking_allocations(self) -> list[Allocation]:
         """What must end on the host before the blocked job can start."""
-        return list(self._earliest_fit.ends) if self._earliest_fit else []
+        return list(self._wait.earliest_fit.ends) if self._wait.earliest_fit else []
 
     def could_share_host_with(self, demand: Demand) -> bool:
         """Whether the blocked job and another could run on the host at once."""
@@ -128,23 +130,32 @@ class Reservation:
     def _allocation_at(self, candidate: Candidate, capacity: HostCapacity) -> Allocation:
         return allocation_at(candidate, capacity.inventory, self.demand.shape, self.job, self._now)
 
-    @cached_property
-    def _earliest_fit(self) -> EarliestFit | None:
-        capacity = self._state.fleet.capacities[self.host]
-        terms = self._state.terms_of(self.job)
-        return _earliest_fit_on(self._state, self.demand, terms, capacity, self._now, latest=True)
+
+class _WaitForHost:
+    """What a blocked job waits for on one host. Each answer is worked out when first needed."""
+
+    def __init__(
+        self, state: SchedulerState, job: Job, demand: Demand, host: str, now: float
+    ) -> None:
+        self._state = state
+        self._job = job
+        self._demand = demand
+        self._host = host
+        self._now = now
 
     @cached_property
-    def _group_start(self) -> float:
-        """When the last host of a multi-node job should be free of jobs from before it reserved."""
-        return max(each._end_of_earlier_jobs for each in self._group)
+    def earliest_fit(self) -> EarliestFit | None:
+        """When the job fits at the latest, if nothing else starts on the host."""
+        capacity = self._state.fleet.capacities[self._host]
+        terms = self._state.terms_of(self._job)
+        return _earliest_fit_on(self._state, self._demand, terms, capacity, self._now, latest=True)
 
     @cached_property
-    def _end_of_earlier_jobs(self) -> float:
+    def end_of_earlier_jobs(self) -> float:
         """When the last blocking job that predates the reservation should end."""
-        choice = self._state.reserved_hosts.get(self.job)
+        choice = self._state.reserved_hosts.get(self._job)
         reserved_at = choice.first_reserved_at if choice else self._now
-        ends = self._earliest_fit.ends if self._earliest_fit else {}
+        ends = self.earliest_fit.ends if self.earliest_fit else {}
         earlier = (end for allocation, end in ends.items() if allocation.assigned_at < reserved_at)
         return max(earlier, default=-inf)
 
@@ -153,11 +164,11 @@ def reserve(
     state: SchedulerState, job: Job, demand: Demand, hosts: Sequence[str], now: float
 ) -> list[Reservation]:
     """Return a blocked job's reservation on each of its hosts."""
-    if len(hosts) == 1:
-        return [Reservation(state, job, demand, hosts[0], now)]
-    group: list[Reservation] = []
-    group.extend(Reservation(state, job, demand, host, now, group) for host in hosts)
-    return group
+    reservations = [Reservation(state, job, demand, host, now) for host in hosts]
+    group = [each._wait for each in reservations] if len(hosts) > 1 else []
+    for reservation in reservations:
+        reservation._group = group
+    return reservations
 
 
 class PreemptionReservation(Reservation):

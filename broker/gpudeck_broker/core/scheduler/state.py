@@ -10,16 +10,11 @@ from gpudeck_broker.core.model import Attempt, Job, Shape
 from gpudeck_broker.core.scheduler.availability import Availability
 from gpudeck_broker.core.scheduler.capacity import Allocation
 from gpudeck_broker.core.scheduler.fair_share import Ranking, UsageTracker
-from gpudeck_broker.core.scheduler.fit import (
-    EPSILON,
-    Candidate,
-    Demand,
-    FleetCapacity,
-    gpu_share_at,
-)
+from gpudeck_broker.core.scheduler.fit import EPSILON, Candidate, Demand, gpu_share_at
+from gpudeck_broker.core.scheduler.fleet_capacity import FleetCapacity
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import ReadyQueue, SubqueueKey, project_of
-from gpudeck_broker.core.scheduler.runtime_estimates import RuntimeEstimates
+from gpudeck_broker.core.scheduler.runtime_estimates import ExpectedRuntime, RuntimeEstimates
 from gpudeck_broker.core.scheduler.timeline import Terms, terms_of
 
 # An allocation's latest end is cached for this fraction of the time until then.
@@ -44,6 +39,8 @@ class SchedulerState:
     """For each job that has preempted others, the hosts that are being cleared for it."""
     simulated_ends: dict[Allocation, float | None] = field(default_factory=dict)
     """In a simulation, when each allocation ends."""
+    simulated_from: float | None = None
+    """In a simulation, the real time at which it began."""
     availability: Availability = field(init=False)
     stalled_at: tuple[int, int] | None = None
     """The versions of the fleet and the queue at which no job had room."""
@@ -113,7 +110,16 @@ class SchedulerState:
 
     def ranking(self, now: float) -> Ranking:
         """Return the order of jobs at a given time."""
-        return Ranking(self.policy, self.fleet, self.usage, self.runtimes, now)
+        estimated_at = self.real_time(now)
+        return Ranking(self.policy, self.fleet, self.usage, self.runtimes, now, estimated_at)
+
+    def real_time(self, now: float) -> float:
+        """Return the time by which estimates age. Nothing is learned as simulated time passes."""
+        return now if self.simulated_from is None else self.simulated_from
+
+    def expected_runtime(self, job: Job, now: float) -> ExpectedRuntime:
+        """Return the run times by which a queued job is backfilled."""
+        return self.runtimes.expected_runtime(job, self.real_time(now))
 
     def expected_end(
         self, allocation: Allocation, now: float, *, latest: bool = False

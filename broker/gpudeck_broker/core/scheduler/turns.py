@@ -327,7 +327,9 @@ class IndexedTurns:
             for skip in self._skips:
                 self._for_backfill |= skip.rows if skip.backfill_was_full else 0
         if self._backfill_order is None:
-            self._backfill_order = self._by_priority_and_rank(self._may_be_backfilled())
+            self._backfill_order = _by_priority_and_rank(
+                index, self._may_be_backfilled(), self._penalties_s
+            )
             self._next_in_backfill = next(self._backfill_order, None)
         while self._next_in_backfill:
             priority, turn = self._next_in_backfill
@@ -367,13 +369,6 @@ class IndexedTurns:
                 rows |= index.runtimes.ending_by(reservation.deadlines, fitting, self._now)
         return rows
 
-    def _by_priority_and_rank(self, rows: Bitmap) -> Iterator[tuple[int, RankedRow]]:
-        index = self._index
-        for priority in sorted(index.by_priority.values(), reverse=True) if rows else ():
-            with_priority = rows & index.by_priority.equal_to(priority)
-            for turn in index.ranks.in_order(with_priority, self._penalties_s):
-                yield priority, turn
-
     def _was_passed_in_backfill(self, row: int) -> bool:
         """Whether a row had its place in backfill before a start, when it could not yet start."""
         subqueue = self._index.subqueues[row]
@@ -382,6 +377,14 @@ class IndexedTurns:
             if backfill_place(subqueue, rank, self._ranking) < start.place:
                 return True
         return False
+
+
+def _by_priority_and_rank(
+    index: QueueIndex, rows: Bitmap, penalties_s: Mapping[str, float]
+) -> Iterator[tuple[int, RankedRow]]:
+    for priority in sorted(index.by_priority.values(), reverse=True) if rows else ():
+        for turn in index.ranks.in_order(rows & index.by_priority.equal_to(priority), penalties_s):
+            yield priority, turn
 
 
 def backfill_place(subqueue: Subqueue, rank: float, ranking: Ranking) -> BackfillPlace:

@@ -133,7 +133,8 @@ def test_the_live_state_may_change_between_slices(harness):
         harness.finish(*running(jobs)[:1])
         harness.add_host(f"new{len(harness.workers)}", cpus=1)
     assert len(harness.workers) > 5
-    assert forecast.start_at(jobs[-1]) > harness.now
+    *_, last_waiting = (job for job in jobs if job not in harness.started)
+    assert forecast.start_at(last_waiting) > harness.now
 
 
 def test_its_work_does_not_grow_with_the_queue():

@@ -6,7 +6,7 @@ from math import inf
 
 import pytest
 
-from gpudeck_broker.core.scheduler import plan, state
+from gpudeck_broker.core.scheduler import plan, queue_index, state
 from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
 from tests.support.random_queue import RandomQueue
@@ -131,3 +131,15 @@ def test_the_bitmap_indexes_agree_with_a_plain_search():
             assert set(rows_of(found)) == {row for row in among if numbers[row] <= limit}
             equal = {row for row in numbers if numbers[row] == limit}
             assert set(rows_of(by_value.equal_to(limit))) == equal
+
+
+@pytest.mark.parametrize("seed", [3, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_forecast_plans_the_same_with_the_index_as_without(seed, monkeypatch):
+    def planned(min_subqueues):
+        monkeypatch.setattr(queue_index, "_MIN_SUBQUEUES", min_subqueues)
+        lab = RandomQueue(seed)
+        lab.step()
+        return [(plan.job.id, *plan[1:5]) for plan in lab.harness.forecast().planned]
+
+    monkeypatch.setattr(state, "_LATEST_END_TTL_FRACTION", 0)
+    assert planned(0) == planned(inf) != []
