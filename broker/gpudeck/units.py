@@ -154,3 +154,11 @@ def first_few(texts: Sequence[str], most: int) -> str:
     """List at most `most` texts, and count the rest: `a, b and 3 more`."""
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + more
+
+
+def join_first(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join at most `most` items and count the rest, as in "a, b and 3 more"."""
+    text = separator.join(items[:most])
+    if len(items) <= most:
+        return text
+    return f"{text}{separator.strip(', ')} and {len(items) - most:,} more"

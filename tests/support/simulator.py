@@ -44,6 +44,14 @@ _NOT_STORED = {
 }
 
 
+def parents_of(request):
+    """Return the ids of the jobs and of the arrays that a request depends on, ranges expanded."""
+    jobs, arrays = set(), set()
+    for dependency in dependencies.dependencies_of(request):
+        (arrays if dependency.ref.is_array else jobs).update(dependency.ids)
+    return jobs, arrays
+
+
 class CoreSimulator:
     """Drives a real `Cluster` as the service would. Its agents obey at once and run nothing."""
 
@@ -110,7 +118,7 @@ class CoreSimulator:
         request = JobRequest(**{"cmd": ["train"]} | request)
         draft = preflight.create_draft(self.cluster, self.presets, request, owner)
         draft.answers, draft.edit_of = answers or {}, edit_of
-        jobs, arrays = dependencies.parents_of(draft.spec.request)
+        jobs, arrays = parents_of(draft.spec.request)
         draft.parents = Parents(
             {n: self.cluster.find(n) or self.store.state_of(n) for n in jobs},
             {n: self.cluster.arrays.get(n) for n in arrays},

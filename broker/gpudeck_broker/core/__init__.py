@@ -26,12 +26,13 @@ Where to find what:
     card_health      the faults of cards: their events and wording
     idle             jobs that do not use their cards: flagging them, and stopping them for others
     bookings         bookings and planned maintenance, from their making to their end
+    start_deadlines  keeping a job that is slow to start from running into a booking
     actions          cancel, hold, release, preempt, signal, and edits of running jobs
     rules            an admin's limits and lasting decisions; `edit_log` describes an edit
     accounts         the Unix account under which a person's jobs run
     busy_outsiders   the processes outside the queue that keep a card busy
     curves           a job's metrics over all its attempts
-    trouble          the error that a job printed, a NaN loss (`nan_runs` acts on it), silence
+    diagnosis        the error that a job printed, a NaN loss (`nan_runs` acts on it), silence
     eta              a job's wait reason and estimated times
     recovery         rebuilding the cluster from the database
 """

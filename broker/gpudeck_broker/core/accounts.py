@@ -6,6 +6,9 @@ The account is the one that an admin gave the person's token. Nothing in a reque
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Token
 
+PERSON_ROLES = ("admin", "user")
+"""The roles of the tokens that stand for a person, who may submit jobs."""
+
 
 def account_of(cluster: Cluster, owner: str, earlier: str | None = None) -> str:
     """Return the account of the person with this name.
@@ -22,4 +25,4 @@ def account_of(cluster: Cluster, owner: str, earlier: str | None = None) -> str:
 def person_token(cluster: Cluster, name: str) -> Token | None:
     """Return the user's or admin's token that has this name, if there is one."""
     named = (token for token in cluster.tokens.values() if token.name == name)
-    return next((token for token in named if token.role in ("user", "admin")), None)
+    return next((token for token in named if token.role in PERSON_ROLES), None)

@@ -89,7 +89,7 @@ class StoredState:
     workers: list[Worker] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     bookings: list[Booking] = field(default_factory=list)
-    """Those that are planned or in progress."""
+    """The bookings and maintenance that are planned or in progress."""
     state_counts: Counter[State] = field(default_factory=Counter)
     """The number of jobs in each state, live or ended, that have not been pruned."""
 

@@ -97,21 +97,6 @@ def input_ids(request: JobRequest) -> list[int]:
     return list(dict.fromkeys(n for ref in refs for n in range(ref.first, ref.last + 1)))
 
 
-class ParentIds(NamedTuple):
-    """The ids of the jobs and of the arrays that a request depends on."""
-
-    jobs: set[int]
-    arrays: set[int]
-
-
-def parents_of(request: JobRequest) -> ParentIds:
-    """Return the ids that a request depends on, with its ranges expanded."""
-    parents = ParentIds(set(), set())
-    for dependency in dependencies_of(request):
-        (parents.arrays if dependency.ref.is_array else parents.jobs).update(dependency.ids)
-    return parents
-
-
 def has_too_many_parents(request: JobRequest) -> bool:
     """Whether a request is past the limit on parents. Its ranges are counted, not expanded."""
     return sum(len(each.ids) for each in dependencies_of(request)) > limits.DEPENDENCIES

@@ -12,11 +12,38 @@ from gpudeck_broker.core.shape import request_shape
 
 
 @dataclass
-class JobDraft:
-    """A request that has not been accepted yet, and all that the preflight knows about it.
+class Draft:
+    """A request that is being checked.
 
     The checks add to `problems` instead of raising, so that the user hears of every fault at once.
-    If none is an error, `submission` turns the draft into jobs.
+    """
+
+    problems: list[Problem] = field(default_factory=list, kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the draft has no errors. Warnings do not stand in its way."""
+        return not self.messages("error")
+
+    def messages(self, severity: str) -> list[str]:
+        """Return the text of each problem with a severity: "error" or "warning"."""
+        return [problem.message for problem in self.problems if problem.severity == severity]
+
+    def refuse(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
+        """Add an error about a field, or about the whole request. `offers` are ways to fix it."""
+        self.problems.append(Problem(field=field, message=message, offers=list(offers)))
+
+    def warn(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
+        """Add a warning about a field, or about the whole request."""
+        problem = Problem(field=field, message=message, severity="warning", offers=list(offers))
+        self.problems.append(problem)
+
+
+@dataclass
+class JobDraft(Draft):
+    """A request that has not been accepted yet, and all that the preflight knows about it.
+
+    If none of its problems is an error, `submission` turns the draft into jobs.
     """
 
     spec: Spec
@@ -26,7 +53,6 @@ class JobDraft:
     is_array: bool
     sources: dict[str, str] = field(default_factory=dict)
     """By field, where its value came from, such as "request" or "project vision"."""
-    problems: list[Problem] = field(default_factory=list)
     parents: Parents = field(default_factory=Parents)
     answers: dict[str, ProbeResult] = field(default_factory=dict)
     """By host, its agent's answer to the probe. A host that is not here was not checked."""
@@ -48,11 +74,6 @@ class JobDraft:
     """For `rerun --resume`, the ended job whose folders each new job takes over."""
     _job_warnings: list[str] = field(default_factory=list)
 
-    @property
-    def ok(self) -> bool:
-        """Whether the draft has no errors. Warnings do not stand in its way."""
-        return not self.messages("error")
-
     def shape(self) -> Shape:
         """Return the shape by which to find the hosts that could ever run the request.
 
@@ -61,17 +82,9 @@ class JobDraft:
         request = self.spec.request
         return replace(request_shape(request), spilled=request.spill_after_s is not None)
 
-    def messages(self, severity: str) -> list[str]:
-        """Return the text of each problem with a severity: "error" or "warning"."""
-        return [problem.message for problem in self.problems if problem.severity == severity]
-
     def job_warning(self) -> str | None:
         """Return the warnings that stay on the job once it is queued, as one text."""
         return " ".join(self._job_warnings) or None
-
-    def refuse(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
-        """Add an error about a field, or about the whole request. `offers` are ways to fix it."""
-        self.problems.append(Problem(field=field, message=message, offers=list(offers)))
 
     def warn(
         self,
@@ -82,7 +95,6 @@ class JobDraft:
         keep_on_job: bool = False,
     ) -> None:
         """Add a warning. It is shown once, at the submit, unless `keep_on_job` is set."""
-        problem = Problem(field=field, message=message, severity="warning", offers=list(offers))
-        self.problems.append(problem)
+        super().warn(field, message, offers)
         if keep_on_job:
             self._job_warnings.append(message)

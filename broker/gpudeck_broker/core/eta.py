@@ -10,7 +10,7 @@ from typing import Any
 
 from gpudeck.models.state import State
 from gpudeck.units import format_duration
-from gpudeck_broker.core import idle, multi_node, trouble
+from gpudeck_broker.core import diagnosis, idle, multi_node
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, BlockedJob, Job
 from gpudeck_broker.core.scheduler import Forecast
@@ -74,7 +74,7 @@ def _quiet_s(cluster: Cluster, attempt: Attempt) -> float | None:
     if not (attempt.usage and attempt.usage.silent_s):
         return None
     estimate = cluster.scheduler.estimate(attempt.job, cluster.now)
-    return trouble.quiet_s(attempt, cluster.now, estimate.p90_s if estimate else None)
+    return diagnosis.quiet_s(attempt, cluster.now, estimate.p90_s if estimate else None)
 
 
 def run_time_fields(cluster: Cluster, job: Job) -> EtaFields:
@@ -129,7 +129,7 @@ def _inactivity_fields(cluster: Cluster, attempt: Attempt) -> EtaFields:
     silent_s = _quiet_s(cluster, attempt)
     if silent_s:
         fields["quiet_s"] = silent_s
-        fields.setdefault("warning", trouble.quiet_warning(job.id, silent_s))
+        fields.setdefault("warning", diagnosis.quiet_warning(job.id, silent_s))
     if fields and job.warning:
         fields["warning"] += f" {job.warning}"
     return fields

@@ -27,7 +27,7 @@ from gpudeck_broker.core.scheduler import Reclaim
 IDLE_BELOW_PERCENT = 2
 SPINNING_FROM_PERCENT = 95
 SPINNING_BELOW_POWER = 0.35
-"""As a fraction of the card's power limit."""
+"""The most power that a spinning card draws, as a fraction of its power limit."""
 MAX_READING_GAP_S = 60
 COUNTED_AFTER_S = 300
 """A shorter pause, as for loading data, adds nothing to idle GPU hours unless it is flagged."""

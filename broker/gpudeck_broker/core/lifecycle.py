@@ -31,11 +31,11 @@ from gpudeck.models.state import Ending, State
 from gpudeck_broker.core import (
     admission,
     checkpoints,
+    diagnosis,
     multi_node,
     retries,
     run_history,
     transfers,
-    trouble,
 )
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.dependencies import Resolution
@@ -366,7 +366,7 @@ def _requeue_or_finish(cluster: Cluster, attempt: Attempt, end: End, outcome: Ru
 def _warn_from_end(cluster: Cluster, job: Job, end: End) -> None:
     """Put on a job the NaN loss or the note that its agent reported with an end."""
     if end.nan_metric:
-        trouble.flag_nan(cluster, job, end.nan_metric)
+        diagnosis.flag_nan(cluster, job, end.nan_metric)
     job.warning = end.note or job.warning
 
 

@@ -1,6 +1,6 @@
 """Flags the running jobs whose loss stays NaN, and stops those that asked for `stop_on_nan`."""
 
-from gpudeck_broker.core import lifecycle, trouble
+from gpudeck_broker.core import diagnosis, lifecycle
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, Job, Worker
 
@@ -18,7 +18,7 @@ def review(cluster: Cluster, worker: Worker) -> None:
     for attempt in worker.attempts.values():
         job = attempt.job
         if _is_new_nan(attempt):
-            trouble.flag_nan(cluster, job, trouble.nan_metric(attempt) or "")
+            diagnosis.flag_nan(cluster, job, diagnosis.nan_metric(attempt) or "")
         elif _has_recovered(attempt):
             job.warning = None
             cluster.mark_job_changed(job)
@@ -27,11 +27,11 @@ def review(cluster: Cluster, worker: Worker) -> None:
 
 
 def _is_nan(attempt: Attempt) -> bool:
-    return attempt.is_live and trouble.nan_metric(attempt) is not None
+    return attempt.is_live and diagnosis.nan_metric(attempt) is not None
 
 
 def _is_new_nan(attempt: Attempt) -> bool:
-    return _is_nan(attempt) and not trouble.is_nan_warning(attempt.job.warning)
+    return _is_nan(attempt) and not diagnosis.is_nan_warning(attempt.job.warning)
 
 
 def _must_stop(attempt: Attempt) -> bool:
@@ -41,7 +41,7 @@ def _must_stop(attempt: Attempt) -> bool:
 def _has_recovered(attempt: Attempt) -> bool:
     """Whether a flagged job prints numbers again. A restarted agent's silence is no evidence."""
     job = attempt.job
-    is_flagged = attempt.is_live and trouble.is_nan_warning(job.warning)
+    is_flagged = attempt.is_live and diagnosis.is_nan_warning(job.warning)
     return is_flagged and not _is_nan(attempt) and _has_finite_loss(job)
 
 

@@ -27,7 +27,7 @@ from gpudeck.models.agent import MISSED_START_DEADLINE, End
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration, format_size
-from gpudeck_broker.core import trouble
+from gpudeck_broker.core import diagnosis
 from gpudeck_broker.core.model import Adjustments, Attempt, Job, RunOutcome, Shape
 from gpudeck_broker.core.shape import shape_of
 
@@ -107,7 +107,7 @@ def attempt_outcome(attempt: Attempt, end: End, preempted_by: str | None = None)
     if attempt.peers and attempt.stop not in (None, "peer_ended"):
         # The stop reached another rank first, and this one died of losing that peer.
         return _outcome_of_stop(attempt, preempted_by)
-    detail = trouble.failure_detail(end)
+    detail = diagnosis.failure_detail(end)
     return RunOutcome(State.FAILED, end.reason or Ending.EXIT_CODE, detail)
 
 

@@ -69,7 +69,7 @@ def _identity(job: Job) -> dict[str, str]:
     variables = {
         "SLURM_JOB_ID": str(job.id),
         "SLURM_JOB_NAME": job.spec.request.name or "",
-        "SLURM_JOB_USER": job.spec.login or job.spec.owner,
+        "SLURM_JOB_USER": job.spec.login,
     }
     if job.array_index is not None:
         variables["SLURM_ARRAY_JOB_ID"] = str(job.array_id or job.id)

@@ -16,11 +16,11 @@ from gpudeck.version import __version__
 from gpudeck_broker.core import (
     card_health,
     checkpoints,
+    diagnosis,
     idle,
     lifecycle,
     multi_node,
     run_history,
-    trouble,
 )
 from gpudeck_broker.core.busy_outsiders import update_busy_outsiders
 from gpudeck_broker.core.cluster import Cluster
@@ -267,7 +267,7 @@ def new_job_warnings(worker: Worker) -> list[tuple[Attempt, str]]:
             cards_in_use.setdefault(process.attempt, []).append(card)
     warnings = []
     for attempt in worker.attempts.values():
-        if attempt.given_up or trouble.is_nan_warning(attempt.job.warning):
+        if attempt.given_up or diagnosis.is_nan_warning(attempt.job.warning):
             continue
         text = _usage_warning(attempt, cards_in_use.get(attempt.key, []))
         if text and attempt.peers:

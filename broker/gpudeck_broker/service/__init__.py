@@ -5,7 +5,7 @@ the other parts.
 
     who may call        auth (where a token is checked), job_tokens, privacy
     changing jobs       submissions, idempotency, actions, revisions
-    reading             queries, arrays, records, views, forecasts, stream, logs, wakeups
+    reading             queries, timeline, arrays, records, views, forecasts, stream, logs, wakeups
     workers             agents, sessions, agent_requests, transfers, hosts, telemetry
     for a shared lab    bookings, notify_targets, outside_use
     interactive work    tunnels, idle_shells

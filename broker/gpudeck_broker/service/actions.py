@@ -180,18 +180,12 @@ async def _find_live_jobs(
     return jobs
 
 
-async def _find_jobs(broker: Broker, job_ids: Iterable[int], result: _BulkResult) -> list[Job]:
+async def _find_jobs(broker: Broker, job_ids: Sequence[int], result: _BulkResult) -> list[Job]:
     """Return the jobs, live or ended, and skip those that have been pruned."""
-    cluster = await broker.writer.read_committed()
-    found = {job_id: cluster.find(job_id) for job_id in job_ids}
-    not_in_memory = [job_id for job_id, job in found.items() if job is None]
-    if not_in_memory:
-        stored = await asyncio.to_thread(broker.history.jobs, not_in_memory)
-        found |= {job.id: job for job in stored}
-    for job_id in not_in_memory:
-        if found[job_id] is None:
-            result.skip(job_id, f"Job {job_id} is no longer kept.")
-    return [job for job in found.values() if job]
+    jobs = await broker.records.jobs(job_ids)
+    for job_id in sorted(set(job_ids).difference(job.id for job in jobs)):
+        result.skip(job_id, f"Job {job_id} is no longer kept.")
+    return jobs
 
 
 def _eligible_jobs(

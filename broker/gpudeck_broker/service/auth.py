@@ -14,14 +14,13 @@ from dataclasses import replace
 
 from gpudeck.errors import Refused, did_you_mean
 from gpudeck.models.access import Caller, NewToken
+from gpudeck_broker.core.accounts import PERSON_ROLES
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Job, Token
 from gpudeck_broker.service import job_tokens
 from gpudeck_broker.service.views import View, format_timestamp
 from gpudeck_broker.service.writer import Writer
-
-_SUBMITTING_ROLES = ("admin", "user")
 
 
 class Authenticator:
@@ -57,7 +56,7 @@ class Authenticator:
     async def create_token(self, request: NewToken, by: str) -> View:
         """Create or replace a token. The result is the only place where its secret appears."""
         secret = new_secret()
-        if request.account and request.role not in _SUBMITTING_ROLES:
+        if request.account and request.role not in PERSON_ROLES:
             raise Refused(
                 f"A token with the role {request.role} cannot submit jobs, so it takes no account."
             )
@@ -75,7 +74,7 @@ class Authenticator:
             # A new secret must not move someone's jobs to an account that happens to have the name.
             account = request.account or (existing.account if existing else None)
             token = Token(request.name, request.role, _digest(secret), cluster.now, account)
-            if existing and request.role in _SUBMITTING_ROLES:
+            if existing and request.role in PERSON_ROLES:
                 token = replace(
                     token,
                     notify_url=existing.notify_url,
@@ -146,7 +145,7 @@ def _token_view(token: Token) -> View:
     return {
         "name": token.name,
         "role": token.role,
-        "account": (token.account or token.name) if token.role in _SUBMITTING_ROLES else None,
+        "account": (token.account or token.name) if token.role in PERSON_ROLES else None,
         "created_at": created_at,
         "secret": None,
     }

@@ -33,7 +33,7 @@ class JobTokens:
         self._key = admin_secret.encode()
 
     def add_to_orders(self, cluster: Cluster, assignments: Iterable[Assignment]) -> None:
-        """Put its token in the order to start each job that asked for one."""
+        """Add a job's token to its start order, for each job that asked for a token."""
         for assignment in assignments:
             attempt = cluster.attempts[assignment.key]
             if attempt.job.spec.token_seed:

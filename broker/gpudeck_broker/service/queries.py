@@ -1,4 +1,4 @@
-"""Answers read-only requests about jobs: one job, pages of jobs, a followed log, the timeline.
+"""Answers read-only requests about jobs: one job, pages of jobs, events, a followed log.
 
 Long answers are built in slices, with a turn for other requests between them. The cluster may
 change during that turn, so each slice asks the writer for it again.
@@ -9,28 +9,23 @@ import codecs
 import heapq
 import json
 import re
-import shlex
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import replace
 from itertools import islice
 
 from msgspec import Raw
 
 from gpudeck import limits
 from gpudeck.client.calls import LogCursor
-from gpudeck.display import name_with_values
 from gpudeck.limits import KIB
 from gpudeck.models.preflight import Why
 from gpudeck.models.state import State, wait_code
-from gpudeck_broker.core.arrays import ArrayMember, member_values
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.eta import eta_fields, has_unstored_warning
-from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.preflight import mark_hosts_waiting
-from gpudeck_broker.core.scheduler import Forecast, PlannedJob
-from gpudeck_broker.core.shape import command_kind_of
+from gpudeck_broker.core.scheduler import Forecast
 from gpudeck_broker.service.arrays import array_outlooks, latest_runs
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.metrics import build_timing_tree
@@ -40,7 +35,6 @@ from gpudeck_broker.service.views import (
     attempt_view,
     encode_json,
     event_view,
-    format_timestamp,
     job_view,
     seconds_until,
 )
@@ -53,11 +47,6 @@ _LOG_CHUNK_BYTES = 256 * KIB
 _PING_INTERVAL_S = 4
 _PARTIAL_LINE_WAIT_S = 0.3
 _LINE_END = re.compile(r"\r\n|\r|\n")
-
-_BARS_PER_SLICE = 500
-_MAX_LABEL_CHARS = 300
-# A job's own progress can promise an end that no calendar has.
-_LATEST_TIME = datetime(3000, 1, 1, tzinfo=UTC).timestamp()
 
 
 # One job or array
@@ -166,15 +155,8 @@ async def list_members(
 ) -> tuple[list[Raw], int]:
     """Return a page of an array's members, each as its latest run, and the array's size."""
     runs = await latest_runs(broker, array_id)
-    ids = runs.job_ids()[offset : offset + limit]
-    cluster = broker.writer.peek()
-    found = {job_id: cluster.find(job_id) for job_id in ids}
-    not_in_memory = [job_id for job_id, job in found.items() if job is None]
-    if not_in_memory:
-        found |= {job.id: job for job in await run_in_db_thread(broker.history.jobs, not_in_memory)}
-    return await _encode_jobs(
-        broker, privacy, [job for job in found.values() if job]
-    ), runs.tally.size
+    jobs = await broker.records.jobs(runs.job_ids()[offset : offset + limit])
+    return await _encode_jobs(broker, privacy, jobs), runs.tally.size
 
 
 async def get_outlooks(
@@ -312,104 +294,3 @@ async def follow_job(
 def _server_sent_event(name: str, text: str) -> bytes:
     lines = "".join(f"data: {line}\n" for line in _LINE_END.split(text))
     return f"event: {name}\n{lines}\n".encode()
-
-
-# The timeline
-
-
-@dataclass(frozen=True)
-class TimelineScope:
-    """Which attempts a timeline shows. None means no restriction."""
-
-    since: float | None
-    until: float | None
-    project: str | None
-    array_id: int | None
-
-    def includes(self, job: Job) -> bool:
-        """Return whether a job is of the wanted project and array, whatever its time."""
-        project = (job.spec.request.project or "").casefold()
-        is_of_project = self.project is None or self.project.casefold() == project
-        return is_of_project and self.array_id in (None, job.array_id)
-
-
-async def build_timeline(
-    broker: Broker, privacy: Privacy, scope: TimelineScope, limit: int
-) -> View:
-    """Return a bar for each attempt of a period and, if it has no end, each forecast start."""
-    stored = await asyncio.to_thread(
-        broker.history.attempts_between,
-        scope.since,
-        scope.until,
-        scope.project,
-        scope.array_id,
-        limit,
-    )
-    cluster = await broker.writer.read()
-    forecast = broker.forecasts.current(cluster) if scope.until is None and cluster.jobs else None
-    bars: list[View] = []
-    for start in range(0, len(stored), _BARS_PER_SLICE):
-        for attempt in stored[start : start + _BARS_PER_SLICE]:
-            bar = _attempt_bar(cluster.attempts.get(attempt.key, attempt), forecast)
-            bars.append(privacy.bar(bar, attempt.job))
-        await asyncio.sleep(0)
-        cluster = await broker.writer.read()
-    if forecast:
-        for plan in forecast.planned:
-            is_still_queued = plan.job.state is State.QUEUED
-            if is_still_queued and plan.start < _LATEST_TIME and scope.includes(plan.job):
-                bars.append(privacy.bar(_forecast_bar(plan, cluster.now), plan.job))
-    return {
-        "now": format_timestamp(cluster.now),
-        "bars": bars[:limit],
-        "truncated": len(bars) >= limit,
-    }
-
-
-def _attempt_bar(attempt: Attempt, forecast: Forecast | None) -> View:
-    job = attempt.job
-    end = forecast.finish_at(job) if forecast and attempt.is_live else attempt.finished_at
-    return _bar_job_fields(job) | {
-        "attempt": attempt.number,
-        "rank": attempt.task.rank,
-        "state": attempt.state,
-        "worker": attempt.task.host,
-        "gpu_indices": attempt.task.claim.gpu_indices,
-        "start": format_timestamp(attempt.started_at or attempt.assigned_at),
-        "end": _format_bar_end(end),
-        "forecast": False,
-    }
-
-
-def _forecast_bar(plan: PlannedJob, now: float) -> View:
-    # The forecast may be a little old, and a queued job cannot start in the past.
-    delay_s = max(0, now - plan.start)
-    return _bar_job_fields(plan.job) | {
-        "attempt": plan.job.attempt,
-        "state": State.QUEUED,
-        "worker": plan.host,
-        "gpu_indices": plan.gpu_indices,
-        "start": format_timestamp(plan.start + delay_s),
-        "end": _format_bar_end(plan.end + delay_s if plan.end else None),
-        "forecast": True,
-    }
-
-
-def _format_bar_end(end: float | None) -> str | None:
-    return format_timestamp(end) if end and end < _LATEST_TIME else None
-
-
-def _bar_job_fields(job: Job) -> View:
-    request = job.spec.request
-    member = ArrayMember(job.spec, job.array_index)
-    if request.name:
-        values = {} if job.array_index is None else member_values(request, job.array_index)
-        label = name_with_values(member.text(request.name), values)
-    else:
-        label = shlex.join(member.command())
-    return {
-        "job_id": job.id,
-        "label": label[:_MAX_LABEL_CHARS],
-        "kind": command_kind_of(job.spec),
-        "owner": job.spec.owner,
-    }

@@ -1,6 +1,7 @@
 """Finds jobs, arrays and attempts: in memory if they are there, or else in the database."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import filterfalse
 
@@ -42,6 +43,16 @@ class Records:
         if job is None:
             raise NotFound(f"Job {job_id} ended so long ago that it is no longer kept.")
         return job
+
+    async def jobs(self, job_ids: Iterable[int]) -> list[Job]:
+        """Return the jobs with these ids, in that order, less any that were pruned."""
+        cluster = await self._writer.read()
+        found = {job_id: cluster.find(job_id) for job_id in job_ids}
+        not_in_memory = [job_id for job_id, job in found.items() if job is None]
+        if not_in_memory:
+            stored = await run_in_db_thread(self._history.jobs, not_in_memory)
+            found |= {job.id: job for job in stored}
+        return [job for job in found.values() if job]
 
     async def array(self, array_id: int) -> JobArray:
         """Return an array, or raise `NotFound`."""

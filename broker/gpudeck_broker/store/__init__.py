@@ -9,6 +9,7 @@ call in this package blocks, so the service makes them from threads.
     environments the bases that jobs' environments share, and their erasure
     queries      the filters and query helpers that several modules share
     history      reads of past jobs, attempts, events and usage
+    bookings     bookings and maintenance, and the hours that were booked
     outside_use  the totals of the use of cards outside the queue
     retention    erasing and deleting old data
     backends/    what differs between SQLite and PostgreSQL, and which broker may write

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from sqlalchemy import Connection, Table, select, update
 
 from gpudeck.models.history import Sample
-from gpudeck_broker.core.cluster import Changes, StoredState
+from gpudeck_broker.core.cluster import RECENT_ATTEMPTS, RECENT_JOBS, Changes, StoredState
 from gpudeck_broker.core.compaction import compact
 from gpudeck_broker.core.curves import Curves
 from gpudeck_broker.core.environments import TextPool
@@ -20,8 +20,6 @@ from gpudeck_broker.store.mapping import ResultRow, pick_column
 from gpudeck_broker.store.outside_use import OutsideUse
 from gpudeck_broker.store.statements import StatementBatch, WriteStatements
 
-_RECENT_ATTEMPTS = 5000
-_RECENT_JOBS = 500
 _SPECS_PER_PART = 500
 # About as much as a few commits write, so that a last free page does not pass for free space.
 _WRITE_TEST_BYTES = 256 * 1024
@@ -176,11 +174,11 @@ def _load_state(connection: Connection, environments: EnvironmentStore) -> Store
     """Read everything that is live, and enough of the recent past for estimates and listings."""
     is_live = tables.jobs.c.state.in_(queries.LIVE_STATE_VALUES)
     live_job_rows = connection.execute(select(tables.jobs).where(is_live)).all()
-    ended_job_rows = _fetch_last_ended(connection, tables.jobs, _RECENT_JOBS)
+    ended_job_rows = _fetch_last_ended(connection, tables.jobs, RECENT_JOBS)
     attempts = tables.attempts
     open_attempts = select(attempts).where(attempts.c.finished_at.is_(None))
     open_attempt_rows = connection.execute(open_attempts.order_by(attempts.c.assigned_at)).all()
-    ended_attempt_rows = _fetch_last_ended(connection, attempts, _RECENT_ATTEMPTS)
+    ended_attempt_rows = _fetch_last_ended(connection, attempts, RECENT_ATTEMPTS)
     attempt_rows = [*open_attempt_rows, *ended_attempt_rows]
     jobs = _load_jobs(connection, [*live_job_rows, *ended_job_rows], attempt_rows, environments)
 

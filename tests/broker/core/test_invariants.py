@@ -24,7 +24,6 @@ from gpudeck.models.state import State
 from gpudeck_broker.core import (
     actions,
     bookings,
-    dependencies,
     lifecycle,
     submission,
     timers,
@@ -34,7 +33,7 @@ from gpudeck_broker.core.errors import Conflict
 from gpudeck_broker.core.eta import eta_fields
 from gpudeck_broker.core.recovery import recover
 from gpudeck_broker.core.scheduler.capacity import build_capacity
-from tests.support.simulator import CoreSimulator, stored_fields
+from tests.support.simulator import CoreSimulator, parents_of, stored_fields
 
 HOSTS = {"a": [24, 24], "b": [48], "c": []}
 SIZES = [{}, {"cpus": 3}, {"gpus": 1}, {"gpus": 2}, {"vram_gb": 10}, {"vram_gb": 30}]
@@ -342,7 +341,7 @@ class CoreStateMachine(RuleBasedStateMachine):
     def every_dependant_resolves(self):
         everyone = self.sim.store.jobs.values()
         for job in self.cluster.jobs.values():
-            ids, arrays = dependencies.parents_of(job.spec.request)
+            ids, arrays = parents_of(job.spec.request)
             states = {p.state for p in everyone if p.id in ids or p.array_id in arrays}
             ended = {state for state in states if state.is_final}
             assert job.spec.request.depends_on_any_exit or ended <= {State.COMPLETED}

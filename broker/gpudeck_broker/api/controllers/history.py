@@ -24,7 +24,7 @@ from gpudeck_broker.api.parameters import (
 from gpudeck_broker.api.request import ApiRequest
 from gpudeck_broker.api.responses import json_response
 from gpudeck_broker.service import queries
-from gpudeck_broker.service.queries import TimelineScope, build_timeline
+from gpudeck_broker.service.timeline import TimelineScope, build_timeline
 from gpudeck_broker.store import EventFilter
 
 TimelineSize = Annotated[int, Interval(ge=1, le=limits.ARRAY_SIZE), QueryParameter()]

@@ -49,7 +49,7 @@ class JobFeatures:
     name: str | None
     name_without_digits: str
     location_hash: int
-    """Of the project and the folder."""
+    """A hash of the project and the folder."""
     argument_hashes: frozenset[int]
     iterations: int | None
     """The number of epochs or steps that the arguments ask for."""

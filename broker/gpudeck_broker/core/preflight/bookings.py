@@ -1,17 +1,18 @@
 """Checks a request for a booking and finds its cards; and warns a job that bookings keep out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from gpudeck.errors import did_you_mean
 from gpudeck.models.access import Caller
-from gpudeck.models.base import Offer, Problem
+from gpudeck.models.base import Offer
 from gpudeck.models.booking import BookingRequest
 from gpudeck.models.request import JobRequest
-from gpudeck.units import format_duration, plural
+from gpudeck.units import format_duration, join_first, plural
 from gpudeck_broker.core import bookings
+from gpudeck_broker.core.accounts import PERSON_ROLES
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.draft import JobDraft
+from gpudeck_broker.core.draft import Draft, JobDraft
 from gpudeck_broker.core.model import Booking, Shape
 from gpudeck_broker.core.preflight.dry_run import hypothetical_job
 from gpudeck_broker.core.presets import Presets
@@ -23,25 +24,11 @@ _CLASHES_NAMED = 3
 
 
 @dataclass
-class BookingDraft:
+class BookingDraft(Draft):
     """A booking that has not been made yet, with every problem of its request."""
 
     booking: Booking
-    """At the earliest free slot. It has no places if there is none."""
-    problems: list[Problem] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        """Whether there are no errors. Warnings do not stand in the way."""
-        return all(problem.severity != "error" for problem in self.problems)
-
-    def refuse(self, field: str | None, message: str, *offers: Offer) -> None:
-        """Add an error about a field, with any ways to mend it."""
-        self.problems.append(Problem(field=field, message=message, offers=list(offers)))
-
-    def warn(self, field: str | None, message: str) -> None:
-        """Add a warning about a field."""
-        self.problems.append(Problem(field=field, message=message, severity="warning"))
+    """The booking as it would be made, at the earliest free slot. Without one it has no places."""
 
 
 def draft_booking(
@@ -101,9 +88,7 @@ def _find_slot(cluster: Cluster, draft: BookingDraft, request: BookingRequest) -
     start = finder.earliest_start(booking.start, length_s)
     if start is None or (request.start and start != booking.start):
         clashes = finder.clashes(booking.start, booking.start + length_s)
-        named = ", ".join(bookings.describe(each, now) for each in clashes[:_CLASHES_NAMED])
-        if len(clashes) > _CLASHES_NAMED:
-            named += f" and {len(clashes) - _CLASHES_NAMED} more"
+        named = join_first([bookings.describe(each, now) for each in clashes], _CLASHES_NAMED)
         text = f"Too few GPUs are free in that period, because of {named}."
         if start is None:
             draft.refuse("start", f"{text} No later period is free either.")
@@ -111,7 +96,7 @@ def _find_slot(cluster: Cluster, draft: BookingDraft, request: BookingRequest) -
         changes = {"start": datetime.fromtimestamp(start, UTC).isoformat()}
         offer = Offer(label="Use the earliest free slot", changes=changes)
         text += f" The earliest free slot begins in {format_duration(start - now)}."
-        draft.refuse("start", text, offer)
+        draft.refuse("start", text, [offer])
     booking.start, booking.end = start, start + length_s
     booking.places = finder.places(start, start + length_s)
     for warning in bookings.warnings(cluster, booking):
@@ -124,7 +109,7 @@ def _check_holder(
     owner = draft.booking.owner
     if not caller.may_change(owner):
         draft.refuse("owner", f"Only an admin can book for {owner}; leave the owner out.")
-    people = [token.name for token in cluster.tokens.values() if token.role in ("user", "admin")]
+    people = [token.name for token in cluster.tokens.values() if token.role in PERSON_ROLES]
     if people and owner not in (*people, caller.name):
         draft.warn("owner", f"No token is named {owner!r}{did_you_mean(owner, people)}.")
     error = why_not_a_member(caller, presets, request.project)
@@ -158,7 +143,7 @@ def _check_limits(
             "duration_s",
             f"A booking of {format_duration(request.duration_s)} is longer than the {most} "
             "allowed for users (max_booking_s in [limits]); shorten it, or ask an admin.",
-            Offer(label=f"Book {most}", changes={"duration_s": limits.max_booking_s}),
+            [Offer(label=f"Book {most}", changes={"duration_s": limits.max_booking_s})],
         )
     if limits.max_booking_ahead_s is not None and booking.start - now > limits.max_booking_ahead_s:
         draft.refuse(

@@ -15,6 +15,7 @@ from gpudeck.models.base import Offer
 from gpudeck.models.preflight import HostVerdict
 from gpudeck.models.request import JobRequest
 from gpudeck.submitting.shell import needs_shell, shell_command
+from gpudeck.units import join_first
 from gpudeck_broker.core.arrays import varies_by_member
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
@@ -161,15 +162,12 @@ def _reasons_by_field(verdicts: list[HostVerdict]) -> dict[str | None, list[str]
 def _summarize(reasons: list[str]) -> str:
     """Join the hosts' reasons. Each begins with the same need, which is said only once."""
     clauses = list(dict.fromkeys("; ".join(reasons).split("; ")))
-    left_out = len(clauses) - _REASONS_NAMED
-    more = f"; and {left_out} more" if left_out > 0 else ""
-    return "; ".join(clauses[:_REASONS_NAMED]) + more
+    return join_first(clauses, _REASONS_NAMED, "; ")
 
 
 def list_hosts(hosts: Sequence[str]) -> str:
     """Name some hosts in a message, and count the rest."""
-    more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
-    return ", ".join(sorted(hosts)[:_HOSTS_NAMED]) + more
+    return join_first(sorted(hosts), _HOSTS_NAMED)
 
 
 # What to ask the agents

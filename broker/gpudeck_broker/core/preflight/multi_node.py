@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpudeck.models.agent import PeerAddress, Probe, ProbeResult
 from gpudeck.models.base import Offer
+from gpudeck.units import join_first
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.preflight.dry_run import hypothetical_job
@@ -71,11 +72,8 @@ def _check_network(cluster: Cluster, draft: JobDraft) -> None:
         if host in cluster.workers
     ]
     if faults:
-        more = f"; and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
-        text = (
-            "The job's hosts must be able to reach each other: "
-            f"{'; '.join(faults[:_FAULTS_NAMED])}{more}."
-        )
+        named = join_first(faults, _FAULTS_NAMED, "; ")
+        text = f"The job's hosts must be able to reach each other: {named}."
         fix = "Open the firewall between them, or set address or network in their [agent] tables."
         _refuse_unless_forced(draft, f"{text} {fix}")
 
