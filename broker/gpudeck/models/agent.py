@@ -377,32 +377,38 @@ class Fetch(Message):
 class Orders(Message):
     """The answer to a report. An agent drops orders older than the last that it applied."""
 
-    start: list[Assignment] = []
-    stop: list[Stop] = []
+    # Factories are far quicker than the deep copy that pydantic makes of a default like [].
+    start: list[Assignment] = Field(default_factory=list)
+    stop: list[Stop] = Field(default_factory=list)
     launch: dict[str, int] = Field(
-        {}, description="The tasks whose peers are all ready, each with the port of its rank 0."
+        default_factory=dict,
+        description="The tasks whose peers are all ready, each with the port of its rank 0.",
     )
     forget: list[str] = Field(
-        [], description="Attempts whose result and complete log the broker has stored."
+        default_factory=list,
+        description="Attempts whose result and complete log the broker has stored.",
     )
     resend: dict[str, int] = Field(
-        {}, description="For each attempt, how many bytes of its log the broker has."
+        default_factory=dict,
+        description="For each attempt, how many bytes of its log the broker has.",
     )
     ignore: list[str] = Field(
-        [],
+        default_factory=list,
         description=(
             "Attempts unknown to the broker: leave them running, keep their folders, send no log."
         ),
     )
-    probes: list[Probe] = []
-    fetches: list[Fetch] = []
-    signals: list[SendSignal] = []
-    tunnels: list[OpenTunnel] = []
+    probes: list[Probe] = Field(default_factory=list)
+    fetches: list[Fetch] = Field(default_factory=list)
+    signals: list[SendSignal] = Field(default_factory=list)
+    tunnels: list[OpenTunnel] = Field(default_factory=list)
     time_limits: dict[str, float | None] = Field(
-        {}, description="A new `max_wall_s` by key, repeated until a report shows it."
+        default_factory=dict,
+        description="A new `max_wall_s` by key, repeated until a report shows it.",
     )
     start_deadlines: dict[str, Amount | None] = Field(
-        {}, description="A new `start_within_s` by key, repeated until a report shows it."
+        default_factory=dict,
+        description="A new `start_within_s` by key, repeated until a report shows it.",
     )
 
 

@@ -105,16 +105,7 @@ def apply_report(cluster: Cluster, worker: Worker, report: Report) -> None:
 def build_orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
     """Return what the agent must do to match the broker. Nothing that is stored changes."""
     reports = _by_key(report)
-    result = Orders(
-        start=[],
-        stop=[],
-        launch={},
-        forget=[],
-        resend={},
-        ignore=[],
-        time_limits={},
-        start_deadlines={},
-    )
+    result = Orders()
     for key, attempt in worker.attempts.items():
         if key in reports:
             _order_reported_attempt(result, attempt, reports[key])

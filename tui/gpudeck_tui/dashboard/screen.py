@@ -269,8 +269,8 @@ class Dashboard(JobActionScreen):
     def _apply_change(self, change: FeedChange) -> None:
         """Apply a change to the queue, and schedule one redraw for a whole burst of changes."""
         self.queue.apply(change)
-        # Readings come from each host every few seconds; the tick is soon enough for them.
-        is_urgent = change.jobs or not change.hosts
+        # Readings and metrics keep coming from every host; the tick is soon enough for them.
+        is_urgent = change.jobs - change.only_metrics or not (change.hosts or change.jobs)
         if change.is_snapshot:
             self.call_next(self._redraw)
         elif is_urgent and not self._redraw_scheduled and self.is_attached:

@@ -172,6 +172,8 @@ class FeedChange:
     hosts: set[str] = field(default_factory=set)
     ended: list[CachedRow] = field(default_factory=list)
     """The jobs that ended with this update."""
+    only_metrics: set[int] = field(default_factory=set)
+    """Those of `jobs` in which nothing has changed but the metrics."""
     is_snapshot: bool = False
 
 
@@ -208,6 +210,8 @@ class ClusterCache:
             was_live = not old.state.is_final if old else not change.is_snapshot
             if row.state.is_final and was_live:
                 change.ended.append(row)
+            if old and row != old and row == replace(old, loss=row.loss, trend=row.trend):
+                change.only_metrics.add(row.id)
             self._store(row, self._ended, change)
         self._update_arrays(update.arrays, change)
         self._update_workers(update, change)
