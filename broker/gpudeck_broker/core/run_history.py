@@ -47,7 +47,9 @@ def _may_have_resumed(attempt: Attempt) -> bool:
     Any interruption counts, since the job may have saved to a folder that gpudeck does not know.
     """
     job, adjustments = attempt.job, attempt.job.adjustments
-    was_requeued = attempt.number > job.retries + len(adjustments.lacking)
+    # A job that the first release stored has no `starts_called_off`, but a host for each.
+    never_ran = adjustments.starts_called_off or len(adjustments.lacking)
+    was_requeued = attempt.number > job.retries + never_ran
     interrupted = (
         was_requeued or job.preemptions or adjustments.timeout_retries or adjustments.resume_on
     )

@@ -252,6 +252,17 @@ def test_the_estimator_learns_the_length_of_the_whole_run(sim, restart):
     assert sim.dry_run(nodes=2, gpus=1).eta_p50_s == pytest.approx(3600, rel=0.3)
 
 
+def test_a_run_counts_as_whole_after_a_start_that_was_called_off(sim):
+    job = assigned(sim)
+    sim.report("b")
+    sim.fall_silent("b")
+    sim.settle()
+    sim.wait(3600)
+    for rank in job.live.ranks:
+        sim.end(rank)
+    assert sim.dry_run(nodes=2, gpus=1).eta_p50_s == pytest.approx(3600, rel=0.01)
+
+
 @pytest.mark.parametrize("cause", ["silence", "program_missing"])
 def test_a_start_that_is_called_off_leaves_the_scheduling_timeout_running(sim, cause):
     sim.submit(gpus=1, host_pin="c")

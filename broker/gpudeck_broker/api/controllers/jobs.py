@@ -72,8 +72,10 @@ class JobController(Controller):
     async def preempt(
         self, broker: InjectedBroker, request: ApiRequest, job_id: PathId
     ) -> Response[Job]:
-        """Stop a running job and queue it again. Only an admin may do so if it is not
-        preemptible."""
+        """Stop a running job and queue it again.
+
+        Only an admin may do so if the job is not preemptible.
+        """
         return json_response(await actions.act_on_job(broker, request.user, "preempt", job_id))
 
     @post("/jobs/{job_id:str}/requeue", roles=USERS, status_code=200)
@@ -208,8 +210,10 @@ class JobController(Controller):
     async def get_array(
         self, broker: InjectedBroker, array_id: PathId, wait_s: WaitSeconds = 0
     ) -> Response[ArrayStatus]:
-        """Count an array's jobs by state. With `wait_s`, first wait up to that long for them to
-        end."""
+        """Count an array's jobs by state.
+
+        With `wait_s`, first wait up to that long for them to end.
+        """
         return json_response(await arrays.wait_for_array(broker, array_id, wait_s))
 
     @get("/arrays/{array_id:str}/members", roles=READERS, shows_queue=True)

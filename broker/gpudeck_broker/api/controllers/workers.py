@@ -32,8 +32,10 @@ class WorkerController(Controller):
     async def delete_worker(
         self, broker: InjectedBroker, request: ApiRequest, host: FromPath[str]
     ) -> dict[str, Any]:
-        """Delete a worker that no longer responds. Its jobs are orphaned, or requeued if
-        idempotent."""
+        """Delete a worker that no longer responds.
+
+        Its jobs are orphaned, or requeued if idempotent.
+        """
         await hosts.delete_worker(broker, request.user, host)
         return {"host": host, "deleted": True}
 
