@@ -308,12 +308,12 @@ class OpenRoom:
 
     def admits(self, terms: Terms) -> bool:
         """Whether a job fits as a whole: on one host, or on as many as it needs."""
-        party, gone_at = terms.party, self._availability.now + terms.hold_s
-        # Both deadlines are nearly always cached, and this runs for every subqueue of a pass.
-        shared = self._latest.get(BORROWER if party.preemptible else STRANGER, inf)
-        if gone_at > shared and gone_at > self._latest.get(party, inf):
+        if not self._fitting:
             return False
-        if gone_at > self.deadline(party):
+        party, gone_at = terms.party, self._availability.now + terms.hold_s
+        # Where any job is let in, the party's own bookings need not be looked at.
+        is_open_to_all = gone_at <= self._latest_deadline(STRANGER)
+        if not is_open_to_all and gone_at > self.deadline(party):
             return False
         shape = self._demand.shape
         return shape.nodes == 1 or bool(self._index.select(shape, self.candidates(terms).values()))

@@ -35,7 +35,7 @@ _RUNTIME_WEIGHT = 4
 # Less than one point, so that run time alone never outweighs priority.
 _MAX_RUNTIME_POINTS = 0.9
 _MIN_RANK_TTL_S = 60
-_MAX_RANK_TTL_S = 3600
+MAX_RANK_TTL_S = 3600
 # What an owner holds counts at once for this long, so that owners take turns within one pass.
 _LOOKAHEAD_S = 300
 
@@ -87,6 +87,18 @@ class Ranking:
             subqueue.head_rank = cached
         return cached
 
+    def lowest_head_rank(self, subqueue: Subqueue) -> CachedRank:
+        """Return `cached_head_rank` if that needs no estimate, or else a lower bound of it.
+
+        The bound leaves out the penalties for run time, and counts as expired.
+        """
+        ready_at, _, job = subqueue.entries[0]
+        cached = subqueue.head_rank
+        if cached and cached.job is job and cached.expires_at >= self.estimated_at:
+            return cached
+        since = subqueue.head_ageing_since
+        return self._base_rank(subqueue.key, job, ready_at, since, with_runtime=False)
+
     def rank(self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float = 0) -> float:
         """Return the rank of any job.
 
@@ -124,7 +136,13 @@ class Ranking:
         return cached.at(self._now) + self.owner_penalty_s(cached.owner)
 
     def _base_rank(
-        self, key: SubqueueKey, job: Job, ready_at: float, ageing_since: float
+        self,
+        key: SubqueueKey,
+        job: Job,
+        ready_at: float,
+        ageing_since: float,
+        *,
+        with_runtime: bool = True,
     ) -> CachedRank:
         shape = key.demand.shape
         host_width = self._fleet.job_width(shape)
@@ -139,7 +157,10 @@ class Ranking:
             extra_ageing_rate = (
                 _MULTI_NODE_AGEING_RATE if is_multi_node else _WIDTH_AGEING_RATE * width
             )
-        rank = ageing_since - key.priority * self._seconds_per_point
+        rank = lowest_rank = ageing_since - key.priority * self._seconds_per_point
+        extra_from = ageing_since + _SHORT_WAIT_S if extra_ageing_rate else inf
+        if not with_runtime:
+            return CachedRank(job, key.owner, rank, extra_from, extra_ageing_rate, -inf, False)
         if width < _WIDE_JOB:
             rank += min(self.runtime_penalty_s(job), _MAX_RUNTIME_POINTS * self._seconds_per_point)
         if width < host_width and key.priority <= 0:
@@ -149,10 +170,11 @@ class Ranking:
             # The wait outside the ageing window counts towards it. Otherwise a batch of such jobs
             # would serve the penalty anew for each window's worth.
             rank += max(penalty_s - (ageing_since - ready_at), 0)
-        ttl_s = min(max(self.estimated_at - ageing_since, _MIN_RANK_TTL_S), _MAX_RANK_TTL_S)
-        extra_from = ageing_since + _SHORT_WAIT_S if extra_ageing_rate else inf
-        expires_at = self.estimated_at + ttl_s
-        return CachedRank(job, key.owner, rank, extra_from, extra_ageing_rate, expires_at)
+        ttl_s = min(max(self.estimated_at - ageing_since, _MIN_RANK_TTL_S), MAX_RANK_TTL_S)
+        expires_at, is_set_back = self.estimated_at + ttl_s, rank > lowest_rank
+        return CachedRank(
+            job, key.owner, rank, extra_from, extra_ageing_rate, expires_at, is_set_back
+        )
 
 
 class ResourceUse(NamedTuple):

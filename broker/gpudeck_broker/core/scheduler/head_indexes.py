@@ -21,7 +21,7 @@ from gpudeck_broker.core.scheduler.bitmaps import (
     rows_of,
     to_steps,
 )
-from gpudeck_broker.core.scheduler.fair_share import MAX_EXTRA_AGEING_RATE, Ranking
+from gpudeck_broker.core.scheduler.fair_share import MAX_EXTRA_AGEING_RATE, MAX_RANK_TTL_S, Ranking
 from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
 from gpudeck_broker.core.scheduler.state import SchedulerState
@@ -49,6 +49,9 @@ class RankIndex:
     Wide jobs age faster than others, which slowly unsorts a list. A rank falls by at most
     `MAX_EXTRA_AGEING_RATE` each second, so the merge looks that much further down each list. The
     lists are sorted again once such looking has cost as much as a sort does.
+
+    A rank needs an estimate of the job's run time, which is costly and can only set the job back.
+    So a new or expired row is listed without one, and is estimated when the merge comes to it.
     """
 
     def __init__(self, subqueues: Mapping[int, Subqueue], by_owner: ValueIndex[str]) -> None:
@@ -59,6 +62,8 @@ class RankIndex:
         self._ranks: dict[int, CachedRank] = {}
         self._lists: dict[str, list[RankedRow]] = {}
         """By owner, with the ranks as of `_sorted_at`."""
+        self._ranking: Ranking
+        """Set by `refresh`."""
         self._now = self._sorted_at = -inf
         self._extra_ageing_from = inf
         self._looks_since_sort = 0
@@ -86,13 +91,15 @@ class RankIndex:
 
     def refresh(self, ranking: Ranking, now: float) -> None:
         """Rank the rows that are new or have expired. Call this before the methods below."""
-        self._now = now
+        self._ranking, self._now = ranking, now
         for row in self._expiries.pop_due(ranking.estimated_at):
             self.head_changed(row)
         for row in self._outdated:
-            cached = self._ranks[row] = ranking.cached_head_rank(self._subqueues[row])
+            cached = self._ranks[row] = ranking.lowest_head_rank(self._subqueues[row])
             insort(self._lists.setdefault(cached.owner, []), self._entry(row))
-            self._expiries.set(row, cached.expires_at)
+            # A rank with no penalty stays a lower bound, unless the fleet changes its job's width.
+            latest = ranking.estimated_at + MAX_RANK_TTL_S
+            self._expiries.set(row, cached.expires_at if cached.is_set_back else latest)
             self._extra_ageing_from = min(self._extra_ageing_from, cached.extra_ageing_from)
         self._outdated.clear()
         if self._looks_since_sort > len(self._ranks):
@@ -100,7 +107,11 @@ class RankIndex:
 
     def ranked(self, row: int, penalties_s: Mapping[str, float]) -> RankedRow:
         """Return a row's present place in the order, given each owner's penalty."""
-        cached = self._ranks[row]
+        cached, subqueue = self._ranks[row], self._subqueues[row]
+        is_expired = cached.expires_at < self._ranking.estimated_at
+        if is_expired and subqueue.entries and subqueue.head is cached.job:
+            cached = self._ranking.cached_head_rank(subqueue)
+            self._expiries.set(row, -inf)  # so that the next refresh lists it in its place
         return RankedRow(cached.at(self._now) + penalties_s[cached.owner], cached.job.id, row)
 
     def in_order(self, rows: Bitmap, penalties_s: Mapping[str, float]) -> Iterator[RankedRow]:

@@ -110,9 +110,12 @@ class SchedulingPass:
             state.availability.advance(self._now)
         if state.nominated_hosts:
             yield from self._start_preempting_jobs()
-        if self._any_job_fits():
-            if state.availability.booked_now:
-                yield from self._start_holders()
+        any_job_fits = self._any_job_fits()
+        if any_job_fits and state.availability.booked_now:
+            version = state.fleet.capacities.version
+            yield from self._start_holders()
+            any_job_fits = version == state.fleet.capacities.version or self._any_job_fits()
+        if any_job_fits:
             self._turns = self._new_turns()
             try:
                 yield from self._start_in_rank_order()

@@ -10,14 +10,15 @@ from heapq import heappop, heappush
 
 from gpudeck_broker.core.model import Attempt
 from gpudeck_broker.core.scheduler.availability import OpenRoom
-from gpudeck_broker.core.scheduler.capacity import HostCapacity
-from gpudeck_broker.core.scheduler.fit import Demand
+from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
+from gpudeck_broker.core.scheduler.fit import Demand, fit
 from gpudeck_broker.core.scheduler.fleet_capacity import CapacityIndex
 from gpudeck_broker.core.scheduler.policy import Policy
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
 from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reservations import host_after_preemption
 from gpudeck_broker.core.scheduler.state import SchedulerState
+from gpudeck_broker.core.scheduler.timeline import BORROWER, Terms
 
 _MAX_CACHED_ROOMS = 5000
 
@@ -80,6 +81,8 @@ class _CandidatesOfPriority:
         self._priority = priority
         self._cleared = CapacityIndex()
         """The hosts that have possible victims, each as it would be without them."""
+        self._cleared_for_holders: dict[str, HostCapacity] = {}
+        """The same where the jobs of a booking's holder could stop others of that holder too."""
         self._rooms: dict[Demand, OpenRoom] = {}
         self._capped: set[Subqueue] = set()
         self._fleet_version = 0
@@ -93,10 +96,14 @@ class _CandidatesOfPriority:
             changed = set(self._cleared)  # that is less work than going by subqueue
         else:
             for subqueue in added:
-                for host in self._hosts_admitting(subqueue.key):
+                for host in (*self._hosts_admitting(subqueue.key), *self._held_hosts(subqueue.key)):
                     self.by_host.setdefault(host, set()).add(subqueue)
         for host in changed:
             self.by_host[host] = set(self._index.may_fit(self._cleared[host], self._priority))
+            if host in self._cleared_for_holders:
+                capacity = self._cleared_for_holders[host]
+                bookings = [each.booking for each in self._state.availability.booked_now[host]]
+                self.by_host[host].update(self._index.may_fit(capacity, self._priority, bookings))
         lowest_gpu_cap = self._state.lowest_gpu_cap
         self._capped.update(each for each in added if lowest_gpu_cap(each.key) is not None)
 
@@ -115,17 +122,17 @@ class _CandidatesOfPriority:
         while self._shield_ends and self._shield_ends[0][0] <= now:
             changed.add(heappop(self._shield_ends)[1])
         for host in changed:
-            cleared = self._without_victims(host, now) if host in fleet else None
-            if cleared:
-                self._cleared.put(cleared)
-                self._cleared.mark_changed(host)  # its timeline may be new
+            self._cleared_for_holders.pop(host, None)
+            victims = self._possible_victims(host, now) if host in fleet else None
+            if victims is not None:
+                self._clear(host, victims, now)
             elif host in self._cleared:
                 self._cleared.remove(host)
                 self.by_host.pop(host, None)
         return changed & self._cleared.keys()
 
-    def _without_victims(self, host: str, now: float) -> HostCapacity | None:
-        """Return a host without the jobs that may be stopped, or None if it has no such job."""
+    def _possible_victims(self, host: str, now: float) -> list[Allocation] | None:
+        """Return the jobs that may be stopped now, or None if the host has none even for later."""
         state = self._state
         preemptible = [
             (allocation, attempt)
@@ -134,18 +141,29 @@ class _CandidatesOfPriority:
             and attempt.job.spec.request.preemptible
             and (attempt.stop or attempt.job.spec.priority < self._priority)
         ]
-        if not preemptible:
-            return None
-        capacity = host_after_preemption(state, host, now).capacity
+        victims = []
         for allocation, attempt in preemptible:
-            if attempt.stop:
-                continue
             shield_end = shielded_until(attempt, state.policy)
-            if shield_end <= now:
-                capacity.remove(allocation)
-            else:
+            if shield_end > now:
                 heappush(self._shield_ends, (shield_end, host))
-        return capacity
+            elif not attempt.stop:
+                victims.append(allocation)
+        return victims if preemptible else None
+
+    def _clear(self, host: str, victims: list[Allocation], now: float) -> None:
+        """Store a host as it would be without some jobs, and without those that are stopping."""
+        capacity = host_after_preemption(self._state, host, now).capacity
+        protects = self._state.availability.protects
+        in_own_booking = [each for each in victims if protects(host, each, Terms(BORROWER, 0))]
+        for allocation in victims:
+            if allocation not in in_own_booking:
+                capacity.remove(allocation)
+        self._cleared.put(capacity)
+        self._cleared.mark_changed(host)  # its timeline may be new
+        if in_own_booking:
+            capacity = self._cleared_for_holders[host] = capacity.copy()
+            for allocation in in_own_booking:
+                capacity.remove(allocation)
 
     def _hosts_admitting(self, key: SubqueueKey) -> Iterable[str]:
         fitting = self._cleared.candidates(key.demand)
@@ -159,6 +177,14 @@ class _CandidatesOfPriority:
             self._rooms[key.demand] = room
         room.refresh()
         return room.hosts(key.terms)
+
+    def _held_hosts(self, key: SubqueueKey) -> list[str]:
+        """Return the hosts where a job fits once others in its holder's booking have stopped."""
+        cleared = self._cleared_for_holders
+        if not (cleared and key.terms):
+            return []
+        held = self._state.availability.hosts_held_now(key.terms.party)
+        return [host for host in held if host in cleared and fit(key.demand, cleared[host])]
 
 
 def shielded_until(attempt: Attempt, policy: Policy) -> float:

@@ -282,6 +282,8 @@ class CachedRank:
     extra_ageing_rate: float
     """How much faster than others the job ages, for being wide."""
     expires_at: float
+    is_set_back: bool
+    """Whether the rank includes a penalty for the job's run time."""
 
     def at(self, now: float) -> float:
         """Return the rank at a given time, without the penalty for the owner's recent use."""

@@ -165,8 +165,10 @@ class HostTimeline:
         inventory = capacity.inventory
         if not shape.gpus or inventory.spec.slurm:
             return self.open_until(None, party, at)
-        cards = (inventory.cards[position].uuid for position in fitting_cards(shape, capacity))
-        return sorted([self.open_until(card, party, at) for card in cards])[-shape.gpus]
+        like, cards = self._first_like, inventory.cards
+        fitting = [like.get(cards[position].uuid) for position in fitting_cards(shape, capacity)]
+        open_until = {card: self.open_until(card, party, at) for card in set(fitting)}
+        return sorted(map(open_until.__getitem__, fitting))[-shape.gpus]
 
     def overlapping(self, card: str | None, start: float, end: float) -> Window | None:
         """Return the first window of a card that overlaps a period."""
