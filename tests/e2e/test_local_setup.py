@@ -13,6 +13,7 @@ import pytest
 from gpudeck_cli.local import processes
 from tests.support.cli import COMMAND, finish, is_alive
 from tests.support.local import Local
+from tests.support.services import free_port
 from tests.support.waiting import until
 
 UNTIL_GO = "echo before; until test -e go; do sleep 0.05; done; echo after; exit 3"
@@ -73,8 +74,7 @@ def test_a_job_outlives_the_terminal_and_down(deck, tmp_path):
 @pytest.mark.slow
 def test_followers_go_on_from_the_same_byte_after_a_crash(deck, tmp_path):
     deck.home.config_file.unlink()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        deck.home.config_file.write_text(f"[broker]\nport = {free.getsockname()[1]}\n")
+    deck.home.config_file.write_text(f"[broker]\nport = {free_port()}\n")
     waiter = deck.spawn("submit", "--wait", "--shell", "--", UNTIL_GO, bufsize=0)
     assert waiter.stdout.readline() == b"before\n"
     follower = deck.spawn("logs", "-f", 1, bufsize=0)

@@ -74,7 +74,7 @@ class AgentProcess:
         assert "Traceback" not in self.log_text(), self.log_text()
 
     def descendants(self):
-        """Also those that have lost their parent: all have this agent's own home."""
+        """Return the agent's processes, found by its home so that orphans are included."""
         found = psutil.process_iter(["environ"])
         home = str(self.home)
         return [p for p in found if (p.info["environ"] or {}).get("GPUDECK_HOME") == home]

@@ -48,7 +48,7 @@ class Engine:
         return subprocess.run(command, env=env, check=True, capture_output=True, **options).stdout
 
     def containers(self):
-        """Apptainer keeps none."""
+        """Return the names of the runtime's containers. Apptainer keeps none."""
         if self.name == "apptainer":
             return []
         return self.run("ps", "--all", "--format={{.Names}}", text=True).split()

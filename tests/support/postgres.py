@@ -7,12 +7,11 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.services import unavailable
+from tests.support.services import free_port, unavailable
 from tests.support.waiting import until
 
 
@@ -36,8 +35,7 @@ class PostgresServer:
         self._process = None
         if self._as_user:
             os.chown(self._folder, self._as_user["user"], self._as_user["group"])
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         options = ["-A", "trust", "-U", "gpudeck", "-E", "UTF8", "--no-locale", "--no-sync"]
         assert self._run("initdb", "-D", "data", *options).wait() == 0, self._log()
 

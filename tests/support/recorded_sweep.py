@@ -13,7 +13,7 @@ exit $(({i} % 2 * 7))
 
 
 class RecordedSweep:
-    """The members of odd index fail."""
+    """A submitted sweep whose members of odd index fail."""
 
     def __init__(self, client, folder, count):
         self._folder = folder
@@ -31,7 +31,7 @@ class RecordedSweep:
         (self._folder / "go").touch()
 
     def check(self, client):
-        """Each ran once, and has its true exit code and its whole log."""
+        """Assert that each job ran once, and has its true exit code and its whole log."""
         for index, job_id in enumerate(self.ids):
             job = client.wait(job_id, timeout_s=120)
             assert (job.exit_code, job.attempt) == (index % 2 * 7, 0), job

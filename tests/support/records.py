@@ -76,7 +76,7 @@ def token(name, role="user", digest="d", created_at=1.0):
     return Token(name=name, role=role, digest=digest, created_at=created_at)
 
 
-def receipt(key, at, owner="ada", first_job_id=1, warnings=()):
+def idempotency_record(key, at, owner="ada", first_job_id=1, warnings=()):
     return IdempotencyRecord(
         owner=owner, key=key, fingerprint="f", first_job_id=first_job_id, at=at, warnings=warnings
     )

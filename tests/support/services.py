@@ -1,6 +1,7 @@
-"""What to do about a real service that a test needs and this machine lacks."""
+"""What the tests that start a real service, such as sshd or Postgres, have in common."""
 
 import os
+import socket
 
 import pytest
 
@@ -10,3 +11,8 @@ def unavailable(reason):
     if os.environ.get("GPUDECK_REQUIRE_SERVICES") == "1":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

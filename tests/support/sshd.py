@@ -1,7 +1,6 @@
 """A real sshd on loopback. Its account has a home and a PATH of its own, and so looks like a
 freshly installed host: a Python, a shell, no systemd and no package index."""
 
-import getpass
 import os
 import shutil
 import socket
@@ -13,12 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.services import unavailable
+from tests.support.services import free_port, unavailable
 from tests.support.waiting import until
 
 
 class Sshd:
-    """A running sshd, with its keys, its config and its account's home in `folder`."""
+    """A running sshd, with its keys, its config and its account's home in `folder`.
+
+    With `flags`, ssh knows the host as `box`.
+    """
 
     def __init__(self, folder, program):
         self.folder, self.home, self.bin = folder, folder / "home", folder / "bin"
@@ -27,27 +29,19 @@ class Sshd:
         for name in ("sh", "sleep"):
             (self.bin / name).symlink_to(shutil.which(name))
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
-        for key in ("host_key", "user_key"):
-            keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
-            subprocess.run(keygen, check=True)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
+        self.flags = _prepare_client(folder, self.port)
         self._configure()
         log = ["-E", folder / "sshd.log"]
         self._process = subprocess.Popen([program, "-D", "-f", folder / "sshd_config", *log])
         until(self._listens)
 
     @property
-    def flags(self):
-        """With these, the host is called `box`."""
-        return ["-F", self.folder / "ssh_config"]
-
-    @property
     def fleet_home(self):
         return next(self.home.glob(".local/state/gpudeck/*/fleet"))
 
     def processes(self):
-        """Those that were started through this sshd, and no others."""
+        """Return the processes that were started through this sshd."""
         everyone = psutil.process_iter(["environ", "cmdline"])
         return [p for p in everyone if (p.info["environ"] or {}).get("HOME") == str(self.home)]
 
@@ -71,18 +65,6 @@ class Sshd:
             PidFile none
             StrictModes no
             SetEnv HOME={self.home} PATH={self.bin}
-        """)
-        (folder / "known_hosts").write_text("box " + (folder / "host_key.pub").read_text())
-        (folder / "ssh_config").write_text(f"""
-            HostName 127.0.0.1
-            Port {self.port}
-            User {getpass.getuser()}
-            HostKeyAlias box
-            UserKnownHostsFile {folder}/known_hosts
-            IdentityFile {folder}/user_key
-            IdentitiesOnly yes
-            IdentityAgent none
-            BatchMode yes
         """)
 
     def _listens(self):
@@ -108,22 +90,33 @@ def start_sshd_in(host, folder):
 
     One key opens every account, and a login goes through PAM, and so through logind.
     """
-    for key in ("host_key", "user_key"):
-        keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
-        subprocess.run(keygen, check=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
+    flags = _prepare_client(folder, port)
     host.path("/etc/ssh/test_key.pub").write_text((folder / "user_key.pub").read_text())
     (folder / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host_key\n"
         "AuthorizedKeysFile /etc/ssh/test_key.pub\nAuthenticationMethods publickey\nUsePAM yes\n"
     )
-    (folder / "known_hosts").write_text("box " + (folder / "host_key.pub").read_text())
-    (folder / "ssh_config").write_text(
-        f"HostName 127.0.0.1\nPort {port}\nHostKeyAlias box\nIdentityFile {folder}/user_key\n"
-        f"UserKnownHostsFile {folder}/known_hosts\nIdentitiesOnly yes\nBatchMode yes\n"
-    )
     sshd = ("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     host.start_service("sshd.service", *sshd, properties=["RuntimeDirectory=sshd"])
     until(lambda: "listening" in host.journal("sshd.service"))
+    return flags
+
+
+def _prepare_client(folder, port):
+    """Write both ends' keys and ssh's config, and return the flags that call the host `box`."""
+    for key in ("host_key", "user_key"):
+        keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key]
+        subprocess.run(keygen, check=True)
+    (folder / "known_hosts").write_text("box " + (folder / "host_key.pub").read_text())
+    (folder / "ssh_config").write_text(f"""
+        HostName 127.0.0.1
+        Port {port}
+        HostKeyAlias box
+        UserKnownHostsFile {folder}/known_hosts
+        IdentityFile {folder}/user_key
+        IdentitiesOnly yes
+        IdentityAgent none
+        BatchMode yes
+    """)
     return ["-F", folder / "ssh_config"]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cli import COMMAND
 from tests.support.lab import lab  # noqa: F401
+from tests.support.services import free_port
 from tests.support.systemd_host import systemd_host  # noqa: F401
 from tests.support.terminal import UserTerminal
 from tests.support.waiting import until
@@ -34,8 +35,7 @@ def test_forward_reaches_a_jobs_port_as_the_owner_and_only_for_them(lab):  # noq
     lab.write("ana", "/home/ana/page.txt", "hers")
     job_id, _ = lab.ana.start("exec python3 -u -m http.server --bind 127.0.0.1 0", "--gpus", 1)
     [port] = until(lambda: lab.client.job(job_id).tasks[0].ports)
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        local = unused.getsockname()[1]
+    local = free_port()
     assert "belongs to ana" in lab.bo.run_in_subprocess("forward", job_id, f"{local}:{port}").err
     with UserTerminal([*COMMAND, "forward", job_id, f"{local}:{port}"], lab.ana.env) as forward:
         forward.wait_for(f"http://127.0.0.1:{local}")

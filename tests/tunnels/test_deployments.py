@@ -15,7 +15,7 @@ from tests.support.agent import AgentProcess
 from tests.support.cli import COMMAND, Cli
 from tests.support.containers import podman  # noqa: F401
 from tests.support.postgres import shared_server
-from tests.support.services import unavailable
+from tests.support.services import free_port, unavailable
 from tests.support.terminal import UserTerminal
 from tests.support.waiting import until
 
@@ -41,8 +41,7 @@ def nginx(folder, broker_url, pem, edit=lambda recipe: recipe):
     program = shutil.which("nginx", path="/usr/sbin:/usr/bin")
     if not program:
         unavailable("needs nginx")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     recipe = edit(re.search(r"```nginx\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
     recipe = recipe.replace("listen 443", f"listen 127.0.0.1:{port}")
     recipe = re.sub(r"/etc/gpudeck/\w+\.pem", str(pem), recipe)

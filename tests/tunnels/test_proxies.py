@@ -17,7 +17,7 @@ from gpudeck.client.proxies import proxy_for
 from gpudeck.client.tunnel import dial
 from gpudeck.connection import Connection
 from tests.support.agent import AgentProcess
-from tests.support.services import unavailable
+from tests.support.services import free_port, unavailable
 from tests.support.waiting import until
 
 # The resolver reads this as 127.0.0.1, and gpudeck as the name of some other machine.
@@ -48,8 +48,7 @@ def dead():
 @contextmanager
 def running_proxy(kind, folder):
     """Run a proxy that wants a password, and yield its address. It logs to proxy.log."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     user, password = LOGIN.split(":")
     config = folder / "tinyproxy.conf"
     config.write_text(f"Listen 127.0.0.1\nPort {port}\nBasicAuth {user} {password}\n")

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from gpudeck.errors import GpudeckError
@@ -33,15 +34,13 @@ def key_file(home: Home) -> Path:
     folder = private_folder(home.state_dir) / "ssh"
     if not folder.exists():
         # Several connections may start at once, and all must end up with the same pair.
-        made = tempfile.mkdtemp(dir=folder.parent)
-        keygen = [find_program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", f"{made}/key"]
-        done = subprocess.run(keygen, stdin=subprocess.DEVNULL, capture_output=True)
-        try:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as made:
+            keygen = [find_program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", "key"]
+            done = subprocess.run(keygen, cwd=made, stdin=subprocess.DEVNULL, capture_output=True)
             if done.returncode:
                 raise GpudeckError(f"ssh-keygen failed: {os.fsdecode(done.stderr).strip()}")
-            os.rename(made, folder)
-        except OSError:
-            shutil.rmtree(made)
+            with suppress(OSError):  # another connection was first
+                os.rename(made, folder)
     return folder / "key"
 
 

@@ -22,9 +22,9 @@ from tests.support.records import (
     attempt,
     event,
     full_job,
+    idempotency_record,
     ids,
     job,
-    receipt,
     token,
     worker,
 )
@@ -36,7 +36,7 @@ def fill(db, data):
     changes = adding(job(1, ended=2.0), done, attempt(done), *array(3, 3), full_job(), event(1))
     changes.events[0].at = 60
     changes.workers, changes.tokens = {"a": worker("a")}, {"t": token("t")}
-    changes.idempotency_records = [receipt("k", at=1, first_job_id=2)]
+    changes.idempotency_records = [idempotency_record("k", at=1, first_job_id=2)]
     place = BookedCards("a", ("GPU-0",), (0,))
     changes.bookings = {
         1: Booking(1, "booking", "ana", None, (place,), 70.0, 80.0, "ü", 1.0, "ana")

@@ -30,9 +30,9 @@ from tests.support.records import (
     event,
     full_attempt,
     full_job,
+    idempotency_record,
     ids,
     job,
-    receipt,
     spec,
     token,
     worker,
@@ -94,7 +94,7 @@ def test_every_field_survives_a_restart(db, url, connect):
     made, host = full_job(), worker("a")
     run = full_attempt(made)
     adas_token = token("ada", digest="ab" * 32, created_at=8.5)
-    submit = receipt(
+    submit = idempotency_record(
         SPECIAL_TEXT, at=9.5, owner=SPECIAL_TEXT, first_job_id=made.id, warnings=(SPECIAL_TEXT,)
     )
     logged = event(

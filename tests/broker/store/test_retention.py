@@ -3,7 +3,17 @@ from gpudeck.models.state import State
 from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.curves import Curve
 from gpudeck_broker.store import EventFilter, retention
-from tests.support.records import adding, array, attempt, changing, event, ids, job, receipt, spec
+from tests.support.records import (
+    adding,
+    array,
+    attempt,
+    changing,
+    event,
+    idempotency_record,
+    ids,
+    job,
+    spec,
+)
 
 SECRET = {"KEY": "hunter2"}
 
@@ -85,11 +95,11 @@ def test_pruning_goes_on_past_batches_of_jobs_that_never_ran(db):
     assert db.history.state_counts() == {}
 
 
-def test_old_receipts_and_samples_are_deleted(db):
-    db.commit(Changes(idempotency_records=[receipt(str(at), at=at) for at in (5, 50)]))
+def test_old_idempotency_records_and_samples_are_deleted(db):
+    db.commit(Changes(idempotency_records=[idempotency_record(str(at), at=at) for at in (5, 50)]))
     db.save_samples({}, {"a": [Sample(at=5), Sample(at=50)]})
     assert (db.prune_idempotency_records(10), db.prune_worker_samples(10)) == (1, 1)
-    assert [receipt.at for receipt in db.history.idempotency_records_since(0)] == [50]
+    assert [record.at for record in db.history.idempotency_records_since(0)] == [50]
     assert db.history.worker_samples("a") == [Sample(at=50)]
 
 
