@@ -62,5 +62,5 @@ def test_a_folder_with_one_file_is_not_taken_for_that_file():
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(tarfile.TarInfo("out/empty"))
     assert only_file(archive.getvalue(), "./out/empty") == b""
-    with pytest.raises(GpudeckError, match="not a plain file"):
+    with pytest.raises(GpudeckError, match="not a regular file"):
         only_file(archive.getvalue(), "out")

@@ -149,3 +149,4 @@ async def test_an_admin_plans_maintenance_and_the_submit_form_offers_the_ways_in
         await cockpit.wait_for_text("→ maintenance")
         await cockpit.press("n", *"true")
         await cockpit.wait_for_text("Set the time limit to 22h", "Make the job preemptible")
+        assert cockpit.text().count("must wait") == 1  # by the field; the headline has the reason

@@ -138,7 +138,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
-    """Shows each argument's help as a sentence, and leaves descriptions as they are written."""
+    """Shows each argument's help as a sentence, and wraps text without splitting flags."""
 
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=30)
@@ -146,6 +146,17 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         text = action.help or ""
         return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Wrap each paragraph, except one with indented lines: a list of commands or examples."""
+        paragraphs = [
+            each if "\n " in each else "\n".join(self._split_lines(each, width))
+            for each in text.split("\n\n")
+        ]
+        return textwrap.indent("\n\n".join(paragraphs), indent)
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:

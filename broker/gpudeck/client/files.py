@@ -35,4 +35,4 @@ def only_file(archive: bytes, path: str) -> bytes:
             content = tar.extractfile(member)
             if content:
                 return content.read()
-    raise GpudeckError(f"{path!r} is not a plain file; fetch() gives a folder as a tar.")
+    raise GpudeckError(f"{path!r} is not a regular file; fetch() gives a folder as a tar.")

@@ -71,7 +71,7 @@ def _checked_file(path: Path) -> Path:
     except OSError as error:
         raise GpudeckError(f"Cannot read {path}: {error.strerror}.") from None
     if not path.is_file():
-        raise GpudeckError(f"{path} is not a plain file; name a TOML file.")
+        raise GpudeckError(f"{path} is not a regular file; name a TOML file.")
     if size > limits.JOB_FILE_BYTES:
         raise GpudeckError(f"{path} is over 1 MiB, which is too large for a job file.")
     return path

@@ -218,7 +218,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
         ("gpu_model", "--gpu-model", "GPU model", text("MODEL"),
          "Use only GPUs with these words in their name, like a100, or a100,h100 for either."),
         ("gpu_vendor", "--gpu-vendor", "GPU vendor", text("VENDOR"),
-         "nvidia or amd (default: nvidia, if the fleet has both)."),
+         "Use only this vendor's GPUs: nvidia or amd (default: nvidia, if the fleet has both)."),
         ("requires.needs", "--tag", "Tags", TAGS,
          "Run only on hosts that have all these tags, like nvlink,ssd."),
         ("requires.arch", "--arch", "Arch", text("ARCH"),

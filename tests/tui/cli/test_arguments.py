@@ -48,6 +48,16 @@ def test_help_has_examples_that_parse(cli, verb):
     assert [parse(line) for line in examples if f"gpudeck {verb}" in line]
 
 
+@pytest.mark.parametrize("verb", ["submit", "drain", "shell"])
+def test_help_fits_the_terminal_and_keeps_flags_whole(verb, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    parser = Parser(f"gpudeck {verb}")
+    commands.load(verb, parser)
+    lines = parser.format_help().partition("examples:")[0].splitlines()
+    assert max(map(len, lines)) <= 80
+    assert not [line for line in lines if re.search(r"\w-$", line)]
+
+
 def test_the_manuals_examples_parse():
     blocks = re.findall(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     lines = [line for block in blocks for line in block.splitlines() if "gpudeck " in line]

@@ -139,7 +139,7 @@ def test_a_wait_reason_does_not_repeat_the_verb(deck):
     assert deck.ok("why", child).out.startswith(f"Job {child} waits for ")
     assert deck.ok("why", parent).out.startswith(f"Job {parent} waits: ")
     dry_run = deck.ok("submit", "--depends-on", parent, "--dry-run", "--", "true")
-    assert dry_run.out.startswith("It would wait for ")
+    assert dry_run.out.startswith("The job would wait for ")
 
 
 def test_the_cards_of_a_drained_host_are_not_called_free(deck):

@@ -72,7 +72,7 @@ def test_failure_and_forecast_are_told_without_colour():
         "▏1 train ✗          ▏2 train  ·····▏3 train ······"
     )
     assert "should be free in 5s" in (outlook := lane_forecast(tracks_of(*bars), ("atlas", 0), NOW))
-    assert "next is 3 of ana" in outlook
+    assert "next is job 3 (ana)" in outlook
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -13,7 +13,7 @@ async def test_the_forecast_tells_who_is_next_and_enter_opens_that_job(broker):
     async with open_cockpit(broker, size=(80, 24)) as cockpit:
         await cockpit.press("t")
         await cockpit.wait_for_text(
-            "Timeline by GPU", "▏now", "▶1 train.py", "next is 2", "[/data]"
+            "Timeline by GPU", "▏now", "▶1 train.py", "next is job 2", "[/data]"
         )
         await cockpit.press("right")
         await cockpit.wait_for_text("should start in")

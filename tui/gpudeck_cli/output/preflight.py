@@ -87,7 +87,7 @@ def _headline(preflight: models.preflight.Preflight) -> Styled:
     if not preflight.ok:
         return Styled("The job would be refused.", "red")
     count = preflight.array_count
-    subject = "It" if count == 1 else f"The first of {plural(count, 'job')}"
+    subject = "The job" if count == 1 else f"The first of {plural(count, 'job')}"
     place = format_place(preflight.would_use_worker, preflight.gpu_indices)
     if len(preflight.would_use_workers) > 1:
         place = hosts_text(preflight.would_use_workers)

@@ -151,7 +151,7 @@ class WorkersPane(Pane):
         )
         title = f"Drain {'GPU' if card else 'host'} {target}?"
         await self.app.push_screen(
-            ConfirmDialog(title, [literal_text(f"It has {jobs} now.")], effect), answered
+            ConfirmDialog(title, [literal_text(f"{target} has {jobs} now.")], effect), answered
         )
 
     async def on_click(self, event: events.Click) -> None:

@@ -46,7 +46,7 @@ from gpudeck_tui.theme import Palette, StateStyle, state_style
 from gpudeck_tui.widgets.meters import progress_bar
 from gpudeck_tui.widgets.placement import forecast_facts, host_verdict_lines, time_ahead_text
 
-_PROGRESS_BAR_WIDTH = 16
+_PROGRESS_BAR_WIDTH = 8
 _NAMES_SHOWN = 3
 _TIME_WIDTH = 9
 
@@ -76,7 +76,7 @@ def headline(job: Job, now: float, palette: Palette) -> Line:
         parts.append([Segment(f"ends {end}", palette.muted)])
     elif not job.state.is_final and job.wait_reason:
         parts.append([Segment(one_line(job.wait_reason), palette.muted)])
-    return join_parts(parts, Segment("   "))
+    return join_parts(parts, Segment("  "))
 
 
 def overview_lines(

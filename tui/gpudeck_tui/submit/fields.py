@@ -112,7 +112,7 @@ _EMPTY_MEANS = {
     "cwd": "a private folder",
     "snapshot": "no",
     "inherit": "yes",
-    "exclusive": "yes if GPUs is set",
+    "exclusive": "with whole GPUs",
 }
 _NAMES_SHOWN = 30
 

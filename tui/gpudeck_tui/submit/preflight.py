@@ -50,7 +50,7 @@ def result_lines(result: CheckResult, now: float, width: int, palette: Palette) 
         [
             _headline(result, width, palette) + _forecast_lines(result, now, width, palette),
             _fix_lines(result.fixes, width, palette),
-            _problem_lines(result.problems, width, palette),
+            _problem_lines(_problems_beyond_headline(result), width, palette),
             host_verdict_lines(hosts, width, palette),
         ]
     )
@@ -113,6 +113,16 @@ def _forecast_lines(result: CheckResult, now: float, width: int, palette: Palett
         pairs.append(("Sends", f"{count}, {format_size(bundle.size / GIB)}"))
     return [
         [Segment("  "), *line] for line in fact_lines(pairs, width - 2, palette, min_label_width=0)
+    ]
+
+
+def _problems_beyond_headline(result: CheckResult) -> list[Problem]:
+    """Return the problems, without a warning that only repeats the headline's wait reason."""
+    reason = result.preflight.wait_reason if result.preflight and not result.errors else None
+    return [
+        problem
+        for problem in result.problems
+        if not (reason and problem.message.endswith(f": {reason}."))
     ]
 
 

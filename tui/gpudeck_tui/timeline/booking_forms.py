@@ -145,7 +145,7 @@ class BookingForm(_PeriodForm):
     FIELDS = (
         FormField("gpus", "GPUs", "on each host"),
         FormField("host", "Host", "any with free GPUs"),
-        FormField("start", "From", "earliest, or like fri 09:00"),
+        FormField("start", "From", "earliest, or fri 09:00"),
         FormField("duration_s", "For", "8h, 2d"),
         FormField("project", "Project", "only your own jobs"),
         FormField("reason", "Reason", ""),
@@ -194,7 +194,7 @@ class MaintenanceForm(_PeriodForm):
     DEFAULT_CSS = "MaintenanceForm > Vertical > Verdict { height: 4; }"
     HEADING = "Plan maintenance"
     FIELDS = (
-        FormField("at", "From", "now, or like fri 09:00"),
+        FormField("at", "From", "now, or fri 09:00"),
         FormField("duration_s", "For", "until undrained"),
         FormField("host", "Host", ""),
         FormField("gpu", "GPU", "the whole host"),

@@ -336,7 +336,7 @@ def lane_forecast(tracks: Sequence[Track], lane: LaneKey, now: float) -> str:
     coming = min((s for s in spans if s.bar.forecast), key=lambda s: s.start, default=None)
     if coming:
         bar = coming.bar
-        text += f"; next is {bar.job_id} of {one_line(bar.owner)}: {one_line(bar.label)}"
+        text += f"; next is job {bar.job_id} ({one_line(bar.owner)}): {one_line(bar.label)}"
     return text
 
 

@@ -57,7 +57,7 @@ def time_ahead_text(seconds: float | None, now: float) -> str | None:
         return None
     if seconds < 1:
         return "now"
-    return f"in {format_duration(seconds)}, at {clock_time(now + seconds, now)}"
+    return f"in {format_duration(seconds)} ({clock_time(now + seconds, now)})"
 
 
 def _run_time(etas: Etas) -> str | None:
@@ -66,7 +66,7 @@ def _run_time(etas: Etas) -> str | None:
     text = f"about {format_duration(etas.eta_p50_s)}"
     if etas.eta_p10_s is not None and etas.eta_p90_s is not None:
         text += f" ({format_duration(etas.eta_p10_s)} to {format_duration(etas.eta_p90_s)})"
-    return f"{text}; {etas.eta_basis}" if etas.eta_basis else text
+    return f"{text}; based on {etas.eta_basis}" if etas.eta_basis else text
 
 
 def _host_lines(host: HostVerdict, width: int, palette: Palette) -> list[Line]:
