@@ -165,3 +165,11 @@ def test_a_listing_kept_up_by_changes_equals_one_made_afresh(model, order):
     kept = lines(model)
     arrange(model, "!state:failed", order, model.listing.reverse)
     assert lines(model) == kept
+
+
+def test_a_change_tells_new_metrics_from_other_news(model):
+    send(model, row(1, state="running"), row(2, state="running"))
+    loss = {"metrics": {"loss": 0.5}, "main_metric": "loss"}
+    rows = [row(1, state="running", **loss), row(2, state="failed", **loss), row(3)]
+    change = model.feed.apply(update(1, jobs=rows))
+    assert (change.jobs, change.only_metrics) == ({1, 2, 3}, {1})

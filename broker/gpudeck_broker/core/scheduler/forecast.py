@@ -76,6 +76,8 @@ class Forecast:
         """The blocked jobs that start beyond the horizon, by id."""
         self._unblockings: dict[Spec, _Unblocking] = {}
         self._earliest_fits: dict[tuple[Demand, Terms | None, bool], float] = {}
+        self._late_starts: dict[tuple[Spec, SubqueueKey, float, bool], float] = {}
+        """When the first job of a later submit starts. An array's members all ask the same."""
         self._openings: dict[tuple[Demand, Terms], tuple[float, float]] = {}
         """The last time that `_after_bookings` was asked about, and its answer."""
         self._wide_jobs: dict[str, list[tuple[float, PlannedJob]]] = {}
@@ -258,8 +260,11 @@ class Forecast:
             last = self._simulation.last_entries.get(key, QueueEntry(0, 0, job))
             first_new = last._replace(job_id=last.job_id + 1)
             jobs_ahead = subqueue.position(entry) - subqueue.position(first_new)
-        first_start = self._start_by_rank(job, key, entry.ready_at, waits=subqueue is not None)
-        return self._start_behind(first_start, job, key, jobs_ahead)
+        waits = subqueue is not None
+        question = (job.spec, key, entry.ready_at, waits)
+        if question not in self._late_starts:
+            self._late_starts[question] = self._start_by_rank(job, key, entry.ready_at, waits=waits)
+        return self._start_behind(self._late_starts[question], job, key, jobs_ahead)
 
     def _finish_time(self, job: Job) -> float:
         plan = self._simulated.get(job.id)

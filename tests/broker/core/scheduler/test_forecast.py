@@ -148,3 +148,14 @@ def test_its_work_does_not_grow_with_the_queue():
         return sum(1 for _ in iter(forecast.advance, True))
 
     assert slices(20_000) <= 1.2 * slices(1000)
+
+
+def test_a_later_arrays_members_get_the_times_that_each_would_get_alone(harness):
+    harness.add_history(10)
+    harness.add_host(cpus=2)
+    harness.submit_many(5)
+    shared, *own = (harness.forecast() for _ in range(7))
+    members = harness.submit_many(6, owner="bo", priority=5)
+    alone = [forecast.start_at(job) for forecast, job in zip(own, members, strict=True)]
+    assert [shared.start_at(job) for job in members] == alone
+    assert len(set(alone)) == 3
