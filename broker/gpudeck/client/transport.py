@@ -253,6 +253,9 @@ def _without_tokens(body: Any, tokens: tuple[str, ...]) -> Any:
     """Return a request, or the changes of an edit or a rerun, less the variables with a token."""
 
     def kept(env: Mapping[str, Any]) -> dict[str, Any]:
+        all_values = "".join(map(str, env.values()))
+        if not any(token in all_values for token in tokens):  # one search in place of hundreds
+            return dict(env)
         return {
             name: value
             for name, value in env.items()

@@ -1,7 +1,7 @@
 """A submit, edit or rerun that is being checked, with the problems found so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gpudeck.models.access import Caller
 from gpudeck.models.agent import ProbeResult
@@ -80,7 +80,7 @@ class JobDraft(Draft):
         It ignores which files each host has, and includes Slurm if the job may spill there later.
         """
         request = self.spec.request
-        return replace(request_shape(request), spilled=request.spill_after_s is not None)
+        return request_shape(request, spilled=request.spill_after_s is not None)
 
     def job_warning(self) -> str | None:
         """Return the warnings that stay on the job once it is queued, as one text."""

@@ -66,7 +66,7 @@ class SharedEnvironment(Mapping[str, str]):
         return cast(str, value) if self.mask is None else self.mask
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._merged())
+        return iter(self._merged() if self.changes else self.base.variables)
 
     def __len__(self) -> int:
         return len(self._merged())

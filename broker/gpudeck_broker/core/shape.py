@@ -4,6 +4,8 @@ A scheduling pass asks for these often, so each is computed once and cached in `
 """
 
 from dataclasses import replace
+from itertools import compress
+from operator import attrgetter
 from typing import NamedTuple
 
 from gpudeck.command_parsing import command_kind
@@ -23,6 +25,7 @@ _NEWER_AGENT_FIELDS = (
     "slurm",
 )
 """The request fields that an agent honours only if it lists them in `HostFacts.features`."""
+_newer_agent_values = attrgetter(*_NEWER_AGENT_FIELDS)
 
 
 class GpuNeed(NamedTuple):
@@ -50,8 +53,10 @@ def gpu_need(request: JobRequest) -> GpuNeed:
     return need if request.exclusive is None else GpuNeed(need.gpus, request.exclusive)
 
 
-def request_shape(request: JobRequest) -> Shape:
-    """Return what a request needs from a host, as the user wrote it."""
+def request_shape(
+    request: JobRequest, *, lacking: frozenset[str] = frozenset(), spilled: bool = False
+) -> Shape:
+    """Return what a request needs from a host. The other arguments are fields of the shape."""
     need = gpu_need(request)
     pinned_host = _none_if_any(request.host_pin)
     return Shape(
@@ -69,7 +74,9 @@ def request_shape(request: JobRequest) -> Shape:
         gpu_vendor=request.gpu_vendor,
         gpu_model=request.gpu_model,
         container=request.image is not None,
-        features=shared(frozenset(name for name in _NEWER_AGENT_FIELDS if getattr(request, name))),
+        lacking=lacking,
+        spilled=spilled,
+        features=shared(frozenset(compress(_NEWER_AGENT_FIELDS, _newer_agent_values(request)))),
     )
 
 
@@ -124,7 +131,7 @@ def _rank_hosts(shape: Shape, adjustments: Adjustments) -> tuple[str | None, ...
 
 def _spec_shape(spec: Spec) -> Shape:
     if spec.derived.shape is None:
-        spec.derived.shape = shared(replace(request_shape(spec.request), lacking=spec.lacking))
+        spec.derived.shape = shared(request_shape(spec.request, lacking=spec.lacking))
     return spec.derived.shape
 
 

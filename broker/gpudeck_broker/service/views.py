@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gpudeck.models.job import TASK_USAGE_FIELDS, Outlook
 from gpudeck.models.metrics import LatestMetrics
-from gpudeck.models.request import JobOptions
+from gpudeck.models.request import MASK, JobOptions
 from gpudeck.models.state import State
 from gpudeck.models.stream import JobRow
 from gpudeck_broker.core.arrays import ArrayMember, member_values
@@ -58,13 +58,22 @@ _PAUSED_NOTE = (
 
 
 def _encode_object(value: BaseModel | SharedEnvironment) -> object:
-    return value.copy() if isinstance(value, SharedEnvironment) else Raw(value.model_dump_json())
+    if isinstance(value, SharedEnvironment):
+        return _encode_masked(tuple(iter(value)))
+    return Raw(value.model_dump_json())
+
+
+@lru_cache(maxsize=32)
+def _encode_masked(names: tuple[str, ...]) -> Raw:
+    """Encode an environment as it is shown. The jobs of a page mostly have the same names."""
+    return Raw(encode_json(dict.fromkeys(names, MASK)))
 
 
 encode_json = msgspec.json.Encoder(enc_hook=_encode_object).encode
 """Encodes views as JSON, with any pydantic models and already encoded `Raw` parts in them."""
 
 
+@lru_cache(maxsize=512)
 def format_timestamp(seconds: float | None) -> str | None:
     """Format seconds since 1970 as an ISO 8601 time in UTC."""
     if seconds is None:

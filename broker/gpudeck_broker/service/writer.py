@@ -28,8 +28,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import iscoroutine
@@ -381,7 +381,8 @@ async def run_in_db_thread(
     if calls % _DB_CALLS_PER_YIELD == 0:
         await asyncio.sleep(0)
     future = threads.submit(work, *args)
-    wait([future], _DB_HEAD_START_S)
+    with suppress(TimeoutError):
+        future.exception(_DB_HEAD_START_S)  # waits, at less cost than `concurrent.futures.wait`
     if future.done():
         return future.result()
     return await asyncio.wrap_future(future)

@@ -62,6 +62,7 @@ from gpudeck_broker.store.tables import (
 )
 
 _MAX_WORKER_SAMPLES = 500
+_RECORDS_PER_PART = 1000
 _SPEC_CACHE_BYTES = 16 * 2**20
 # About what a parsed spec takes, apart from its request's and its environment's text.
 _SPEC_OVERHEAD_BYTES = 3000
@@ -279,7 +280,9 @@ class HistoryReader:
     def idempotency_records_since(self, at: float) -> list[IdempotencyRecord]:
         """Return the records of idempotent submits since the given time, oldest first."""
         query = select(receipts).where(receipts.c.at >= at).order_by(receipts.c.at)
-        return list(mapping.read_idempotency_records(self._fetch(query)))
+        with self._connect() as connection:
+            parts = connection.execute(query).partitions(_RECORDS_PER_PART)
+            return [record for rows in parts for record in mapping.read_idempotency_records(rows)]
 
     def attempt_samples(self, keys: Iterable[str]) -> dict[str, list[Sample]]:
         """Return the samples of each given attempt that has any, by attempt key."""

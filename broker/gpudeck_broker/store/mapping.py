@@ -345,11 +345,11 @@ def idempotency_row(record: IdempotencyRecord) -> ColumnValues:
     }
 
 
-def read_idempotency_records(rows: Iterable[ResultRow]) -> Iterator[IdempotencyRecord]:
+def read_idempotency_records(rows: Sequence[ResultRow]) -> Iterator[IdempotencyRecord]:
     """Build the records of idempotent submits from their rows."""
-    for row in as_dicts(rows):
-        row["warnings"] = tuple(json.loads(row["warnings"]))
-        yield IdempotencyRecord(**_IDEMPOTENCY.of_row(row))
+    for owner, key, fingerprint, job_id, at, warnings in pick_columns(rows, _IDEMPOTENCY.names):
+        warnings = shared(tuple(from_json(warnings)))
+        yield IdempotencyRecord(shared(owner), key, fingerprint, job_id, at, warnings)
 
 
 # Samples
