@@ -131,7 +131,9 @@ async def test_the_cockpit_books_with_a_live_preflight_draws_the_booking_and_can
         await cockpit.wait_for_text("because of booking 1", "Use the earliest free slot")
         await cockpit.press("f2")
         await cockpit.wait_for_text("The GPUs can be booked")
-        await cockpit.press("enter")
+        await cockpit.press("shift+tab", "shift+tab", "end", "x")
+        await cockpit.wait_for_text("✗ For: '4dx' is not a length of time")
+        await cockpit.press("backspace", "enter")
         await cockpit.wait_for_text("▶ana: [b]x")
         await cockpit.press("x", "y")
         await cockpit.wait_for_no_text("▶ana")
@@ -149,4 +151,5 @@ async def test_an_admin_plans_maintenance_and_the_submit_form_offers_the_ways_in
         await cockpit.wait_for_text("→ maintenance")
         await cockpit.press("n", *"true")
         await cockpit.wait_for_text("Set the time limit to 22h", "Make the job preemptible")
+        await cockpit.wait_for_text("must wait")
         assert cockpit.text().count("must wait") == 1  # by the field; the headline has the reason

@@ -190,7 +190,7 @@ def _list(client: Client, args: Namespace) -> None:
         print_table(_COLUMNS, map(_row, bookings))
         for booking in bookings:
             for warning in booking.warnings:
-                print_note(f"{booking.id}: {warning}", "yellow")
+                print_note(f"{booking.kind.capitalize()} {booking.id}: {warning}", "yellow")
     else:
         print_note("No booking matches; create one with `gpudeck book add`.")
 

@@ -311,16 +311,16 @@ class WorkerFormatter:
             for label, figure in figures.items()
         ]
 
-    def card_flag(self, card: Gpu) -> Line:
+    def card_flag(self, card: Gpu, *, with_time: bool = True) -> Line:
         """Say what is amiss with a card, such as lost or idle; nothing for a healthy card."""
         if card.lost:
             return [Segment(f"✗ lost: {one_line(card.lost)}", self.palette.bad)]
         if card.fault:
             return [Segment("✗ faulty", self.palette.bad)]
-        if card.stuck_s is not None:
-            return [Segment(f"! stuck {format_duration(card.stuck_s)}", self.palette.warn)]
-        if card.idle_s is not None:
-            return [Segment(f"! idle {format_duration(card.idle_s)}", self.palette.warn)]
+        for word, seconds in (("stuck", card.stuck_s), ("idle", card.idle_s)):
+            if seconds is not None:
+                text = f"! {word} {format_duration(seconds)}" if with_time else f"! {word}"
+                return [Segment(text, self.palette.warn)]
         if card.draining:
             return [Segment("‖ drained", self.palette.warn)]
         return [Segment("! throttled", self.palette.warn)] if card.slowdown else []
@@ -335,7 +335,9 @@ class WorkerFormatter:
             if (outsider.vram_gb or 1) >= _NEGLIGIBLE_GB or not is_explained
         ]
         for detail in reversed(_Detail):
-            parts = [self.card_flag(card), self._jobs(card.job_ids, detail)]
+            # Who has the card next matters more than how long it has been idle.
+            with_time = detail is not _Detail.LEAST or not card.bookings
+            parts = [self.card_flag(card, with_time=with_time), self._jobs(card.job_ids, detail)]
             parts += [self._outsider(process, detail) for process in outsiders]
             parts += [self._availability(card), self.booking(card.bookings, detail)]
             line = join_parts(parts, Segment("  "))

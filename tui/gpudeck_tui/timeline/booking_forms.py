@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from rich.segment import Segment
@@ -36,8 +37,9 @@ class FormField(NamedTuple):
 class Verdict(LineCanvas):
     """Shows what the broker says of the form as it stands."""
 
-    def __init__(self) -> None:
+    def __init__(self, fields: Sequence[FormField]) -> None:
         super().__init__()
+        self._labels = {field.name: field.label for field in fields}
         self._headline = ""
         self._facts: list[Fact] = []
         self.problems: list[Problem] = []
@@ -56,7 +58,10 @@ class Verdict(LineCanvas):
         for problem in self.problems:
             if problem.severity == "error":
                 lines += wrap_hanging(
-                    [Segment("✗ ", palette.bad)], problem.message, palette.text, width
+                    [Segment("✗ ", palette.bad)],
+                    self._labelled(problem.message),
+                    palette.text,
+                    width,
                 )
             else:
                 warnings += wrap_hanging(
@@ -65,6 +70,11 @@ class Verdict(LineCanvas):
             for offer in problem.offers:
                 lines.append([Segment("  f2 ", palette.key), Segment(offer.label, palette.text)])
         return lines + fact_lines(self._facts, width, palette) + warnings
+
+    def _labelled(self, message: str) -> str:
+        """Put a field's label in place of the request's name for it, as in `start: ...`."""
+        name, _, rest = message.partition(": ")
+        return f"{self._labels[name]}: {rest}" if name in self._labels else message
 
 
 class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | None]):
@@ -100,7 +110,7 @@ class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | Non
     def __init__(self, client: AsyncClient, texts: dict[str, str]) -> None:
         super().__init__()
         self._client = client
-        self._verdict = Verdict()
+        self._verdict = Verdict(self.FIELDS)
         self._is_sending = False
         self._inputs = {
             name: Input(texts.get(name), placeholder, compact=True, max_length=500)
@@ -172,6 +182,7 @@ class BookingForm(_PeriodForm):
             for offer in problem.offers:
                 for name, text in booking_text.offer_texts(offer).items():
                     self._inputs[name].value = text
+                    self._inputs[name].cursor_position = len(text)
 
     @work(exclusive=True)
     async def _preflight(self) -> None:
