@@ -115,8 +115,8 @@ class CoreLab:
     def await_start(self, job_id: int) -> None:
         assert self.cluster.jobs[job_id].live, f"job {job_id} should have started"
 
-    def oldest_running(self) -> int:
-        return next(iter(self.cluster.attempts.values())).job.id
+    def running(self) -> list[int]:
+        return [attempt.job.id for attempt in self.cluster.attempts.values()]
 
     def end(self, job_id: int) -> None:
         self.cluster.now += 0.005

@@ -33,6 +33,7 @@ class BrokerLab:
         self._api = Api(fleet.url, fleet.token)
         connect = partial(RawConnection, int(fleet.url.rpartition(":")[2]), fleet.token)
         self._agents = [SimulatedAgent(n, connect, Totals(), _UNTIL_TOLD_S) for n in range(hosts)]
+        self._has_submitted = False
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._runs = [
@@ -45,15 +46,17 @@ class BrokerLab:
             run.cancel()
 
     def submit(self, request: Json, owner: str) -> int:
+        self._has_submitted = True
         return int(self._api.post("/submit", request, owner)["id"])
 
     def await_start(self, job_id: int) -> None:
         _poll(lambda: job_id in self._running())
 
-    def oldest_running(self) -> int:
-        _poll(lambda: bool(self._running()))
+    def running(self) -> list[int]:
+        # Between a job's end and the next start there may be none, unless none was ever submitted.
+        _poll(lambda: bool(self._running()) or not self._has_submitted)
         began = {job_id: at for job_id, (at, _) in self._running().items()}
-        return min(began, key=began.__getitem__)
+        return sorted(began, key=began.__getitem__)
 
     def end(self, job_id: int) -> None:
         _, agent = self._running()[job_id]

@@ -31,8 +31,8 @@ class Lab(Protocol):
     def await_start(self, job_id: int) -> None:
         """Return once a job runs."""
 
-    def oldest_running(self) -> int:
-        """Return the id of the job that has run longest."""
+    def running(self) -> list[int]:
+        """Return the ids of the running jobs, the oldest first."""
 
     def end(self, job_id: int) -> None:
         """Complete a running job."""
@@ -58,8 +58,9 @@ class Scenario:
 
     def grow_queue(self, length: int) -> None:
         """Submit unlike jobs until about that many wait."""
-        for _ in range(length - self._length):
-            self._submit_unlike_job()
+        while (missing := length - self._count_waiting()) > 0:
+            for _ in range(missing):
+                self._submit_unlike_job()
         self._length = length
 
     def run_short_job(self) -> None:
@@ -78,6 +79,9 @@ class Scenario:
 
     def _run_one(self) -> None:
         raise NotImplementedError
+
+    def _count_waiting(self) -> int:
+        return len(self._queued)
 
     def _submit_unlike_job(self) -> None:
         pick = self._random
@@ -147,7 +151,10 @@ class Turnover(Scenario):
 
     def _run_one(self) -> None:
         self._submit_unlike_job()
-        self._lab.end(self._lab.oldest_running())
+        self._lab.end(self._lab.running()[0])
+
+    def _count_waiting(self) -> int:
+        return len(self._queued) - self._short_jobs - len(self._lab.running())
 
 
 SCENARIOS: dict[str, Callable[[Lab, int], Scenario]] = {

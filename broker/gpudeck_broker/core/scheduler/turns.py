@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
+from itertools import islice
 from math import inf
 from typing import NamedTuple, cast
 
@@ -29,6 +30,8 @@ BackfillPlace = tuple[int, float, int]
 """A job's place in the order of backfill: minus its priority, its rank with run time, its id."""
 
 _AFTER_ALL = RankedRow(inf, 0, 0)
+# After this many rows that have ceased to matter, it is quicker to order the others afresh.
+_MAX_ROWS_PASSED_OVER = 16
 
 
 class AllTurns:
@@ -272,13 +275,14 @@ class IndexedTurns:
 
     def _first_of(self, rows: Bitmap) -> RankedRow | None:
         """Return the best-ranked of some rows. Most calls ask about the rest of the last."""
-        goes_on = self._order is not None and not rows & ~self._rows_in_order
+        goes_on = not rows & ~self._rows_in_order
         self._rows_in_order = rows
-        first = next(self._order, None) if self._order and goes_on else None
-        if first is None or not rows >> first.row & 1:
-            self._order = self._index.ranks.in_order(rows, self._penalties_s)
-            first = next(self._order, None)
-        return first
+        if self._order and goes_on:
+            for turn in islice(self._order, _MAX_ROWS_PASSED_OVER):
+                if rows >> turn.row & 1:
+                    return turn
+        self._order = self._index.ranks.in_order(rows, self._penalties_s)
+        return next(self._order, None)
 
     def _take_in_start(self, subqueue: Subqueue) -> None:
         index, owner = self._index, subqueue.key.owner
