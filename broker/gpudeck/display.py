@@ -87,7 +87,7 @@ def commit_fact(job: Job) -> Fact:
 
 
 def resources_text(
-    gpu_count: int, whole_cards: bool, vram_gb: float | None, cpus: float, nodes: int = 1
+    gpu_count: int, whole_gpus: bool, vram_gb: float | None, cpus: float, nodes: int = 1
 ) -> str:
     """Sum up what a job needs in a few characters: `2×GPU`, `2×40G`, `16G` or `4 CPU`.
 
@@ -95,12 +95,12 @@ def resources_text(
     come first: `4×8×GPU`.
     """
     if nodes > 1:
-        return f"{nodes}×{resources_text(gpu_count, whole_cards, vram_gb, cpus)}"
+        return f"{nodes}×{resources_text(gpu_count, whole_gpus, vram_gb, cpus)}"
     if not gpu_count:
         return f"{cpus:g} CPU"
     if not vram_gb:
         return f"{gpu_count}×GPU"
-    if gpu_count == 1 and not whole_cards:
+    if gpu_count == 1 and not whole_gpus:
         return format_size(vram_gb)
     return f"{gpu_count}×{format_size(vram_gb)}"
 
@@ -111,7 +111,7 @@ def gpus_text(job: Job) -> str | None:
         return None
     # Until the broker has sized a job with `--vram auto`, that field holds the word.
     vram_gb = None if isinstance(job.vram_gb, str) else job.vram_gb
-    return resources_text(job.gpu_count, job.whole_cards, vram_gb, job.cpus or 0, job.nodes)
+    return resources_text(job.gpu_count, job.whole_gpus, vram_gb, job.cpus or 0, job.nodes)
 
 
 def hosts_text(hosts: Sequence[str]) -> str:

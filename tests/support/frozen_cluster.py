@@ -25,7 +25,7 @@ def ago(minutes):
 def row(id, command="true", state="queued", owner="ana", **fields):
     fields = {"priority": 0, "submitted_at": ago(300), **fields}
     gpu_count = fields.get("gpus", 1 if "vram_gb" in fields else 0)
-    fields |= {"gpu_count": gpu_count, "whole_cards": "gpus" in fields}
+    fields |= {"gpu_count": gpu_count, "whole_gpus": "gpus" in fields}
     return JobRow(id=id, cmd=command.split(), state=state, owner=owner, **fields)
 
 

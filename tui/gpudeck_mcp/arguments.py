@@ -6,9 +6,10 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from gpudeck import limits
+from gpudeck.models.actions import Cancel
 from gpudeck.models.base import StrictModel
 from gpudeck.models.fields import Digest, Label, Name, PathText
-from gpudeck.models.request import Cancel, GitCommit, JobRequest, Parent, ScriptText, SignalName
+from gpudeck.models.request import GitCommit, JobRequest, Parent, ScriptText, SignalName
 from gpudeck.models.slurm import SlurmJob
 from gpudeck.models.state import State
 from gpudeck.models.worker import WorkerState

@@ -15,7 +15,9 @@ from gpudeck.display import (
     gpus_text,
     name_with_values,
 )
-from gpudeck.models.job import ArrayStatus, ArraySubmitted, Etas, Event, Job, Outcome, Output
+from gpudeck.models.actions import Outcome
+from gpudeck.models.history import Event
+from gpudeck.models.job import ArrayStatus, ArraySubmitted, Etas, Job, Output
 from gpudeck.models.preflight import HostVerdict, Preflight
 from gpudeck.models.request import JobOptions
 from gpudeck.models.state import State

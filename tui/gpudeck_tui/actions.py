@@ -18,8 +18,8 @@ from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.display import sweep_text
 from gpudeck.errors import GpudeckError
 from gpudeck.models.access import Caller
-from gpudeck.models.job import Job, Outcome
-from gpudeck.models.request import Action
+from gpudeck.models.actions import Action, Outcome
+from gpudeck.models.job import Job
 from gpudeck.models.state import UNSUCCESSFUL_STATES, State
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import plural

@@ -23,17 +23,13 @@ from gpudeck.models.job import (
     ArrayStatus,
     ArraySubmitted,
     Attempt,
-    Event,
     Job,
     JobPage,
     LogChunk,
-    Outcome,
     Output,
     Timing,
 )
-from gpudeck.models.metrics import JobMetrics
-from gpudeck.models.request import Action, JobRequest
-from gpudeck.models.staging import Digests
+from gpudeck.models.request import JobRequest
 from gpudeck.models.state import State
 from gpudeck.models.validation import validated
 
@@ -300,7 +296,7 @@ def preflight_rerun(job_id: int, /, **changes: Any) -> Call[models.preflight.Pre
 
 
 def bulk(
-    action: Action,
+    action: models.actions.Action,
     jobs: Sequence[int | str] = (),
     *,
     owner: str | None = None,
@@ -312,7 +308,7 @@ def bulk(
     chain: bool = False,
     resume: bool = False,
     signal: str | None = None,
-) -> Call[Outcome]:
+) -> Call[models.actions.Outcome]:
     """Apply one action to ids, ranges ("3-9") and arrays ("A42"), or to an owner's live jobs."""
     body: dict[str, Any] = {"jobs": list(jobs), "reason": reason, "changes": changes or {}}
     rerun_options = {"failed": failed, "failed_on": failed_on, "chain": chain}
@@ -322,7 +318,9 @@ def bulk(
         body["skip_cancelled"] = True
     if owner is not None:
         body["owner"] = owner
-    return Call("POST", f"/bulk/{action}", one(Outcome), body=body | rerun_options, wait_s=30)
+    return Call(
+        "POST", f"/bulk/{action}", one(models.actions.Outcome), body=body | rerun_options, wait_s=30
+    )
 
 
 def workers() -> Call[list[models.worker.Worker]]:
@@ -411,11 +409,11 @@ def events(
     event: str | None = None,
     source: str | None = None,
     limit: int = 100,
-) -> Call[list[Event]]:
+) -> Call[list[models.history.Event]]:
     """List the latest `limit` events, or with `after_id` the next ones; oldest first."""
     params = {"since": since, "after_id": after_id, "job_id": job_id, "project": project}
     params |= {"event": event, "source": source, "limit": limit}
-    return Call("GET", "/events", many(Event), params)
+    return Call("GET", "/events", many(models.history.Event), params)
 
 
 def count_events(
@@ -444,9 +442,9 @@ def job_samples(
     return Call("GET", f"/jobs/{job_id}/samples", many(models.history.Sample), params)
 
 
-def metrics(job_id: int) -> Call[JobMetrics]:
+def metrics(job_id: int) -> Call[models.metrics.JobMetrics]:
     """Get the curves that were read from a job's output. `Job.metrics` has the latest values."""
-    return Call("GET", f"/jobs/{job_id}/metrics", one(JobMetrics))
+    return Call("GET", f"/jobs/{job_id}/metrics", one(models.metrics.JobMetrics))
 
 
 def worker_samples(
@@ -483,7 +481,7 @@ def missing_blobs(digests: Iterable[str]) -> Call[list[str]]:
     """Ask which of these staged files the broker lacks."""
 
     def read(response: httpx.Response) -> list[str]:
-        return one(Digests)(response).digests
+        return one(models.staging.Digests)(response).digests
 
     return Call("POST", "/blobs/missing", read, body={"digests": list(digests)}, repeatable=True)
 

@@ -8,10 +8,30 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["access", "booking", "history", "preflight", "stream", "worker"]
+__all__ = [
+    "access",
+    "actions",
+    "booking",
+    "history",
+    "metrics",
+    "preflight",
+    "staging",
+    "stream",
+    "worker",
+]
 
 if TYPE_CHECKING:
-    from gpudeck.models import access, booking, history, preflight, stream, worker
+    from gpudeck.models import (
+        access,
+        actions,
+        booking,
+        history,
+        metrics,
+        preflight,
+        staging,
+        stream,
+        worker,
+    )
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -1,10 +1,11 @@
 """The field types that many models share, each with its limits."""
 
+import posixpath
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from gpudeck import limits
 from gpudeck.units import parse_duration, parse_size
@@ -34,3 +35,13 @@ PathText = Annotated[str, Field(min_length=1, max_length=limits.PATH_CHARS)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # Host and token names appear in URLs and in the names of folders.
 Name = Annotated[str, Field(pattern=r"^\w[\w.@+-]*$", max_length=128)]
+
+
+def _stays_inside(path: str) -> str:
+    tidy = posixpath.normpath(path)
+    if tidy.startswith("/") or tidy == "." or ".." in path.split("/") or "\0" in path:
+        raise ValueError(f"{path!r} is not a path inside the job's folder")
+    return tidy
+
+
+RelativePath = Annotated[PathText, AfterValidator(_stays_inside)]

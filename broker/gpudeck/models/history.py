@@ -1,7 +1,7 @@
-"""Models for what has run: resource samples, the timeline and usage totals."""
+"""Models for what has run: resource samples, the timeline, usage totals and events."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -84,3 +84,15 @@ class UsageRow(Message):
         False,
         description="The row is for use outside the queue; by owner, its `key` is a Unix account.",
     )
+
+
+class Event(Message):
+    """One entry of the record of what has happened."""
+
+    id: int
+    ts: datetime
+    source: str
+    event: str
+    job_id: int | None = None
+    project: str | None = None
+    payload: dict[str, Any] = {}

@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from gpudeck.models.base import Message
-from gpudeck.models.metrics import LatestMetrics
 from gpudeck.models.request import JobOptions
 from gpudeck.models.state import State, wait_code
 
@@ -74,6 +73,19 @@ class Task(Message):
     )
 
 
+class LatestMetrics(Message):
+    """The part of a job that says where its metrics stand."""
+
+    metrics: dict[str, float | None] = Field(
+        {}, description="The latest value of each metric, by name; null for NaN."
+    )
+    main_metric: str | None = Field(None, description="The name of the training loss.")
+    trend: list[float | None] = Field(
+        [],
+        description="For a sparkline: up to 16 means of the main metric over the latest attempt.",
+    )
+
+
 class JobStatus(Message):
     """The part of a job that the broker sets: its state, place, times and end."""
 
@@ -98,7 +110,7 @@ class JobStatus(Message):
         ),
     )
     gpu_count: int = Field(0, description="The number of GPUs that the job needs on each host.")
-    whole_cards: bool = Field(False, description="Whether the job has those GPUs to itself.")
+    whole_gpus: bool = Field(False, description="Whether the job has those GPUs to itself.")
     attempt: int = 0
     submitted_at: datetime
     started_at: datetime | None = None
@@ -219,24 +231,6 @@ class ArrayStatus(Message):
         return all(state.is_final for state, count in self.states.items() if count)
 
 
-class Skipped(Message):
-    """A job that a bulk action left alone, and why."""
-
-    job_id: int
-    detail: str
-
-
-class Outcome(Message):
-    """The result of a bulk action."""
-
-    job_ids: list[int] = Field(description="The jobs changed; for rerun, the new ones.")
-    array_ids: list[int] = Field([], description="For rerun, the new arrays.")
-    skipped: list[Skipped] = Field(
-        [], description="The first 100 jobs that the action did not apply to."
-    )
-    skipped_count: int = 0
-
-
 class Output(Message):
     """The end of a job's log, as text."""
 
@@ -259,18 +253,6 @@ class LogChunk(Message):
     latest_attempt: int
     state: State
     pruned: bool = False
-
-
-class Event(Message):
-    """One entry of the record of what has happened."""
-
-    id: int
-    ts: datetime
-    source: str
-    event: str
-    job_id: int | None = None
-    project: str | None = None
-    payload: dict[str, Any] = {}
 
 
 class Timing(Message):

@@ -16,19 +16,6 @@ _STEP_BOUNDS = Field(ge=0, le=limits.LARGEST_ID)
 Step = Annotated[int, _STEP_BOUNDS] | Annotated[float, _STEP_BOUNDS]
 
 
-class LatestMetrics(Message):
-    """The part of a job that says where its metrics stand."""
-
-    metrics: dict[str, float | None] = Field(
-        {}, description="The latest value of each metric, by name; null for NaN."
-    )
-    main_metric: str | None = Field(None, description="The name of the training loss.")
-    trend: list[float | None] = Field(
-        [],
-        description="For a sparkline: up to 16 means of the main metric over the latest attempt.",
-    )
-
-
 class MetricPoint(Message):
     """One value of a metric."""
 

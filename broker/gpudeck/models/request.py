@@ -14,9 +14,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from gpudeck import limits
 from gpudeck.models.base import Message, StrictModel
-from gpudeck.models.fields import Digest, Gib, Label, PathText, Seconds, TimeLimit, checked_moment
+from gpudeck.models.fields import (
+    Digest,
+    Gib,
+    Label,
+    PathText,
+    RelativePath,
+    Seconds,
+    TimeLimit,
+    checked_moment,
+)
 from gpudeck.models.slurm import SlurmJob, array_task_ids
-from gpudeck.models.staging import RelativePath
 from gpudeck.refs import parse_ref
 from gpudeck.signals import DEFAULT_WARNING_S, parse_signal
 from gpudeck.units import parse_moment
@@ -408,43 +416,3 @@ def _check_fits(strings: list[str], most: int, fix: str) -> None:
     )
     if total > most or has_long_item:
         raise ValueError(f"too large (at most {most // 1024} KiB, 128 KiB an item); {fix}")
-
-
-Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun", "signal"]
-
-
-class Cancel(StrictModel):
-    """A request to cancel a job."""
-
-    reason: Annotated[str, Field(max_length=1000)] | None = None
-
-
-class Selection(Cancel):
-    """The jobs that a bulk action is for, and how to do it."""
-
-    jobs: list[Parent] = Field([], max_length=limits.ARRAY_SIZE, description="7, '3-9', 'A42'.")
-    owner: Label | None = Field(
-        None, description="Only this person's queued and running jobs: all, or those in `jobs`."
-    )
-    changes: dict[str, Any] = Field({}, description="For edit and rerun: the fields to change.")
-    failed: bool = Field(False, description="For rerun: only the jobs that did not complete.")
-    skip_cancelled: bool = Field(
-        False, description="For rerun: leave out the jobs that were cancelled."
-    )
-    failed_on: Label | None = Field(
-        None, description="For rerun: the jobs that most recently failed on this host."
-    )
-    chain: bool = Field(
-        False,
-        description="For rerun: also the dependent jobs that were cancelled because of these.",
-    )
-    resume: bool = Field(
-        False, description="For rerun: continue in the old job's checkpoint and private folders."
-    )
-    signal: SignalName | None = Field(None, description="For signal: a name such as USR1.")
-
-
-class SignalRequest(StrictModel):
-    """A signal to send to a running job."""
-
-    signal: SignalName = Field(description="A name such as USR1.")

@@ -1,26 +1,16 @@
 """The files that travel with a job. A manifest is itself a blob, named by its SHA-256."""
 
 import posixpath
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from gpudeck import limits
 from gpudeck.models.base import Message
-from gpudeck.models.fields import Digest, PathText
+from gpudeck.models.fields import Digest, PathText, RelativePath
 
 HIDDEN_DIGEST = "0" * 64
 """Stands in for the snapshot of another person's job."""
-
-
-def _stays_inside(path: str) -> str:
-    tidy = posixpath.normpath(path)
-    if tidy.startswith("/") or tidy == "." or ".." in path.split("/") or "\0" in path:
-        raise ValueError(f"{path!r} is not a path inside the job's folder")
-    return tidy
-
-
-RelativePath = Annotated[PathText, AfterValidator(_stays_inside)]
 
 
 class StagedFile(Message):

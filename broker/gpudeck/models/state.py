@@ -44,7 +44,7 @@ class Ending(StrEnum):
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
     REQUEUED = "requeued"
-    IDLE_CARDS = "idle_gpus"
+    IDLE_GPUS = "idle_gpus"
     SUPERSEDED = "superseded"
     DEPENDENCY_FAILED = "dependency_failed"
     SCHEDULING_TIMEOUT = "scheduling_timeout"

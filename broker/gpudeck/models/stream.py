@@ -7,8 +7,14 @@ from pydantic import Field
 
 from gpudeck.models.access import Caller
 from gpudeck.models.base import Message
-from gpudeck.models.job import TASK_USAGE_FIELDS, ArrayStatus, Job, JobStatus, Outlook
-from gpudeck.models.metrics import LatestMetrics
+from gpudeck.models.job import (
+    TASK_USAGE_FIELDS,
+    ArrayStatus,
+    Job,
+    JobStatus,
+    LatestMetrics,
+    Outlook,
+)
 from gpudeck.models.worker import Worker
 
 KEEPALIVE_S = 2.0

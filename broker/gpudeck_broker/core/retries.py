@@ -119,7 +119,7 @@ def _outcome_of_stop(attempt: Attempt, preempted_by: str | None) -> RunOutcome:
     if attempt.stop == "idle":
         cause = preempted_by or "a waiting job, because this job's GPUs were idle"
         detail = f"Stopped for {cause}."
-        return RunOutcome(State.PREEMPTED, Ending.IDLE_CARDS, detail)
+        return RunOutcome(State.PREEMPTED, Ending.IDLE_GPUS, detail)
     if attempt.stop == "superseded":
         return RunOutcome(State.CANCELLED, Ending.SUPERSEDED, "A later attempt replaced this one.")
     if attempt.stop == "peer_ended":
@@ -160,7 +160,7 @@ def _decide_requeue(
     attempt: Attempt, end: End, outcome: RunOutcome, could_run: CouldRun
 ) -> Requeue | None:
     job = attempt.job
-    if outcome.reason == Ending.IDLE_CARDS:
+    if outcome.reason == Ending.IDLE_GPUS:
         return None
     if outcome.reason == Ending.REQUEUED:
         # Were it to keep its place, a job could hold its cards past any time limit.

@@ -14,8 +14,8 @@ from functools import partial
 from gpudeck import limits
 from gpudeck.errors import Refused
 from gpudeck.models.access import Caller
-from gpudeck.models.job import Outcome, Skipped
-from gpudeck.models.request import PARENT_FIELDS, Action, Selection
+from gpudeck.models.actions import Action, Outcome, Selection, Skipped
+from gpudeck.models.request import PARENT_FIELDS
 from gpudeck.models.state import UNSUCCESSFUL_STATES, State
 from gpudeck.refs import parse_ref
 from gpudeck_broker.core import actions, multi_node, rules

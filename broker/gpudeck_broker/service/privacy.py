@@ -37,7 +37,7 @@ _PUBLIC_FIELDS = frozenset(
     hold held held_by stopping not_before depends_on depends_on_any_exit
     after_end after_failure after_each input_from
     array_id array_index array_size count max_parallel max_failures
-    nodes gpus gpu_count whole_cards vram_gb exclusive cpus ram_gb host_pin requires max_wall_s
+    nodes gpus gpu_count whole_gpus vram_gb exclusive cpus ram_gb host_pin requires max_wall_s
     gpu_vendor gpu_model
     worker gpu_indices tasks pid simulated attempt timeout_retries resume_on resumed_from
     submitted_at assigned_at started_at finished_at start end forecast

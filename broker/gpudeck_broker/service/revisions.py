@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpudeck.models.access import Caller
+from gpudeck.models.actions import Selection
 from gpudeck.models.agent import Probe
 from gpudeck.models.base import Problem
 from gpudeck.models.preflight import Preflight
-from gpudeck.models.request import MASK, JobRequest, Selection
+from gpudeck.models.request import MASK, JobRequest
 from gpudeck.models.validation import refusal, validated
 from gpudeck_broker.core import actions, checkpoints, rules, submission
 from gpudeck_broker.core.assignment import job_key

@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Raw
 from pydantic import BaseModel
 
-from gpudeck.models.job import TASK_USAGE_FIELDS, Outlook
-from gpudeck.models.metrics import LatestMetrics
+from gpudeck.models.job import TASK_USAGE_FIELDS, LatestMetrics, Outlook
 from gpudeck.models.request import MASK, JobOptions
 from gpudeck.models.state import State
 from gpudeck.models.stream import JobRow
@@ -229,7 +228,7 @@ def _status_fields(job: Job) -> View:
         "worker": job.worker,
         "gpu_indices": job.gpu_indices if job.worker else None,
         "gpu_count": shape.gpus,
-        "whole_cards": shape.exclusive,
+        "whole_gpus": shape.exclusive,
         "attempt": job.attempt,
         "submitted_at": format_timestamp(job.submitted_at),
         "started_at": format_timestamp(job.started_at),

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpudeck import Job, JobRequest, Refused, Worker
-from gpudeck.models.job import ArrayStatus, Attempt, Event
+from gpudeck.models.history import Event
+from gpudeck.models.job import ArrayStatus, Attempt
 from gpudeck.models.worker import Gpu
 from tests.support.waiting import until
 

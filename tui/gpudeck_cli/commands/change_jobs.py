@@ -10,8 +10,7 @@ from typing import Any
 
 from gpudeck.client.blocking import Client
 from gpudeck.home import Home
-from gpudeck.models.job import Outcome
-from gpudeck.models.request import Action
+from gpudeck.models.actions import Action, Outcome
 from gpudeck.refs import JobRef
 from gpudeck.signals import parse_signal
 from gpudeck.units import plural

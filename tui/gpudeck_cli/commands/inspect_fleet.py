@@ -14,8 +14,7 @@ from gpudeck import limits
 from gpudeck.booking_text import summary_text
 from gpudeck.display import changes_text
 from gpudeck.errors import BadValue, GpudeckError, did_you_mean, needs_extra
-from gpudeck.models.history import UsageKey, UsageRow
-from gpudeck.models.job import Event
+from gpudeck.models.history import Event, UsageKey, UsageRow
 from gpudeck.models.worker import Worker
 from gpudeck.refs import parse_ref
 from gpudeck.units import format_duration, plural

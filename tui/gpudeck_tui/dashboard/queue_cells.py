@@ -30,7 +30,7 @@ from gpudeck_tui.theme import STATE_STYLES, Palette, StateStyle, state_style
 _EXCEPTION_NAME = re.compile(r"(?:Rank \d+ on \S+: )?(?:\w+\.)*(\w{1,20}(?:Error|Exception))\b")
 _SHORT_CAUSES: dict[str, str] = {
     Ending.CUDA_OUT_OF_MEMORY: "CUDA OOM",
-    Ending.IDLE_CARDS: "idle",
+    Ending.IDLE_GPUS: "idle",
     Ending.OUT_OF_MEMORY: "RAM OOM",
     Ending.NAN_LOSS: "NaN loss",
     Ending.WALL_TIMEOUT: "time limit",
@@ -158,7 +158,7 @@ class CellFormatter:
         """Return the cells that are the same for a job and for an array."""
         palette = self.palette
         style = palette.muted if row.state.is_final else palette.text
-        resources = resources_text(row.gpu_count, row.whole_cards, row.vram_gb, row.cpus, row.nodes)
+        resources = resources_text(row.gpu_count, row.whole_gpus, row.vram_gb, row.cpus, row.nodes)
         label = [Segment(name or strip_interpreter(command), style)]
         return {
             "name": label,

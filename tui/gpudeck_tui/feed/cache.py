@@ -46,7 +46,7 @@ class CachedRow(msgspec.Struct, frozen=True, gc=False):
     held: bool
     stopping: str | None
     gpu_count: int
-    whole_cards: bool
+    whole_gpus: bool
     vram_gb: float | None
     cpus: float
     worker: str | None
@@ -90,7 +90,7 @@ class CachedRow(msgspec.Struct, frozen=True, gc=False):
             held=job.held,
             stopping=job.stopping,
             gpu_count=job.gpu_count,
-            whole_cards=job.whole_cards,
+            whole_gpus=job.whole_gpus,
             vram_gb=None if isinstance(job.vram_gb, str) else job.vram_gb,
             cpus=job.cpus,
             worker=_interned(job.worker),

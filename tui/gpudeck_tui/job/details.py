@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from gpudeck.client.asynchronous import AsyncClient
 from gpudeck.errors import Refused
-from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
+from gpudeck.models.history import Event
+from gpudeck.models.job import ArrayStatus, Attempt, Job, JobPage, Output, Timing
 from gpudeck.models.preflight import Why
 from gpudeck.models.state import State
 from gpudeck.refs import JobRef, parse_ref

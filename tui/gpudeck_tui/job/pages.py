@@ -20,7 +20,8 @@ from gpudeck.display import (
     sweep_text,
     task_use_text,
 )
-from gpudeck.models.job import ArrayStatus, Attempt, Event, Job, JobPage, Output, Timing
+from gpudeck.models.history import Event
+from gpudeck.models.job import ArrayStatus, Attempt, Job, JobPage, Output, Timing
 from gpudeck.models.staging import HIDDEN_DIGEST
 from gpudeck.models.state import State
 from gpudeck.refs import JobRef

@@ -208,7 +208,7 @@ def _main_page_inputs(job: Job) -> tuple[object, ...]:
 
 
 def _job_series(job: Job, attempt: Attempt) -> list[PlotSeries]:
-    shares_a_card = job.gpu_count == 1 and not job.whole_cards
+    shares_a_card = job.gpu_count == 1 and not job.whole_gpus
     vram = job.vram_gb if shares_a_card and isinstance(job.vram_gb, float) else None
     return [
         PlotSeries("GPU", "gpu_percent", percent, 100),

@@ -13,8 +13,9 @@ from litestar.response import File, Stream
 
 from gpudeck import limits
 from gpudeck.errors import Refused
+from gpudeck.models.fields import RelativePath
 from gpudeck.models.job import LogChunk, Output
-from gpudeck.models.staging import Digests, RelativePath
+from gpudeck.models.staging import Digests
 from gpudeck_broker.api.errors import error_response
 from gpudeck_broker.api.guards import AGENTS, READERS, USERS, is_token_still_valid, require_leader
 from gpudeck_broker.api.openapi import UploadOperation

@@ -8,8 +8,7 @@ from litestar import Controller, Response, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 
 from gpudeck import limits
-from gpudeck.models.history import Sample, Timeline, UsageKey, UsageRow
-from gpudeck.models.job import Event
+from gpudeck.models.history import Event, Sample, Timeline, UsageKey, UsageRow
 from gpudeck.models.metrics import JobMetrics
 from gpudeck_broker.api.guards import READERS, require_leader
 from gpudeck_broker.api.parameters import (

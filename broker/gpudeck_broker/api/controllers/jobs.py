@@ -10,9 +10,10 @@ from litestar.response import Stream
 
 from gpudeck import limits
 from gpudeck.errors import Refused, did_you_mean
-from gpudeck.models.job import ArrayStatus, ArraySubmitted, Attempt, Job, Outcome, Timing
+from gpudeck.models.actions import Action, Cancel, Outcome, Selection, SignalRequest
+from gpudeck.models.job import ArrayStatus, ArraySubmitted, Attempt, Job, Timing
 from gpudeck.models.preflight import Preflight, Why
-from gpudeck.models.request import Action, Cancel, JobRequest, Selection, SignalRequest
+from gpudeck.models.request import JobRequest
 from gpudeck.models.stream import Outlooks, Update
 from gpudeck_broker.api.guards import READERS, USERS, is_token_still_valid, require_leader
 from gpudeck_broker.api.parameters import (
