@@ -74,7 +74,10 @@ class JobStorage:
         This and the next two methods are for the loop's thread, and not for `--run-as-owner`.
         """
         assert self._shared
-        self._spares.keep_if_unused(self._shared.checkpoints(attempt.assignment.job_key))
+        started_at, ended_at = attempt.status.started_at, attempt.status.ended_at
+        if started_at is not None and ended_at is not None:
+            checkpoints = self._shared.checkpoints(attempt.assignment.job_key)
+            self._spares.keep_if_unused(checkpoints, ended_at - started_at)
         self._shared.clean_up(attempt)
 
     def use_spare(self, assignment: Assignment) -> None:

@@ -101,7 +101,7 @@ def supervise(plan: Plan, listener: SignalListener, spares: SpareFolders | None 
         journal.add(**end)
         wake_agent(plan.doorbell, os.path.basename(plan.folder))
         if spares is not None and plan.tmp_dir:
-            spares.keep_if_unused(plan.tmp_dir)
+            spares.keep_if_unused(plan.tmp_dir, time.monotonic() - began_at)
         # Only now, since a large folder takes minutes, and a kill meanwhile would cost the end.
         remove_job_resources(plan.tmp_dir, plan.cgroup, plan.owner)
         release_slice(plan.slice, is_system=bool(plan.owner))

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -27,6 +28,21 @@ def test_an_acknowledged_attempt_leaves_nothing(shared_broker):
     until(lambda: not shared_broker.agent.folder(key).exists())
     assert len(folders) == 3
     until(lambda: not any(map(os.path.exists, folders)))
+
+
+def test_an_outside_process_cannot_write_to_the_next_jobs_folders(broker, start_agent, tmp_path):
+    start_agent()
+    folders = '"$TMPDIR" "$GPUDECK_CHECKPOINT_DIR"'
+    first = broker.sh(f"printf '%s\\n' {folders}; sleep 0.1; {wait_for(tmp_path / 'end')}")
+    paths = until(lambda: broker.logs[first].decode().split())
+    held = [os.open(path, os.O_RDONLY) for path in paths]
+    (tmp_path / "end").touch()
+    until(lambda: not any(map(os.path.exists, paths)))
+    for fd in held:
+        with suppress(FileNotFoundError):
+            os.mkdir("stray", dir_fd=fd)
+        os.close(fd)
+    assert broker.output(broker.sh(f"find {folders} -mindepth 1")) == ""
 
 
 def test_each_job_of_a_burst_finds_its_folders_as_new_and_none_is_left(broker, start_agent):
