@@ -13,7 +13,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
@@ -36,7 +36,9 @@ _FULL_COLLECTION_HOOK = Path(__file__).parent / "load_generator" / "full_collect
 _JOBS_PER_HOST = 10
 # This replaces the jobs about as fast as they end.
 _SUBMITS_PER_HOST_AND_S = 0.001
-_SETTLE_S = 10
+_BOOKINGS_AT_ONCE = 50
+# Time for the empty hosts to fill, and for the viewers to get the whole queue.
+_SETTLE_S = 25
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ def fill_queue(api: Api, size: Size) -> None:
     rng, missing = random.Random(2), size.queued + _JOBS_PER_HOST * size.hosts
     while missing > 0:
         missing -= submit(api, rng, missing)
+
+
+def make_bookings(api: Api, size: Size) -> None:
+    """Make the lab's bookings, many at once, since each waits for a commit of a busy broker."""
+
+    def book(request: workload.Json) -> None:
+        Api(api.url, api.token).post("/bookings", request)
+
+    with ThreadPoolExecutor(_BOOKINGS_AT_ONCE) as pool:
+        list(pool.map(book, workload.booking_requests(random.Random(5), size.hosts)))
 
 
 def time_submits(api: Api, size: Size, seconds: float) -> list[float]:
@@ -164,8 +176,7 @@ def measure(fleet: Fleet, size: Size, seconds: float, totals: Totals) -> Figures
     """Take every measurement of a running fleet."""
     api = Api(fleet.url, fleet.token)
     await_workers(api, size)
-    for request in workload.booking_requests(random.Random(5), size.hosts):
-        api.post("/bookings", request)
+    make_bookings(api, size)
     time.sleep(_SETTLE_S)
     figures = steady_state(api, size, psutil.Process(fleet.broker.pid), seconds)
     figures |= proof_of_mix(api, totals)

@@ -59,7 +59,8 @@ _LEASE_S = 2.5
 _SLOW_PASS_S = 0.002
 _LONG_QUEUE = 1000
 _COOLDOWN_FACTOR = 15
-_MAX_COOLDOWN_S = 1
+# A longer cooldown would gather more changes, and so make the next pass a longer pause.
+_MAX_COOLDOWN_S = 0.25
 
 _DB_HEAD_START_S = 0.005
 _DB_CALLS_PER_YIELD = 4
