@@ -1,7 +1,8 @@
 """Keeps the recent CPU, memory and GPU readings of attempts, hosts and cards.
 
-Readings are held in memory, and saved downsampled every few minutes. They are no part of any
-commit, so a crash loses the latest ones.
+Readings are held in memory, and saved downsampled every few minutes and at shutdown. An attempt's
+running totals (its peaks, mean GPU utilization and idle time) are saved with them. Readings are no
+part of any commit, so a crash loses the latest ones.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from gpudeck.models.agent import Heartbeat
 from gpudeck.models.history import Sample
 from gpudeck.models.worker import AttemptUsage
 from gpudeck_broker.core.cluster import Changes, Cluster
-from gpudeck_broker.core.idle import IDLE_BELOW_PERCENT
+from gpudeck_broker.core.idle import IDLE_BELOW_PERCENT, MAX_READING_GAP_S
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
@@ -115,7 +116,27 @@ class _AttemptTelemetry:
     series: _DownsampledSeries = field(default_factory=_DownsampledSeries)
     includes_stored: bool = False
     """Whether the series includes what an earlier broker stored."""
-    gpu_readings: int = 0
+    gpu_read_at: float | None = None
+    """When this broker last added a reading to the attempt's mean GPU utilization."""
+    gpu_measured_s: float = 0
+    """How much time that mean stands for."""
+
+    def add_to_mean(self, attempt: Attempt, percent: float, now: float) -> None:
+        """Add a reading to an attempt's mean GPU utilization, weighted by the time since the last.
+
+        A mean that an earlier broker stored stands for the attempt's whole run until now.
+        """
+        mean = attempt.mean_gpu_percent
+        if mean is None or self.gpu_read_at is None:
+            run_s = max(now - (attempt.started_at or now), 0)
+            self.gpu_measured_s = min(run_s, MAX_READING_GAP_S) if mean is None else run_s
+            attempt.mean_gpu_percent = percent if mean is None else mean
+        elif now > self.gpu_read_at:
+            # One reading says little about a long silence before it.
+            elapsed_s = min(now - self.gpu_read_at, MAX_READING_GAP_S)
+            self.gpu_measured_s += elapsed_s
+            attempt.mean_gpu_percent = mean + (percent - mean) * elapsed_s / self.gpu_measured_s
+        self.gpu_read_at = now
 
 
 class Telemetry:
@@ -185,8 +206,11 @@ class Telemetry:
                 if sample:
                     host_samples[name] = [sample]
         if attempt_samples or host_samples:
-            save_samples = self._writer.database.save_samples
-            await self._writer.run_between_commits(save_samples, attempt_samples, host_samples)
+            open_attempts = self._writer.peek().attempts
+            running = [open_attempts[key] for key in keys if key in open_attempts]
+            await self._writer.run_between_commits(
+                self._writer.database.save_samples, attempt_samples, host_samples, running
+            )
         open_attempts = self._writer.peek().attempts
         for key in keys:
             if key in open_attempts:
@@ -197,7 +221,7 @@ class Telemetry:
     async def store_running_totals(self) -> None:
         """Store the peaks and means of the running attempts, so that `usage` can add them up.
 
-        Otherwise an attempt's row gets them only at its end.
+        Otherwise an attempt's row may be a few minutes behind.
         """
 
         def mark_changed(cluster: Cluster) -> None:
@@ -241,9 +265,7 @@ class Telemetry:
         percent = usage.gpu_percent
         telemetry.series.add((now, usage.cpu_percent, usage.ram_gb, usage.vram_gb, percent, None))
         if percent is not None:
-            telemetry.gpu_readings += 1
-            mean = attempt.mean_gpu_percent or 0
-            attempt.mean_gpu_percent = mean + (percent - mean) / telemetry.gpu_readings
+            telemetry.add_to_mean(attempt, percent, now)
 
 
 def _record_cards(host: _HostTelemetry, worker: Worker, now: float) -> None:

@@ -9,7 +9,7 @@ from gpudeck_broker.core.cluster import RECENT_ATTEMPTS, RECENT_JOBS, Changes, S
 from gpudeck_broker.core.compaction import compact
 from gpudeck_broker.core.curves import Curves
 from gpudeck_broker.core.environments import TextPool
-from gpudeck_broker.core.model import Job, Spec
+from gpudeck_broker.core.model import Attempt, Job, Spec
 from gpudeck_broker.store import mapping, queries, retention, tables
 from gpudeck_broker.store.backends import create_backend
 from gpudeck_broker.store.backends.base import WriteConnection
@@ -96,10 +96,16 @@ class Database:
         self._spec_cache.invalidate(spec.id for spec in changes.specs)
 
     def save_samples(
-        self, attempts: Mapping[str, Sequence[Sample]], workers: Mapping[str, Sequence[Sample]]
+        self,
+        attempts: Mapping[str, Sequence[Sample]],
+        workers: Mapping[str, Sequence[Sample]],
+        running: Sequence[Attempt] = (),
     ) -> None:
-        """Store usage samples. An attempt's series replaces the old one; a worker's is added."""
-        self._execute(self._statements.for_samples(attempts, workers))
+        """Store usage samples, and the peaks, mean and idle time of the `running` attempts.
+
+        An attempt's series replaces the old one, and a worker's is added to it.
+        """
+        self._execute(self._statements.for_samples(attempts, workers, running))
 
     def save_outside_use(self, totals: Sequence[OutsideUse]) -> None:
         """Store totals of the use of cards outside the queue."""

@@ -30,7 +30,7 @@ from sqlalchemy import (
 from gpudeck.models.history import Sample
 from gpudeck_broker.core.cluster import Changes
 from gpudeck_broker.core.curves import Curves
-from gpudeck_broker.core.model import Job
+from gpudeck_broker.core.model import Attempt, Job
 from gpudeck_broker.store import mapping, tables
 from gpudeck_broker.store.backends.base import Backend
 from gpudeck_broker.store.bookings import booking_row
@@ -43,6 +43,8 @@ _SPEC_COLUMNS = ["spec_id", "owner", "project", "project_key"]
 _STATUS_COLUMNS = [
     column.name for column in tables.jobs.c if column.name not in _FIXED_COLUMNS + _SPEC_COLUMNS
 ]
+# The columns of `attempts` that readings change while the attempt runs.
+_RUNNING_TOTAL_COLUMNS = ["peak_vram_gb", "peak_ram_gb", "mean_gpu_percent", "idle_s"]
 
 # Equal for two jobs that one UPDATE can store, and much cheaper to compare than their rows.
 _update_key = attrgetter("spec", *_STATUS_COLUMNS)
@@ -78,6 +80,7 @@ class WriteStatements:
         self._save_booking = compiled(_upsert(backend, tables.bookings))
         self._insert_event = compiled(insert(tables.events))
         self._save_attempt_samples = compiled(_upsert(backend, tables.attempt_samples))
+        self._update_running_totals = compiled(_update_running_totals())
         self._save_outside_use = compiled(_upsert(backend, tables.outside_use))
         self._save_curves = compiled(_upsert(backend, tables.job_curves))
         self._update_metrics = compiled(_update_job_range(["metrics"]))
@@ -112,9 +115,12 @@ class WriteStatements:
         return [batch for batch in batches if batch.parameters]
 
     def for_samples(
-        self, attempts: Mapping[str, Sequence[Sample]], workers: Mapping[str, Sequence[Sample]]
+        self,
+        attempts: Mapping[str, Sequence[Sample]],
+        workers: Mapping[str, Sequence[Sample]],
+        running: Iterable[Attempt],
     ) -> list[StatementBatch]:
-        """Return the batches that store samples, given by attempt key and by host."""
+        """Return the batches that store samples, by attempt key and by host, and running totals."""
         attempt_rows = [mapping.attempt_samples_row(key, attempts[key]) for key in attempts]
         worker_rows = []
         for host, samples in workers.items():
@@ -122,6 +128,7 @@ class WriteStatements:
         batches = [
             self._save_attempt_samples.batch(attempt_rows),
             self._save_worker_sample.batch(worker_rows),
+            self._update_running_totals.batch(map(_running_totals_row, running)),
         ]
         return [batch for batch in batches if batch.parameters]
 
@@ -223,6 +230,21 @@ def _update_job_range(columns: Sequence[str]) -> Update:
     """Build an UPDATE that gives the same values to the jobs from `first_id` to `last_id`."""
     in_range = tables.jobs.c.id.between(bindparam("first_id"), bindparam("last_id"))
     return update(tables.jobs).where(in_range).values({name: bindparam(name) for name in columns})
+
+
+def _update_running_totals() -> Update:
+    """Build an UPDATE of an attempt's totals, which leaves the row of an ended attempt alone."""
+    row = tables.attempts.c
+    return (
+        update(tables.attempts)
+        .where(row.key == bindparam("attempt_key"), row.finished_at.is_(None))
+        .values({name: bindparam(name) for name in _RUNNING_TOTAL_COLUMNS})
+    )
+
+
+def _running_totals_row(attempt: Attempt) -> ColumnValues:
+    totals = {name: getattr(attempt, name) for name in _RUNNING_TOTAL_COLUMNS}
+    return totals | {"attempt_key": attempt.key}
 
 
 def _spec_rows(changes: Changes) -> list[ColumnValues]:

@@ -146,3 +146,14 @@ def test_a_range_is_summed_up_by_its_first_job_in_each_final_state(db):
     assert sorted(db.history.first_in_each_final_state(range(1, 6))) == [1, 3]
     assert db.history.first_in_each_final_state(range(4, 6)) == [5]
     assert db.history.first_in_each_final_state(range(4, 8)) is None
+
+
+def test_running_totals_are_saved_with_samples_unless_the_attempt_has_ended(db):
+    ended, running = job(1, HOUR, State.FAILED, owner="bo"), job(2, None, State.RUNNING)
+    runs = [attempt(ended, 0.0, gpu_share=1), attempt(running, 0.0, gpu_share=1)]
+    db.commit(adding(ended, running, *runs))
+    for run in runs:
+        run.mean_gpu_percent = 40
+    db.save_samples({}, {}, runs)
+    rows = db.history.usage("owner", None, None, HOUR)
+    assert {row.key: row.mean_gpu_percent for row in rows} == {"ada": 40, "bo": None}
