@@ -82,6 +82,7 @@ class Broker:
             self.telemetry,
             self.job_metrics,
             self.logs.pacer,
+            self.submit_responses,
             self.worker_views,
             self.stream,
             self.wakeups,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudeck.errors import Refused
-from gpudeck_broker.core.cluster import Cluster
+from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.compaction import shared
 from gpudeck_broker.core.model import IdempotencyRecord
 from gpudeck_broker.service.views import View, with_job_defaults, without_job_defaults
@@ -64,3 +64,10 @@ class ResponseCache:
         fields = without_job_defaults(response)
         self._by_job_id[job_id] = shared(tuple(fields)), tuple(fields.values())
         return response
+
+    def on_commit(self, cluster: Cluster, changes: Changes) -> None:
+        """Do nothing: a cached response never changes."""
+
+    def reset(self) -> None:
+        """Forget the responses, which refer to base environments that erasure no longer reaches."""
+        self._by_job_id.clear()

@@ -1,5 +1,6 @@
 """A commit fails, and the broker loads its state again under requests that are still open."""
 
+import gc
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import closing, suppress
 import pytest
 
 from gpudeck import JobRequest, Unreachable
+from gpudeck_broker.core.environments import BaseEnvironment
 from tests.support.broker import ThreadBroker
 from tests.support.postgres import shared_server
 from tests.support.waiting import until
@@ -74,6 +76,23 @@ def test_a_state_that_cannot_be_loaded_is_said_and_tried_again(broker):
     until(lambda: is_ready(broker))
     assert broker.client.job(1).state == "queued"
     assert len(broker.take_tracebacks()) == 1
+
+
+@pytest.mark.slow
+def test_a_secret_from_before_a_reload_leaves_memory_on_time(broker):
+    def is_in_memory():
+        gc.collect()
+        bases = (each for each in gc.get_objects() if type(each) is BaseEnvironment)
+        return any(secret in base.variables.values() for base in bases)
+
+    secret = "from before the reload" * 30
+    broker.configure('[broker]\nkeep_env_s = "1h"')
+    broker.client.cancel(broker.client.submit(JobRequest(cmd=["train"], env={"KEY": secret})).id)
+    fail_a_commit(broker)
+    until(lambda: is_ready(broker))
+    assert is_in_memory()
+    broker.clock_offset_s += 7200
+    until(lambda: not is_in_memory())
 
 
 def test_old_logs_go_though_the_database_takes_no_write(broker):
