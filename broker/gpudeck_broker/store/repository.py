@@ -121,7 +121,8 @@ class Database:
             spec_ids = retention.erase_env(connection, ended_before, self._environments)
         if spec_ids:
             self._spec_cache.invalidate(spec_ids)
-            self._writer.purge_old_pages()
+        # Always, since a reader may have blocked the last purge, and pruning does none.
+        self._writer.purge_old_pages()
         return spec_ids
 
     def logs_to_prune(self, ended_before: float) -> list[tuple[int, str]]:

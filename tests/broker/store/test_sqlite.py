@@ -2,9 +2,11 @@ import shutil
 import stat
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from gpudeck_broker.store.backends import create_backend
 from tests.support.records import adding, job
 
 ON_A_SMALL_DISK = """
@@ -62,5 +64,17 @@ def test_erased_values_leave_the_disk(sqlite_url, connect, tmp_path):
     db = connect(sqlite_url)
     db.commit(adding(job(1, ended=2.0, env={"KEY": "hunter2", "LONG": "hunter2" * 5000})))
     assert on_disk()
+    db.erase_env(10)
+    assert not on_disk()
+
+    db.commit(adding(job(2, ended=2.0, env={"KEY": "hunter2"})))
+    with closing(create_backend(sqlite_url)) as backup, backup.snapshot() as reader:
+        reader.exec_driver_sql("SELECT count(*) FROM jobs").all()
+        assert db.erase_env(10) == [2]
+    db.erase_env(10)
+    assert not on_disk()
+
+    db.commit(adding(job(3, ended=2.0, env={"KEY": "hunter2"})))
+    db.prune_jobs(10)
     db.erase_env(10)
     assert not on_disk()
