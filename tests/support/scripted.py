@@ -198,6 +198,7 @@ class ScriptedAgent:
             id=probe.id,
             folder_found=probe.cwd not in self.missing if probe.cwd else None,
             program_found=probe.cmd[0] not in self.missing if probe.cmd else None,
+            missing_folders=[folder for folder in probe.folders if folder in self.missing],
             has_checkpoint=probe.job_key in self.checkpoints if probe.job_key else None,
             refusal=self.measure_refusal if probe.measure else None,
         )

@@ -216,15 +216,30 @@ async def _probe_hosts(broker: Broker, draft: JobDraft, *, ask_all: bool) -> Non
     """Ask the hosts whether they have a draft's files, and keep their answers in the draft.
 
     Each answer costs the broker two requests, so in a large fleet a sample of the hosts is asked
-    first. If all of those have the files, the others are taken to have them too. A job that meets
-    an exception is put back in the queue, and avoids that host.
+    first. If all of those have the files, the others are taken to have them too. A job that is
+    sent to a host without them is put back in the queue, and avoids that host.
     """
-    probes = _probes_for(await broker.writer.read(), draft)
+    cluster = await broker.writer.read()
+    probes = _probes_for(cluster, draft)
     if not ask_all and any(len(hosts) > _HOSTS_PROBED_FIRST for _, hosts in probes):
-        draft.answers = await broker.probes.ask([(each, _sample(hosts)) for each, hosts in probes])
+        first = [(probe, _hosts_to_ask_first(cluster, probe, hosts)) for probe, hosts in probes]
+        draft.answers = await broker.probes.ask(first)
         if not preflight.some_host_lacks_files(draft):
             return
     draft.answers = await broker.probes.ask(probes)
+
+
+def _hosts_to_ask_first(cluster: Cluster, probe: Probe, hosts: list[str]) -> list[str]:
+    """Return a sample of the hosts, and those that would not notice a missing environment later.
+
+    An agent of the first release, which lists no features, does not look for the job's Python
+    environment at the start. It would run the job under some other Python.
+    """
+    sample = _sample(hosts)
+    if not probe.folders:
+        return sample
+    older = [host for host in hosts if not cluster.workers[host].facts.features]
+    return list(dict.fromkeys([*sample, *older]))
 
 
 def _sample(hosts: list[str]) -> list[str]:

@@ -32,6 +32,13 @@ def test_a_submit_asks_every_host_if_one_of_the_sample_lacks_its_files(broker, s
     assert ", ".join(sorted(agent.name for agent in lacking)) in job.warning
 
 
+def test_older_agents_are_always_asked_for_the_python_environment(broker, sampled_agents):
+    older = sampled_agents[-1]  # a scripted agent lists no features
+    older.missing.add("/venv")
+    request = JobRequest(cmd=["train"], env={"VIRTUAL_ENV": "/venv"})
+    assert f"missing on {older.name}" in broker.client.submit(request).warning
+
+
 def test_a_dry_run_asks_every_host(broker, sampled_agents):
     sampled_agents[-1].missing.add("/data")
     answer = broker.http.post("/submit", json={"cmd": ["train"], "cwd": "/data", "dry_run": True})
