@@ -84,8 +84,12 @@ def test_what_is_read_from_the_brokers_phrases_is_still_found(broker, ana):
     running, capped = (ana.submit(gpus=1, project="small") for _ in range(2))
     agent.running(running)
     assert ana.ok("squeue", "-h", "-j", capped, "-o", "%r") == ["AssocGrpGRES"]
-    broker.client_as(getpass.getuser(), "admin").cancel(capped)
-    assert ana.ok("sacct", "-nP", "-j", capped, "-o", "state") == [f"CANCELLED by {os.getuid()}"]
+    admin = broker.client_as(getpass.getuser(), "admin")
+    admin.cancel(capped)
+    admin.cancel(running, reason="wrong data: see the wiki.")
+    until(lambda: admin.job(running).state.is_final)
+    for job in (capped, running):
+        assert ana.ok("sacct", "-XnP", "-j", job, "-o", "state") == [f"CANCELLED by {os.getuid()}"]
 
 
 def test_a_dependency_takes_the_ids_that_other_commands_take(broker, ana):

@@ -68,12 +68,13 @@ _REASONS_BY_STATE = {
     "NODE_FAIL": "NodeDown",
     "DEADLINE": "DeadLine",
 }
-# The broker gives a wait's reason only as a phrase. The first pattern that is found in it counts.
+# The broker gives a wait's reason only as a phrase, which may include the name of any host.
+# tests/slurm_commands/test_wait_reasons.py checks each pattern against the broker's real phrases.
 _REASONS_BY_PHRASE = {
-    r"^waits for (job |A)[0-9]": "Dependency",
+    r"^waits for (job |A)\d+(, (job |A)\d+)*( and \d+ more)?$": "Dependency",
     r"^(not before|retries in)": "BeginTime",
-    r"^its array runs at most": "JobArrayTaskLimit",
-    r"\bcap\b": "AssocGrpGRES",
+    r"^(its array runs at most|\d+ of its array's members failed)": "JobArrayTaskLimit",
+    r" (is at the|has a) cap of | under the GPU cap$": "AssocGrpGRES",
     r"^about to start": "None",
     r"its turn|reserved for": "Priority",
 }
@@ -155,9 +156,7 @@ class JobRecord:
             return _REASONS_BY_STATE.get(self.state, "None")
         if job.held:
             return "JobHeldAdmin" if job.held_by else "JobHeldUser"
-        phrase = job.wait_reason or ""
-        matches = (word for each, word in _REASONS_BY_PHRASE.items() if re.search(each, phrase))
-        return next(matches, "Resources")
+        return reason_for_phrase(job.wait_reason or "")
 
     @property
     def exit_status(self) -> tuple[int, int]:
@@ -283,6 +282,12 @@ def parse_states(names: Iterable[str]) -> set[str]:
             valid = ",".join(STATE_CODES)
             raise GpudeckError(f"Invalid job state specified: {name}. Valid states: {valid}")
     return states
+
+
+def reason_for_phrase(phrase: str) -> str:
+    """Return Slurm's word for one of the broker's wait reasons."""
+    matches = (word for each, word in _REASONS_BY_PHRASE.items() if re.search(each, phrase))
+    return next(matches, "Resources")
 
 
 def uid_of(person: str) -> int | None:

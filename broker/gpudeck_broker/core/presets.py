@@ -19,6 +19,8 @@ from gpudeck_broker.core.environments import masked
 
 RETRIES_FOR_RETRY_CODES = 3
 """The `max_retries` of a request that names `retry_codes` and no number of retries."""
+FROM_FOLDER = "its folder"
+"""The source of a project that was chosen by the job's folder."""
 
 _ONLY_IN_A_REQUEST = {
     "cmd",
@@ -105,7 +107,7 @@ class Presets:
 
         values, sources = merged.values, merged.sources
         if project_name and not request.project:
-            sources["project"] = "its folder"
+            sources["project"] = FROM_FOLDER
         if values.get("retry_codes") and "max_retries" not in values:
             values["max_retries"] = RETRIES_FOR_RETRY_CODES
             sources["max_retries"] = "retry_codes"

@@ -20,7 +20,7 @@ from gpudeck.models.fields import Seconds, TimeLimit
 from gpudeck.units import format_duration
 from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.model import Job, Spec, Token
-from gpudeck_broker.core.presets import Presets
+from gpudeck_broker.core.presets import FROM_FOLDER, Presets
 
 _KEPT_FIELDS = {"priority_delta": "priority", "max_wall_s": "time limit"}
 """The request fields for which an admin's value stays, with their names in messages."""
@@ -124,7 +124,7 @@ def apply_rules(
     _limit_grace(draft, limits, before)
     if before is None or before.request.project != spec.request.project:
         error = why_not_a_member(caller, presets, spec.request.project)
-        if error and draft.sources.get("project") == "its folder":
+        if error and draft.sources.get("project") == FROM_FOLDER:
             draft.refuse(
                 "project",
                 f"{error} The project was chosen because of the job's folder; name another "

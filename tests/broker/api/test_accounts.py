@@ -9,6 +9,8 @@ from gpudeck.client.blocking import client_of
 from gpudeck.connection import Connection
 from gpudeck.errors import Refused
 from gpudeck.models.agent import Orders, Report
+from gpudeck_agent.supervisor.privileges import AccountRefused, find_account
+from gpudeck_cli import doctor
 
 REQUEST = JobRequest(cmd=["true"])
 
@@ -72,6 +74,29 @@ def test_the_preflight_names_the_hosts_that_lack_the_account_and_the_job_avoids_
     assert lacks.result().account == "bsmith"
     assert job.warning == "The account does not exist on a, so the job will run elsewhere."
     assert broker.client.job(job.id).worker == "b"
+
+
+def refusal_of(login):
+    with pytest.raises(AccountRefused) as refusal:
+        find_account(login)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("answer", "statuses"),
+    [
+        ({"account_flaw": refusal_of("no-such-account")}, ["fault"]),
+        ({"account_flaw": refusal_of("root")}, ["fault"]),
+        ({"folder_found": False, "folder_denied_to": "bsmith"}, ["fault"]),
+        ({"folder_found": False}, []),
+    ],
+)
+def test_doctor_knows_the_preflights_words_for_denied_access(broker, bo, answer, statuses):
+    agent = broker.agent("a", listen=False, run_as_owner=True)
+    agent.beat()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(answer_probe, agent, **answer)
+        assert [finding.status for finding in doctor.check_access(bo)] == statuses
 
 
 @pytest.mark.parametrize("user", ["ana", "bo", None])

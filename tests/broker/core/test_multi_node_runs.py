@@ -6,6 +6,7 @@ from gpudeck.models.agent import End, ProbeResult
 from gpudeck.models.state import State
 from gpudeck.models.worker import AttemptUsage
 from gpudeck_broker.core import checkpoints, lifecycle, nan_runs, workers
+from gpudeck_tui.dashboard import queue_cells
 from tests.support.simulator import CoreSimulator
 
 
@@ -301,3 +302,10 @@ def test_a_job_that_staged_too_slowly_to_end_before_a_booking_does_not_start(sim
     assert (job.state, bool(sim.launched)) == (state, state is State.RUNNING)
     sim.wait(7200)
     assert (job.state, job.retries) == (State.RUNNING, 0)
+
+
+def test_the_cockpit_finds_the_exception_behind_the_name_of_the_rank(sim):
+    job = sim.submit(nodes=2, gpus=1)
+    sim.end(job.live.ranks[1], 1, error_line="torch.OutOfMemoryError: no room")
+    sim.end(job, 143)
+    assert queue_cells.exception_name(job.detail) == "OutOfMemoryError"

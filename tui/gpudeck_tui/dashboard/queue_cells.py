@@ -214,12 +214,18 @@ class CellFormatter:
         return join_parts(counts, Segment("  " if self.is_wide else " "))
 
 
+def exception_name(detail: str) -> str | None:
+    """Return the name of the exception with which the broker's account of a failure begins."""
+    match = _EXCEPTION_NAME.match(detail)
+    return match[1] if match else None
+
+
 def _short_cause(row: CachedRow) -> str:
     """Say how a job ended in a word or two, for where the sentence has no room."""
     if row.reason in (Ending.EXIT_CODE, Ending.SIGNAL, None):
-        exception = _EXCEPTION_NAME.match(row.ending or "")
+        exception = exception_name(row.ending or "")
         if exception:
-            return exception[1]
+            return exception
         return "" if row.exit_code is None else f"exit {row.exit_code}"
     return _SHORT_CAUSES.get(row.reason or "", (row.reason or "").replace("_", " "))
 

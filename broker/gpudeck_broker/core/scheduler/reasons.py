@@ -39,6 +39,7 @@ from gpudeck_broker.core.scheduler.state import Cap
 _MAX_OUTSIDE_PROCESSES_NAMED = 4
 # A card whose size is not known counts as infinite, and is left out of a message.
 _UNKNOWN_SIZE_GB = 1e12
+NEVER_PREFIX = "no worker can ever run it: "
 
 
 # Wait reasons
@@ -73,7 +74,7 @@ def describe_no_eligible_host(demand: Demand, fleet: FleetCapacity) -> str:
     if not capacities:
         return "no worker has joined yet"
     if shape.host and shape.host not in capacities:
-        return f"no worker can ever run it: none is named {shape.host}"
+        return f"{NEVER_PREFIX}none is named {shape.host}"
 
     def distance(capacity: HostCapacity) -> tuple[int, int, float]:
         sizes = max_vram_per_card(shape, capacity.inventory.spec)
@@ -81,7 +82,7 @@ def describe_no_eligible_host(demand: Demand, fleet: FleetCapacity) -> str:
         return len(obstacles), -min(len(sizes), shape.gpus), -max(sizes, default=0)
 
     closest = capacities[shape.host] if shape.host else min(capacities.values(), key=distance)
-    return f"no worker can ever run it: {permanent_reasons(demand, closest)[0].text}"
+    return f"{NEVER_PREFIX}{permanent_reasons(demand, closest)[0].text}"
 
 
 def describe_host_shortage(
@@ -93,7 +94,7 @@ def describe_host_shortage(
     if not eligible and not fleet.able_hosts(demand):
         return describe_no_eligible_host(demand, fleet)
     if not eligible:
-        return f"no worker can ever run it: {describe_too_few_hosts(demand, fleet)}"
+        return f"{NEVER_PREFIX}{describe_too_few_hosts(demand, fleet)}"
     with_room = fleet.capacities.candidates(demand)
     for rank, host in enumerate(shape.rank_hosts):
         if host and host not in with_room:

@@ -11,7 +11,11 @@ from gpudeck_broker.core.scheduler.card_kinds import suitable_cards
 from gpudeck_broker.core.scheduler.fit import EPSILON, Demand
 from gpudeck_broker.core.scheduler.host_groups import select_hosts
 from gpudeck_broker.core.scheduler.queue import ReadyQueue
-from gpudeck_broker.core.scheduler.reasons import describe_no_eligible_host, describe_too_few_hosts
+from gpudeck_broker.core.scheduler.reasons import (
+    NEVER_PREFIX,
+    describe_no_eligible_host,
+    describe_too_few_hosts,
+)
 from gpudeck_broker.core.scheduler.simulation import MAX_SIMULATED_STARTS, Simulation
 from gpudeck_broker.core.scheduler.state import SchedulerState
 from gpudeck_broker.core.scheduler.timeline import Window, gone_by, holds, terms_of
@@ -55,7 +59,7 @@ class SlotFinder:
             return "too few of those GPUs are in working order and not drained"
         if fleet.able_hosts(demand):
             return describe_too_few_hosts(demand, fleet)
-        return describe_no_eligible_host(demand, fleet).removeprefix("no worker can ever run it: ")
+        return describe_no_eligible_host(demand, fleet).removeprefix(NEVER_PREFIX)
 
     def places(self, start: float, end: float) -> tuple[BookedCards, ...]:
         """Return the best cards for a period, or none if too few are free."""
