@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from gpudeck.models.agent import Assignment
-from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.plan import PYTHON_FLAGS, Plan
 
 _STEP_RUNNER_CODE = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -30,7 +30,7 @@ def with_slurm_behaviour(plan: Plan, assignment: Assignment) -> Plan:
     """Return the plan with Slurm's rules for output and signals, and with what `srun` needs."""
     slurm = assignment.slurm
     assert slurm
-    runner = [sys.executable, "-I", "-S", "-Xutf8", "-c", _STEP_RUNNER_CODE, _IMPORT_ROOT]
+    runner = [sys.executable, *PYTHON_FLAGS, "-c", _STEP_RUNNER_CODE, _IMPORT_ROOT]
     # A copy, since tools such as Snakemake clear these variables before they call srun.
     allocation = {name: value for name, value in plan.env.items() if name.startswith("SLURM")}
     for_srun = {

@@ -12,7 +12,7 @@ from gpudeck.models.state import Ending
 from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.owners import Owner
-from gpudeck_agent.supervisor.launch import find_program
+from gpudeck_agent.supervisor.launch import CannotStart, check_folders, resolve_program
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.ports import reserve_port
 
@@ -95,14 +95,12 @@ def has_lost_peer(folder: AttemptFolder) -> bool:
 
 def _find_missing(plan: Plan, path: str | None, *, in_container: bool) -> tuple[str, str] | None:
     """Return what a task lacks on this host, as a sentence and an `Ending`, or None."""
-    if plan.cwd not in plan.make_dirs and not os.path.isdir(plan.cwd):
-        return f"The folder {plan.cwd!r} does not exist.", Ending.FOLDER_MISSING
-    environment = plan.python_environment
-    if environment and not os.path.isdir(environment):
-        detail = f"The job's Python environment {environment!r} is not on this host."
-        return detail, Ending.FOLDER_MISSING
-    if not in_container and not find_program(plan.cmd[0], path, plan.cwd):
-        return f"The program {plan.cmd[0]!r} was not found.", Ending.PROGRAM_MISSING
+    try:
+        check_folders(plan)
+        if not in_container:
+            resolve_program(plan, path)
+    except CannotStart as error:
+        return str(error), error.reason
     return None
 
 

@@ -34,7 +34,7 @@ from gpudeck_agent.executors.base import (
 from gpudeck_agent.executors.memory_limits import MemoryLimits
 from gpudeck_agent.executors.unsupervised import BackgroundCleanups, stop_orphaned_job
 from gpudeck_agent.supervisor.journal import CHECK_ORDERS_SIGNAL, Journal, is_locked, read_status
-from gpudeck_agent.supervisor.plan import READY, Plan
+from gpudeck_agent.supervisor.plan import PYTHON_FLAGS, READY, Plan
 from gpudeck_agent.threads import log_message
 
 _MAX_START_TRIES = 5
@@ -345,7 +345,7 @@ class SupervisorPool:
         ours, theirs = socket.socketpair()
         ours.settimeout(_SEND_TIMEOUT_S)
         with theirs:
-            python = [sys.executable, "-I", "-S", "-Xutf8"]
+            python = [sys.executable, *PYTHON_FLAGS]
             server = subprocess.Popen(
                 [*python, "-c", _FORK_SERVER_CODE, _IMPORT_ROOT, str(open_files.INHERITED_LIMIT)],
                 stdin=theirs.fileno(),

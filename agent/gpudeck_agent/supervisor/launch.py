@@ -62,6 +62,30 @@ def find_program(name: str, path: str | None, cwd: str) -> str | None:
     return fallback
 
 
+def check_folders(plan: Plan) -> None:
+    """Raise CannotStart unless a job's folder can be entered and its Python environment is here."""
+    try:
+        if plan.cwd not in plan.make_dirs:
+            os.stat(f"{plan.cwd}/.")  # fails as chdir would, and leaves this process where it is
+    except OSError as error:
+        detail = f"The folder {plan.cwd!r} cannot be entered: {error.strerror}."
+        raise CannotStart(detail, "folder_missing") from None
+    environment = plan.python_environment
+    if environment and not os.path.isdir(environment):
+        detail = f"The job's Python environment {environment!r} is not on this host."
+        raise CannotStart(detail, "folder_missing")
+
+
+def resolve_program(plan: Plan, path: str | None) -> str:
+    """Return the file of a job's program, given the job's PATH, or raise CannotStart."""
+    name = plan.cmd[0]
+    program = find_program(name, path, plan.cwd)
+    if program:
+        return program
+    where = "" if "/" in name else " on the job's PATH"
+    raise CannotStart(f"The program {name!r} was not found{where}.", "program_missing", 127)
+
+
 def has_windows_shebang(program: str) -> bool:
     """Return whether a script's #! line ends in CRLF, which hides its interpreter."""
     try:
@@ -135,7 +159,7 @@ class JobLauncher:
         """Make and enter the job's folders, and return its program and its streams."""
         self._make_folders()
         self._enter_cwd()
-        program = self._resolve_program()
+        program = resolve_program(self._plan, self.env.get("PATH"))
         # After all that a slow file system can hold up, but before any output file is emptied.
         if self._plan.start_by is not None and time.monotonic() >= self._plan.start_by:
             raise CannotStart(TOO_LATE_TO_START, "missed_start_deadline")
@@ -197,24 +221,9 @@ class JobLauncher:
 
     def _enter_cwd(self) -> None:
         """Change to the job's folder, and check that its Python environment is on this host."""
-        try:
-            os.chdir(self._plan.cwd)
-        except OSError as error:
-            detail = f"The folder {self._plan.cwd!r} cannot be entered: {error.strerror}."
-            raise CannotStart(detail, "folder_missing") from None
+        check_folders(self._plan)
+        os.chdir(self._plan.cwd)
         self._undo.callback(os.chdir, "/")
-        environment = self._plan.python_environment
-        if environment and not os.path.isdir(environment):
-            detail = f"The job's Python environment {environment!r} is not on this host."
-            raise CannotStart(detail, "folder_missing")
-
-    def _resolve_program(self) -> str:
-        name = self._plan.cmd[0]
-        program = find_program(name, self.env.get("PATH"), self._plan.cwd)
-        if program:
-            return program
-        where = "" if "/" in name else " on the job's PATH"
-        raise CannotStart(f"The program {name!r} was not found{where}.", "program_missing", 127)
 
     def _reserve_port(self) -> None:
         """Give the job a MASTER_PORT of its own for distributed training, unless it has one."""

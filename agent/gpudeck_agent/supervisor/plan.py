@@ -21,6 +21,9 @@ else:
             return
 
 
+# How Python is started for this package: ignoring the PYTHON* variables and site-packages, which
+# a job's environment may have changed, and with UTF-8 whatever the locale.
+PYTHON_FLAGS = ("-I", "-S", "-Xutf8")
 # A supervisor's reply once it can take another plan. Any other line says why it refused this one.
 READY = b"\n"
 TOO_LATE_TO_START = "The job was not started, since it could have run into a booking by then."

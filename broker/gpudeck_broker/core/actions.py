@@ -19,6 +19,7 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
 from gpudeck_broker.core.model import Attempt, Job, RunOutcome
 from gpudeck_broker.core.presets import Presets, redacted_request
+from gpudeck_broker.core.workers import why_not_online
 
 EDITABLE_WHILE_RUNNING = frozenset({"max_wall_s", "name", "priority_delta"})
 
@@ -131,9 +132,9 @@ def cancel_jobs(cluster: Cluster, jobs: Sequence[Job], detail: str, by: str) -> 
 
 def why_cannot_signal(cluster: Cluster, attempt: Attempt) -> str | None:
     """Return why a running attempt cannot be sent a signal now, or None if it can."""
-    worker = cluster.workers[attempt.task.host]
-    if worker.state != "online":
-        return f"{worker.host} is {worker.state}; try again when its agent is back."
+    refusal = why_not_online(cluster.workers[attempt.task.host])
+    if refusal:
+        return refusal
     if "signal" not in attempt.accepts:
         why = why_order_is_not_accepted(cluster, attempt)
         return f"Job {attempt.job.id} cannot be sent a signal: {why}."

@@ -240,6 +240,13 @@ def record_readings(cluster: Cluster, worker: Worker, beat: Heartbeat) -> bool:
     return changed and cluster.scheduler.worker_changed(worker.host)
 
 
+def why_not_online(worker: Worker) -> str | None:
+    """Return the refusal of a request that needs a worker's agent, or None if that is online."""
+    if worker.state == "online":
+        return None
+    return f"{worker.host} is {worker.state}; try again when its agent is back."
+
+
 def worker_warnings(worker: Worker) -> list[str]:
     """Return everything that a user should be told about a host, as sentences."""
     warnings = [*worker.warnings.values(), *worker.facts.warnings]

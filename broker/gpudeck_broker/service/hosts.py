@@ -172,6 +172,6 @@ async def _show_worker(broker: Broker, host: str) -> Raw:
 
 
 def _check_online(cluster: Cluster, host: str) -> None:
-    state = workers.find_worker(cluster, host).state
-    if state != "online":
-        raise Conflict(f"{host} is {state}; try again when its agent is back.")
+    refusal = workers.why_not_online(workers.find_worker(cluster, host))
+    if refusal:
+        raise Conflict(refusal)

@@ -21,6 +21,7 @@ from gpudeck_broker.core.actions import why_order_is_not_accepted
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import Conflict, NotFound
 from gpudeck_broker.core.model import Attempt, Job
+from gpudeck_broker.core.workers import why_not_online
 from gpudeck_broker.service.auth import check_host, check_owner
 from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import Writer
@@ -192,8 +193,9 @@ def _attempt_to_enter(cluster: Cluster, job: Job, request: TunnelRequest) -> Att
     worker = cluster.workers.get(attempt.task.host)
     if not worker or not attempt.is_live:
         raise Conflict(f"Rank {request.rank} of job {job.id} has ended.")
-    if worker.state != "online":
-        raise Unreachable(f"{worker.host} is {worker.state}; try again when its agent is back.")
+    refusal = why_not_online(worker)
+    if refusal:
+        raise Unreachable(refusal)
     if "tunnel" not in attempt.accepts:
         raise Conflict(
             f"Cannot connect to job {job.id}: {why_order_is_not_accepted(cluster, attempt)}."

@@ -32,7 +32,7 @@ from gpudeck_agent.executors.slurm.commands import (
 )
 from gpudeck_agent.executors.slurm.poller import PolledJob, SlurmPoller
 from gpudeck_agent.settings import SlurmSettings
-from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.plan import PYTHON_FLAGS, Plan
 
 _TEST_TIMEOUT_S = 10
 
@@ -71,7 +71,7 @@ class SlurmExecutor:
     def start(self, folder: AttemptFolder, assignment: Assignment, plan: Plan) -> None:
         """Write the plan to the attempt's folder, and queue the job for sbatch."""
         python = os.path.expanduser(self._settings.python or sys.executable)
-        script = shlex.join(["exec", python, "-I", "-S", "-Xutf8", str(self._bundle), folder.path])
+        script = shlex.join(["exec", python, *PYTHON_FLAGS, str(self._bundle), folder.path])
         options = self._partition.options(
             assignment.claim, plan.max_wall_s, plan.grace_s, assignment.default_cpus
         )
