@@ -92,7 +92,7 @@ class AmdCards:
         """Do nothing: no file is kept open."""
 
     def _nodes(self) -> list[_Node]:
-        """Return the GPU nodes, without those that a cgroup or a container hides, as ROCm does."""
+        """Return the GPU nodes that no cgroup or container hides, as ROCm does."""
         folders = sorted(self._kfd.glob("topology/nodes/[0-9]*"), key=lambda path: int(path.name))
         nodes = (
             _Node(folder, _number(folder / "gpu_id") or 0, _table(folder / "properties"))

@@ -48,7 +48,7 @@ class WatchedCards:
             self._faults = TypeAdapter(_FaultsByBoot).validate_json(stored).get(boot, {})
 
     def read(self) -> CardsReading:
-        """Read the cards. An event is shown in preference to a condition, as it names the cause."""
+        """Read the cards. An event names the cause, and so is preferred to a condition."""
         found = self._source.read()
         for card in found.cards:
             if card.fault and card.fault.id:
@@ -105,7 +105,7 @@ def run_health_check(
     visibility: Mapping[str, str],
     timeout_s: float = HEALTH_CHECK_TIMEOUT_S,
 ) -> CardFault | None:
-    """Run the admin's shell command for one card, and return a fault unless it exits with 0."""
+    """Run the admin's shell command for one card, and return a fault if the command fails."""
     names = {"GPUDECK_GPU_INDEX": str(card.index), "GPUDECK_GPU_UUID": card.uuid}
     try:
         failure = _run_shell(command, {**os.environ, **visibility, **names}, timeout_s)

@@ -179,7 +179,7 @@ def _is_nvidia_gpu(device: Path) -> bool:
 
 @dataclass(frozen=True)
 class _Device:
-    """One physical card as the helper describes it, with its PCI address and MIG slices."""
+    """The helper's description of one physical card, with the PCI address and MIG slices."""
 
     card: Fields
     bus: list[int] | None = None
@@ -309,7 +309,7 @@ class NvmlProcess:
         return reply
 
     def kill(self) -> bool:
-        """Kill the helper. Return False while it is stuck in the kernel, beyond even SIGKILL."""
+        """Kill the helper. Return False if the helper is stuck in the kernel despite SIGKILL."""
         self._process.kill()
         self._requests.close()
         self._answers.close()

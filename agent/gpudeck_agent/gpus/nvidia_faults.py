@@ -48,7 +48,10 @@ _CONDITIONS = {
 
 
 def xid_fault(xids: Iterable[int], index: int) -> CardFault | None:
-    """Return the fault for the first fatal Xid, if any. It has an id, as an Xid comes once."""
+    """Return the fault for the first fatal Xid, if any.
+
+    An Xid comes once, so the fault has an id.
+    """
     for xid in xids:
         if xid in _FATAL_XIDS:
             meaning, remedy = _FATAL_XIDS[xid]
@@ -61,7 +64,7 @@ def xid_fault(xids: Iterable[int], index: int) -> CardFault | None:
 
 
 def condition_fault(conditions: Mapping[str, bool], index: int) -> CardFault | None:
-    """Return the fault for the gravest condition that holds. It lasts as long as the condition."""
+    """Return the fault for a card's gravest condition. The fault ends with the condition."""
     for name, (reason, remedy) in _CONDITIONS.items():
         if conditions.get(name):
             return CardFault(reason=reason, remedy=remedy.format(index=index))

@@ -103,7 +103,7 @@ def read_devices(health: HealthReader) -> Fields:
 
 
 def _read_device(position: int, health: HealthReader) -> Fields | None:
-    """Read one card. Return None if a cgroup hides the card, since CUDA skips it too."""
+    """Read one card. Return None for a card that a cgroup hides, which CUDA skips too."""
     card: Fields = {}
     device: Fields = {"card": card}
     try:
@@ -270,7 +270,7 @@ def _has_mps_server(processes: list[Fields]) -> bool:
 
 
 def _read_owner(pid: int) -> Fields:
-    """Return a process's name and user, unless /proc hides it or it is in another PID namespace."""
+    """Return a process's name and user, unless hidden by /proc or in another PID namespace."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").split("\n")
     except OSError:
@@ -295,7 +295,7 @@ def _first_supported(queries: tuple[str, ...], *arguments: Any) -> Any:
 
 
 def _query_optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Return a query's answer, or None if the card does not support it. Raises for a lost card."""
+    """Return a query's answer, or None if the query is unsupported. Raises for a lost card."""
     try:
         return query(*arguments)
     except nv.NVMLError as error:

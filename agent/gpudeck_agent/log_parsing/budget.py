@@ -29,7 +29,7 @@ _MAX_MARKED_LINE_BYTES = 1000
 
 
 class ReadBudget:
-    """A token bucket for one file. It starts full, so a job's set-up is read whole."""
+    """A token bucket for one file. The bucket starts full, so a job's set-up is read whole."""
 
     def __init__(self, now: float) -> None:
         self._tokens = float(_BURST_COST)

@@ -1,4 +1,4 @@
-"""Finds the line in the end of a failed job's output that says why it failed.
+"""Finds the line near the end of a failed job's output that gives the cause.
 
 That is the last exception, with two exceptions to the rule. A launcher's own error, such as
 torchrun's `ChildFailedError`, only says that a worker died. And when one rank dies, the others fail

@@ -60,7 +60,7 @@ class MetricsCollector:
 
     @property
     def main(self) -> str | None:
-        """The name of the training loss: the plainest name, and of those the most often printed."""
+        """The name of the training loss: the plainest name, with ties going to the most printed."""
         ranked = [
             (rank, not metric.is_explicit, -metric.sightings, "total" not in name.lower(), i, name)
             for i, (name, metric) in enumerate(self._metrics.items())
@@ -86,7 +86,7 @@ class MetricsCollector:
                 self._add_point(metric, value, place, at)
 
     def add_explicit(self, values: Iterable[Value], place: Place, at: float) -> None:
-        """Add the values of a GPUDECK_METRIC line, which replace those of the same name."""
+        """Add the values of a GPUDECK_METRIC line, replacing other values of the same name."""
         for name, value in values:
             metric = self._metrics.get(name)
             has_room = metric is not None or len(self._metrics) < limits.METRIC_NAMES
@@ -97,7 +97,10 @@ class MetricsCollector:
                 self._add_point(metric, value, place, at)
 
     def add_unknown(self, values: Iterable[Value], place: Place, at: float) -> None:
-        """Add values that may be settings. A name is a metric once it recurs and changes."""
+        """Add values that may be settings.
+
+        A name becomes a metric by recurring with a new value.
+        """
         for name, value in values:
             if name in self._metrics:
                 self.add([Value(name, value)], place, at)

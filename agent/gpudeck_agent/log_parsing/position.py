@@ -111,7 +111,7 @@ class PositionTracker:
 
     @property
     def named_step(self) -> float | None:
-        """The current step if the job calls it one. A bar may count anything."""
+        """The current step, if the job uses that word. A bar may count anything."""
         return self.step if self._kind in (GLOBAL, "step") else None
 
     def describe(self) -> str | None:
@@ -130,7 +130,7 @@ class PositionTracker:
         return has_finished and self._kind_has_results and line.steps_per_pass != counter.total
 
     def update(self, line: LinePosition, *, has_results: bool) -> float | None:
-        """Move to a line's position, and return the line's step over all epochs, if it has one."""
+        """Move to a line's position, and return the line's step over all epochs, if known."""
         if line.epoch is not None:
             if self.epoch is None and line.epoch == 1:
                 self._first_epoch = 1

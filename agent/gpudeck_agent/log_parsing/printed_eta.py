@@ -30,7 +30,7 @@ class PrintedEta:
         return self._left_s if self._covers_run else None
 
     def read(self, text: str, line: LinePosition) -> None:
-        """Take the ETA from a line of the training loop, if it has one."""
+        """Take any ETA from a line of the training loop."""
         match = _ETA.search(text)
         if not match or line.is_empty:
             return

@@ -159,7 +159,7 @@ class ProgressTracker:
             self._add_count(self._loops, count, at)
 
     def _own_start(self, unit: Unit, number: float) -> float | None:
-        """Return where a resumed run began: one stride before the first number that it printed."""
+        """Return where a resumed run began: one stride before the first number printed."""
         numbers = self._first_numbers[unit]
         if len(numbers) < 2 and (not numbers or number > numbers[0]):
             numbers.append(number)
@@ -259,7 +259,7 @@ class Progress:
 def estimate_progress(
     whole: Collection[TrackedLoop], loops: Collection[TrackedLoop], now: float
 ) -> Progress | None:
-    """Return the job's progress from those of its `loops` that may be the `whole` job.
+    """Return the job's progress, judged by the `loops` that may stand for the `whole` job.
 
     A GPUDECK_PROGRESS line overrides all else.
     """
@@ -360,7 +360,7 @@ class ProgressPoint(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TrackedLoop:
-    """One loop of a job: where the loop stands, and how fast it goes."""
+    """The position and speed of one loop of a job."""
 
     first: ProgressCount
     last: ProgressCount
@@ -461,7 +461,7 @@ class TrackedLoop:
         return (self.total_s or 0.0) <= 3 * self.previous_pass_s + 1
 
     def is_over(self, now: float) -> bool:
-        """Return whether the loop ended, or has been silent for as long as all of it would take."""
+        """Return whether the loop has ended, or has been silent for the length of a whole run."""
         total_s = self.total_s
         silent_s = now - self.seen_at
         if self.cleared or self.fraction == 1:

@@ -51,7 +51,7 @@ _RICH_SUMMARY = "Total estimated model params size (MB):"
 
 
 class OutputReader:
-    """Follows one stream of output. The caller bounds the work by what it feeds."""
+    """Follows one stream of output. The caller bounds the work by limiting the input."""
 
     def __init__(self, cmd: Sequence[str] = (), *, continues_job: bool = False) -> None:
         """`continues_job` says that earlier attempts did the work that this one resumes from."""
@@ -107,7 +107,7 @@ class OutputReader:
         self._progress.note_gap()
 
     def flush(self) -> None:
-        """Read the last line although it has no end yet, as when the job has ended."""
+        """Read a last line that has no newline yet, as when the job has ended."""
         if not self._open_line_is_read and _MAY_MATTER.search(self._open_line):
             self._read_line(self._open_line.decode(errors="replace"), self._open_line_at)
         self._open_line_is_read = True
@@ -241,7 +241,7 @@ class OutputReader:
     def _collect(
         self, text: str, found: list[Value], place: Place, at: float, *, is_sure: bool
     ) -> bool:
-        """Keep a line's values if they are metrics, and return whether they were."""
+        """Keep a line's values if the values are metrics, and return whether any were kept."""
         is_indented = bool(_IN_BLOCK.match(text))
         if is_sure or (is_indented and self._lines_since_position < _BLOCK_LINES):
             self.metrics.add(found, place, at)
@@ -291,7 +291,7 @@ class OutputReader:
 
 
 def _starts_with_place(label: str) -> bool:
-    """Return whether a line names its epoch or step before it names any phase."""
+    """Return whether a line names its epoch or step ahead of any phase."""
     match = _PLACE.search(label)
     return match is not None and values.leading_phase(label[: match.start()]) is None
 

@@ -1,4 +1,4 @@
-"""Tells when a job has been silent for much longer than it usually is."""
+"""Detects a job that has been silent for much longer than usual."""
 
 _MIN_SILENCE_S = 60
 _TIMES_LONGEST_PAUSE = 5
@@ -34,7 +34,7 @@ class OutputRhythm:
         return silent_s if silent_s >= _MIN_SILENCE_S else None
 
     def quiet_s(self, now: float) -> float | None:
-        """Return the time since the last output, if the job has a rhythm and has broken it."""
+        """Return the time since the last output, if that breaks the job's usual rhythm."""
         silent_s = self.silent_s(now)
         has_rhythm = self._is_past_setup and self._pauses >= _PAUSES_FOR_A_RHYTHM
         is_unusual = (silent_s or 0) > _TIMES_LONGEST_PAUSE * self._longest_pause_s

@@ -52,7 +52,7 @@ class RunLength:
         self._read(" ".join(cmd)[-10_000:], _GIVEN)
 
     def read(self, text: str) -> bool:
-        """Note the totals in a line, and return whether it has any. A later line overrides."""
+        """Note a line's totals over any earlier ones, and return whether there were any."""
         before = self._declarations
         self._read(text, _PRINTED)
         return self._declarations > before
