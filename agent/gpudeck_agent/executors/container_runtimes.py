@@ -80,7 +80,7 @@ _HOST_VARIABLES = re.compile(
 
 
 class ContainerRuntime(ABC):
-    """How one container runtime is checked, and which command lines it takes."""
+    """The checks and the command lines of one container runtime."""
 
     def __init__(
         self, name: str, program: str, extra_args: list[str], owner: Owner = AGENT_ITSELF
@@ -93,7 +93,7 @@ class ContainerRuntime(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Find out what the runtime can do for this user, and raise if it does not work."""
+        """Find out what the runtime can do for this user. Raises if the runtime does not work."""
 
     @abstractmethod
     def trial_command(self, image: str, options: list[str], arguments: list[str]) -> list[str]:

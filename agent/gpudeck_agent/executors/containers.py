@@ -108,13 +108,13 @@ class HostContainers:
                 self._tried[key] = runtime
 
     def wrap(self, assignment: Assignment, plan: Plan, cards: Sequence[CardReading] = ()) -> Plan:
-        """Return the plan as the runtime that passed the trial would run it."""
+        """Return the plan for running the job under the runtime that passed the trial."""
         image = _resolve_image(assignment, self._owner)
         runtime = self._tried.get(_trial_key(assignment, image)) or self._runtimes_for(image)[0]
         return runtime.wrap(assignment, image, plan, cards)
 
     def pids(self, assignment: Assignment) -> list[int]:
-        """Return the host's pid of the container's first process, where the runtime has it."""
+        """Return the host's pid of the container's first process, if the runtime gives one."""
         if assignment.key not in self._pids:
             if len(self._pids) >= _MAX_CACHED:
                 self._pids.clear()
@@ -159,7 +159,7 @@ class HostContainers:
 
     @contextmanager
     def _lock_image(self, image: str, cancelled: Event) -> Iterator[None]:
-        """Lock an image, so that a sweep downloads it once. A cancelled job gets by unlocked."""
+        """Lock an image, so that a sweep makes one download. A cancelled job skips the lock."""
         lock = self._image_locks.setdefault(image, Lock())
         held = False
         while not (held or cancelled.is_set()):
@@ -209,7 +209,7 @@ class HostContainers:
         options: list[str],
         cancelled: Event,
     ) -> str | None:
-        """Look for the program in the image, and return the runtime's error, if it has one.
+        """Look for the program in the image, and return any error from the runtime.
 
         Raises StartFailed if the image or the program is missing.
         """
@@ -280,7 +280,7 @@ def _resolve_image(assignment: Assignment, owner: Owner) -> str:
 
 
 def _run_cancellable(owner: Owner, command: list[str], cancelled: Event) -> tuple[int | None, str]:
-    """Return a command's exit code and last error line. The code is None if it was cancelled."""
+    """Return a command's exit code (None if cancelled) and its last error line."""
     if cancelled.is_set():
         return None, ""
     null = subprocess.DEVNULL

@@ -198,7 +198,7 @@ class _IdleSupervisor(NamedTuple):
 
 
 class _ForkServer(NamedTuple):
-    """The server's process, and the socket by which it is asked to fork."""
+    """The fork server's process, and the socket that carries requests to fork."""
 
     process: subprocess.Popen[bytes]
     control: socket.socket

@@ -65,7 +65,7 @@ class AdoptedProcesses:
             )
 
     def find(self, folder: AttemptFolder) -> ExecutionState:
-        """Return whether the process lives, and stop it if a stop was requested."""
+        """Return whether the process is alive, and carry out any requested stop."""
         status = folder.status()
         if status.pid is None:
             return NotStarted()
@@ -117,7 +117,7 @@ class BackgroundCleanups:
         self._done: dict[str, Event] = {}
 
     def is_done(self, key: str, work: Callable[[], object]) -> bool:
-        """Return whether the work for a key has finished. The first call for a key starts it."""
+        """Return whether the work for a key has finished. The first call starts that work."""
         if key not in self._done:
             self._done[key] = Event()
             run_in_thread(self._run, key, work)

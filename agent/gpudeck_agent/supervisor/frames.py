@@ -27,7 +27,7 @@ _MAX_FRAME_BYTES = 2**22
 
 
 def encode(kind: int, payload: bytes = b"") -> bytes:
-    """Return a frame as it goes over the socket."""
+    """Return a frame's bytes for the socket."""
     return with_length(bytes([kind]) + payload)
 
 
@@ -73,7 +73,7 @@ def socket_address(folder: str, name: str) -> Iterator[str]:
 
 
 def take_socket(folder: str, name: str) -> socket.socket:
-    """Connect to a socket that the agent has put into a folder, and remove it. Raises OSError."""
+    """Connect to a socket that the agent put into a folder, and unlink its file. Raises OSError."""
     channel = socket.socket(socket.AF_UNIX)
     try:
         with socket_address(folder, name) as address:

@@ -1,4 +1,4 @@
-"""The systemd units that keep one job's lack of memory apart from other jobs', and tell of it.
+"""The systemd units that confine running out of memory to one job, and report the kills.
 
 systemd-oomd kills a whole cgroup. Jobs that shared the agent's would die together, and with them
 their supervisors. So each job gets a scope, and its supervisor stays outside:
@@ -63,7 +63,7 @@ def release_slice(folder: str | None, *, is_system: bool) -> None:
 
 
 def move_to_scope(name: str, list_pids: Callable[[], Iterable[int]], *, is_system: bool) -> None:
-    """Move a running job into a new scope. Where that cannot be done, the job stays as it is."""
+    """Move a running job into a new scope, where that is possible."""
     home = own_cgroup()
     if not _is_managed_by_systemd(home, is_system=is_system):
         return

@@ -167,7 +167,7 @@ class JobLauncher:
             return program, self._open_streams(output)
 
     def _spawn_as(self, owner: Account, output: int) -> int:
-        """Start the job from a child that has given up root before it uses any of the job's paths.
+        """Start the job from a child that gives up root before using any of the job's paths.
 
         The child becomes the job. It first sends the job's output files, whose growth the
         supervisor watches.
@@ -384,7 +384,7 @@ def _replace_this_process(
 
 
 def _child_set_up(plan: Plan, terminal: int | None) -> Callable[[], None] | None:
-    """Return what the job's process must do before it runs the program, if anything."""
+    """Return what the job's process must do before running the program, if anything."""
     limits = _limits_to_change(plan)
     # Even an agent that runs as root gives no job a better priority than its own.
     is_nicer = plan.nice is not None and plan.nice > os.getpriority(os.PRIO_PROCESS, 0)

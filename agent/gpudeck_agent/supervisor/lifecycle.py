@@ -150,7 +150,7 @@ def _run_job(
     began_at: float,
     spares: SpareFolders | None,
 ) -> _Facts:
-    """Start the job, monitor it until nothing of it is left, and return the facts of its end."""
+    """Start and monitor the job until its last process is gone, and return the facts of the end."""
     if is_stop_requested(plan.folder, shared=plan.shared):
         return {"ended_at": time.monotonic(), "stopped": True}
     if plan.notice:

@@ -199,7 +199,7 @@ class JobMonitor:
             self.end_reason = EndReason("out_of_memory", _OOM_KILL)
 
     def _pids_with_sessions(self) -> list[int]:
-        """Return the pids of the job's processes, and of those that tunnels have started."""
+        """Return the pids of the job's processes, including any that tunnels have started."""
         sessions = with_descendants(list_processes(), self._tunnels.sessions)
         return [each.pid for each in (*self._descendants(), *sessions)]
 
@@ -251,7 +251,7 @@ class JobMonitor:
             self._has_children = False
 
     def _advance_stop(self) -> float:
-        """Begin a stop if one is due, or carry it on. Return when to call again."""
+        """Begin a stop that is due, or continue one under way. Return when to call again."""
         if self._stop is None:
             due = self._check_limits()
             if not (self.end_reason or self.stopped):
@@ -370,7 +370,7 @@ class JobMonitor:
             self.notes.append(f"Processes of another user could not be stopped: {pids}.")
 
     def _wait_until_all_exit(self, stop: GracefulStop) -> None:
-        """Carry a stop through, until no process is left but those of other users."""
+        """Carry a stop through, until only other users' processes are left."""
         if self._listener.is_subreaper:
             self._kill_groups_at = stop.kill_at
         # A process can hide from a list, but not from `wait`.
@@ -381,7 +381,7 @@ class JobMonitor:
                 self._wait(until)
 
     def _job_processes(self) -> list[ProcessInfo]:
-        """Return the job's own processes, which leaves out those of a container runtime."""
+        """Return the job's own processes, without a container runtime's."""
         return self._container.processes() if self._container else self._descendants()
 
     def _descendants(self) -> list[ProcessInfo]:
@@ -400,7 +400,7 @@ class JobMonitor:
 
 
 class WallClockLimit:
-    """A running job's time limit, which can be changed, and the warning signal before it.
+    """A running job's changeable time limit, and the warning signal ahead of the limit.
 
     All times are on the monotonic clock.
     """

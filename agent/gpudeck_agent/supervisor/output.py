@@ -157,7 +157,10 @@ class OutputPump:
         return []
 
     def _enlarge_pipe(self) -> None:
-        """Enlarge the pipe of a job that fills it. A user may have only a few large pipes."""
+        """Enlarge a job's full pipe.
+
+        This is not done sooner, since a user may have only a few large pipes.
+        """
         self._read_size = _LARGE_PIPE
         if self.pipe is not None:
             enlarge_pipe(self.pipe, _LARGE_PIPE)

@@ -1,4 +1,4 @@
-"""The plan: everything that a supervisor is told about the attempt it is to run."""
+"""The plan: everything that a supervisor is told about its attempt."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -139,7 +139,7 @@ class Plan(_SpecFields):
         return [*self.exec_cmd, *options, self.exec_target]
 
     def exec_env(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Return a further command's own variables, under the names that pass them on to it."""
+        """Return a further command's own variables, named so that they reach the command."""
         return {self.exec_env_prefix + name: value for name, value in variables.items()}
 
     def replace(self, **changes: Any) -> "Plan":

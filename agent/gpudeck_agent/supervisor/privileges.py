@@ -51,7 +51,7 @@ class WorkFailed(Exception):
 
 
 class Account(NamedTuple):
-    """A person's Unix account. It travels as a JSON list, in a plan and in a status file."""
+    """A person's Unix account, stored as a JSON list in a plan and in a status file."""
 
     login: str
     uid: int
@@ -94,7 +94,7 @@ def find_account(login: str) -> Account:
 
 
 def describe_own_account() -> str:
-    """Name this process's account for a message. In a container it may have only a number."""
+    """Name this process's account for a message. In a container there may be only a number."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -129,7 +129,7 @@ def make_folder_for(account: Account, parent: str) -> str:
 
 
 def become(account: Account) -> None:
-    """Make this process the account's for good. Call it only in a child that was just forked."""
+    """Switch this process to the account for good. Only a newly forked child may call this."""
     _leave_roots_keyring()
     os.setgroups(account.groups)
     os.setresgid(account.gid, account.gid, account.gid)
@@ -149,7 +149,7 @@ def become(account: Account) -> None:
 
 
 def _leave_roots_keyring() -> None:
-    """Take a new session keyring, since one that is inherited is open to all who inherit it.
+    """Take a new session keyring, since an inherited keyring is shared with all its heirs.
 
     Every job would share the agent's, with any Kerberos ticket or disk key that one of them adds.
     Root makes the new one, as a user may own only 200 keys.
@@ -197,7 +197,7 @@ class OwnerProcess:
             os.waitpid(self.pid, 0)
 
     def close(self) -> None:
-        """Hang up and leave the child alive, as when it has become a job."""
+        """Hang up and leave the child alive, as for a child that has become a job."""
         self.channel.close()
         self._outcome.close()
 
@@ -214,7 +214,7 @@ class OwnerProcess:
             os.kill(self.pid, signal.SIGCONT)
 
     def read_outcome(self) -> dict[str, Any] | None:
-        """Wait for the work to end. None means that it ran another program, or was killed."""
+        """Wait for the work to end. Return None if the child ran another program or was killed."""
         data = bytearray()
         while len(data) < _MAX_OUTCOME_BYTES:
             self.wait_for(self._outcome)
@@ -233,7 +233,7 @@ class OwnerProcess:
         return outcome
 
     def result(self) -> Any:
-        """Return what the work returned, as JSON gives it back, or raise OSError or WorkFailed."""
+        """Return the work's result after its trip through JSON, or raise OSError or WorkFailed."""
         outcome = self.read_outcome()
         if outcome is None:
             raise OSError(errno.ESRCH, "the process that acted for the job's owner was killed")

@@ -22,7 +22,7 @@ Property = Sequence[str]
 
 
 def device_properties(devices: Sequence[str]) -> list[Property]:
-    """Return the properties that close all devices but these, and those like /dev/null."""
+    """Return the properties that allow only the given devices and basic ones like /dev/null."""
     pairs = [word for device in devices for word in (device, "rw")]
     return [["DevicePolicy", "s", "closed"], ["DeviceAllow", "a(ss)", str(len(devices)), *pairs]]
 

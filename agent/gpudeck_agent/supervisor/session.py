@@ -55,7 +55,7 @@ class _Refusal(Exception):
 
 
 def serve_session(channel: socket.socket, job: JobContext) -> None:
-    """Serve the request that arrives on `channel`, and return once no process of it is left."""
+    """Serve the request that arrives on `channel`, and return once its last process is gone."""
     with ExitStack() as cleanup:
         session = _Session(channel, job, cleanup)
         with channel, suppress(OSError):

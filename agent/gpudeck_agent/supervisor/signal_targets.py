@@ -95,7 +95,7 @@ class SignalTargets:
         return True
 
     def _add_trainer(self, process: JobProcess) -> None:
-        """Add a process that handles the signal, and the children that it may not forward to."""
+        """Add a process that handles the signal, and any children that would otherwise miss it."""
         self.receivers.append(process)
         if process.waits_for_children:
             count = len(self.receivers)
@@ -194,7 +194,7 @@ class JobProcess:
         return [e for e in self.children if e._local_rank not in ("", "0", self._local_rank)]
 
     def without_helpers(self) -> Iterator[JobProcess]:
-        """Yield this process and its descendants, less those that serve another process."""
+        """Yield this process and its descendants, without the helpers of another process."""
         pending = [self]
         for each in pending:
             yield each

@@ -91,7 +91,7 @@ class GracefulStop:
         self.unreachable: set[int] = set()
 
     def terminate(self, find: Finder | None = None) -> None:
-        """Begin sending SIGTERM, to the processes that `find` gives if they are not the usual."""
+        """Begin sending SIGTERM, to the usual processes or else to the ones that `find` gives."""
         self._stages = self._run_stages(find or self._find)
         next(self._stages, None)
 
@@ -159,7 +159,7 @@ class GracefulStop:
         send_to_pids(signal.SIGCONT, pids)
 
     def _wait_for_handlers(self, signalled: list[JobProcess]) -> Iterator[None]:
-        """Wait for the processes that handle SIGTERM, since those may be saving."""
+        """Wait for the processes that handle SIGTERM, which may be saving."""
         return self._wait_for([each.process for each in signalled if each.handles(signal.SIGTERM)])
 
     def _wait_for(self, processes: list[ProcessInfo], timeout_s: float = inf) -> Iterator[None]:

@@ -51,7 +51,7 @@ class NoSshd(Exception):
 
 
 def check_sshd() -> str:
-    """Return the login name that the server would accept. Raises NoSshd if it cannot serve."""
+    """Return the login name that sshd would accept. Raises NoSshd if sshd cannot serve."""
     _find("sshd")
     try:
         account = pwd.getpwuid(os.getuid())

@@ -19,7 +19,7 @@ class NoStacks(Exception):
 
 
 def report_stacks(pids: Sequence[int], env: Mapping[str, str], owner: Account | None) -> str | None:
-    """Return the text for the log of a job that is stopped for silence, if it runs any Python."""
+    """Return the Python stacks, if any, for the log of a job that is stopped for silence."""
 
     def report() -> str | None:
         if not any(map(_may_be_python, pids)):

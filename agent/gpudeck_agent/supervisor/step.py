@@ -95,7 +95,7 @@ class _Runner:
         self._wakeup = wake_on_signals((signal.SIGCHLD, *_IGNORED))
 
     def run(self, order: _Json | None) -> None:
-        """Wait for srun's word, run the tasks to their end, and kill what they leave behind."""
+        """Wait for srun's order to start, run the tasks, and kill leftover processes."""
         while self._tasks or (self._is_linked and not self._has_started):
             ready = self._wait()
             if self._link.fileno() in ready:
@@ -225,7 +225,7 @@ class _Runner:
         return bool(data)
 
     def _drain(self, fds: list[int]) -> None:
-        """Send what is in these pipes now. One read takes it all, unless a task enlarged one."""
+        """Send these pipes' present contents. One read is enough, unless a task enlarged a pipe."""
         for fd in fds:
             for _ in range(4):
                 if not self._forward(fd):
@@ -262,7 +262,7 @@ class _Runner:
 
 
 def _task_env(order: _Json, task: _Json) -> dict[str, str]:
-    """Return a task's variables: srun's, then those that are this host's own, then the task's."""
+    """Return a task's variables: srun's, then this host's own, then the task's."""
     own = {
         name: value
         for name, value in os.environ.items()

@@ -86,7 +86,7 @@ class Terminal:
             del self._history[:_REPLAY_BYTES]
 
     def watched(self) -> tuple[list[int], list[int]]:
-        """Return the descriptors to wait on for reading, and those for writing."""
+        """Return the descriptors to watch for reading, and the ones to watch for writing."""
         has_room = len(self._typed) < frames.CHUNK_BYTES
         readers = [client.channel.fileno() for client in self._clients if has_room]
         writers = [client.channel.fileno() for client in self._clients if self._is_behind(client)]
@@ -113,7 +113,7 @@ class Terminal:
             self._typed.clear()
 
     def send_exit(self, exit_code: int) -> None:
-        """Send each client the last output and the job's exit code, if it takes them promptly."""
+        """Send the last output and the job's exit code to each client that reads promptly."""
         deadline = time.monotonic() + _EXIT_TIMEOUT_S
         for client in self._clients:
             with client.channel, suppress(OSError):
@@ -152,7 +152,7 @@ class Terminal:
             self._ask_for_redraw()
 
     def _ask_for_redraw(self) -> None:
-        """Have a full-screen program draw itself again, as it does when the size changes."""
+        """Make a full-screen program redraw, as after a change of size."""
         with suppress(OSError):
             group = os.tcgetpgrp(self.master)
             if group > 0:

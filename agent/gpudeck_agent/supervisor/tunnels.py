@@ -1,4 +1,4 @@
-"""The supervisor's end of a job's tunnels: it answers the agent's sockets, and owns the sessions.
+"""The supervisor's end of a job's tunnels, which answers the agent and owns the sessions.
 
 A client that attaches is handed to the job's terminal. Any other tunnel gets a session (session.py)
 in a forked process, which gives up root before it reads a byte. A session's processes are in the

@@ -74,14 +74,14 @@ class SqueueRow(NamedTuple):
 
 
 def command_environment() -> dict[str, str]:
-    """Return the agent's variables, less those that would disturb a Slurm command or job."""
+    """Return the agent's variables, without any that would disturb a Slurm command or job."""
     return {
         name: value for name, value in os.environ.items() if not _DROPPED_VARIABLES.fullmatch(name)
     }
 
 
 def real_program(name: str) -> str:
-    """Return the path of Slurm's own command, passing over those of `gpudeck slurm-commands`."""
+    """Return the path of Slurm's own command, skipping the ones from `gpudeck slurm-commands`."""
     program = find_real_command(name)
     if program is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -90,7 +90,7 @@ class SlurmExecutor:
         return PolledJob(folder).ended_by_slurm()
 
     def stop(self, folder: AttemptFolder) -> None:
-        """Tell the poller of a stop, so that it cancels the job if no supervisor will."""
+        """Report a stop to the poller, which cancels the Slurm job if no supervisor will."""
         job = self._find_job(folder)
         if job:
             job.record_stop_request()
@@ -166,7 +166,7 @@ class SubmitTester:
     def query(
         self, options: list[str], has_node_out: Callable[[], bool]
     ) -> tuple[str | None, float | None]:
-        """Return why Slurm would refuse a job, and in how long it would start; None if unknown.
+        """Return Slurm's refusal of a job and the job's expected wait, each None if unknown.
 
         `has_node_out` tells whether a node that fits the job is out of service for now.
         """

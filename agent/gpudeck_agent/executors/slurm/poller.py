@@ -80,7 +80,7 @@ class SlurmPoller:
         Thread(target=self._run, name="slurm", daemon=True).start()
 
     def add(self, job: PolledJob) -> None:
-        """Track a job, and submit the job if it still has its sbatch command."""
+        """Track a job, and submit the job if its sbatch command has yet to run."""
         self.jobs[job.folder.key] = job
         self.wake()
 
@@ -115,7 +115,7 @@ class SlurmPoller:
                 self._submit_job(job)
 
     def _submit_job(self, job: PolledJob) -> None:
-        """Run sbatch for a job, and try again later only if Slurm surely has not taken it."""
+        """Run sbatch for a job, and retry later only if Slurm surely has not accepted the job."""
         failure = job.submit()
         if failure and job.sbatch and job.needs_exact_time(failure):
             job.sbatch.append(f"--time={job.exact_minutes}")
@@ -310,7 +310,7 @@ class PolledJob:
         self._sbatch_output.unlink(missing_ok=True)
 
     def ended_by_slurm(self) -> Gone | None:
-        """Return the end that Slurm announced in slurm.log before it signalled the job, if any."""
+        """Return the end that Slurm announced in slurm.log before signalling the job, if any."""
         notice = re.search(r"\*\*\* JOB .* CANCELLED AT .*", _read_tail(self._log))
         if notice:
             causes = (state for words, state in _CAUSES.items() if words in notice[0])
