@@ -173,7 +173,7 @@ def _why_not_signalled(attempt: TrackedAttempt) -> str | None:
 
 
 def _deliver_signal(attempt: TrackedAttempt, request_id: str, name: str) -> str | None:
-    """Pass a signal to the job's supervisor, or send it directly to an adopted process."""
+    """Send a signal through the job's supervisor, or directly to an adopted process."""
     folder = attempt.folder.path
     if attempt.assignment.adopt_pid:
         find = process_tree(attempt.status)

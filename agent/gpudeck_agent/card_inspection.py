@@ -1,4 +1,4 @@
-"""Looks at a job's cards after its end, before the broker hears that they are free.
+"""Inspects an ended job's cards, before the broker is told that the cards are free.
 
 So the broker knows of a fault before it places the next job, or the retry of this one, and a job
 that failed on a faulty card can say so.

@@ -50,7 +50,7 @@ def _read_own_deleted_file(path: str, parent: Path) -> bytes:
 
 
 def _make_again(folder: AttemptFolder) -> None:
-    """Create an attempt's folder. Raises FileExistsError if it was not deleted."""
+    """Create a deleted attempt folder again. Raises FileExistsError if the folder is there."""
     os.mkdir(folder.path, 0o700)
     log_message(
         f"The folder {folder.path} was deleted, so the remaining processes of its job are being "

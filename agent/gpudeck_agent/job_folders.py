@@ -1,4 +1,4 @@
-"""A job's private folder and checkpoint folder: what they hold, their expiry, and their download.
+"""The contents, expiry and download of a job's private folder and checkpoint folder.
 
 Both folders serve all of the job's attempts on this host.
 """
@@ -29,7 +29,7 @@ _TAR_BLOCK_BYTES = 512
 
 
 class StagingRecord(Message):
-    """What was staged in a private folder, which tells staged files from those that the job wrote.
+    """The record of a private folder's staged files, to tell them from the job's output.
 
     A file whose modification time is still `stamp_s` is unchanged.
     """
@@ -177,7 +177,7 @@ class JobFolders:
 
 
 def _keep_if_used(folder: str) -> bool:
-    """Remove a folder if empty, or else restart its time to keep. Return whether it is kept."""
+    """Remove an empty folder or restart a used folder's expiry, and return whether one is kept."""
     try:
         os.rmdir(folder)
     except FileNotFoundError:
@@ -244,7 +244,7 @@ def _is_old(path: str, keep_s: float) -> bool:
 
 
 def _remove_expired(folder: str) -> None:
-    """Delete a folder, renaming it first: a large one takes long, and its job may come back."""
+    """Rename a folder and then delete it, since the job may come back during a long deletion."""
     with suppress(OSError):
         os.unlink(folder)  # a partial file that a crash left
         return
@@ -256,7 +256,7 @@ def _remove_expired(folder: str) -> None:
 
 
 def discard_folder(folder: str) -> None:
-    """Delete one of a job's folders, with the record of what was staged in it."""
+    """Delete one of a job's folders, and that folder's staging record."""
     remove_tree(folder)
     with suppress(FileNotFoundError):
         os.unlink(folder + _RECORD_SUFFIX)
@@ -320,7 +320,7 @@ def _was_written(root: str, name: str, staged: StagingRecord) -> bool:
 
 
 def _size_of(path: str) -> int:
-    """Return a file's size, or 0 if it cannot be read. The archive then names the cause."""
+    """Return a file's size, or 0 for an unreadable file, whose error the archive then names."""
     try:
         return os.lstat(path).st_size
     except OSError:

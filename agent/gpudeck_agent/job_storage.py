@@ -98,7 +98,7 @@ class JobStorage:
         self._knows_what_to_keep.set()
 
     def expire(self, in_use: Callable[[], Iterable[str]]) -> None:
-        """Remove the folders that are past their time, except those of the job keys in use."""
+        """Remove the expired folders, except for the job keys that are in use."""
         for owner, folders in self._all_folders():
             with suppress(GpudeckError, OSError):
                 for path in owner.call(folders.find_expired):

@@ -158,11 +158,11 @@ class UsageSampler:
         self._latest = self._take_sample()
 
     def cards(self) -> list[CardReading]:
-        """Return the GPUs as they were last read."""
+        """Return the latest reading of the GPUs."""
         return self._latest.reading.cards
 
     def fresh_cards(self) -> list[CardReading]:
-        """Return the GPUs as they are now, unless the driver is too slow."""
+        """Return a new reading of the GPUs, unless the driver is too slow."""
         asked_at = time.monotonic()
         if self.sample().taken_at < asked_at:  # that one was already under way
             self.sample()
@@ -317,7 +317,7 @@ class ProcessUsage:
 
 
 def _cpu_and_ram(pids: Iterable[int]) -> tuple[float, int]:
-    """Return CPU seconds, with those of exited children, and RAM bytes, with shared pages once."""
+    """Return CPU seconds (exited children included) and RAM bytes (shared pages counted once)."""
     cpu_s = 0.0
     own = 0
     most_shared = 0

@@ -84,7 +84,7 @@ def wait_for_peers(
 
 
 def has_lost_peer(folder: AttemptFolder) -> bool:
-    """Whether the output of a failed task shows that it failed because another rank had gone."""
+    """Whether a failed task's output shows that the cause was the loss of another rank."""
     with suppress(OSError):
         tail = folder.read_log(max(0, folder.log_size() - _TAIL_BYTES), _TAIL_BYTES)
         peer_error, exception = _PEER_ERROR.search(tail), _EXCEPTION.search(tail)
@@ -122,7 +122,7 @@ def _default_variables(processes: int, interface: str | None) -> dict[str, str]:
 
 
 def _group_variables(group: NodeGroup, port: int) -> dict[str, str]:
-    """Return the variables by which the ranks find each other. torchrun reads those with PET_."""
+    """Return the variables by which the ranks find each other. torchrun reads the PET_ ones."""
     shared = {
         "NNODES": str(len(group.hosts)),
         "NODE_RANK": str(group.rank),

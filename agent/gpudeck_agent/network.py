@@ -24,7 +24,7 @@ _ANY_PORT = 9
 
 
 class HostAddress(NamedTuple):
-    """The address by which other hosts reach this one, and the interface that has it, if any."""
+    """The address by which other hosts reach this one, and that address's interface, if any."""
 
     address: str
     interface: str | None
@@ -42,14 +42,14 @@ class HostNetwork:
         self._found_at = time.monotonic()
 
     def refresh(self) -> HostAddress:
-        """Return the address, looking again now and then: DHCP may have changed it."""
+        """Return the address, looked up again now and then because of DHCP."""
         if time.monotonic() > self._found_at + _REFRESH_S:
             self._found_at = time.monotonic()
             run_in_thread(self._find_again)  # a slow DNS server must not hold up a heartbeat
         return self.own
 
     def listen_briefly(self) -> int:
-        """Open a port that tells each caller this host's name, and return it. Raises OSError."""
+        """Open and return a port that tells each caller this host's name. Raises OSError."""
         address, interface = self.own
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         # An address that no interface has is translated on the way here.
@@ -120,7 +120,7 @@ def _why_unreachable(peer: PeerAddress) -> str | None:
 
 
 def _resolve(name: str) -> str:
-    """Return a numeric address for a name, IPv4 if it has one. Raises OSError."""
+    """Return a numeric address for a name, preferring IPv4. Raises OSError."""
     with suppress(ValueError):
         return str(ip_address(name))
     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)

@@ -1,4 +1,4 @@
-"""Follows each attempt's output as it grows, for the heartbeat and for the report of its end.
+"""Follows each attempt's growing output, for the heartbeat and for the report of the end.
 
 The job never waits for this: its supervisor writes the log, and the agent reads that file later.
 An agent that restarts reads the log again from its start.
@@ -159,7 +159,7 @@ def _slices(parts: list[bytes]) -> Iterable[bytes | None]:
 
 
 class _Readings(NamedTuple):
-    """What an attempt's output showed when it was last read."""
+    """The results of the latest read of an attempt's output."""
 
     progress: Progress | None = None
     position: str | None = None
@@ -285,7 +285,7 @@ def _own_files(assignment: Assignment) -> list[str]:
 
 @contextmanager
 def _surviving_faults(output: _AttemptOutput) -> Iterator[None]:
-    """Give up on an output that the parsers fail on. A restarted agent would only meet it again."""
+    """Stop reading an output that breaks the parsers, since a restarted agent would fail again."""
     try:
         yield
     except Exception:

@@ -36,7 +36,7 @@ _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class NoAccount(GpudeckError):
-    """This host runs jobs as their owners, and has no account that it may use for this one."""
+    """This host runs jobs as their owners, and has no usable account for this job's owner."""
 
     def __init__(self, clause: str) -> None:
         super().__init__(f"On this host {clause}.")
@@ -61,7 +61,7 @@ class Owner:
         return work(as_file(chunks))
 
     def open(self, path: str) -> BinaryIO:
-        """Open a file for reading, unbuffered. Keep the file, rather than open it for each read."""
+        """Open a file for reading, unbuffered. Callers should keep the file open between reads."""
         return open(os.open(path, _READ_FLAGS), "rb", buffering=0)
 
     def popen(self, argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":

@@ -163,7 +163,7 @@ class Planner:
     def _job_env(
         self, assignment: Assignment, owner: Owner, folders: JobFolders, tmp_dir: str
     ) -> dict[str, str]:
-        """Return the job's variables: defaults, then its own, then those it cannot override."""
+        """Return the job's variables: the defaults, then the job's own, then the fixed ones."""
         own = assignment.env
         if assignment.snapshot_root and assignment.manifest:
             work = folders.private(assignment.job_key)

@@ -37,7 +37,7 @@ _NO_FOLDER = os.devnull
 
 @dataclass(frozen=True)
 class ProbeResponder:
-    """Looks up the answer to a probe. That may block, so it must not be done on the loop."""
+    """Looks up the answer to a probe. A lookup may block, and so must not run on the loop."""
 
     executor: Executor
     store: AttemptStore

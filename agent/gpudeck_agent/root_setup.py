@@ -1,4 +1,4 @@
-"""What an agent with `--run-as-owner` checks and prepares before it starts."""
+"""The checks and preparations at the start of an agent with `--run-as-owner`."""
 
 import os
 import stat
@@ -41,7 +41,7 @@ def check_root_agent(home: Home, settings: AgentSettings, *, uses_slurm: bool) -
 
 
 def make_jobs_root(settings: AgentSettings, name: str) -> Path:
-    """Return the folder that holds a folder for each account. Users can pass but not list it."""
+    """Return the parent of each account's folder, which users may enter but not list."""
     root = Path(settings.jobs_dir).expanduser().absolute() / name
     _make_reachable(root, 0o711, "jobs_dir")
     return root
@@ -57,7 +57,7 @@ def make_tmp_root(settings: AgentSettings) -> str:
 
 
 def _make_reachable(path: Path, mode: int, setting: str) -> None:
-    """Make a folder if it is missing, and check that every user can get to it."""
+    """Make a folder if necessary, and check that every user can reach the folder."""
     for folder in reversed([path, *path.parents]):
         try:
             if not folder.is_dir():

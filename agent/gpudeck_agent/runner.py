@@ -313,7 +313,7 @@ class AttemptRunner:
 
 
 def _reported_facts(attempt: TrackedAttempt) -> tuple[object, ...]:
-    """Return what the broker must hear of at once when it changes."""
+    """Return the facts whose change the broker must hear of at once."""
     return attempt.status.started_at, attempt.status.idle, attempt.accepts, attempt.max_wall_s
 
 

@@ -240,7 +240,7 @@ class BlobCache:
                     self.size += size
 
     def _touch(self, digest: str) -> bool:
-        """Mark a blob as just used. Return False if it is missing, or was cut short."""
+        """Mark a blob as just used. Return False for a missing or truncated blob."""
         size = self._sizes.pop(digest, None)
         if size is None:
             return False

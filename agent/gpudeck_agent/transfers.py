@@ -43,7 +43,7 @@ class Receiver:
         self._checkpoints = folders.checkpoints(attempt.assignment.job_key)
 
     def receive_own_files(self) -> None:
-        """Replace the job's two folders with those that it left on another host."""
+        """Replace the job's two folders with the ones that the job left on another host."""
         assignment = self._attempt.assignment
         for name, folder in (("checkpoint", self._checkpoints), ("files", self._private)):
             what = f"its {name} from {assignment.moves_from}"
@@ -75,7 +75,7 @@ class Receiver:
                 raise StartFailed(f"The job cannot get {what}: {cause}.") from None
 
     def _download(self, what: str, job_id: int, *, checkpoint: bool) -> Iterator[bytes]:
-        """Yield a tar's chunks, and show how far it has come as the job's wait reason."""
+        """Yield a tar's chunks, and show the download's progress as the job's wait reason."""
         attempt = self._attempt
         with self._client.download_input(attempt.key, job_id, checkpoint) as (size, chunks):
             received = 0

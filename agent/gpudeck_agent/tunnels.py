@@ -1,4 +1,4 @@
-"""The agent's part of a tunnel: it passes frames between the broker and a job's supervisor, unread.
+"""The agent's part of a tunnel: passing frames, unread, between the broker and a supervisor.
 
 The supervisor does whatever the frames ask for, so nothing here runs with a job's paths, programs
 or ports. This module loads the WebSocket library, and is imported with the first tunnel.
