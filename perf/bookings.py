@@ -2,7 +2,7 @@
 
 import argparse
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from statistics import mean
 from time import process_time
@@ -72,6 +72,12 @@ class BookedBenchmark(CoreBenchmark):
         self.schedule()
 
 
+def _time_pass(bench: BookedBenchmark, work: Callable[[], None]) -> tuple[float, int]:
+    """Return the CPU milliseconds of one call, and how many jobs it started."""
+    before = bench.starts
+    return median_ms(work, times=1), bench.starts - before
+
+
 def measure(hosts: int, queued: int, booked: int, passes: int) -> dict[str, tuple[float, int]]:
     """Return the mean CPU milliseconds of each kind of pass, and how many jobs those started."""
     bench = BookedBenchmark(hosts, cards=8, cpus=64)
@@ -87,9 +93,11 @@ def measure(hosts: int, queued: int, booked: int, passes: int) -> dict[str, tupl
         ("a submit and a pass", bench.submit_and_schedule),
         ("a pass with no news", bench.schedule),
     ):
-        before = bench.starts
-        milliseconds = mean(median_ms(work, times=1) for _ in range(passes))
-        figures[name] = milliseconds, bench.starts - before
+        timed = [_time_pass(bench, work) for _ in range(passes)]
+        figures[name] = mean(ms for ms, _ in timed), sum(starts for _, starts in timed)
+        if work == bench.submit_and_schedule:
+            # Only bookings leave cards free in so full a fleet, so only there do new jobs start.
+            figures["  if no job starts"] = mean(ms for ms, starts in timed if not starts), 0
     began = process_time()
     bench.forecast()
     figures["a forecast"] = 1000 * (process_time() - began), 0

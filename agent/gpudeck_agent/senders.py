@@ -253,6 +253,8 @@ class ReportPoller:
         if serial < self._applied_serial:
             # Later orders have replaced these, except for the requests, which come only once.
             answer = Orders(**{name: getattr(answer, name) for name in _REQUEST_FIELDS})
+        if answer.held_s is not None:
+            _shorten_start_deadlines(answer, time.monotonic() - sent.sent_at - answer.held_s)
         self._applied_serial = max(self._applied_serial, serial)
         self._failures = 0
         if answer.start and answer.forget and self._report_due_at < inf:
@@ -340,3 +342,14 @@ class LogUploader:
         if attempt.log_sent == offset:
             attempt.upload_at = time.monotonic() + _LOG_RETRY_S
         return attempt.log_sent != offset
+
+
+def _shorten_start_deadlines(orders: Orders, delay_s: float) -> None:
+    """Allow for the time that orders spent on their way, or waiting for a stalled agent."""
+
+    def shortened(within_s: float | None) -> float | None:
+        return None if within_s is None else max(within_s - max(delay_s, 0), 0)
+
+    for assignment in orders.start:
+        assignment.start_within_s = shortened(assignment.start_within_s)
+    orders.start_deadlines = {key: shortened(each) for key, each in orders.start_deadlines.items()}

@@ -148,6 +148,7 @@ class SchedulerHarness:
     def _preempt(self, victim, _job):
         for attempt in victim.ranks:
             attempt.stop = "preempted"
+            self.scheduler.attempt_stopping(attempt)
         self.preempted.append(victim.job)
 
 

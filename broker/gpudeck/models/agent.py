@@ -410,6 +410,16 @@ class Orders(Message):
         default_factory=dict,
         description="A new `start_within_s` by key, repeated until a report shows it.",
     )
+    held_s: Amount | None = Field(
+        None, description="With any start deadline: how long the broker held the report."
+    )
+
+    @property
+    def has_start_deadline(self) -> bool:
+        """Whether any order gives a job a time within which to start."""
+        return bool(self.start_deadlines) or any(
+            each.start_within_s is not None for each in self.start
+        )
 
 
 class LogSize(Message):

@@ -70,9 +70,13 @@ async def handle_report(broker: Broker, report: Report, is_listening: Callable[[
     session.received_serial = report.serial
     session.is_listening = is_listening
     broker.wakeups.wake(("host", report.host))  # releases the request before this one
+    received_at = time.monotonic()
     try:
         incomplete_logs = await _apply_report(broker, session, report)
-        return await _wait_for_orders(broker, session, report, incomplete_logs)
+        orders = await _wait_for_orders(broker, session, report, incomplete_logs)
+        if orders.has_start_deadline:
+            orders.held_s = time.monotonic() - received_at
+        return orders
     finally:
         if session.is_listening is is_listening:
             session.is_listening = None

@@ -1,5 +1,7 @@
 """Bookings and maintenance in the core: who may use the cards, taking back, release and ETAs."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from gpudeck.models.request import JobRequest
@@ -173,6 +175,21 @@ def test_a_borrower_stays_until_the_holder_has_a_job_and_then_yields_at_once(lab
     assert stopped.detail == f"Preempted by job {job.id} (ana), for booking 1."
 
 
+def test_a_holders_jobs_do_not_count_on_stopping_a_borrower_that_has_not_started(lab):
+    lab.book("ana", gpus=2)
+    low, other = ben(lab, preemptible=True), ben(lab, preemptible=True)
+    high = ben(lab, preemptible=True, priority_delta=9)
+    lab.wait(600)
+    jobs = [ana(lab) for _ in range(5)]
+    waiting = [job for job in jobs if "preempted jobs to stop" in lab.wait_reason(job)]
+    assert waiting == jobs[:1]
+    lab.end(low, 1)
+    lab.end(other, 1)
+    if high.live:
+        lab.end(high, 1)
+    assert [job.state for job in jobs[:3]] == ["running", "running", "queued"]
+
+
 def test_a_borrower_of_higher_priority_does_not_preempt_the_holder(lab):
     lab.book("ana", gpus=2)
     job = ana(lab, gpus=2, preemptible=True)
@@ -190,6 +207,21 @@ def test_a_job_that_is_not_preemptible_is_never_stopped_and_nor_is_a_borrower_in
     lab.end(early)
     lab.end(borrower, 1)
     assert job.state == "running"
+
+
+@pytest.mark.parametrize("is_holder", [False, True], ids=["preemption", "taking back"])
+@pytest.mark.parametrize(("grace_s", "is_stopped"), [(100, True), (900, False)])
+def test_nobody_is_stopped_if_the_grace_time_would_use_up_the_gap_before_a_booking(
+    sim, is_holder, grace_s, is_stopped
+):
+    sim.add_host("a", [24])
+    victim = ben(sim, preemptible=True, checkpoint_grace_s=grace_s)
+    sim.book("chen", HOUR)
+    if is_holder:
+        sim.book("ana", 0, HOUR)
+    ana(sim, max_wall_s=3000, priority_delta=0 if is_holder else 5)
+    sim.wait(10)
+    assert bool(victim.live.stop) == is_stopped
 
 
 def test_a_multi_node_job_takes_back_all_the_hosts_of_its_booking(sim):
@@ -236,6 +268,15 @@ def test_start_times_wait_for_the_end_of_a_booking(lab):
     assert starts_in(lab, job) == 3 * HOUR
     lab.wait(3 * HOUR)
     assert job.state == "running" and not lab.cluster.bookings
+
+
+def test_a_holders_start_time_counts_on_stopping_a_borrower_that_is_still_queued(sim):
+    sim.add_host("a", [24])
+    ben(sim, max_wall_s=600)
+    sim.book("ana", HOUR)
+    ben(sim, preemptible=True)
+    job = ana(sim, not_before=datetime.fromtimestamp(sim.now + HOUR, UTC))
+    assert starts_in(sim, job) == pytest.approx(HOUR, abs=60)
 
 
 def test_a_holders_dry_run_counts_on_taking_the_cards_back(lab):

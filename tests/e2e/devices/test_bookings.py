@@ -1,5 +1,7 @@
 """Real jobs on booked cards: lending, taking back, release, idle reclaim and maintenance."""
 
+import time
+
 import pytest
 
 from gpudeck import JobRequest, Refused
@@ -47,6 +49,24 @@ def test_booked_cards_are_lent_taken_back_and_released(broker, join, receiver, t
     assert ben.wait(endless).state == "completed"
     until(lambda: "Booking 1 was released" in str(received.get("/ana")))
     assert "Booking 1 is unused" in str(received["/ana"]).partition("was released")[0]
+
+
+def test_a_job_whose_host_stalls_past_its_start_deadline_waits_for_the_booking(broker, join):
+    agent = join("--simulate-gpus", "24G", "--cpus", "4")
+    ana, ben = broker.client_as("ana"), broker.client_as("ben")
+    booking = ana.book(gpus=1, start="10m", duration_s="1h")
+    assert ben.wait(submit(ben, "true", max_wall_s=60)).state == "completed"
+    agent.freeze()
+    began_at = time.monotonic()
+    limit_s = booking.start.timestamp() - time.time() - 7
+    job = submit(ben, "true", max_wall_s=limit_s, checkpoint_grace_s=0)
+    assert ben.job(job).state == "assigned"
+    until(lambda: time.monotonic() > began_at + 6)
+    agent.thaw()
+    until(lambda: "booked by ana" in (ben.job(job).wait_reason or ""))
+    assert "would now overlap booking 1" in str(ben.events(job_id=job))
+    ana.cancel_booking(booking.id)
+    assert ben.wait(job).state == "completed"
 
 
 def test_an_idle_job_on_booked_cards_is_stopped_for_the_holder_and_for_nobody_else(broker, join):

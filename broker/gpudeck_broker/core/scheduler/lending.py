@@ -17,9 +17,15 @@ from gpudeck_broker.core.scheduler.preemption import unavoidable_victims
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey
 from gpudeck_broker.core.scheduler.queue_index import IndexWhenLong
 from gpudeck_broker.core.scheduler.reclaim import caps_may_allow
-from gpudeck_broker.core.scheduler.reservations import host_after_preemption
+from gpudeck_broker.core.scheduler.reservations import ClearedHost, host_after_preemption
 from gpudeck_broker.core.scheduler.state import SchedulerState
-from gpudeck_broker.core.scheduler.timeline import Terms, Window, terms_of, with_only
+from gpudeck_broker.core.scheduler.timeline import (
+    Terms,
+    Window,
+    terms_after_stopping,
+    terms_of,
+    with_only,
+)
 
 # For the jobs that wait for something other than a lent host, such as a cap.
 _RETRY_S = 5
@@ -34,6 +40,13 @@ class TakeBack(NamedTuple):
     booking: Booking
 
 
+class _LentHost(NamedTuple):
+    """A host with borrowers, once its stopping jobs have gone, and with no borrowers either."""
+
+    after_preemption: ClearedHost
+    without_borrowers: HostCapacity
+
+
 class Lender:
     """Looks after each pass for holders' jobs that borrowers keep from starting.
 
@@ -45,8 +58,7 @@ class Lender:
         self._index = index
         self._fleet_version = 0
         self._queue_additions = 0
-        self._lent: dict[str, HostCapacity] = {}
-        """The hosts that have borrowers, each as it would be without any preemptible job."""
+        self._lent: dict[str, _LentHost] = {}
         self._due: dict[Subqueue, None] = {}
         """The subqueues to search for next."""
         self._to_retry: dict[Subqueue, None] = {}
@@ -78,21 +90,34 @@ class Lender:
         capacities, booked_now = state.fleet.capacities, state.availability.booked_now
         for host in capacities.changed_since(self._fleet_version):
             self._lent.pop(host, None)
-            if host in booked_now and self._has_borrower(host):
-                self._lent[host] = _without_preemptible_jobs(state, host, now)
+            lent = self._lent_host(host, now) if host in booked_now else None
+            if lent:
+                self._lent[host] = lent
                 bookings = [window.booking for window in booked_now[host]]
-                self._due |= dict.fromkeys(self._index.may_fit(self._lent[host], holding=bookings))
+                self._due |= dict.fromkeys(
+                    self._index.may_fit(lent.without_borrowers, holding=bookings)
+                )
         self._fleet_version = capacities.version
 
-    def _has_borrower(self, host: str) -> bool:
-        """Whether a preemptible job runs on a host, and has not got a booking there itself."""
+    def _lent_host(self, host: str, now: float) -> _LentHost | None:
+        """Work out what clearing a booked host would free, or return None if it has no borrower."""
         state = self._state
         capacity, windows = state.fleet.capacities.get(host), state.availability.booked_now[host]
-        return any(
-            not all(window.is_held_by(terms_of(each.job).party) for window in windows)
+        borrowers = [
+            each
             for each in (capacity.allocations if capacity else ())
-            if each.job and _is_preemptible(each)
-        )
+            if each.job
+            and _is_preemptible(each)
+            and not all(window.is_held_by(terms_of(each.job).party) for window in windows)
+        ]
+        if not borrowers:
+            return None
+        after_preemption = host_after_preemption(state, host, now)
+        cleared = after_preemption.capacity.copy()
+        for allocation in borrowers:
+            if not allocation.stopping:
+                cleared.remove(allocation)
+        return _LentHost(after_preemption, cleared)
 
     def _lent_hosts_for(self, key: SubqueueKey, now: float) -> set[str]:
         """Return the lent hosts that are booked for a job, and might be cleared for it."""
@@ -100,12 +125,16 @@ class Lender:
         return {host for host in held if host in self._lent and self._may_fit(key, host, now)}
 
     def _may_fit(self, key: SubqueueKey, host: str, now: float) -> bool:
-        """Check quickly whether a job would fit a lent host if every preemptible job there left."""
-        demand, terms, capacity = key.demand, key.terms, self._lent[host]
+        """Check quickly whether a job would fit a lent host if every borrower there left."""
+        demand, terms, capacity = key.demand, key.terms, self._lent[host].without_borrowers
         if not (terms and demand.shape.gpus and fit(demand, capacity)):
             return False
         timeline = self._state.availability.timelines[host]
-        return now + terms.hold_s <= timeline.deadline(demand.shape, capacity, terms.party, now)
+        shape, held = demand.shape, timeline.held_cards(capacity, terms.party, now)
+        held_cards_needed = shape.gpus if len(held) >= shape.gpus else 1
+        if len(held.intersection(fitting_cards(shape, capacity))) < held_cards_needed:
+            return False
+        return now + terms.hold_s <= timeline.deadline(shape, capacity, terms.party, now)
 
     def _take_back_for_subqueue(self, subqueue: Subqueue, now: float) -> Iterator[TakeBack]:
         """Yield what to take back for a subqueue's jobs, as far as the lent hosts can take them."""
@@ -138,7 +167,12 @@ class Lender:
             hosts = state.availability.hosts_held_now(key.terms.party)
         victims = {}
         for host in hosts & state.fleet.capacities.keys():
-            cleared = host_after_preemption(state, host, now).capacity
+            lent = self._lent.get(host)
+            cleared, jobs_left_out = (
+                lent.after_preemption if lent else host_after_preemption(state, host, now)
+            )
+            if jobs_left_out:  # the host is promised to too many jobs until the next pass
+                continue
             on_host = _borrowers_in_the_way(state, key, cleared, now)
             if on_host is not None:
                 victims[host] = on_host
@@ -206,13 +240,6 @@ def allocations_in(window: Window, capacity: HostCapacity) -> list[Allocation]:
     ]
 
 
-def _without_preemptible_jobs(state: SchedulerState, host: str, now: float) -> HostCapacity:
-    capacity = host_after_preemption(state, host, now).capacity
-    for allocation in list(filter(_is_preemptible, capacity.allocations)):
-        capacity.remove(allocation)
-    return capacity
-
-
 def _fits_in(state: SchedulerState, key: SubqueueKey, host: str, at: float, now: float) -> bool:
     """Whether a holder's job fits a host at a time, once what should end by then has ended."""
     capacity = state.fleet.capacities[host].copy()
@@ -241,7 +268,7 @@ def _borrowers_in_the_way(
         if _may_stop(state, host, each, key.terms)
         and (is_covered or not each.cards or held.intersection(each.cards))
     ]
-    cleared = timeline.open_to(capacity, key.terms, at)
+    cleared = state.availability.open_to(capacity, terms_after_stopping(stoppable, key.terms), at)
     cleared = (with_only(cleared, held) if is_covered else cleared).copy()
     for allocation in stoppable:
         cleared.remove(allocation)
@@ -254,6 +281,8 @@ def _borrowers_in_the_way(
 
 def _may_stop(state: SchedulerState, host: str, allocation: Allocation, terms: Terms) -> bool:
     if not (allocation.job and _is_preemptible(allocation)):
+        return False
+    if allocation.job in state.nominated_hosts:  # room that is kept for a job yet to start
         return False
     timeline, party = state.availability.timelines[host], terms_of(allocation.job).party
     shares_booking = any(

@@ -27,7 +27,7 @@ from gpudeck_broker.core.scheduler.state import (
     cap_scopes_of,
     gpus_freed_by,
 )
-from gpudeck_broker.core.scheduler.timeline import Terms
+from gpudeck_broker.core.scheduler.timeline import Terms, terms_after_stopping
 
 _SEARCH_INTERVAL_S = 1
 _RETRY_FAILED_SEARCH_S = 5
@@ -351,7 +351,8 @@ class Preemptor:
             capacity.remove(allocation)
         if not fit(key.demand, capacity):
             return None
-        narrowed = self._state.availability.open_to(capacity, key.terms, now)
+        terms = terms_after_stopping(stoppable, key.terms)
+        narrowed = self._state.availability.open_to(capacity, terms, now)
         if narrowed is not capacity and not fit(key.demand, narrowed):
             return None
         capacity = narrowed

@@ -139,7 +139,7 @@ class _CandidatesOfPriority:
             for allocation in state.fleet.capacities[host].allocations
             if (attempt := allocation.attempt)
             and attempt.job.spec.request.preemptible
-            and (attempt.stop or attempt.job.spec.priority < self._priority)
+            and attempt.job.spec.priority < self._priority
         ]
         victims = []
         for allocation, attempt in preemptible:

@@ -21,7 +21,7 @@ from gpudeck_broker.core.scheduler.reservations import (
     reserve,
 )
 from gpudeck_broker.core.scheduler.state import SchedulerState, cap_scopes_of, gpus_freed_by
-from gpudeck_broker.core.scheduler.timeline import Terms
+from gpudeck_broker.core.scheduler.timeline import terms_after_stopping
 
 _MAX_SEARCHES = 32
 _MAX_RESERVATIONS = 4
@@ -134,7 +134,7 @@ class _Search:
         }
         for host, without_idle in self._without_idle.items():
             capacity = state.availability.open_to(
-                without_idle, _after_stopping(self._idle[host], terms), self._now
+                without_idle, terms_after_stopping(self._idle[host], terms), self._now
             ).copy()
             stoppable = []
             for allocation in self._idle[host]:
@@ -145,11 +145,3 @@ class _Search:
             if fit(demand, capacity):
                 victims[host] = unavoidable_victims(demand, capacity, stoppable)
         return victims
-
-
-def _after_stopping(idle: list[Allocation], terms: Terms | None) -> Terms | None:
-    """Return a waiting job's terms, given that it can start only after others' grace times."""
-    if terms is None:
-        return None
-    graces_s = (each.job.spec.request.checkpoint_grace_s for each in idle if each.job)
-    return terms._replace(hold_s=terms.hold_s + max(graces_s, default=0))

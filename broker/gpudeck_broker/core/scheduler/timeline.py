@@ -22,7 +22,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gpudeck_broker.core.model import Attempt, Booking, Job, Shape
-from gpudeck_broker.core.scheduler.capacity import HostCapacity
+from gpudeck_broker.core.scheduler.capacity import Allocation, HostCapacity
 from gpudeck_broker.core.scheduler.fit import Candidate, Demand, fit, fitting_cards
 
 MARGIN_S = 5
@@ -69,6 +69,14 @@ def terms_of(job: Job) -> Terms:
     run_s = 0 if request.preemptible else request.max_wall_s or inf
     party = Party(job.spec.owner, project, request.preemptible)
     return Terms(party, run_s + request.checkpoint_grace_s + MARGIN_S)
+
+
+def terms_after_stopping(allocations: Iterable[Allocation], terms: Terms | None) -> Terms | None:
+    """Return a waiting job's terms, given that it can start only after others' grace times."""
+    if terms is None:
+        return None
+    graces_s = (each.job.spec.request.checkpoint_grace_s for each in allocations if each.job)
+    return terms._replace(hold_s=terms.hold_s + max(graces_s, default=0))
 
 
 def holds(party: Party, booking: Booking) -> bool:
