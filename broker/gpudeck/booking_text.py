@@ -88,7 +88,7 @@ def offer_texts(offer: Offer) -> dict[str, str]:
 
 
 def preflight_facts(preflight: BookingPreflight) -> list[Fact]:
-    """Give a dry run's slot, the queued jobs that it delays, and the running ones that may stay."""
+    """Give a dry run's slot, the queued jobs to be delayed, and the running jobs that may stay."""
     if preflight.earliest_start is None:
         return []
     return [

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 
 def as_file(chunks: Iterable[bytes]) -> BinaryIO:
-    """Return a file that reads the chunks in turn, and takes each only when it is needed."""
+    """Return a file that reads the chunks in turn, taking each one on demand."""
     return io.BufferedReader(_ChunkReader(chunks))
 
 

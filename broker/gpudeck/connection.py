@@ -74,7 +74,7 @@ def configured_url(home: Home) -> str | None:
 
 
 def local_url(home: Home) -> str | None:
-    """Return the URL on which this home's own broker last listened, if it ever did."""
+    """Return the URL on which this home's own broker last listened, if any."""
     url = _local_address(home).get("url")
     return str(url) if url else None
 

@@ -28,7 +28,7 @@ Fact = tuple[str, str | None]
 
 
 def checkpoint_facts(job: Job) -> list[Fact]:
-    """Say where a job's saved state lies, and how the job has continued from it so far."""
+    """Say where a job's saved state lies, and how the job has resumed so far."""
     requeued = f"{job.timeout_retries} of {job.max_timeout_retries} times at its time limit"
     in_private_folder = job.resume_on and not job.checkpoint_dir and not job.cwd
     return [
@@ -50,7 +50,7 @@ def ports_fact(job: Job) -> Fact:
 
 
 def sweep_text(values: Mapping[str, str], beside: str | None = None) -> str:
-    """Write a member's sweep values as `lr=0.1 wd=0`, less those that the name `beside` has."""
+    """Write a member's sweep values as `lr=0.1 wd=0`, omitting any that the name `beside` has."""
     words = (beside or "").split()
     pairs = (f"{key}={value}" for key, value in values.items())
     return " ".join(pair for pair in pairs if pair not in words)
@@ -149,7 +149,7 @@ def folder_text(job: Job) -> str | None:
 
 
 def describe_notify_target(target: models.access.NotifyTarget) -> str:
-    """Say where a person hears of their jobs or, if nowhere, which targets they may choose."""
+    """Say where a person's notifications go or, if nowhere, which targets are allowed."""
     if target.url:
         which = "fail" if target.only_failures else "end"
         return f"A message goes to {target.url} when your jobs {which}."

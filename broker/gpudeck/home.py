@@ -100,7 +100,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def _own_folder(path: Path) -> Path:
-    """Make a folder in a place that others can write to, and check that it is really ours."""
+    """Make a folder in a place that others can write to, and check the folder's owner."""
     found = private_folder(path).lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
         raise GpudeckError(f"{path} belongs to another user; set GPUDECK_HOME to a local folder.")

@@ -61,7 +61,7 @@ def is_validation_loss(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def training_loss_rank(name: str) -> int | None:
-    """Return how surely a name is the training loss, 0 being the surest, or None if it is not."""
+    """Rank a name as the training loss, with 0 the surest. Return None for any other name."""
     words = words_in(name)
     if words & (VALIDATION_WORDS | _SETTING_WORDS | SUMMARY_WORDS):
         return None

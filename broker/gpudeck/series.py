@@ -52,7 +52,7 @@ class Series:
             )
 
     def add(self, step: float, value: float | None, at: float) -> None:
-        """Append a point. It replaces those at or after its step, which the job has done again."""
+        """Append a point, replacing any at the same or a later step, which the job has redone."""
         steps = self._steps
         if steps and step <= steps[-1]:
             self._truncate(bisect_left(steps, step))

@@ -1,4 +1,4 @@
-"""Slurm's conventions for tasks: how they lie on hosts, their variables, and their files' names.
+"""Slurm's conventions for tasks: their layout on hosts, their variables, and their files' names.
 
 The broker uses these for a job from `sbatch`, and `srun` for each step inside such a job.
 """

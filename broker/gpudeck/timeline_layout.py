@@ -110,7 +110,7 @@ def _add_booking(
     workers: Mapping[str, Worker],
     by_card: bool,
 ) -> None:
-    """Put a booking, which starts no sooner than those before it, in the first row that is free."""
+    """Put a booking in the first free row. Bookings must be added in order of start."""
     start = booking.start.timestamp()
     end = booking.end.timestamp() if booking.end else start + _OPEN_END_S
     for place in booking.places if end > start else ():

@@ -95,7 +95,7 @@ def parse_start(text: str, now: float) -> datetime:
 
 
 def _wall_time(tidy: str, now: float) -> datetime | None:
-    """Return the date and time of day that a text names, or None if it names a length of time."""
+    """Return the date and time of day that a text names, or None for a length of time."""
     if re.match(r"\d{4}-\d\d-", tidy):
         return datetime.fromisoformat(tidy.upper())
     named = re.fullmatch(r"(?:([a-z]{3,9}) )?(\d\d?):(\d\d)", tidy, re.ASCII)

@@ -14,7 +14,7 @@ from gpudeck.staging.upload import BlobSender, upload
 
 
 def send_folder(client: BlobSender, folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Upload a folder, or the git work tree that it is in, and return a request's fields for it."""
+    """Upload a folder or its enclosing git work tree, and return the fields for a request."""
     path = Path(os.path.abspath(os.path.expanduser(folder)))
     if not path.is_dir():
         raise GpudeckError(f"There is no folder {path} to send.")

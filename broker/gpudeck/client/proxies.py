@@ -68,7 +68,7 @@ class Proxy:
 
 
 def proxy_for(broker_url: str) -> Proxy | None:
-    """Return the proxy that the environment sets for a broker, or None to dial it directly."""
+    """Return the proxy that the environment sets for a broker, or None for a direct connection."""
     parts = urlsplit(broker_url)
     host = parts.hostname or ""
     # A lab's proxy cannot reach this machine's loopback.

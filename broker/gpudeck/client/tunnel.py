@@ -45,7 +45,7 @@ _CLOSE_TIMEOUT_S = 1
 
 
 class OutputBuffer:
-    """A `Sink` that keeps all that it is given."""
+    """A `Sink` that keeps everything in memory."""
 
     def __init__(self) -> None:
         self.data = bytearray()
@@ -107,7 +107,7 @@ class Tunnel:
         return message[0], message[1:]
 
     async def relay(self, stdin: AsyncIterable[bytes] | None, stdout: Sink, stderr: Sink) -> Exit:
-        """Send `stdin` and pass the output on, until the other end is done. Return how it ended.
+        """Send `stdin` and pass the output on, and return how the other end finished.
 
         `stdout` gets empty bytes when the output ends before that, as a TCP peer's can. A sink
         that is slow holds the command up, as a full pipe would.

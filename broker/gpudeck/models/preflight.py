@@ -1,4 +1,4 @@
-"""The answers to "what would happen if I submitted this?" and "why does it wait?"."""
+"""The answers to "what would happen if I submitted this?" and "why does this job wait?"."""
 
 from typing import Any, Literal
 

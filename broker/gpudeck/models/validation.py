@@ -41,7 +41,7 @@ def problems_of(model: type[BaseModel], error: ValidationError) -> list[Problem]
 
 
 def field_path(fault: ErrorDetails) -> list[str]:
-    """Return the names that lead to a fault, less those of a union's arms."""
+    """Return the names that lead to a fault, without the names of a union's members."""
     parts = [str(part)[:100] for part in fault["loc"]]
     if fault["type"] == "extra_forbidden":
         return parts

@@ -1,4 +1,4 @@
-"""Collects the files that a job takes with it, and describes them in a manifest.
+"""Collects the files that are sent with a job, and describes them in a manifest.
 
 The files are those that the user names, or a snapshot: all that git tracks or does not ignore.
 """
@@ -57,7 +57,7 @@ class Bundle:
     snapshot: Snapshot | None = None
 
     def origin_fields(self) -> dict[str, Any]:
-        """Return a request's fields about the work tree. None resets those of an earlier job."""
+        """Return a request's fields about the work tree. None resets an earlier job's fields."""
         taken = self.snapshot
         return {
             # A request holds only text, so no variable of a job can name such a folder anyway.

@@ -1,4 +1,4 @@
-"""Finds what would make a snapshot job read the live work tree, or miss a file of it.
+"""Finds what would make a snapshot job read the live work tree, or miss one of the tree's files.
 
 The agent maps the paths in a job's variables to the copy. Everything else can only be warned of.
 """

@@ -84,7 +84,7 @@ def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> bool:
 
 
 def _place(name: str, root: Path) -> Path | None:
-    """Return where a name leads once the links above it are followed, if that is inside `root`."""
+    """Return where a name leads through its parents' links, if that place is inside `root`."""
     if "\0" in name or ".." in name.split("/"):
         return None
     path = root / name

@@ -103,7 +103,7 @@ def _validated(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_typed(option: Option, value: Any) -> Given:
-    """Return a value as it would follow its flag, or None if the request takes it as it is."""
+    """Return a value as typed after its flag, or None if the request takes the value unchanged."""
     if option.is_switch or (option.kind in _KINDS_WITH_UNITS and not isinstance(value, str)):
         return None
     words = value if isinstance(value, list) and option.kind.repeats else [value]

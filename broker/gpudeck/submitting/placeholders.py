@@ -31,14 +31,14 @@ def key_of(name: str, keys: Container[str]) -> str | None:
 
 
 def keys_in(text: str, keys: Container[str]) -> set[str]:
-    """Return those of `keys` that the text has a placeholder for."""
+    """Return the `keys` for which the text has a placeholder."""
     if "{" not in text:  # far quicker than the pattern, and true of most of an environment
         return set()
     return {key for name in PLACEHOLDER.findall(text) if (key := key_of(name, keys))}
 
 
 def fill_text(text: str, values: Mapping[str, str]) -> str:
-    """Replace the placeholders in one pass, so that braces in a value stay as they are."""
+    """Replace the placeholders in one pass, so that braces in a value are left alone."""
 
     def replace(match: re.Match[str]) -> str:
         key = key_of(match[1], values)
@@ -48,7 +48,7 @@ def fill_text(text: str, values: Mapping[str, str]) -> str:
 
 
 class Context(Enum):
-    """Where a placeholder stands. The value words it for a message."""
+    """Where a placeholder stands. Each member's value names the place for a message."""
 
     RAW = "as shell code"
     UNQUOTED = "outside quotes"
@@ -357,7 +357,7 @@ class _Scanner:
         self._rewrite(end, Slot(key, context))
 
     def _placeholder_at(self, position: int) -> tuple[str, bool, int] | None:
-        """Return the key, whether it is raw, and the end of a placeholder at the position."""
+        """Return the key, the raw flag and the end of a placeholder at the position."""
         match = PLACEHOLDER.match(self._text, position)
         key = key_of(match[1], self._keys) if match else None
         return (key, key != match[1], match.end()) if match and key else None
@@ -376,7 +376,7 @@ class _Scanner:
         return True
 
     def _comment(self) -> bool:
-        """Consume a comment, if one begins here. Its placeholders are left as they are."""
+        """Consume a comment, if one begins here, and leave its placeholders alone."""
         if not self._sees("#"):
             return False
         end = self._text.find("\n", self._at)
