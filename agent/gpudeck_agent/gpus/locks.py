@@ -119,7 +119,7 @@ def _open_for_everyone(path: Path) -> int:
     found = os.fstat(file)
     if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
         os.close(file)
-        raise OSError(0, "it is not a plain file")
+        raise OSError(0, "it is not a regular file")
     return file
 
 

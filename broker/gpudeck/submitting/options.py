@@ -202,7 +202,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
         ("gpus", "--gpus", "GPUs", WHOLE,
          "The number of whole GPUs, like 2. With several nodes, the number on each node."),
         ("vram_gb", "--vram", "VRAM", VRAM,
-         "GPU memory, like 16G, or 'auto' to go by earlier runs. Without --gpus: a share of one "
+         "GPU memory, like 16G, or 'auto' (from past runs). Without --gpus: a share of one "
          "GPU. With --gpus: each GPU's minimum size."),
         ("exclusive", "--exclusive/--shared", "Exclusive", SWITCH,
          "Do not share this job's GPUs with other jobs."),

@@ -8,7 +8,7 @@ from gpudeck_tui.dashboard.screen import ContentSizes, dashboard_layout
 from gpudeck_tui.experiments.plot import PlottedCurve, plot_lines, smoothed
 from gpudeck_tui.text import width_of
 from gpudeck_tui.theme import palette_named
-from gpudeck_tui.widgets.meters import trend_line
+from gpudeck_tui.widgets.meters import stretched_trend_line, trend_line
 from tests.support.cockpit import open_cockpit
 from tests.support.experiments import report_metrics, start_sweep
 
@@ -127,6 +127,7 @@ def test_any_values_fit_the_plot(values, log_scale):
     lines = plot_lines([curve], 40, 8, PALETTE, log_scale=log_scale)
     assert 0 < len(lines) <= 8 and max(map(width_of, lines)) <= 40
     assert width_of(trend_line(values, 5, PALETTE)) == 5
+    assert " " not in "".join(part.text for part in stretched_trend_line(values, 16, PALETTE))
 
 
 def test_smoothing_starts_at_the_first_value_and_keeps_a_nan():

@@ -14,7 +14,7 @@ from gpudeck.models.metrics import JobMetrics, MetricPoint
 from gpudeck_tui.experiments.plot import PlottedCurve, plot_lines, smoothed
 from gpudeck_tui.text import Line, faded, fit, join_fitting, justify, width_of, wrap_hanging
 from gpudeck_tui.theme import Palette
-from gpudeck_tui.widgets.meters import trend_line
+from gpudeck_tui.widgets.meters import stretched_trend_line
 from gpudeck_tui.widgets.pages import Page
 from gpudeck_tui.widgets.pane import highlighted, scroll_top
 
@@ -163,12 +163,10 @@ class JobCurvesPage(CurvePage):
         for name in self.names[self._list_top : self._list_top + rows]:
             values = [point.value for point in series[name]]
             trend_width = max(1, width - name_width - 15)
-            # A short series is stretched, so that every sparkline spans the same run.
-            stretched = [value for value in values for _ in range(-(-trend_width // len(values)))]
             line = [
                 Segment(f" {fit(one_line(name), name_width)}", palette.text),
                 Segment(f"{metric_text(values[-1]):>11}  ", _value_style(values[-1], palette)),
-                *trend_line(stretched, trend_width, palette),
+                *stretched_trend_line(values, trend_width, palette),
                 Segment(" "),
             ]
             link = Style.from_meta({"metric": name})

@@ -15,7 +15,7 @@ from gpudeck_tui.experiments.pages import PLOT_BINDINGS, series_style
 from gpudeck_tui.feed import CachedRow
 from gpudeck_tui.text import Line, fit, fit_line, join_parts, width_of
 from gpudeck_tui.theme import state_style
-from gpudeck_tui.widgets.meters import trend_line
+from gpudeck_tui.widgets.meters import stretched_trend_line
 from gpudeck_tui.widgets.pane import Pane, PaneContent, centred, scroll_top
 
 # Metrics of which more is better, and which are therefore first sorted downwards.
@@ -234,7 +234,7 @@ class LeaderboardTable(Pane):
             fit_line(self._state(job), _STATE_WIDTH),
             [Segment(fit(_name(job), name_width), palette.text)] if name_width else [],
             *([self._cell(job, column)] for column in columns),
-            trend_line(job.trend, trend_width, palette) if trend_width else [],
+            stretched_trend_line(job.trend, trend_width, palette) if trend_width else [],
         ]
         return lead + join_parts(cells, _gap())
 

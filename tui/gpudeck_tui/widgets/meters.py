@@ -104,6 +104,12 @@ def trend_line(values: Sequence[float | None], width: int, palette: Palette) -> 
     return [Segment("".join(run), palette.bad if is_nan else style) for is_nan, run in runs]
 
 
+def stretched_trend_line(values: Sequence[float | None], width: int, palette: Palette) -> Line:
+    """Draw a sparkline that fills `width` even with few values, so that rows can be compared."""
+    repeats = -(-width // max(len(values), 1))
+    return trend_line([value for value in values for _ in range(repeats)], width, palette)
+
+
 def _vram_styles(palette: Palette) -> dict[str, tuple[str, Style]]:
     return {
         "used": ("■", palette.accent),
