@@ -1,4 +1,4 @@
-"""Works out how a client on the broker's own machine reaches the broker, and what it must trust."""
+"""Works out the address and the certificate for a client on the broker's own machine."""
 
 import socket
 import ssl

@@ -99,7 +99,7 @@ class BodyValidationPlugin(PydanticInitPlugin):
 
 
 def read_short_header(headers: Headers, name: str) -> str:
-    """Return a header whose value gets stored, or "" if it is absent. A long one is refused."""
+    """Return a header whose value gets stored, or "" for none. A long value is refused."""
     value = headers.get(name, "")
     if len(value) > limits.LABEL_CHARS:
         raise Refused(f"{name} can have at most {limits.LABEL_CHARS} characters.", 400)
@@ -158,7 +158,7 @@ def _check_depth(value: Any) -> None:
 
 
 def _check_no_nul(value: Any) -> None:
-    """Refuse a body with a NUL character anywhere, and name the top-level field that holds it."""
+    """Refuse a body with a NUL character anywhere, and name the top-level field at fault."""
     if not isinstance(value, dict):
         return
     for name, content in value.items():

@@ -45,7 +45,7 @@ def event_stream(broker: Broker, events: AsyncIterator[bytes]) -> Stream:
 
 
 async def _count_while_open(broker: Broker, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Pass the events on, with the stream counted in `broker.open_streams` until it ends."""
+    """Pass the events on, and count the stream in `broker.open_streams` meanwhile."""
     broker.open_streams += 1
     try:
         # It is too late for an error status; the client learns the cause when it connects again.

@@ -1,4 +1,4 @@
-"""Opens the broker's listening socket, and serves the application on it with uvicorn."""
+"""Opens the broker's listening socket, and serves the application with uvicorn."""
 
 import asyncio
 import errno
@@ -61,7 +61,7 @@ class _WebSocketProtocol(WebSocketsSansIOProtocol):
 
 
 class Server(uvicorn.Server):
-    """The HTTP server of one broker. The broker's background tasks start and stop with it."""
+    """The HTTP server of one broker, which also starts and stops the broker's background tasks."""
 
     def __init__(self, broker: Broker, tls: Tls | None = None) -> None:
         self._broker = broker

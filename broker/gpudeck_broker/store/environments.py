@@ -109,7 +109,7 @@ class EnvironmentStore:
             yield
 
     def erase_unused(self, connection: Connection, ids: Collection[int | None]) -> None:
-        """Erase the values of these bases that no spec needs, and delete those without a spec."""
+        """Erase the unneeded values of these bases, and delete any base that has no spec."""
         for row in fetch_by_keys(connection, _BASES_BY_ID, filter(None, ids)):
             variables: Variables = from_json(row.variables, secret=True)
             erased = dict.fromkeys(_unused_names(connection, row.id, variables))

@@ -172,7 +172,7 @@ class HistoryReader:
         return found[0] if found else None
 
     def reruns_of_array(self, array_id: int) -> list[Job]:
-        """Return the reruns of an array's members, and the reruns of those, ordered by id."""
+        """Return the reruns of an array's members, including reruns of reruns, ordered by id."""
         spec_ids = select(specs.c.id).where(in_keys(specs.c.rerun_of_array))
         query = select(jobs).where(jobs.c.spec_id.in_(spec_ids))
         found: list[Job] = []
@@ -470,7 +470,7 @@ def _usage_query(by: UsageKey, since: float | None, until: float | None, now: fl
 
 
 def _hours_run_between(since: float | None, until: float) -> ColumnElement[Any]:
-    """Return the SQL for an attempt's hours inside a period, which are 0 if it has not started."""
+    """Return the SQL for an attempt's hours inside a period, which are 0 before its start."""
     start: ColumnElement[Any] = attempts.c.started_at
     if since is not None:
         start = case((start < since, since), else_=start)

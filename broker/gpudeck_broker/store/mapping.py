@@ -145,7 +145,7 @@ def read_specs(
     bases: Mapping[int, BaseEnvironment] = MappingProxyType({}),
     texts: TextPool | None = None,
 ) -> Iterator[Spec]:
-    """Build specs from their rows. `bases` must have every base environment that they name."""
+    """Build specs from their rows. `bases` must have every base environment that the rows name."""
     texts = texts or TextPool()
     envs: dict[str, Variables] = {}
     for row in as_dicts(rows):

@@ -1,4 +1,4 @@
-"""The database as the broker's service uses it: load the state, commit changes, prune old data."""
+"""The service's interface to the database: load the state, commit changes, prune old data."""
 
 from collections.abc import Mapping, Sequence
 
@@ -58,7 +58,7 @@ class Database:
         self._writer.ping()
 
     def check_writable(self) -> None:
-        """Raise StoreUnavailable unless a write succeeds, as it does not on a full disk."""
+        """Try a write, and raise StoreUnavailable if the write fails, as on a full disk."""
         with self._writer.transaction() as connection:
             connection.execute(update(tables.broker).values(ballast="." * _WRITE_TEST_BYTES))
             connection.execute(update(tables.broker).values(ballast=None))

@@ -60,7 +60,7 @@ class StagingSpace:
             self._incoming += size
 
     def release(self, size: int, *, is_stored: bool) -> None:
-        """Take an upload that has ended off the count, or count it as a stored blob."""
+        """Stop counting an ended upload, or count its bytes as a stored blob."""
         with self._lock:
             self._incoming -= size
             self._stored += size if is_stored else 0

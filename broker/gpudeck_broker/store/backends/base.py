@@ -1,4 +1,4 @@
-"""The interface of a database backend, and the single write connection that is built on it.
+"""The interface of a database backend, and the single write connection that uses a backend.
 
 A broker may write only while it holds the database's lock; that broker is the leader. Each backend
 says how to take the lock, and `WriteConnection` takes and keeps it.
@@ -85,7 +85,7 @@ class Backend(ABC):
 
 
 class WriteConnection:
-    """The one connection that writes to a database, and the lock that gives it that right.
+    """The one connection that writes to a database, and the lock that keeps other writers out.
 
     A lost connection is never replaced silently, because another broker may have led and written
     in the meantime. Every write fails until the owner calls `lead` again.
