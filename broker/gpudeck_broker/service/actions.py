@@ -46,7 +46,7 @@ _PAUSE_BETWEEN_COMMITS_S = 0.01
 async def act_on_job(
     broker: Broker, caller: Caller, action: str, job_id: int, reason: str | None = None
 ) -> View:
-    """Cancel, hold, release or preempt one job, and return the job as it then is."""
+    """Cancel, hold, release or preempt one job, and return the updated job."""
     found = await broker.records.job(job_id)
     check_owner(caller, found)
 
@@ -75,7 +75,7 @@ async def send_signal(broker: Broker, caller: Caller, job_id: int, signal: str) 
 async def act_on_many(
     broker: Broker, caller: Caller, action: Action, selection: Selection
 ) -> Outcome:
-    """Apply an action to the selected jobs, and report which it reached and which it skipped."""
+    """Apply an action to the selected jobs, and report which were changed and which skipped."""
     _check_selection(action, selection)
     result = _BulkResult()
     job_ids = await _selected_ids(broker, selection, result)

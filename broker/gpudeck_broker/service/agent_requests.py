@@ -120,7 +120,7 @@ class Prober:
     def _start_or_reuse(
         self, probe: Probe, hosts: Sequence[str], timeout_s: float
     ) -> dict[str, _HostProbe]:
-        """Return an entry for each host: a cached one if it is still good, or else a new one."""
+        """Return an entry for each host: a cached one that is still valid, or else a new one."""
         cached = self._cached_entries(probe)
         now = time.monotonic()
         to_ask = [host for host in hosts if host not in cached or cached[host].expires_at <= now]
@@ -291,7 +291,7 @@ class SignalRelay:
         self._pending: dict[str, _PendingSignal] = {}
 
     async def send(self, host: str, attempt_key: str, signal: str) -> None:
-        """Return once the agent has sent the signal; raise `Conflict` if it did not say so."""
+        """Return once the agent confirms that the signal was sent, or else raise `Conflict`."""
         order = SendSignal(id=os.urandom(12).hex(), key=attempt_key, signal=signal)
         pending = _PendingSignal(host, order)
         self._pending[order.id] = pending

@@ -57,7 +57,7 @@ async def handle_heartbeat(broker: Broker, beat: Heartbeat) -> Welcome:
 
 
 async def handle_report(broker: Broker, report: Report, is_listening: Callable[[], bool]) -> Orders:
-    """Apply an agent's report, then wait until there are orders for it or its wait is over.
+    """Apply an agent's report, then wait until the agent has orders or the long poll ends.
 
     Reports can overtake each other. Each states all that the agent holds, so only the one with
     the highest serial number counts, and an older one is answered with no orders.
@@ -128,7 +128,7 @@ def _record_metrics(broker: Broker, worker: Worker, beat: Heartbeat, cluster: Cl
 
 
 async def _record_readings(broker: Broker, worker: Worker, beat: Heartbeat) -> list[str]:
-    """Keep a heartbeat's readings in memory, and store any warning that they cause for a job.
+    """Keep a heartbeat's readings in memory, and store any resulting warning on a job.
 
     Returns the keys of the attempts whose whole series of metrics is wanted.
     """
@@ -201,7 +201,7 @@ def _without_ends(report: Report, incomplete_logs: IncompleteLogs) -> Report:
 
 
 async def _load_attempts(broker: Broker, host: str, keys: list[str]) -> None:
-    """Bring back from the database those of a host's reported attempts that have left memory."""
+    """Load from the database the attempts that a host reports and that have left memory."""
 
     def read_stored() -> dict[str, Attempt]:
         known_keys = broker.history.known_attempts(keys)
@@ -248,6 +248,6 @@ async def _wait_for_orders(
 
 
 def _make_orders(report: Report, log_cap_bytes: int, cluster: Cluster) -> Orders:
-    """Work out an agent's orders. This is a change, as it marks new attempts as offered."""
+    """Work out an agent's orders, and mark the new attempts as offered."""
     worker = workers.find_worker(cluster, report.host)
     return reconcile.build_orders(cluster, worker, report, log_cap_bytes)

@@ -97,6 +97,6 @@ def _running_progress_by_array(cluster: Cluster) -> dict[int, float]:
 
 
 def _progress(job: Job) -> float:
-    """Return how far a running job says that it has come; 0 for any other job."""
+    """Return the progress that a running job reports, or 0 for any other job."""
     usage = job.live.progress_rank.usage if job.live else None
     return (usage.progress or 0) if usage else 0

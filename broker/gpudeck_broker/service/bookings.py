@@ -22,7 +22,7 @@ _WORK_PER_TURN = 1000
 
 
 async def book(broker: Broker, caller: Caller, request: BookingRequest) -> View:
-    """Book cards. They are chosen in the commit itself, so two requests never get the same."""
+    """Book cards. The cards are chosen in the commit, so two requests never get the same ones."""
 
     def change(cluster: Cluster) -> View:
         draft = _draft(broker, cluster, caller, request)
@@ -35,7 +35,7 @@ async def book(broker: Broker, caller: Caller, request: BookingRequest) -> View:
 
 
 async def preview(broker: Broker, caller: Caller, request: BookingRequest) -> View:
-    """Say whether a booking could be made, its earliest slot, and which jobs it would meet."""
+    """Say whether a booking could be made, its earliest slot, and which jobs are affected."""
     cluster = await broker.writer.read()
     draft = _draft(broker, cluster, caller, request)
     booking = draft.booking

@@ -1,4 +1,4 @@
-"""Keeps a forecast of the queue that is as fresh as a tenth of the broker's time can make it."""
+"""Keeps the forecast of the queue fresh, using at most a tenth of the broker's time."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The broker's tuning of Python's cycle collector, which it runs on a timer.
+"""Tunes Python's cycle collector for the broker, and runs collections on a timer.
 
 Left to itself the collector walks the whole queue and every reading again and again, and each walk
 stops all requests. The broker has no need of that. What it keeps for long is freed by reference
@@ -29,7 +29,7 @@ _MAX_YOUNG_OBJECTS = 50_000
 
 
 class GarbageCollector:
-    """Takes over cycle collection for the whole process, from the moment that it is created."""
+    """Takes over cycle collection for the whole process, as soon as an instance exists."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         gc.disable()

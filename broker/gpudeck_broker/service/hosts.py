@@ -91,7 +91,7 @@ async def delete_worker(broker: Broker, caller: Caller, host: str) -> None:
 
 
 async def adopt_process(broker: Broker, caller: Caller, request: Adopt) -> View:
-    """Make a job of a process that was started outside the queue, once its host has found it."""
+    """Make a job of a process from outside the queue, once the host has found the process."""
     error = rules.why_not_a_member(caller, broker.config.settings.presets, request.project)
     if error:
         raise Refused(error, 403)
@@ -146,7 +146,7 @@ async def fetch_files(
 
 
 async def _host_with_files(broker: Broker, job: Job, rank: int) -> str:
-    """Return the host where a rank of a job would resume, or else the last one that ran it."""
+    """Return the host where a rank of a job would resume, or else the rank's last host."""
     check_rank(job, rank)
     attempts = await broker.records.attempts(job)
     accepted = [each for each in attempts if each.accepted and each.task.rank == rank]

@@ -40,7 +40,7 @@ class IdempotencyKey:
         return record
 
     def add_record(self, cluster: Cluster, job_id: int, warnings: Sequence[str]) -> None:
-        """Record what this key created. Call it inside the write that adds the jobs."""
+        """Record what this key created. Call this inside the write that adds the jobs."""
         record = IdempotencyRecord(
             self.owner, self.key, self.fingerprint, job_id, cluster.now, tuple(warnings)
         )

@@ -41,7 +41,7 @@ class JobTokens:
                 assignment.job_token = True
 
     def authenticate(self, cluster: Cluster, secret: str) -> Caller | None:
-        """Return the caller that a job's token stands for, or None if it is wrong or has ended."""
+        """Return the caller that a job's token stands for, or None for a wrong or expired token."""
         match = _TOKEN.fullmatch(secret)
         attempt = cluster.attempts.get(match["key"]) if match else None
         if attempt is None or not attempt.is_live:

@@ -66,7 +66,7 @@ class Leadership:
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
     async def keep_lease(self) -> None:
-        """Renew the writer's lease on a shared database, so that only a freeze lets it expire."""
+        """Renew the writer's lease on a shared database, which only a freeze should let expire."""
         while self._database.shared:
             try:
                 await self._writer.renew_lease()
@@ -127,7 +127,7 @@ class Leadership:
 
 
 def _copy_worker_status(old: Cluster, new: Cluster) -> None:
-    """Carry what agents have reported into a reloaded cluster: a failed commit leaves it true."""
+    """Copy the agents' reports, which a failed commit does not affect, into a reloaded cluster."""
     for host, worker in new.workers.items():
         before = old.workers.get(host)
         if before and before.agent_id == worker.agent_id:

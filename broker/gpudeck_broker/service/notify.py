@@ -48,7 +48,7 @@ _NO_APPRISE = needs_extra("[notify]", "notify")
 
 @dataclass(frozen=True, slots=True)
 class _Notification:
-    """One message, with the facts by which targets filter it."""
+    """One message, with the facts that targets filter on."""
 
     event: NotifyEvent
     title: str
@@ -59,7 +59,7 @@ class _Notification:
 
     @property
     def owner(self) -> str | None:
-        """The person whose job or booking it is about."""
+        """The person whose job or booking the message is about."""
         if self.job:
             return self.job.spec.owner
         return self.booking.owner if self.booking else None
@@ -71,7 +71,7 @@ class _Notification:
         return self.booking.project if self.booking else None
 
     def without_private_text(self) -> "_Notification":
-        """Return the notification as someone may read it who is not the job's owner."""
+        """Return the version of the notification for readers other than the job's owner."""
         if self.job is None:
             return self
         name = (self.job.spec.request.name or HIDDEN)[:_MAX_LABEL_CHARS]
@@ -108,7 +108,7 @@ class Notifier:
         return list(filter(None, faults))
 
     def describe(self, token: Token) -> access.NotifyTarget:
-        """Return a person's own target without its secrets, and why messages do not reach it."""
+        """Return a person's own target without its secrets, and why any delivery fails."""
         allowed = self._config.settings.limits.notify_targets
         url = token.notify_url
         if url is None:
@@ -175,7 +175,7 @@ def _person_label(token: Token) -> str:
 
 
 class _TargetSender:
-    """Sends one target's notifications on a thread of its own, so that it holds up no other.
+    """Sends one target's notifications on a separate thread, so no target delays another.
 
     Notifications that queue up during a send go out together, as one digest.
     """

@@ -1,4 +1,4 @@
-"""Lets each person choose where they hear of their own jobs, within what the admin allows.
+"""Lets each person choose a target for their own notifications, within what the admin allows.
 
 The broker sends to that URL from inside the lab's network, so `notify_targets` in `[limits]` lists
 the schemes and hosts that are allowed. Apprise reads more from a URL than its host: options after
@@ -64,7 +64,7 @@ def own_token(cluster: Cluster, caller: Caller) -> Token:
 def set_target(
     cluster: Cluster, caller: Caller, target: NewNotifyTarget, allowed: Sequence[str]
 ) -> Token:
-    """Store the caller's target or, if it has no URL, remove it; return the changed token."""
+    """Store the caller's target, or remove it given no URL, and return the changed token."""
     old = own_token(cluster, caller)
     error = why_not_allowed(target.url, allowed) if target.url is not None else None
     if error:
@@ -79,7 +79,7 @@ def set_target(
 
 
 def without_secrets(url: str, allowed: Sequence[str]) -> str:
-    """Return a target's scheme and, if the config names it in full, its host."""
+    """Return a target's scheme, and also its host if the config names that host in full."""
     match = _PLAIN_URL.fullmatch(url)
     origin = f"{match['scheme']}://{match['host']}" if match else ""
     return f"{origin}/..." if origin in allowed else f"{url.partition(':')[0]}://..."

@@ -70,7 +70,7 @@ class OutsideUseMeter:
             await self.save()
 
     async def save(self) -> None:
-        """Store the totals that have grown. Each replaces the row that it was last saved as."""
+        """Store the totals that have grown, each over its earlier row."""
         self._saved_at = self._writer.clock()
         saving = dict(self._unsaved)
         if not saving:

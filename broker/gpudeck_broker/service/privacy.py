@@ -56,7 +56,7 @@ _PUBLIC_EVENT_KEYS = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Privacy:
-    """Hides from one caller what they may not see. Each method returns a new view if it must."""
+    """Hides other people's private fields from one caller. Methods return a new view if needed."""
 
     caller: Caller
     hides_any: bool
@@ -72,7 +72,7 @@ class Privacy:
         return self.hides_any and not self.caller.may_change(owner)
 
     def check(self, job_id: int, owner: str) -> None:
-        """Refuse a caller who may not read a job's log, or anything else that it produced."""
+        """Refuse a caller who may not read a job's log or other output."""
         if self.hides(owner):
             raise Refused(f"Job {job_id} is private: only {owner} and admins can read this.", 403)
 

@@ -162,7 +162,7 @@ async def list_members(
 async def get_outlooks(
     broker: Broker, privacy: Privacy, job_ids: Sequence[int], array_ids: Sequence[int]
 ) -> View:
-    """Return the ETAs, progress and wait reasons of those jobs and arrays that are in memory."""
+    """Return the ETAs, progress and wait reasons of the given jobs and arrays in memory."""
     arrays = await array_outlooks(broker, array_ids)
     cluster = await broker.writer.read()
     forecast = broker.forecasts.current(cluster) if cluster.jobs else None
@@ -178,7 +178,7 @@ async def get_outlooks(
 
 
 async def _encode_jobs(broker: Broker, privacy: Privacy, jobs: Sequence[Job]) -> list[Raw]:
-    """Encode jobs for a list, each as memory has it if it is there."""
+    """Encode jobs for a list, preferring the version in memory to the stored one."""
     encoded: list[Raw] = []
     for start in range(0, len(jobs), _VIEWS_PER_SLICE):
         if start:

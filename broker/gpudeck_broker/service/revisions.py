@@ -120,7 +120,7 @@ async def prepare_edit(
 async def commit_edit(
     broker: Broker, jobs: Sequence[Job], draft: JobDraft, changes: RequestFields
 ) -> list[int]:
-    """Apply a prepared edit to the jobs that are still as it found them, and return their ids."""
+    """Apply a prepared edit to the jobs that have not changed since, and return their ids."""
     field_names = sorted(changes.keys() - {"dry_run"})
 
     def change(cluster: Cluster) -> list[int]:

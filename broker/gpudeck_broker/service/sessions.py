@@ -68,7 +68,7 @@ class AgentSessions:
         return len(self._by_host)
 
     def accept_heartbeat(self, cluster: Cluster, sender: Sender, stale_after_s: float) -> None:
-        """Take a heartbeat's sender as the worker's agent, or refuse it and remember why."""
+        """Accept a heartbeat's sender as the worker's agent, or else record why not and raise."""
         try:
             self._open_or_refresh(cluster, sender, stale_after_s)
         except (Refused, Conflict) as refusal:

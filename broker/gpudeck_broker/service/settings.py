@@ -148,7 +148,7 @@ SETTLE_S = 1.5
 
 
 class Config:
-    """Holds the settings in force. A bad file leaves them as they were, and `fault` says why."""
+    """Holds the settings in force. A bad file changes no setting, and `fault` says why."""
 
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._path = path

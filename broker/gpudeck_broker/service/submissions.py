@@ -106,7 +106,7 @@ async def prepare_draft(
 def apply_callers_rules(
     broker: Broker, draft: JobDraft, caller: Caller, fields: Collection[str] = ()
 ) -> None:
-    """Record who asks for a draft, and apply the rules that bind them to it and its `fields`."""
+    """Record who asks for a draft, and apply that caller's rules to the draft and its `fields`."""
     settings = broker.config.settings
     draft.caller = caller
     rules.apply_rules(draft, caller, settings.limits, settings.presets, fields)
@@ -213,7 +213,7 @@ async def _response(broker: Broker, result: SubmitResult) -> View:
 
 
 async def _probe_hosts(broker: Broker, draft: JobDraft, *, ask_all: bool) -> None:
-    """Ask the hosts whether they have a draft's files, and keep their answers in the draft.
+    """Ask the hosts about a draft's files, and keep the answers in the draft.
 
     Each answer costs the broker two requests, so in a large fleet a sample of the hosts is asked
     first. If all of those have the files, the others are taken to have them too. A job that is
@@ -282,7 +282,7 @@ class _StoredFiles(NamedTuple):
 
 
 async def _stage_files(broker: Broker, draft: JobDraft, *, dry_run: bool) -> None:
-    """Store a draft's files and make it refer to them. A failure becomes one of its problems."""
+    """Store a draft's files and link them to the draft. A failure is added as a problem."""
     request = draft.spec.request
     try:
         stored = await asyncio.to_thread(_store_files, broker.blobs, request, dry_run=dry_run)

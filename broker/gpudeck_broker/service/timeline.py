@@ -43,7 +43,7 @@ class TimelineScope:
 async def build_timeline(
     broker: Broker, privacy: Privacy, scope: TimelineScope, limit: int
 ) -> View:
-    """Return a bar for each attempt of a period and, if it has no end, each forecast start."""
+    """Return a bar for each attempt of a period and, in an open period, each forecast start."""
     stored = await asyncio.to_thread(
         broker.history.attempts_between,
         scope.since,

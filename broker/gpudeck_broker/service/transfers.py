@@ -98,7 +98,7 @@ async def _measure(broker: Broker, attempt: Attempt, source: FileSource) -> Prob
 
 
 async def _check_source_host(broker: Broker, attempt: Attempt, source: FileSource) -> None:
-    """Make sure that a host can send files. If it is away, put the job back in the queue."""
+    """Check that a host can send files, and put the job back in the queue if the host is away."""
     worker = broker.writer.peek().workers.get(source.host)
     if worker and worker.state == "online":
         if not transfers.can_transfer(worker):

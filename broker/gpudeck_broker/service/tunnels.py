@@ -113,7 +113,7 @@ class Tunnels:
     def _register(
         self, caller: Caller, attempt: Attempt, request: TunnelRequest
     ) -> Iterator[_Tunnel]:
-        """Count a new tunnel against the limits for as long as it is open."""
+        """Count an open tunnel against the limits."""
         self._check_limits(caller.name, attempt.task.host)
         order = OpenTunnel(
             id=os.urandom(12).hex(), key=attempt.key, attach=request.kind == "attach"
@@ -154,7 +154,10 @@ class Tunnels:
     async def _record_use(
         self, caller: Caller, job: Job, host: str, request: TunnelRequest
     ) -> None:
-        """Store an event before anything reaches the job. It omits the command: all can read it."""
+        """Store an event before anything reaches the job.
+
+        Events are public, so the command is omitted.
+        """
         if request.kind in ("ssh", "forward") and not (request.public_key or request.port):
             return  # a check of access, which is followed by the use itself
         payload: dict[str, Any] = {"kind": request.kind, "by": caller.name, "worker": host}
@@ -176,7 +179,7 @@ class Tunnels:
 
 
 def _attempt_to_enter(cluster: Cluster, job: Job, request: TunnelRequest) -> Attempt:
-    """Return the running attempt that a request is for, or raise why it cannot be entered."""
+    """Return the running attempt that a tunnel is for, or raise the reason for a refusal."""
     if job.state.is_final:
         raise Conflict(f"Job {job.id} has ended ({job.state}); see `gpudeck logs {job.id}`.")
     if not job.live:

@@ -64,7 +64,7 @@ def _encode_object(value: BaseModel | SharedEnvironment) -> object:
 
 @lru_cache(maxsize=32)
 def _encode_masked(names: tuple[str, ...]) -> Raw:
-    """Encode an environment as it is shown. The jobs of a page mostly have the same names."""
+    """Encode an environment with its values masked. A page's jobs mostly have the same names."""
     return Raw(encode_json(dict.fromkeys(names, MASK)))
 
 
@@ -210,7 +210,7 @@ def forget_requests() -> None:
 
 @lru_cache(maxsize=1024)
 def _request_fields(spec: Spec) -> View:
-    """Return a spec's request as it is shown, less its defaults. Callers must copy the result."""
+    """Return a spec's request for display, without its defaults. Callers must copy the result."""
     return redacted_request(spec.request, changed_fields(spec.request).keys())
 
 

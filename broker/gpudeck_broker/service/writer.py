@@ -121,7 +121,7 @@ class Writer:
     # Reading
 
     def peek(self) -> Cluster:
-        """Return the cluster at once, with its clock set. It may hold uncommitted changes."""
+        """Return the cluster at once, with its clock set and possibly with uncommitted changes."""
         if self.cluster is None:
             raise Unreachable(self.fault)
         if time.monotonic() > self._lease_until:
@@ -130,7 +130,10 @@ class Writer:
         return self.cluster
 
     async def read_committed(self) -> Cluster:
-        """Return the cluster as the database has it, which holds until the caller next awaits."""
+        """Return the cluster with only committed changes.
+
+        That holds until the caller next awaits.
+        """
         while self._in_batch:
             reader = asyncio.get_running_loop().create_future()
             self._waiting_readers.append(reader)
@@ -220,7 +223,7 @@ class Writer:
             listener.reset()
 
     async def renew_lease(self) -> None:
-        """Extend the time for which this broker may assume that it still leads a shared database.
+        """Extend this broker's lease as the leader of a shared database.
 
         A broker that stalled or was frozen past the lease may have been replaced by a standby, so
         it serves nothing until the database has confirmed that it has not.
@@ -369,7 +372,7 @@ async def _apply(write: _PendingWrite, cluster: Cluster) -> None:
 async def run_in_db_thread(
     work: Callable[..., T], *args: Any, threads: Executor = _READ_THREADS
 ) -> T:
-    """Run short database work in a thread, and block the event loop briefly to let it finish.
+    """Run short database work in a thread, and block the event loop briefly for the result.
 
     SQLite's driver gives up the interpreter lock for every value that it reads or writes. A busy
     event loop takes the lock each time, and a read of two milliseconds lasts fifty. So the loop
