@@ -93,7 +93,7 @@ def orphaned_jobs(cluster: Cluster) -> list[Job]:
 
 
 def stop_orphan(cluster: Cluster, job_id: int, by: str | None = None) -> None:
-    """Have an orphaned job's process stopped when its host returns. Its state stays as it is."""
+    """Have an orphaned job's process stopped when its host returns. The job keeps its state."""
     for attempt in cluster.attempts.values():
         if attempt.job.id == job_id and not attempt.stop:
             attempt.stop = "cancelled"
@@ -113,7 +113,7 @@ def _hold_or_release(cluster: Cluster, jobs: Sequence[Job], held: bool, caller: 
 
 
 def cancel_jobs(cluster: Cluster, jobs: Sequence[Job], detail: str, by: str) -> None:
-    """End queued jobs at once. A job that an agent may have started ends when it has stopped."""
+    """End queued jobs at once, and order a stop of the jobs that an agent may have started."""
     attempts = [job.live for job in jobs if job.live and not job.cancel_wish]
     queued = [job for job in jobs if not job.live]
     lifecycle.finish_jobs(
@@ -144,7 +144,7 @@ def why_cannot_signal(cluster: Cluster, attempt: Attempt) -> str | None:
 def draft_running_edit(
     presets: Presets, jobs: Sequence[Job], asked: JobRequest, fields: Collection[str]
 ) -> JobDraft:
-    """Draft an edit of running jobs, by setting `fields` of `asked` on the spec that they share.
+    """Draft an edit of running jobs, by setting `fields` of `asked` on the jobs' shared spec.
 
     Every other setting stays as it was resolved at submit, because the jobs hold those resources.
     """
@@ -191,7 +191,7 @@ def check_running_edit(cluster: Cluster, draft: JobDraft, jobs: Sequence[Job]) -
 
 
 def preview_running_edit(draft: JobDraft) -> Preflight:
-    """Return the dry run of an edit of a running job, which stays where it is."""
+    """Return the dry run of an edit of a running job, which stays on its host."""
     job = draft.edit_of
     assert job and job.worker
     return Preflight(

@@ -64,7 +64,7 @@ def withdraw(cluster: Cluster, jobs: Sequence[Job]) -> None:
 
 
 def unblock(cluster: Cluster, jobs: Sequence[Job]) -> None:
-    """Admit jobs again once what they waited for has come. Their time in the queue starts now."""
+    """Admit jobs whose wait is over. Their time in the queue starts now."""
     withdraw(cluster, jobs)
     for job in jobs:
         job.ready_at = cluster.now
@@ -90,7 +90,7 @@ def paused_arrays(cluster: Cluster) -> dict[int, int]:
 
 
 def earliest_start(job: Job) -> float | None:
-    """Return the later of a job's `not_before` and the end of its retry delay, if it has either."""
+    """Return the later of a job's `not_before` and the end of its retry delay, if any."""
     not_before = job.spec.request.not_before
     if not_before is None:
         return job.retry_at
@@ -129,7 +129,7 @@ def _may_take_files_along(job: Job) -> bool:
 
 
 def _block_if_waiting(cluster: Cluster, job: Job, barrier: Barrier | None) -> bool:
-    """Index a job as blocked if it waits for a time or a parent, and return whether it does."""
+    """Return whether a job waits for a time or a parent, and if so index the job as blocked."""
     until = earliest_start(job)
     if until is not None and until > cluster.now:
         cluster.waiting.timers.set(job.id, until)

@@ -38,7 +38,7 @@ class ArrayMember:
         return fill_text(template, self._values)
 
     def command(self) -> list[str]:
-        """Fill in the command. In a shell line, each value is quoted so that it stays data."""
+        """Fill in the command. In a shell line, each value is quoted against being run as code."""
         cmd = self._spec.request.cmd
         words = [self.text(word) for word in cmd]
         line_index = _quoted_line_index(self._spec) if self._values else None
@@ -48,7 +48,7 @@ class ArrayMember:
         return words
 
     def env(self) -> dict[str, str]:
-        """Fill in the variables that were written for this job; inherited ones stay as they are."""
+        """Fill in the variables that were written for this job, and leave inherited ones alone."""
         request = self._spec.request
         if not self._values:
             return request.env.copy()
@@ -84,7 +84,7 @@ def varies_by_member(request: JobRequest, text: str) -> bool:
 
 
 def shell_slots(spec: Spec) -> list[Slot]:
-    """Return the placeholders in the command's shell line, if it has one."""
+    """Return the placeholders in the command's shell line, if any."""
     line_index, keys = _quoted_line_index(spec), placeholder_keys(spec.request)
     if line_index is None or not keys:
         return []

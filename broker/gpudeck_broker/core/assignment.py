@@ -60,7 +60,7 @@ def build_assignment(
 
 
 def _add_group(assignment: Assignment, attempt: Attempt, workers: Mapping[str, Worker]) -> None:
-    """Tell a rank of its peers, and give it output files of its own: a folder may be shared."""
+    """Add a rank's peers to its order, and separate output files, since a folder may be shared."""
     rank, hosts = attempt.task.rank, [task.host for task in attempt.tasks]
     addresses = [workers[host].facts.address or host for host in hosts]
     holds_only = not runs_command(attempt)
@@ -72,7 +72,7 @@ def _add_group(assignment: Assignment, attempt: Attempt, workers: Mapping[str, W
 
 
 def _thread_count(spec: Spec) -> dict[str, str]:
-    """Keep numeric libraries to the CPUs that were asked for; they would use every core.
+    """Limit numeric libraries, which by default use every core, to the requested CPUs.
 
     A job that only has the default of one CPU is left alone, as it would be in a shell.
     """

@@ -53,7 +53,7 @@ def describe(booking: Booking, now: float) -> str:
 
 
 def add(cluster: Cluster, booking: Booking) -> Booking:
-    """Store a booking that overlaps no other, and give it its id."""
+    """Give an id to a booking that overlaps no other, and store the booking."""
     booking.id = cluster.next_booking_id
     cluster.next_booking_id += 1
     index(cluster, booking)
@@ -111,7 +111,7 @@ def end_maintenance(cluster: Cluster, host: str, gpu: int | None, by: str) -> No
 
 
 def delete_worker(cluster: Cluster, host: str, by: str, *, is_connected: bool = True) -> None:
-    """Delete a silent worker, and cancel every booking that has a part on it."""
+    """Delete a silent worker, and cancel every booking that includes the worker."""
     worker = workers.find_worker(cluster, host)
     workers.delete(cluster, host, by, is_connected=is_connected)
     for booking in worker.bookings:
@@ -169,7 +169,7 @@ def staying_attempts(cluster: Cluster, booking: Booking) -> list[Attempt]:
 
 
 def warnings(cluster: Cluster, booking: Booking) -> list[str]:
-    """Say what may keep a booking's cards from being free for it."""
+    """Say what may keep a booking's cards from being free in time."""
     found = []
     for attempt in staying_attempts(cluster, booking):
         left_s = gone_by(attempt, cluster.now) - cluster.now
@@ -194,7 +194,7 @@ def warnings(cluster: Cluster, booking: Booking) -> list[str]:
 
 
 def why_limit_cannot_grow(cluster: Cluster, job: Job, limit_s: float | None) -> str | None:
-    """Return why a job that has a host may not have a new time limit, or None if it may."""
+    """Return why a job that has a host may not have a new time limit, or None if allowed."""
     request, now = job.spec.request, cluster.now
     if request.preemptible or not job.live or (limit_s or inf) <= (request.max_wall_s or inf):
         return None
@@ -216,7 +216,7 @@ def why_limit_cannot_grow(cluster: Cluster, job: Job, limit_s: float | None) -> 
 def why_cannot_adopt(
     cluster: Cluster, worker: Worker, party: Party, process: FoundProcess
 ) -> str | None:
-    """Return why a process may not become a job, if it began on cards that were promised."""
+    """Return why a process that began on booked cards may not become a job, or None."""
     began_at = cluster.now - process.age_s
     for booking in worker.bookings:
         cards = booking.place_on(worker.host).cards
@@ -304,7 +304,7 @@ def _warn_of_release(cluster: Cluster, booking: Booking, notice_s: float) -> Non
 
 
 def _due_call_off(cluster: Cluster, booking: Booking) -> _Step | None:
-    """Requeue a job that is too late to start, if its agent would start it all the same."""
+    """Requeue a job that is too late to start, and that its agent would start all the same."""
     for attempt in attempts_on(cluster, booking):
         if start_deadlines.is_missed_on_older_agent(cluster, attempt):
             cause = "the broker, as a late start could have run into a booking or maintenance"

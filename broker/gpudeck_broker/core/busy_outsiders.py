@@ -1,4 +1,4 @@
-"""Tracks the processes outside the queue that keep a card busy, however little memory they hold.
+"""Tracks the processes outside the queue that keep a card busy, even with little memory.
 
 Such a card is not given out whole. A trainer pauses between epochs, and a waiting job would take
 its card at the first low reading, so a process stays busy for a while after its last high one.

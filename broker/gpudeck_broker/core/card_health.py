@@ -11,7 +11,7 @@ _REMEDY_FOR_LOST_CARD = "Check dmesg on the host; it may need a reboot."
 
 
 def fault_of(card: CardReading) -> CardFault | None:
-    """Return why a card takes no jobs, whether it has reported a fault or does not answer."""
+    """Return why a card takes no jobs: a reported fault, or no answer."""
     if card.fault or card.lost is None:
         return card.fault
     return CardFault(reason=card.lost.rstrip("."), remedy=_REMEDY_FOR_LOST_CARD)

@@ -190,7 +190,7 @@ def _describe_folder(job: Job, parent: str) -> str:
 
 
 def _set_warning(cluster: Cluster, job: Job, text: str) -> None:
-    """Put a warning on a job, and in an event that keeps it after a later one has replaced it."""
+    """Put a warning on a job, and in an event, which outlasts the job's next warning."""
     job.warning = text
     cluster.mark_job_changed(job)
     cluster.emit("job_warning", job, warning=text)

@@ -1,4 +1,4 @@
-"""The broker's whole in-memory state, and what passes between it and the database.
+"""The broker's whole in-memory state, and the types that carry state to and from the database.
 
 The rules change a `Cluster` in place, and mark each object that they change. The service then
 takes the `Changes` and commits them in one transaction. After a restart or a failed commit,
@@ -195,7 +195,7 @@ class Cluster:
     def emit(
         self, event: str, job: Job | None = None, *, source: str = "broker", **payload: Any
     ) -> None:
-        """Add an event to the log. It is committed with the change that it describes."""
+        """Add an event to the log, in the same commit as the change that the event describes."""
         job_id = job.id if job else None
         project = job.spec.request.project if job else None
         self.changes.events.append(

@@ -56,7 +56,7 @@ BarrierKey = tuple[int, int | None]
 
 
 class Dependency(NamedTuple):
-    """One parent or range of parents in a request, with what the child needs of it."""
+    """One parent or range of parents in a request, with the condition that the child sets."""
 
     ref: JobRef
     condition: Condition
@@ -106,7 +106,7 @@ def has_too_many_parents(request: JobRequest) -> bool:
 
 
 class Member(NamedTuple):
-    """One member of a parent array: the job if it is in memory, or else its final state."""
+    """One member of a parent array: the job in memory, or else its final state."""
 
     id: int
     found: Job | State
@@ -140,7 +140,7 @@ class Parents:
 
 
 def with_live_reruns(request: JobRequest, parents: Parents, older_than: float) -> JobRequest:
-    """Return a request that also names the unfinished reruns of the arrays that it waits for.
+    """Return a request that also names the unfinished reruns of its parent arrays.
 
     They are written into the request because a restart rebuilds the index from the requests alone.
     """
@@ -274,7 +274,7 @@ class DependencyIndex:
         """For each live array that an `after_each` names, its members' ids by index."""
 
     def track(self, ranges: Iterable[range]) -> list[BlockStatus]:
-        """Return the blocks of some ranges, which stay up to date for as long as they are held.
+        """Return the blocks of some ranges, which stay up to date while the caller holds them.
 
         No id in the ranges may be one that a new job could still get.
         """

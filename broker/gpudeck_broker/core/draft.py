@@ -30,7 +30,7 @@ class Draft:
         return [problem.message for problem in self.problems if problem.severity == severity]
 
     def refuse(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
-        """Add an error about a field, or about the whole request. `offers` are ways to fix it."""
+        """Add an error about a field, or about the whole request. `offers` are possible fixes."""
         self.problems.append(Problem(field=field, message=message, offers=list(offers)))
 
     def warn(self, field: str | None, message: str, offers: Sequence[Offer] = ()) -> None:
@@ -41,7 +41,7 @@ class Draft:
 
 @dataclass
 class JobDraft(Draft):
-    """A request that has not been accepted yet, and all that the preflight knows about it.
+    """A request that has not been accepted yet, with all of the preflight's findings.
 
     If none of its problems is an error, `submission` turns the draft into jobs.
     """
@@ -94,7 +94,7 @@ class JobDraft(Draft):
         *,
         keep_on_job: bool = False,
     ) -> None:
-        """Add a warning. It is shown once, at the submit, unless `keep_on_job` is set."""
+        """Add a warning, which is shown only at the submit unless `keep_on_job` is set."""
         super().warn(field, message, offers)
         if keep_on_job:
             self._job_warnings.append(message)

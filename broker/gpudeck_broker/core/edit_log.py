@@ -48,7 +48,7 @@ def _change(before: object, after: object) -> dict[str, object]:
 
 
 def _shown(request: JobRequest, name: str) -> object:
-    """Return a field's value as JSON can hold it, cut to a length that suits an event."""
+    """Return a field's value in a form for JSON, cut to a length that suits an event."""
     if name == "cmd":
         return shlex.join(request.cmd)[:_MAX_TEXT_CHARS]
     if name == "snapshot":

@@ -78,7 +78,7 @@ def _quiet_s(cluster: Cluster, attempt: Attempt) -> float | None:
 
 
 def run_time_fields(cluster: Cluster, job: Job) -> EtaFields:
-    """Return the percentiles of a job's whole run time, and what they are based on."""
+    """Return the percentiles of a job's whole run time, and the basis of that estimate."""
     estimate = cluster.scheduler.estimate(job, cluster.now)
     if estimate is None:
         return {}
@@ -91,7 +91,7 @@ def run_time_fields(cluster: Cluster, job: Job) -> EtaFields:
 
 
 def start_and_finish_fields(cluster: Cluster, job: Job, start_at: float | None) -> EtaFields:
-    """Return the seconds until a job starts and until it finishes, given when it should start."""
+    """Return the seconds until a job's start and its finish, given the expected start."""
     if start_at is None:
         return {}
     wait_s = max(0, start_at - cluster.now)
@@ -173,7 +173,7 @@ def _remaining_time_fields(cluster: Cluster, attempt: Attempt, started_at: float
 
 
 def _expected_start(cluster: Cluster, attempt: Attempt) -> float | None:
-    """Return when an assigned attempt should start: now, unless it is in Slurm's own queue."""
+    """Return when an assigned attempt should start: now, except in Slurm's own queue."""
     if attempt.usage and attempt.usage.start_in_s is not None:
         return attempt.usage_at + attempt.usage.start_in_s
     return None if cluster.workers[attempt.task.host].facts.partition else cluster.now

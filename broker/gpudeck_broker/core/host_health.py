@@ -110,7 +110,10 @@ class HostHealth:
         return len(streak) >= SUSPECT_AFTER and now - streak[-1].at < SUSPECT_FOR_S
 
     def record_dispatch(self, attempt: Attempt) -> None:
-        """Note that a command is being tried on a host. It counts as working until it fails."""
+        """Note that a command is being tried on a host.
+
+        The command counts as working until it fails.
+        """
         self._history_of(attempt).submitted_at[attempt.task.host] = attempt.job.submitted_at
         self._used_hosts.add(attempt.task.host)
 
@@ -162,7 +165,7 @@ class HostHealth:
         return HealthVerdict(_drain_reason(MIXED_FAILURES, attempt, min(healthy_hosts)))
 
     def _blame_command(self, history: _CommandHistory, now: float) -> HealthVerdict:
-        """Clear the hosts on which a command failed, since it fails on several."""
+        """Blame a command that has failed on several hosts, and clear the record of each host."""
         wrongly_drained = {
             host: drain.reason
             for host, drain in history.drains.items()

@@ -86,7 +86,7 @@ def record_activity(attempt: Attempt, usage: AttemptUsage, host: HostReading, no
 
 
 def _count_idle_time(attempt: Attempt, activity: Activity, now: float) -> None:
-    """Add to an attempt's `idle_s` the part of the present spell that is not in it yet."""
+    """Add the uncounted part of the present idle spell to an attempt's `idle_s`."""
     spell_s = idle_for_s(attempt, now)
     if spell_s < activity.counted_s:
         activity.counted_s = 0
@@ -98,7 +98,7 @@ def _count_idle_time(attempt: Attempt, activity: Activity, now: float) -> None:
 
 
 def _card_uses(attempt: Attempt, host: HostReading) -> set[_CardUse]:
-    """Return how an attempt uses the cards that it was given, and any others that it is on."""
+    """Return how an attempt uses its own cards, and any other cards that have its processes."""
     given = attempt.task.claim.cards
     key = attempt.key
     seen_on = [card.uuid for card in host.cards for each in card.processes if each.attempt == key]
@@ -120,13 +120,13 @@ def _card_use(attempt: Attempt, card: CardReading) -> _CardUse:
 
 
 def idle_for_s(attempt: Attempt, now: float) -> float:
-    """Return for how long an attempt's job is known to have been idle; 0 if it is not."""
+    """Return for how long an attempt's job is known to have been idle, or else 0."""
     activities = _recent_activities(attempt, now)
     return _duration_s(activities, [activity.idle_since for activity in activities])
 
 
 def stuck_for_s(attempt: Attempt, now: float) -> float:
-    """Return for how long an attempt's job is known to have been stuck; 0 if it is not."""
+    """Return for how long an attempt's job is known to have been stuck, or else 0."""
     activities = _recent_activities(attempt, now)
     spinning_since = min(filter(None, (each.spinning_since for each in activities)), default=None)
     return _duration_s(activities, [spinning_since, *(each.stalled_since for each in activities)])
@@ -220,7 +220,7 @@ def _due_flag(attempt: Attempt, policy: IdlePolicy, now: float) -> IdleFlag | No
 
 
 def _announce(cluster: Cluster, attempt: Attempt, policy: IdlePolicy) -> None:
-    """Log that a job has been flagged, for its owner's notification, or that it works again."""
+    """Emit the event for a job's new or cleared flag, from which the owner is notified."""
     flag = _flag_of(attempt)
     payload = flag_fields(attempt, cluster.now)
     if flag == "idle" and policy.stop_after_s:

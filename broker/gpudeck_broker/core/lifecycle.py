@@ -217,7 +217,7 @@ def mark_started(cluster: Cluster, attempt: Attempt, ago_s: float, pid: int | No
 def order_stop(
     cluster: Cluster, attempt: Attempt, reason: StopReason, **event_payload: object
 ) -> None:
-    """Have the agents stop an attempt, with all its ranks. No state changes until they report."""
+    """Have the agents stop all ranks of an attempt. No state changes until the agents report."""
     for rank in multi_node.live_ranks(attempt):
         rank.stop = reason
         cluster.scheduler.attempt_stopping(rank)
@@ -414,7 +414,10 @@ def _record_late_result(cluster: Cluster, attempt: Attempt, end: End) -> None:
 
 
 def _end_rank(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome) -> None:
-    """Close one rank. Host health ignores it: a rank's failure says little about its host."""
+    """Close one rank.
+
+    Host health is not updated, since a rank's failure says little about its host.
+    """
     if attempt.given_up:
         # Its state stays, since the run may yet be judged by it.
         close_attempt(
@@ -554,7 +557,7 @@ def _hold_array_at_max_failures(
 
 
 def _transition(cluster: Cluster, jobs: Iterable[Job], new_state: State) -> None:
-    """Move jobs to a state if `TRANSITIONS` allows it, and keep the counts by state true."""
+    """Move jobs to a state that `TRANSITIONS` allows, and keep the counts by state true."""
     is_final = new_state not in TRANSITIONS
     now = cluster.now
     # In groups, so that the counts of a large array are updated once.

@@ -200,7 +200,7 @@ NO_ADJUSTMENTS = Adjustments()
 
 
 class TaskStatus(NamedTuple):
-    """Where one task of a multi-node job ran and how it went, as the job's row keeps it."""
+    """The host and outcome of one task of a multi-node job, as kept in the job's row."""
 
     host: str
     gpu_indices: tuple[int, ...]
@@ -409,7 +409,7 @@ class RunOutcome:
 
 @dataclass(eq=False, slots=True)
 class JobArray:
-    """The number of an array's members in each state. Not stored: it is counted from them."""
+    """The number of an array's members in each state. Counted from the members, and not stored."""
 
     id: int
     size: int
@@ -423,7 +423,7 @@ class JobArray:
 
 @dataclass(eq=False, slots=True)
 class BlockedJob:
-    """What a queued job that is not held must wait for before it may be scheduled. Not stored."""
+    """What keeps a queued job that is not held from being scheduled. Not stored."""
 
     job: Job
     parents: LiveIds
@@ -438,7 +438,7 @@ class BlockedJob:
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """A host, or a Slurm partition, as the broker knows it from its agent."""
+    """A host or a Slurm partition, as reported by its agent."""
 
     host: str
     agent_id: str
@@ -566,7 +566,7 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class IdempotencyRecord:
-    """The result of a submit with an Idempotency-Key, with which a repeat of it is answered."""
+    """The result of a submit with an Idempotency-Key, kept to answer a repeat of the submit."""
 
     owner: str
     key: str

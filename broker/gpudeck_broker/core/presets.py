@@ -1,4 +1,4 @@
-"""A request's effective settings: how projects and profiles supply them, and how they are shown.
+"""Works out a request's effective settings from projects and profiles, and shows the result.
 
 Projects and profiles are presets in the broker's config.toml. Field by field, the request beats
 its profile, which beats its project. `env` and `requires` are merged key by key.
@@ -91,7 +91,7 @@ class Presets:
     profiles: dict[str, Profile] = field(default_factory=dict)
 
     def resolve(self, request: JobRequest) -> ResolvedRequest:
-        """Apply a request's project and then its profile beneath the fields that it sets."""
+        """Apply a request's project and then its profile beneath the request's own fields."""
         given = frozenset(request.model_fields_set - {"dry_run", "local_warnings"})
         merged = _MergedOptions()
         project_name = self._project_name(request)
@@ -191,7 +191,7 @@ class _MergedOptions:
     sources: dict[str, str] = field(default_factory=dict)
 
     def apply(self, layer: JobOptions, source: str) -> None:
-        """Put the fields that a layer sets over those of the earlier layers."""
+        """Put the fields that a layer sets over the earlier layers' fields."""
         if layer.gpus == 0 or layer.requires.gpu is False:
             self._drop_gpu_options()
         for name in layer.model_fields_set - {"commands", "dry_run"}:

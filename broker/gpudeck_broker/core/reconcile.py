@@ -1,4 +1,4 @@
-"""Reconciles the attempts that an agent has with the attempts that the broker wants it to have.
+"""Reconciles the attempts that an agent has with the attempts that the broker has assigned.
 
 Each report lists every attempt that the agent has, running or ended, and the orders that answer it
 are worked out afresh from the difference. Nothing is sent only once, so any report or order can be
@@ -249,7 +249,7 @@ def _stop_order(key: str, reason: StopReason) -> Stop:
 def _order_unreported_attempt(
     cluster: Cluster, result: Orders, attempt: Attempt, log_cap_bytes: int
 ) -> None:
-    """Add a start for an attempt that the agent lacks, or a stop if it is no longer wanted.
+    """Order an attempt that the agent lacks to start or, if no longer wanted, to stop.
 
     An agent answers a stop for an attempt that it never had with an end, which closes the attempt.
     """

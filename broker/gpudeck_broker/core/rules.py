@@ -71,14 +71,14 @@ def advice_on_limits(tokens: Iterable[Token], limits: Limits) -> list[str]:
 
 
 def overruling_admin(caller: Caller, owner: str) -> str | None:
-    """Return the caller's name if they are an admin who acts on another person's job."""
+    """Return the caller's name if the caller is an admin who acts on another person's job."""
     return caller.name if caller.role == "admin" and caller.name != owner else None
 
 
 def why_only_an_admin_may(
     caller: Caller, action: str, job: Job, fields: Collection[str] = ()
 ) -> str | None:
-    """Return why an action on a job is beyond its owner, or None if the caller may take it.
+    """Return why only an admin may take an action on a job, or None if the caller may.
 
     For an edit, `fields` are the names of the fields that it sets.
     """
@@ -106,7 +106,7 @@ def why_only_an_admin_may_rerun(caller: Caller, job: Job) -> str | None:
 def apply_rules(
     draft: JobDraft, caller: Caller, limits: Limits, presets: Presets, fields: Collection[str] = ()
 ) -> None:
-    """Bring a draft within the rules, or add an error that names the rule which refuses it.
+    """Bring a draft within the rules, or add an error that names the broken rule.
 
     `fields` are those that an edit or a rerun sets. An edit is judged only by what it changes, so
     a job that is older than a rule can still be renamed.
@@ -181,7 +181,7 @@ def _keep_what_an_admin_set(
 def _keep_earlier_limits(
     draft: JobDraft, earlier: Spec, limits: Limits, fields: Collection[str]
 ) -> None:
-    """Keep an admin's edit or rerun from lifting a limit that it does not mention."""
+    """Keep the earlier job's limits, except any that an admin's edit or rerun names."""
     chosen = draft.spec.given.union(fields, draft.spec.set_by_admin or ())
     if "priority_delta" not in chosen and earlier.request.priority_delta == limits.max_priority:
         _limit_priority(draft, limits, earlier)

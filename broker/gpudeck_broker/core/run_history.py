@@ -57,7 +57,7 @@ def _may_have_resumed(attempt: Attempt) -> bool:
 
 
 def update_host_health(cluster: Cluster, attempt: Attempt) -> None:
-    """Tell `host_health` of a closed attempt, and drain or undrain the hosts that it names."""
+    """Tell `host_health` of a closed attempt, and drain or undrain hosts as a result."""
     verdict = cluster.host_health.record_end(attempt)
     worker = cluster.workers[attempt.task.host]
     if verdict.drain_reason and worker.drain_reason is None:

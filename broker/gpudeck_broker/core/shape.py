@@ -29,7 +29,7 @@ _newer_agent_values = attrgetter(*_NEWER_AGENT_FIELDS)
 
 
 class GpuNeed(NamedTuple):
-    """How many cards a request needs, and whether it needs them to itself."""
+    """How many cards a request needs, and whether the cards may be shared."""
 
     gpus: int
     exclusive: bool

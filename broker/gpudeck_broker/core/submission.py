@@ -118,7 +118,7 @@ def edit_running(
 
 
 def adopt(cluster: Cluster, adoption: Adopt, process: FoundProcess, owner: str) -> Job:
-    """Make a job of a running process, and assign it to the host and cards that it is using.
+    """Make a job of a running process, on the host and cards that the process is using.
 
     The job gets whole cards, since nobody knows how far its memory will grow.
     """
@@ -175,7 +175,7 @@ def _create_jobs(draft: JobDraft, spec: Spec, first_id: int, now: float) -> Iter
 def _admit_or_cancel(
     cluster: Cluster, jobs: Sequence[Job], parents: Parents, failure: RunOutcome | None
 ) -> None:
-    """Admit jobs, except those that `failure` or the end of their own parent cancels."""
+    """Admit jobs, but cancel any that `failure` or the end of its own parent rules out."""
     if failure:
         lifecycle.finish_jobs(cluster, jobs, failure)
         return

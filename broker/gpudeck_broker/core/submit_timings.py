@@ -18,7 +18,7 @@ _NOT_TIMED = array("d", [-1] * len(SUBMIT_STAGES))
 
 
 class SubmitTimings:
-    """The milliseconds of those of the `SUBMIT_STAGES` that have passed."""
+    """The milliseconds that each of the `SUBMIT_STAGES` has taken so far."""
 
     __slots__ = ("_ms",)
 

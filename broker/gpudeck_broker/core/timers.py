@@ -69,7 +69,7 @@ def _has_timed_out(cluster: Cluster, job: Job) -> bool:
 
 
 def _end_timed_out(cluster: Cluster, jobs: list[Job]) -> None:
-    """End each job with the reason why it was waiting. Jobs with the same reason end together."""
+    """End each job with its wait reason. Jobs with the same reason end together."""
     by_detail: dict[str, list[Job]] = {}
     for job in jobs:
         timeout = format_duration(job.spec.request.scheduling_timeout_s)

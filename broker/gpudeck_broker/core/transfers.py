@@ -32,7 +32,7 @@ def can_transfer(worker: Worker) -> bool:
 
 
 def source_of(job: Job) -> FileSource | None:
-    """Return where a job's files are, or None if it never ran. Only rank 0's count."""
+    """Return where a job's files are, or None before its first run. Only rank 0's files count."""
     host = job.adjustments.host_with_files(0) or job.worker
     return FileSource(job.id, host, job_key(job), job.spec.login) if host else None
 
@@ -41,7 +41,7 @@ def source_of(job: Job) -> FileSource | None:
 
 
 def completed_inputs(request: JobRequest, parents: Parents) -> tuple[FileSource, ...]:
-    """Return where the outputs are of those of a new request's inputs that have completed."""
+    """Return the location of the outputs of each completed job among a new request's inputs."""
     found = (parents.jobs.get(job_id) for job_id in input_ids(request))
     completed = (job for job in found if isinstance(job, Job) and job.state is State.COMPLETED)
     return tuple(filter(None, map(source_of, completed)))
@@ -56,7 +56,7 @@ def note_inputs(jobs: Sequence[Job], parents: Parents) -> None:
 
 
 def parent_completed(cluster: Cluster, parent: Job) -> None:
-    """Tell the jobs that wait for a parent's outputs where those are."""
+    """Give the location of a parent's outputs to the jobs that wait for the outputs."""
     source = source_of(parent) if cluster.waiting.with_inputs else None
     if source is None:
         return
@@ -101,7 +101,7 @@ def _still_takes(cluster: Cluster, job: Job, named: tuple[int | str, ...]) -> bo
 
 
 def _follow_input_hosts(cluster: Cluster) -> None:
-    """Block the queued jobs whose inputs' host has gone, and unblock them when it is back."""
+    """Block the queued jobs whose inputs' host has gone, and unblock them on the host's return."""
     waiting = cluster.waiting
     for named, group in list(waiting.with_inputs.items()):
         jobs = {n: job for n, job in group.items() if _still_takes(cluster, job, named)}
@@ -184,7 +184,7 @@ def call_off_move(job: Job) -> None:
 
 
 def abandon_move(cluster: Cluster, job: Job, detail: str | None) -> None:
-    """Make a job wait for the host with its files, after it could not start on another."""
+    """Make a job wait for the host with its files, after a failed start on another host."""
     old, new = job.adjustments.resume_on, job.adjustments.moves_to
     job.warning = f"The job could not move to {new}, so it waits for {old}. {detail or ''}".strip()
     job.adjustments = replace(job.adjustments, moves_to=None, move_failed=True)

@@ -135,7 +135,7 @@ def mark_silent(cluster: Cluster, worker: Worker, state: WorkerState) -> None:
 
 
 def give_up_after_silence(cluster: Cluster, worker: Worker, silent_s: float) -> None:
-    """Stop waiting for a silent worker: orphan or requeue the jobs that depend on it."""
+    """Stop waiting for a silent worker, and orphan or requeue the worker's jobs."""
     _give_up(cluster, worker, f"{worker.host} did not respond for {format_duration(silent_s)}.")
 
 
@@ -294,7 +294,10 @@ def set_job_warnings(cluster: Cluster, warnings: list[tuple[Attempt, str]]) -> N
 
 
 def _warning_for_rank(attempt: Attempt, text: str) -> str | None:
-    """Name the rank in a warning, or drop it if another rank has one: they would take turns."""
+    """Name the rank in a warning.
+
+    Return None if another rank has one, or the two would alternate.
+    """
     prefix, current = f"Rank {attempt.task.rank}: ", attempt.job.warning or ""
     is_taken = current.startswith("Rank ") and not current.startswith(prefix)
     return None if is_taken else prefix + text
@@ -311,7 +314,7 @@ def _update_clock_warning(worker: Worker, skew_s: float) -> None:
 
 
 def _usage_warning(attempt: Attempt, cards_in_use: list[CardReading]) -> str | None:
-    """Return a warning if an attempt uses more than it was given, or else the agent's own."""
+    """Return a warning if an attempt uses more than its share, or else the agent's own warning."""
     claim = attempt.task.claim
     for card in cards_in_use:
         if card.uuid not in claim.cards:

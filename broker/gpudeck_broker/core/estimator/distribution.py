@@ -94,7 +94,7 @@ class RuntimeDistribution:
         return _quantiles(self._times, self._cumulative_weights, levels)
 
     def crash_free_quantiles(self, levels: Iterable[float]) -> tuple[float, ...]:
-        """Return quantiles of the time that the job takes if nothing cuts it short."""
+        """Return quantiles of the job's run time, assuming that nothing ends the job early."""
         times = _kaplan_meier(self._observations, self._limit_s or inf)
         return _quantiles(times, _cumulative_weights(times), levels)
 
@@ -154,7 +154,7 @@ def is_lower_bound(job: JobFeatures, run: PastRun) -> bool:
 
 
 def _implied_runtime_s(job: JobFeatures, run: PastRun) -> float:
-    """Return how long the job would run if it went as a past run did."""
+    """Return the job's run time as one past run would predict it."""
     past, run_s, limit_s = run.job, run.run_s, job.limit_s
     if job.iterations and past.iterations and job.iterations != past.iterations and run.completed:
         run_s *= job.iterations / past.iterations

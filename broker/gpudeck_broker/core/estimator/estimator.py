@@ -75,7 +75,7 @@ class Estimator:
         *,
         partial: bool = False,
     ) -> None:
-        """Remember an ended run. It is `partial` if it was cancelled or continued earlier work."""
+        """Remember an ended run. A `partial` run was cancelled or continued earlier work."""
         self.version += 1
         self._cache.clear()
         if not isfinite(run_s):
@@ -158,7 +158,7 @@ class Estimator:
         )
 
     def _calibrate(self, run: PastRun) -> None:
-        """Check a run against the interval that it would have been given when it was submitted."""
+        """Check a run against the interval that would have been predicted at its submit."""
         job = run.job
         known = [
             each for each in self._history.similar_runs(job) if each.ended_at < run.submitted_at

@@ -34,7 +34,7 @@ class BookingDraft(Draft):
 def draft_booking(
     cluster: Cluster, request: BookingRequest, caller: Caller, limits: Limits, presets: Presets
 ) -> BookingDraft:
-    """Find the cards and the period for a request, and judge it. Nothing is changed."""
+    """Find the cards and the period for a booking, and check the request. Nothing is changed."""
     now = cluster.now
     asked_at = request.start.timestamp() if request.start else now
     start = max(asked_at, now)
@@ -169,7 +169,7 @@ def _check_limits(
 
 
 def warn_of_bookings(cluster: Cluster, draft: JobDraft) -> None:
-    """Warn a job that only bookings or maintenance keep out, and offer it the ways in."""
+    """Warn of a job that only bookings or maintenance keep out, and offer ways around them."""
     obstacle = cluster.scheduler.booking_obstacle(hypothetical_job(cluster, draft), cluster.now)
     if obstacle and obstacle.offers():
         text = obstacle.reason(cluster.now).text

@@ -162,7 +162,7 @@ def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
 
 
 def _check_gpu_caps(cluster: Cluster, draft: JobDraft) -> None:
-    """Warn of a job above a GPU cap. It is still accepted, since the cap may be raised."""
+    """Warn of a job above a GPU cap. The job is still accepted, since the cap may be raised."""
     reason = cluster.scheduler.exceeds_cap_reason(hypothetical_job(cluster, draft))
     if reason:
         fix = "Ask for fewer GPUs, or have the cap raised."
@@ -230,7 +230,7 @@ def _check_conflicting_options(draft: JobDraft) -> None:
 
 
 def _check_time_limit(draft: JobDraft) -> None:
-    """Point out the options around the time limit that would not do what they seem to."""
+    """Point out the options around the time limit that would have an unexpected effect."""
     request, limit_s = draft.spec.request, draft.spec.request.max_wall_s
     if request.warn_signal in ("KILL", "STOP"):
         draft.refuse("warn_signal", f"No job can handle SIG{request.warn_signal}; try USR1.")

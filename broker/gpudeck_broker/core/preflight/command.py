@@ -99,7 +99,7 @@ def _check_deepspeed(draft: JobDraft) -> None:
 
 
 def _deepspeed_card_flag(arguments: Sequence[str]) -> str | None:
-    """Return the first launcher flag that picks cards. Those flags end at the training script."""
+    """Return the first launcher flag, ahead of the training script, that picks cards."""
     words = iter(arguments)
     for word in words:
         if not word.startswith("-"):

@@ -1,4 +1,4 @@
-"""Checks a request against the workers: which could ever run it, and which have its files.
+"""Checks which workers could ever run a request, and which have the request's files.
 
 The broker knows each host's size, tags and kind. Only an agent knows whether a folder, a program
 or a Python environment exists there, so each is sent a probe. A host that does not answer is given
@@ -92,7 +92,7 @@ def normalize_host_pin(cluster: Cluster, draft: JobDraft) -> None:
 
 
 def check_capacity(cluster: Cluster, draft: JobDraft) -> list[str]:
-    """Return the hosts that could run a request if they were idle, and refuse it if none could.
+    """Return the hosts that could run a request when idle, and refuse the request if none could.
 
     With `force`, or before any worker has joined, it is accepted and waits for such a host.
     """
@@ -207,7 +207,7 @@ def build_probe(draft: JobDraft, worker: Worker) -> Probe:
 
 
 def _command_to_probe(request: JobRequest, cwd: str | None) -> list[str]:
-    """Return the program to look for, or nothing if it cannot be on the host before the job is."""
+    """Return the program to look for, or nothing for a program that only arrives with the job."""
     program = request.script[2:].split(None, 1)[0] if request.script else request.cmd[0]
     is_relative = "/" in program and not program.startswith("/")
     has_no_folder_yet = request.files or request.snapshot or not cwd
@@ -221,7 +221,7 @@ def _command_to_probe(request: JobRequest, cwd: str | None) -> list[str]:
 
 
 def check_files(cluster: Cluster, draft: JobDraft, candidates: list[str]) -> None:
-    """Keep a job off the hosts that lack its folder or program, and refuse it if all of them do.
+    """Keep a job off the hosts that lack its folder or program, or refuse the job if all do.
 
     A job that will not start at once only gets a warning, since what it waits for may be the very
     thing that makes its files. `candidates` are the hosts that are otherwise able to run it.
@@ -299,7 +299,7 @@ def _starts_later(cluster: Cluster, draft: JobDraft) -> bool:
 def _report_failure(
     draft: JobDraft, failure: _ProbeFailure, everywhere: bool, may_appear: bool
 ) -> None:
-    """Add a probe's failure to the draft, as an error only if it leaves the job nowhere to run."""
+    """Add a probe's failure to the draft, as an error only if the job has nowhere left to run."""
     field = failure.field
     fact = f"{failure.clause[0].upper()}{failure.clause[1:]} on {list_hosts(failure.hosts)}"
     offers = _OTHER_FOLDER_OFFERS if field == "cwd" and everywhere else []
@@ -345,7 +345,7 @@ def _advice_on_program(draft: JobDraft) -> tuple[str, list[Offer]]:
 
 
 def check_environment(draft: JobDraft) -> None:
-    """Keep a job off the hosts that lack its venv or conda environment, if a usable host has it.
+    """Keep a job off the hosts that lack its venv or conda environment, unless all of them do.
 
     Such a host would run the job all the same, under some other Python further down the PATH. If no
     host has the environment, the job was probably submitted from a laptop for the hosts' own
