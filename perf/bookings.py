@@ -79,7 +79,7 @@ def _time_pass(bench: BookedBenchmark, work: Callable[[], None]) -> tuple[float,
 
 
 def measure(hosts: int, queued: int, booked: int, passes: int) -> dict[str, tuple[float, int]]:
-    """Return the mean CPU milliseconds of each kind of pass, and how many jobs those started."""
+    """Return the mean CPU milliseconds of each kind of pass, and the number of jobs started."""
     bench = BookedBenchmark(hosts, cards=8, cpus=64)
     bench.book(booked)
     bench.random.seed(2)

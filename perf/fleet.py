@@ -60,7 +60,7 @@ def submit(api: Api, rng: random.Random, most_jobs: int) -> int:
 
 
 def fill_queue(api: Api, size: Size) -> None:
-    """Submit the queue, and as many jobs again as the hosts will take from it."""
+    """Submit the queue, plus as many jobs as the hosts will start."""
     rng, missing = random.Random(2), size.queued + _JOBS_PER_HOST * size.hosts
     while missing > 0:
         missing -= submit(api, rng, missing)
@@ -135,7 +135,7 @@ def full_collection(broker: BrokerProcess) -> Figures:
 
 
 def proof_of_mix(api: Api, totals: Totals) -> Figures:
-    """Count the work that only the realistic jobs cause, to show that they ran."""
+    """Count the work that only the realistic jobs cause, as proof that such jobs ran."""
     bookings = api.get("/bookings")
     running = api.get("/jobs?state_filter=running&limit=1000")
     return {

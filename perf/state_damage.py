@@ -104,7 +104,7 @@ class StateDamage:
         return self._config_changes
 
     def back_up(self) -> None:
-        """Take a backup of a SQLite broker, whatever it is doing."""
+        """Take a backup of a SQLite broker, even a busy one."""
         shutil.rmtree(self._backup, ignore_errors=True)
         back_up(*self._storage(), self._backup, logs=False)
 

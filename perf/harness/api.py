@@ -1,4 +1,4 @@
-"""A bare client on one kept connection. It adds less to a timing than httpx does."""
+"""A bare client on one kept connection, which adds less to a timing than httpx does."""
 
 import json
 import time

@@ -39,7 +39,7 @@ class SlurmUnavailable(Exception):
 
 
 class PrivateSlurm:
-    """munged, slurmctld and one slurmd, which run from entering this object until leaving it.
+    """A context manager that runs munged, slurmctld and one slurmd.
 
     Their ports exist only in their namespace, so call Slurm's commands inside `network()`.
     Entering raises SlurmUnavailable.
@@ -48,7 +48,7 @@ class PrivateSlurm:
     def __init__(
         self, node: str, conf: str, *, munge_threads: int = 2, more_programs: Iterable[str] = ()
     ) -> None:
-        """`node` has the node's resources, and `conf` the other settings. It may use {folder}."""
+        """Take the resources in `node`, and other settings in `conf`, which may use {folder}."""
         self._node = node
         self._conf = conf
         self._munge_threads = munge_threads
@@ -81,7 +81,7 @@ class PrivateSlurm:
         self._undo.close()
 
     def network(self) -> AbstractContextManager[None]:
-        """Move this thread, and so what it starts, into Slurm's namespace for a while."""
+        """Move this thread, and so its child processes, into Slurm's namespace for a while."""
         return _in_network(self._namespace)
 
     def run(self, *command: str, check: bool = False) -> str:

@@ -21,7 +21,7 @@ _NO_CLAIM = {"gpus": 0, "vram_gb": 0, "gpu_indices": []}
 
 
 class Totals(ctypes.Structure):
-    """What the broker has ordered or acknowledged, over all agents. It can be in shared memory."""
+    """What the broker has ordered or acknowledged over all agents, possibly in shared memory."""
 
     _fields_ = tuple(
         (name, ctypes.c_long)
@@ -30,7 +30,7 @@ class Totals(ctypes.Structure):
 
 
 class SimulatedAgent:
-    """A host of eight cards. As a real agent does, it sends heartbeats, reports and logs apart."""
+    """A host of eight cards, which sends heartbeats, reports and logs as a real agent does."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class SimulatedAgent:
         await asyncio.gather(self._send_heartbeats(), self._send_reports(), self._send_logs())
 
     async def finish(self, job_ids: set[int]) -> None:
-        """End those of some jobs that run here, and report that ahead of the open long poll."""
+        """End whichever of the given jobs run here, and report that ahead of the open long poll."""
         ending = [job for job in self.jobs.values() if job.id in job_ids]
         for job in ending:
             job.end(stopped=False)

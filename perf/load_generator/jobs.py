@@ -1,4 +1,4 @@
-"""What a simulated job does while it runs: it uses its cards, and prints metrics and progress."""
+"""A simulated job's use of its cards, and the metrics and progress that the job prints."""
 
 import random
 import time

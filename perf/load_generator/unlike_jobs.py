@@ -130,7 +130,7 @@ class Urgent(Scenario):
 
 
 class Backfill(Scenario):
-    """A card is free but reserved. Most of the queue fits it, but only short jobs end in time."""
+    """A queue whose jobs mostly fit a free but reserved card. Only the short ones end in time."""
 
     def _set_up(self) -> None:
         super()._set_up()

@@ -52,7 +52,7 @@ def random_request(rng: random.Random, owner: str) -> Json:
 
 
 def random_single_job(rng: random.Random, owner: str) -> Json:
-    """Draw a job that is no array. Some take several hosts, and those are given priority."""
+    """Draw a job that is not an array. Some jobs take several hosts, and get a higher priority."""
     request = random_request(rng, owner)
     if rng.random() < _MULTI_NODE_SHARE:
         request |= {"nodes": rng.choice([2, 2, 4]), "gpus": rng.choice([4, 8])}

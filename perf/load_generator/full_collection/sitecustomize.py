@@ -1,4 +1,4 @@
-"""Lets a benchmark time a full collection of cycles in a process that it has started.
+"""Lets a benchmark time a full collection of cycles in a child process.
 
 Python imports this module at its start when this folder is on PYTHONPATH. SIGUSR2 then runs the
 collection, and the process prints what that cost and found.
