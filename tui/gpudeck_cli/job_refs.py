@@ -78,7 +78,7 @@ def expand_ref(client: Client, ref: JobRef) -> list[Job]:
 
 
 def latest_runs(client: Client, array: ArrayStatus) -> list[Job]:
-    """Fetch an array's members in order, with reruns in place of those that did not complete."""
+    """Fetch an array's members in order, with a rerun in place of each that did not complete."""
     if not array.reruns:  # as ever with an older broker, which has no route for the members
         return list(newest_first(client, array_id=array.array_id))[::-1]
     offsets = range(0, array.count, JOBS_PER_PAGE)

@@ -59,7 +59,7 @@ class Parser(argparse.ArgumentParser):
         self.epilog = "examples:\n" + textwrap.indent(examples.strip(), "  ")
 
     def add_url(self) -> None:
-        """Add --url. It has no default, so that a --url before the subcommand is kept."""
+        """Add --url with no default, so that a --url before the subcommand is kept."""
         self.add_argument(
             "--url", default=argparse.SUPPRESS, help="the broker's URL; overrides GPUDECK_URL"
         )

@@ -77,7 +77,7 @@ def terminal_size() -> tuple[int, int]:
 
 
 class Console:
-    """The user's terminal, while one tunnel after another stands behind it."""
+    """The user's terminal, connected to one tunnel after another."""
 
     def __init__(self) -> None:
         # Keys are dropped during an outage, since they could do harm minutes later.
@@ -114,7 +114,7 @@ class Console:
     async def run(
         self, connection: Connection, job_id: int, cmd: Sequence[str], rank: int = 0
     ) -> Exit | None:
-        """Run a command in a job on a new terminal. None means that the user hung up on it."""
+        """Run a command in a job on a new terminal. Return None if the user hung up."""
         fields = {"cmd": list(cmd), "rank": rank, "size": terminal_size(), "env": terminal_env()}
         async with open_tunnel(connection, job_id, kind="exec", **fields) as tunnel, self._in_use():
             return await self._use(tunnel, None)
@@ -145,7 +145,7 @@ class Console:
                         loop.remove_signal_handler(number)
 
     async def _use(self, tunnel: Tunnel, silence_s: float | None) -> Exit:
-        """Show a tunnel's output and send it the keys, until its command ends."""
+        """Show a tunnel's output and forward the user's keys, until the tunnel's command ends."""
         tasks = [asyncio.create_task(each(tunnel)) for each in (self._send_keys, self._send_sizes)]
         try:
             while True:

@@ -65,7 +65,7 @@ def read_command_lines(data: bytes) -> list[str]:
 
 
 def read_value_lines(data: bytes) -> list[str]:
-    """Return each line that is not blank exactly as it is, since it may be the name of a file."""
+    """Return each line that is not blank, unchanged, since a line may be the name of a file."""
     values = [line for line in _input_text(data).split("\n") if line.strip()]
     if not values:
         raise GpudeckError("Standard input is empty; give one value per line.")

@@ -45,7 +45,7 @@ def read_script(file: BinaryIO) -> str:
 
 
 def read_directives(script: str) -> Directives:
-    """Read the `#SBATCH` lines. As in Slurm, they begin a line and precede the first command."""
+    """Read the `#SBATCH` lines, which as in Slurm are unindented and precede the first command."""
     options = Options()
     ignored = []
     is_in_header = True

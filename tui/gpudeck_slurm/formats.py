@@ -36,7 +36,7 @@ def long_duration(seconds: float | None) -> str:
 
 
 def timestamp(moment: datetime | None, missing: str = "Unknown") -> str:
-    """Write a moment in local time, in the strftime format of SLURM_TIME_FORMAT if it has one."""
+    """Write a moment in local time, in any strftime format that SLURM_TIME_FORMAT gives."""
     pattern = os.environ.get("SLURM_TIME_FORMAT", "")
     if moment is None:
         return missing
@@ -44,7 +44,7 @@ def timestamp(moment: datetime | None, missing: str = "Unknown") -> str:
 
 
 def memory(gib: float | None, unit: str | None = None) -> str:
-    """Write a size in `unit` (K to P), or else in the largest unit in which it is whole."""
+    """Write a size in `unit` (K to P), or else in the largest unit that gives a whole number."""
     if not gib:
         return "0"
     mib = round(gib * 1024)

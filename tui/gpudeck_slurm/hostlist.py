@@ -39,7 +39,7 @@ def compress(hosts: Iterable[str]) -> str:
 
 
 def join_ranges(numbers: Iterable[int | str]) -> str:
-    """Write numbers as `1-3,7`. Those given as text keep their leading zeros."""
+    """Write numbers as `1-3,7`. Numbers given as text keep their leading zeros."""
     runs: list[list[str]] = []
     for number in map(str, numbers):
         if runs and number == f"{int(runs[-1][-1]) + 1:0{len(runs[-1][0])}}":

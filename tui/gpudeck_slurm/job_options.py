@@ -120,7 +120,7 @@ class Options(dict[str, str]):
             raise GpudeckError(f"Invalid --{name} specification: {error}") from None
 
     def over(self, earlier: Mapping[str, str]) -> "Options":
-        """Return these options laid over those of a source with less precedence."""
+        """Return these options, with the gaps filled from a source of lower precedence."""
         replaced = {name for group in _ALTERNATIVES if self.keys() & group for name in group}
         return Options({k: v for k, v in earlier.items() if k not in replaced} | self)
 

@@ -45,7 +45,7 @@ class Node:
 
     @property
     def reason(self) -> str | None:
-        """Why the host takes no jobs, if it does not."""
+        """Why the host takes no jobs, or None for a host that takes jobs."""
         if self.worker.state != "online":
             return "Not responding"
         return (self.worker.drain_reason or "drained") if self.worker.draining else None

@@ -91,7 +91,7 @@ class JobRecord:
 
     @property
     def options(self) -> SlurmJob:
-        """The job's Slurm options, which are the defaults if it was submitted in another way."""
+        """The job's Slurm options, or the defaults for a job that was submitted in another way."""
         return self.job.slurm or SlurmJob()
 
     @property
@@ -213,7 +213,7 @@ class JobRecord:
 
     @property
     def expected_start(self) -> datetime | None:
-        """When the job started or, if it waits, when the forecast has it start."""
+        """When the job started or, for a waiting job, its forecast start."""
         job = self.job
         if job.state is not State.QUEUED:
             return job.started_at
@@ -223,7 +223,7 @@ class JobRecord:
 
     @property
     def latest_end(self) -> datetime | None:
-        """When the job ended or, until then, when its time limit would end it."""
+        """When the job ended or, for a live job, when its time limit would run out."""
         start, limit_s = self.expected_start, self.job.max_wall_s
         if self.job.finished_at or not (start and limit_s):
             return self.job.finished_at
@@ -291,7 +291,7 @@ def reason_for_phrase(phrase: str) -> str:
 
 
 def uid_of(person: str) -> int | None:
-    """Return the id of this machine's Unix account of that name, if it has one."""
+    """Return the id of this machine's Unix account of that name, if there is one."""
     try:
         return pwd.getpwnam(person).pw_uid
     except KeyError:

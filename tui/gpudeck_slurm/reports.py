@@ -15,7 +15,7 @@ REPORT_FLAGS = (Flag("n noheader"), Flag("p parsable"), Flag("P parsable2"))
 
 @dataclass(frozen=True)
 class ReportField(Generic[Row]):
-    """A column of a report. A negative width aligns it to the left."""
+    """A column of a report. A negative width aligns the column to the left."""
 
     title: str
     width: int

@@ -40,7 +40,7 @@ class Resources:
 
 
 def gpus_on_node(options: Options, nodes: int, tasks_on_node: int) -> Gpus | None:
-    """Return the cards that a job or a step needs on a node, or None if it does not say."""
+    """Return the cards that a job or a step needs on a node, or None if no option says."""
     total = options.read("gpus", parse_gpus)
     per_task = options.read("gpus-per-task", parse_gpus)
     ways = [

@@ -312,7 +312,7 @@ def _changes(
     job_id: int | None,
     fix: str = _GIVE_ONE_ID,
 ) -> dict[str, Any]:
-    """Return the changes to send: the typed `fields`, and those that need the broker's help.
+    """Return the changes to send: the typed `fields`, and the changes that need the broker's help.
 
     `job_id` is None if several jobs may be changed. A flag that works on one job only is then
     refused, with `fix` as the advice.

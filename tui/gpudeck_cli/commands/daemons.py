@@ -139,7 +139,7 @@ class DownCommand(Command):
 
 
 def _running_jobs(home: Home) -> JobPage | None:
-    """Ask the background broker, if there is one and it answers, which jobs are running."""
+    """Ask the background broker, if one answers, which jobs are running."""
     from gpudeck.client.blocking import client_of
     from gpudeck_cli.local import setup
 

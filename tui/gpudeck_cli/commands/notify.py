@@ -1,4 +1,4 @@
-"""The command with which a person chooses where they hear of their jobs: `notify`."""
+"""`gpudeck notify`: lets a person choose where the notifications about their jobs go."""
 
 from argparse import Namespace
 

@@ -82,7 +82,7 @@ class WaitCommand(Command):
 
 
 class _WaitTimeout(BaseException):
-    """Raised at --timeout. Like KeyboardInterrupt, it must pass through any handler of errors."""
+    """Raised at --timeout. Like KeyboardInterrupt, this must pass through any handler of errors."""
 
 
 def _have_all_ended(items: Sequence[Job | ArrayStatus]) -> bool:
@@ -99,7 +99,7 @@ def _wait_for_end(client: Client, item: Job | ArrayStatus) -> Job | ArrayStatus:
 
 
 def _report_end(client: Client, item: Job | ArrayStatus) -> int:
-    """Report a job or an array that did not complete, and return the exit code for it.
+    """Report a job or an array that did not complete, and return the command's exit code.
 
     An array's code is that of its oldest member that did not complete.
     """

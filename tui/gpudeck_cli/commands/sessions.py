@@ -41,7 +41,7 @@ _URL_BYTES = 4096
 
 
 class _SessionCommand(Command):
-    """A command that submits one interactive job, and connects the user to it once it runs."""
+    """A command that submits one interactive job, and connects the user once the job runs."""
 
     @abstractmethod
     def session_fields(self, typed: dict[str, Any]) -> dict[str, Any]:

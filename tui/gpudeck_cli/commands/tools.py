@@ -95,7 +95,7 @@ class LoginCommand(Command):
 
 
 def _log_in(home: Home, url: str, ca_file: Path | None) -> None:
-    """Ask for a token, check it with the broker at `url`, and only then save both."""
+    """Ask for a token, and save the token and `url` once the broker has accepted them."""
     from gpudeck_cli.config_writer import save_settings
 
     trusted = str(ca_file.expanduser().absolute()) if ca_file else None

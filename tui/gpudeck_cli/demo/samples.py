@@ -1,4 +1,4 @@
-"""Programs that print what real ones print, and sleep where those would compute.
+"""Programs that print what real ones print, and sleep instead of computing.
 
 This file is copied under each program's name, so it needs only the standard library.
 """

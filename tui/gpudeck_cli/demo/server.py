@@ -58,7 +58,7 @@ _GRACE_S = 2
 
 
 def serve(pace: float) -> None:
-    """Run the fleet in a temporary folder until told to stop, and then remove all of it."""
+    """Run the fleet in a temporary folder until told to stop, and then remove the folder."""
     become_subreaper()  # so that a job is still found here after its agent has gone
     for name in [name for name in os.environ if name.startswith("GPUDECK_")]:
         del os.environ[name]

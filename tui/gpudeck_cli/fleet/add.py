@@ -1,4 +1,4 @@
-"""Installs or upgrades the agent on one host, with the name, token and broker URL it needs."""
+"""Installs or upgrades the agent on one host, with the agent's name, token and broker URL."""
 
 import shlex
 import socket

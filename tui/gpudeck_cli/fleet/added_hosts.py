@@ -1,4 +1,4 @@
-"""Remembers how `fleet add` reached each worker, so that `fleet status` can say how to upgrade it.
+"""Remembers how `fleet add` reached each worker, for the upgrade hints of `fleet status`.
 
 A worker's name need not be its ssh destination, and ssh's flags name files of this machine. So the
 record is kept here and not on the broker.
@@ -28,7 +28,7 @@ class AddedHosts:
         self._broker_url = broker_url
 
     def remember(self, name: str, destination: str, flags: Sequence[str]) -> None:
-        """Record how a worker was added. A failure costs only a hint, so it is ignored."""
+        """Record how a worker was added. A failure costs only a hint, and is ignored."""
         record = self._read()
         record.setdefault(self._broker_url, {})[name] = [destination, *flags]
         with suppress(OSError, GpudeckError):

@@ -69,7 +69,7 @@ class Wheel:
 
     @classmethod
     def of_gpudeck(cls, installed: Distribution) -> Self:
-        """Describe the gpudeck that is running, be it in a checkout or in site-packages."""
+        """Describe the running gpudeck, whether in a checkout or in site-packages."""
         listed = cls.from_installed(installed)
         files = {name: path for name, path in listed.files.items() if ".dist-info/" in name}
         return cls(
@@ -117,7 +117,7 @@ class Wheel:
 
 @dataclass(frozen=True)
 class Build:
-    """One build of gpudeck: its own code, and the very libraries that it runs on."""
+    """One build of gpudeck: its own code, and the exact versions of its libraries."""
 
     own: Wheel
     libraries: tuple[Wheel, ...]

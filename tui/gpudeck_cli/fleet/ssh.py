@@ -135,7 +135,7 @@ class InstallerSession:
         return self._exchange(_json_line([step, arguments, len(payload)]), payload)
 
     def _exchange(self, *parts: bytes) -> Any:
-        """Send `parts`, and return the result in the next answer or raise the error in it."""
+        """Send `parts`, and return the next answer's result or raise that answer's error."""
         with suppress(BrokenPipeError):  # the output so far tells why the session ended
             self._requests.writelines(parts)
             self._requests.flush()

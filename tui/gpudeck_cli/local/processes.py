@@ -124,7 +124,7 @@ def rotate_log(path: Path) -> None:
 
 @contextmanager
 def setup_lock(home: Home) -> Iterator[None]:
-    """Let one command at a time start or stop things; the others wait, and then find it done."""
+    """Let one command at a time start or stop daemons. The others wait, and find the work done."""
     with (private_folder(local_dir(home)) / "setup.lock").open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

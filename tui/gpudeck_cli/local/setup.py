@@ -68,7 +68,7 @@ def ensure_running(home: Home) -> StartResult:
 
 
 def ensure_broker(home: Home) -> StartResult:
-    """Start the broker if it is down, and no agent."""
+    """Start the broker if necessary, without starting an agent."""
     with processes.setup_lock(home):
         return StartResult(broker=_ensure_broker(home))
 
@@ -246,7 +246,7 @@ def _stop_agent(home: Home) -> None:
 
 
 def _retire_worker(home: Home, admin: Client, name: str) -> None:
-    """Stop the local agent, and delete its worker and token, since it is to have another name.
+    """Stop the local agent, and delete its worker and token, ahead of a change of name.
 
     An agent finds its jobs by its name, so the new one would never report those of the old one.
     """
@@ -286,7 +286,7 @@ def _wait_for_reconnect(home: Home, broker: Connection) -> None:
 def _agent_token(
     admin: Client, name: str, saved_token: str | None, broker: Connection
 ) -> str | None:
-    """Return the saved token if the broker still takes it for `name`, and otherwise a new one."""
+    """Return the saved token if that is still valid for `name`, and otherwise a new one."""
     if saved_token and _token_name(broker, saved_token) == name:
         return saved_token
     return admin.create_token(name, "agent", replace=_has_agent_token(admin, name)).secret

@@ -77,7 +77,7 @@ _ATTEMPT_COLUMNS = (
 
 
 def print_jobs(jobs: Iterable[Job], sorted_by: Column | None = None) -> None:
-    """Print a table with one row for each job, which starts with any value that it is sorted by."""
+    """Print a table with one row for each job. A row starts with the sort value, if any."""
     if sorted_by:
         first, *others = _JOB_COLUMNS
         rows = ([job.id, sorted_by.text(job) or None, *_job_row(job)[1:]] for job in jobs)
@@ -249,7 +249,7 @@ def _elapsed(job: Job) -> str | None:
 
 
 def _cause(job: Job) -> str:
-    """Return why the job did not complete, or "" if it completed or has not ended."""
+    """Return why an ended job did not complete, or "" for any other job."""
     if not job.state.is_final or job.state is State.COMPLETED:
         return ""
     code = "" if job.exit_code is None else f"exit code {job.exit_code}"

@@ -103,7 +103,7 @@ def _model_with_size(model: str, total_gb: float | None) -> str:
 
 
 def _mark_simulated(text: str, simulated: bool) -> str:
-    """Put "simulated" before the model's name, where cutting the cell cannot remove it."""
+    """Put "simulated" before the model's name, so that the word survives a cut of the cell."""
     return f"simulated {text}" if simulated and "simulated" not in text.lower() else text
 
 

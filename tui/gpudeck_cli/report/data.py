@@ -42,7 +42,7 @@ class ReportScope:
 
 @dataclass
 class ReportData:
-    """The attempts in a report's scope, and the resource readings of those and of their hosts."""
+    """The attempts in a report's scope, with their own and their hosts' resource readings."""
 
     scope: ReportScope
     now: datetime

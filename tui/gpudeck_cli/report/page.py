@@ -68,7 +68,7 @@ def _host_name(data: ReportData, host: str) -> str:
 
 
 def _legend(colours: dict[str, str]) -> list[tuple[str, str | None]]:
-    """Return a legend's names and colours. An entry with no colour counts those left out."""
+    """Return a legend's names and colours. An entry with no colour counts the omitted names."""
     entries: list[tuple[str, str | None]] = [(one_line(name), colours[name]) for name in colours]
     more = len(entries) - _MAX_LEGEND_ENTRIES
     if more > 0:

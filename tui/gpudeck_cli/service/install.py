@@ -117,7 +117,7 @@ def _updated_settings(home: Home, role: Daemon, given: dict[str, Any]) -> Servic
 
 
 def _environment(unit: SystemdUnit) -> dict[str, str]:
-    """Return a unit's variables. Its GPUs are this shell's, its own, or those of `gpudeck up`."""
+    """Return a unit's variables. The GPUs come from this shell, the unit or `gpudeck up`."""
     home = unit.home
     cards = setup.saved_flags(home).visible_devices
     from_up = {} if cards is None else {"CUDA_VISIBLE_DEVICES": cards}

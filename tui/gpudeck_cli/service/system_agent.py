@@ -51,7 +51,7 @@ def install_system_agent(home: Home, flags: dict[str, Any]) -> None:
 
 
 def uninstall_system_agent() -> None:
-    """Stop the system agent and remove its unit. The installation stays, as running jobs use it."""
+    """Stop the system agent and remove its unit. The installation stays for the running jobs."""
     unit = SystemdUnit.of_system()
     if not unit.is_installed:
         print_line("No system service is installed.")
@@ -72,7 +72,7 @@ def _own_python() -> str | None:
 
 
 def _install_with_agent_token(broker: Connection, build: Build, settings: dict[str, Any]) -> None:
-    """Install with a token that cannot list workers, so the agent's log tells if it has joined."""
+    """Install with a token that cannot list workers, and watch the agent's log for the join."""
     with LocalRootSession() as session:
         session.start(_own_python(), build.bootstrap_wheels)
         host = HostInfo.model_validate(session.call("inspect", build=build.name))

@@ -154,7 +154,7 @@ def linger_is_enabled() -> bool:
 
 
 def enable_linger() -> bool:
-    """Turn lingering on if the user may, and return whether it is on."""
+    """Turn lingering on if the user may, and return whether lingering is on."""
     if not linger_is_enabled():
         try:
             _run("loginctl", "--no-ask-password", "enable-linger")
@@ -201,7 +201,7 @@ def log_command(unit: SystemdUnit) -> str:
 
 
 def last_log_line(unit: SystemdUnit) -> str:
-    """Return the last line that the daemon itself logged, leaving out systemd's lines about it."""
+    """Return the last line that the daemon itself logged, leaving out systemd's own lines."""
     try:
         log = _run(*log_command(unit).split(), "--lines=30", "--output=cat", "--quiet")
     except GpudeckError:
@@ -246,7 +246,7 @@ def _quote_program(path: str) -> str:
 
 
 def _quote(text: str) -> str:
-    """Quote text as one word of a unit file, with no `%` specifier left in it."""
+    """Quote text as one word of a unit file, with every `%` escaped."""
     escaped = re.sub(r'[\x00-\x1f\x7f"\\]', lambda found: f"\\x{ord(found[0]):02x}", text)
     return f'"{escaped.replace("%", "%%")}"'
 

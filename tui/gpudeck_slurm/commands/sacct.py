@@ -84,7 +84,7 @@ class _Line:
 
     @cached_property
     def peak_memory(self) -> str | None:
-        """The step's peak memory. It costs a request for each job, so it is read only if shown."""
+        """The step's peak memory, read only if shown because each job costs a request."""
         if not self.is_step:
             return None
         attempts = self.client.attempts(self.job.id)

@@ -98,7 +98,7 @@ def _show(words: list[str], *, on_one_line: bool) -> None:
 
 
 def _print_config() -> None:
-    """Print the settings that clients read to learn what they may rely on."""
+    """Print the settings from which Slurm's clients learn the cluster's features."""
     settings = {
         "AccountingStorageType": "accounting_storage/slurmdbd",
         "ClusterName": CLUSTER_NAME,

@@ -189,7 +189,7 @@ def _step_options(flags: Options, inherited: Options) -> Options:
 
 
 def _candidate_hosts(job: JobAllocation, flags: Options) -> tuple[list[str], int]:
-    """Return the hosts that a step may use, and how many of the first of them it must use."""
+    """Return the hosts that a step may use, and how many at the front of that list are required."""
     named = list(dict.fromkeys(flags.read("nodelist", hostlist.expand) or []))
     for host in named:
         if host not in job.hosts:
@@ -249,7 +249,7 @@ def _need_on_node(
 
 
 def _read_taken(job: JobAllocation) -> dict[str, _Taken]:
-    """Add up what the running steps have taken, and delete the records of those that have ended."""
+    """Add up what the running steps have taken, and delete the records of ended steps."""
     taken: dict[str, _Taken] = {}
     for path in job.folder.glob("*.json"):
         with path.open() as record:

@@ -66,7 +66,7 @@ class _Link:
 
 
 class _Output:
-    """Writes the tasks' output in whole lines, so that those of different tasks do not mix."""
+    """Writes the tasks' output in whole lines, so that lines of different tasks do not mix."""
 
     def __init__(self, options: Options, task_count: int) -> None:
         self._label_width = len(str(task_count - 1)) if "label" in options else 0
@@ -304,7 +304,7 @@ def _listen(address: str) -> socket.socket:
 
 
 async def _start_local_runner() -> _Link:
-    """Start the runner as a child, in a session where Ctrl+C reaches it only by way of srun."""
+    """Start the runner as a child in a separate session, so that Ctrl+C comes only through srun."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [*shlex.split(os.environ["GPUDECK_STEP_RUNNER"]), str(theirs.fileno())]

@@ -169,7 +169,7 @@ class Installer:
         return {"cause": cause, "log": self._runner.log}
 
     def _start_agent(self, release: Release) -> None:
-        """Start the agent from `release`, and point the host's own `gpudeck` script at it."""
+        """Start the agent from `release`, and point the host's `gpudeck` script at that release."""
         home = self._home.state_dir
         command = [release.python, "-I", "-m", "gpudeck_cli"]
         _write_script(home / "gpudeck", {"GPUDECK_HOME": str(home)}, command)
@@ -266,7 +266,7 @@ class WatchdogRunner:
 
 
 def _prepare_system_install() -> None:
-    """Raise an error unless the host has systemd, and root alone can change what it will run."""
+    """Raise an error unless the host has systemd, and only root can change the service's code."""
     fault = systemd.unavailable_reason(is_system=True)
     if fault:
         raise GpudeckError(
@@ -284,7 +284,7 @@ def _prepare_system_install() -> None:
 
 
 def _choose_runner(home: Home, *, as_root: bool) -> SystemdRunner | WatchdogRunner:
-    """Prefer systemd, unless the host has none or it would end the jobs at logout."""
+    """Choose systemd, unless the host has none or systemd would end the jobs at logout."""
     if as_root:
         return SystemdRunner(SystemdUnit.of_system())
     if systemd.unavailable_reason():

@@ -123,7 +123,7 @@ def prune(releases: Path, keep: Collection[Release]) -> None:
 
 
 def _run_for_error(command: Sequence[str], folder: Path) -> str | None:
-    """Run a command in `folder`, and return its last line of errors if it fails, or else None."""
+    """Run a command in `folder`, and return its last error line on failure, or else None."""
     done = subprocess.run(
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
