@@ -67,6 +67,8 @@ class QueueIndex:
         """By row."""
         self.all_rows: Bitmap = 0
         self.by_demand: ValueIndex[Demand] = ValueIndex()
+        self.sharing_a_demand: Bitmap = 0
+        """The rows whose demand another row has too, or once had."""
         self.by_priority: ValueIndex[int] = ValueIndex()
         self.by_gpu_capping: ValueIndex[GpuCapping] = ValueIndex()
         self.by_has_array_cap: ValueIndex[bool] = ValueIndex()
@@ -307,6 +309,9 @@ class QueueIndex:
         self._capped_gpus.update(gpus)
         if hold:
             self._hold.update(hold)
+        for demand in {each.key.demand for each in subqueues}:
+            if len(self._queue.by_demand[demand]) > 1:
+                self.sharing_a_demand |= self.by_demand.equal_to(demand)
         rows = bitmap_of(vram.keys())
         self.all_rows |= rows
         return rows
@@ -328,6 +333,7 @@ class QueueIndex:
             index.discard(row)
         del self.subqueues[row]
         self.all_rows ^= 1 << row
+        self.sharing_a_demand &= self.all_rows
         heappush(self._free_rows, row)
 
     def _update_host(self, host: str) -> None:

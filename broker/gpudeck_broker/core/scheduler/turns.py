@@ -127,7 +127,9 @@ class IndexedTurns:
     The methods are those of `AllTurns`. A skipped turn still has one effect: in `AllTurns` that job
     would have dropped the other subqueues of its demand and, if it had room, joined backfill. So
     skips are recorded, and `_first_skipped` works out that effect for the few demands that matter.
-    Under bookings only jobs with no room are skipped, and those drop no others.
+
+    Under bookings a job with no room drops no others. One with room is skipped only if no other
+    subqueue has its demand, since whether it had room at its turn could not be told afterwards.
     """
 
     def __init__(
@@ -188,7 +190,8 @@ class IndexedTurns:
                 for skip in self._skips if self._ever_skipped >> turn.row & 1 else ():
                     skip.rows &= ~(1 << turn.row)
                 return subqueue
-            self.drop_demand(subqueue)
+            if not subqueue.key.terms:
+                self.drop_demand(subqueue)
         return None
 
     def started(self, subqueue: Subqueue) -> None:
@@ -233,9 +236,11 @@ class IndexedTurns:
         if may_reserve == self._waiting:
             return may_reserve
         wanted = may_reserve | self._nominated
-        if backfill_is_full and not blocked.provisional and not self._state.queue.with_terms:
+        if backfill_is_full and not blocked.provisional:
             # A job that an array's cap holds back neither drops its demand nor joins backfill.
             wanted |= self._may_start() | self._with_room & index.by_has_array_cap.equal_to(True)
+            if self._state.queue.with_terms:
+                wanted |= self._with_room & index.sharing_a_demand
         else:
             wanted |= self._with_room
         capped = index.by_gpu_capping.equal_to(GpuCapping.CAPPED)
@@ -295,7 +300,7 @@ class IndexedTurns:
     # Skipped turns
 
     def _record_skip(self, rows: Bitmap, until: RankedRow, backfill_is_full: bool) -> None:
-        if not rows or self._state.queue.with_terms:
+        if not rows:
             return
         last = self._skips[-1] if self._skips else None
         if (
@@ -311,7 +316,10 @@ class IndexedTurns:
     def _first_skipped(self, subqueue: Subqueue) -> Subqueue | None:
         """Return the subqueue whose skipped turn has ended this one's: itself, or one like it."""
         index = self._index
-        like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
+        if subqueue.key.terms:
+            like = 1 << index.row_of(subqueue)
+        else:
+            like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
         for skip in self._skips if like & self._ever_skipped else ():
             turn = next(index.ranks.in_order(like & skip.rows, skip.penalties_s), None)
             if turn and turn < skip.until:

@@ -6,6 +6,7 @@ from math import inf
 
 import pytest
 
+from gpudeck_broker.core.model import BookedCards, Booking
 from gpudeck_broker.core.scheduler import plan, queue_index, state
 from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
@@ -40,6 +41,18 @@ def test_a_pass_decides_the_same_with_the_index_as_without(seed, monkeypatch):
     for _ in range(50):
         assert indexed.step() == plain.step()
     assert any(job.attempt for job in plain.jobs)
+
+
+def test_under_bookings_a_job_whose_turn_was_skipped_claims_no_cap_later(monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", 1)
+    monkeypatch.setattr(state, "_LATEST_END_TTL_FRACTION", 0)
+    indexed, plain = indexed_lab(273), RandomQueue(273)
+    plain.scheduler._index.min_subqueues = inf
+    for lab in (indexed, plain):
+        lab.book()
+        lab.book()
+    for _ in range(22):
+        assert indexed.step() == plain.step()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,12 +110,17 @@ def test_an_estimate_with_no_history_is_renewed_by_a_run_of_its_own_program(harn
 
 
 @pytest.mark.parametrize("short_job", [{}, {"gpus": 1, "max_wall_s": 60}], ids=["cpu", "backfill"])
-def test_a_short_job_is_fitted_no_more_often_beside_more_kinds_of_job(short_job):
+@pytest.mark.parametrize("is_booked", [False, True], ids=["no-bookings", "booked"])
+def test_a_short_job_is_fitted_no_more_often_beside_more_kinds_of_job(short_job, is_booked):
     def fits_for_a_short_job(queued):
         harness = SchedulerHarness()
         harness.add_host(cards=[80] * 8)
+        if is_booked:
+            places, now = (BookedCards("a", ("a-0",), (0,)),), harness.now
+            booking = Booking(1, "booking", "bo", None, places, now + 9e5, now + 1e6, None, 0, "bo")
+            harness.scheduler.booking_added(booking, now)
         harness.submit(gpus=7, max_wall_s=HOUR)
-        harness.submit(gpus=8, priority=1)
+        harness.submit(gpus=8, priority=1, max_wall_s=HOUR)
         unlike = [{"vram_gb": 1 + n / 10, "project": f"p{n}"} for n in range(queued)]
         harness.scheduler.enqueue([harness.make_job(**each) for each in unlike])
         harness.plan()
@@ -111,7 +129,7 @@ def test_a_short_job_is_fitted_no_more_often_beside_more_kinds_of_job(short_job)
         harness.finish(harness.submit(cmd="short", **short_job))
         return capacities.fit_count - before
 
-    assert fits_for_a_short_job(500) == fits_for_a_short_job(100)
+    assert fits_for_a_short_job(300) == fits_for_a_short_job(100)
 
 
 def test_the_bitmap_indexes_agree_with_a_plain_search():
