@@ -156,7 +156,7 @@ class Cockpit(App[None]):
             await self.action_open_form(edit=job)
 
     async def action_open_form(self, rerun: Job | None = None, edit: Job | None = None) -> None:
-        """Open the submit form, and afterwards put the queue's cursor on the job that it sent."""
+        """Open the submit form, and afterwards put the queue's cursor on the submitted job."""
         from gpudeck_tui.submit.screen import SubmitScreen
 
         def closed(job_id: int | None) -> None:

@@ -17,7 +17,7 @@ _HINT = "Enter saves the URL; type 'off' to stop notifications. Esc goes back."
 
 
 class NotifyDialog(InputDialog[None]):
-    """Shows the present target, and stays open with the broker's reason if it refuses a new one."""
+    """Shows the present target, and stays open with the reason if the broker refuses a new one."""
 
     DEFAULT_CSS = "NotifyDialog #hint { margin-top: 1; }"
     BINDINGS = [Binding("tab,shift+tab", "app.focus_next", show=False)]

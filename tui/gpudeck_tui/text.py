@@ -200,7 +200,7 @@ def section(title: str, lines: list[Line], width: int, palette: Palette) -> list
 
 
 def stack_blocks(blocks: Iterable[list[Line]]) -> list[Line]:
-    """Put blocks one under the other, with an empty line between those that have lines."""
+    """Put blocks one under the other, with an empty line between blocks that are not empty."""
     lines: list[Line] = []
     for block in blocks:
         if lines and block:
@@ -220,7 +220,7 @@ def job_line(job_id: int, state: StateStyle, label: str, width: int, palette: Pa
 
 
 def faded(style: Style, palette: Palette, strength: float) -> Style:
-    """Fade a style's colour towards the screen's background; a `strength` of 1 keeps it whole."""
+    """Fade a style's colour towards the screen's background. A `strength` of 1 means no fading."""
     background = palette.match.color  # A search match is written in the background's colour.
     if not (style.color and background):
         return style

@@ -25,7 +25,7 @@ _STATES: dict[str, set[str]] = {
 
 
 class QueueFilter:
-    """A parsed filter. `matches` tests a row, and `scope` says which history to load for it.
+    """A parsed filter. `matches` tests a row, and `scope` says which history to load.
 
     A half-typed name matches each name that it begins; a whole one matches only itself.
     """

@@ -98,7 +98,7 @@ class QueueModel:
         return [self.feed.representative(array), *([array.sample] if array.queued else [])]
 
     def job_for_log(self, watched: int | None) -> int | None:
-        """Return the job whose log to show. In an array, `watched` stays while it runs."""
+        """Return the job whose log to show. An array keeps its `watched` member while that runs."""
         if self.selected is None or self.selected > 0:
             return self.selected
         array = self.feed.arrays[-self.selected]
@@ -241,7 +241,7 @@ class QueueListing:
         return len(keys) - 1 - index if self.reverse else index
 
     def _keys_under(self, array_id: int) -> SortedList[SortKey]:
-        """Return the sorted keys of an array's members, or for 0 those of the top level."""
+        """Return the sorted keys of an array's members, or the top level's keys for the id 0."""
         return self._members[array_id] if array_id else self._top
 
     def _add(self, key: SortKey) -> None:

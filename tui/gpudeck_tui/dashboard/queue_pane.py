@@ -1,4 +1,4 @@
-"""The queue pane: its keys, its mouse, and the history that it pages in."""
+"""The queue pane: its keys, its mouse actions, and the loading of history in pages."""
 
 import asyncio
 from collections.abc import Callable, Iterator

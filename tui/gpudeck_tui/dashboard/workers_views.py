@@ -285,7 +285,7 @@ class WorkerFormatter:
         return [*notes, self.booking(worker.maintenance, _Detail.FULL)]
 
     def booking(self, bookings: Sequence[BookingSummary], detail: _Detail) -> Line:
-        """Say who has a card now and until when, or else who has it next and from when."""
+        """Name a card's present booking and its end, or else the next booking and its start."""
         if not bookings:
             return []
         booking, now = bookings[0], self.feed.data_time()
@@ -346,7 +346,7 @@ class WorkerFormatter:
         return line
 
     def _availability(self, card: Gpu) -> Line:
-        """Say that a card is free, or why it takes no job where nothing else on its line does."""
+        """Say that a card is free, or why the card takes no job if its line does not show that."""
         if card.availability == "free":
             return [Segment(availability_text(card), self.palette.good)]
         is_flagged = card.draining or card.lost or card.fault

@@ -1,4 +1,4 @@
-"""The pages that plot a metric: one job's curves, and those of several jobs together."""
+"""The pages that plot a metric, for one job or for several jobs together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -187,7 +187,7 @@ class LeaderboardScreen(JobActionScreen):
             await wait_at_most(self._jobs_stale, max(_RELOAD_S, pause_s))
 
     async def _load_jobs(self) -> None:
-        """Load the jobs again, unless they have all ended and none has been rerun."""
+        """Load the jobs again, unless all have ended and none has been rerun."""
         client = self._feed.client
         if self._array_id is None:
             ended = {job.id: job for job in self._table.rows if job.state.is_final}

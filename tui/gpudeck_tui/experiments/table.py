@@ -239,7 +239,7 @@ class LeaderboardTable(Pane):
         return lead + join_parts(cells, _gap())
 
     def _state(self, job: Job) -> Line:
-        """Give a job's state, or its progress if it runs and has told that."""
+        """Give a running job's reported progress, or else the job's state."""
         state = state_style(job.state, held=job.held, stopping=job.stopping)
         text = str(state)
         if state.word == "running" and job.progress is not None:

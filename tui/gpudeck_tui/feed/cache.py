@@ -135,7 +135,7 @@ class CachedRow(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(slots=True)
 class ArraySummary:
-    """A job array, summarised from those of its members that are in memory."""
+    """A job array, summarised from the members that are in memory."""
 
     id: int
     sample: CachedRow
@@ -365,7 +365,7 @@ def _places(job: JobRow | Job) -> tuple[tuple[str, tuple[int, ...]], ...]:
 
 
 def _interned(text: str | None) -> str | None:
-    """Make text safe to draw, and keep one copy of it for all the rows that have it."""
+    """Make text safe to draw, and share one copy among all the rows with that text."""
     return sys.intern(one_line(text)) if text else None
 
 

@@ -21,7 +21,7 @@ _EVENTS_SHOWN = 200
 
 @dataclass(frozen=True)
 class JobDetails:
-    """Everything that the job screen shows about one job, as the broker last told it."""
+    """Everything that the job screen shows about one job, from the broker's latest answers."""
 
     job: Job
     attempts: Sequence[Attempt]
@@ -63,7 +63,7 @@ async def _load_parent(client: AsyncClient, ref: JobRef) -> Job | ArrayStatus | 
 
 
 async def _unless_refused(answer: Awaitable[T]) -> T | None:
-    """Return the broker's answer, or None if it refuses, as it does for what it has forgotten."""
+    """Return the broker's answer, or None for a refusal, as of something that was pruned."""
     try:
         return await answer
     except Refused:

@@ -232,7 +232,7 @@ def _dependant_lines(page: JobPage, width: int, palette: Palette) -> list[Line]:
 
 
 def _with_remainder(lines: list[Line], total: int, palette: Palette) -> list[Line]:
-    """Add a line that counts those of `total` that `lines` leaves out."""
+    """Add a line that says how many of `total` are missing from `lines`."""
     more = total - len(lines)
     if more <= 0:
         return lines

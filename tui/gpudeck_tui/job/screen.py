@@ -1,4 +1,4 @@
-"""The job screen: its pages, its keys, and reloading what they show."""
+"""The job screen: its pages, its keys, and the reloading of the job's details."""
 
 import asyncio
 from functools import partial

@@ -145,7 +145,7 @@ class LogBuffer:
         return count
 
     def _write(self, piece: bytes) -> None:
-        """Replace the cursor's row with `piece`, and note the colours that it leaves on."""
+        """Replace the cursor's row with `piece`, and note the colours in force at the row's end."""
         if _is_visible(piece):
             self._rows[self._cursor] = LogRow(
                 self._rows[self._cursor].offset, self._with_colours(piece)

@@ -26,7 +26,7 @@ _SETTLE_S = 0.08
 
 
 class LogPane(Pane):
-    """The pane that shows one job's log. It handles keys, searches and dragging to copy.
+    """The pane that shows one job's log, and handles keys, searches and dragging to copy.
 
     A `LogReader` fetches the bytes, and a `LogView` picks the lines on screen.
     """
@@ -148,7 +148,7 @@ class LogPane(Pane):
         self.redraw()
 
     def action_first(self) -> None:
-        """Go to the start of the log, reading it if the buffer begins later."""
+        """Go to the start of the log, and read that part if the buffer begins later."""
         self._view.show_start()
         self._reader.jump_to = 0 if self._reader.buffer.start else None
         self._match = None
@@ -242,7 +242,7 @@ class LogPane(Pane):
         self._redraw_with_keys()
 
     def _view_moved(self) -> None:
-        """Redraw after a scroll or a resize, and read more of the log if the view needs it."""
+        """Redraw after a scroll or a resize, and read any part of the log that the view lacks."""
         if self._reader.lacks_rows() and not self._reader.is_catching_up:
             self._read()
         self._redraw_with_keys()

@@ -22,7 +22,7 @@ _NO_BLINK_OR_CONCEAL = Style(blink=False, blink2=False, conceal=False)
 
 
 class ScrollPosition(NamedTuple):
-    """The top of the screen: a row of the log, and how many of its wrapped lines are above it."""
+    """The top of the screen: a row of the log, and how many of its wrapped lines are above."""
 
     row: int
     skip: int
@@ -55,7 +55,10 @@ class LogView:
         return lines[skip : skip + self.reader.height]
 
     def scroll(self, lines: int) -> None:
-        """Scroll by some lines. Scrolling up stops following, and reaching the end resumes it."""
+        """Scroll by some lines.
+
+        Scrolling up stops following the log, and reaching the end follows again.
+        """
         reader = self.reader
         buffer = self.reader.buffer
         row, skip = self._top()

@@ -1,4 +1,4 @@
-"""What the submit form does, apart from how it looks: checking, uploading and sending."""
+"""The submit form's behaviour, without its widgets: checking, uploading and sending."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class SubmitForm:
         self._drafts[self.mode.title] = self.draft
 
     def remember_fix(self, fix: SuggestedFix) -> None:
-        """Keep a fix about the folder for later jobs, or forget it if `fix` undoes it."""
+        """Remember a fix about the folder for later jobs, or forget the fix that `fix` undoes."""
         if fix.is_about_folder and self.is_new:
             self._remember_folder({} if fix == undo_folder_fix(self._folder) else fix.texts)
 
@@ -203,7 +203,7 @@ class FormMode(ABC):
 
     @abstractmethod
     def command_and_env(self, parsed: ParsedForm) -> tuple[list[str], dict[str, str]]:
-        """Return what the job would run, and those of its variables that are known here."""
+        """Return the job's command, and the job's variables as far as this machine knows them."""
 
     @abstractmethod
     async def check(self, parsed: ParsedForm) -> Preflight:

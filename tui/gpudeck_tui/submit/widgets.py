@@ -102,7 +102,7 @@ class OptionsPanel(VerticalScroll, can_focus=False):
             await self.mount(self._other_rows)
 
     async def toggle(self) -> None:
-        """Open or close "More options", and move the focus with it."""
+        """Open or close "More options", and move the focus accordingly."""
         await self.open(not self.is_open)
         first = self.rows[next(name for name in self.fields if name not in COMMON_FIELDS)].field
         self._focus_and_show(first if self.is_open else self._more, self._more, top=self.is_open)
@@ -148,7 +148,7 @@ class OptionsPanel(VerticalScroll, can_focus=False):
             row.field.placeholder = self._placeholders.get(field, row.field.placeholder)
 
     def suggest(self, names: Mapping[str, Sequence[str]]) -> None:
-        """Give fields the names that they complete."""
+        """Give each field its list of completions."""
         self._names = names
         for field in names.keys() & self.rows.keys():
             widget = self.rows[field].field
@@ -309,7 +309,7 @@ class CommandField(TextField):
 
 
 class SwitchField(Widget, can_focus=True):
-    """A field with three values: yes, no, or empty, which leaves it to the project and profile."""
+    """A field with three values: yes, no, or empty, which lets the project and profile decide."""
 
     BINDINGS = [
         Binding("space", "cycle", "switch"),

@@ -35,7 +35,7 @@ class FormField(NamedTuple):
 
 
 class Verdict(LineCanvas):
-    """Shows what the broker says of the form as it stands."""
+    """Shows the broker's verdict on the form's present values."""
 
     def __init__(self, fields: Sequence[FormField]) -> None:
         super().__init__()
@@ -72,13 +72,16 @@ class Verdict(LineCanvas):
         return lines + fact_lines(self._facts, width, palette) + warnings
 
     def _labelled(self, message: str) -> str:
-        """Put a field's label in place of the request's name for it, as in `start: ...`."""
+        """Replace a field's name in a message, as in `start: ...`, with the field's label."""
         name, _, rest = message.partition(": ")
         return f"{self._labels[name]}: {rest}" if name in self._labels else message
 
 
 class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | None]):
-    """A form for a period on the timeline. It stays open with the reason if the broker refuses."""
+    """A form for a period on the timeline.
+
+    If the broker refuses, the form stays open with the reason.
+    """
 
     DEFAULT_CSS = """
     _PeriodForm {
@@ -149,7 +152,7 @@ class _PeriodForm(ModalScreen[Booking | None], SequentialKeyScreen[Booking | Non
 
 
 class BookingForm(_PeriodForm):
-    """Books cards, and shows the broker's dry run of the booking as it is typed."""
+    """Books cards, and shows the broker's dry run of the booking as the user types."""
 
     HEADING = "Book GPUs"
     FIELDS = (

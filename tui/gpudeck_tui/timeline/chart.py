@@ -130,7 +130,7 @@ class TimelineChart(LineCanvas, can_focus=True):
         self._set_viewport(Viewport.calendar(self.now))
 
     def go_to_booking(self, booking_id: int) -> None:
-        """Select a booking on its first card, if the tracks have it."""
+        """Select a booking on its first card, if the booking is in the tracks."""
         for row, track in enumerate(self.tracks):
             for span in track.booked:
                 if span.booking.id == booking_id:
@@ -192,7 +192,7 @@ class TimelineChart(LineCanvas, can_focus=True):
         return moment
 
     def _nearest(self, moment: float) -> Span | BookedSpan | None:
-        """Return what is nearest to a moment, and a job before the booking that it runs in."""
+        """Return the bar nearest to a moment, preferring a job to the booking around the job."""
         track = self.track
         spans: list[Span | BookedSpan] = [*track.spans, *track.booked] if track else []
         seen = [s for s in spans if s.end >= self.viewport.start and s.start <= self.viewport.end]

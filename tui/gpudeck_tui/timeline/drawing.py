@@ -98,7 +98,7 @@ class LaneGrid:
 
 
 def _axis(painter: BarPainter) -> Line:
-    """Draw the time axis, with "now" in place of the labels that are too near it."""
+    """Draw the time axis, with "now" in place of the labels that would be too close."""
     width = painter.width
     at = painter.now_column
     palette = painter.palette
@@ -180,7 +180,7 @@ class BarPainter:
         return [Segment(" " * before), Segment("▏", self.palette.accent), Segment(after)]
 
     def _bar(self, span: Span, first: int, last: int, edge: str) -> Line:
-        """Draw a bar: solid as far as it has run, and faded and dotted from there on."""
+        """Draw a bar: solid for the time that has passed, and faded and dotted for the rest."""
         cells = last - first
         ran = 0 if span.bar.forecast else cells
         if span.is_live and not span.is_open:
@@ -256,7 +256,7 @@ def _edge_segment(text: str, bar: Style) -> Segment:
 
 
 class KindColours:
-    """Gives each kind of command a colour, which it then keeps.
+    """Gives each kind of command a lasting colour.
 
     The kind's name picks the colour, or the next one that no other kind in sight has.
     """
@@ -265,7 +265,7 @@ class KindColours:
         self._numbers: dict[str, int] = {}
 
     def assign(self, kinds: Iterable[str]) -> None:
-        """Assign colours to those of `kinds` that have none yet."""
+        """Assign a colour to each of `kinds` that has none yet."""
         present = set(kinds)
         taken = {self._numbers[kind] for kind in present & self._numbers.keys()}
         for kind in sorted(present - self._numbers.keys()):

@@ -37,7 +37,7 @@ class Viewport:
 
     @classmethod
     def calendar(cls, now: float) -> Self:
-        """Return a fortnight, nearly all of it to come."""
+        """Return a viewport of a fortnight, nearly all in the future."""
         span = 14 * _DAY
         return cls(now - _CALENDAR_PAST_SHARE * span, span, _CALENDAR_PAST_SHARE)
 
@@ -77,7 +77,7 @@ class Viewport:
         return self._moved(self.start + share * self.span, self.span, now)
 
     def showing(self, start: float, end: float, now: float) -> Self:
-        """Return a viewport that shows part of a period; this one, if it does already."""
+        """Return a viewport that shows part of a period, which may be this viewport."""
         margin = self.span / 20
         # The calendar has now within its left margin, and what is to come counts as shown.
         left_edge = self.start + margin

@@ -238,7 +238,7 @@ def _utc_offset(moment: float) -> float:
 
 
 def _wall_clock(moment: float) -> float:
-    """Return a timestamp shifted by the local UTC offset, so that rounding it gives local times."""
+    """Return a timestamp shifted by the local UTC offset, for rounding to local times."""
     return moment + _utc_offset(moment)
 
 

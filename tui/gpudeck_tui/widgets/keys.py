@@ -27,7 +27,7 @@ class SequentialKeyScreen(Screen[T]):
     """
 
     async def process_key(self, event: events.Key) -> bool:
-        """Type the key into the focused input, or run its action. Return whether it was used."""
+        """Type a key into the focused input, or run its action. Return whether the key was used."""
         if isinstance(self.focused, Input) and event.is_printable and event.character:
             self.focused.replace(event.character, *self.focused.selection)
             return True
@@ -48,7 +48,7 @@ class SequentialKeyScreen(Screen[T]):
 
 
 class KeyBar(LineCanvas):
-    """The bottom line, which lists the keys that work just now. Clicking one presses it.
+    """The bottom line, which lists the keys that work just now. A click acts as a key press.
 
     It shows the bindings that have `show`. Those for help, back and quit stand at the right, and
     are kept when the others do not all fit.

@@ -176,7 +176,7 @@ def host_lines(worker: Worker, width: int, palette: Palette) -> list[Line]:
 def card_lines(
     worker: Worker, jobs: Mapping[int, CachedRow], width: int, palette: Palette
 ) -> list[Line]:
-    """Lay out the GPUs page: each card with what uses it, then the jobs without a card."""
+    """Lay out the GPUs page: each card with its users, then the jobs without a card."""
     on_cards = {job_id for gpu in worker.gpus for job_id in gpu.job_ids}
     others = _job_lines([n for n in worker.job_ids if n not in on_cards], jobs, width, palette)
     cards = [_one_card_lines(gpu, jobs, width, palette) for gpu in worker.gpus]
@@ -209,7 +209,7 @@ def _one_card_lines(
 
 
 def _card_flags(gpu: Gpu) -> list[str]:
-    """Say all that is amiss with a card, or unusual about it."""
+    """List everything that is wrong or unusual about a card."""
     flags = []
     if gpu.lost:
         flags.append(f"lost: {gpu.lost}")
