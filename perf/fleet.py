@@ -184,7 +184,7 @@ def measure(fleet: Fleet, size: Size, seconds: float, totals: Totals) -> Figures
     figures["peak memory, MB"] = peak_memory_mb(fleet.broker.pid)
     figures |= full_collection(fleet.broker)
     figures |= restart(fleet, size)
-    time.sleep(min(seconds, 20))  # longer than it takes to go stale
+    time.sleep(min(seconds, 20))  # longer than a worker takes to go stale
     stale = Api(fleet.url, fleet.token).get("/events?event=worker_stale")
     return figures | {"workers falsely stale": len(stale)}
 

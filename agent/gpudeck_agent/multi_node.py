@@ -78,7 +78,7 @@ def wait_for_peers(
     env = _default_variables(processes, interface) | plan.env | _group_variables(group, port)
     if assignment.slurm and interface:
         env["GPUDECK_NODE_INTERFACE"] = interface  # `srun` passes on only a script's own choice
-    env.pop("LOCAL_RANK", None)  # Lightning would take it that its workers are started already
+    env.pop("LOCAL_RANK", None)  # Lightning would assume that its workers are started already
     plan = plan.replace(env=env, reports_idle=True)
     return _tell_accelerate(plan, group, port, processes)
 
@@ -155,7 +155,7 @@ def _tell_accelerate(plan: Plan, group: NodeGroup, port: int, processes: int) ->
     ]
     env = plan.env
     if processes == 1:
-        # With one device it starts the script itself, and gives it no rank.
+        # With one device, Accelerate starts the script directly, and sets no rank.
         env = env | {"RANK": str(group.rank), "WORLD_SIZE": str(nodes)}
         env |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return plan.replace(cmd=[*plan.cmd[:at], *flags, *plan.cmd[at:]], env=env)

@@ -26,7 +26,7 @@ _Schema = dict[str, Any]
 
 
 def _reject_bool(value: Any) -> Any:
-    if isinstance(value, bool):  # it would be read as job 1
+    if isinstance(value, bool):  # True would be read as job 1
         raise ValueError("give an id, not true or false")
     return value
 

@@ -109,7 +109,7 @@ def join_job_limits(plan: Plan) -> None:
     elif plan.cgroup:
         _write_cgroup_file(plan.cgroup, "cgroup.procs", os.getpid())
     elif plan.late_scope:
-        with suppress(OSError):  # it may not have been made, and holds the job to no limit
+        with suppress(OSError):  # the scope may be missing, and it sets no limit on the job
             scopes.join_scope(plan.late_scope)
 
 

@@ -299,5 +299,5 @@ def detach_from_parent(keep_fds: Collection[int]) -> None:
         os.dup2(null, fd)
     for fd in map(int, os.listdir("/dev/fd")):
         if fd > 2 and fd not in keep_fds:
-            with suppress(OSError):  # one of them was the listing's own
+            with suppress(OSError):  # one descriptor was the listing's own
                 os.close(fd)

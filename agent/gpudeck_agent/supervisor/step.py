@@ -176,7 +176,7 @@ class _Runner:
                         umask=order["umask"],
                         process_group=0,
                     )
-                child.returncode = 0  # `_reap` collects it, so Popen must not
+                child.returncode = 0  # `_reap` collects the child, so Popen must not
                 self._tasks[child.pid] = task["id"]
             except OSError as error:
                 text = os.fsencode(f"srun: error: {error.filename}: {error.strerror}\n")

@@ -67,7 +67,7 @@ class JobDraft(Draft):
     edits_running: bool = False
     """Whether the jobs to edit had a host when the draft was made."""
     caller: Caller | None = None
-    """Who asks for it, which need not be the owner."""
+    """Who makes the request, which need not be the job's owner."""
     rerun_of: int | None = None
     """For a rerun, the id of the first of the old jobs."""
     resumes: Sequence[Job] = ()

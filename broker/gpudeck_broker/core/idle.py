@@ -172,7 +172,7 @@ def flag_fields(attempt: Attempt, now: float) -> dict[str, Any]:
     return {}
 
 
-# What follows from them
+# Flags and stops
 
 
 def needs_review(cluster: Cluster, policy: IdlePolicy) -> bool:

@@ -118,7 +118,7 @@ def dispatch(cluster: Cluster, job: Job, *placements: Placement) -> None:
     adjustments = job.adjustments
     lost_its_files = adjustments.resumed_key is not None and adjustments.resume_on is None
     if not job.attempt and not lost_its_files:
-        job.warning = None  # all that it can say so far is that no worker could run the job
+        job.warning = None  # so far, a warning can only say that no worker could run the job
     keeps_files = adjustments.moves_to or adjustments.rank_hosts
     if adjustments.resume_on not in (None, host) and not keeps_files:
         checkpoints.leave_behind(cluster, job, "where it failed as soon as it started")
@@ -283,7 +283,7 @@ def give_up_attempt(cluster: Cluster, attempt: Attempt, detail: str) -> None:
     attempt.detail = detail
     cluster.mark_attempt_changed(attempt)
     if attempt.peers:
-        attempt.stop = "superseded"  # alone, it is of no use
+        attempt.stop = "superseded"  # a rank is of no use alone
         _continue_without_rank(cluster, attempt)
         return
     _requeue_or_finish(cluster, attempt, end, retries.attempt_outcome(attempt, end))

@@ -364,7 +364,7 @@ class Activity:
     log_size: int | None = None
     idle_since: float | None = None
     stalled_since: float | None = None
-    """Since when it has written nothing, and each of its cards has been idle or spinning."""
+    """Since when the attempt has written nothing, and each card has been idle or spinning."""
     spinning_since: float | None = None
     flag: IdleFlag | None = None
     counted_s: float = 0

@@ -163,7 +163,7 @@ def _decide_requeue(
     if outcome.reason == Ending.IDLE_GPUS:
         return None
     if outcome.reason == Ending.REQUEUED:
-        # Were it to keep its place, a job could hold its cards past any time limit.
+        # A job that kept its place could hold its cards past any time limit.
         return Requeue("requeued on request", job.adjustments)
     if outcome.state is State.PREEMPTED:
         return _after_preemption(job)

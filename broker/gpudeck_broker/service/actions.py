@@ -173,7 +173,7 @@ async def _find_live_jobs(
     live = (await broker.writer.read_committed()).jobs
     jobs = [live[job_id] for job_id in job_ids if job_id in live]
     ended_ids = [job_id for job_id in job_ids if job_id not in live]
-    # Only those whose reasons can be shown are worth reading from the database.
+    # Only the jobs whose reasons can be shown are worth reading from the database.
     for job in await _find_jobs(broker, ended_ids[:_MAX_SKIP_REASONS], result):
         result.skip(job.id, actions.why_not_allowed(action, job) or "")
     result.skipped_count += len(ended_ids[_MAX_SKIP_REASONS:])
@@ -236,7 +236,7 @@ async def _change_states(
         result.job_ids += [job.id for job in eligible]
 
     if action != "release":
-        # Those that would start next go last, so that stopping them makes no room for the rest.
+        # The jobs that would start next go last, so that stopping them makes no room for the rest.
         jobs = jobs[::-1]
     with broker.writer.bulk_operation() if len(jobs) > _JOBS_PER_COMMIT else nullcontext():
         for start in range(0, len(jobs), _JOBS_PER_COMMIT):

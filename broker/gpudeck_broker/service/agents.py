@@ -139,7 +139,7 @@ async def _record_readings(broker: Broker, worker: Worker, beat: Heartbeat) -> l
             broker.writer.request_scheduling()
         broker.telemetry.record(worker, beat, cluster.now)
         broker.outside_use.record(worker, cluster.policy, cluster.now)
-        # Last, as it takes the metrics out, and new ones show `record_readings` that a job works.
+        # Last, since this takes out the metrics by which `record_readings` sees that a job works.
         return _record_metrics(broker, worker, beat, cluster)
 
     def store_warnings(cluster: Cluster) -> None:

@@ -242,7 +242,7 @@ class Writer:
                 self._has_work.clear()
                 await self._has_work.wait()
             await self._process_batch(self._next_batch())
-            # Those who waited for this commit go first, or a busy broker would starve them.
+            # Requests that waited for this commit go first, or a busy broker would starve them.
             await asyncio.sleep(0)
 
     def close(self) -> None:
@@ -280,7 +280,7 @@ class Writer:
             with self._holding_readers(is_large_insert=is_large_insert):
                 for write in batch:
                     await _apply(write, cluster)
-                if cluster is not self.cluster:  # it was discarded while a large insert awaited
+                if cluster is not self.cluster:  # discarded while a large insert awaited
                     raise Unreachable(self.fault or STARTING)
                 if not is_large_insert and (pass_requested or cluster.changes):
                     self._schedule(cluster)

@@ -47,7 +47,7 @@ class _Usage:
     """The length of all their changes."""
     last_length: int = 0
     last_env: ref[SharedEnvironment] | None = None
-    """Weak, so that it keeps no value after its job's erasure."""
+    """A weak reference, so that no value outlives its job's erasure."""
 
 
 class EnvironmentStore:

@@ -66,7 +66,7 @@ class _SessionCommand(Command):
             try:
                 job = wait_for_start(client, job.id)
             except KeyboardInterrupt:
-                client.cancel(job.id)  # or it would later hold a card for nobody
+                client.cancel(job.id)  # or the job would later hold a card for nobody
                 print_note(f"Cancelled job {job.id}.")
                 raise
             return self.connect(connection, client, job)

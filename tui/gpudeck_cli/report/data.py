@@ -122,7 +122,7 @@ def _fetch_host_samples(client: Client, data: ReportData) -> None:
     start, end = data.period()
     margin = timedelta(minutes=1)  # a reading on each side, so that the curves reach the edges
     for host in sorted(host for host, _ in busy_s.most_common(_MAX_HOSTS)):
-        with suppress(Refused):  # it has been deleted since
+        with suppress(Refused):  # the worker has been deleted since
             data.hosts[host] = client.worker_samples(host, since=start - margin, until=end + margin)
 
 
@@ -130,7 +130,7 @@ def _fetch_attempt_samples(client: Client, data: ReportData) -> None:
     if len(data.bars) > _MAX_ATTEMPT_CURVES:
         data.notes.append(f"Curves are drawn for the {_MAX_ATTEMPT_CURVES} longest attempts.")
     for bar in sorted(data.bars, key=data.seconds, reverse=True)[:_MAX_ATTEMPT_CURVES]:
-        with suppress(Refused):  # it has been pruned since
+        with suppress(Refused):  # the job has been pruned since
             data.attempts.append(
                 (bar, client.job_samples(bar.job_id, attempt=bar.attempt, rank=bar.rank))
             )
@@ -150,5 +150,5 @@ def _fetch_metrics(client: Client, data: ReportData) -> None:
         jobs = [job for job in reversed(found) if job.id in ids]
     data.leaderboard = Leaderboard([job for job in jobs if job.metrics])
     for job in data.leaderboard.ranked()[:_MAX_TRAINING_CURVES]:
-        with suppress(Refused):  # it has been pruned since
+        with suppress(Refused):  # the job has been pruned since
             data.curves[job.id] = client.metrics(job.id)

@@ -56,7 +56,7 @@ def run_as_new_job(options: Options, cmd: list[str]) -> int:
             _wait_for_start(client, job_id, quiet="quiet" in options)
             return _attach(client, job_id) if request.tty else _follow(client, job_id)
         except (KeyboardInterrupt, BrokenPipeError):
-            with suppress(Refused):  # it has ended
+            with suppress(Refused):  # the job has ended
                 client.cancel(job_id)
                 print(f"srun: job {job_id} is cancelled", file=sys.stderr)
             raise

@@ -173,7 +173,7 @@ class FeedChange:
     ended: list[CachedRow] = field(default_factory=list)
     """The jobs that ended with this update."""
     only_metrics: set[int] = field(default_factory=set)
-    """Those of `jobs` in which nothing has changed but the metrics."""
+    """The ids in `jobs` for which nothing has changed but the metrics."""
     is_snapshot: bool = False
 
 

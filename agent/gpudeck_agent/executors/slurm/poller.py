@@ -180,7 +180,7 @@ class SlurmPoller:
             job.gone_at = None
             job.state = _alive_state(listed)
             if job.needs_exact_time(listed.reason):
-                with suppress(SlurmError):  # It is tried again at the next poll.
+                with suppress(SlurmError):  # The next poll tries again.
                     shorten_time_limit(listed.id, job.exact_minutes)
                     job.has_exact_time = True
         elif job.id:

@@ -328,7 +328,7 @@ class Preemptor:
             return None
         if not for_caps:
             return for_room
-        # Those that must go for the cap's sake may make room enough, so try that order too.
+        # The victims that the cap needs may make room enough, so try that order too.
         caps_first = self._victims_for_caps(key, [], now, preferred_host=host) or []
         then_room = self._victims_for_room(host, key, caps_first, now) or []
         return min(for_room + for_caps, caps_first + then_room, key=lambda each: _cost(each, now))

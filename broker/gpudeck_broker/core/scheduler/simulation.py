@@ -288,7 +288,7 @@ class Simulation:
     def _end(self, event: _AllocationEnd) -> None:
         host, allocation, use, ends_job = event
         if self._pending_ends.pop(allocation, None) is None:
-            return  # it was preempted earlier
+            return  # the job was preempted earlier
         capacities = self.state.fleet.capacities
         capacities.put(capacities[host].copy().remove(allocation))
         self.state.usage.release(use, self.now)
