@@ -4,6 +4,7 @@ import fcntl
 import gc
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -43,6 +44,10 @@ from gpudeck_agent.settings import AgentIdentity, AgentSettings
 from gpudeck_agent.staging import BlobCache, Stager
 from gpudeck_agent.supervisor.system import boot_id
 from gpudeck_agent.threads import WakeupPipe, log_message
+
+# While one thread parses a flood of output, every other waits this long after each system call.
+# Python's default of 5 ms would slow the upload of that same output to a fifth.
+_THREAD_SWITCH_S = 0.0005
 
 
 class _Shutdown(BaseException):
@@ -88,6 +93,7 @@ def run_agent(
             identity, BrokerClient(connection), settings, executor, confinement, folder, resources
         )
         gc.freeze()
+        sys.setswitchinterval(_THREAD_SWITCH_S)
         loop.run()
     log_message("The agent has stopped; its jobs keep running.")
 
