@@ -8,6 +8,7 @@ import select
 import time
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from gpudeck.limits import REQUEST_BYTES
 from gpudeck.models.agent import (
@@ -101,12 +102,10 @@ class ReconcileLoop:
         tick_at = time.monotonic() + _TICK_S
         while True:
             due_at = min(tick_at, self._poller.step())
-            if self._has_leftovers:
-                due_at = min(due_at, self._poller.waiting_from)
+            if self._has_leftovers and self._poller.waiting_from < inf:
+                self._use_waiting_time()
             if poll.poll(max(0, due_at - time.monotonic()) * 1000):
                 self._handle_wakeups()
-            if self._has_leftovers and time.monotonic() >= self._poller.waiting_from:
-                self._remove_leftovers()
             if time.monotonic() >= tick_at:
                 self._tick()
                 tick_at = time.monotonic() + _TICK_S
@@ -131,6 +130,7 @@ class ReconcileLoop:
                 self._store.forget(attempt)
         self._remove_leftovers()
         self._storage.remove_spares()
+        self._store.remove_blanks()
         for callback in self.on_tick:
             callback()
 
@@ -138,12 +138,19 @@ class ReconcileLoop:
     def _has_leftovers(self) -> bool:
         return bool(self._runner.awaiting_removal or self._store.forgotten)
 
-    def _remove_leftovers(self) -> None:
-        """Delete the folders that ended attempts no longer need.
+    def _use_waiting_time(self) -> None:
+        """Make and remove folders while the broker commits a report.
 
-        Removing a folder can wait for the disk. So this is done while the broker commits, and not
-        between a job's end and its report, or between an order and the job's start.
+        That work can wait for the disk. So it is kept out of the time between a job's end and its
+        report, and between an order and the job's start.
         """
+        time.sleep(max(0, self._poller.waiting_from - time.monotonic()))
+        if self._in_burst:
+            self._store.make_blanks()
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        """Delete the folders that ended attempts no longer need."""
         self._runner.remove_unused_folders()
         self._store.delete_forgotten()
 
@@ -229,7 +236,7 @@ class ReconcileLoop:
         """
         self._in_burst = bool(orders.forget)
         changes = [self._stop(order.key) for order in orders.stop]
-        changes += [self._start(assignment) for assignment in orders.start]
+        changes.append(self._start(orders.start))
         changes += [self._launch(key, port) for key, port in orders.launch.items()]
         for key, max_wall_s in orders.time_limits.items():
             if key in self._store.attempts:
@@ -255,14 +262,13 @@ class ReconcileLoop:
         self._runner.stop(attempt)
         return is_new
 
-    def _start(self, assignment: Assignment) -> bool:
-        if assignment.key in self._store.attempts:
-            return False
-        attempt = self._store.accept(assignment)
-        if not attempt:
-            return False
-        self._runner.begin(attempt)
-        return True
+    def _start(self, assignments: list[Assignment]) -> bool:
+        """Begin new attempts. All folders are made first, so that one write to disk covers all."""
+        new = (each for each in assignments if each.key not in self._store.attempts)
+        attempts = list(filter(None, map(self._store.accept, new)))
+        for attempt in attempts:
+            self._runner.begin(attempt)
+        return bool(attempts)
 
     def _launch(self, key: str, master_port: int) -> bool:
         """Let a task of a multi-node job start, now that all its peers are ready."""

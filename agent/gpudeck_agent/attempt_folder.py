@@ -21,9 +21,11 @@ import pydantic_core
 from gpudeck.models.agent import Assignment
 from gpudeck.models.base import Message
 from gpudeck_agent.supervisor.journal import (
+    BLANK_FILE,
     ENV_FILE,
     LOG_FILE,
     PLAN_FILE,
+    STATUS_FILE,
     STOP_FILE,
     AttemptStatus,
     Journal,
@@ -32,6 +34,7 @@ from gpudeck_agent.supervisor.journal import (
     read_time_limit,
 )
 from gpudeck_agent.supervisor.plan import Plan
+from gpudeck_agent.supervisor.system import remove_tree
 
 _RECORD_FILE = "attempt.json"
 # Folders on their way in or out have this before their name, and hold no attempt.
@@ -42,6 +45,19 @@ ATTEMPT_KEY = re.compile(r"([0-9]{1,15})\.([0-9]{1,9})\.[0-9a-f]{1,32}")
 def start_records(parent: Path) -> str:
     """Return the folder of the start records, given that of the attempts' folders."""
     return f"{os.path.dirname(parent)}/started"
+
+
+def make_blank_folder(parent: Path) -> str:
+    """Make a hidden folder with an attempt's files, all empty, and return its path."""
+    path = f"{parent}/{HIDDEN_PREFIX}blank-{os.urandom(8).hex()}"
+    os.mkdir(path, 0o700)
+    try:
+        for name in (_RECORD_FILE, STATUS_FILE, BLANK_FILE):
+            _write(f"{path}/{name}", b"")
+    except OSError:
+        remove_tree(path)
+        raise
+    return path
 
 
 class StoredAssignment(Message):
@@ -66,17 +82,24 @@ class AttemptFolder:
         self._hidden = f"{parent}/{HIDDEN_PREFIX}{key}"
 
     @classmethod
-    def create(cls, parent: Path, assignment: Assignment, boot: str) -> Self:
-        """Create the folder for an assignment. The folder appears whole or not at all."""
+    def create(
+        cls, parent: Path, assignment: Assignment, boot: str, blank: str | None = None
+    ) -> Self:
+        """Create the folder for an assignment. The folder appears whole or not at all.
+
+        `blank` is a folder from `make_blank_folder`, which is then used instead of a new one.
+        """
         folder = cls(parent, assignment.key)
         record = StoredAssignment(boot=boot, assignment=assignment)
         text = record.model_dump_json(exclude={"assignment": {"env"}})
-        with suppress(FileExistsError):
-            os.mkdir(folder._hidden, 0o700)
-        _write(f"{folder._hidden}/{_RECORD_FILE}", text.encode())
+        draft = blank or folder._hidden
+        if not blank:
+            with suppress(FileExistsError):
+                os.mkdir(draft, 0o700)
+        _write(f"{draft}/{_RECORD_FILE}", text.encode(), truncate=not blank)
         if assignment.env:
-            _write(f"{folder._hidden}/{ENV_FILE}", pydantic_core.to_json(assignment.env))
-        os.rename(folder._hidden, folder.path)
+            _write(f"{draft}/{ENV_FILE}", pydantic_core.to_json(assignment.env))
+        os.rename(draft, folder.path)
         return folder
 
     def record(self) -> StoredAssignment:
@@ -141,8 +164,9 @@ class AttemptFolder:
         return self._hidden
 
 
-def _write(path: str, data: bytes) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+def _write(path: str, data: bytes, *, truncate: bool = True) -> None:
+    # ext4 writes a file that was truncated to the disk as soon as it is closed.
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if truncate else 0), 0o600)
     try:
         while data:
             data = data[os.write(fd, data) :]

@@ -15,7 +15,13 @@ from gpudeck.limits import INLINE_LOG_BYTES
 from gpudeck.models.agent import Assignment, AttemptReport, Claim, End
 from gpudeck.models.metrics import MetricsReport
 from gpudeck.models.state import Ending
-from gpudeck_agent.attempt_folder import ATTEMPT_KEY, HIDDEN_PREFIX, AttemptFolder, start_records
+from gpudeck_agent.attempt_folder import (
+    ATTEMPT_KEY,
+    HIDDEN_PREFIX,
+    AttemptFolder,
+    make_blank_folder,
+    start_records,
+)
 from gpudeck_agent.deleted_attempts import replace_deleted_folders
 from gpudeck_agent.executors.base import Gone
 from gpudeck_agent.multi_node import StartBarrier
@@ -33,6 +39,8 @@ from gpudeck_agent.threads import run_in_thread
 NO_STATUS = AttemptStatus()
 
 _QUICK_TO_DELETE_BYTES = 2**20
+# About as many as can be made while the broker commits.
+_MAX_BLANKS = 8
 _REBOOTED = Gone(Ending.HOST_REBOOTED, "The job's host was restarted while it ran.")
 _DAMAGED = Gone(
     Ending.ATTEMPT_LOST, "The job's record on the worker was damaged, as by a power cut."
@@ -247,6 +255,7 @@ class AttemptStore:
         self.attempts: dict[str, TrackedAttempt] = {}
         # The keys that the disk has no room for yet, with the time of the broker's last offer.
         self.refused: dict[str, float] = {}
+        self._blanks: list[str] = []
         # The dropped attempts for `delete_forgotten`.
         self.forgotten: list[TrackedAttempt] = []
 
@@ -268,9 +277,12 @@ class AttemptStore:
 
         A refused attempt is not reported, so the broker offers it again.
         """
+        blank = self._blanks.pop() if self._blanks else None
         try:
-            folder = AttemptFolder.create(self._folder, assignment, boot_id())
+            folder = AttemptFolder.create(self._folder, assignment, boot_id(), blank)
         except OSError:
+            if blank:
+                remove_tree(blank)
             self.refused[assignment.key] = time.monotonic()
             with suppress(OSError):
                 os.makedirs(self._folder, 0o700, exist_ok=True)
@@ -279,6 +291,20 @@ class AttemptStore:
         attempt = self._track(assignment, folder)
         attempt.set_start_deadline(assignment.start_within_s)
         return attempt
+
+    def make_blanks(self) -> None:
+        """Have a folder ready for the successor of each ended attempt.
+
+        Creating the files is most of the agent's work between an order and the job's start.
+        """
+        wanted = 0 if self._remote else sum(attempt.has_ended for attempt in self.all())
+        with suppress(OSError):
+            while len(self._blanks) < min(wanted, _MAX_BLANKS):
+                self._blanks.append(make_blank_folder(self._folder))
+
+    def remove_blanks(self) -> None:
+        while self._blanks:
+            _remove_flat_folder(self._blanks.pop())
 
     def add_placeholder(self, key: str) -> TrackedAttempt:
         """Track an attempt of which nothing but the key is known, so that its end is reported."""

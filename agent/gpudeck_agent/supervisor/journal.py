@@ -35,6 +35,8 @@ LOG_FILE = "log"
 STOP_FILE = "stop"
 ENV_FILE = "env.json"
 PLAN_FILE = "plan.json"
+# An empty file that the agent may have made in advance, to become the start record.
+BLANK_FILE = "blank"
 
 
 # The values of `AttemptReport.accepts`.
@@ -161,6 +163,7 @@ class Journal:
 
     def __init__(self, folder: str) -> None:
         """Lock the status file. Raises BlockingIOError while another process has the lock."""
+        self._folder = folder
         self._record_fd: int | None = None
         self._last_line = b""
         self._fd = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
@@ -190,6 +193,8 @@ class Journal:
             return
         with suppress(OSError):
             if self._record_fd is None:
+                with suppress(OSError):
+                    os.rename(f"{self._folder}/{BLANK_FILE}", path)
                 self._record_fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
                 with suppress(OSError):
                     fcntl.flock(self._record_fd, fcntl.LOCK_EX)
