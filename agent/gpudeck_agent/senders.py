@@ -13,6 +13,7 @@ from math import inf
 from queue import SimpleQueue
 from threading import Event
 
+from gpudeck.connection import JOINED_PHRASE
 from gpudeck.errors import GpudeckError, Refused, Unreachable
 from gpudeck.limits import LOG_CHUNK_BYTES
 from gpudeck.models.agent import Heartbeat, Orders, Report, Welcome
@@ -102,7 +103,7 @@ class HeartbeatSender:
             self._handle_failure(error)
             return min(_MAX_HEARTBEAT_RETRY_S, _RETRY_STEP_S * self._failures)
         if not self._joined:
-            log_message(f"{heartbeat.host} has joined the broker at {self._client.url}.")
+            log_message(f"{heartbeat.host} {JOINED_PHRASE} at {self._client.url}.")
             self._joined = True
             self._survives_refusal = True
             self._failures = 0

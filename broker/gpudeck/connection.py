@@ -19,6 +19,8 @@ DEFAULT_PORT = 8787
 USER_HEADER = "X-Gpudeck-User"
 # On every answer, so that a client can tell the broker from another program on its port.
 VERSION_HEADER = "X-Gpudeck-Version"
+JOINED_PHRASE = "has joined the broker"
+"""What an agent logs once the broker accepts it. The installer waits for these words."""
 CA_CERT_VARIABLE = "GPUDECK_CA_CERT"
 """Holds certificates to trust, as PEM text. A job gets it, as it may not see its agent's file."""
 _CERTIFICATE = r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----"

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from packaging.tags import sys_tags
 
 from gpudeck.config import ConfigFile
+from gpudeck.connection import JOINED_PHRASE
 from gpudeck.errors import GpudeckError
 from gpudeck.home import Home, host_name, private_folder, write_private
 from gpudeck.root_owned import find_not_root_owned, python_paths
@@ -150,7 +151,7 @@ class Installer:
 
     def has_joined(self) -> bool:
         """Return whether the agent's log ends by saying that it has joined its broker."""
-        return "has joined the broker" in self._runner.last_log_line()
+        return JOINED_PHRASE in self._runner.last_log_line()
 
     def commit(self) -> None:
         """Make the new release the current one, and delete unused ones before the previous."""
