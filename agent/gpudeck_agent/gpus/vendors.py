@@ -86,9 +86,10 @@ class Amd(Vendor):
     def environment(
         self, claim: Claim, cards: Sequence[CardReading], *, confined: bool = False
     ) -> dict[str, str]:
-        """ROCr's variable chooses the cards, and the other two index what it has left.
+        """Return the variables that limit a job to its cards.
 
-        All three are set, since a value inherited from a shell would narrow the choice further.
+        ROCr's variable chooses the cards, and the other two index the chosen ones. All three are
+        set, since a value inherited from a shell would narrow the choice further.
         """
         # ROCm does not count a card that has gone.
         numbers = [
