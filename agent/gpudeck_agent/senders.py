@@ -34,7 +34,7 @@ _MAX_OPEN_REPORTS = 2
 # A job that was just started wakes the agent within this time, so one report serves for both.
 _PAUSE_AFTER_START_S = 0.02
 _REGROUP_S = 0.01
-_SENDING_S = 0.001
+_SENDING_S = 0.0005
 # A broker that repeats an order which cannot be applied yet must not make the loop spin.
 _PAUSE_AFTER_NO_CHANGE_S = 0.2
 _LOG_UPLOAD_BYTES = LOG_CHUNK_BYTES // 4
