@@ -1,4 +1,4 @@
-"""The agent's reconcile loop: report every attempt to the broker, and apply the orders it returns.
+"""The agent's reconcile loop: report every attempt to the broker, and apply the broker's orders.
 
 Start here to follow a job through the agent. The loop hands each new assignment to runner.py,
 which has it prepared (planning.py) and started under a supervisor by an executor (executors/).
@@ -251,7 +251,7 @@ class ReconcileLoop:
         return any(changes)
 
     def _stop(self, key: str) -> bool:
-        """Stop an attempt. An unknown attempt is recorded as stopped, so it can never start."""
+        """Stop an attempt. An unknown attempt is recorded as stopped, to prevent a later start."""
         attempt = self._store.attempts.get(key)
         if not attempt:
             attempt = self._store.add_placeholder(key)

@@ -154,7 +154,7 @@ class AttemptFolder:
         return os.path.exists(f"{self.path}/{STOP_FILE}")
 
     def hide(self) -> str:
-        """Rename the folder so that it holds no attempt, and return the path to delete.
+        """Rename the folder to a name that no attempt has, and return the path to delete.
 
         A half-deleted folder must never pass for an attempt that is yet to start.
         """

@@ -164,7 +164,7 @@ class TrackedAttempt:
         return None if self.start_by is None else max(0, self.start_by - time.monotonic())
 
     def set_start_deadline(self, within_s: float | None) -> None:
-        """Set or lift the deadline. It stays once it may have been the reason for a stop."""
+        """Set or lift the start deadline. A deadline that may have caused a stop is kept."""
         if not self.stop_requested.is_set():
             self.start_by = None if within_s is None else time.monotonic() + within_s
 

@@ -54,7 +54,7 @@ class MemoryLimits:
             yield command
 
     def _scope_works(self, scope: list[str]) -> bool:
-        """Try a scope and read its limit back: systemd accepts one that it cannot enforce."""
+        """Try a scope and read its limit back, since systemd accepts an unenforceable one."""
         launcher = _in_scope(scope, JOBS_SLICE, _TRIAL_BYTES)
         trial = [*launcher, "/bin/sh", "-c", _SHOW_LIMIT, self._mount]
         return _run_trial(trial, self._environ) == str(_TRIAL_BYTES)
