@@ -385,7 +385,7 @@ def value_in(fields: Mapping[str, Any], field: str, missing: Any = None) -> Any:
 
 
 def chosen_values(job: JobOptions) -> dict[Option, Any]:
-    """Return the options of a job that differ from those of a bare command."""
+    """Return the options of a job that differ from a bare command's."""
     fields = job.model_dump(mode="json")
     values = {option: value_in(fields, option.field) for option in OPTIONS}
     return {o: value for o, value in values.items() if value not in (None, default_of(o))}
