@@ -74,7 +74,7 @@ class Availability:
     # Changes
 
     def add(self, booking: Booking) -> None:
-        """Put a booking on the timelines of its hosts. It must overlap no other."""
+        """Put a booking, which must overlap no other, on the timelines of its hosts."""
         for place in booking.places:
             window = Window(booking.start, booking.end or inf, frozenset(place.cards), booking)
             self._set_windows(place.host, [*self._windows(place.host), window])
@@ -141,7 +141,10 @@ class Availability:
         return room
 
     def open_to(self, capacity: HostCapacity, terms: Terms | None, at: float) -> HostCapacity:
-        """Return a host's capacity without what a job may not take. It may be the given one."""
+        """Return a host's capacity without what a job may not take.
+
+        The result may be the given object.
+        """
         timeline = self.timelines.get(capacity.inventory.host)
         return timeline.open_to(capacity, terms, at) if timeline and terms else capacity
 
@@ -155,7 +158,7 @@ class Availability:
         return fit(demand, capacity)
 
     def hosts_booked_by(self, party: Party) -> set[str]:
-        """Return the hosts where a party has bookings, and perhaps some where it had."""
+        """Return the hosts where a party has bookings, and perhaps some with only past bookings."""
         hosts = self._hosts_by_party.get(party)
         if hosts is None:
             hosts = self._hosts_by_party[party] = {
@@ -285,7 +288,7 @@ class OpenRoom:
         self._version = index.version
 
     def deadline(self, party: Party) -> float:
-        """Return by when a party's job must be gone to fit on some host; -inf if it fits none."""
+        """Return by when a party's job must be gone to fit on some host; -inf if no host fits."""
         if party.preemptible:
             return self._latest_deadline(BORROWER)
         return max(self._latest_deadline(STRANGER), self._latest_deadline(party))
@@ -349,7 +352,7 @@ class OpenRoom:
         return self._deadlines[party]
 
     def _deadline_on(self, host: str, party: Party) -> float:
-        """Return by when a job must be gone from a host, if it takes the cards open for longest."""
+        """Return by when a job must be gone from a host, given the cards that stay open longest."""
         timeline, now = self._availability.timelines.get(host), self._availability.now
         if timeline is None:
             return inf

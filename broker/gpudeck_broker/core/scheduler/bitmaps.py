@@ -105,7 +105,7 @@ class RangeIndex:
             self._slices[digit] ^= bitmap_of(rows)
 
     def at_most(self, limit: int, among: Bitmap) -> Bitmap:
-        """Return those of some rows whose number does not exceed a limit."""
+        """Return the given rows whose number does not exceed a limit."""
         if limit < 0:
             return 0
         if limit.bit_length() > len(self._slices):

@@ -58,7 +58,7 @@ class BookingObstacle(NamedTuple):
 
 
 def describe_period(booking: Booking, now: float) -> str:
-    """Say when a booking begins or, once it has, how long it still lasts."""
+    """Say when a future booking begins, or how long an active one still lasts."""
     if booking.start > now:
         return f"in {format_duration(booking.start - now)}"
     if booking.end is None:
@@ -69,7 +69,7 @@ def describe_period(booking: Booking, now: float) -> str:
 def obstacle_on(
     state: SchedulerState, job: Job, key: SubqueueKey, capacity: HostCapacity, now: float
 ) -> BookingObstacle | None:
-    """Return what keeps a job off a host that has room for it, if the host's timeline does."""
+    """Return the booking or maintenance, if any, that keeps a job off a host with room."""
     host, shape, terms = capacity.inventory.host, key.demand.shape, key.terms
     timeline = state.availability.timelines.get(host)
     if not (timeline and terms and fit(key.demand, capacity)):
@@ -128,7 +128,7 @@ def note_bookings(
 
 
 def _round_down(seconds: float) -> float | None:
-    """Return a round time limit within some seconds, or None if they are too few for one."""
+    """Return a round time limit within some seconds, or None if the time is too short for one."""
     seconds *= _OFFER_SHARE
     unit_s = next((unit for unit in (3600, 300, 60) if seconds >= 4 * unit), 1)
     return seconds // unit_s * unit_s if seconds >= 1 else None

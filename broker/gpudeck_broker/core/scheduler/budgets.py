@@ -106,7 +106,7 @@ def _cards_without_load(reading: HostReading) -> list[object]:
 
 
 def claims_on(worker: Worker) -> dict[str, Claim]:
-    """Return the claim of each attempt on a worker by key, whether the broker knows it or not."""
+    """Return the claim of each attempt on a worker by key, including unknown attempts."""
     known = {key: attempt.task.claim for key, attempt in worker.attempts.items()}
     return worker.unknown_attempts | known
 

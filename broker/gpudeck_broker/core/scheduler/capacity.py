@@ -331,7 +331,7 @@ def _reported_attempts(worker: Worker, spec: HostSpec) -> frozenset[str] | None:
 
 
 def gpu_vendor_of(worker: Worker) -> str | None:
-    """Return the vendor of a worker's cards. An agent offers those of one vendor only."""
+    """Return the vendor of a worker's cards. An agent offers the cards of one vendor only."""
     return worker.reading.cards[0].vendor if worker.reading.cards else None
 
 

@@ -76,7 +76,7 @@ class _CachedShortage(NamedTuple):
 
 
 class _ClosestHost(NamedTuple):
-    """Which of some eligible hosts is closest to having room. It expires as a shortage does."""
+    """The eligible host that is closest to having room, cached for as long as a shortage is."""
 
     host: str
     eligible: list[str]
@@ -277,7 +277,10 @@ class Explainer:
         return self._shortage(demand, now)
 
     def _shortage(self, demand: Demand, now: float) -> str:
-        """Say why a job fits nowhere. That looks at every host, so a large fleet caches it."""
+        """Say why a job fits nowhere.
+
+        That looks at every host, so a large fleet caches the answer.
+        """
         fleet = self._state.fleet
         version = fleet.capacities.version
         cached = self._shortages.get(demand)

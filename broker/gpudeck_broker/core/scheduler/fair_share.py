@@ -88,7 +88,7 @@ class Ranking:
         return cached
 
     def lowest_head_rank(self, subqueue: Subqueue) -> CachedRank:
-        """Return `cached_head_rank` if that needs no estimate, or else a lower bound of it.
+        """Return `cached_head_rank` if that needs no estimate, or else a lower bound on the rank.
 
         The bound leaves out the penalties for run time, and counts as expired.
         """
@@ -216,7 +216,7 @@ class UsageTracker:
         self._live_tasks: dict[tuple[int, int], int] = {}
 
     def acquire(self, use: ResourceUse, since: float, now: float) -> None:
-        """Count an attempt as live, including the time for which it has been so already."""
+        """Count an attempt as live, including the time that the attempt has already been live."""
         self._change_totals(use, 1, now)
         self.add_past_use(use, since, now)
 

@@ -331,7 +331,10 @@ def gpu_share_at(candidate: Candidate, inventory: HostInventory, shape: Shape) -
 
 
 def card_fraction(shape: Shape, size_gb: float) -> float:
-    """Return how much of each card a job counts as. With no VRAM given, it may use all of it."""
+    """Return how much of each card a job counts as.
+
+    A job that names no VRAM may use a whole card.
+    """
     if shape.exclusive or not shape.vram_gb:
         return 1
     return min(shape.vram_gb / (size_gb or 1), 1)

@@ -93,7 +93,7 @@ class FleetCapacity:
         return hosts
 
     def able_hosts(self, demand: Demand) -> list[HostInventory]:
-        """Return the hosts that could each run a task of such a job, even if they are too few."""
+        """Return the hosts that could each run a task of such a job, even if there are too few."""
         inventories = (capacity.inventory for capacity in self.capacities.values())
         return [each for each in inventories if not any(permanent_obstacles(demand, each))]
 

@@ -192,7 +192,7 @@ class RuntimeIndex:
             self._without_history_by_kind.discard(row)
 
     def ending_by(self, deadlines: BackfillDeadlines, among: Bitmap, now: float) -> Bitmap:
-        """Return those of some rows whose job may meet one of the deadlines if it starts now."""
+        """Return the given rows whose job, if started now, may meet one of the deadlines."""
         if self._is_live:
             self._discard_outdated(now)
         self.add(among & ~self._current, now)

@@ -31,7 +31,7 @@ def select_hosts(shape: Shape, best_first: Iterable[HostInventory]) -> tuple[str
 
 
 def hosts_in_usable_networks(shape: Shape, inventories: Iterable[HostInventory]) -> list[str]:
-    """Return those of the hosts whose network has enough of them for a job."""
+    """Return the given hosts whose network has enough hosts for a job."""
     return [
         inventory.host
         for network in by_network(shape, inventories).values()

@@ -184,7 +184,7 @@ class SchedulingPass:
                     heappush(heap, self._ranked(subqueue))
 
     def _booked_candidates(self, subqueue: Subqueue) -> list[Candidate]:
-        """Return the candidates on a holder's booked cards, but for those being cleared."""
+        """Return the candidates on a holder's booked cards, except cards that are being cleared."""
         state, demand, terms = self._state, subqueue.key.demand, _terms(subqueue)
         availability = state.availability
         hosts = availability.hosts_held_now(terms.party)
@@ -441,7 +441,7 @@ class SchedulingPass:
 
 
 def _terms(subqueue: Subqueue) -> Terms:
-    """Return a subqueue's terms, which it always has while there are bookings."""
+    """Return a subqueue's terms, which always exist while there are bookings."""
     return cast(Terms, subqueue.key.terms)
 
 

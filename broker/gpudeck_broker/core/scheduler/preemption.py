@@ -322,7 +322,7 @@ class Preemptor:
     def _with_victims_for_caps(
         self, for_room: list[Allocation], host: str, key: SubqueueKey, now: float
     ) -> list[Allocation] | None:
-        """Add, to the victims that make room on a host, those that make room under the caps."""
+        """Extend the victims that make room on a host with the victims needed under the caps."""
         for_caps = self._victims_for_caps(key, for_room, now)
         if for_caps is None:
             return None
@@ -336,7 +336,7 @@ class Preemptor:
     def _victims_for_room(
         self, host: str, key: SubqueueKey, already_chosen: list[Allocation], now: float
     ) -> list[Allocation] | None:
-        """Choose the jobs to stop on a host so that a job fits there, or None if it cannot.
+        """Choose the jobs to stop on a host so that a job fits there, or None if no choice does.
 
         The list is empty if `already_chosen` and the jobs that are already stopping free enough.
         """

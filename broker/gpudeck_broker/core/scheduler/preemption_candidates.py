@@ -151,7 +151,7 @@ class _CandidatesOfPriority:
         return victims if preemptible else None
 
     def _clear(self, host: str, victims: list[Allocation], now: float) -> None:
-        """Store a host as it would be without some jobs, and without those that are stopping."""
+        """Store a host's capacity without some jobs, and without the jobs that are stopping."""
         capacity = host_after_preemption(self._state, host, now).capacity
         protects = self._state.availability.protects
         in_own_booking = [each for each in victims if protects(host, each, Terms(BORROWER, 0))]

@@ -1,4 +1,4 @@
-"""An index of a long queue, by which a pass finds the few subqueues that matter to it.
+"""An index of a long queue, by which a pass finds the few subqueues worth examining.
 
 Each subqueue has a row, and every answer is a bitmap of rows. An answer may include a row that
 turns out not to qualify, but never leaves out one that does. The index only narrows a search:
@@ -56,7 +56,7 @@ class GpuCapping(Enum):
 
 
 class QueueIndex:
-    """The subqueues by what they ask for, by whose they are, and by the hosts that they may fit.
+    """Indexes the subqueues by their requests, by their owners, and by the hosts that may fit.
 
     `update` takes in what has changed in the queue and the fleet, at a cost that follows those
     changes. A change of the caps or of the fleet's card sizes needs a new index.
@@ -343,7 +343,7 @@ class QueueIndex:
             self._fitting_by_host[host] = rows
 
     def _enter_newest_rows_by_host(self) -> None:
-        """Correct the bits of the newest rows, as far as those are still queued, for each host."""
+        """Correct each host's bits for the newest rows that are still queued."""
         newest = self._newest_rows & self.all_rows
         if not newest:
             return
@@ -425,12 +425,12 @@ class IndexWhenLong:
 
 
 def _whole_seconds(seconds: float) -> int:
-    """Round a time down for a `RangeIndex`. Those beyond half a year all count as the same."""
+    """Round a time down for a `RangeIndex`. Times beyond half a year all count as the same."""
     return int(min(seconds, 2**24 - 1))
 
 
 def _smallest(shape: Shape) -> Shape:
-    """Return a shape without its amounts. It fits every host that the shape itself fits.
+    """Return a shape without its amounts, which fits every host that the original shape fits.
 
     However much the jobs differ in size, they have few such shapes.
     """

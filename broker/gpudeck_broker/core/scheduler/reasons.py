@@ -185,7 +185,7 @@ def describe_full_cap(cap: Cap, key: SubqueueKey) -> str:
 
 
 def cap_holder(cap: Cap, key: SubqueueKey) -> str:
-    """Name the owner or project whose cap it is."""
+    """Name the owner or project that a cap applies to."""
     return key.owner if cap.kind == "owner" else f"project {key.project}"
 
 

@@ -83,7 +83,7 @@ class RuntimeEstimates:
         return self._lookup(job, now, None, inf).runtime
 
     def watch(self, job: Job, now: float) -> float:
-        """Return when a job's `expected_runtime` expires, and report if it is renewed sooner."""
+        """Return when a job's `expected_runtime` expires, and report any earlier renewal."""
         cached = self._lookup(job, now, None, inf)
         cached.is_watched = True
         return cached.made_at + cached.ttl_s
@@ -166,7 +166,7 @@ class RuntimeEstimates:
 
 
 def expected_start(attempt: Attempt, now: float) -> float:
-    """Return when an attempt started or, if it is pending in Slurm, when Slurm says it will."""
+    """Return when an attempt started or, while pending in Slurm, Slurm's expected start."""
     if attempt.started_at is not None:
         return attempt.started_at
     wait_s = attempt.usage.start_in_s if attempt.usage else None

@@ -121,7 +121,7 @@ class Scheduler:
             self.worker_changed(host)
 
     def worker_changed(self, host: str) -> bool:
-        """Rebuild or remove a host's capacity, and return whether it affects where jobs fit."""
+        """Rebuild or remove a host's capacity, and return whether that affects where jobs fit."""
         had_nvidia = bool(self._nvidia_hosts)
         worker = self._workers.get(host)
         if worker and gpu_vendor_of(worker) == "nvidia":
@@ -147,7 +147,7 @@ class Scheduler:
                 state.drop_nomination(job)
 
     def keep_hosts_for(self, job: Job, hosts: tuple[str, ...]) -> None:
-        """Keep for a queued job what the attempts that were stopped for it will free."""
+        """Reserve for a queued job the resources of the attempts that were stopped to make room."""
         self._state.nominate(job, hosts)
 
     def pause_arrays(self, failures: Mapping[int, int]) -> None:
@@ -302,7 +302,7 @@ class Scheduler:
     def _update_capacity(
         self, attempt: Attempt, short_cut: Callable[[HostCapacity, Attempt], HostCapacity | None]
     ) -> None:
-        """Update an attempt's host through a short cut, or rebuild it if that does not apply."""
+        """Update an attempt's host through a short cut, or else rebuild the host's capacity."""
         fleet = self._state.fleet
         capacity = fleet.capacities.get(attempt.task.host)
         if capacity is None:

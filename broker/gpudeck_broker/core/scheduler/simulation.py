@@ -206,7 +206,7 @@ class Simulation:
                 self._stop([a for a in present if a.job and a.job.spec.request.preemptible])
 
     def _stop(self, allocations: list[Allocation]) -> None:
-        """End preempted jobs with all their ranks. Those that depend on them go on waiting."""
+        """End preempted jobs with all their ranks. Their dependants go on waiting."""
         jobs = {allocation.job for allocation in allocations}
         for event in list(self._pending_ends.values()) if jobs else ():
             if event.allocation.job in jobs:
@@ -302,7 +302,7 @@ class Simulation:
             self._meet_condition(child)
 
     def _children_of(self, job_id: int) -> list[Job]:
-        """Return the blocked jobs that wait for a job, but only when it first ends."""
+        """Return the blocked jobs that wait for a job, but only at that job's first end."""
         if not self._children_of_block or job_id in self._ended_ids:
             return []
         self._ended_ids.add(job_id)

@@ -96,7 +96,7 @@ class SchedulerState:
     # Nominations. Each changes what its hosts have room for, once their stopping jobs have gone.
 
     def nominate(self, job: Job, hosts: tuple[str, ...]) -> None:
-        """Keep for a queued job what is being cleared for it on some hosts."""
+        """Reserve for a queued job the resources that are being cleared on some hosts."""
         self.nominated_hosts[job] = hosts
         for host in hosts:
             self.fleet.capacities.mark_changed(host)
@@ -124,7 +124,7 @@ class SchedulerState:
     def expected_end(
         self, allocation: Allocation, now: float, *, latest: bool = False
     ) -> float | None:
-        """Return when an allocation should end or, with `latest`, when it almost surely has."""
+        """Return an allocation's expected end or, with `latest`, its latest likely end."""
         if allocation in self.simulated_ends:
             return self.simulated_ends[allocation]
         attempt = allocation.attempt
@@ -263,7 +263,7 @@ class Cap(NamedTuple):
         return self.kind in ("owner", "project")
 
     def scope(self, key: SubqueueKey) -> CapScope:
-        """Return the owner or project whose GPU cap this is, given the key that it blocks."""
+        """Return the owner or project whose GPU cap this is, given a key that the cap blocks."""
         return CapScope(self.kind, key.owner if self.kind == "owner" else key.project)
 
 

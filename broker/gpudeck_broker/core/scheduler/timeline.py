@@ -89,7 +89,7 @@ def holds(party: Party, booking: Booking) -> bool:
 
 
 def gone_by(attempt: Attempt, now: float) -> float:
-    """Return when an attempt's time limit, or a stop under way, is sure to have ended it."""
+    """Return the latest end of an attempt, by its time limit or by a stop under way."""
     request = attempt.job.spec.request
     term_at = (attempt.started_at or now) + (request.max_wall_s or inf)
     return max(min(term_at, now if attempt.stop else inf) + request.checkpoint_grace_s, now)
@@ -169,7 +169,7 @@ class HostTimeline:
         return window.start if window else inf
 
     def deadline(self, shape: Shape, capacity: HostCapacity, party: Party, at: float) -> float:
-        """Return by when a job that fits must be gone, if it takes the cards open for longest."""
+        """Return by when a job that fits must be gone, given the cards that stay open longest."""
         inventory = capacity.inventory
         if not shape.gpus or inventory.spec.slurm:
             return self.open_until(None, party, at)
@@ -197,7 +197,7 @@ class HostTimeline:
         return {n for n, card in enumerate(capacity.inventory.cards) if card.uuid in uuids}
 
     def open_to(self, capacity: HostCapacity, terms: Terms, at: float) -> HostCapacity:
-        """Return a capacity without what a job may not take. It may be the given one."""
+        """Return a capacity without what a job may not take. The result may be the given object."""
         party, gone_at = terms.party, at + terms.hold_s
         inventory = capacity.inventory
         if self._of_host and self.open_until(None, party, at) < gone_at:
@@ -238,7 +238,7 @@ class HostTimeline:
     def fit_booked(
         self, demand: Demand, capacity: HostCapacity, terms: Terms, at: float
     ) -> Candidate | None:
-        """Return the best place for a job that takes no cards but those booked for it."""
+        """Return the best place for a job that takes only the cards booked for that job."""
         held = self.held_cards(capacity, terms.party, at)
         if (
             not 0
@@ -250,7 +250,7 @@ class HostTimeline:
 
 
 def with_only(capacity: HostCapacity, positions: Collection[int]) -> HostCapacity:
-    """Return a capacity in which only some cards take jobs; the given one, if those are all."""
+    """Return a capacity in which only some cards take jobs; for all cards, the given object."""
     inventory = capacity.inventory
     if len(positions) == len(inventory.cards):
         return capacity
