@@ -1,10 +1,11 @@
 """Environments that are stored as changes to a shared base."""
 
+import json
 import random
 from contextlib import closing
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from gpudeck.models.slurm import SlurmJob
 from gpudeck.models.state import State
@@ -119,3 +120,15 @@ def test_a_batch_jobs_options_are_loaded_as_they_were_given(db):
     options = SlurmJob(ntasks=2, partition="fast")
     db.commit(adding(job(1, slurm=options)))
     assert db.load().jobs[0].spec.request.slurm == options
+
+
+def test_a_spec_as_the_first_release_stored_it_is_loaded_and_erased(db, stored):
+    db.commit(adding(job(1, 5.0)))
+    details = {"nonce": "n", "owner": "ada", "timings": [{"name": "match", "ms": 0.5}]}
+    with db._writer.transaction() as connection:
+        connection.execute(
+            update(tables.specs).values(env=json.dumps(SHELL), details=json.dumps(details))
+        )
+    spec = db.load().recent_jobs[0].spec
+    assert (spec.request.env, spec.timings.by_stage()) == (SHELL, {"match": 0.5})
+    assert db.erase_env(10) == [1] and "<value" not in str(stored())

@@ -1,7 +1,7 @@
 """The forecast of when each job should start and finish."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -289,16 +289,29 @@ class Forecast:
         times = [self.made_at, blocked.until or 0, *map(self._array_finish_time, blocked.arrays)]
         for block in blocked.parents.blocks():
             if block not in self._block_finish_times:
-                parents = map(self._find_job, blocked.parents.within(block))
-                ends = (self._finish_time(parent) if parent else inf for parent in parents)
-                self._block_finish_times[block] = max(ends, default=0)
+                self._block_finish_times[block] = self._last_finish(blocked.parents.within(block))
             times.append(self._block_finish_times[block])
         return max(times)
 
-    def _find_job(self, job_id: int) -> Job | None:
-        if job_id in self._simulated:
-            return self._simulated[job_id].job
-        return self._unsimulated_blocked.get(job_id) or self._live.queue.find_job(job_id)
+    def _last_finish(self, job_ids: Iterable[int]) -> float:
+        """Return when the last of some jobs ends, given their ids in ascending order.
+
+        Members of an array that joined one subqueue together run equally long and start in order,
+        so only the last of them is looked up.
+        """
+        jobs = []
+        last_queued: dict[tuple[Spec, int, float | None], Job] = {}
+        find_queued = self._live.queue.find_job
+        for job_id in job_ids:
+            if job_id in self._simulated:
+                jobs.append(self._simulated[job_id].job)
+            elif job_id in self._unsimulated_blocked:
+                jobs.append(self._unsimulated_blocked[job_id])
+            elif job := find_queued(job_id):
+                last_queued[job.spec, id(job.adjustments), job.ready_at] = job
+            else:
+                return inf
+        return max(map(self._finish_time, [*jobs, *last_queued.values()]), default=0)
 
     def _blocked_start_time(self, job: Job, key: SubqueueKey) -> float:
         if job.id not in self._unsimulated_blocked:

@@ -159,3 +159,15 @@ def test_a_later_arrays_members_get_the_times_that_each_would_get_alone(harness)
     alone = [forecast.start_at(job) for forecast, job in zip(own, members, strict=True)]
     assert [shared.start_at(job) for job in members] == alone
     assert len(set(alone)) == 3
+
+
+@pytest.mark.parametrize("first, last", [(0, 3), (10, 2900), (2990, 3010), (1500, 5999)])
+def test_a_dependant_of_a_range_starts_when_the_last_of_its_parents_ends(harness, first, last):
+    harness.add_history(10)
+    harness.add_host(cpus=2)
+    jobs = harness.submit_many(3000) + harness.submit_many(3000, priority=5)
+    parents, child = jobs[first : last + 1], harness.make_job()
+    ids = range(parents[0].id, parents[-1].id + 1)
+    forecast = harness.forecast(BlockedJob(child, LiveIds([ids], ids), set(), None))
+    ready_at = forecast._ready_time(BlockedJob(child, LiveIds([ids], ids), set(), None))
+    assert ready_at == max(map(forecast.finish_at, parents)) <= forecast.start_at(child)
