@@ -298,7 +298,7 @@ class LogUploader:
         self.joined = Event()
 
     def enqueue(self, attempt: TrackedAttempt) -> None:
-        """Queue an attempt that has unsent log. After a failure the loop must queue it again."""
+        """Queue an attempt that has unsent log. After a failure the loop must call this again."""
         if attempt.has_log_to_send and not attempt.is_queued:
             attempt.is_queued = True
             self._queue.append(attempt)
