@@ -327,7 +327,7 @@ class Forecast:
         return self._start_behind(first_start, job, key, jobs_ahead)
 
     def _start_behind(self, first_start: float, job: Job, key: SubqueueKey, ahead: int) -> float:
-        """Return the start of a job with that many of its kind ahead of it, which run in waves."""
+        """Return the start of a job behind that many jobs of its kind, which run in waves."""
         concurrency = self._backlog.concurrency(key)
         waves = ahead // concurrency if concurrency else 0
         return first_start + waves * self._backlog.runtime_s(job) if waves > 0 else first_start
