@@ -192,7 +192,7 @@ class Writer:
 
     @contextmanager
     def bulk_operation(self) -> Iterator[None]:
-        """Mark a long series of writes, during which forecasts and the live stream back off."""
+        """Mark a long series of writes, during which passes, forecasts and the stream back off."""
         self.bulk_operations += 1
         try:
             yield
@@ -321,7 +321,8 @@ class Writer:
         self.on_pass(spent_s)
         if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
             self._cooling_down = True
-            cooldown_s = min(_COOLDOWN_FACTOR * spent_s, _MAX_COOLDOWN_S)
+            longest_s = BULK_BACKOFF_S if self.bulk_operations else _MAX_COOLDOWN_S
+            cooldown_s = min(_COOLDOWN_FACTOR * spent_s, longest_s)
             asyncio.get_running_loop().call_later(cooldown_s, self._end_cooldown)
 
     def _end_cooldown(self) -> None:
