@@ -47,7 +47,7 @@ BODIES = {
     "inside the job's folder": job(files={"../x": ""}),
     "both a file and a folder": job(files={"a": "", "a/b": ""}),
     "no such job": job(depends_on=[77]),
-    "at most 10,000 parents": job(depends_on=["1-999999999"]),
+    "depend on at most 10,000 jobs": job(depends_on=["1-999999999"]),
 }
 
 
