@@ -373,7 +373,7 @@ def _describe_card(
     if budget.reading.exclusive_process and not budget.whole:
         return "in use, and in exclusive-process mode"
     if shape.exclusive and not budget.whole:
-        return "in use, and the job needs a whole GPU"
+        return "in use"
     wanted_gb = shape.vram_gb + (shape.ram_gb if budget.reading.unified else 0)
     return f"{free}, {format_size(max(wanted_gb - budget.free_gb, 0))} short"
 
