@@ -3,17 +3,15 @@
 The agent only ever dials out. senders.py decides when to send, and what to do after a failure.
 """
 
-import json
 import os
 import ssl
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import closing, contextmanager
+from functools import lru_cache
 from http import HTTPStatus
-from typing import NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-import httpcore
+import httpx
 
 from gpudeck.client.proxies import explain_foreign_answer, proxy_for
 from gpudeck.connection import VERSION_HEADER, Connection
@@ -32,24 +30,8 @@ _FETCH_TIMEOUT_S = 300
 _INPUT_TIMEOUT_S = 90
 _MAX_IDLE_CONNECTIONS = 8
 
-
-_TRANSPORT_ERRORS = (
-    httpcore.NetworkError,
-    httpcore.ProtocolError,
-    httpcore.TimeoutException,
-    OSError,
-    UnicodeError,
-)
-
-
-class _Address(NamedTuple):
-    """The parts of a broker's URL, as a request needs them."""
-
-    scheme: str
-    host: str
-    port: int | None
-    path_prefix: str
-    host_header: str
+# Parsing a URL is a good part of a request's cost, and a few URLs serve for most requests.
+_parse_url = lru_cache(maxsize=16)(httpx.URL)
 
 
 class BrokerClient:
@@ -58,8 +40,8 @@ class BrokerClient:
     Each request raises Unreachable if no broker answers or the broker fails (5xx), Refused for
     any other error status, and ValueError for an answer that cannot be parsed.
 
-    The requests go through httpcore, the connection pool under httpx. An agent uses no proxies,
-    cookies or redirects, for which httpx would add to every report's time and to its memory.
+    The requests go straight to httpx's transport. Its `Client` would add proxies, cookies,
+    redirects and a URL's user name, none of which an agent may use, to the time of every report.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -69,10 +51,11 @@ class BrokerClient:
         self._headers = [("Accept-Encoding", "identity"), ("User-Agent", f"gpudeck/{__version__}")]
         if connection.token:
             self._headers.append(("Authorization", f"Bearer {connection.token}"))
-        self._pool = httpcore.ConnectionPool(
-            ssl_context=_tls_context(connection),
-            max_connections=None,
-            max_keepalive_connections=_MAX_IDLE_CONNECTIONS,
+        self._transport = httpx.HTTPTransport(
+            verify=_tls_context(connection),
+            limits=httpx.Limits(
+                max_keepalive_connections=_MAX_IDLE_CONNECTIONS, keepalive_expiry=None
+            ),
         )
 
     def fail_over(self) -> None:
@@ -113,7 +96,7 @@ class BrokerClient:
     def download_blob(self, digest: str) -> Generator[bytes, None, None]:
         """Yield the content of a manifest or a staged file as it arrives."""
         with self._request("GET", f"/blobs/{digest}", _DOWNLOAD_TIMEOUT_S) as response:
-            yield from response.iter_stream()
+            yield from response.iter_bytes()
 
     @contextmanager
     def download_input(
@@ -122,7 +105,7 @@ class BrokerClient:
         """Yield the size of a job's files on another host, and the chunks of their tar."""
         path = f"/agent/v1/input/{key}?job_id={job_id}&checkpoint={str(checkpoint).lower()}"
         with self._request("GET", path, _INPUT_TIMEOUT_S) as response:
-            yield int(_header(response, "X-Size") or ""), response.iter_stream()
+            yield int(response.headers["X-Size"]), response.iter_bytes()
 
     def _post(self, path: str, message: Message, timeout_s: float) -> bytes:
         body = message.model_dump_json(exclude_none=True).encode()
@@ -141,25 +124,26 @@ class BrokerClient:
         timeout_s: float,
         body: bytes | Iterable[bytes] | None = None,
         content_type: str = "application/octet-stream",
-    ) -> Iterator[httpcore.Response]:
+    ) -> Iterator[httpx.Response]:
         """Yield a broker's successful response with its body unread, and translate failures."""
         url = self.url  # another thread may fail over meanwhile
         timeouts = {"connect": _CONNECT_TIMEOUT_S, "read": timeout_s, "write": timeout_s}
         try:
-            scheme, host, port, prefix, host_header = _split_url(url)
-            with self._pool.stream(
+            request = httpx.Request(
                 method,
-                httpcore.URL(scheme=scheme, host=host, port=port, target=prefix + path),
-                headers=[("Host", host_header), ("Content-Type", content_type), *self._headers],
-                content=body if body is None or isinstance(body, bytes) else iter(body),
+                _parse_url(url + path),
+                headers=[("Content-Type", content_type), *self._headers],
+                content=body,
                 extensions={"timeout": timeouts},
-            ) as response:
-                if _header(response, VERSION_HEADER) is None:
-                    raise explain_foreign_answer(url, response.status)
-                if not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
+            )
+            with closing(self._transport.handle_request(request)) as response:
+                if VERSION_HEADER not in response.headers:
+                    raise explain_foreign_answer(url, response.status_code)
+                if not response.is_success:
+                    response.read()
                     raise _status_error(response)
                 yield response
-        except _TRANSPORT_ERRORS as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             raise _transport_error(url, error) from None
 
 
@@ -174,29 +158,14 @@ def _tls_context(connection: Connection) -> ssl.SSLContext:
         raise GpudeckError(f"Cannot use the certificate file {ca_file}: {error}.") from None
 
 
-@cache
-def _split_url(url: str) -> _Address:
-    """Split a broker's URL, leaving out any user name. Raises UnicodeError for a bad host name."""
-    parts = urlsplit(url)
-    host = (parts.hostname or "").encode("idna").decode()
-    bracketed = f"[{host}]" if ":" in host else host
-    host_header = f"{bracketed}:{parts.port}" if parts.port else bracketed
-    return _Address(parts.scheme, host, parts.port, quote(parts.path, safe="/%:@"), host_header)
-
-
-def _header(response: httpcore.Response, name: str) -> bytes | None:
-    wanted = name.lower().encode()
-    return next((value for key, value in response.headers if key.lower() == wanted), None)
-
-
-def _status_error(response: httpcore.Response) -> Refused | Unreachable:
+def _status_error(response: httpx.Response) -> Refused | Unreachable:
     try:
-        detail = str(json.loads(response.read())["detail"])
+        detail = str(response.json()["detail"])
     except (ValueError, LookupError, TypeError):
-        detail = f"The broker answered HTTP {response.status}; see its log."
-    if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        detail = f"The broker answered HTTP {response.status_code}; see its log."
+    if response.is_server_error:
         return Unreachable(detail)
-    return Refused(detail, response.status)
+    return Refused(detail, response.status_code)
 
 
 def _transport_error(url: str, error: Exception) -> Unreachable:
@@ -204,13 +173,13 @@ def _transport_error(url: str, error: Exception) -> Unreachable:
     text = str(error)
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return Unreachable(f"The certificate of {url} is not trusted; set GPUDECK_CA_FILE to it.")
-    # httpcore has one error class for a reply that is not HTTP and for a reply that is cut off.
+    # httpx has one error class for a reply that is not HTTP and for a reply that is cut off.
     was_cut_off = "disconnected" in text or "closed connection" in text
-    if isinstance(error, httpcore.RemoteProtocolError) and not was_cut_off:
+    if isinstance(error, httpx.RemoteProtocolError) and not was_cut_off:
         return Unreachable(
             f"Another program, not a gpudeck broker, answers at {url}; check the address and port."
         )
-    if isinstance(error, httpcore.TimeoutException):
+    if isinstance(error, httpx.TimeoutException):
         cause = "it did not answer in time"
     else:
         cause = _system_message(error) or "it hung up"
@@ -220,7 +189,7 @@ def _transport_error(url: str, error: Exception) -> Unreachable:
 
 
 def _system_message(error: BaseException | None) -> str | None:
-    """Return the operating system's words for the error that httpcore has wrapped, if any."""
+    """Return the operating system's words for the error that httpx has wrapped, if any."""
     while error and not isinstance(error, OSError):
         error = error.__cause__ or error.__context__
     return error.strerror if isinstance(error, OSError) else None
