@@ -129,7 +129,6 @@ class ReconcileLoop:
             if attempt.ignored and attempt.has_ended and self._storage.has_expired(attempt):
                 self._store.forget(attempt)
         self._remove_leftovers()
-        self._storage.remove_spares()
         self._store.remove_blanks()
         for callback in self.on_tick:
             callback()

@@ -15,7 +15,6 @@ from gpudeck_agent.job_folders import JobFolders, StagingRecord
 from gpudeck_agent.owners import AccountOwner, NoAccount, Owner, owner_of, runs_as_owner
 from gpudeck_agent.settings import AgentSettings
 from gpudeck_agent.supervisor.privileges import Account, AccountRefused, make_folder_for
-from gpudeck_agent.supervisor.spare_folders import SpareFolders
 
 _MAX_EXPIRY_INTERVAL_S = 600
 
@@ -30,7 +29,6 @@ class JobStorage:
     def __init__(self, root: Path, settings: AgentSettings) -> None:
         self._root = root
         self._settings = settings
-        self._spares = SpareFolders()
         self._kept: frozenset[str] = frozenset()
         self._knows_what_to_keep = Event()
         self._shared = None if runs_as_owner() else JobFolders(root, settings)
@@ -67,26 +65,6 @@ class JobStorage:
             return folders.saved_by(attempt.assignment)
 
         return self._inspect(attempt.assignment, clean_up)
-
-    def recycle(self, attempt: TrackedAttempt) -> None:
-        """Clean up after an attempt, but keep an empty checkpoint folder for `use_spare`.
-
-        This and the next two methods are for the loop's thread, and not for `--run-as-owner`.
-        """
-        assert self._shared
-        started_at, ended_at = attempt.status.started_at, attempt.status.ended_at
-        if started_at is not None and ended_at is not None:
-            checkpoints = self._shared.checkpoints(attempt.assignment.job_key)
-            self._spares.keep_if_unused(checkpoints, ended_at - started_at)
-        self._shared.clean_up(attempt)
-
-    def use_spare(self, assignment: Assignment) -> None:
-        """Give a job that has no checkpoint folder a spare one. Else its supervisor makes one."""
-        assert self._shared
-        self._spares.move_to(self._shared.checkpoints(assignment.job_key))
-
-    def remove_spares(self) -> None:
-        self._spares.clear()
 
     def has_expired(self, attempt: TrackedAttempt) -> bool:
         """Return whether an attempt ended longer ago than outputs are kept."""

@@ -84,7 +84,6 @@ class AttemptRunner:
             run_in_thread(self._prepare_in_thread, attempt)
             self._on_change(attempt)
         else:
-            self._storage.use_spare(attempt.assignment)
             self._on_prepared(attempt, self._prepare(attempt))
 
     def stop(self, attempt: TrackedAttempt) -> None:
@@ -145,15 +144,11 @@ class AttemptRunner:
         self._clean_up(attempt)
 
     def remove_unused_folders(self) -> None:
-        """Take away the folders that the jobs which ended since the last call have left empty."""
+        """Remove the folders that the jobs which ended since the last call have left empty."""
         while self.awaiting_removal:
             attempt = self.awaiting_removal.pop()
-            if self._shares_folders(attempt):
-                continue
-            if self._executor.remote:  # another machine may remember a folder by its old name
+            if not self._shares_folders(attempt):
                 self._storage.clean_up(attempt)
-            else:
-                self._storage.recycle(attempt)
 
     def _check_executor(self, attempt: TrackedAttempt) -> None:
         """Pass on a requested stop, and start or end an attempt that has no supervisor."""

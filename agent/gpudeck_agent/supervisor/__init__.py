@@ -22,6 +22,5 @@ tunnels.py              answers the agent's tunnels, whose format is in frames.p
 terminal.py             the job's pseudo-terminal, and the clients that are attached to it
 session.py              the process behind one tunnel: a command, a port, sshd.py or stacks.py
 step.py                 a program of its own: runs the tasks of one `srun` on one host
-spare_folders.py        passes the folders that a job left empty on to the next job
 system.py               processes, pipes and clean-up, on Linux and macOS
 """

@@ -21,7 +21,6 @@ from gpudeck_agent.supervisor import scopes
 from gpudeck_agent.supervisor.plan import TOO_LATE_TO_START, Plan
 from gpudeck_agent.supervisor.ports import reserve_port
 from gpudeck_agent.supervisor.privileges import Account, OwnerProcess, WorkFailed
-from gpudeck_agent.supervisor.spare_folders import SpareFolders
 from gpudeck_agent.supervisor.system import own_cgroup
 
 # An agent that was itself started from a job has these, and they are not for its own jobs.
@@ -116,9 +115,8 @@ def join_job_limits(plan: Plan) -> None:
 class JobLauncher:
     """Prepares and starts one job. `close` must follow, whether or not `spawn` worked."""
 
-    def __init__(self, plan: Plan, spares: SpareFolders | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._spares = spares
         self._undo = ExitStack()
         self.env = job_env(plan)
         # The job's own stdout and stderr files, by the descriptor that each becomes.
@@ -210,9 +208,8 @@ class JobLauncher:
         for folder in self._plan.make_dirs:
             if not os.path.isdir(folder):
                 os.makedirs(folder, 0o700, exist_ok=True)
-        tmp_dir = self._plan.tmp_dir
-        if tmp_dir and not (self._spares and self._spares.move_to(tmp_dir)):
-            os.mkdir(tmp_dir, 0o700)
+        if self._plan.tmp_dir:
+            os.mkdir(self._plan.tmp_dir, 0o700)
         if self._plan.script_path:
             # Executable, since a script may start itself again as "$0".
             fd = os.open(self._plan.script_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700)

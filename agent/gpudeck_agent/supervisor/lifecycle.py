@@ -31,7 +31,6 @@ from gpudeck_agent.supervisor.monitor import EndReason, JobMonitor, SignalListen
 from gpudeck_agent.supervisor.output import LogWriter, OutputPump
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.privileges import try_as
-from gpudeck_agent.supervisor.spare_folders import SpareFolders
 from gpudeck_agent.supervisor.system import (
     boot_id,
     exit_code,
@@ -64,16 +63,13 @@ _CUDA_OOM = re.compile(
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
-def supervise(plan: Plan, listener: SignalListener, spares: SpareFolders | None = None) -> None:
+def supervise(plan: Plan, listener: SignalListener) -> None:
     """Run one attempt to its end, unless another supervisor has or had the attempt.
 
-    `spares` passes an unused temporary folder from one attempt of this supervisor to the next.
     Raises OSError if the attempt cannot be claimed, as on a full disk. The job has then not
     started, and the agent may try again.
     """
     began_at = time.monotonic()
-    if plan.owner:
-        spares = None  # only the owner may touch the job's folders
     try:
         journal = Journal(plan.folder)
     except BlockingIOError:
@@ -88,7 +84,7 @@ def supervise(plan: Plan, listener: SignalListener, spares: SpareFolders | None 
             closing(LogWriter(f"{plan.folder}/{LOG_FILE}", plan.log_cap_bytes))
         )
         try:
-            end = _run_job(plan, listener, journal, log, began_at, spares)
+            end = _run_job(plan, listener, journal, log, began_at)
         except Exception:
             # Not at the top, since it would add to the memory of every supervisor.
             from traceback import format_exc
@@ -100,8 +96,6 @@ def supervise(plan: Plan, listener: SignalListener, spares: SpareFolders | None 
             log.sync()  # or the agent could see the end before the last bytes
         journal.add(**end)
         wake_agent(plan.doorbell, os.path.basename(plan.folder))
-        if spares is not None and plan.tmp_dir:
-            spares.keep_if_unused(plan.tmp_dir, time.monotonic() - began_at)
         # Only now, since a large folder takes minutes, and a kill meanwhile would cost the end.
         remove_job_resources(plan.tmp_dir, plan.cgroup, plan.owner)
         release_slice(plan.slice, is_system=bool(plan.owner))
@@ -143,12 +137,7 @@ def _claim_attempt(plan: Plan, journal: Journal) -> None:
 
 
 def _run_job(
-    plan: Plan,
-    listener: SignalListener,
-    journal: Journal,
-    log: LogWriter,
-    began_at: float,
-    spares: SpareFolders | None,
+    plan: Plan, listener: SignalListener, journal: Journal, log: LogWriter, began_at: float
 ) -> _Facts:
     """Start and monitor the job until its last process is gone, and return the facts of the end."""
     if is_stop_requested(plan.folder, shared=plan.shared):
@@ -157,7 +146,7 @@ def _run_job(
         log.add(f"[gpudeck: {plan.notice}]\n".encode())
     terminal = Terminal() if plan.tty else None
     pipe, job_end = (terminal.master, terminal.slave) if terminal else os.pipe()
-    with closing(JobLauncher(plan, spares)) as launcher, open(pipe, "rb", buffering=0):
+    with closing(JobLauncher(plan)) as launcher, open(pipe, "rb", buffering=0):
         try:
             pid = launcher.spawn(job_end)
         except CannotStart as error:

@@ -17,11 +17,7 @@ from gpudeck_agent.supervisor.launch import inherited_env
 from gpudeck_agent.supervisor.lifecycle import supervise
 from gpudeck_agent.supervisor.monitor import SignalListener, reset_signals
 from gpudeck_agent.supervisor.plan import READY, decode_plan
-from gpudeck_agent.supervisor.spare_folders import SpareFolders
 from gpudeck_agent.supervisor.system import boot_id
-
-# Long enough for the next job of a burst to arrive.
-_KEEP_SPARE_S = 0.1
 
 
 def main() -> None:
@@ -70,35 +66,29 @@ def _serve_plans(channel: socket.socket) -> None:
     A supervisor that still has children takes no further plan: they would count as the next job's.
     """
     listener = SignalListener()
-    spares = SpareFolders()
-    try:
-        while plan := _next_line(channel, listener, spares):
-            try:
-                supervise(decode_plan(plan), listener, spares)
-            except OSError as error:
-                channel.sendall(f"{error.strerror}\n".encode())
-                return
-            if listener.terminated or _has_children():
-                return
-            channel.sendall(READY)
-    finally:
-        spares.clear()
+    while plan := _next_line(channel, listener):
+        try:
+            supervise(decode_plan(plan), listener)
+        except OSError as error:
+            channel.sendall(f"{error.strerror}\n".encode())
+            return
+        if listener.terminated or _has_children():
+            return
+        channel.sendall(READY)
 
 
-def _next_line(channel: socket.socket, listener: SignalListener, spares: SpareFolders) -> bytes:
+def _next_line(channel: socket.socket, listener: SignalListener) -> bytes:
     """Wait for the next plan. Return no bytes once the agent hangs up or SIGTERM arrives."""
     line = b""
     while not line.endswith(b"\n"):
         if listener.terminated:
             return b""
-        is_readable, signals = listener.wait([channel.fileno()], _KEEP_SPARE_S if spares else None)
+        is_readable, _ = listener.wait([channel.fileno()], None)
         if is_readable:
             more = channel.recv(2**16)
             if not more:
                 return b""
             line += more
-        elif not signals:
-            spares.clear()
     return line
 
 
