@@ -57,3 +57,11 @@ def test_the_scheduling_benchmark_runs():
     command = [sys.executable, PERF / "scheduling.py", "--hosts", "4", "--queued", "200"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "a page of 50" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_unlike_jobs_runs():
+    size = ["--hosts", "1", "--caps", "on", "--queued", "70", "--seconds", "0.2"]
+    command = [sys.executable, PERF / "unlike_jobs.py", "--scenarios", "backfill", *size]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "backfill, hosts 1, caps on" in result.stdout, result.stderr

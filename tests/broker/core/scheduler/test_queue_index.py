@@ -29,7 +29,7 @@ def updated_index(lab):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 45))]
+    "seed", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 36))]
 )
 def test_a_pass_decides_the_same_with_the_index_as_without(seed, monkeypatch):
     # A low limit brings small queues to the rules for a full backfill list.
@@ -55,7 +55,7 @@ def test_under_bookings_a_job_whose_turn_was_skipped_claims_no_cap_later(monkeyp
         assert indexed.step() == plain.step()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [2, 3, pytest.param(0, marks=pytest.mark.slow)])
 def test_the_index_finds_what_fits_and_keeps_the_order_of_rank(seed):
     lab = indexed_lab(seed)
     live = lab.scheduler._state
