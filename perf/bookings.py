@@ -71,6 +71,15 @@ class BookedBenchmark(CoreBenchmark):
         self.submit(*self.mixed_request())
         self.schedule()
 
+    def steady_pass_ms(self) -> float:
+        """Submit one job and end another, as in a steady queue. Return the passes' mean time."""
+        self.cluster.now += 1
+        self.submit(*self.mixed_request())
+        after_submit_ms = median_ms(self.schedule, times=1)
+        self.cluster.now += 1
+        self.end_oldest()
+        return mean((after_submit_ms, median_ms(self.schedule, times=1)))
+
 
 def _time_pass(bench: BookedBenchmark, work: Callable[[], None]) -> tuple[float, int]:
     """Return the CPU milliseconds of one call, and how many jobs it started."""
@@ -87,7 +96,9 @@ def measure(hosts: int, queued: int, booked: int, passes: int) -> dict[str, tupl
     for _ in range(WARM_UP_PASSES):
         bench.end_and_refill()
     gc.freeze()
-    figures = {}
+    before = bench.starts
+    steady_ms = mean(bench.steady_pass_ms() for _ in range(passes))
+    figures = {"a pass, steady queue": (steady_ms, bench.starts - before)}
     for name, work in (
         ("an end and a pass", bench.end_and_refill),
         ("a submit and a pass", bench.submit_and_schedule),
@@ -110,7 +121,7 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=500, help="of eight cards each")
     parser.add_argument("--queued", type=int, default=10_000)
     parser.add_argument("--bookings", type=int, default=1000)
-    parser.add_argument("--passes", type=int, default=200)
+    parser.add_argument("--passes", type=int, default=1000)
     arguments = parser.parse_args()
     without, booked = (
         measure(arguments.hosts, arguments.queued, count, arguments.passes)

@@ -13,8 +13,7 @@ from gpudeck_broker.core import bookings
 from gpudeck_broker.core.accounts import PERSON_ROLES
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import Draft, JobDraft
-from gpudeck_broker.core.model import Booking, Shape
-from gpudeck_broker.core.preflight.dry_run import hypothetical_job
+from gpudeck_broker.core.model import Booking, Job, Shape
 from gpudeck_broker.core.presets import Presets
 from gpudeck_broker.core.rules import Limits, why_not_a_member
 from gpudeck_broker.core.shape import request_shape
@@ -168,9 +167,9 @@ def _check_limits(
             )
 
 
-def warn_of_bookings(cluster: Cluster, draft: JobDraft) -> None:
+def warn_of_bookings(cluster: Cluster, draft: JobDraft, job: Job) -> None:
     """Warn of a job that only bookings or maintenance keep out, and offer ways around them."""
-    obstacle = cluster.scheduler.booking_obstacle(hypothetical_job(cluster, draft), cluster.now)
+    obstacle = cluster.scheduler.booking_obstacle(job, cluster.now)
     if obstacle and obstacle.offers():
         text = obstacle.reason(cluster.now).text
         draft.warn("max_wall_s", f"The job must wait: {text}.", obstacle.offers())

@@ -18,7 +18,7 @@ from gpudeck.units import format_duration, format_size
 from gpudeck_broker.core import arrays, checkpoints
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.draft import JobDraft
-from gpudeck_broker.core.model import Spec
+from gpudeck_broker.core.model import Job, Spec
 from gpudeck_broker.core.preflight import hosts, multi_node
 from gpudeck_broker.core.preflight.bookings import warn_of_bookings
 from gpudeck_broker.core.preflight.command import check_command
@@ -70,14 +70,15 @@ def check_draft(cluster: Cluster, draft: JobDraft, max_queued: int) -> None:
     check_inputs(cluster, draft)
     _check_vram(cluster, draft)
     candidates = hosts.check_capacity(cluster, draft)
-    _check_gpu_caps(cluster, draft)
     if draft.resumes:
         checkpoints.check_resume(cluster, draft)
     hosts.check_files(cluster, draft, candidates)
     hosts.check_environment(draft)
     multi_node.check_nodes(cluster, draft)
+    job = hypothetical_job(cluster, draft)
+    _check_gpu_caps(cluster, draft, job)
     if cluster.bookings and draft.ok:
-        warn_of_bookings(cluster, draft)
+        warn_of_bookings(cluster, draft, job)
     if not draft.edit_of and len(cluster.jobs) + len(draft.indices) > max_queued:
         draft.refuse(
             None,
@@ -161,9 +162,9 @@ def _check_vram(cluster: Cluster, draft: JobDraft) -> None:
         )
 
 
-def _check_gpu_caps(cluster: Cluster, draft: JobDraft) -> None:
+def _check_gpu_caps(cluster: Cluster, draft: JobDraft, job: Job) -> None:
     """Warn of a job above a GPU cap. The job is still accepted, since the cap may be raised."""
-    reason = cluster.scheduler.exceeds_cap_reason(hypothetical_job(cluster, draft))
+    reason = cluster.scheduler.exceeds_cap_reason(job)
     if reason:
         fix = "Ask for fewer GPUs, or have the cap raised."
         draft.warn("gpus", f"The job can never start: it {reason}. {fix}", keep_on_job=True)
