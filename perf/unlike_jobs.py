@@ -119,7 +119,12 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, nargs="+", default=[1, 50])
     parser.add_argument("--caps", nargs="+", choices=["off", "on"], default=["off", "on"])
     parser.add_argument("--queued", type=int, nargs="+", default=[300, 3000])
-    parser.add_argument("--seconds", type=float, default=10, help="of short jobs, for each figure")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=20,
+        help="of short jobs, for each figure; it should span several forecasts and their pauses",
+    )
     options = parser.parse_args()
     lengths = sorted(options.queued)
     print(table_heading(lengths))
