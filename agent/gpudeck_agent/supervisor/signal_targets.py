@@ -83,11 +83,12 @@ class SignalTargets:
         if process.is_data_loader_worker:
             return False
         handles = process.handles(self._number)
+        has_trap = handles and process.is_shell
         if handles and not (process.is_shell or process.is_launcher):
             self._add_trainer(process)
-        elif self._search_all(process.children):
+        elif self._search_all(process.started_children if has_trap else process.children):
             self.wrappers.append(process)
-        elif handles and process.is_shell:
+        elif has_trap:
             ends_job = self._number in _ENDING_SIGNALS
             self.receivers += process.without_helpers() if ends_job else [process]
         else:
@@ -117,12 +118,14 @@ class JobProcess:
         self.process = process
         self.pid = process.pid
         self.children: list[JobProcess] = []
+        # Read before the handlers, so that a new program is never paired with the old one's.
+        self._argv = self._read("cmdline").split("\0")
         lines = (line.partition(":\t") for line in self._read("status").splitlines())
         status = {name: value for name, _, value in lines}
         self._name = status.get("Name", "")
+        self._is_asleep = status.get("State", "").startswith("S")
         self._threads = int(status.get("Threads", 0))
         self._caught = int(status.get("SigCgt", "0"), 16)
-        self._argv = self._read("cmdline").split("\0")
         self._blocked_in = self._read("wchan")
         self._is_spawned = "--multiprocessing-fork" in self._argv
         # Only the variables that the process was started with show here, not those set later.
@@ -133,6 +136,18 @@ class JobProcess:
     def handles(self, number: int) -> bool:
         """Return whether the process has a handler for the signal. A filter's does not count."""
         return self._name not in _FILTERS and bool(self._caught >> (number - 1) & 1)
+
+    @property
+    def started_children(self) -> list[JobProcess]:
+        """The children, without any that is still a copy of this shell, about to run a command.
+
+        Such a copy shows its parent's handlers for a moment, but would drop the signal.
+        """
+        return [
+            child
+            for child in self.children
+            if child._is_asleep or child.children or child._argv not in (self._argv, [""])
+        ]
 
     @property
     def is_shell(self) -> bool:

@@ -63,7 +63,8 @@ def test_jobs_go_on_through_a_full_disk(broker, start_agent, tmp_path):
     if subprocess.run(["env", *small_disk, "true"], capture_output=True).returncode:
         unavailable("this machine allows no mount namespace")
     agent = start_agent(wrapper=small_disk)
-    flood = f"{wait_for(tmp_path / 'full')}; seq 900000; touch {tmp_path}/printed"
+    # More than the supervisor's buffer, the pipe and one read of that pipe can hold together.
+    flood = f"{wait_for(tmp_path / 'full')}; seq 1000000; touch {tmp_path}/printed"
     key = broker.sh(f"echo one; {flood}; {wait_for(tmp_path / 'freed')}; echo last; exit 6")
     quiet = broker.sh(f"echo up; {wait_for(tmp_path / 'full')}; exit 7")
     broker.line(key), broker.line(quiet)
@@ -82,7 +83,7 @@ def test_jobs_go_on_through_a_full_disk(broker, start_agent, tmp_path):
     assert broker.output(late) == "late\n"
     assert broker.end(key).exit_code == 6
     head, lost, cause, tail = GAP.split(bytes(broker.logs[key]))
-    whole = b"one\n" + numbers(900000) + b"last\n"
+    whole = b"one\n" + numbers(1000000) + b"last\n"
     assert whole.startswith(head) and whole.endswith(tail) and b"disk" in cause
     assert len(head) + int(lost.replace(b",", b"")) + len(tail) == len(whole)
 

@@ -26,6 +26,15 @@ def test_an_order_is_carried_out_once_even_across_a_restart(broker, start_agent)
     assert broker.output(key) == "up\nusr1\n"
 
 
+def test_a_shell_gets_its_signal_while_it_is_starting_a_command(shared_broker):
+    key = shared_broker.sh(COUNTING.replace("sleep 0.05", "sleep 0"))
+    shared_broker.line(key), shared_broker.started(key)
+    for count in range(1, 41):
+        assert shared_broker.signal(key, "USR1") is None
+        until(lambda count=count: shared_broker.text(key).count("usr1") == count, 10)
+    shared_broker.signal(key, "KILL")
+
+
 def test_stop_cont_and_kill_reach_every_process(shared_broker):
     key = shared_broker.sh("sleep 999 | cat & echo up; wait")
     shared_broker.line(key)
