@@ -6,6 +6,12 @@ from harness.fleet import Fleet
 from tests.support.broker import ThreadBroker
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """The quick tests often wait for other processes, so three workers keep two cores busy."""
+    return None if config.option.markexpr == "slow" else min(12, os.cpu_count() * 3 // 2)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _apart_from_the_user(tmp_path_factory):
     """No test may find the developer's own broker, token or container store."""

@@ -33,6 +33,7 @@ def test_its_files_are_private_and_it_stops_cleanly(fleet):
     assert broker.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_second_broker_is_told_what_is_in_its_way(fleet, tmp_path):
     first, other = fleet.broker, tmp_path / "other"
     assert "running for" in refusal(first.home.state_dir, "--port", 0)
@@ -40,6 +41,7 @@ def test_a_second_broker_is_told_what_is_in_its_way(fleet, tmp_path):
     assert "Another broker" in refusal(other, "--port", 0, "--data-dir", first.home.broker_dir)
 
 
+@pytest.mark.slow
 def test_tls_with_a_certificate_that_clients_and_agents_trust(fleet, tmp_path):
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "broker.pem"
     authority.cert_pem.write_to_path(ca)

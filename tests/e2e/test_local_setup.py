@@ -32,6 +32,7 @@ def holder(deck, role):
     return psutil.Process(processes.daemon_lock(deck.home, role).holder() or -1)
 
 
+@pytest.mark.slow
 def test_racing_commands_start_one_set_up_though_the_port_is_taken(deck):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         deck.home.config_file.write_text(f"[broker]\nport = {squatter.getsockname()[1]}\n")

@@ -57,6 +57,7 @@ def worker(client):
     return client.workers()[0]
 
 
+@pytest.mark.slow
 def test_both_are_restarted_for_an_upgrade(fleet, tmp_path):
     agent = fleet.start_agent()
     witness = Witness(fleet.client, tmp_path)

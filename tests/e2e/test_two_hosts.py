@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.support.cli import Cli
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 def test_six_shares_run_three_to_a_card(fleet, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a", "b"):

@@ -60,6 +60,7 @@ def tooltip(page, text):
     return page.locator(".bk-tooltip-content", has_text=text).inner_text()
 
 
+@pytest.mark.slow
 def test_the_page_draws_with_no_network_and_users_text_stays_text(show):
     odd = bar(1, 0, 1000, label=HOSTILE, kind=HOSTILE, owner=HOSTILE, state="failed")
     bars = [odd, bar(2, 0, 400, gpu_indices=[0, 1]), bar(3, 500, None, state="running")]
