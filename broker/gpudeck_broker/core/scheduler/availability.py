@@ -264,7 +264,7 @@ class OpenRoom:
         """Return the same answers for a simulation."""
         room = OpenRoom(availability, index, self._demand)
         room._version = self._version
-        room._fitting = self._fitting.copy()
+        room._fitting = self._fitting
         room._deadlines = {party: hosts.copy() for party, hosts in self._deadlines.items()}
         return room
 
@@ -273,8 +273,10 @@ class OpenRoom:
         index = self._index
         if self._version == index.version:
             return
-        self._fitting = index.candidates(self._demand)
+        fitted_before, self._fitting = self._fitting, index.candidates(self._demand).copy()
         for host in index.changed_since(self._version) if self._deadlines else ():
+            if host not in self._fitting and host not in fitted_before:
+                continue
             for party in (STRANGER, BORROWER, *self._availability.parties_on(host)):
                 deadlines = self._deadlines.get(party)
                 if deadlines is None:

@@ -179,12 +179,15 @@ class RuntimeIndex:
         self._estimator_version = state.runtimes.estimator.version
         self._current: Bitmap = 0
         self._means, self._longest, self._limits = RangeIndex(), RangeIndex(), RangeIndex()
+        self._in_limits: Bitmap = 0
+        """The rows whose time limit is indexed, which takes no estimate."""
         self._expiries = TimerQueue()
         self._by_spec: ValueIndex[int] = ValueIndex()
         self._without_history_by_kind: ValueIndex[str] = ValueIndex()
 
     def discard(self, row: int) -> None:
         """Forget a row that is gone, or that may have a new first job."""
+        self._in_limits &= ~(1 << row)
         if self._current >> row & 1:
             self._current ^= 1 << row
             self._expiries.cancel(row)
@@ -193,14 +196,22 @@ class RuntimeIndex:
 
     def ending_by(self, deadlines: BackfillDeadlines, among: Bitmap, now: float) -> Bitmap:
         """Return the given rows whose job, if started now, may meet one of the deadlines."""
-        if self._is_live:
-            self._discard_outdated(now)
-        self.add(among & ~self._current, now)
+        by_mean, by_longest, by_limit = (to_steps(each - now + _ROUNDING_S) for each in deadlines)
         found = 0
-        indexes = self._means, self._longest, self._limits
-        for index, deadline in zip(indexes, deadlines, strict=True):
-            found |= index.at_most(to_steps(deadline - now + _ROUNDING_S), among)
+        if by_limit >= 0:
+            self._add_limits(among & ~self._in_limits)
+            found |= self._limits.at_most(by_limit, among)
+        if by_mean >= 0 or by_longest >= 0:
+            if self._is_live:
+                self._discard_outdated(now)
+            self.add(among & ~self._current, now)
+            found |= self._means.at_most(by_mean, among) | self._longest.at_most(by_longest, among)
         return found
+
+    def _add_limits(self, rows: Bitmap) -> None:
+        requests = ((row, self._subqueues[row].head.spec.request) for row in rows_of(rows))
+        self._limits.update({row: to_steps(request.max_wall_s or inf) for row, request in requests})
+        self._in_limits |= rows
 
     def _discard_outdated(self, now: float) -> None:
         estimator = self._runtimes.estimator
@@ -219,13 +230,12 @@ class RuntimeIndex:
 
     def add(self, rows: Bitmap, now: float) -> None:
         """Index the run times of some rows that are not current."""
-        means, longest, limits = {}, {}, {}
+        means, longest = {}, {}
         for row in rows_of(rows):
             job = self._subqueues[row].head
             runtime = self._state.expected_runtime(job, now)
             means[row] = to_steps(runtime.mean_s)
             longest[row] = to_steps(runtime.longest_s)
-            limits[row] = to_steps(runtime.limit_s)
             if self._is_live:
                 self._expiries.set(row, self._runtimes.watch(job, now))
                 self._by_spec.add(row, job.spec.id)
@@ -233,5 +243,4 @@ class RuntimeIndex:
                 self._without_history_by_kind.add(row, command_kind_of(job.spec))
         self._means.update(means)
         self._longest.update(longest)
-        self._limits.update(limits)
         self._current |= rows

@@ -67,8 +67,6 @@ class QueueIndex:
         """By row."""
         self.all_rows: Bitmap = 0
         self.by_demand: ValueIndex[Demand] = ValueIndex()
-        self.sharing_a_demand: Bitmap = 0
-        """The rows whose demand another row has too, or once had."""
         self.by_priority: ValueIndex[int] = ValueIndex()
         self.by_gpu_capping: ValueIndex[GpuCapping] = ValueIndex()
         self.by_has_array_cap: ValueIndex[bool] = ValueIndex()
@@ -148,14 +146,15 @@ class QueueIndex:
 
     # Where jobs may fit. Time can only close a host to a job, so an old answer still has every row.
 
-    def fitting(self, capacity: HostCapacity) -> Bitmap:
+    def fitting(self, capacity: HostCapacity, among: Bitmap | None = None) -> Bitmap:
         """Return the rows that may fit a capacity, which need not be a host's present one."""
+        among = self.all_rows if among is None else among
         host, is_slurm = capacity.inventory.host, capacity.inventory.spec.slurm is not None
         rows_by_vram_gb: dict[float, Bitmap] = {}
         for shape in self._by_smallest_shape.values():
-            if shape.host in (None, host) and fit(Demand(shape), capacity):
+            rows = shape.host in (None, host) and among & self._by_smallest_shape.equal_to(shape)
+            if rows and fit(Demand(shape), capacity):
                 vram_gb = vram_upper_bound_gb(shape, capacity)
-                rows = self._by_smallest_shape.equal_to(shape)
                 rows_by_vram_gb[vram_gb] = rows_by_vram_gb.get(vram_gb, 0) | rows
         found = 0
         for vram_gb, rows in rows_by_vram_gb.items():
@@ -309,9 +308,6 @@ class QueueIndex:
         self._capped_gpus.update(gpus)
         if hold:
             self._hold.update(hold)
-        for demand in {each.key.demand for each in subqueues}:
-            if len(self._queue.by_demand[demand]) > 1:
-                self.sharing_a_demand |= self.by_demand.equal_to(demand)
         rows = bitmap_of(vram.keys())
         self.all_rows |= rows
         return rows
@@ -333,7 +329,6 @@ class QueueIndex:
             index.discard(row)
         del self.subqueues[row]
         self.all_rows ^= 1 << row
-        self.sharing_a_demand &= self.all_rows
         heappush(self._free_rows, row)
 
     def _update_host(self, host: str) -> None:
@@ -395,7 +390,7 @@ class IndexWhenLong:
         if index:
             rows = reduce(or_, map(index.holding, holding)) if holding else index.all_rows
             rows &= rows if priority is None else index.by_priority.equal_to(priority)
-            yield from index.subqueues_in(rows and rows & index.fitting(capacity))
+            yield from index.subqueues_in(rows and index.fitting(capacity, rows))
             return
         availability = self._state.availability
         for subqueue in self._state.queue.subqueues():

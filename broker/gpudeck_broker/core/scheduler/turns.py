@@ -15,8 +15,10 @@ from typing import NamedTuple, cast
 
 from gpudeck_broker.core.scheduler.bitmaps import Bitmap, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
+from gpudeck_broker.core.scheduler.capacity import HostCapacity
 from gpudeck_broker.core.scheduler.fair_share import Ranking
 from gpudeck_broker.core.scheduler.head_indexes import RankedRow
+from gpudeck_broker.core.scheduler.host_groups import select_hosts
 from gpudeck_broker.core.scheduler.queue import Subqueue
 from gpudeck_broker.core.scheduler.queue_index import GpuCapping, QueueIndex
 from gpudeck_broker.core.scheduler.reservations import Reservation
@@ -112,6 +114,9 @@ class _Skip:
     penalties_s: Mapping[str, float]
     until: RankedRow
     backfill_was_full: bool
+    with_room: Bitmap
+    capacities: Mapping[str, HostCapacity]
+    """Under bookings, the hosts as they were then."""
 
 
 class _BackfillStart(NamedTuple):
@@ -128,8 +133,7 @@ class IndexedTurns:
     would have dropped the other subqueues of its demand and, if it had room, joined backfill. So
     skips are recorded, and `_first_skipped` works out that effect for the few demands that matter.
 
-    Under bookings a job with no room drops no others. One with room is skipped only if no other
-    subqueue has its demand, since whether it had room at its turn could not be told afterwards.
+    Under bookings a job with no room drops no others, so a skip also records what room there was.
     """
 
     def __init__(
@@ -239,8 +243,6 @@ class IndexedTurns:
         if backfill_is_full and not blocked.provisional:
             # A job that an array's cap holds back neither drops its demand nor joins backfill.
             wanted |= self._may_start() | self._with_room & index.by_has_array_cap.equal_to(True)
-            if self._state.queue.with_terms:
-                wanted |= self._with_room & index.sharing_a_demand
         else:
             wanted |= self._with_room
         capped = index.by_gpu_capping.equal_to(GpuCapping.CAPPED)
@@ -310,21 +312,48 @@ class IndexedTurns:
         ):
             last.until = max(last.until, until)
         else:
-            self._skips.append(_Skip(rows, self._penalties_s, until, backfill_is_full))
+            state, with_room = self._state, rows & self._with_room
+            capacities = (
+                dict(state.fleet.capacities) if with_room and state.queue.with_terms else {}
+            )
+            self._skips.append(
+                _Skip(rows, self._penalties_s, until, backfill_is_full, with_room, capacities)
+            )
             self._ever_skipped |= rows
 
     def _first_skipped(self, subqueue: Subqueue) -> Subqueue | None:
         """Return the subqueue whose skipped turn has ended this one's: itself, or one like it."""
         index = self._index
-        if subqueue.key.terms:
-            like = 1 << index.row_of(subqueue)
-        else:
-            like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
+        like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
         for skip in self._skips if like & self._ever_skipped else ():
-            turn = next(index.ranks.in_order(like & skip.rows, skip.penalties_s), None)
-            if turn and turn < skip.until:
-                return index.subqueues[turn.row]
+            rows = like & skip.rows
+            if subqueue.key.terms:
+                rows &= skip.with_room | 1 << index.row_of(subqueue)
+            for turn in index.ranks.in_order(rows, skip.penalties_s):
+                if turn >= skip.until:
+                    break
+                other = index.subqueues[turn.row]
+                if other is subqueue or not other.key.terms or self._had_room(other, skip):
+                    return other
         return None
+
+    def _had_room(self, subqueue: Subqueue, skip: _Skip) -> bool:
+        """Whether a job had room at a skip. Since then, starts can only have taken room away."""
+        state, now = self._state, self._now
+        demand, terms = subqueue.key.demand, subqueue.key.terms
+        if state.has_room(demand, terms, now):
+            return True
+        candidates = state.candidates(demand, terms, now)
+        hosts = (
+            then.inventory
+            for host, then in skip.capacities.items()
+            if host in candidates
+            or (
+                then is not state.fleet.capacities[host]
+                and state.availability.fit(demand, then, terms, now)
+            )
+        )
+        return bool(select_hosts(demand.shape, hosts))
 
     # Backfill
 
@@ -351,10 +380,13 @@ class IndexedTurns:
             self._next_in_backfill = next(self._backfill_order, None)
             if not self._for_backfill >> turn.row & 1:
                 continue
-            # Only the first of a demand joins backfill.
             subqueue = index.subqueues[turn.row]
+            key = subqueue.key
+            if key.terms and not self._state.has_room(key.demand, key.terms, self._now):
+                continue
+            # Only the first of a demand joins backfill.
             first = self._first_skipped(subqueue)
-            dropped = index.by_demand.equal_to(subqueue.key.demand)
+            dropped = index.by_demand.equal_to(key.demand)
             if first and first is not subqueue:
                 dropped ^= 1 << index.row_of(first)
             self._for_backfill &= ~dropped

@@ -7,7 +7,7 @@ from math import inf
 import pytest
 
 from gpudeck_broker.core.model import BookedCards, Booking
-from gpudeck_broker.core.scheduler import plan, queue_index, state
+from gpudeck_broker.core.scheduler import blocked_jobs, plan, queue_index, state
 from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
 from tests.support.random_queue import RandomQueue
@@ -53,6 +53,70 @@ def test_under_bookings_a_job_whose_turn_was_skipped_claims_no_cap_later(monkeyp
         lab.book()
     for _ in range(22):
         assert indexed.step() == plain.step()
+
+
+def booked_harness(min_subqueues):
+    """Host a is half full and reserved for a job of six cards, and the empty host b is booked."""
+    harness = SchedulerHarness()
+    harness.scheduler._index.min_subqueues = min_subqueues
+    harness.add_host("a", cards=[80] * 8)
+    harness.submit(gpus=4, max_wall_s=HOUR)
+    harness.add_host("b", cards=[80] * 4)
+    places, now = (BookedCards("b", tuple(f"b-{n}" for n in range(4)), (0, 1, 2, 3)),), harness.now
+    booking = Booking(1, "booking", "zoe", None, places, now, now + 1e6, None, now, "zoe")
+    harness.scheduler.booking_added(booking, now)
+    harness.submit(gpus=6, priority=9)
+    return harness
+
+
+@pytest.mark.parametrize("first_gpus", [4, 5])
+def test_a_skipped_turn_goes_by_the_room_that_there_was_then(first_gpus, monkeypatch):
+    def started(min_subqueues):
+        harness = booked_harness(min_subqueues)
+        requests = [
+            {"gpus": 3},  # fills the list for backfill
+            {"gpus": first_gpus},
+            {"gpus": 1},  # starts, and leaves no room on a for four cards
+            {"gpus": 4, "preemptible": True},
+        ]
+        jobs = [harness.make_job(**each, priority=-n) for n, each in enumerate(requests)]
+        harness.scheduler.enqueue(jobs)
+        harness.plan()
+        return [bool(job.live) for job in jobs]
+
+    monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", 1)
+    monkeypatch.setattr(blocked_jobs, "_MAX_RESERVATIONS", 1)
+    assert started(0) == started(inf) == [False, False, True, first_gpus == 5]
+
+
+def test_under_bookings_a_pass_takes_no_more_turns_beside_more_kinds_of_job(monkeypatch):
+    def turns_taken(kinds):
+        harness = booked_harness(0)
+        requests = [{"gpus": 3, "ram_gb": 1 + n / 100} for n in range(kinds)]
+        harness.scheduler.enqueue(
+            [harness.make_job(owner=owner, **each) for each in requests for owner in ("bo", "cy")]
+        )
+        harness.plan()
+        return harness.scheduler._explainer.last_pass.turns_taken
+
+    monkeypatch.setattr(blocked_jobs, "_MAX_RESERVATIONS", 1)
+    assert turns_taken(120) == turns_taken(60) > 0
+
+
+def test_backfill_by_time_limits_needs_no_estimates():
+    lab = indexed_lab(0)
+    runtimes = lab.scheduler._state.runtimes
+    for _ in range(10):
+        lab.step()
+        lab.submit()
+        index, now, predictions = updated_index(lab), lab.harness.now, runtimes.prediction_count
+        found = index.runtimes.ending_by(BackfillDeadlines(by_limit=now + 700), index.all_rows, now)
+        assert runtimes.prediction_count == predictions
+        assert set(index.subqueues_in(found)) == {
+            each
+            for each in index.subqueues.values()
+            if runtimes.expected_runtime(each.head, now).limit_s <= 700
+        }
 
 
 @pytest.mark.parametrize("seed", [2, 3, pytest.param(0, marks=pytest.mark.slow)])
