@@ -31,6 +31,7 @@ from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
 _ROWS_PER_UPDATE = 1000
+_WORKERS_PER_SLICE = 16
 # The larger the fleet, the longer the time between updates.
 _MIN_INTERVAL_S = 0.05
 _INTERVAL_PER_HOST_S = 0.001
@@ -195,6 +196,7 @@ class UpdateStream:
     async def _encode_update(self, subscriber: _Subscriber, row_limit: int, header: View) -> bytes:
         # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
         async with self._encoding_lock:
+            await self._encode_workers_in_slices(subscriber.hosts)
             await asyncio.sleep(0)
             cluster = await self._writer.read()
             if subscriber.dropped:
@@ -202,6 +204,17 @@ class UpdateStream:
             self._host_count = len(cluster.workers)
             update = header | self._take_update(cluster, subscriber, row_limit)
             return b"data: " + encode_json(update) + b"\n\n"
+
+    async def _encode_workers_in_slices(self, hosts: set[str]) -> None:
+        """Fill the cache of workers' views ahead of an update, letting requests in between."""
+        outdated = self._worker_views.outdated(hosts)
+        # The update itself encodes what is left, which in a small fleet is everything.
+        while len(outdated) > _WORKERS_PER_SLICE:
+            await asyncio.sleep(0)
+            cluster = await self._writer.read()
+            for host in cluster.workers.keys() & outdated[-_WORKERS_PER_SLICE:]:
+                self._worker_views.encoded(cluster, host)
+            del outdated[-_WORKERS_PER_SLICE:]
 
     def _take_update(self, cluster: Cluster, subscriber: _Subscriber, row_limit: int) -> View:
         """Build a subscriber's next update, and mark its contents as sent."""

@@ -314,6 +314,10 @@ class WorkerViews:
             )
         return self._encoded[host]
 
+    def outdated(self, hosts: set[str]) -> list[str]:
+        """Return those of some hosts whose view `encoded` would have to make afresh."""
+        return [host for host in hosts if host not in self._encoded]
+
     def invalidate(self, host: str) -> None:
         self._encoded.pop(host, None)
 

@@ -41,6 +41,15 @@ def test_running_jobs_come_first_and_a_long_queue_in_parts(broker):
     assert viewer.jobs == {job.id: JobRow.of(job) for job in broker.client.jobs(limit=9999).jobs}
 
 
+def test_one_update_has_every_worker_of_a_fleet_that_is_encoded_in_slices(broker):
+    hosts = {f"h{number}" for number in range(40)}
+    for host in hosts:
+        broker.agent(host)
+    with watching(broker) as viewer:
+        viewer.read_until(lambda: True)
+    assert viewer.workers.keys() == hosts
+
+
 def test_changes_follow_the_snapshot(broker):
     with watching(broker) as viewer:
         viewer.read_until(lambda: True)

@@ -129,14 +129,16 @@ class Explainer:
         state = self._state
         subqueue = state.queue.subqueue_of(job)
         key = subqueue.key if subqueue else state.queue.key_of(job)
-        candidates = state.candidates(key.demand, key.terms, now)
         if job in state.nominated_hosts:
             return f"waits for preempted jobs to stop on {', '.join(state.nominated_hosts[job])}"
+        has_room = state.has_room(key.demand, key.terms, now)
+        has_candidates = has_room or key.demand.shape.nodes > 1
+        candidates = state.candidates(key.demand, key.terms, now) if has_candidates else {}
         if state.fleet.eligible_hosts(key.demand):
             reason = self._cap_reason(job, key, min(candidates.values(), default=None))
             if reason:
                 return reason.text
-        if not state.has_room(key.demand, key.terms, now):
+        if not has_room:
             return self._why_no_room(job, key, now)
         if subqueue:
             reservations = self.last_pass.reservations

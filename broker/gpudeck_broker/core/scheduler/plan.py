@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
-from gpudeck_broker.core.scheduler.fit import Candidate, Demand
+from gpudeck_broker.core.scheduler.fit import Candidate, Demand, fit
 from gpudeck_broker.core.scheduler.queue import Subqueue, SubqueueKey, subqueue_key
 from gpudeck_broker.core.scheduler.queue_index import QueueIndex
 from gpudeck_broker.core.scheduler.reservations import PreemptionReservation, host_after_preemption
@@ -148,7 +148,7 @@ class SchedulingPass:
         state, now = self._state, self._now
         for job, hosts in list(state.nominated_hosts.items()):
             subqueue = state.queue.subqueue_of(job)
-            if subqueue is None:
+            if subqueue is None or not self._fits_each(subqueue.key.demand, hosts):
                 continue
             chosen = tuple(filter(None, map(self._candidates(subqueue).get, hosts)))
             if len(chosen) == len(hosts) and not state.blocking_cap_at(subqueue.key, *chosen):
@@ -161,6 +161,11 @@ class SchedulingPass:
                 if job not in host_after_preemption(state, host, now).jobs_left_out:
                     demand = subqueue.key.demand
                     self.reservations[host] = PreemptionReservation(state, job, demand, host, now)
+
+    def _fits_each(self, demand: Demand, hosts: tuple[str, ...]) -> bool:
+        """Check some hosts alone, and without bookings, which is quicker than `_candidates`."""
+        capacities = self._state.fleet.capacities
+        return all(host in capacities and fit(demand, capacities[host]) for host in hosts)
 
     def _start_holders(self) -> Iterator[StartDecision]:
         """Start, in order of rank, the jobs that fit within their holders' bookings."""

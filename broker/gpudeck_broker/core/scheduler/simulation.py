@@ -179,9 +179,12 @@ class Simulation:
         self.reached_horizon = True
 
     def candidates_in_first_pass(self, job: Job) -> tuple[Candidate, ...]:
-        """Load the state and run a single pass, and return where that pass starts a job."""
-        for _ in self.load():
-            pass
+        """Run a single pass in place of all the steps, and return where it starts a job.
+
+        As in a real pass, only the running jobs on the hosts that the pass looks at are estimated.
+        """
+        for subqueue in self._live_subqueues:
+            self.state.queue.add_copy(subqueue)
         for decision in SchedulingPass(self.state, self.now).starts():
             if decision.job is job:
                 return decision.candidates

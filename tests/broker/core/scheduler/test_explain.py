@@ -72,3 +72,17 @@ def test_a_preview_agrees_with_the_real_pass_and_leaves_no_trace(harness):
         harness.scheduler.enqueue([job])
         harness.plan()
         assert location_of(job) == (previewed and (previewed.host, previewed.claim.gpu_indices))
+
+
+def test_a_preview_behind_another_start_does_not_estimate_every_running_job(harness):
+    harness.add_host(cards=[24, 24], cpus=64)
+    for number in range(30):
+        harness.submit(cmd=f"running{number}")
+    harness.scheduler.enqueue([harness.make_job(gpus=1, priority=1)])
+    runtimes = harness.scheduler._state.runtimes
+    harness.add_history(60, cmd="other")
+    harness.now += 3600
+    before = runtimes.prediction_count
+    (placement,) = harness.scheduler.preview_placements(harness.make_job(gpus=1), harness.now)
+    assert placement.claim.gpu_indices == [1]
+    assert runtimes.prediction_count - before < 10
