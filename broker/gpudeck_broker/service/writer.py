@@ -55,8 +55,9 @@ BULK_BACKOFF_S = 1.5
 # Less than the silence after which a standby takes over.
 _LEASE_S = 2.5
 
-# A scheduling pass is followed by a cooldown if it was this slow and the queue is this long.
-_SLOW_PASS_S = 0.002
+# A scheduling pass is followed by a cooldown if it took this much CPU time and the queue is this
+# long. A cooldown delays starts, so the ordinary passes of a few milliseconds must not have one.
+_SLOW_PASS_S = 0.01
 _LONG_QUEUE = 1000
 _COOLDOWN_FACTOR = 15
 # A longer cooldown would gather more changes, and so make the next pass a longer pause.
@@ -315,10 +316,11 @@ class Writer:
         if self._cooling_down:
             self._pass_deferred = True
             return
-        began = time.perf_counter()
+        began, cpu_before_s = time.perf_counter(), time.thread_time()
         lifecycle.schedule(cluster)
-        spent_s = time.perf_counter() - began
-        self.on_pass(spent_s)
+        # By the wall clock, a quick pass seems slow whenever another process takes the core.
+        spent_s = time.thread_time() - cpu_before_s
+        self.on_pass(time.perf_counter() - began)
         if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
             self._cooling_down = True
             longest_s = BULK_BACKOFF_S if self.bulk_operations else _MAX_COOLDOWN_S

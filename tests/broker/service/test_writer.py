@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
 from contextlib import suppress
+from itertools import count
 
 import pytest
 
@@ -62,6 +64,21 @@ async def test_nothing_is_stored_from_a_state_that_was_replaced_meanwhile(writer
     with pytest.raises(Unreachable):
         await adding
     assert writer.database.history.events(EventFilter(), 9) == []
+
+
+@pytest.mark.parametrize(("pass_cpu_s", "passes_at_once"), [(0.005, 2), (0.05, 1)])
+async def test_only_a_slow_pass_puts_off_the_next(writer, monkeypatch, pass_cpu_s, passes_at_once):
+    monkeypatch.setattr("gpudeck_broker.service.writer._LONG_QUEUE", -1)
+    monkeypatch.setattr(time, "thread_time", count(step=pass_cpu_s).__next__)
+    passes = asyncio.Queue()
+    writer.on_pass = passes.put_nowait
+    for _ in range(2):
+        writer.request_scheduling()
+        await writer.write(lambda cluster: None)
+    assert passes.qsize() == passes_at_once
+    async with asyncio.timeout(10):
+        for _ in range(2):
+            await passes.get()
 
 
 async def test_a_refused_change_is_freed_without_the_cycle_collector(writer):
