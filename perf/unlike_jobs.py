@@ -24,6 +24,13 @@ from load_generator.unlike_jobs import SCENARIOS, Json, gpu_caps, table_heading,
 
 _UNTIL_TOLD_S = 10**6
 _WARM_UP_JOBS = 50
+# The hosts and caps of each scenario, unless flags choose others. Each combination occurs once.
+_DEFAULT_SETUPS = {
+    "cpu-only": (50, "off"),
+    "urgent": (1, "on"),
+    "backfill": (1, "off"),
+    "turnover": (50, "on"),
+}
 
 
 class BrokerLab:
@@ -116,21 +123,23 @@ def measure(name: str, hosts: int, caps: bool, lengths: list[int], seconds: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
-    parser.add_argument("--hosts", type=int, nargs="+", default=[1, 50])
-    parser.add_argument("--caps", nargs="+", choices=["off", "on"], default=["off", "on"])
+    parser.add_argument("--hosts", type=int, nargs="+", help="default: 1 or 50, by scenario")
+    parser.add_argument("--caps", nargs="+", choices=["off", "on"], help="default: by scenario")
     parser.add_argument("--queued", type=int, nargs="+", default=[300, 3000])
     parser.add_argument(
         "--seconds",
         type=float,
-        default=20,
+        default=15,
         help="of short jobs, for each figure; it should span several forecasts and their pauses",
     )
     options = parser.parse_args()
     lengths = sorted(options.queued)
     print(table_heading(lengths))
-    for name, hosts, caps in product(options.scenarios, options.hosts, options.caps):
-        costs = measure(name, hosts, caps == "on", lengths, options.seconds)
-        print(table_row(f"{name}, hosts {hosts}, caps {caps}", costs), flush=True)
+    for name in options.scenarios:
+        usual_hosts, usual_caps = _DEFAULT_SETUPS[name]
+        for hosts, caps in product(options.hosts or [usual_hosts], options.caps or [usual_caps]):
+            costs = measure(name, hosts, caps == "on", lengths, options.seconds)
+            print(table_row(f"{name}, hosts {hosts}, caps {caps}", costs), flush=True)
 
 
 if __name__ == "__main__":
