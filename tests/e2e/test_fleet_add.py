@@ -125,7 +125,7 @@ def test_the_token_is_an_agents_and_is_seen_by_no_one(broker, cli, sshd, tmp_pat
     doctor = subprocess.run(
         [sshd.fleet_home / "gpudeck", "doctor"], capture_output=True, env={"GPUDECK_RUNTIMES": ""}
     )
-    assert b"with the role agent" in doctor.stdout, doctor
+    assert b"has the role agent" in doctor.stdout, doctor
 
 
 def test_without_systemd_a_crashed_agent_comes_back_and_a_revoked_token_is_replaced(
