@@ -24,12 +24,12 @@ from load_generator.unlike_jobs import SCENARIOS, Json, gpu_caps, table_heading,
 
 _UNTIL_TOLD_S = 10**6
 _WARM_UP_JOBS = 50
-# The hosts and caps of each scenario, unless flags choose others. Each combination occurs once.
+# The hosts and caps of each scenario, unless flags choose others.
 _DEFAULT_SETUPS = {
     "cpu-only": (50, "off"),
     "urgent": (1, "on"),
     "backfill": (1, "off"),
-    "turnover": (50, "on"),
+    "turnover": (50, "off"),
 }
 
 
@@ -129,8 +129,8 @@ def main() -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        default=15,
-        help="of short jobs, for each figure; it should span several forecasts and their pauses",
+        default=10,
+        help="of short jobs, for each figure; it should span a forecast and the pause after it",
     )
     options = parser.parse_args()
     lengths = sorted(options.queued)
