@@ -12,7 +12,12 @@ from gpudeck.models.state import Ending
 from gpudeck_agent.attempt_folder import AttemptFolder
 from gpudeck_agent.executors.base import StartFailed
 from gpudeck_agent.owners import Owner
-from gpudeck_agent.supervisor.launch import CannotStart, check_folders, resolve_program
+from gpudeck_agent.supervisor.launch import (
+    CannotStart,
+    check_cwd,
+    check_python_environment,
+    resolve_program,
+)
 from gpudeck_agent.supervisor.plan import Plan
 from gpudeck_agent.supervisor.ports import reserve_port
 
@@ -96,7 +101,8 @@ def has_lost_peer(folder: AttemptFolder) -> bool:
 def _find_missing(plan: Plan, path: str | None, *, in_container: bool) -> tuple[str, str] | None:
     """Return what a task lacks on this host, as a sentence and an `Ending`, or None."""
     try:
-        check_folders(plan)
+        check_cwd(plan)
+        check_python_environment(plan)
         if not in_container:
             resolve_program(plan, path)
     except CannotStart as error:

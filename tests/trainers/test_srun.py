@@ -21,7 +21,7 @@ srun {python} train.py
 
 # The first run trains until it is warned. Lightning then saves and requeues the job by itself.
 TRAIN = """
-import os, pathlib, time, lightning, torch
+import os, pathlib, sys, time, lightning, torch
 
 class Model(lightning.LightningModule):
     def __init__(self):
@@ -51,6 +51,10 @@ trainer = lightning.Trainer(
     enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
 )
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(16, 2), batch_size=2))
+# Gloo's threads sometimes abort a Python that is shutting down, which is no fault of the queue.
+trainer.strategy.barrier()
+sys.stdout.flush()
+os._exit(0)
 """
 
 

@@ -61,14 +61,18 @@ def find_program(name: str, path: str | None, cwd: str) -> str | None:
     return fallback
 
 
-def check_folders(plan: Plan) -> None:
-    """Raise CannotStart unless a job's folder can be entered and its Python environment is here."""
+def check_cwd(plan: Plan) -> None:
+    """Raise CannotStart unless a job's folder can be entered."""
     try:
         if plan.cwd not in plan.make_dirs:
             os.stat(f"{plan.cwd}/.")  # fails as chdir would, and leaves this process where it is
     except OSError as error:
         detail = f"The folder {plan.cwd!r} cannot be entered: {error.strerror}."
         raise CannotStart(detail, "folder_missing") from None
+
+
+def check_python_environment(plan: Plan) -> None:
+    """Raise CannotStart if a job's venv or conda environment is not on this host."""
     environment = plan.python_environment
     if environment and not os.path.isdir(environment):
         detail = f"The job's Python environment {environment!r} is not on this host."
@@ -218,9 +222,10 @@ class JobLauncher:
 
     def _enter_cwd(self) -> None:
         """Change to the job's folder, and check that its Python environment is on this host."""
-        check_folders(self._plan)
+        check_cwd(self._plan)
         os.chdir(self._plan.cwd)
         self._undo.callback(os.chdir, "/")
+        check_python_environment(self._plan)
 
     def _reserve_port(self) -> None:
         """Give the job a MASTER_PORT of its own for distributed training, unless it has one."""
