@@ -93,11 +93,13 @@ def _inheritable(home: Home, token: str | None, environ: Mapping[str, str]) -> d
     # A HOME that the user moved on purpose travels; the account's own may not be the agent's.
     if environ.get("HOME") == _account_home():
         patterns.append("HOME")
-    left_behind = re.compile("|".join(map(fnmatch.translate, patterns)))
+    # Plain names stay out of the expression, which takes longer to compile than to use.
+    names = set(filter(str.isidentifier, patterns))
+    globs = re.compile("|".join(fnmatch.translate(each) for each in patterns if each not in names))
     return {
         name: value
         for name, value in environ.items()
-        if not left_behind.match(name) and not reveals_token(value, token)
+        if not (name in names or globs.match(name) or reveals_token(value, token))
     }
 
 

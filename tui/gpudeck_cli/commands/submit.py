@@ -20,7 +20,6 @@ from gpudeck.submitting.slurm_script import script_warnings
 from gpudeck.text import is_utf8
 from gpudeck_cli.commands import Command
 from gpudeck_cli.connect import find_broker
-from gpudeck_cli.follow import announce_and_follow
 from gpudeck_cli.job_flags import (
     add_job_flags,
     add_result_flags,
@@ -28,8 +27,6 @@ from gpudeck_cli.job_flags import (
     has_files,
     stage_files,
 )
-from gpudeck_cli.output.preflight import print_dry_run
-from gpudeck_cli.output.values import timing_lines
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_json, print_line, print_note, warn
 
@@ -61,6 +58,8 @@ class SubmitCommand(Command):
         with client_of(connection) as client:
             request = complete_request(client, connection, args, fields)
             if args.dry_run:
+                from gpudeck_cli.output.preflight import print_dry_run
+
                 return print_dry_run(client.preflight(request), args, timings=args.timings)
             submitted = (
                 client.submit_array(request) if request.array_count else client.submit(request)
@@ -235,8 +234,14 @@ def _print_submitted(client: Client, submitted: Job | ArraySubmitted, args: Name
         print_line(ref)
     for warning in warnings:
         warn(warning)
-    code = announce_and_follow(client, [ref], job_ids) if args.wait else 0
+    code = 0
+    if args.wait:
+        from gpudeck_cli.follow import announce_and_follow
+
+        code = announce_and_follow(client, [ref], job_ids)
     if args.timings:
+        from gpudeck_cli.output.values import timing_lines
+
         for text in timing_lines(client.timings(job_ids[0])):
             print_note(text)
     return code
