@@ -29,6 +29,8 @@ from load_generator.agents import Totals
 from load_generator.history import write_history
 from load_generator.reads import timing_reads
 
+from gpudeck import limits
+
 Figures = dict[str, float]
 
 _SPAWN = multiprocessing.get_context("spawn")
@@ -109,10 +111,10 @@ def steady_state(api: Api, size: Size, broker: psutil.Process, seconds: float) -
 
 
 def large_array(api: Api, size: Size) -> Figures:
-    """Measure the submit and the cancel of an array as long as the queue."""
+    """Measure the submit and the cancel of an array as long as the queue, up to the limit."""
     made: dict[str, int] = {}
     request = workload.random_request(random.Random(4), workload.OWNERS[0])
-    request["count"] = size.queued
+    request["count"] = min(size.queued, limits.ARRAY_SIZE)
     with timing_reads(api, size.history, size.queued) as reads:
         submit_s = timed(lambda: made.update(api.post("/submit", request)))
         cancel_s = timed(lambda: api.post("/bulk/cancel", {"jobs": [f"A{made['array_id']}"]}))
