@@ -107,6 +107,10 @@ def attempt_outcome(attempt: Attempt, end: End, preempted_by: str | None = None)
     if attempt.peers and attempt.stop not in (None, "peer_ended"):
         # The stop reached another rank first, and this one died of losing that peer.
         return _outcome_of_stop(attempt, preempted_by)
+    if attempt.peers and end.stopped:
+        # The rank did not fail by itself, so another rank's end tells more about the run.
+        detail = "Stopped by an order that the broker has no record of, as after a restore."
+        return RunOutcome(State.FAILED, Ending.PEER_ENDED, detail)
     detail = diagnosis.failure_detail(end)
     return RunOutcome(State.FAILED, end.reason or Ending.EXIT_CODE, detail)
 

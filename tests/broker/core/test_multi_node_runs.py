@@ -109,6 +109,24 @@ def test_a_rank_that_lost_its_peer_is_not_the_cause_even_if_it_ended_first(sim):
     assert (job.exit_code, job.reason) == (137, "out_of_memory")
 
 
+@pytest.mark.parametrize(
+    ("end", "result"),
+    [
+        ({"exit_code": 7}, ("failed", 7)),
+        ({"exit_code": None, "reason": "attempt_lost"}, ("orphaned", None)),
+        ({"exit_code": 143, "stopped": True}, ("failed", 143)),
+    ],
+)
+def test_a_rank_stopped_by_an_order_that_a_restore_erased_is_not_the_cause(sim, end, result):
+    job = sim.submit(nodes=2, gpus=1)
+    first, second = job.live.ranks
+    sim.wait(60)
+    sim.end(first, 143, stopped=True)
+    sim.wait(1)
+    sim.end(second, **{"stopped": False} | end)
+    assert (job.state, job.exit_code) == result
+
+
 @pytest.mark.parametrize(("action", "state"), [("cancel", "cancelled"), ("preempt", "preempted")])
 def test_a_stop_reaches_every_rank_and_outweighs_the_failures_that_it_causes(sim, action, state):
     job = sim.submit(nodes=2, gpus=1, preemptible=True, requeue=False)
