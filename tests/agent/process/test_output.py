@@ -82,10 +82,16 @@ def test_jobs_go_on_through_a_full_disk(broker, start_agent, tmp_path):
     (tmp_path / "freed").touch()
     assert broker.output(late) == "late\n"
     assert broker.end(key).exit_code == 6
-    head, lost, cause, tail = GAP.split(bytes(broker.logs[key]))
+    # If the quiet job's folder goes during the flood, a little more fits, and a second gap follows.
+    kept, *rest = GAP.split(bytes(broker.logs[key]))
     whole = b"one\n" + numbers(1000000) + b"last\n"
-    assert whole.startswith(head) and whole.endswith(tail) and b"disk" in cause
-    assert len(head) + int(lost.replace(b",", b"")) + len(tail) == len(whole)
+    assert rest and whole.startswith(kept)
+    offset = len(kept)
+    for lost, cause, kept in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        offset += int(lost.replace(b",", b""))
+        assert b"disk" in cause and whole.startswith(kept, offset)
+        offset += len(kept)
+    assert offset == len(whole)
 
 
 def test_a_paused_log_is_sent_on_request_and_at_the_end(broker, start_agent, tmp_path):
