@@ -95,7 +95,7 @@ class Leadership:
             writer.set_fault(STANDBY)
             self._last_loaded = None
             return
-        stored = await writer.run_between_commits(self._database.load)
+        stored = await writer.load()
         since = writer.clock() - IDEMPOTENCY_TTL_S
         records = await writer.run_between_commits(
             self._database.history.idempotency_records_since, since

@@ -37,7 +37,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from gpudeck.errors import GpudeckError, Unreachable
 from gpudeck_broker.core import lifecycle, multi_node
-from gpudeck_broker.core.cluster import Changes, Cluster
+from gpudeck_broker.core.cluster import Changes, Cluster, StoredState
 from gpudeck_broker.service.wakeups import resolve_future
 from gpudeck_broker.store import Database, StoreUnavailable
 
@@ -135,10 +135,7 @@ class Writer:
 
         That holds until the caller next awaits.
         """
-        while self._in_batch:
-            reader = asyncio.get_running_loop().create_future()
-            self._waiting_readers.append(reader)
-            await reader
+        await self._wait_for_batch()
         return self.peek()
 
     async def read(self) -> Cluster:
@@ -149,6 +146,12 @@ class Writer:
         if self._in_large_insert:
             return self.peek()
         return await self.read_committed()
+
+    async def _wait_for_batch(self) -> None:
+        while self._in_batch:
+            reader = asyncio.get_running_loop().create_future()
+            self._waiting_readers.append(reader)
+            await reader
 
     # Writing
 
@@ -205,6 +208,15 @@ class Writer:
         return await run_in_db_thread(work, *args, threads=self._commit_thread)
 
     # Controlled by `Leadership`
+
+    async def load(self) -> StoredState:
+        """Read the database's state, for a cluster that replaces a discarded one.
+
+        A batch that began before the discard may yet commit, so it must end first. Otherwise the
+        new cluster could lack a change that the batch's callers are told has been stored.
+        """
+        await self._wait_for_batch()
+        return await self.run_between_commits(self.database.load)
 
     def install(self, cluster: Cluster, fault: str | None) -> None:
         """Serve a freshly loaded cluster; with a `fault`, for reading only."""

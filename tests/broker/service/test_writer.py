@@ -66,6 +66,14 @@ async def test_nothing_is_stored_from_a_state_that_was_replaced_meanwhile(writer
     assert writer.database.history.events(EventFilter(), 9) == []
 
 
+async def test_a_load_includes_what_the_batch_in_progress_goes_on_to_store(writer):
+    adding, resume = await start_paused_insert(writer)
+    loading = asyncio.create_task(writer.load())
+    asyncio.get_running_loop().call_soon(resume.set)
+    await adding
+    assert recover(await loading, [], 0, str).next_event_id == 2
+
+
 @pytest.mark.parametrize(("pass_cpu_s", "passes_at_once"), [(0.005, 2), (0.05, 1)])
 async def test_only_a_slow_pass_puts_off_the_next(writer, monkeypatch, pass_cpu_s, passes_at_once):
     monkeypatch.setattr("gpudeck_broker.service.writer._LONG_QUEUE", -1)

@@ -105,7 +105,7 @@ class Run:
         """Do what `Leadership` does."""
         while True:
             if self.writer.cluster is None:
-                stored = await self.writer.run_between_commits(self.database.load)
+                stored = await self.writer.load()
                 await self.pause()
                 self.writer.install(recover(stored, [], 0, str), None)
             await asyncio.sleep(0.001)
