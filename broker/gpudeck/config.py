@@ -1,7 +1,6 @@
 """Reads config.toml. Each part of gpudeck checks its own tables against its own model."""
 
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,13 +45,16 @@ class ConfigFile:
         """Read any TOML file that a user wrote, without checking its keys."""
         try:
             text = re.sub(r"\r\n?", "\n", decode_text(path.read_bytes()))
-            return cls(path, text, tomllib.loads(text))
         except (FileNotFoundError, NotADirectoryError):
             return cls(path, "", {})
         except OSError as error:
             raise GpudeckError(f"Cannot read {path}: {error.strerror}.") from None
         except UnicodeDecodeError:
             raise GpudeckError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        import tomllib  # only now, since every command looks for the file and many find none
+
+        try:
+            return cls(path, text, tomllib.loads(text))
         except tomllib.TOMLDecodeError as error:
             raise GpudeckError(f"{path} is not valid TOML: {error}{_hint(text, error)}.") from None
 
@@ -105,7 +107,7 @@ def _split_key(text: str) -> list[str]:
     return [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.\s]+", text)]
 
 
-def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+def _hint(text: str, error: ValueError) -> str:
     """Suggest a fix for the usual mistakes in a line that was pasted from a chat or a document."""
     place = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1] if place else ""

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 
@@ -18,7 +18,7 @@ def tuned_for_imports() -> Iterator[None]:
     """
     gc.disable()
     try:
-        _import_httpx_as_a_library()
+        _import_httpx_without_extras()
         yield
     finally:
         gc.freeze()
@@ -26,19 +26,35 @@ def tuned_for_imports() -> Iterator[None]:
         atexit.register(gc.freeze)
 
 
-def _import_httpx_as_a_library() -> None:
-    """Import httpx without its optional command line, which would be a sixth of a command's time.
+def _import_httpx_without_extras() -> None:
+    """Import httpx and its transport, httpcore, without the optional parts that no command uses.
 
-    httpx loads that, with Rich and Pygments, whenever Click can be imported, and the broker's web
-    server installs Click. `None` in `sys.modules` is Python's way to make an import fail.
+    They load each such part whenever its package is installed. With Click, which the broker's web
+    server installs, that is httpx's own command line: a sixth of a command's time. The others are
+    support for Trio and for SOCKS proxies.
     """
-    if "click" in sys.modules:
-        return
-    sys.modules["click"] = None  # type: ignore[assignment]
-    try:
+    from urllib.request import getproxies
+
+    unused = {"click", "trio"}
+    if not any("socks" in url.lower() for url in getproxies().values()):
+        unused.add("socksio")
+    with _hidden_modules(unused):
         import_module("httpx")
+        with suppress(ModuleNotFoundError):  # a later httpx may have another transport
+            import_module("httpcore")
+
+
+@contextmanager
+def _hidden_modules(names: set[str]) -> Iterator[None]:
+    """Make the import of these modules fail inside the block, unless they are loaded already."""
+    hidden = names - sys.modules.keys()
+    for name in hidden:
+        sys.modules[name] = None  # type: ignore[assignment]  # Python's way to block an import
+    try:
+        yield
     finally:
-        del sys.modules["click"]
+        for name in hidden:
+            del sys.modules[name]
 
 
 @contextmanager
@@ -47,7 +63,7 @@ def tuned_for_cockpit() -> Iterator[None]:
     # After a frame Textual waits up to two of its periods, and a key pressed then waits with it.
     # Textual reads this variable as it is imported.
     os.environ.setdefault("TEXTUAL_FPS", "240")
-    _import_httpx_as_a_library()
+    _import_httpx_without_extras()
     yield
     # What is loaded by now stays for good; scanning it again and again would delay keys.
     gc.freeze()

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -13,7 +14,8 @@ from gpudeck.client.methods import TIMEOUT_S, BaseClient
 from gpudeck.client.transport import RETRY_PAUSE_S, RetryPolicy
 from gpudeck.connection import Connection
 from gpudeck.errors import Unreachable
-from gpudeck.models.job import ArrayStatus, Job
+from gpudeck.models.job import ArrayStatus, Job, JobSubmitted
+from gpudeck.models.request import JobRequest
 
 T = TypeVar("T")
 JOBS_PER_PAGE = 2000
@@ -153,6 +155,16 @@ def client_of(connection: Connection, *, timeout_s: float = TIMEOUT_S) -> Client
     client = Client.__new__(Client)
     client._attach(connection, timeout_s)
     return client
+
+
+def submit_for_id(client: Client, request: JobRequest) -> JobSubmitted:
+    """Queue one job as `Client.submit` does, but read only its id and warning from the answer.
+
+    A process that ends after one submit is thus spared building the validator of `Job`.
+    """
+    call: Call[Any] = calls.submit(request)
+    reading_less: Call[JobSubmitted] = replace(call, read=calls.one(JobSubmitted))
+    return client._send(reading_less)
 
 
 def newest_first(client: Client, page_size: int = JOBS_PER_PAGE, **filters: Any) -> Iterator[Job]:

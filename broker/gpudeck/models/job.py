@@ -199,6 +199,13 @@ class Attempt(Message):
     log_bytes: int = 0
 
 
+class JobSubmitted(Message):
+    """The id and the warning of a new job, read from an answer that is a whole `Job`."""
+
+    id: int
+    warning: str | None = None
+
+
 class ArraySubmitted(Message):
     """The answer to a submit that made an array."""
 

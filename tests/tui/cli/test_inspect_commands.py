@@ -109,6 +109,25 @@ def test_a_command_loads_neither_httpxs_command_line_nor_models_that_it_does_not
     modules = set(ran.stderr.split())
     assert "httpx" in modules
     assert not modules & {"click", "rich", "gpudeck.models.worker", "gpudeck.models.booking"}
+    assert "gpudeck.submitting.options" not in modules
+
+
+@pytest.mark.parametrize(("proxy", "has_socks"), [("http://a:1", False), ("SOCKS://a:1", True)])
+def test_a_command_loads_socks_support_only_if_a_socks_proxy_is_set(deck, proxy, has_socks):
+    code = (
+        "import sys; from gpudeck_cli.main import main; main();"
+        "print(*sys.modules, file=sys.stderr); import socksio"
+    )
+    env = {name: value for name, value in deck.env.items() if not name.lower().endswith("_proxy")}
+    # The broker is on loopback, so the proxy is never dialled.
+    ran = subprocess.run(
+        [sys.executable, "-c", code, "list"],
+        env=env | {"all_proxy": proxy},
+        text=True,
+        capture_output=True,
+        check=True,
+    )
+    assert ("socksio" in ran.stderr.split()) == has_socks
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from gpudeck_cli.job_refs import (
     members_in_states,
 )
 from gpudeck_cli.output.jobs import print_array, print_job, print_jobs
-from gpudeck_cli.output.preflight import print_why
 from gpudeck_cli.output.values import timing_lines
 from gpudeck_cli.parser import Parser, UsageError, argument_type, whole_number
 from gpudeck_cli.terminal import print_json, print_line, print_note, warn
@@ -224,6 +223,8 @@ class WhyCommand(Command):
         parser.add_json()
 
     def run(self, args: Namespace) -> None:
+        from gpudeck_cli.output.preflight import print_why
+
         with connect(args.url) as client:
             job_id = _next_member(client, args.job.first) if args.job.is_array else args.job.first
             why = client.why(job_id)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck import limits
-from gpudeck.client.blocking import Client, client_of
+from gpudeck.client.blocking import Client, client_of, submit_for_id
 from gpudeck.connection import Connection
 from gpudeck.errors import GpudeckError, did_you_mean
 from gpudeck.home import Home
-from gpudeck.models.job import ArraySubmitted, Job
+from gpudeck.models.job import ArraySubmitted, Job, JobSubmitted
 from gpudeck.models.request import JobRequest
 from gpudeck.submitting.environment import current_folder, env_warnings, inherited_fields
 from gpudeck.submitting.options import OPTIONS, Option, build_request
@@ -29,6 +29,8 @@ from gpudeck_cli.job_flags import (
 )
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.terminal import print_json, print_line, print_note, warn
+
+_Submitted = Job | JobSubmitted | ArraySubmitted
 
 
 class SubmitCommand(Command):
@@ -61,10 +63,7 @@ class SubmitCommand(Command):
                 from gpudeck_cli.output.preflight import print_dry_run
 
                 return print_dry_run(client.preflight(request), args, timings=args.timings)
-            submitted = (
-                client.submit_array(request) if request.array_count else client.submit(request)
-            )
-            return _print_submitted(client, submitted, args)
+            return _print_submitted(client, _submit(client, request, args), args)
 
 
 def add_submit_arguments(parser: Parser) -> None:
@@ -218,9 +217,16 @@ def _fields_from_stdin(fields: dict[str, Any]) -> dict[str, Any]:
     return {"cmd": cmd, "sweep": [{"key": "line", "values": lines}]}
 
 
-def _print_submitted(client: Client, submitted: Job | ArraySubmitted, args: Namespace) -> int:
+def _submit(client: Client, request: JobRequest, args: Namespace) -> _Submitted:
+    """Queue the job or the array, and return as much of the answer as will be printed."""
+    if request.array_count:
+        return client.submit_array(request)
+    return client.submit(request) if args.json else submit_for_id(client, request)
+
+
+def _print_submitted(client: Client, submitted: _Submitted, args: Namespace) -> int:
     """Print the new id and any warnings, follow the jobs if asked to, and return the exit code."""
-    if isinstance(submitted, Job):
+    if isinstance(submitted, Job | JobSubmitted):
         ref = str(submitted.id)
         job_ids = [submitted.id]
         warnings = [submitted.warning] if submitted.warning else []

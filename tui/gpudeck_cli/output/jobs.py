@@ -17,7 +17,6 @@ from gpudeck.display import (
 from gpudeck.leaderboard import Column
 from gpudeck.models.job import ArrayStatus, Attempt, Job, Task
 from gpudeck.models.state import State
-from gpudeck.submitting.options import describe_options
 from gpudeck.submitting.shell import show_command
 from gpudeck.units import GIB, format_duration, format_size, plural
 from gpudeck_cli.output.table import Cell, Styled, TableColumn, print_fields, print_table
@@ -88,6 +87,8 @@ def print_jobs(jobs: Iterable[Job], sorted_by: Column | None = None) -> None:
 
 def print_job(job: Job, attempts: Sequence[Attempt]) -> None:
     """Print everything about one job, followed by a table of its attempts."""
+    from gpudeck.submitting.options import describe_options
+
     warning = None if job.warning == _cause(job) else job.warning
     # `hold` stays set after a release, and `priority_delta` leaves out the project's priority.
     in_force = {"hold": job.held, "priority_delta": job.priority}
