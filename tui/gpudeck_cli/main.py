@@ -9,18 +9,14 @@ from contextlib import nullcontext
 
 from gpudeck.errors import GpudeckError, Refused, did_you_mean
 from gpudeck.home import Home
+from gpudeck.stdio import discard_stdout, prepare_streams
 from gpudeck.text import is_utf8
 from gpudeck.version import __version__
 from gpudeck_cli import commands
 from gpudeck_cli.connect import find_broker
 from gpudeck_cli.parser import Parser, UsageError
 from gpudeck_cli.startup import tuned_for_cockpit, tuned_for_imports
-from gpudeck_cli.terminal import (
-    discard_stdout,
-    prepare_streams,
-    print_note,
-    require_cockpit_terminal,
-)
+from gpudeck_cli.terminal import print_note, require_cockpit_terminal
 
 _ABOUT = "A GPU job queue for the machines that you own. With no command, it opens the cockpit."
 _EXAMPLES = """

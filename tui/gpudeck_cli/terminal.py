@@ -4,7 +4,6 @@ The functions that print text take it as users and jobs gave it, and let no cont
 Only `write_bytes` passes a job's output on unchanged.
 """
 
-import io
 import json
 import os
 import sys
@@ -89,24 +88,6 @@ def require_cockpit_terminal() -> None:
     """Raise an error unless the cockpit would have a terminal to draw on and read from."""
     if not has_terminal():
         raise GpudeckError("The cockpit needs a terminal; in a script, use `gpudeck list`.")
-
-
-def prepare_streams() -> None:
-    """Make the standard streams safe to use, even if one is closed or cannot encode a character."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed by the caller, as with >&-
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # the locale may lack a job's characters
-
-
-def discard_stdout() -> None:
-    """Point standard output at /dev/null after a write has failed.
-
-    Python flushes the stream once more as it exits, and would report the failure again.
-    """
-    with suppress(OSError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _to_json(value: Any) -> object:

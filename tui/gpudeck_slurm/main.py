@@ -1,13 +1,12 @@
 """Runs one of Slurm's commands: `python -m gpudeck_slurm squeue --me`."""
 
-import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from gpudeck.errors import GpudeckError
+from gpudeck.stdio import discard_stdout, prepare_streams
 from gpudeck_slurm.messages import print_error
 
 COMMANDS = (
@@ -25,8 +24,7 @@ COMMANDS = (
 
 def run(command: str, argv: Sequence[str]) -> int:
     """Run a command and return its exit code, which is 1 after any error, as with Slurm."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # the locale may lack a job name's characters
+    prepare_streams()
     try:
         try:
             code: int = import_module(f"gpudeck_slurm.commands.{command}").main(list(argv))
@@ -39,14 +37,9 @@ def run(command: str, argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        _discard_stdout()
+        discard_stdout()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        _discard_stdout()
+        discard_stdout()
         print_error(command, f"{error.filename or 'Input or output'}: {error.strerror or error}")
         return 1
-
-
-def _discard_stdout() -> None:
-    """Point standard output at /dev/null, or Python's flush at exit would fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

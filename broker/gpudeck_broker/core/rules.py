@@ -219,14 +219,7 @@ def _limit_run_time(
     if before and before.request.max_wall_s == asked_s and "max_wall_s" not in fields:
         return
     if asked_s and "max_wall_s" in spec.given:
-        most = format_duration(most_s)
-        offer = Offer(label=f"Set the time limit to {most}", changes={"max_wall_s": most_s})
-        draft.refuse(
-            "max_wall_s",
-            f"A time limit of {format_duration(asked_s)} is above the {most} allowed for users "
-            "(max_wall_s in [limits]); shorten it, or ask an admin.",
-            [offer],
-        )
+        _refuse_long_time(draft, "max_wall_s", "time limit", "max_wall_s", most_s)
     else:
         _set_field(draft, "max_wall_s", most_s, "[limits] max_wall_s")
 
@@ -237,16 +230,20 @@ def _limit_grace(draft: JobDraft, limits: Limits, before: Spec | None) -> None:
     if most_s is None or asked_s <= most_s or is_unchanged:
         return
     if "checkpoint_grace_s" in draft.spec.given:
-        most = format_duration(most_s)
-        offer = Offer(label=f"Set the grace time to {most}", changes={"checkpoint_grace_s": most_s})
-        draft.refuse(
-            "checkpoint_grace_s",
-            f"A grace time of {format_duration(asked_s)} is above the {most} allowed for users "
-            "(max_grace_s in [limits]); shorten it, or ask an admin.",
-            [offer],
-        )
+        _refuse_long_time(draft, "checkpoint_grace_s", "grace time", "max_grace_s", most_s)
     else:
         _set_field(draft, "checkpoint_grace_s", most_s, "[limits] max_grace_s")
+
+
+def _refuse_long_time(draft: JobDraft, field: str, noun: str, key: str, most_s: float) -> None:
+    """Refuse a request's `field` for being above `key` in [limits], and offer the most allowed."""
+    asked, most = format_duration(getattr(draft.spec.request, field)), format_duration(most_s)
+    draft.refuse(
+        field,
+        f"A {noun} of {asked} is above the {most} allowed for users ({key} in [limits]); "
+        "shorten it, or ask an admin.",
+        [Offer(label=f"Set the {noun} to {most}", changes={field: most_s})],
+    )
 
 
 def _set_field(draft: JobDraft, name: str, value: object, source: str) -> None:

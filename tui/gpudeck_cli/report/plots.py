@@ -33,7 +33,7 @@ _FONT = "system-ui, sans-serif"
 # Red is left out of both palettes, since it marks an attempt that did not complete.
 _KIND_COLOURS = "#7aa9ff #7fd88f #c49bff #f0c068 #5ccfe0 #f5a3d4 #b7d36b #ffb083 #a9b4cc #c9ad8f"
 LINE_COLOURS = "#1f5bd1 #d9730d #17753a #7d3fd0 #06738a #b02a83 #5d7300 #5c667e"
-GUTTER_PX = 150
+_GUTTER_PX = 150
 _SECONDS = "%H:%M:%S"
 _MINUTES = "%H:%M"
 _DAY = "%b %d"
@@ -109,11 +109,7 @@ class PlotContext:
             x_axis_type="datetime",
             x_range=self.x_range,
             frame_height=height,
-            sizing_mode="stretch_width",
-            min_border_left=GUTTER_PX,
-            min_border_right=24,
             outline_line_color=_GRID_COLOUR,
-            toolbar_location=None,
             tools=[zoom, pan, models.CrosshairTool(overlay=self._cursor)],
             **options,
         )
@@ -128,7 +124,13 @@ def _assign_colours(names: list[str], colours: str) -> dict[str, str]:
 
 
 def apply_style(plot: Any) -> None:
-    """Give a plot the page's fonts and colours."""
+    """Give a plot the page's width, margins, fonts and colours."""
+    plot.update(
+        sizing_mode="stretch_width",
+        min_border_left=_GUTTER_PX,
+        min_border_right=24,
+        toolbar_location=None,
+    )
     plot.title.update(text_font=_FONT, text_font_size="13px", text_color=_TEXT_COLOUR)
     plot.grid.grid_line_color = _GRID_COLOUR
     for axis in plot.axis:

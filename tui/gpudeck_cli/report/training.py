@@ -10,7 +10,7 @@ from bokeh.plotting import figure
 from gpudeck.ansi import one_line
 from gpudeck_cli.output.jobs import job_label
 from gpudeck_cli.report.data import ReportData
-from gpudeck_cli.report.plots import GUTTER_PX, LINE_COLOURS, apply_style
+from gpudeck_cli.report.plots import LINE_COLOURS, apply_style
 
 _MAX_ROWS = 200
 _MAX_TABS = 8
@@ -68,14 +68,7 @@ def _metric_plot(data: ReportData, name: str) -> Any:
         lines["job"].append(job_id)
         lines["colour"].append(colour)
     plot: Any = figure(
-        frame_height=_PLOT_HEIGHT_PX,
-        sizing_mode="stretch_width",
-        min_border_left=GUTTER_PX,
-        min_border_right=24,
-        outline_line_color=None,
-        toolbar_location=None,
-        tools=[],
-        x_axis_label="step",
+        frame_height=_PLOT_HEIGHT_PX, outline_line_color=None, tools=[], x_axis_label="step"
     )
     apply_style(plot)
     source = models.ColumnDataSource(data=lines)
