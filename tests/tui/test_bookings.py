@@ -103,6 +103,9 @@ def test_the_commands(broker, in_berlin):
     assert "booked by ana" in deck.ok("workers", "--cards").out
     assert "booked by ana" in deck.ok("why", 2).out
     assert "Cancelled maintenance 2" in deck.ok("book", "cancel", 2).out
+    rows = [row.split() for row in deck.ok("book", "list", "--since", "1d").out.splitlines()]
+    [cancelled] = [row for row in rows if row[:2] == ["2", "cancelled"]]
+    assert cancelled[-3:] == ["–", "–", "fan"], "it never began, so it has no end and no length"
     assert "above zero" in deck.fails("book", "add", "--gpus", 1, "--for", 0)
 
 

@@ -58,6 +58,18 @@ class Parser(argparse.ArgumentParser):
         self.description = text
         self.epilog = "examples:\n" + textwrap.indent(examples.strip(), "  ")
 
+    def add_subcommands(self, metavar: str) -> Callable[[str, str], "Parser"]:
+        """Require a subcommand, and return a function that adds one by its name and summary.
+
+        The summary is shown in this parser's list of subcommands, and in the subcommand's own help.
+        """
+        subparsers = self.add_subparsers(metavar=metavar, required=True, prog=self.prog)
+
+        def add_subcommand(name: str, summary: str) -> Parser:
+            return subparsers.add_parser(name, help=summary, description=_as_sentence(summary))
+
+        return add_subcommand
+
     def add_url(self) -> None:
         """Add --url with no default, so that a --url before the subcommand is kept."""
         self.add_argument(
@@ -144,8 +156,7 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
         super().__init__(prog, max_help_position=30)
 
     def _get_help_string(self, action: argparse.Action) -> str:
-        text = action.help or ""
-        return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+        return _as_sentence(action.help or "")
 
     def _split_lines(self, text: str, width: int) -> list[str]:
         return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)
@@ -157,6 +168,10 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
             for each in text.split("\n\n")
         ]
         return textwrap.indent("\n\n".join(paragraphs), indent)
+
+
+def _as_sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:

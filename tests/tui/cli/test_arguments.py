@@ -48,6 +48,14 @@ def test_help_has_examples_that_parse(cli, verb):
     assert [parse(line) for line in examples if f"gpudeck {verb}" in line]
 
 
+@pytest.mark.parametrize("verb", ["book", "fleet", "service", "token"])
+def test_the_help_of_a_subcommand_opens_with_its_summary(cli, verb):
+    summaries = re.findall(r"^ {4}(\w+) {2,}(\S.*)", cli.ok(verb, "--help").out, re.MULTILINE)
+    assert len(summaries) >= 2
+    for name, summary in summaries:
+        assert cli.ok(verb, name, "--help").out.split("\n\n")[1] == summary
+
+
 @pytest.mark.parametrize("verb", ["submit", "drain", "shell"])
 def test_help_fits_the_terminal_and_keeps_flags_whole(verb, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")

@@ -51,12 +51,10 @@ class BookCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        subparsers = parser.add_subparsers(
-            metavar="add|list|cancel", required=True, prog=parser.prog
-        )
-        adding = subparsers.add_parser("add", help="book GPUs for a period")
+        add_subcommand = parser.add_subcommands("add|list|cancel")
+        adding = add_subcommand("add", "book GPUs for a period")
         _add_booking_flags(adding)
-        listing = subparsers.add_parser("list", help="list bookings and planned maintenance")
+        listing = add_subcommand("list", "list bookings and planned maintenance")
         listing.add_argument("--owner", metavar="NAME", help="only this person's bookings")
         listing.add_argument("--host", metavar="H", help="only bookings on this host")
         listing.add_argument(
@@ -65,9 +63,7 @@ class BookCommand(Command):
             metavar="WHEN",
             help="also list bookings that have ended since this time, like 30d (ago)",
         )
-        cancel = subparsers.add_parser(
-            "cancel", help="cancel a booking, or end one that is in progress"
-        )
+        cancel = add_subcommand("cancel", "cancel a booking, or end one that is in progress")
         cancel.add_argument(
             "id",
             type=whole_number(1, limits.LARGEST_ID),
@@ -196,7 +192,9 @@ def _list(client: Client, args: Namespace) -> None:
 
 
 def _row(booking: Booking) -> list[Cell]:
-    start, end = booking.start, booking.end
+    start = booking.start
+    # A booking that was cancelled before it began is stored as ending at its start.
+    end = None if booking.end == start else booking.end
     return [
         booking.id,
         Styled(booking.state, _STATE_STYLES.get(booking.state, "dim")),

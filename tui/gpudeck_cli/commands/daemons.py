@@ -334,10 +334,8 @@ class ServiceCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        subparsers = parser.add_subparsers(
-            metavar="install|uninstall", required=True, prog=parser.prog
-        )
-        install = subparsers.add_parser("install", help="write the systemd units, and start them")
+        add_subcommand = parser.add_subcommands("install|uninstall")
+        install = add_subcommand("install", "write the systemd units, and start them")
         install.add_argument(
             "--no-start", action="store_true", help="write the units without starting them"
         )
@@ -351,9 +349,7 @@ class ServiceCommand(Command):
         _add_slurm_flag(install)
         add_owner_flags(install)
         install.add_url()
-        uninstall = subparsers.add_parser(
-            "uninstall", help="stop the services, and remove their units"
-        )
+        uninstall = add_subcommand("uninstall", "stop the services, and remove their units")
         uninstall.add_argument(
             "--run-as-owner",
             action="store_true",
@@ -364,10 +360,8 @@ class ServiceCommand(Command):
                 "roles", nargs="*", type=_parse_role, metavar="ROLE", help="broker or agent"
             )
             subparser.set_defaults(handler=handler)
-        serve = subparsers.add_parser(
-            "run", help="run one role in the foreground (used by the units)"
-        )
-        serve.add_argument("role", type=_parse_role, metavar="ROLE")
+        serve = add_subcommand("run", "run one role in the foreground (used by the units)")
+        serve.add_argument("role", type=_parse_role, metavar="ROLE", help="broker or agent")
         serve.set_defaults(handler=_run_service)
 
     def run(self, args: Namespace) -> None:

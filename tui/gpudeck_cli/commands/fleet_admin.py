@@ -59,10 +59,8 @@ class FleetCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        subparsers = parser.add_subparsers(metavar="add|status", required=True, prog=parser.prog)
-        add = subparsers.add_parser(
-            "add", help="install or upgrade the agent on hosts, and start it"
-        )
+        add_subcommand = parser.add_subcommands("add|status")
+        add = add_subcommand("add", "install or upgrade the agent on hosts, and start it")
         add.add_argument(
             "hosts",
             nargs="+",
@@ -80,9 +78,9 @@ class FleetCommand(Command):
             help="the Python to use on the host (default: the first suitable one)",
         )
         ssh = add.add_argument_group("passed to ssh").add_argument
-        ssh("-p", "--port", type=whole_number(1, 65535))
-        ssh("-i", "--identity", metavar="FILE")
-        ssh("-F", "--ssh-config", metavar="FILE")
+        ssh("-p", "--port", type=whole_number(1, 65535), help="the port of the ssh server")
+        ssh("-i", "--identity", metavar="FILE", help="the private key to log in with")
+        ssh("-F", "--ssh-config", metavar="FILE", help="the file to use in place of ~/.ssh/config")
         ssh(
             "-o",
             "--ssh-option",
@@ -91,9 +89,7 @@ class FleetCommand(Command):
             metavar="OPTION",
             help="an ssh option, like ProxyJump=gateway; may be repeated",
         )
-        status = subparsers.add_parser(
-            "status", help="compare each worker's version with the broker's"
-        )
+        status = add_subcommand("status", "compare each worker's version with the broker's")
         status.add_json()
         for subparser, handler in ((add, _add_hosts), (status, _print_versions)):
             subparser.set_defaults(handler=handler)
@@ -316,12 +312,8 @@ class TokenCommand(Command):
     """
 
     def add_arguments(self, parser: Parser) -> None:
-        subparsers = parser.add_subparsers(
-            metavar="create|list|revoke", required=True, prog=parser.prog
-        )
-        create = subparsers.add_parser(
-            "create", help="create a token, and print its secret (shown only once)"
-        )
+        add_subcommand = parser.add_subcommands("create|list|revoke")
+        create = add_subcommand("create", "create a token, and print its secret (shown only once)")
         help_text = "a person's name, or for an agent's token the worker's name"
         create.add_argument("name", type=plain_name, metavar="NAME", help=help_text)
         create.add_argument(
@@ -338,8 +330,8 @@ class TokenCommand(Command):
         create.add_argument(
             "--replace", action="store_true", help="revoke any existing token with this name"
         )
-        listing = subparsers.add_parser("list", help="list the tokens' names and roles")
-        revoke = subparsers.add_parser("revoke", help="revoke a token, so that it stops working")
+        listing = add_subcommand("list", "list the tokens' names and roles")
+        revoke = add_subcommand("revoke", "revoke a token, so that it stops working")
         revoke.add_argument("name", metavar="NAME", help="the token's name")
         for subparser, handler in (
             (create, _create_token),
