@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gpudeck.models.base import Problem
 
+_MOST_NAMES_COMPARED = 100
+
 
 class GpudeckError(Exception):
     """The base of every expected failure. Its text is fit to show to a user."""
@@ -43,8 +45,28 @@ def closest_match(typed: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
     by_folded = {name.casefold(): name for name in known}
-    matches = get_close_matches(typed.casefold()[:100], by_folded, n=1, cutoff=0.6)
+    typed = typed.casefold()[:100]
+    names = list(by_folded)
+    if len(names) > _MOST_NAMES_COMPARED:
+        names = _likely_names(typed, names)
+    matches = get_close_matches(typed, names, n=1, cutoff=0.6)
     return by_folded[matches[0]] if matches else None
+
+
+def _likely_names(typed: str, names: list[str]) -> list[str]:
+    """Shorten a long list to the names that share most letters and pairs of letters with `typed`.
+
+    Comparing each name in full would take 10 to 25 ms for 1,500 projects, on every submit to a
+    project that is not configured.
+    """
+    pieces = {*typed, *(typed[i : i + 2] for i in range(len(typed) - 1))}
+
+    def likeness(name: str) -> tuple[float, str]:
+        shared = [piece for piece in pieces if piece in name]
+        # Of equally close names, difflib too chooses the one that sorts last.
+        return len(shared) / (len(name) + len(typed) or 1), name
+
+    return sorted(names, key=likeness)[-_MOST_NAMES_COMPARED:]
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
