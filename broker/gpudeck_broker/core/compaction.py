@@ -29,13 +29,19 @@ DEFAULT_REQUEST = JobRequest.model_construct(cmd=[])
 
 
 class _SparseRequest(JobRequest):
-    """A request that holds only its own values, and finds each default in its class.
+    """A request that stores only the fields that differ from their defaults.
 
-    A request has some 80 fields, of which few are set. Pydantic expects them all in the instance,
-    so whatever reads a whole request works on a copy, which is an ordinary `JobRequest`.
+    A request has some 80 fields, of which few are set. The defaults are attributes of this class,
+    and Python looks in the class for whatever the instance lacks. So `request.cpus` works as usual,
+    whether or not the user set it.
+
+    Pydantic's methods that take a whole request read only the instance, and would miss the
+    defaults. Each of those that the broker uses therefore works on a full copy. Make one with
+    `copy` before using any other, such as iteration over the fields.
     """
 
     def __copy__(self) -> Any:
+        """Return an ordinary `JobRequest` with every field. `model_copy` calls this too."""
         return DEFAULT_REQUEST.model_copy(update=vars(self))
 
     def __eq__(self, other: object) -> bool:
@@ -48,6 +54,7 @@ class _SparseRequest(JobRequest):
         return copy(self).model_dump_json(**options)
 
 
+# Set after the class is made, since pydantic takes defaults out of the body of a class.
 for _name, _default in DEFAULT_REQUEST:
     setattr(_SparseRequest, _name, _default)
 
@@ -71,6 +78,7 @@ def changed_fields(request: JobRequest) -> dict[str, Any]:
 
 def compact_request(fields: Mapping[str, Any]) -> JobRequest:
     """Build a request from the values that are not defaults, without validating them."""
+    # Made as pickle would make it, since `model_construct` would store every default again.
     request = _SparseRequest.__new__(_SparseRequest)
     values = {name: _shared_value(name, value) for name, value in fields.items()}
     request.__setstate__(_EMPTY_STATE | {"__dict__": values})
