@@ -82,6 +82,14 @@ JOB_ACTIONS = {
         "the same id, unless it was submitted with --no-requeue.",
         applies_for_admin=lambda row: row.is_active,
     ),
+    "requeue": JobAction(
+        "requeue",
+        lambda row: row.is_active,
+        "running jobs",
+        "Requeued",
+        "A requeued job gets SIGTERM and its grace time to save. It is then queued again with the "
+        "same id, behind the jobs that are already waiting.",
+    ),
     "hold": JobAction("hold", lambda row: _is_queued(row) and not row.held, "queued jobs", "Held"),
     "release": JobAction(
         "release", lambda row: _is_queued(row) and row.held, "held jobs", "Released"
@@ -130,6 +138,7 @@ class JobActionScreen(SequentialKeyScreen[None]):
         Binding("plus,equals_sign", "priority(1)", "sooner", show=False, tooltip="Raise priority"),
         Binding("minus", "priority(-1)", "later", show=False, tooltip="Lower priority"),
         Binding("P", "preempt", "preempt", show=False, tooltip="Preempt the job (asks first)"),
+        Binding("R", "requeue", "requeue", show=False, tooltip="Requeue the job (asks first)"),
         Binding("K", "signal", "signal", show=False, tooltip="Send a signal to a running job"),
         Binding("o", "enter('attach')", "attach", tooltip="Attach to the job's terminal"),
         Binding("exclamation_mark", "enter('exec')", "exec", show=False, tooltip=EXEC_TOOLTIP),
@@ -184,6 +193,9 @@ class JobActionScreen(SequentialKeyScreen[None]):
 
     async def action_preempt(self) -> None:
         await self._confirm_and_send(JOB_ACTIONS["preempt"], self._targets_of("preempt"))
+
+    async def action_requeue(self) -> None:
+        await self._confirm_and_send(JOB_ACTIONS["requeue"], self._targets_of("requeue"))
 
     async def action_signal(self) -> None:
         ids = [row.id for row in self._targets_of("signal")]

@@ -9,7 +9,7 @@ from gpudeck.models.base import Message, StrictModel
 from gpudeck.models.fields import Label
 from gpudeck.models.request import Parent, SignalName
 
-Action = Literal["cancel", "hold", "release", "preempt", "edit", "rerun", "signal"]
+Action = Literal["cancel", "hold", "release", "preempt", "requeue", "edit", "rerun", "signal"]
 
 
 class Cancel(StrictModel):

@@ -1,8 +1,9 @@
 """Carries out users' actions on jobs, one at a time or in bulk.
 
-The actions are cancel, hold, release, preempt and signal; in bulk, also edit and rerun, whose
-single forms are in `revisions`. `core.actions` decides whether a job's state allows an action. An
-action on one job fails if it does not. A bulk action skips that job, says why, and goes on.
+The actions are cancel, hold, release, preempt, requeue and signal; in bulk, also edit and rerun,
+whose single forms are in `revisions`. `core.actions` decides whether a job's state allows an
+action. An action on one job fails if it does not. A bulk action skips that job, says why, and goes
+on.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ _PAUSE_BETWEEN_COMMITS_S = 0.01
 async def act_on_job(
     broker: Broker, caller: Caller, action: str, job_id: int, reason: str | None = None
 ) -> View:
-    """Cancel, hold, release or preempt one job, and return the updated job."""
+    """Cancel, hold, release, preempt or requeue one job, and return the updated job."""
     found = await broker.records.job(job_id)
     check_owner(caller, found)
 

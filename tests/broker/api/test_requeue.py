@@ -57,3 +57,13 @@ def test_a_cancel_wins_and_other_refusals_name_their_cause(broker):
             ana.requeue(refused)
     agent.finish(job_id)
     assert ana.job(job_id).state.is_final
+
+
+def test_a_bulk_requeue_skips_queued_jobs_and_those_of_other_people(broker):
+    agent, ana = broker.agent(), broker.client_as("ana")
+    own, other = submit(ana), submit(broker.client_as("bo"))
+    held = submit(ana, hold=True)
+    agent.running(own), agent.running(other)
+    outcome = ana.bulk("requeue", [f"{own}-{held}"])
+    assert outcome.job_ids == [own]
+    assert [skip.job_id for skip in outcome.skipped] == [other, held]

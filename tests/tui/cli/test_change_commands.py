@@ -94,6 +94,19 @@ def test_preempt(deck):
     assert deck.ok("wait", job_id, "--json").json["attempt"] == 1
 
 
+def test_requeue_restarts_a_job_with_its_checkpoint_while_its_dependant_waits(deck):
+    saved = '"$GPUDECK_CHECKPOINT_DIR/saved"'
+    line = f"test -e {saved} || {{ touch {saved}; echo saved; sleep 600; }}"
+    job_id = deck.submit("--shell", "--", line)
+    dependant = deck.submit("--depends-on", job_id, "--", "true")
+    until(lambda: "saved" in deck("logs", job_id).out)
+    assert "still in the queue" in deck.fails("requeue", dependant)
+    assert deck.ok("requeue", job_id).out == f"Requeuing job {job_id}.\n"
+    assert deck.ok("wait", job_id, "--json").json["attempt"] == 1
+    deck.ok("wait", dependant)
+    assert "already ended" in deck.fails("requeue", job_id)
+
+
 def test_drain_a_card_and_a_host(deck):
     try:
         deck.ok("drain", "box", "--gpu", 0)

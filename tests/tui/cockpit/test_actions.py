@@ -58,6 +58,21 @@ async def test_a_user_is_offered_preempt_only_for_a_preemptible_job(broker, agen
     assert [stop.reason for stop in agent.stops if stop.key.startswith("1.")] == []
 
 
+async def test_a_user_requeues_a_running_job_and_hears_why_another_cannot_be(broker, agent, submit):
+    token = broker.client.create_token("ana").secret
+    ana = broker.client_with(token)
+    agent.running(submit("hangs", client=ana))
+    agent.running(submit("once", client=ana, requeue=False))
+    async with open_cockpit(broker, size=(160, 40), token=token) as cockpit:
+        await cockpit.press("a", "R")
+        await cockpit.wait_for_text("Requeue 2 jobs (1, 2)?")
+        await cockpit.press("y")
+        await cockpit.wait_for_text("Requeued job 1.", "Job 2 was submitted with --no-requeue.")
+        await cockpit.wait_until(lambda: broker.client.job(1).attempt == 1)
+    assert broker.client.attempts(1)[0].termination_reason == "requeued"
+    assert not broker.client.job(2).stopping
+
+
 async def test_rerun_of_an_array_is_for_its_failures_and_of_a_job_goes_through_the_form(
     broker, agent, submit
 ):

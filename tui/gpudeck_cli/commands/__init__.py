@@ -84,6 +84,7 @@ GROUPS = {
         CommandEntry("edit", "change_jobs", "Change queued jobs, or extend or rename running ones"),
         CommandEntry("rerun", "change_jobs", "Submit jobs again, with new ids"),
         CommandEntry("preempt", "change_jobs", "Stop running jobs and put them back in the queue"),
+        CommandEntry("requeue", "change_jobs", "Restart running jobs, with the same ids"),
         CommandEntry("signal", "change_jobs", "Send a signal to running jobs"),
         CommandEntry(
             "adopt", "change_jobs", "Track a process that was started outside the queue as a job"

@@ -108,6 +108,23 @@ class PreemptCommand(_BulkCommand):
         return _apply_action(args, "preempt", "Preempting")
 
 
+class RequeueCommand(_BulkCommand):
+    """Restart running jobs, such as one that hangs: stop them, and queue them again.
+
+    Each job gets SIGTERM, and SIGKILL when its grace time is over. It keeps its id and its
+    checkpoint, and the jobs that depend on it go on waiting. Unlike `gpudeck preempt`, this needs
+    no --preemptible, and the job goes behind the jobs that are already waiting.
+    """
+
+    examples = """
+    gpudeck requeue 7
+    gpudeck requeue A42
+    """
+
+    def run(self, args: Namespace) -> int:
+        return _apply_action(args, "requeue", "Requeuing")
+
+
 class SignalCommand(Command):
     """Send a signal to running jobs.
 

@@ -152,7 +152,7 @@ class JobController(Controller):
         action: FromPath[SkipValidation[Action]],
         data: JSONBody[Selection],
     ) -> Response[Outcome]:
-        """Cancel, hold, release, preempt, edit, rerun or signal many jobs."""
+        """Cancel, hold, release, preempt, requeue, edit, rerun or signal many jobs."""
         # Checked here and not by Litestar, so that the error can suggest a spelling.
         known = get_args(Action)
         if action not in known:
