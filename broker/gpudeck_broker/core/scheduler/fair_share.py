@@ -6,7 +6,7 @@ the present totals, which caps need.
 
 from __future__ import annotations
 
-from collections.abc import KeysView
+from collections.abc import Iterable, KeysView
 from math import exp, inf, log
 from typing import NamedTuple
 
@@ -73,6 +73,10 @@ class Ranking:
         self._seconds_per_point = policy.ageing_s
         self._max_owner_penalty_s = policy.fair_share_points * policy.ageing_s
         self._owner_penalties_s: dict[str, float] = {}
+
+    def in_order(self, subqueues: Iterable[Subqueue]) -> list[Subqueue]:
+        """Sort subqueues by the rank of their first jobs, and then by those jobs' ids."""
+        return sorted(subqueues, key=lambda each: (self.head_rank(each), each.head.id))
 
     def head_rank(self, subqueue: Subqueue) -> float:
         """Return the rank of a subqueue's first job."""

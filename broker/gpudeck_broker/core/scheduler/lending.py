@@ -80,8 +80,7 @@ class Lender:
         self._due = {
             each: None for each in self._due if each.entries and self._lent_hosts_for(each.key, now)
         }
-        ranking = state.ranking(now)
-        for subqueue in sorted(self._due, key=lambda each: (ranking.head_rank(each), each.head.id)):
+        for subqueue in state.ranking(now).in_order(self._due):
             yield from self._take_back_for_subqueue(subqueue, now)
             del self._due[subqueue]
 

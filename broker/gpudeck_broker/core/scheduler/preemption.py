@@ -134,7 +134,7 @@ class Preemptor:
     def _drop_stale_nominations(self, now: float) -> None:
         """Release the hosts of jobs that could not start even once their victims have stopped."""
         state, nominated = self._state, self._state.nominated_hosts
-        for host in set().union(*nominated.values()):
+        for host in sorted(set().union(*nominated.values())):
             if host in state.fleet.capacities:
                 stale = host_after_preemption(state, host, now).jobs_left_out
             else:
@@ -153,9 +153,9 @@ class Preemptor:
 
         `is_wanted` is asked anew before each job, and may end the job's subqueue.
         """
-        state, ranking = self._state, self._state.ranking(now)
+        state = self._state
         waiting_for_caps: dict[CapScope, int] = {}
-        for subqueue in sorted(subqueues, key=lambda each: (ranking.head_rank(each), each.head.id)):
+        for subqueue in state.ranking(now).in_order(subqueues):
             for entry in self._entries_allowed_by_caps(subqueue, now, waiting_for_caps):
                 if not (self._has_waited(entry, now) and is_wanted(subqueue)):
                     break

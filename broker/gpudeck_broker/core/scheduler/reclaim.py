@@ -45,7 +45,7 @@ def find_reclaim(
     booking. Nothing is changed.
     """
     search = _Search(state, idle_s, now)
-    subqueues = sorted(state.queue.subqueues(), key=state.ranking(now).head_rank)
+    subqueues = state.ranking(now).in_order(state.queue.subqueues())
     reservations: dict[str, Reservation] = {}
     blocked_jobs = 0
     for subqueue in subqueues[:_MAX_SEARCHES]:

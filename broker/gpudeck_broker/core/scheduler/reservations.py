@@ -351,11 +351,14 @@ def _earliest_group(
 def _usable_hosts(
     state: SchedulerState, demand: Demand, terms: Terms | None, now: float, excluded: Container[str]
 ) -> list[HostCapacity]:
-    """Return the hosts of our own that would fit a job once our jobs there have ended."""
+    """Return the hosts of our own that would fit a job once our jobs there have ended.
+
+    Their order breaks ties. The last name comes first, since jobs that start prefer the first.
+    """
     capacities = state.fleet.capacities
     return [
         capacities[host]
-        for host in state.usable_hosts(demand, terms, now)
+        for host in sorted(state.usable_hosts(demand, terms, now), reverse=True)
         if host not in excluded and not capacities[host].inventory.spec.slurm
     ]
 

@@ -120,6 +120,19 @@ def test_the_host_that_is_free_soonest_is_reserved(harness):
     assert [location_of(job) for job in harness.submit_many(2, gpus=1)] == [("a", [1]), None]
 
 
+@pytest.mark.parametrize("order", ["abc", "cba", "bca"])
+@pytest.mark.parametrize(("nodes", "left_open"), [(1, ["a", "b"]), (2, ["a"])])
+def test_which_of_equal_hosts_is_reserved_depends_only_on_their_names(
+    harness, order, nodes, left_open
+):
+    for host in order:
+        harness.add_host(host, [24] * 2, address=host)
+        harness.submit(gpus=1, host_pin=host)
+    harness.submit(gpus=2, nodes=nodes)
+    later = running(harness.submit_many(3, gpus=1))
+    assert [job.live.task.host for job in later] == left_open
+
+
 def test_a_cancelled_job_gives_up_its_reservation(harness):
     harness.add_host(cards=[24] * 2)
     _, wide, small = (harness.submit(gpus=gpus) for gpus in (1, 2, 1))
