@@ -153,6 +153,8 @@ def _free_host_for(cluster: Cluster, job: Job) -> str | None:
         return None
     if job.adjustments.rank_hosts or cluster.scheduler.preview_placements(job, cluster.now):
         return None
+    if cluster.scheduler.is_clearing_hosts_for(job):
+        return None  # the trial below would give up that host, and jobs were stopped in vain
     unable = {
         host
         for host, worker in cluster.workers.items()

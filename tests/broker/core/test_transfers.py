@@ -99,6 +99,21 @@ def test_a_move_is_called_off_when_the_host_with_the_files_goes_away(sim):
     assert sim.wait_reason(job).startswith("waits for a, which has its checkpoint")
 
 
+def test_a_job_keeps_the_host_that_is_being_cleared_for_it_through_a_review(sim):
+    job = sim.submit(preemptible=True)
+    urgent = sim.submit(priority_delta=10)
+    sim.wait(10)
+    sim.end(job, 143, checkpointed=True)
+    sim.act("hold", job)
+    sim.end(urgent)
+    sim.submit(preemptible=True, priority_delta=-5)
+    sim.act("release", job)
+    sim.wait(10)
+    assert sim.wait_reason(job) == "waits for preempted jobs to stop on a"
+    review(sim)
+    assert sim.wait_reason(job) == "waits for preempted jobs to stop on a"
+
+
 def test_a_script_that_is_not_sent_along_gets_a_warning(sim):
     parent = sim.submit().id
 

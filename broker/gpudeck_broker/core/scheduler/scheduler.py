@@ -257,6 +257,10 @@ class Scheduler:
         """Whether a queued job could run in a booking once the cards were clear."""
         return has_waiting_holder(self._state, self._index, booking, now)
 
+    def is_clearing_hosts_for(self, job: Job) -> bool:
+        """Whether other jobs have been told to stop so that a queued job can start."""
+        return job in self._state.nominated_hosts
+
     def wait_reason(self, job: Job, now: float) -> str:
         """Say in one line why a ready job has not started."""
         return self._explainer.wait_reason(job, now)
