@@ -389,12 +389,9 @@ class OpenRoom:
         return availability.fit(self._demand, self._index[host], terms, availability.now)
 
     def _valid_until(self, candidate: Candidate, terms: Terms) -> float:
-        """Return the last time at which a job may start at a candidate."""
+        """Return the last time at which a candidate is sure to be the best on its host."""
         timeline, now = self._availability.timelines.get(candidate.host), self._availability.now
         if timeline is None or terms.hold_s == inf:
             return inf
         cards = self._index[candidate.host].inventory.cards
-        window = timeline.first_closed_of(
-            [cards[n].uuid for n in candidate.cards], terms.party, now
-        )
-        return window.start - terms.hold_s if window else inf
+        return timeline.choice_holds_until([cards[n].uuid for n in candidate.cards], terms, now)

@@ -12,6 +12,7 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import NamedTuple
 
+from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.scheduler.bitmaps import (
     FEW_ROWS,
     Bitmap,
@@ -24,6 +25,7 @@ from gpudeck_broker.core.scheduler.bitmaps import (
 from gpudeck_broker.core.scheduler.fair_share import MAX_EXTRA_AGEING_RATE, MAX_RANK_TTL_S, Ranking
 from gpudeck_broker.core.scheduler.queue import CachedRank, Subqueue
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
+from gpudeck_broker.core.scheduler.runtime_estimates import ExpectedRuntime
 from gpudeck_broker.core.scheduler.state import SchedulerState
 from gpudeck_broker.core.shape import command_kind_of
 from gpudeck_broker.core.timer_queue import TimerQueue
@@ -182,6 +184,8 @@ class RuntimeIndex:
         self._in_limits: Bitmap = 0
         """The rows whose time limit is indexed, which takes no estimate."""
         self._expiries = TimerQueue()
+        self._expired: Bitmap = 0
+        """The rows whose prediction has expired, but stands until the estimator learns more."""
         self._by_spec: ValueIndex[int] = ValueIndex()
         self._without_history_by_kind: ValueIndex[str] = ValueIndex()
 
@@ -190,6 +194,7 @@ class RuntimeIndex:
         self._in_limits &= ~(1 << row)
         if self._current >> row & 1:
             self._current ^= 1 << row
+            self._expired &= ~(1 << row)
             self._expiries.cancel(row)
             self._by_spec.discard(row)
             self._without_history_by_kind.discard(row)
@@ -215,12 +220,11 @@ class RuntimeIndex:
 
     def _discard_outdated(self, now: float) -> None:
         estimator = self._runtimes.estimator
-        outdated = 0
+        outdated = bitmap_of(self._expiries.pop_due(now))
         for spec_id in self._runtimes.take_changed_specs():
             outdated |= self._by_spec.equal_to(spec_id)
-        # Until the estimator learns something, even a prediction that has expired stands.
         if estimator.version != self._estimator_version:
-            outdated |= bitmap_of(list(self._expiries.pop_due(now)))
+            outdated |= self._expired
             for kind in self._without_history_by_kind.values():
                 if estimator.has_learned_of(kind, since=self._estimator_version):
                     outdated |= self._without_history_by_kind.equal_to(kind)
@@ -237,10 +241,18 @@ class RuntimeIndex:
             means[row] = to_steps(runtime.mean_s)
             longest[row] = to_steps(runtime.longest_s)
             if self._is_live:
-                self._expiries.set(row, self._runtimes.watch(job, now))
-                self._by_spec.add(row, job.spec.id)
-            if self._is_live and runtime.typical_s is None:
-                self._without_history_by_kind.add(row, command_kind_of(job.spec))
+                self._watch(row, job, runtime, now)
         self._means.update(means)
         self._longest.update(longest)
         self._current |= rows
+
+    def _watch(self, row: int, job: Job, runtime: ExpectedRuntime, now: float) -> None:
+        """Record what would renew a row's prediction, for `_discard_outdated`."""
+        expires_at = self._runtimes.watch(job, now)
+        if expires_at > now:
+            self._expiries.set(row, expires_at)
+        else:
+            self._expired |= 1 << row
+        self._by_spec.add(row, job.spec.id)
+        if runtime.typical_s is None:
+            self._without_history_by_kind.add(row, command_kind_of(job.spec))

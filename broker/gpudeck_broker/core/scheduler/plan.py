@@ -221,6 +221,8 @@ class SchedulingPass:
 
     def _consider(self, subqueue: Subqueue) -> Iterator[StartDecision]:
         """Start the first job of a subqueue, or set the job aside for a later step."""
+        if subqueue.key.terms and self._turns.is_dropped(subqueue) and self._must_wait(subqueue):
+            return
         if self._hold_back_for_cap(subqueue):
             return
         if not self._has_room(subqueue):
@@ -242,6 +244,14 @@ class SchedulingPass:
         elif self._admit_under_caps(subqueue, chosen):
             yield StartDecision(subqueue.head, subqueue, chosen)
             self._turns.started(subqueue)
+
+    def _must_wait(self, subqueue: Subqueue) -> bool:
+        """Whether a cap, a lack of room or a reservation keeps a job from starting in its turn."""
+        is_capped = self.job_ahead_under_cap(subqueue.key) or self._state.blocking_cap(subqueue.key)
+        if is_capped or not self._has_room(subqueue):
+            return True
+        self._blocked.confirm_reservations()
+        return not self._unreserved_candidates(subqueue)
 
     def _set_aside_under_bookings(self, subqueue: Subqueue) -> None:
         """Deal with a job that has no room, when others of its demand may yet have some.

@@ -230,10 +230,21 @@ class HostTimeline:
             if own and (on_own := fit(demand, with_only(allowed, chosen))):
                 return _with_cost(on_own, _OWN_BOOKING_COST)
         if party.preemptible:
-            undisturbed = Terms(party._replace(preemptible=False), _UNDISTURBED_S)
-            elsewhere = fit(demand, self.open_to(allowed, undisturbed, at))
+            elsewhere = fit(demand, self.open_to(allowed, _undisturbed(party), at))
             return elsewhere or _with_cost(candidate, _BORROWING_COST)
         return candidate
+
+    def choice_holds_until(self, cards: Sequence[str], terms: Terms, at: float) -> float:
+        """Return the last time at which `fit` is sure to choose the cards that it chose at `at`.
+
+        That is unless the host changes, or a window begins or ends.
+        """
+        until = inf
+        for each in (terms, _undisturbed(terms.party)) if terms.party.preemptible else (terms,):
+            window = self.first_closed_of(cards, each.party, at)
+            if window and window.start >= at + each.hold_s:
+                until = min(until, window.start - each.hold_s)
+        return until
 
     def fit_booked(
         self, demand: Demand, capacity: HostCapacity, terms: Terms, at: float
@@ -261,6 +272,11 @@ def with_only(capacity: HostCapacity, positions: Collection[int]) -> HostCapacit
     narrowed = capacity.copy()
     narrowed.inventory = inventory._replace(cards=tuple(cards))
     return narrowed
+
+
+def _undisturbed(party: Party) -> Terms:
+    """Return the terms that keep a preemptible job off the cards where it may soon be stopped."""
+    return Terms(party._replace(preemptible=False), _UNDISTURBED_S)
 
 
 def _with_cost(candidate: Candidate, extra: float) -> Candidate:

@@ -17,6 +17,7 @@ from gpudeck_broker.core.scheduler.bitmaps import Bitmap, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.blocked_jobs import BlockedJobs
 from gpudeck_broker.core.scheduler.capacity import HostCapacity
 from gpudeck_broker.core.scheduler.fair_share import Ranking
+from gpudeck_broker.core.scheduler.fit import Demand
 from gpudeck_broker.core.scheduler.head_indexes import RankedRow
 from gpudeck_broker.core.scheduler.host_groups import select_hosts
 from gpudeck_broker.core.scheduler.queue import Subqueue
@@ -49,6 +50,7 @@ class AllTurns:
         self._outer_heap: list[tuple[float, int, list[RankedSubqueue]]] = []
         self._current: list[RankedSubqueue] = []
         """The heap of the demand whose turn it is."""
+        self._dropped: set[Demand] = set()
         for group in state.queue.by_demand.values():
             heap = [ranked(subqueue) for subqueue in group.values()]
             heapify(heap)
@@ -74,8 +76,19 @@ class AllTurns:
             heappush(self._current, self._ranked(subqueue))
 
     def drop_demand(self, subqueue: Subqueue) -> None:
-        """Take the turns from the other subqueues with the present demand."""
-        self._current = []
+        """Take the turns from the later subqueues with the present demand, which fit no better.
+
+        Under bookings they may fit better, on cards that are closed to this job. So there they keep
+        a turn in which they may start, but not reserve a host or join backfill; see `is_dropped`.
+        """
+        if subqueue.key.terms:
+            self._dropped.add(subqueue.key.demand)
+        else:
+            self._current = []
+
+    def is_dropped(self, subqueue: Subqueue) -> bool:
+        """Whether a subqueue has its turn under bookings although its demand was dropped."""
+        return subqueue.key.demand in self._dropped
 
     def skip_in_demand(self, subqueue: Subqueue, is_pointless: Callable[[Subqueue], bool]) -> None:
         """Leave out the turns of the present demand in which a job could not start or reserve.
@@ -155,6 +168,8 @@ class IndexedTurns:
         """Replaced after each start, and never changed, since the records below refer to it."""
         self._waiting = index.all_rows & ~index.by_gpu_capping.equal_to(GpuCapping.TOO_LARGE)
         """The rows that have had no turn, and have not been dropped or held back by a cap."""
+        self._dropped: Bitmap = 0
+        """Under bookings, the rows of dropped demands. They stay in `_waiting`."""
         self._with_room = index.fitting_now()
         nominated = filter(None, map(state.queue.subqueue_of, state.nominated_hosts))
         self._nominated = bitmap_of([index.row_of(each) for each in nominated])
@@ -190,12 +205,15 @@ class IndexedTurns:
                 break
             self._waiting ^= 1 << turn.row
             subqueue = self._index.subqueues[turn.row]
-            if self._first_skipped(subqueue) is None:
+            has_lost_turn = self._first_skipped(subqueue) is not None
+            if has_lost_turn:
+                self.drop_demand(subqueue)
+            if subqueue.key.terms:
+                has_lost_turn = self._was_skipped(turn.row)
+            if not has_lost_turn:
                 for skip in self._skips if self._ever_skipped >> turn.row & 1 else ():
                     skip.rows &= ~(1 << turn.row)
                 return subqueue
-            if not subqueue.key.terms:
-                self.drop_demand(subqueue)
         return None
 
     def started(self, subqueue: Subqueue) -> None:
@@ -210,8 +228,16 @@ class IndexedTurns:
             self._blocked_by_caps |= self._index.blocked_by_caps(scopes)
 
     def drop_demand(self, subqueue: Subqueue) -> None:
-        """Take the turns from the other subqueues with the present demand."""
-        self._waiting &= ~self._index.by_demand.equal_to(subqueue.key.demand)
+        """Take the turns from the later subqueues with the present demand, as `AllTurns` does."""
+        rows = self._index.by_demand.equal_to(subqueue.key.demand)
+        if subqueue.key.terms:
+            self._dropped |= rows
+        else:
+            self._waiting &= ~rows
+
+    def is_dropped(self, subqueue: Subqueue) -> bool:
+        """Whether a subqueue has its turn under bookings although its demand was dropped."""
+        return bool(self._dropped >> self._index.row_of(subqueue) & 1)
 
     def skip_in_demand(self, subqueue: Subqueue, is_pointless: Callable[[Subqueue], bool]) -> None:
         """Leave out the turns of the present demand in which a job could not start or reserve."""
@@ -236,21 +262,20 @@ class IndexedTurns:
         if self._hosts_reserved != len(blocked.reservations):
             self._hosts_reserved = len(blocked.reservations)
             self._free_to_start = self._fitting_unreserved_when_empty = None
-        may_reserve = self._may_reserve()
+        may_reserve = self._may_reserve() & ~self._dropped
         if may_reserve == self._waiting:
             return may_reserve
+        is_start_needed = backfill_is_full and not blocked.provisional
         wanted = may_reserve | self._nominated
-        if backfill_is_full and not blocked.provisional:
-            # A job that an array's cap holds back neither drops its demand nor joins backfill.
-            wanted |= self._may_start() | self._with_room & index.by_has_array_cap.equal_to(True)
-        else:
-            wanted |= self._with_room
+        wanted |= self._may_start() if is_start_needed else self._with_room
+        # A job that a cap holds back neither drops its demand nor joins backfill, as a skip would.
+        may_be_held_back = self._with_room & index.by_has_array_cap.equal_to(True)
         capped = index.by_gpu_capping.equal_to(GpuCapping.CAPPED)
         if capped & self._waiting & (self._with_room | may_reserve):
             if self._blocked_by_caps is None:
                 self._blocked_by_caps = index.blocked_by_caps(index.caps_in_use())
-            wanted |= self._blocked_by_caps | index.by_has_array_cap.equal_to(True)
-        return wanted & self._waiting
+            may_be_held_back |= self._blocked_by_caps | index.by_has_array_cap.equal_to(True)
+        return (wanted | may_be_held_back & ~self._dropped) & self._waiting
 
     def _may_reserve(self) -> Bitmap:
         """Return the waiting rows that may get a reservation if they are blocked."""
@@ -304,15 +329,16 @@ class IndexedTurns:
     def _record_skip(self, rows: Bitmap, until: RankedRow, backfill_is_full: bool) -> None:
         if not rows:
             return
+        state, with_room = self._state, rows & self._with_room & ~self._dropped
         last = self._skips[-1] if self._skips else None
         if (
             last
             and last.penalties_s is self._penalties_s
-            and (last.rows, last.backfill_was_full) == (rows, backfill_is_full)
+            and (last.rows, last.with_room) == (rows, with_room)
+            and last.backfill_was_full == backfill_is_full
         ):
             last.until = max(last.until, until)
         else:
-            state, with_room = self._state, rows & self._with_room
             capacities = (
                 dict(state.fleet.capacities) if with_room and state.queue.with_terms else {}
             )
@@ -321,19 +347,27 @@ class IndexedTurns:
             )
             self._ever_skipped |= rows
 
+    def _was_skipped(self, row: int) -> bool:
+        """Whether a row's own turn has come and was skipped."""
+        ranked = self._index.ranks.ranked
+        return any(
+            skip.rows >> row & 1 and ranked(row, skip.penalties_s) < skip.until
+            for skip in self._skips
+        )
+
     def _first_skipped(self, subqueue: Subqueue) -> Subqueue | None:
-        """Return the subqueue whose skipped turn has ended this one's: itself, or one like it."""
+        """Return the subqueue, perhaps this one, whose skipped turn dropped this one's demand."""
         index = self._index
         like = self._ever_skipped and index.by_demand.equal_to(subqueue.key.demand)
         for skip in self._skips if like & self._ever_skipped else ():
             rows = like & skip.rows
             if subqueue.key.terms:
-                rows &= skip.with_room | 1 << index.row_of(subqueue)
+                rows &= skip.with_room
             for turn in index.ranks.in_order(rows, skip.penalties_s):
                 if turn >= skip.until:
                     break
                 other = index.subqueues[turn.row]
-                if other is subqueue or not other.key.terms or self._had_room(other, skip):
+                if not other.key.terms or self._had_room(other, skip):
                     return other
         return None
 

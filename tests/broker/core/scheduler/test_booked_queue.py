@@ -1,14 +1,16 @@
 """What the scheduler remembers about bookings and preemption agrees with a plain search."""
 
+from dataclasses import replace
 from math import inf
 
 import pytest
 
 from gpudeck_broker.core.model import BookedCards, Booking
-from gpudeck_broker.core.scheduler import state
+from gpudeck_broker.core.scheduler import plan, state
 from gpudeck_broker.core.scheduler.fit import fit
 from gpudeck_broker.core.scheduler.lending import Lender
 from tests.support.random_queue import OWNERS, PROJECTS, RandomQueue
+from tests.support.scheduler_harness import location_of, running
 
 SEEDS = [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
 
@@ -60,6 +62,73 @@ class BookedQueue(RandomQueue):
         self.scheduler.booking_added(self.bookings[-1], now)
 
 
+class EditedQueue(BookedQueue):
+    """The same, where jobs are edited and held, hosts come and go, and bookings are cancelled."""
+
+    def __init__(self, seed, is_indexed):
+        super().__init__(seed, is_indexed)
+        self.held = []
+
+    def step(self):
+        changes = [self.edit, self.edit_running, self.hold, self.replace_host, self.cancel_booking]
+        self.rng.choice(changes)()
+        return super().step()
+
+    def edit(self):
+        job = self.rng.choice(self.jobs)
+        if job in self.state.queue:
+            self.scheduler.dequeue([job])
+            job.spec = self.harness.make_job(**self.request()).spec
+            self.scheduler.enqueue([job])
+
+    def edit_running(self):
+        for job in running(self.jobs)[-1:]:
+            job.spec = replace(job.spec, priority=self.rng.choice([-2, 2]))
+            for attempt in job.live.ranks:
+                self.scheduler.attempt_running(attempt)
+
+    def hold(self):
+        self.scheduler.enqueue(self.held)
+        self.held = [job for job in self.rng.sample(self.jobs, 5) if job in self.state.queue]
+        self.scheduler.dequeue(self.held)
+
+    def replace_host(self):
+        workers = self.harness.workers
+        for host in [name for name in workers if not workers[name].attempts][:1]:
+            for booking in self.bookings:
+                if booking.places[0].host == host:
+                    self.scheduler.booking_removed(booking)
+            del workers[host]
+            self.scheduler.worker_changed(host)
+            self.add_host(host)
+            # A rank goes by the size of the hosts at the time when the rank was first needed.
+            self.scheduler.configure(self.harness.policy, self.state.project_caps)
+
+    def cancel_booking(self):
+        for booking in self.bookings[-self.rng.choice([1, 100]) :]:
+            self.scheduler.booking_removed(booking)
+
+    def forget_where_jobs_fit(self):
+        self.state.stalled_at = None
+        self.state.availability._rooms.clear()
+        self.state.availability._held_now.clear()
+        self.state.fleet.capacities._cache.clear()
+        self.state.fleet.when_empty._cache.clear()
+
+
+# In these seeds, jobs have their turn after another of their demand has been left to backfill.
+@pytest.mark.parametrize(
+    "seed", [10, *(pytest.param(n, marks=pytest.mark.slow) for n in (54, 69, 98, 118, 121))]
+)
+def test_no_edit_or_change_of_hosts_or_bookings_leaves_a_cache_out_of_date(seed, monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", 1)
+    monkeypatch.setattr(state, "_LATEST_END_TTL_FRACTION", 0)
+    cached, afresh = EditedQueue(seed, True), EditedQueue(seed, False)
+    for _ in range(40):
+        afresh.forget_where_jobs_fit()
+        assert cached.step() == afresh.step()
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_index_changes_no_decision_under_many_bookings(seed, monkeypatch):
     monkeypatch.setattr(state, "_LATEST_END_TTL_FRACTION", 0)
@@ -77,6 +146,18 @@ def test_no_chance_to_preempt_or_to_take_back_is_overlooked(seed):
         assert_candidates_are_complete(lab)
         assert_nothing_is_left_to_take_back(lab)
         assert_openings_are_the_first(lab)
+
+
+def test_a_preemptible_job_avoids_a_card_whose_booking_has_come_near(harness):
+    harness.add_host(cards=[80] * 2)
+    places, now = (BookedCards("a", ("a-0",), (0,)),), harness.now
+    start = now + 13 * 3600
+    booking = Booking(1, "booking", "zoe", None, places, start, start + 3600, None, now, "zoe")
+    harness.scheduler.booking_added(booking, now)
+    [early] = harness.scheduler.preview_placements(harness.make_job(gpus=1, preemptible=True), now)
+    assert early.claim.gpu_indices == [0]
+    harness.wait(12 * 3600)
+    assert location_of(harness.submit(gpus=1, preemptible=True)) == ("a", [1])
 
 
 def assert_candidates_are_complete(lab):

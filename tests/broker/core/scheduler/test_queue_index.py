@@ -11,7 +11,7 @@ from gpudeck_broker.core.scheduler import blocked_jobs, plan, queue_index, state
 from gpudeck_broker.core.scheduler.bitmaps import RangeIndex, ValueIndex, bitmap_of, rows_of
 from gpudeck_broker.core.scheduler.reservations import BackfillDeadlines
 from tests.support.random_queue import RandomQueue
-from tests.support.scheduler_harness import SchedulerHarness
+from tests.support.scheduler_harness import SchedulerHarness, hosts_of
 
 HOUR = 3600
 
@@ -55,29 +55,51 @@ def test_under_bookings_a_job_whose_turn_was_skipped_claims_no_cap_later(monkeyp
         assert indexed.step() == plain.step()
 
 
-def booked_harness(min_subqueues):
+def booked_harness(min_subqueues, cards_of_b=4, booked_in_s=0):
     """Host a is half full and reserved for a job of six cards, and the empty host b is booked."""
     harness = SchedulerHarness()
     harness.scheduler._index.min_subqueues = min_subqueues
     harness.add_host("a", cards=[80] * 8)
     harness.submit(gpus=4, max_wall_s=HOUR)
-    harness.add_host("b", cards=[80] * 4)
-    places, now = (BookedCards("b", tuple(f"b-{n}" for n in range(4)), (0, 1, 2, 3)),), harness.now
-    booking = Booking(1, "booking", "zoe", None, places, now, now + 1e6, None, now, "zoe")
+    harness.add_host("b", cards=[80] * cards_of_b)
+    indices, now = tuple(range(cards_of_b)), harness.now
+    places, start = (
+        (BookedCards("b", tuple(f"b-{n}" for n in indices), indices),),
+        now + booked_in_s,
+    )
+    booking = Booking(1, "booking", "zoe", None, places, start, now + 1e6, None, now, "zoe")
     harness.scheduler.booking_added(booking, now)
     harness.submit(gpus=6, priority=9)
     return harness
 
 
+@pytest.mark.parametrize("min_subqueues", [0, inf], ids=["indexed", "plain"])
+@pytest.mark.parametrize("ahead", [1, 2, 3])
+@pytest.mark.parametrize("way_in", [{"preemptible": True}, {"max_wall_s": 2 * HOUR}])
+def test_a_full_backfill_list_keeps_no_job_off_cards_that_are_open_to_it(
+    min_subqueues, ahead, way_in, monkeypatch
+):
+    monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", 1)
+    monkeypatch.setattr(blocked_jobs, "_MAX_RESERVATIONS", 1)
+    harness = booked_harness(min_subqueues, booked_in_s=3 * HOUR)
+    jobs = [harness.make_job(gpus=4, priority=-n) for n in range(ahead)]
+    jobs.append(harness.make_job(gpus=4, priority=-9, **way_in))
+    harness.scheduler.enqueue(jobs)
+    harness.plan()
+    assert [hosts_of(job) for job in jobs] == [None] * ahead + [["b"]]
+
+
 @pytest.mark.parametrize("first_gpus", [4, 5])
 def test_a_skipped_turn_goes_by_the_room_that_there_was_then(first_gpus, monkeypatch):
     def started(min_subqueues):
-        harness = booked_harness(min_subqueues)
+        harness = booked_harness(min_subqueues, cards_of_b=8)
+        harness.submit(gpus=4, preemptible=True, host_pin="b", max_wall_s=HOUR, priority=9)
+        harness.submit(gpus=8, preemptible=True, host_pin="b", priority=9)
         requests = [
             {"gpus": 3},  # fills the list for backfill
             {"gpus": first_gpus},
             {"gpus": 1},  # starts, and leaves no room on a for four cards
-            {"gpus": 4, "preemptible": True},
+            {"gpus": 4, "preemptible": True, "max_wall_s": 60},  # could be backfilled on b
         ]
         jobs = [harness.make_job(**each, priority=-n) for n, each in enumerate(requests)]
         harness.scheduler.enqueue(jobs)
@@ -85,7 +107,7 @@ def test_a_skipped_turn_goes_by_the_room_that_there_was_then(first_gpus, monkeyp
         return [bool(job.live) for job in jobs]
 
     monkeypatch.setattr(plan, "_MAX_BACKFILL_SUBQUEUES", 1)
-    monkeypatch.setattr(blocked_jobs, "_MAX_RESERVATIONS", 1)
+    monkeypatch.setattr(blocked_jobs, "_MAX_RESERVATIONS", 2)
     assert started(0) == started(inf) == [False, False, True, first_gpus == 5]
 
 
@@ -161,6 +183,26 @@ def test_the_index_of_run_times_follows_what_the_estimator_learns():
         }
         answers.add(found)
     assert len(answers) > 10
+
+
+def test_a_run_time_that_expires_after_the_estimator_has_learned_is_indexed_again(harness):
+    harness.scheduler._index.min_subqueues = 0
+    harness.add_history(5000, runs=1)
+    harness.submit()
+
+    def is_found_short():
+        index, now = updated_index(harness), harness.now
+        return bool(index.runtimes.ending_by(BackfillDeadlines(now + 1000), index.all_rows, now))
+
+    assert not is_found_short()
+    harness.add_history(5, runs=50)
+    assert not is_found_short()
+    harness.now += HOUR
+    assert is_found_short()
+    harness.now += 10 * HOUR  # and the other way round: the estimate expires first
+    assert is_found_short()
+    harness.add_history(5000, runs=50)
+    assert not is_found_short()
 
 
 def test_an_estimate_with_no_history_is_renewed_by_a_run_of_its_own_program(harness):
