@@ -291,7 +291,10 @@ class Explainer:
         eligible = fleet.eligible_hosts(demand)
         if eligible:
             closest = self._closest_host(demand.shape, eligible, now)
-            text = describe_shortage(demand.shape, fleet.capacities[closest.host], self._workers)
+            capacity = fleet.capacities[closest.host]
+            text = describe_shortage(demand.shape, capacity, self._workers)
+            if not capacity.inventory.schedulable or capacity.inventory.spec.gpu_fault:
+                return text  # it quotes the worker, which may change while the fleet does not
             expires_at = closest.expires_at
         else:
             text, expires_at = describe_no_eligible_host(demand, fleet), now

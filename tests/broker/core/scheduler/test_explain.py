@@ -86,3 +86,12 @@ def test_a_preview_behind_another_start_does_not_estimate_every_running_job(harn
     (placement,) = harness.scheduler.preview_placements(harness.make_job(gpus=1), harness.now)
     assert placement.claim.gpu_indices == [1]
     assert runtimes.prediction_count - before < 10
+
+
+def test_a_wait_reason_follows_a_closed_host_from_one_state_to_another(harness):
+    harness.add_host()
+    harness.change_worker("a", drain_reason="repair")
+    job = harness.submit()
+    assert harness.wait_reason(job) == "a is draining"
+    harness.change_worker("a", state="offline")
+    assert harness.wait_reason(job) == "a is offline"
