@@ -1,5 +1,23 @@
 """The scheduler: which job starts where, and when. docs/scheduling.md has the rules for users.
 
+To follow a decision, begin at `SchedulingPass.starts` in `plan`. The modules share these terms:
+
+    demand       all that decides where a job fits: its GPUs, memory, CPUs and kind of host
+    candidate    a host and cards where a demand fits now, with a cost by which to compare them
+    subqueue     ready jobs that are treated alike, oldest first. A pass looks only at the head
+    rank         a job's place in the order, from priority, age and fair share; the lowest is first.
+                 In a multi-node job, as in PyTorch, a rank is also the number of a task
+    turn         the point in a pass at which a subqueue's head is considered
+    reservation  a blocked job's claim on a host, for one pass; later jobs must not delay that job
+    nomination   a job's claim on a host where others were stopped for it, until the job starts
+    terms        all that decides whether a job may use booked cards; None if there are no bookings
+    holder       a job of a booking's owner or project. Any other preemptible job is a borrower
+    row          a subqueue's number in the index of a long queue
+
+Caches follow two counters: `CapacityIndex.version` for the hosts, and `ReadyQueue.additions` for
+the jobs. So whatever may open a host to a job, such as a booking's end or a dropped nomination,
+must count as a change to that host: see `CapacityIndex.mark_changed`.
+
 Each module imports only from those below it:
 
     scheduler          the interface that the rest of the broker calls

@@ -51,8 +51,10 @@ class Availability:
         self._boundaries: list[tuple[float, str]] = []
         """A heap of the times at which a window of a host begins or ends."""
         self._hosts_by_party: dict[Party, set[str]] = {}
+        """The answers of `hosts_booked_by`. They only grow, until the last booking has gone."""
         self._parties_by_host: dict[str, set[Party]] = {}
         self._held_now: dict[Party, set[str]] = {}
+        """The answers of `hosts_held_now`, until any timeline changes."""
         self._rooms: dict[tuple[Demand, bool], OpenRoom] = {}
 
     def copy(self, fleet: FleetCapacity) -> Availability:
@@ -245,7 +247,12 @@ class _SharedCandidates:
 
 
 class OpenRoom:
-    """Where one demand fits under the timelines. Only changed hosts are looked at again."""
+    """Where one demand fits under the timelines.
+
+    After `refresh`, each answer is what `Availability.fit` would give for each host in turn. A
+    deadline moves only when its host changes, so only changed hosts are looked at again. A choice
+    of cards also expires as a window comes near.
+    """
 
     def __init__(self, availability: Availability, index: CapacityIndex, demand: Demand) -> None:
         # Weak, or the two would form a cycle, and each forecast's copy would stay in memory.
@@ -258,6 +265,7 @@ class OpenRoom:
         self._deadlines: dict[Party, dict[str, float]] = {}
         """By party and host, by when a job must be gone. A holder has only its booked hosts."""
         self._latest: dict[Party, float] = {}
+        """The latest of each party's `_deadlines`, where that is known."""
         self._candidates: dict[Terms, _SharedCandidates] = {}
 
     def copy(self, availability: Availability, index: CapacityIndex) -> OpenRoom:

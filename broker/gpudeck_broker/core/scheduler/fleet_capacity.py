@@ -47,6 +47,7 @@ class FleetCapacity:
         """The same hosts once all our jobs have ended."""
         self.total_gpus = 0
         self.total_cpus = 0.0
+        # Caches, which hold until a host comes, goes or changes its `HostSpec`.
         self._eligible_hosts: dict[Demand, list[str]] = {}
         self._hosts_by_spec: list[list[str]] | None = None
         self._hosts_by_verdicts: dict[tuple[bool, ...], list[str]] = {}
@@ -228,7 +229,10 @@ class CapacityIndex(dict[str, HostCapacity]):
         self.mark_changed(host)
 
     def candidates(self, demand: Demand) -> dict[str, Candidate]:
-        """Return the best candidate on each host where a demand fits. Do not change the result."""
+        """Return the best candidate on each host where a demand fits. Do not change the result.
+
+        The order of the hosts depends on earlier lookups, so it must decide nothing.
+        """
         cached = self._cache.get(demand)
         if cached is None:
             if len(self._cache) >= _MAX_CACHED_DEMANDS:

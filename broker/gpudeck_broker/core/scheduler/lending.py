@@ -59,6 +59,7 @@ class Lender:
         self._fleet_version = 0
         self._queue_additions = 0
         self._lent: dict[str, _LentHost] = {}
+        """The booked hosts that have borrowers, as of `_fleet_version`."""
         self._due: dict[Subqueue, None] = {}
         """The subqueues to search for next."""
         self._to_retry: dict[Subqueue, None] = {}

@@ -38,7 +38,8 @@ from gpudeck_broker.core.scheduler.turns import (
     backfill_place,
 )
 
-# After this many subqueues, backfill takes only the first of each demand.
+# Backfill estimates the run time of each job in its list. So once the list is this long, or "full",
+# only one more subqueue of each demand joins it.
 _MAX_BACKFILL_SUBQUEUES = 48
 
 
@@ -105,6 +106,7 @@ class SchedulingPass:
                     self.reservations[reservation.host] = reservation.refreshed()
 
     def _decide(self) -> Iterator[StartDecision]:
+        """Go through the steps of `starts`, and leave out those in which no job could start."""
         state = self._state
         if state.queue.with_terms:
             state.availability.advance(self._now)
@@ -124,7 +126,11 @@ class SchedulingPass:
                 del self._turns  # it refers to this pass, and a cycle would not be freed at once
 
     def _any_job_fits(self) -> bool:
-        """Whether some job has room. Time alone gives none: a booking's end changes its hosts."""
+        """Whether some queued job has room, reservations and caps aside.
+
+        A "no" stands until a host changes or a job is queued. Time alone gives no job room, since
+        the end of a booking counts as a change to its hosts.
+        """
         state, index = self._state, self._index
         versions = state.fleet.capacities.version, state.queue.additions
         if versions == state.stalled_at:
@@ -205,6 +211,7 @@ class SchedulingPass:
     # Step 2: rank order and reservations
 
     def _new_turns(self) -> AllTurns | IndexedTurns:
+        """Return the order in which this pass considers the subqueues."""
         state = self._state
         if self._index:
             return IndexedTurns(state, self._index, self._ranking, self._blocked, self._now)
@@ -220,7 +227,13 @@ class SchedulingPass:
         self._blocked.release_provisional()
 
     def _consider(self, subqueue: Subqueue) -> Iterator[StartDecision]:
-        """Start the first job of a subqueue, or set the job aside for a later step."""
+        """Take a subqueue's turn, in which one of four things happens to its first job.
+
+        - A cap holds the job back.
+        - The job has no room. It is blocked, and may reserve a host.
+        - The job has room only on reserved hosts, and is left to backfill.
+        - The job starts, and the next job of the subqueue gets a turn.
+        """
         if subqueue.key.terms and self._turns.is_dropped(subqueue) and self._must_wait(subqueue):
             return
         if self._hold_back_for_cap(subqueue):
@@ -254,7 +267,7 @@ class SchedulingPass:
         return not self._unreserved_candidates(subqueue)
 
     def _set_aside_under_bookings(self, subqueue: Subqueue) -> None:
-        """Deal with a job that has no room, when others of its demand may yet have some.
+        """Block a job that has no room, when bookings may yet let others of its demand in.
 
         A job that bookings would keep off every empty host reserves none: cards would stand idle
         for it until those bookings end. One job of each demand gets a reservation.
@@ -312,6 +325,7 @@ class SchedulingPass:
             old_place, subqueue = heappop(heap)
             place, _ = self._ranked_for_backfill(subqueue)
             if place > old_place:
+                # Another job of the same owner has started since, so another may now be first.
                 heappush(heap, (place, subqueue))
                 continue
             runtime = self._state.expected_runtime(subqueue.head, self._now)
@@ -352,6 +366,7 @@ class SchedulingPass:
         return backfill_place(subqueue, rank, self._ranking), subqueue
 
     def _candidates(self, subqueue: Subqueue) -> dict[str, Candidate]:
+        """Return the best candidate on each host that has room for a job, reserved or not."""
         key = subqueue.key
         if key.terms:
             version = self._state.fleet.capacities.version

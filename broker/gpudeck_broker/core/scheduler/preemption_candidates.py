@@ -72,7 +72,7 @@ class PreemptionCandidates:
 
 
 class _CandidatesOfPriority:
-    """The same for the jobs of one priority, which all have the same victims to choose from."""
+    """The hosts to search for the jobs of one priority, which all have the same victims."""
 
     def __init__(self, state: SchedulerState, index: IndexWhenLong, priority: int) -> None:
         self.by_host: dict[str, set[Subqueue]] = {}
@@ -82,7 +82,7 @@ class _CandidatesOfPriority:
         self._cleared = CapacityIndex()
         """The hosts that have possible victims, each as it would be without them."""
         self._cleared_for_holders: dict[str, HostCapacity] = {}
-        """The same where the jobs of a booking's holder could stop others of that holder too."""
+        """Those hosts without a holder's own jobs too, which only that holder may stop."""
         self._rooms: dict[Demand, OpenRoom] = {}
         self._capped: set[Subqueue] = set()
         self._fleet_version = 0

@@ -91,7 +91,8 @@ class QueueIndex:
         self._fitting_by_host: dict[str, Bitmap] = {}
         """Only the hosts that some job may fit. The bits of `_newest_rows` mean nothing."""
         self._newest_rows: Bitmap = 0
-        """The rows from the last update. Most start at once, and are never entered by host."""
+        """The rows that the last update added. They count as fitting every host until the next
+        update, since most have started by then."""
         self._fleet_version = 0
         state.queue.track_changes()
 

@@ -1,7 +1,7 @@
 """Whose turn it is in a scheduling pass: the subqueues, in order of rank.
 
 `AllTurns` ranks every subqueue, and defines the order. `IndexedTurns` is for a long queue. It skips
-the turns in which nothing would happen, and leads to the same decisions.
+the turns in which nothing would happen, and leads to the same decisions. Read `AllTurns` first.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ class AllTurns:
         heapify(self._current)
 
     def skip_those_without_room(self, subqueue: Subqueue) -> None:
-        """Do the same under bookings, once no more jobs of the present demand can reserve."""
+        """Leave out the present demand's turns that have no room, once no more can reserve."""
         admits = self._state.availability.room(subqueue.key.demand).admits
         self.skip_in_demand(subqueue, lambda other: not admits(cast(Terms, other.key.terms)))
 
@@ -121,13 +121,18 @@ class AllTurns:
 
 @dataclass(slots=True)
 class _Skip:
-    """Rows that were skipped, if their turn came before `until` under those penalties."""
+    """A record of skipped turns: those of `rows` that came before `until`.
+
+    Which turns those were is worked out only if it matters, since that takes the rows' ranks.
+    """
 
     rows: Bitmap
     penalties_s: Mapping[str, float]
+    """The owners' penalties at that moment, which are part of the ranks."""
     until: RankedRow
     backfill_was_full: bool
     with_room: Bitmap
+    """The rows that may have had room then, less those whose demand had been dropped."""
     capacities: Mapping[str, HostCapacity]
     """Under bookings, the hosts as they were then."""
 
@@ -171,18 +176,24 @@ class IndexedTurns:
         self._dropped: Bitmap = 0
         """Under bookings, the rows of dropped demands. They stay in `_waiting`."""
         self._with_room = index.fitting_now()
+        """Includes every row that has room now, and may include others."""
         nominated = filter(None, map(state.queue.subqueue_of, state.nominated_hosts))
         self._nominated = bitmap_of([index.row_of(each) for each in nominated])
         self._order: Iterator[RankedRow] | None = None
+        """Yields `_rows_in_order` by rank, and perhaps other rows, until the next start."""
         self._rows_in_order: Bitmap = 0
         self._skips: list[_Skip] = []
         self._ever_skipped: Bitmap = 0
 
-        # Caches, which hold until the next start or reservation.
+        # Caches, which are filled when first needed.
         self._blocked_by_caps: Bitmap | None = None
+        """Each start adds the rows of the caps that the start counts towards."""
         self._free_to_start: Bitmap | None = None
+        """The answer of `_may_start`, until the next start or reservation."""
         self._fitting_spare: dict[Reservation, Bitmap] = {}
+        """Never out of date, since a start on a reserved host replaces its reservation."""
         self._fitting_unreserved_when_empty: Bitmap | None = None
+        """Holds until the next reservation, which shows as a change of `_hosts_reserved`."""
         self._hosts_reserved = 0
 
         self._for_backfill: Bitmap | None = None
@@ -205,12 +216,13 @@ class IndexedTurns:
                 break
             self._waiting ^= 1 << turn.row
             subqueue = self._index.subqueues[turn.row]
-            has_lost_turn = self._first_skipped(subqueue) is not None
-            if has_lost_turn:
+            is_dropped = self._first_skipped(subqueue) is not None
+            if is_dropped:
                 self.drop_demand(subqueue)
-            if subqueue.key.terms:
-                has_lost_turn = self._was_skipped(turn.row)
+            # Under bookings, a subqueue of a dropped demand still has a turn, but only one.
+            has_lost_turn = self._was_skipped(turn.row) if subqueue.key.terms else is_dropped
             if not has_lost_turn:
+                # If the job starts, the row gets another job, to which no earlier skip applies.
                 for skip in self._skips if self._ever_skipped >> turn.row & 1 else ():
                     skip.rows &= ~(1 << turn.row)
                 return subqueue
@@ -245,7 +257,7 @@ class IndexedTurns:
         self._waiting ^= bitmap_of([row for row in rows if is_pointless(subqueues[row])])
 
     def skip_those_without_room(self, subqueue: Subqueue) -> None:
-        """Do the same under bookings, once no more jobs of the present demand can reserve."""
+        """Leave out the present demand's turns that have no room, once no more can reserve."""
         self._waiting ^= self._uncapped_like(subqueue) & ~self._with_room
 
     def _uncapped_like(self, subqueue: Subqueue) -> Bitmap:
@@ -265,9 +277,12 @@ class IndexedTurns:
         may_reserve = self._may_reserve() & ~self._dropped
         if may_reserve == self._waiting:
             return may_reserve
-        is_start_needed = backfill_is_full and not blocked.provisional
         wanted = may_reserve | self._nominated
-        wanted |= self._may_start() if is_start_needed else self._with_room
+        if backfill_is_full and not blocked.provisional:
+            wanted |= self._may_start()
+        else:
+            # Any job with room would take a place in the backfill list, or confirm a reservation.
+            wanted |= self._with_room
         # A job that a cap holds back neither drops its demand nor joins backfill, as a skip would.
         may_be_held_back = self._with_room & index.by_has_array_cap.equal_to(True)
         capped = index.by_gpu_capping.equal_to(GpuCapping.CAPPED)
@@ -306,10 +321,13 @@ class IndexedTurns:
         return self._free_to_start
 
     def _first_of(self, rows: Bitmap) -> RankedRow | None:
-        """Return the best-ranked of some rows. Most calls ask about the rest of the last."""
-        goes_on = not rows & ~self._rows_in_order
+        """Return the best-ranked of some rows.
+
+        Most calls ask about a subset of the last call's rows, and go on through the same order.
+        """
+        is_subset = not rows & ~self._rows_in_order
         self._rows_in_order = rows
-        if self._order and goes_on:
+        if self._order and is_subset:
             for turn in islice(self._order, _MAX_ROWS_PASSED_OVER):
                 if rows >> turn.row & 1:
                     return turn
@@ -317,6 +335,7 @@ class IndexedTurns:
         return next(self._order, None)
 
     def _take_in_start(self, subqueue: Subqueue) -> None:
+        """Bring the index, the ranks and the room up to date after a job's start."""
         index, owner = self._index, subqueue.key.owner
         index.update()
         index.ranks.refresh(self._ranking, self._now)
@@ -327,6 +346,7 @@ class IndexedTurns:
     # Skipped turns
 
     def _record_skip(self, rows: Bitmap, until: RankedRow, backfill_is_full: bool) -> None:
+        """Record that some rows get no turn before `until`, extending the last record if alike."""
         if not rows:
             return
         state, with_room = self._state, rows & self._with_room & ~self._dropped
