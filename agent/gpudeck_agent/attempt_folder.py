@@ -51,13 +51,26 @@ def make_blank_folder(parent: Path) -> str:
     """Make a hidden folder with an attempt's files, all empty, and return its path."""
     path = f"{parent}/{HIDDEN_PREFIX}blank-{os.urandom(8).hex()}"
     os.mkdir(path, 0o700)
-    try:
-        for name in (_RECORD_FILE, STATUS_FILE, BLANK_FILE):
-            _write(f"{path}/{name}", b"")
-    except OSError:
-        remove_tree(path)
-        raise
+    _create_blank_files(path)
     return path
+
+
+def _create_blank_files(folder: str, *, replace: bool = False) -> None:
+    """Put an attempt's empty files in a folder, or else delete the folder and raise OSError."""
+    try:
+        if replace:
+            delete_files(folder)
+        for name in (_RECORD_FILE, STATUS_FILE, BLANK_FILE):
+            _write(f"{folder}/{name}", b"")
+    except OSError:
+        remove_tree(folder)
+        raise
+
+
+def delete_files(folder: str) -> None:
+    """Empty a folder that should hold only files. Raises OSError."""
+    for name in os.listdir(folder):
+        os.unlink(f"{folder}/{name}")
 
 
 class StoredAssignment(Message):
@@ -162,6 +175,25 @@ class AttemptFolder:
             os.unlink(self.start_record)
         os.rename(self.path, self._hidden)
         return self._hidden
+
+    def make_blank(self) -> str:
+        """Turn a forgotten attempt's folder into one as from `make_blank_folder`; return its path.
+
+        That costs less than deleting one folder and making another. No job uses this folder, and
+        its files are replaced, so a supervisor that still has one open cannot reach the new ones.
+        """
+        path = self.hide()
+        _create_blank_files(path, replace=True)
+        return path
+
+    def drop_files_of_earlier_attempt(self) -> None:
+        """Empty a reused folder in which a power cut has brought back another attempt's files.
+
+        A file system without a journal may store the folder's new name before its new content.
+        """
+        with suppress(OSError, ValueError):
+            if self.record().assignment.key != self.key:
+                delete_files(self.path)
 
 
 def _write(path: str, data: bytes, *, truncate: bool = True) -> None:

@@ -19,6 +19,7 @@ from gpudeck_agent.attempt_folder import (
     ATTEMPT_KEY,
     HIDDEN_PREFIX,
     AttemptFolder,
+    delete_files,
     make_blank_folder,
     start_records,
 )
@@ -300,7 +301,11 @@ class AttemptStore:
         wanted = 0 if self._remote else sum(attempt.has_ended for attempt in self.all())
         with suppress(OSError):
             while len(self._blanks) < min(wanted, _MAX_BLANKS):
-                self._blanks.append(make_blank_folder(self._folder))
+                if self.forgotten and self._is_quick_to_delete(self.forgotten[-1]):
+                    self._blanks.append(self.forgotten[-1].folder.make_blank())
+                    self.forgotten.pop()
+                else:
+                    self._blanks.append(make_blank_folder(self._folder))
 
     def remove_blanks(self) -> None:
         while self._blanks:
@@ -338,10 +343,10 @@ class AttemptStore:
             except OSError:
                 attempt.folder.empty_log()
                 continue
-            if self._remote or attempt.log_size > _QUICK_TO_DELETE_BYTES:
-                run_in_thread(remove_tree, path)
-            else:
+            if self._is_quick_to_delete(attempt):
                 _remove_flat_folder(path)
+            else:
+                run_in_thread(remove_tree, path)
 
     def running(self) -> list[TrackedAttempt]:
         return [attempt for attempt in self.all() if attempt.is_running]
@@ -353,6 +358,9 @@ class AttemptStore:
         """Return a snapshot of the attempts. Safe from any thread."""
         return list(self.attempts.values())
 
+    def _is_quick_to_delete(self, attempt: TrackedAttempt) -> bool:
+        return not self._remote and attempt.log_size <= _QUICK_TO_DELETE_BYTES
+
     def _track(self, assignment: Assignment, folder: AttemptFolder) -> TrackedAttempt:
         self.refused.pop(folder.key, None)
         self.attempts[folder.key] = TrackedAttempt(assignment, folder, in_slurm=self._remote)
@@ -361,6 +369,7 @@ class AttemptStore:
     def _recover_attempt(self, key: str) -> Gone | None:
         """Load one folder. Return a cause if its attempt must be neither started nor looked for."""
         folder = AttemptFolder(self._folder, key)
+        folder.drop_files_of_earlier_attempt()
         status = folder.status()
         boot: str | None
         try:
@@ -388,8 +397,7 @@ class AttemptStore:
 def _remove_flat_folder(path: str) -> None:
     """Delete a folder that should hold only files, which is quicker than `remove_tree`."""
     try:
-        for name in os.listdir(path):
-            os.unlink(f"{path}/{name}")
+        delete_files(path)
         os.rmdir(path)
     except OSError:
         remove_tree(path)

@@ -66,6 +66,12 @@ class JobStorage:
 
         return self._inspect(attempt.assignment, clean_up)
 
+    def remove_unused(self, attempt: TrackedAttempt) -> None:
+        """Do as `clean_up` does, for a caller that already knows what the job wrote."""
+        with suppress(GpudeckError, OSError):
+            owner = owner_of(attempt.assignment.account)
+            owner.call(partial(self.of(owner).clean_up, attempt))
+
     def has_expired(self, attempt: TrackedAttempt) -> bool:
         """Return whether an attempt ended longer ago than outputs are kept."""
         return attempt.age_s(attempt.status.ended_at or 0) > self._settings.keep_outputs_s

@@ -148,7 +148,7 @@ class AttemptRunner:
         while self.awaiting_removal:
             attempt = self.awaiting_removal.pop()
             if not self._shares_folders(attempt):
-                self._storage.clean_up(attempt)
+                self._storage.remove_unused(attempt)
 
     def _check_executor(self, attempt: TrackedAttempt) -> None:
         """Pass on a requested stop, and start or end an attempt that has no supervisor."""

@@ -14,6 +14,8 @@ from traceback import format_exc
 from gpudeck.errors import GpudeckError
 
 _RESTART_DELAY_S = 2
+# A pipe's usual capacity. Each read allocates this much, and much more would need an mmap.
+_READ_BYTES = 2**16
 
 
 def log_message(text: str) -> None:
@@ -48,7 +50,7 @@ class WakeupPipe:
 
     def drain(self) -> set[str]:
         """Make the posted calls, and return the keys of the attempts whose folders have changed."""
-        keys = os.read(self.fd, 2**20).decode(errors="replace").split()
+        keys = os.read(self.fd, _READ_BYTES).decode(errors="replace").split()
         while self._posted:
             self._posted.popleft()()
         return set(keys)

@@ -177,7 +177,7 @@ class LocalExecutor:
             error = self._supervisors.last_error
             if error:
                 return supervisor_fault(error, has_started=False)
-            detail = "No supervisor could be started; the worker may be out of memory or processes."
+            detail = "No supervisor could be started; the host may be out of memory or processes."
             return Gone(Ending.START_FAILED, detail)
         return NotStarted()
 

@@ -210,8 +210,7 @@ class JobLauncher:
 
     def _make_folders(self) -> None:
         for folder in self._plan.make_dirs:
-            if not os.path.isdir(folder):
-                os.makedirs(folder, 0o700, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
         if self._plan.tmp_dir:
             os.mkdir(self._plan.tmp_dir, 0o700)
         if self._plan.script_path:
