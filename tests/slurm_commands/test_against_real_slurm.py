@@ -68,7 +68,9 @@ SCRIPTS = {
         sbatch -W job.sh
     """,
     "ends and dependencies": """
-        submit -t 2 -c 2 --mem=200 -J a-name-of-some-length --wrap 'exit 3'; first=$id
+        submit -H -t 2 -c 2 --mem=200 -J a-name-of-some-length --wrap 'exit 3'; first=$id
+        # If a job's end reaches Slurm's database first, the record lacks its name and its limits.
+        recorded PENDING; scontrol release $id
         submit -d afternotok:$first -o after.out --wrap 'echo after a failure'; finish
         id=$first; recorded FAILED
         sacct -j $id -o JobID,JobName,Partition,AllocCPUS,State,ExitCode
