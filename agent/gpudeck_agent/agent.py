@@ -6,6 +6,7 @@ which has it prepared (planning.py) and started under a supervisor by an executo
 
 import select
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from math import inf
@@ -101,6 +102,7 @@ class ReconcileLoop:
         poll.register(self._wakeups.fd, select.POLLIN)
         tick_at = time.monotonic() + _TICK_S
         while True:
+            self._runner.start_waiting()
             due_at = min(tick_at, self._poller.step())
             if self._has_leftovers and self._poller.waiting_from < inf:
                 self._use_waiting_time()
@@ -179,6 +181,11 @@ class ReconcileLoop:
         """
         if not attempt.has_ended:
             return _SHORT_JOB_S
+        phases = Counter(other.phase for other in self._store.all())
+        if phases[Phase.WAITING_FOR_CPUS]:
+            # No CPU stands idle while a job waits here to follow each running one, and this one.
+            has_enough = phases[Phase.WAITING_FOR_CPUS] > phases[Phase.MONITORED] + 1
+            return _SHORT_JOB_S if has_enough else 0
         for other in self._store.all():
             started_at = other.status.started_at
             if not other.has_ended and (

@@ -51,6 +51,7 @@ _DAMAGED = Gone(
 class Phase(Enum):
     """Where an attempt is in its life on this worker."""
 
+    WAITING_FOR_CPUS = auto()  # it was assigned ahead of time, while others had the CPUs
     PREPARING = auto()  # a thread gets the job's files and image
     MONITORED = auto()  # with the executor, or about to be
     CLEANING_UP = auto()  # the job has ended, and a thread clears its private folder

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from gpudeck.errors import GpudeckError
-from gpudeck.models.agent import START_DEADLINE, Assignment, Heartbeat
+from gpudeck.models.agent import PREFETCH, START_DEADLINE, Assignment, Heartbeat
 from gpudeck.models.worker import AttemptUsage, CardReading, HostFacts, HostReading
 from gpudeck.units import GIB
 from gpudeck.version import __version__
@@ -79,7 +79,7 @@ class HostMonitor:
         # No tunnel reaches a Slurm node, so a job there would wait at its terminal for ever.
         # A batch job needs tunnels for `srun`, and SLURM_* variables of its own.
         terminals = [] if self.executor.remote else ["tty", "interactive", "script", "slurm"]
-        deadlines = [] if self.executor.remote else [START_DEADLINE]
+        start_rules = [] if self.executor.remote else [START_DEADLINE, PREFETCH]
         return HostFacts(
             features=[
                 "job_token",
@@ -87,7 +87,7 @@ class HostMonitor:
                 "stop_on_nan",
                 "warn_signal",
                 *terminals,
-                *deadlines,
+                *start_rules,
             ],
             version=__version__,
             arch=platform.machine(),

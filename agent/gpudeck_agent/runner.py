@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from gpudeck.models.agent import MISSED_START_DEADLINE
+from gpudeck.models.agent import CPUS_STAYED_BUSY, MAX_CPU_WAIT_S, MISSED_START_DEADLINE
 from gpudeck.models.state import Ending
 from gpudeck_agent.attempts import AttemptStore, Phase, TrackedAttempt
 from gpudeck_agent.card_inspection import CardInspector
@@ -41,6 +41,8 @@ _PEER_LOST = "The task lost its connection to another rank."
 
 STOPPED_BEFORE_START = Gone(Ending.CANCELLED, "The job was stopped before it started.")
 _TOO_LATE = Gone(MISSED_START_DEADLINE, TOO_LATE_TO_START)
+_NO_CPUS = Gone(CPUS_STAYED_BUSY, "The job was not started, since other jobs kept its CPUs.")
+_CPU_TOLERANCE = 1e-6
 
 
 class AttemptRunner:
@@ -71,26 +73,41 @@ class AttemptRunner:
         self._wakeups = wakeups
         self._on_change = on_change
         self._adopted = AdoptedProcesses()
+        # In order of arrival, each with the monotonic time at which it stops waiting.
+        self._waiting_for_cpus: dict[TrackedAttempt, float] = {}
         # The ended attempts for `remove_unused_folders`.
         self.awaiting_removal: list[TrackedAttempt] = []
 
     def begin(self, attempt: TrackedAttempt) -> None:
-        """Prepare and start an attempt, in another thread if preparing may be slow."""
-        if attempt.assignment.group:
-            report = partial(self._on_change, attempt)
-            attempt.barrier = StartBarrier(on_ready=partial(self._wakeups.post, report))
-        if self._executor.remote or self._preparer.is_slow(attempt.assignment):
-            attempt.phase = Phase.PREPARING
-            run_in_thread(self._prepare_in_thread, attempt)
-            self._on_change(attempt)
+        """Start an attempt, or leave one that was assigned ahead of time to `start_waiting`."""
+        if attempt.assignment.host_cpus is None:
+            self._prepare_and_start(attempt)
         else:
-            self._on_prepared(attempt, self._prepare(attempt))
+            attempt.phase = Phase.WAITING_FOR_CPUS
+            self._waiting_for_cpus[attempt] = time.monotonic() + MAX_CPU_WAIT_S
+
+    def start_waiting(self) -> None:
+        """Start, in order, the attempts whose CPUs have come free. Hand back any that is overdue.
+
+        The broker gives such an attempt's job its place in the queue again.
+        """
+        for attempt, gives_up_at in list(self._waiting_for_cpus.items()):
+            has_cpus = self._has_cpus_for(attempt)
+            if not has_cpus and time.monotonic() < gives_up_at:
+                return
+            del self._waiting_for_cpus[attempt]
+            if has_cpus:
+                self._prepare_and_start(attempt)
+            else:
+                self.end(attempt, _NO_CPUS)
 
     def stop(self, attempt: TrackedAttempt) -> None:
         """Ask for an attempt to be stopped, whichever phase it is in."""
         attempt.stop_requested.set()
         if attempt.barrier:
             attempt.barrier.open()
+        if self._waiting_for_cpus.pop(attempt, None):
+            attempt.phase = Phase.MONITORED
         self.check(attempt)
 
     def change_time_limit(self, attempt: TrackedAttempt, max_wall_s: float | None) -> None:
@@ -149,6 +166,24 @@ class AttemptRunner:
             attempt = self.awaiting_removal.pop()
             if not self._shares_folders(attempt):
                 self._storage.remove_unused(attempt)
+
+    def _has_cpus_for(self, attempt: TrackedAttempt) -> bool:
+        without_cpus = (Phase.WAITING_FOR_CPUS, Phase.ENDED)
+        others = (other for other in self._store.all() if other.phase not in without_cpus)
+        claimed = sum(each.assignment.claim.cpus for each in (attempt, *others))
+        return claimed <= (attempt.assignment.host_cpus or 0) + _CPU_TOLERANCE
+
+    def _prepare_and_start(self, attempt: TrackedAttempt) -> None:
+        """Prepare and start an attempt, in another thread if preparing may be slow."""
+        if attempt.assignment.group:
+            report = partial(self._on_change, attempt)
+            attempt.barrier = StartBarrier(on_ready=partial(self._wakeups.post, report))
+        if self._executor.remote or self._preparer.is_slow(attempt.assignment):
+            attempt.phase = Phase.PREPARING
+            run_in_thread(self._prepare_in_thread, attempt)
+            self._on_change(attempt)
+        else:
+            self._on_prepared(attempt, self._prepare(attempt))
 
     def _check_executor(self, attempt: TrackedAttempt) -> None:
         """Pass on a requested stop, and start or end an attempt that has no supervisor."""

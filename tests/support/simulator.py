@@ -41,6 +41,7 @@ _NOT_STORED = {
     "peers",
     "ready_port",
     "is_idle",
+    "is_about_to_end",
 }
 
 

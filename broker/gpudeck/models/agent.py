@@ -30,6 +30,11 @@ START_DEADLINE = "start_deadline"
 """In `HostFacts.features`: the agent honours `start_within_s`."""
 MISSED_START_DEADLINE = "missed_start_deadline"
 """As an `End.reason`: the process was not started, because `start_within_s` had passed."""
+PREFETCH = "prefetch"
+"""In `HostFacts.features`: the agent honours `host_cpus`."""
+MAX_CPU_WAIT_S = 1
+CPUS_STAYED_BUSY = "cpus_stayed_busy"
+"""As an `End.reason`: the process was not started, after `MAX_CPU_WAIT_S` with no free CPUs."""
 
 # JOB.NUMBER.RANDOM: the last part keeps apart the attempts of a database that was replaced.
 AttemptKey = Annotated[str, Field(pattern=r"^[0-9]{1,15}\.[0-9]{1,9}\.[0-9a-f]{1,32}$")]
@@ -145,6 +150,13 @@ class Assignment(ExecutionSpec):
     group: NodeGroup | None = Field(None, description="If set, wait for an order to `launch`.")
     start_within_s: Amount | None = Field(
         None, description="Do not start the process later: it could run into a booking."
+    )
+    host_cpus: Amount | None = Field(
+        None,
+        description=(
+            "Set if the job was assigned ahead of time. Start it only once the host's attempts, "
+            "with this one, claim no more than this many CPUs."
+        ),
     )
 
     @property

@@ -248,7 +248,7 @@ class HostFacts(Message):
     tags: list[str] = []
     runtimes: list[str] = []
     features: list[str] = Field(
-        [], description="The newer request fields that this agent supports."
+        [], description="The newer request fields and kinds of order that this agent supports."
     )
     simulated: bool = False
     run_as_owner: bool = Field(False, description="Each job runs under its owner's account.")

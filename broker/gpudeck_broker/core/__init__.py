@@ -27,6 +27,7 @@ Where to find what:
     idle             jobs that do not use their cards: flagging them, and stopping them for others
     bookings         bookings and planned maintenance, from their making to their end
     start_deadlines  keeping a job that is slow to start from running into a booking
+    prefetch         assigning jobs ahead of time to the CPUs of very short jobs
     actions          cancel, hold, release, preempt, signal, and edits of running jobs
     rules            an admin's limits and lasting decisions; `edit_log` describes an edit
     accounts         the Unix account under which a person's jobs run

@@ -155,6 +155,8 @@ class Cluster:
         self.preempted_by: dict[str, str] = {}
         """By attempt key, the job or user for which the attempt is being preempted. Not stored."""
         self.workers: dict[str, Worker] = {}
+        self.prefetching_hosts: set[str] = set()
+        """The hosts that run very short jobs, and are assigned more ahead of time. Not stored."""
         self.bookings: dict[int, Booking] = {}
         """The bookings and maintenance that are planned or in progress, by id."""
         self.tokens = {token.digest: token for token in stored.tokens}

@@ -16,7 +16,8 @@ This module carries those decisions out, and keeps these invariants:
 - A job has a live attempt exactly while it is assigned or running, and never more than one.
 - A final state never changes, even if a result arrives later.
 - An attempt holds its resources until it is closed. A stop order frees nothing, and neither does a
-  silent host, because the process may still be running.
+  silent host, because the process may still be running. Only the CPUs of a very short job are given
+  out before its end, to a job that its agent holds back until then; see `prefetch`.
 - The ranks of a multi-node run are assigned, stopped and requeued together; see `multi_node`.
 """
 
@@ -26,13 +27,14 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from gpudeck.models.agent import MISSED_START_DEADLINE, End
+from gpudeck.models.agent import CPUS_STAYED_BUSY, MISSED_START_DEADLINE, End
 from gpudeck.models.state import Ending, State
 from gpudeck_broker.core import (
     admission,
     checkpoints,
     diagnosis,
     multi_node,
+    prefetch,
     retries,
     run_history,
     transfers,
@@ -98,7 +100,13 @@ def schedule(cluster: Cluster) -> None:
         preempt(cluster, attempt, cause, for_job=job.id)
 
     cluster.scheduler.pause_arrays(admission.paused_arrays(cluster))
+    if cluster.prefetching_hosts:
+        prefetch.review(cluster)
     cluster.scheduler.plan(cluster.now, start, preempt_for)
+    if cluster.prefetching_hosts:
+        if prefetch.review(cluster):  # the jobs that have just started are short too
+            cluster.scheduler.plan(cluster.now, start, preempt_for)
+        prefetch.stop_at_quiet_hosts(cluster)
     if cluster.bookings:
         for attempt, job, booking in cluster.scheduler.take_back_lent_cards(cluster.now):
             cause = f"job {job.id} ({job.spec.owner}), for booking {booking.id}"
@@ -187,6 +195,8 @@ def _why_start_is_too_late(cluster: Cluster, attempt: Attempt) -> str:
 def _why_start_was_stopped(cluster: Cluster, attempt: Attempt, end: End) -> str:
     if end.reason == MISSED_START_DEADLINE:
         return _why_start_is_too_late(cluster, attempt)
+    if end.reason == CPUS_STAYED_BUSY:
+        return "the jobs whose CPUs it was to get ran for longer than expected"
     return "it was preempted before it started"
 
 
@@ -264,6 +274,7 @@ def end_attempt(cluster: Cluster, attempt: Attempt, end: End) -> None:
     run_history.update_host_health(cluster, attempt)
     checkpoints.record_files(cluster, attempt, end)
     run_history.record_run_time(cluster, attempt)
+    prefetch.record_end(cluster, attempt)
     _requeue_or_finish(cluster, attempt, end, outcome)
 
 
@@ -427,7 +438,8 @@ def _end_rank(cluster: Cluster, attempt: Attempt, end: End, outcome: RunOutcome)
             _record_late_result(cluster, attempt, end)
         return
     close_attempt(cluster, attempt, end, outcome)
-    cannot_begin = multi_node.is_at_barrier(attempt) or end.reason == MISSED_START_DEADLINE
+    was_handed_back = end.reason in (MISSED_START_DEADLINE, CPUS_STAYED_BUSY)
+    cannot_begin = multi_node.is_at_barrier(attempt) or was_handed_back
     if outcome.state is State.PREEMPTED and cannot_begin:
         _call_off_start(cluster, attempt, _why_start_was_stopped(cluster, attempt, end))
         return

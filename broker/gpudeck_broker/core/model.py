@@ -319,6 +319,8 @@ class Attempt:
     """Set once a rank is ready to start: a free port on its host."""
     is_idle: bool = False
     """Whether a rank has printed nothing for the job's idle timeout."""
+    is_about_to_end: bool = False
+    """Whether the scheduler may already give its CPUs to another job; see `prefetch`."""
 
     @property
     def ranks(self) -> tuple[Attempt, ...]:
@@ -414,6 +416,8 @@ class JobArray:
     id: int
     size: int
     states: Counter[State] = field(default_factory=Counter)
+    short_runs: int = field(default=0, compare=False)
+    """How many members in a row have completed almost at once; see `prefetch`."""
 
     @property
     def is_live(self) -> bool:

@@ -31,7 +31,7 @@ from collections.abc import Mapping
 
 from gpudeck.models.agent import AttemptReport, End, Orders, Report, Stop
 from gpudeck.models.state import Ending
-from gpudeck_broker.core import lifecycle, multi_node, start_deadlines
+from gpudeck_broker.core import lifecycle, multi_node, prefetch, start_deadlines
 from gpudeck_broker.core.assignment import build_assignment
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt, StopReason, Worker
@@ -113,6 +113,8 @@ def build_orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes
                 result.start_deadlines[key] = start_deadlines.time_left_s(cluster, attempt)
         else:
             _order_unreported_attempt(cluster, result, attempt, log_cap_bytes)
+    if result.start:
+        prefetch.make_wait_for_cpus(worker, result.start)
     for key, reported in reports.items():
         if key in worker.attempts:
             continue

@@ -23,7 +23,7 @@ A job that was adopted, or that a user has cancelled meanwhile, never runs again
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gpudeck.models.agent import MISSED_START_DEADLINE, End
+from gpudeck.models.agent import CPUS_STAYED_BUSY, MISSED_START_DEADLINE, End
 from gpudeck.models.request import JobRequest
 from gpudeck.models.state import Ending, State
 from gpudeck.units import format_duration, format_size
@@ -96,7 +96,7 @@ def attempt_outcome(attempt: Attempt, end: End, preempted_by: str | None = None)
         return RunOutcome(State.ORPHANED, end.reason, end.detail)
     if end.stopped and attempt.stop:
         return _outcome_of_stop(attempt, preempted_by)
-    if end.reason == MISSED_START_DEADLINE:
+    if end.reason in (MISSED_START_DEADLINE, CPUS_STAYED_BUSY):
         return RunOutcome(State.PREEMPTED, Ending.PREEMPTED, end.detail)
     if end.reason == Ending.ADOPTED_ENDED:
         return RunOutcome(State.COMPLETED, end.reason, end.detail)

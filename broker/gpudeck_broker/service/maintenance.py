@@ -111,6 +111,8 @@ async def _review_queue(broker: Broker) -> None:
     Waiting alone changes who may start, and the next reader should find a recent forecast.
     """
     cluster = await broker.writer.read_committed()
+    if cluster.prefetching_hosts:  # a pass finds out that a job taken for short is running on
+        broker.writer.request_scheduling()
     # The comparison of sizes spares a long queue the scan.
     if len(cluster.jobs) <= len(cluster.attempts) and all(j.live for j in cluster.jobs.values()):
         return

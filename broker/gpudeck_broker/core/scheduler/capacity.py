@@ -262,6 +262,8 @@ def build_capacity(worker: Worker, policy: Policy, fleet_has_nvidia: bool = Fals
         allocation.attempt = attempt
         allocation.assigned_at = attempt.assigned_at
         allocation.pending = attempt.started_at is None
+        if attempt.is_about_to_end:
+            allocation.cpus = 0
     for position, budget in enumerate(budgets):
         for key, charged_gb in budget.charged_gb.items():
             allocations[key].vram_gb[position] = charged_gb

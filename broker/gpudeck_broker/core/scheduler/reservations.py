@@ -95,8 +95,13 @@ class Reservation:
 
         A multi-node job starts when the last of its hosts is free, so the others can be used until
         then. An overrun would keep all of them idle, so there only a time limit will do.
+
+        Nothing is backfilled where CPUs are given out ahead of time (see `prefetch`). Some job
+        there has always yet to start, and would be cover for the next.
         """
-        if self._wait.earliest_fit is None:
+        allocations = self._state.fleet.capacities[self.host].allocations
+        is_prefetching = any(each.attempt and each.attempt.is_about_to_end for each in allocations)
+        if is_prefetching or self._wait.earliest_fit is None:
             return BackfillDeadlines()
         if self._group:
             return BackfillDeadlines(by_limit=max(each.end_of_earlier_jobs for each in self._group))

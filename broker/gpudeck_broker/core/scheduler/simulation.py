@@ -229,7 +229,7 @@ class Simulation:
             start = expected_start(attempt, self.now)
             self.already_running[job.id] = PlannedJob(job, host, indices, start, end)
             self.unfinished_members[job.array_id] += 1
-        use = ResourceUse.of_job(job, attempt.task.gpu_share, allocation.cpus)
+        use = ResourceUse.of_job(job, attempt.task.gpu_share, attempt.task.claim.cpus)
         self._schedule_end(end, _AllocationEnd(host, allocation, use, job.live is attempt))
 
     def _start(self, decision: StartDecision) -> None:
