@@ -56,6 +56,7 @@ from tests.support.records import (
                 "activity",
                 "peers",
                 "ready_port",
+                "is_about_to_end",
                 "is_idle",
             },
         ),
