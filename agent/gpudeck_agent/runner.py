@@ -99,7 +99,7 @@ class AttemptRunner:
             if has_cpus:
                 self._prepare_and_start(attempt)
             else:
-                self.end(attempt, _NO_CPUS)
+                self._hand_back(attempt)
 
     def stop(self, attempt: TrackedAttempt) -> None:
         """Ask for an attempt to be stopped, whichever phase it is in."""
@@ -172,6 +172,17 @@ class AttemptRunner:
         others = (other for other in self._store.all() if other.phase not in without_cpus)
         claimed = sum(each.assignment.claim.cpus for each in (attempt, *others))
         return claimed <= (attempt.assignment.host_cpus or 0) + _CPU_TOLERANCE
+
+    def _hand_back(self, attempt: TrackedAttempt) -> None:
+        """End an attempt that got no CPUs, so that its job can run elsewhere.
+
+        A supervisor that got the attempt from an earlier run of the agent may have claimed it
+        during the wait. The attempt is then monitored instead, or its job would run twice.
+        """
+        attempt.phase = Phase.MONITORED
+        with suppress(OSError):
+            if isinstance(self._find_state(attempt), NotStarted):
+                self.end(attempt, _NO_CPUS)
 
     def _prepare_and_start(self, attempt: TrackedAttempt) -> None:
         """Prepare and start an attempt, in another thread if preparing may be slow."""
