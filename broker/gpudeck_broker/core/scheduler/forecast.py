@@ -84,6 +84,14 @@ class Forecast:
         """By host, the rank and plan of each planned job that takes several whole cards."""
         self._steps = self._compute()
 
+    @property
+    def is_obsolete(self) -> bool:
+        """Whether the first booking has come or the last has gone since this forecast began.
+
+        The queue then has other subqueues, and each job's times would be worked out one by one.
+        """
+        return self._live.queue.with_terms != self._simulation.state.queue.with_terms
+
     def advance(self) -> bool:
         """Do about a millisecond of the work, and return whether the forecast is complete."""
         budget = _SLICE_COST + self._cache_miss_cost()

@@ -155,6 +155,8 @@ class Lender:
             if found is None:
                 break
             yield found
+            if job not in state.nominated_hosts:
+                break  # the caller has not acted on it, so each later job would get the same
         self._to_retry[subqueue] = None
 
     def _victims_by_host(

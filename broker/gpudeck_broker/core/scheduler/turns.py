@@ -369,6 +369,8 @@ class IndexedTurns:
 
     def _was_skipped(self, row: int) -> bool:
         """Whether a row's own turn has come and was skipped."""
+        if not self._ever_skipped >> row & 1:
+            return False
         ranked = self._index.ranks.ranked
         return any(
             skip.rows >> row & 1 and ranked(row, skip.penalties_s) < skip.until
