@@ -222,7 +222,7 @@ class AttemptReport(Message):
     pid: Count | None = None
     stopping: bool = Field(False, description="The agent has a stop order for this attempt.")
     accepts: list[str] = Field(
-        [],
+        default_factory=list,
         description=(
             'The orders that the attempt accepts once started: "signal", "time_limit", "tunnel".'
         ),
@@ -232,7 +232,7 @@ class AttemptReport(Message):
     )
     start_within_s: Amount | None = Field(None, description="What is left of its time to start.")
     timings_ms: dict[str, Amount] = Field(
-        {}, description='"stage files", "get the image", "spawn", "first output".'
+        default_factory=dict, description='"stage files", "get the image", "spawn", "first output".'
     )
     ready_port: Count | None = Field(
         None, description="A free port on the host; set while a task waits for its order to launch."

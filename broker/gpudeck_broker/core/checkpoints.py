@@ -317,7 +317,7 @@ def _could_run_on(cluster: Cluster, draft: JobDraft, hosts: tuple[str | None, ..
     if len(hosts) != request.nodes or _is_moved(request.host_pin, hosts):
         return False
     if request.nodes > 1:
-        shape = replace(draft.shape(), rank_hosts=hosts)
+        shape = draft.shape()._replace(rank_hosts=hosts)
     else:
-        shape = replace(draft.shape(), host=hosts[0])
+        shape = draft.shape()._replace(host=hosts[0])
     return request.force or bool(cluster.scheduler.eligible_hosts(shape, request.max_wall_s))

@@ -151,7 +151,9 @@ def _merge_curve(curve: Curve, points: list[Point], attempt: int, counted: bool)
     old = curve.points
     if is_new_attempt:
         old = [point for point in old if point[0] < new[0][0]]
-    curve.points = list(Series(_union(old, new)))
+    points = _union(old, new)
+    # Passing the points through a `Series` is costly, and only needed to thin them.
+    curve.points = points if len(points) <= limits.METRIC_POINTS else list(Series(points))
 
 
 def _union(old: Sequence[Point], new: Sequence[Point]) -> list[Point]:

@@ -100,8 +100,7 @@ class Spec:
         return self.account or self.owner
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(NamedTuple):
     """The resources and constraints that a job needs from a host.
 
     Jobs of one shape fit, or fail to fit, alike, so the scheduler tests each shape only once.

@@ -199,7 +199,7 @@ def _after_missing_on_host(attempt: Attempt, end: End, could_run: CouldRun) -> R
     """Send a job to another host. One that is tied to this host fails, and so keeps its files."""
     job, host = attempt.job, attempt.task.host
     shape = shape_of(job)
-    if not could_run(replace(shape, lacking=shape.lacking | {host})):
+    if not could_run(shape._replace(lacking=shape.lacking | {host})):
         return None
     adjustments = replace(job.adjustments, lacking=job.adjustments.lacking | {host})
     what = "owner's account" if end.reason == Ending.ACCOUNT_MISSING else "folder or program"
@@ -251,6 +251,6 @@ def _vram_for_oom_retry(attempt: Attempt, could_run: CouldRun) -> float | None:
     shape = shape_of(job)
     for factor in EXCLUSIVE_VRAM_GROWTH if claim.exclusive else SHARED_VRAM_GROWTH:
         vram_gb = round(too_little_gb * factor, 1)
-        if could_run(replace(shape, vram_gb=vram_gb)):
+        if could_run(shape._replace(vram_gb=vram_gb)):
             return vram_gb
     return None

@@ -3,7 +3,6 @@
 A scheduling pass asks for these often, so each is computed once and cached in `Spec.derived`.
 """
 
-from dataclasses import replace
 from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
@@ -85,8 +84,7 @@ def shape_of(job: Job) -> Shape:
     shape, adjustments = _spec_shape(job.spec), job.adjustments
     if adjustments is NO_ADJUSTMENTS:
         return shape
-    return replace(
-        shape,
+    return shape._replace(
         lacking=shape.lacking | adjustments.lacking,
         host=adjustments.required_host or shape.host,
         vram_gb=adjustments.vram_gb or shape.vram_gb,

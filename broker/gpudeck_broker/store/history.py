@@ -70,6 +70,7 @@ _SPEC_OVERHEAD_BYTES = 3000
 _ATTEMPTS_BY_JOB = (
     select(attempts).where(in_keys(attempts.c.job_id)).order_by(attempts.c.number, attempts.c.rank)
 )
+_CURVES_BY_JOB = select(job_curves).where(in_keys(job_curves.c.job_id))
 _STATES_BY_JOB = select(
     union_all(
         select(jobs.c.id, jobs.c.state).where(in_keys(jobs.c.id)),
@@ -293,9 +294,8 @@ class HistoryReader:
 
     def curves(self, job_ids: Iterable[int]) -> dict[int, Curves]:
         """Return the stored curves of each given job that has any, by job id."""
-        query = select(job_curves).where(in_keys(job_curves.c.job_id))
         with self._connect() as connection:
-            rows = list(fetch_by_keys(connection, query, job_ids))
+            rows = list(fetch_by_keys(connection, _CURVES_BY_JOB, job_ids))
         return {row.job_id: mapping.read_curves(row.curves) for row in rows}
 
     def worker_samples(

@@ -1,6 +1,6 @@
 """Checks a request for a booking and finds its cards; and warns a job that bookings keep out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpudeck.errors import did_you_mean
@@ -67,7 +67,7 @@ def _shape_of(request: BookingRequest) -> Shape:
         host_pin=request.host or "any",
         **request.model_dump(include={"gpus", "vram_gb", "gpu_model"}),
     )
-    return replace(request_shape(job.model_copy(update={"nodes": request.nodes})), cpus=0)
+    return request_shape(job.model_copy(update={"nodes": request.nodes}))._replace(cpus=0)
 
 
 def _find_slot(cluster: Cluster, draft: BookingDraft, request: BookingRequest) -> None:

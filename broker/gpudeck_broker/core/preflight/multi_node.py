@@ -56,7 +56,7 @@ def check_nodes(cluster: Cluster, draft: JobDraft) -> None:
         cmd = [word for word in request.cmd if word != "--standalone"]
         offer = Offer(label="Drop --standalone", changes={"cmd": cmd})
         draft.warn("cmd", "With --standalone, torchrun trains on each host separately.", [offer])
-    shape = replace(draft.shape(), lacking=draft.spec.lacking)
+    shape = draft.shape()._replace(lacking=draft.spec.lacking)
     if shape.lacking and not cluster.scheduler.eligible_hosts(shape, request.max_wall_s):
         hosts = list_hosts(list(shape.lacking))
         text = f"Without {hosts}, too few hosts are left for {request.nodes} nodes."

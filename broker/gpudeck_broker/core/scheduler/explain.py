@@ -6,7 +6,6 @@ answer cannot disagree with what then happens. `reasons` puts those facts into w
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from gpudeck.models.preflight import HostVerdict, Reason
@@ -311,7 +310,7 @@ class Explainer:
         if len(eligible) <= _SMALL_FLEET:
             closest = closest_to_room(shape, map(capacities.__getitem__, eligible))
             return _ClosestHost(closest.inventory.host, eligible, version, now)
-        cards = replace(shape, cpus=0, ram_gb=0)
+        cards = shape._replace(cpus=0, ram_gb=0)
         cached = self._closest_hosts.get((cards, id(eligible)))
         if cached and (cached.fleet_version == version or now < cached.expires_at):
             return cached

@@ -6,7 +6,7 @@ Every answer is what `fit` or `permanent_obstacles` would give for each host in 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, compress
 from typing import NamedTuple, Self
 
@@ -305,9 +305,9 @@ class CapacityIndex(dict[str, HostCapacity]):
         if shape.host:
             return self._fit_each(demand, [shape.host] if shape.host in hosts else [])
         if shape.gpus and (shape.cpus or shape.ram_gb):
-            smaller = replace(shape, cpus=0, ram_gb=0)
+            smaller = shape._replace(cpus=0, ram_gb=0)
         elif shape.vram_gb:
-            smaller = replace(shape, vram_gb=0)
+            smaller = shape._replace(vram_gb=0)
         else:
             return self._fit_each(demand, hosts)
         with_room = self.candidates(Demand(smaller))

@@ -409,7 +409,7 @@ class SchedulingPass:
 
     def job_ahead_under_cap(self, key: SubqueueKey) -> Job | None:
         """Return the job that is first in line under a full GPU cap that applies to a key."""
-        if not key.demand.shape.gpus:
+        if not (key.demand.shape.gpus and self._first_under_cap):
             return None
         owners_job = self._first_under_cap.get(CapScope("owner", key.owner))
         return owners_job or self._first_under_cap.get(CapScope("project", key.project))
@@ -440,7 +440,7 @@ class SchedulingPass:
 
         The first job under a full cap counts as blocked if it fits nowhere either.
         """
-        if self._first_under_cap and self.job_ahead_under_cap(subqueue.key):
+        if self.job_ahead_under_cap(subqueue.key):
             return True
         cap = self._state.blocking_cap(subqueue.key)
         if cap is None:

@@ -8,7 +8,6 @@ turns out not to qualify, but never leaves out one that does. The index only nar
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import replace
 from enum import Enum, auto
 from functools import cache, reduce
 from heapq import heappop, heappush
@@ -430,4 +429,4 @@ def _smallest(shape: Shape) -> Shape:
 
     However much the jobs differ in size, they have few such shapes.
     """
-    return replace(shape, vram_gb=0, cpus=0, ram_gb=0, nodes=min(shape.nodes, 2), rank_hosts=())
+    return shape._replace(vram_gb=0, cpus=0, ram_gb=0, nodes=min(shape.nodes, 2), rank_hosts=())

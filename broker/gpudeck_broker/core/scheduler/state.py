@@ -150,8 +150,10 @@ class SchedulerState:
 
     def lowest_gpu_cap(self, key: SubqueueKey) -> int | None:
         """Return the lower of the owner's and the project's GPU caps, if either has one."""
-        caps = self.owner_gpu_cap(key.owner), self.project_caps.get(key.project)
-        return min((cap for cap in caps if cap is not None), default=None)
+        owners, projects = self.owner_gpu_cap(key.owner), self.project_caps.get(key.project)
+        if owners is None or projects is None:
+            return projects if owners is None else owners
+        return min(owners, projects)
 
     def gpus_left_under(self, scope: CapScope) -> float | None:
         """Return how many more GPUs an owner or a project may take, or None if there is no cap."""
