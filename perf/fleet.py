@@ -39,7 +39,7 @@ _JOBS_PER_HOST = 10
 # This replaces the jobs about as fast as they end.
 _SUBMITS_PER_HOST_AND_S = 0.001
 _BOOKINGS_AT_ONCE = 50
-# Time for the empty hosts to fill, and for the viewers to get the whole queue.
+# Time for the empty hosts to fill.
 _SETTLE_S = 25
 
 
@@ -180,6 +180,7 @@ def measure(fleet: Fleet, size: Size, seconds: float, totals: Totals) -> Figures
     await_workers(api, size)
     make_bookings(api, size)
     time.sleep(_SETTLE_S)
+    until(lambda: totals.snapshots >= size.viewers, 600)
     figures = steady_state(api, size, psutil.Process(fleet.broker.pid), seconds)
     figures |= proof_of_mix(api, totals)
     figures |= large_array(api, size)

@@ -21,11 +21,11 @@ _NO_CLAIM = {"gpus": 0, "vram_gb": 0, "gpu_indices": []}
 
 
 class Totals(ctypes.Structure):
-    """What the broker has ordered or acknowledged over all agents, possibly in shared memory."""
+    """What the broker has sent or acknowledged over all clients, possibly in shared memory."""
 
     _fields_ = tuple(
         (name, ctypes.c_long)
-        for name in ("multi_node_starts", "preemptions", "metric_points", "log_bytes")
+        for name in ("multi_node_starts", "preemptions", "metric_points", "log_bytes", "snapshots")
     )
 
 

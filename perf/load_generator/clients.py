@@ -11,10 +11,21 @@ from load_generator.agents import SimulatedAgent, Totals
 from load_generator.connection import RawConnection
 
 
-async def _follow_stream(line: RawConnection, rng: random.Random) -> None:
+async def _read_past(reader: asyncio.StreamReader, mark: bytes) -> None:
+    seen = b""
+    while mark not in seen:
+        more = await reader.read(2**20)
+        if not more:
+            raise EOFError
+        seen = seen[-len(mark) :] + more
+
+
+async def _follow_stream(line: RawConnection, rng: random.Random, totals: Totals) -> None:
     while True:
-        with suppress(OSError):
+        with suppress(OSError, EOFError):
             reader = await line.send("GET", "/stream")
+            await _read_past(reader, b'"loading":false')
+            totals.snapshots += 1
             while await reader.read(2**20):
                 pass
         line.close()
@@ -38,7 +49,7 @@ def simulate(
     async def run() -> None:
         await asyncio.gather(
             *(SimulatedAgent(number, connect, totals).run() for number in range(hosts)),
-            *(_follow_stream(connect(), rng) for _ in range(viewers)),
+            *(_follow_stream(connect(), rng, totals) for _ in range(viewers)),
             *(_poll_etas(connect(), queued_ids, rng) for _ in range(viewers)),
         )
 
