@@ -232,7 +232,7 @@ class CoreSimulator:
         changed = reconcile.report_needs_commit(worker, report)
         if changed:
             reconcile.apply_report(self.cluster, worker, report)
-        orders = reconcile.build_orders(self.cluster, worker, report, 1000)
+        orders = reconcile.build_orders(self.cluster, worker, reconcile.summarize(report), 1000)
         if hears:
             self._obey(worker, orders)
         return bool(changed or orders.start or orders.stop or orders.forget or orders.launch)

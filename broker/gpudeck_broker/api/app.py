@@ -4,7 +4,7 @@ import asyncio
 from functools import cache
 from typing import Any
 
-from litestar import Litestar, get
+from litestar import Litestar, Request, get
 from litestar.datastructures import State
 from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
@@ -35,6 +35,13 @@ def create_app(broker: Broker, openapi_config: OpenAPIConfig | None = None) -> L
     async def provide_broker() -> Broker:
         return broker
 
+    async def before_request(request: Request[Any, Any, Any]) -> None:
+        """Let a request wait its turn if its route has `queued_as`, and check its query."""
+        kind = request.route_handler.opt.get("queued_as")
+        if kind:
+            await broker.background.wait_for_turn(kind)
+        await validate_parameters(request)
+
     @cache
     def load_schema() -> dict[str, Any]:
         return build_schema(create_app(broker, OPENAPI_CONFIG))
@@ -46,7 +53,7 @@ def create_app(broker: Broker, openapi_config: OpenAPIConfig | None = None) -> L
     return Litestar(
         route_handlers=[*CONTROLLERS, get_schema],
         guards=[require_token],
-        before_request=validate_parameters,
+        before_request=before_request,
         # Litestar resolves two or more dependencies of a handler in a task group, which costs
         # several turns of the event loop. What belongs to one request is on `ApiRequest` instead.
         dependencies={"broker": Provide(provide_broker)},

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from gpudeck import limits
 from gpudeck.errors import Refused
 from gpudeck.models.access import Caller
-from gpudeck.models.agent import PROTOCOL, Sender
+from gpudeck.models.agent import PROTOCOL, Report, Sender
 from gpudeck.models.validation import validated
 from gpudeck_broker.service.idempotency import IdempotencyKey
 from gpudeck_broker.service.metrics import Stopwatch
@@ -114,12 +114,15 @@ def is_model(annotation: Any) -> bool:
 def _validate_body(model: type[BaseModel], data: Any) -> BaseModel:
     """Build a model from a decoded body, or raise `Refused` with a problem for each bad field."""
     try:
-        return validated(model, data)
+        body = validated(model, data)
     except Refused:
         # An agent of another protocol needs to hear of the protocol, not of fields that differ.
         if issubclass(model, Sender) and isinstance(data, dict):
             check_protocol(data.get("protocol", PROTOCOL))
         raise
+    if isinstance(body, Report):
+        data.clear()  # Litestar would keep it for as long as the agent waits for orders
+    return body
 
 
 def _decode_json(body: bytes) -> Any:

@@ -5,6 +5,7 @@ from the estimator, and start times from the scheduler's forecast.
 """
 
 import heapq
+from collections.abc import Hashable
 from itertools import islice
 from typing import Any
 
@@ -18,11 +19,20 @@ from gpudeck_broker.core.scheduler import Forecast
 EtaFields = dict[str, Any]
 """Fields of the wire model `Outlook`. A field that is not known is left out or None."""
 
+SharedFields = dict[Hashable, EtaFields]
+"""The fields that queued jobs have in common, by `Scheduler.wait_group`."""
+
 _PARENTS_NAMED = 3
 
 
-def eta_fields(cluster: Cluster, job: Job, forecast: Forecast | None) -> EtaFields:
-    """Return the warning, wait reason, progress and estimated times that are known for a job."""
+def eta_fields(
+    cluster: Cluster, job: Job, forecast: Forecast | None, shared: SharedFields | None = None
+) -> EtaFields:
+    """Return the warning, wait reason, progress and estimated times that are known for a job.
+
+    For a list of jobs, pass each the same `shared`, which starts empty. It spares the members of
+    an array the same work, and is good only while the cluster and its time stay the same.
+    """
     if job.live:
         return _live_attempt_fields(cluster, job.live)
     if job.state is not State.QUEUED:
@@ -30,10 +40,17 @@ def eta_fields(cluster: Cluster, job: Job, forecast: Forecast | None) -> EtaFiel
     start_at = forecast.start_at(job) if forecast and not job.held else None
     return {
         "warning": job.warning,
-        "wait_reason": wait_reason(cluster, job),
-        **run_time_fields(cluster, job),
+        **_waiting_fields(cluster, job, {} if shared is None else shared),
         **start_and_finish_fields(cluster, job, start_at),
     }
+
+
+def _waiting_fields(cluster: Cluster, job: Job, shared: SharedFields) -> EtaFields:
+    """Return a queued job's wait reason and run time, from `shared` if a job like it is there."""
+    group = cluster.scheduler.wait_group(job)
+    if group is None or group not in shared:
+        shared[group] = {"wait_reason": wait_reason(cluster, job), **run_time_fields(cluster, job)}
+    return shared[group]
 
 
 def wait_reason(cluster: Cluster, job: Job) -> str:

@@ -22,7 +22,7 @@ This module carries those decisions out, and keeps these invariants:
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -89,8 +89,11 @@ def set_held(cluster: Cluster, jobs: Sequence[Job], held: bool, **event_payload:
     cluster.emit_for_jobs("job_held" if held else "job_released", jobs, **event_payload)
 
 
-def schedule(cluster: Cluster) -> None:
-    """Run one scheduling pass, and carry out the starts and preemptions that it decides on."""
+def schedule(cluster: Cluster, should_stop: Callable[[], bool] | None = None) -> bool:
+    """Run one scheduling pass, and carry out the starts and preemptions that it decides on.
+
+    Returns False if `should_stop` ended the pass early, so that another is needed.
+    """
 
     def start(job: Job, *placements: Placement) -> None:
         dispatch(cluster, job, *placements)
@@ -99,18 +102,24 @@ def schedule(cluster: Cluster) -> None:
         cause = f"job {job.id} ({job.spec.owner}, priority {job.spec.priority})"
         preempt(cluster, attempt, cause, for_job=job.id)
 
+    def plan() -> bool:
+        return cluster.scheduler.plan(cluster.now, start, preempt_for, should_stop)
+
     cluster.scheduler.pause_arrays(admission.paused_arrays(cluster))
     if cluster.prefetching_hosts:
         prefetch.review(cluster)
-    cluster.scheduler.plan(cluster.now, start, preempt_for)
+    if not plan():
+        return False
     if cluster.prefetching_hosts:
-        if prefetch.review(cluster):  # the jobs that have just started are short too
-            cluster.scheduler.plan(cluster.now, start, preempt_for)
+        # The jobs that have just started may be short too.
+        if prefetch.review(cluster) and not plan():
+            return False
         prefetch.stop_at_quiet_hosts(cluster)
     if cluster.bookings:
         for attempt, job, booking in cluster.scheduler.take_back_lent_cards(cluster.now):
             cause = f"job {job.id} ({job.spec.owner}), for booking {booking.id}"
             preempt(cluster, attempt, cause, for_job=job.id, booking=booking.id)
+    return True
 
 
 def dispatch(cluster: Cluster, job: Job, *placements: Placement) -> None:

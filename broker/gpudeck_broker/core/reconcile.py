@@ -28,6 +28,7 @@ The service calls the public functions in the order in which they stand here.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from gpudeck.models.agent import AttemptReport, End, Orders, Report, Stop
 from gpudeck.models.state import Ending
@@ -39,6 +40,24 @@ from gpudeck_broker.core.workers import is_key_in_memory
 
 # As a run's `master_port`: it was launched, but with a port that the broker no longer knows.
 _LOST_PORT = 0
+
+
+class _ReportedState(NamedTuple):
+    """The fields of an `AttemptReport` on which the attempt's orders depend."""
+
+    has_ended: bool
+    stopping: bool
+    accepts: tuple[str, ...]
+    max_wall_s: float | None
+    ready_port: int | None
+    start_within_s: float | None
+
+
+class ReportSummary(NamedTuple):
+    """What is kept of a report while its agent waits for orders, in a tenth of the objects."""
+
+    attempts: dict[str, _ReportedState]
+    ignoring: list[str]
 
 
 def keys_to_look_up(cluster: Cluster, worker: Worker, report: Report) -> list[str]:
@@ -102,23 +121,38 @@ def apply_report(cluster: Cluster, worker: Worker, report: Report) -> None:
     _update_unknown_attempts(cluster, worker, reports)
 
 
-def build_orders(cluster: Cluster, worker: Worker, report: Report, log_cap_bytes: int) -> Orders:
+def summarize(report: Report) -> ReportSummary:
+    """Return the part of a report that `build_orders` needs."""
+    attempts = {
+        each.key: _ReportedState(
+            each.end is not None,
+            each.stopping,
+            tuple(each.accepts),
+            each.max_wall_s,
+            each.ready_port,
+            each.start_within_s,
+        )
+        for each in report.attempts
+    }
+    return ReportSummary(attempts, report.ignoring)
+
+
+def build_orders(
+    cluster: Cluster, worker: Worker, report: ReportSummary, log_cap_bytes: int
+) -> Orders:
     """Return what the agent must do to match the broker. Nothing that is stored changes."""
-    reports = _by_key(report)
     result = Orders()
     for key, attempt in worker.attempts.items():
-        if key in reports:
-            _order_reported_attempt(result, attempt, reports[key])
-            if start_deadlines.is_outdated(cluster, attempt, reports[key]):
-                result.start_deadlines[key] = start_deadlines.time_left_s(cluster, attempt)
+        if key in report.attempts:
+            _order_reported_attempt(cluster, result, attempt, report.attempts[key])
         else:
             _order_unreported_attempt(cluster, result, attempt, log_cap_bytes)
     if result.start:
         prefetch.make_wait_for_cpus(worker, result.start)
-    for key, reported in reports.items():
+    for key, reported in report.attempts.items():
         if key in worker.attempts:
             continue
-        if key in cluster.closed_attempt_keys and reported.end:
+        if key in cluster.closed_attempt_keys and reported.has_ended:
             result.forget.append(key)
         elif key not in report.ignoring:
             result.ignore.append(key)
@@ -226,12 +260,16 @@ def _update_unknown_attempts(
     cluster.mark_worker_changed(worker)
 
 
-def _order_reported_attempt(result: Orders, attempt: Attempt, reported: AttemptReport) -> None:
-    """Add a stop, a launch or a new time limit, until a report shows that the agent has acted."""
+def _order_reported_attempt(
+    cluster: Cluster, result: Orders, attempt: Attempt, reported: _ReportedState
+) -> None:
+    """Add a stop, a launch or a new limit, until a report shows that the agent has acted."""
     # Not stored, so each report has to bring it back after a restart of the broker.
     attempt.accepts = frozenset(reported.accepts)
-    if reported.end or reported.stopping:
+    if reported.has_ended or reported.stopping:
         return
+    if start_deadlines.is_outdated(cluster, attempt, reported.start_within_s):
+        result.start_deadlines[attempt.key] = start_deadlines.time_left_s(cluster, attempt)
     limit_s = attempt.job.spec.request.max_wall_s
     if "time_limit" in reported.accepts and reported.max_wall_s != limit_s:
         result.time_limits[attempt.key] = limit_s

@@ -8,7 +8,7 @@ that misses its deadline has not run, and goes back to its place in the queue.
 
 from math import inf
 
-from gpudeck.models.agent import START_DEADLINE, AttemptReport
+from gpudeck.models.agent import START_DEADLINE
 from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.model import Attempt
 
@@ -24,16 +24,14 @@ def time_left_s(cluster: Cluster, attempt: Attempt) -> float | None:
     return max(latest - cluster.now, 0) if latest < inf else None
 
 
-def is_outdated(cluster: Cluster, attempt: Attempt, reported: AttemptReport) -> bool:
+def is_outdated(cluster: Cluster, attempt: Attempt, reported_s: float | None) -> bool:
     """Whether an agent needs a new deadline, as after a change to a booking or to a time limit."""
-    if attempt.started_at is not None or reported.end or reported.stopping:
-        return False
-    if not _agent_enforces_deadline(cluster, attempt):
+    if attempt.started_at is not None or not _agent_enforces_deadline(cluster, attempt):
         return False
     left_s = time_left_s(cluster, attempt)
-    if left_s is None or reported.start_within_s is None:
-        return left_s != reported.start_within_s
-    return abs(left_s - reported.start_within_s) > _TOLERANCE_S
+    if left_s is None or reported_s is None:
+        return left_s != reported_s
+    return abs(left_s - reported_s) > _TOLERANCE_S
 
 
 def is_missed_on_older_agent(cluster: Cluster, attempt: Attempt) -> bool:

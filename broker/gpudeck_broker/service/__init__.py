@@ -11,4 +11,5 @@ the other parts.
     interactive work    tunnels, idle_shells
     jobs' output        job_metrics, log_pacing
     running the broker  settings, leadership, maintenance, metrics, notify, garbage_collection
+    sharing its time    pass_pacing, background_queue
 """

@@ -8,7 +8,6 @@ what the orders are; this module does the waiting and the I/O around that.
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 from zlib import crc32
 
 from gpudeck.models.access import Caller
@@ -20,6 +19,7 @@ from gpudeck_broker.core.cluster import Cluster
 from gpudeck_broker.core.errors import NotFound
 from gpudeck_broker.core.model import Attempt, Worker
 from gpudeck_broker.service.auth import check_host
+from gpudeck_broker.service.background_queue import Background
 from gpudeck_broker.service.broker import Broker
 from gpudeck_broker.service.logs import IncompleteLogs
 from gpudeck_broker.service.sessions import AgentSession
@@ -73,7 +73,10 @@ async def handle_report(broker: Broker, report: Report, is_listening: Callable[[
     received_at = time.monotonic()
     try:
         incomplete_logs = await _apply_report(broker, session, report)
-        orders = await _wait_for_orders(broker, session, report, incomplete_logs)
+        summary = reconcile.summarize(report)
+        # Hundreds of requests wait at a time, and the cycle collector would walk all their objects.
+        report.attempts.clear()
+        orders = await _wait_for_orders(broker, session, report, summary, incomplete_logs)
         if orders.has_start_deadline:
             orders.held_s = time.monotonic() - received_at
         return orders
@@ -186,7 +189,7 @@ async def _apply_report(broker: Broker, session: AgentSession, report: Report) -
             session.applied_serial = report.serial
             reconcile.apply_report(cluster, worker, accepted)
 
-    await broker.writer.write(change)
+    await broker.writer.write(change, can_wait=True)
     return incomplete_logs
 
 
@@ -221,12 +224,22 @@ async def _load_attempts(broker: Broker, host: str, keys: list[str]) -> None:
 
 
 async def _wait_for_orders(
-    broker: Broker, session: AgentSession, report: Report, incomplete_logs: IncompleteLogs
+    broker: Broker,
+    session: AgentSession,
+    report: Report,
+    summary: reconcile.ReportSummary,
+    incomplete_logs: IncompleteLogs,
 ) -> Orders:
     """Return the agent's orders as soon as there are any, made from committed state only."""
     wait_s = min(report.wait_s, _INCOMPLETE_LOG_RETRY_S) if incomplete_logs else report.wait_s
     deadline = time.monotonic() + wait_s
-    make_orders = partial(_make_orders, report, int(broker.config.broker.log_cap_gb * GIB))
+    log_cap_bytes = int(broker.config.broker.log_cap_gb * GIB)
+
+    def make_orders(cluster: Cluster) -> Orders:
+        """Work out the agent's orders, and mark the new attempts as offered."""
+        worker = workers.find_worker(cluster, report.host)
+        return reconcile.build_orders(cluster, worker, summary, log_cap_bytes)
+
     while True:
         await broker.writer.read_committed()
         # An attempt that is not offered to an agent that has gone can still go elsewhere.
@@ -245,9 +258,4 @@ async def _wait_for_orders(
         if has_orders or left_s <= 0:
             return orders
         await broker.wakeups.wait(left_s, ("host", report.host))
-
-
-def _make_orders(report: Report, log_cap_bytes: int, cluster: Cluster) -> Orders:
-    """Work out an agent's orders, and mark the new attempts as offered."""
-    worker = workers.find_worker(cluster, report.host)
-    return reconcile.build_orders(cluster, worker, report, log_cap_bytes)
+        await broker.background.wait_for_turn(Background.REPORT)  # a commit may wake hundreds

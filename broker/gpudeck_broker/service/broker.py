@@ -8,6 +8,7 @@ from gpudeck.models.access import Caller
 from gpudeck.units import GIB
 from gpudeck_broker.service.agent_requests import FileRelay, Prober, SignalRelay
 from gpudeck_broker.service.auth import Authenticator
+from gpudeck_broker.service.background_queue import BackgroundQueue
 from gpudeck_broker.service.forecasts import ForecastCache
 from gpudeck_broker.service.idempotency import ResponseCache
 from gpudeck_broker.service.idle_shells import IdleShells
@@ -54,6 +55,7 @@ class Broker:
         self.leadership = Leadership(self.writer, config)
         self.auth = Authenticator(self.writer, admin_secret)
         self.wakeups = Wakeups()
+        self.background = BackgroundQueue()
 
         self.sessions = AgentSessions()
         self.probes = Prober(self.wakeups)
@@ -66,9 +68,9 @@ class Broker:
 
         self.records = Records(self.writer)
         self.logs = JobLogs(LogFiles(data_dir / "logs"), self.records, self.wakeups, config)
-        self.forecasts = ForecastCache(self.writer)
+        self.forecasts = ForecastCache(self.writer, self.background)
         self.worker_views = WorkerViews(self.telemetry, self.sessions, config)
-        self.stream = UpdateStream(self.writer, self.wakeups, self.worker_views)
+        self.stream = UpdateStream(self.writer, self.wakeups, self.background, self.worker_views)
         self.job_metrics = JobMetricsRecorder(self.writer, self.stream)
         self.submit_responses = ResponseCache()
         self.metrics = Metrics(self.writer)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from gpudeck.errors import Unreachable
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.scheduler import Forecast
+from gpudeck_broker.service.background_queue import BackgroundQueue
 from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
 log = logging.getLogger(__name__)
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 _MAX_INLINE_SLICES = 3
 _COOLDOWN_FACTOR = 9
 _FRESH_FOR_S = 1
+# A broker that is falling behind pauses between the slices, and leaves that time to its agents.
+_BUSY_PAUSE_S = 0.02
 
 
 class ForecastCache:
@@ -24,8 +27,9 @@ class ForecastCache:
     finished between requests, and readers get the previous forecast until then.
     """
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, background: BackgroundQueue) -> None:
         self._writer = writer
+        self._background = background
         self._latest: Forecast | None = None
         self._latest_slices = 0
         self._cluster_changed = True
@@ -57,7 +61,9 @@ class ForecastCache:
 
     def _is_cooling_down(self) -> bool:
         # A forecast of one slice is cheap enough to make for every reader.
-        return self._latest_slices > 1 and time.monotonic() < self._cooldown_until
+        if self._latest_slices <= 1 or (self._latest and self._latest.is_obsolete):
+            return False
+        return time.monotonic() < self._cooldown_until
 
     def _start(self, cluster: Cluster) -> None:
         began = time.monotonic()
@@ -76,16 +82,24 @@ class ForecastCache:
         try:
             with suppress(Unreachable):
                 while not finished:
-                    await asyncio.sleep(BULK_BACKOFF_S if self._writer.bulk_operations else 0)
+                    await asyncio.sleep(self._pause_between_slices_s())
                     await self._writer.read()
+                    if forecast.is_obsolete:
+                        break
                     began = time.monotonic()
                     finished = forecast.advance()
                     slices += 1
                     spent_s += time.monotonic() - began
-                self._publish(forecast, slices, spent_s)
+                if finished:
+                    self._publish(forecast, slices, spent_s)
         except Exception:
             log.exception("The forecast failed; the last one stays.")
         self._task = None
+
+    def _pause_between_slices_s(self) -> float:
+        if self._writer.bulk_operations:
+            return BULK_BACKOFF_S
+        return _BUSY_PAUSE_S if self._background.is_long else 0
 
     def _publish(self, forecast: Forecast, slices: int, spent_s: float) -> None:
         self._latest = forecast

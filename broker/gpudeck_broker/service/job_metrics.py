@@ -21,9 +21,10 @@ from gpudeck_broker.service.writer import Writer, run_in_db_thread
 
 _SAVE_INTERVAL_S = 120
 _JOBS_PER_SAVE = 10
-# These two rates bound the work in a large fleet; a small one never reaches them.
+# These rates bound the work in a large fleet; a small one never reaches them.
 _RESENDS_PER_S = 10
 _ROWS_PER_PUBLISH = 300
+_ROWS_PER_PUBLISH_WHEN_BUSY = 50
 
 
 @dataclass(slots=True)
@@ -106,9 +107,10 @@ class JobMetricsRecorder:
         }
         return {"main": main if main in series else None, "series": series}
 
-    def publish(self) -> None:
+    def publish(self, *, is_busy: bool) -> None:
         """Send the rows whose metrics have changed to the live stream, the longest unsent first."""
-        job_ids = list(islice(self._unpublished, _ROWS_PER_PUBLISH))
+        limit = _ROWS_PER_PUBLISH_WHEN_BUSY if is_busy else _ROWS_PER_PUBLISH
+        job_ids = list(islice(self._unpublished, limit))
         self._stream.rows_changed([self._unpublished.pop(job_id) for job_id in job_ids])
 
     async def save(self, *, everything: bool = False) -> None:

@@ -22,7 +22,7 @@ from gpudeck.limits import KIB
 from gpudeck.models.preflight import Why
 from gpudeck.models.state import State, wait_code
 from gpudeck_broker.core.cluster import Cluster
-from gpudeck_broker.core.eta import eta_fields, has_unstored_warning
+from gpudeck_broker.core.eta import SharedFields, eta_fields, has_unstored_warning
 from gpudeck_broker.core.model import Job
 from gpudeck_broker.core.preflight import mark_hosts_waiting
 from gpudeck_broker.core.scheduler import Forecast
@@ -71,6 +71,7 @@ async def wait_for_job(broker: Broker, job_id: int, wait_s: float) -> View:
 
 async def explain_wait(broker: Broker, privacy: Privacy, job_id: int) -> Why:
     """Explain what a job waits for, with a verdict for each host and card."""
+    await broker.writer.read_scheduled()
     job = await broker.records.job(job_id)
     cluster = broker.writer.peek()
     estimates = eta_fields(cluster, job, _forecast_if_needed(broker, cluster, [job]))
@@ -167,9 +168,10 @@ async def get_outlooks(
     cluster = await broker.writer.read()
     forecast = broker.forecasts.current(cluster) if cluster.jobs else None
     jobs = filter(None, map(cluster.find, job_ids))
+    shared: SharedFields = {}
     return {
         "jobs": {
-            job.id: privacy.outlook(eta_fields(cluster, job, forecast), job.spec.owner)
+            job.id: privacy.outlook(eta_fields(cluster, job, forecast, shared), job.spec.owner)
             for job in jobs
         },
         "arrays": arrays,
@@ -188,8 +190,9 @@ async def _encode_jobs(broker: Broker, privacy: Privacy, jobs: Sequence[Job]) ->
         # A job that was read as live and is not in memory is out of date.
         current = [job for job in current if job.state.is_final or job.id in cluster.jobs]
         forecast = _forecast_if_needed(broker, cluster, current)
+        shared: SharedFields = {}
         for job in current:
-            view = privacy.job(job_view(cluster, job, forecast))
+            view = privacy.job(job_view(cluster, job, forecast, shared))
             view["project"] = view["project"] or ""  # jobd's `job list` cannot show a null project
             encoded.append(Raw(encode_json(view)))
     return encoded

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec import Raw
 
@@ -17,6 +17,7 @@ from gpudeck.models.access import Caller
 from gpudeck.models.stream import KEEPALIVE_S
 from gpudeck_broker.core.cluster import RECENT_JOBS, Changes, Cluster
 from gpudeck_broker.core.model import Job, JobArray
+from gpudeck_broker.service.background_queue import BackgroundQueue
 from gpudeck_broker.service.privacy import Privacy
 from gpudeck_broker.service.views import (
     View,
@@ -26,12 +27,15 @@ from gpudeck_broker.service.views import (
     encode_json,
     format_timestamp,
     row_view,
+    row_without_metrics,
 )
 from gpudeck_broker.service.wakeups import Wakeups
 from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
 _ROWS_PER_UPDATE = 1000
-_WORKERS_PER_SLICE = 16
+_ROWS_PER_SLICE = 125
+_WORKERS_PER_SLICE = 8
+_SPARE_SLICES = 32
 # The larger the fleet, the longer the time between updates.
 _MIN_INTERVAL_S = 0.05
 _INTERVAL_PER_HOST_S = 0.001
@@ -83,12 +87,21 @@ class _Subscriber:
 class UpdateStream:
     """Serves every subscriber of the live stream, encoding each change once for them all."""
 
-    def __init__(self, writer: Writer, wakeups: Wakeups, worker_views: WorkerViews) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        wakeups: Wakeups,
+        background: BackgroundQueue,
+        worker_views: WorkerViews,
+    ) -> None:
         self._writer = writer
         self._wakeups = wakeups
+        self._background = background
         self._worker_views = worker_views
         self._subscribers: set[_Subscriber] = set()
         self._encoded_rows: dict[int, Raw] = {}
+        self._rows_without_metrics: dict[int, View] = {}
+        """For the running jobs that have metrics, whose rows are encoded again and again."""
         self._encoding_lock = asyncio.Lock()
         self._host_count = 0
 
@@ -136,6 +149,7 @@ class UpdateStream:
             return
         for job_id in changes.jobs:
             self._encoded_rows.pop(job_id, None)
+            self._rows_without_metrics.pop(job_id, None)
         hosts = changed_hosts(changes)
         arrays = _arrays_of(changes.jobs.values(), cluster.arrays)
         arrays |= _arrays_of(changes.new_jobs.values(), cluster.arrays)
@@ -177,13 +191,19 @@ class UpdateStream:
         subscriber.backlog = deque()
         self._subscribers.discard(subscriber)
         if not self._subscribers:
-            self._encoded_rows.clear()  # `on_commit` does not keep them true without subscribers
+            # `on_commit` does not keep the rows true without subscribers.
+            self._encoded_rows.clear()
+            self._rows_without_metrics.clear()
 
     async def _wait_for_changes(self, subscriber: _Subscriber) -> None:
         """Sleep until the next update is due: soon after a commit, and later for readings alone.
 
-        With no change at all, an empty update serves as the keep-alive.
+        With no change at all, an empty update serves as the keep-alive. A broker that is falling
+        behind sends updates only as often as keep-alives.
         """
+        if self._background.is_long:
+            await _sleep_until_tick(KEEPALIVE_S)
+            return
         interval_s = max(_MIN_INTERVAL_S, _INTERVAL_PER_HOST_S * self._host_count)
         interval_s = min(interval_s, _MAX_INTERVAL_S)
         await _sleep_until_tick(interval_s)
@@ -196,25 +216,41 @@ class UpdateStream:
     async def _encode_update(self, subscriber: _Subscriber, row_limit: int, header: View) -> bytes:
         # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
         async with self._encoding_lock:
-            await self._encode_workers_in_slices(subscriber.hosts)
-            await asyncio.sleep(0)
+            await self._encode_rows_in_slices(subscriber, row_limit)
+            await self._encode_workers_in_slices(subscriber)
             cluster = await self._writer.read()
             if subscriber.dropped:
                 return b""
             self._host_count = len(cluster.workers)
             update = header | self._take_update(cluster, subscriber, row_limit)
-            return b"data: " + encode_json(update) + b"\n\n"
+            return b"".join((b"data: ", encode_json(update), b"\n\n"))
 
-    async def _encode_workers_in_slices(self, hosts: set[str]) -> None:
-        """Fill the cache of workers' views ahead of an update, letting requests in between."""
-        outdated = self._worker_views.outdated(hosts)
+    async def _encode_rows_in_slices(self, subscriber: _Subscriber, row_limit: int) -> None:
+        """Fill the cache of rows ahead of an update, letting requests in between."""
+        due = islice(chain(subscriber.jobs.values(), subscriber.backlog), row_limit)
+        outdated = [job for job in due if job.id not in self._encoded_rows]
         # The update itself encodes what is left, which in a small fleet is everything.
-        while len(outdated) > _WORKERS_PER_SLICE:
+        while len(outdated) > _ROWS_PER_SLICE:
             await asyncio.sleep(0)
             cluster = await self._writer.read()
-            for host in cluster.workers.keys() & outdated[-_WORKERS_PER_SLICE:]:
+            if subscriber.dropped:  # its jobs may be of a cluster that has been discarded
+                return
+            for job in outdated[-_ROWS_PER_SLICE:]:
+                if not subscriber.privacy.hides(job.spec.owner):
+                    self._encoded_row(cluster, job)
+            del outdated[-_ROWS_PER_SLICE:]
+
+    async def _encode_workers_in_slices(self, subscriber: _Subscriber) -> None:
+        """Fill the cache of workers' views ahead of an update, letting requests in between."""
+        # More views go out of date meanwhile, perhaps as fast as they are made, so this is bounded.
+        for _ in range(len(subscriber.hosts) // _WORKERS_PER_SLICE + _SPARE_SLICES):
+            await asyncio.sleep(0)
+            cluster = await self._writer.read()
+            outdated = self._worker_views.outdated(subscriber.hosts & cluster.workers.keys())
+            if len(outdated) <= _WORKERS_PER_SLICE:
+                return
+            for host in outdated[:_WORKERS_PER_SLICE]:
                 self._worker_views.encoded(cluster, host)
-            del outdated[-_WORKERS_PER_SLICE:]
 
     def _take_update(self, cluster: Cluster, subscriber: _Subscriber, row_limit: int) -> View:
         """Build a subscriber's next update, and mark its contents as sent."""
@@ -246,8 +282,15 @@ class UpdateStream:
             # Ended jobs stay here only until there are many: each subscriber needs them once.
             if len(self._encoded_rows) > len(cluster.jobs) + _MAX_CACHED_ENDED_ROWS:
                 self._encoded_rows.clear()
-            self._encoded_rows[job.id] = Raw(encode_json(row_view(job)))
+            self._encoded_rows[job.id] = Raw(encode_json(self._row(job)))
         return self._encoded_rows[job.id]
+
+    def _row(self, job: Job) -> View:
+        if not (job.live and job.metrics):
+            return row_view(job)
+        if job.id not in self._rows_without_metrics:
+            self._rows_without_metrics[job.id] = row_without_metrics(job)
+        return self._rows_without_metrics[job.id] | job.metrics
 
 
 def _arrays_of(jobs: Iterable[Job], known: dict[int, JobArray]) -> dict[int, JobArray]:

@@ -115,7 +115,7 @@ def apply_callers_rules(
 
 async def preview(broker: Broker, draft: JobDraft, stopwatch: Stopwatch) -> Preflight:
     """Answer a dry run: the draft's problems, and where and when its job would start."""
-    cluster = await broker.writer.read()
+    cluster = await broker.writer.read_scheduled()
     forecast = broker.forecasts.current(cluster)
     stopwatch.lap("forecast")
     preflight.check_draft(cluster, draft, broker.config.broker.max_queued_jobs)
@@ -249,7 +249,7 @@ def _sample(hosts: list[str]) -> list[str]:
 
 async def _test_network(broker: Broker, draft: JobDraft) -> dict[str, ProbeResult]:
     """Have the hosts that a multi-node job would get call each other, and return their results."""
-    hosts = multi_node.hosts_to_test(await broker.writer.read(), draft)
+    hosts = multi_node.hosts_to_test(await broker.writer.read_scheduled(), draft)
     listening = await broker.probes.ask([(Probe(id="", listen=True), hosts)])
     probes = multi_node.connection_probes(await broker.writer.read(), hosts, listening)
     return await broker.probes.ask(probes, _CONNECT_PROBE_TIMEOUT_S)

@@ -21,7 +21,7 @@ from gpudeck_broker.core.card_health import fault_of
 from gpudeck_broker.core.cluster import Changes, Cluster
 from gpudeck_broker.core.compaction import DEFAULT_REQUEST, changed_fields
 from gpudeck_broker.core.environments import SharedEnvironment
-from gpudeck_broker.core.eta import eta_fields
+from gpudeck_broker.core.eta import SharedFields, eta_fields
 from gpudeck_broker.core.idle import flag_fields
 from gpudeck_broker.core.model import (
     Attempt,
@@ -80,13 +80,15 @@ def format_timestamp(seconds: float | None) -> str | None:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
-def job_view(cluster: Cluster, job: Job, forecast: Forecast | None) -> View:
+def job_view(
+    cluster: Cluster, job: Job, forecast: Forecast | None, shared: SharedFields | None = None
+) -> View:
     """Return all that the API says of a job: its status, its request and its estimates."""
     view = _JOB_DEFAULTS | _status_fields(job)
     view |= _request_fields(job.spec)
     if job.metrics:
         view |= job.metrics
-    view |= eta_fields(cluster, job, forecast)
+    view |= eta_fields(cluster, job, forecast, shared)
     worker = cluster.workers.get(job.worker or "") if job.gpu_indices else None
     view["simulated"] = worker is not None and worker.facts.simulated
     view["tasks"] = _task_views(job, with_usage=True)
@@ -118,10 +120,13 @@ def with_job_defaults(fields: View) -> View:
 
 def row_view(job: Job) -> View:
     """Return a job's row for the live stream, without defaults, as that sends the whole queue."""
+    return row_without_metrics(job) | (job.metrics or {})
+
+
+def row_without_metrics(job: Job) -> View:
+    """Return the part of a job's row that changes only with a commit."""
     request = job.spec.request
     view = _status_fields(job) | {name: getattr(request, name) for name in _ROW_OPTIONS}
-    if job.metrics:
-        view |= job.metrics
     if job.tasks:  # a single task would only repeat the row's own fields
         view["tasks"] = _task_views(job, with_usage=False)
     _fill_in_job_values(job, view)

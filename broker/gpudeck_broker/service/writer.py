@@ -4,7 +4,7 @@ A change is a function of the `Cluster`. The writer takes the changes that have 
 one batch:
 
 1. applies them to memory, in the order of their arrival;
-2. runs one scheduling pass;
+2. runs one scheduling pass, unless `pass_pacing` puts that off;
 3. commits all that changed in one database transaction;
 4. tells the listeners, and then answers the callers.
 
@@ -36,8 +36,9 @@ from inspect import iscoroutine
 from typing import Any, Protocol, TypeVar, cast
 
 from gpudeck.errors import GpudeckError, Unreachable
-from gpudeck_broker.core import lifecycle, multi_node
+from gpudeck_broker.core import multi_node
 from gpudeck_broker.core.cluster import Changes, Cluster, StoredState
+from gpudeck_broker.service.pass_pacing import PassPacer
 from gpudeck_broker.service.wakeups import resolve_future
 from gpudeck_broker.store import Database, StoreUnavailable
 
@@ -55,15 +56,12 @@ BULK_BACKOFF_S = 1.5
 # Less than the silence after which a standby takes over.
 _LEASE_S = 2.5
 
-# A scheduling pass is followed by a cooldown if it took this much CPU time and the queue is this
-# long. A cooldown delays starts, so the ordinary passes of a few milliseconds must not have one.
-_SLOW_PASS_S = 0.01
-_LONG_QUEUE = 1000
-_COOLDOWN_FACTOR = 15
-# A longer cooldown would gather more changes, and so make the next pass a longer pause.
-_MAX_COOLDOWN_S = 0.25
+# Between the slow passes of a large fleet, agents' reports gather for this long to share a commit.
+_GATHER_S = 0.05
+_MAX_WAIT_FOR_PASS_S = 1
 
-_DB_HEAD_START_S = 0.005
+_DB_WAIT_S = 0.005
+_MAX_DB_WAITS = 6
 _DB_CALLS_PER_YIELD = 4
 _db_calls_of_task = ContextVar("db_calls", default=0)
 _READ_THREADS = ThreadPoolExecutor(thread_name_prefix="read")
@@ -116,8 +114,7 @@ class Writer:
         self._in_large_insert = False
         self._waiting_readers: list[asyncio.Future[None]] = []
         self._pass_requested = False
-        self._pass_deferred = False
-        self._cooling_down = False
+        self._pacer = PassPacer(self.request_scheduling)
 
     # Reading
 
@@ -147,17 +144,37 @@ class Writer:
             return self.peek()
         return await self.read_committed()
 
+    async def read_scheduled(self) -> Cluster:
+        """Return the cluster as `read` does, after a short wait for any pass that was put off.
+
+        This is for asking where a job would start. While other jobs are about to start, the answer
+        takes a simulation of their pass, which in a large fleet holds up all requests.
+        """
+        if self._pacer.is_pass_owed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_MAX_WAIT_FOR_PASS_S):
+                    while self._pacer.is_pass_owed:
+                        await self._end_of_batch()
+        return await self.read()
+
     async def _wait_for_batch(self) -> None:
         while self._in_batch:
-            reader = asyncio.get_running_loop().create_future()
-            self._waiting_readers.append(reader)
-            await reader
+            await self._end_of_batch()
+
+    def _end_of_batch(self) -> asyncio.Future[None]:
+        """Return a future for the end of the present batch or, if there is none, of the next."""
+        reader = asyncio.get_running_loop().create_future()
+        self._waiting_readers.append(reader)
+        return reader
 
     # Writing
 
-    async def write(self, change: Callable[[Cluster], T]) -> T:
-        """Apply a change in the next batch, and return its result once it is committed."""
-        return cast(T, await self._enqueue(change, is_large_insert=False))
+    async def write(self, change: Callable[[Cluster], T], *, can_wait: bool = False) -> T:
+        """Apply a change in the next batch, and return its result once it is committed.
+
+        On a busy broker, a change that `can_wait` leaves a moment for others to join its batch.
+        """
+        return cast(T, await self._enqueue(change, is_large_insert=False, can_wait=can_wait))
 
     async def add_jobs(self, change: Callable[[Cluster], Awaitable[T]], *, large: bool) -> T:
         """Apply and commit a change that does nothing but add jobs.
@@ -264,12 +281,16 @@ class Writer:
         self._commit_thread.shutdown()
 
     def _enqueue(
-        self, change: Callable[[Cluster], Any], *, is_large_insert: bool
+        self, change: Callable[[Cluster], Any], *, is_large_insert: bool, can_wait: bool = False
     ) -> asyncio.Future[Any]:
         self.check_writable()
-        future = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        if not (can_wait and self._pacer.is_cooling_down):
+            self._has_work.set()
+        elif not self._pending:
+            loop.call_later(_GATHER_S, self._has_work.set)
+        future = loop.create_future()
         self._pending.append(_PendingWrite(change, future, is_large_insert))
-        self._has_work.set()
         return future
 
     def _next_batch(self) -> list[_PendingWrite]:
@@ -320,30 +341,9 @@ class Writer:
             self._in_large_insert = False
 
     def _schedule(self, cluster: Cluster) -> None:
-        """Run a scheduling pass, or defer it to the end of the cooldown after a slow one.
-
-        On a large fleet many changes thus share a pass, and passes leave most of the time to
-        requests. A short queue has no cooldown, so its jobs start in the commit that adds them.
-        """
-        if self._cooling_down:
-            self._pass_deferred = True
-            return
-        began, cpu_before_s = time.perf_counter(), time.thread_time()
-        lifecycle.schedule(cluster)
-        # By the wall clock, a quick pass seems slow whenever another process takes the core.
-        spent_s = time.thread_time() - cpu_before_s
-        self.on_pass(time.perf_counter() - began)
-        if spent_s > _SLOW_PASS_S and len(cluster.jobs) > _LONG_QUEUE:
-            self._cooling_down = True
-            longest_s = BULK_BACKOFF_S if self.bulk_operations else _MAX_COOLDOWN_S
-            cooldown_s = min(_COOLDOWN_FACTOR * spent_s, longest_s)
-            asyncio.get_running_loop().call_later(cooldown_s, self._end_cooldown)
-
-    def _end_cooldown(self) -> None:
-        if self._pass_deferred:
-            self.request_scheduling()
-        self._cooling_down = False
-        self._pass_deferred = False
+        began = time.perf_counter()
+        if self._pacer.schedule(cluster, BULK_BACKOFF_S if self.bulk_operations else None):
+            self.on_pass(time.perf_counter() - began)
 
     async def _commit(self, cluster: Cluster) -> None:
         """Store the recorded changes, and only then tell the listeners."""
@@ -391,7 +391,8 @@ async def run_in_db_thread(
 
     SQLite's driver gives up the interpreter lock for every value that it reads or writes. A busy
     event loop takes the lock each time, and a read of two milliseconds lasts fifty. So the loop
-    stands still for a moment, and goes on only if the work is waiting for a disk or a network.
+    stands still for a moment. It goes on once the work uses little CPU time, and so is waiting for
+    a disk or a network, or once the work has turned out to be long.
 
     A quick call never suspends its task, so every few calls other tasks are given a turn.
     """
@@ -400,8 +401,12 @@ async def run_in_db_thread(
     if calls % _DB_CALLS_PER_YIELD == 0:
         await asyncio.sleep(0)
     future = threads.submit(work, *args)
-    with suppress(TimeoutError):
-        future.exception(_DB_HEAD_START_S)  # waits, at less cost than `concurrent.futures.wait`
-    if future.done():
-        return future.result()
+    for _ in range(_MAX_DB_WAITS):
+        cpu_before_s = time.process_time()
+        with suppress(TimeoutError):
+            future.exception(_DB_WAIT_S)  # waits, at less cost than `concurrent.futures.wait`
+        if future.done():
+            return future.result()
+        if time.process_time() - cpu_before_s < _DB_WAIT_S / 2:
+            break
     return await asyncio.wrap_future(future)

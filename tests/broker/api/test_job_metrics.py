@@ -39,6 +39,20 @@ def curve(broker, job_id):
     return [(point.step, point.value) for point in broker.client.metrics(job_id).series["loss"]]
 
 
+def test_a_row_with_metrics_shows_both_later_commits_and_later_metrics(broker, agent):
+    job_id = start(broker, agent)
+    with broker.http.stream("GET", "/stream") as stream:
+        lines = (line for line in stream.iter_lines() if line.startswith("data: "))
+        next(lines)
+        rows = (row for line in lines for row in Update.model_validate_json(line[6:]).jobs)
+        agent.use(job_id, metrics=losses([1]))
+        assert next(row for row in rows if row.metrics).name is None
+        broker.http.patch(f"/jobs/{job_id}", json={"name": "renamed"}).raise_for_status()
+        agent.use(job_id, metrics=losses([2], whole=False))
+        assert next(row for row in rows if row.metrics.get("loss") == 2).name == "renamed"
+    agent.finish(job_id)
+
+
 def test_repeated_points_count_once_and_reach_the_job_and_the_stream(broker, agent):
     job_id = start(broker, agent)
     assert broker.client.metrics(job_id).series == {}

@@ -3,6 +3,7 @@
 import pytest
 
 from gpudeck.models.state import State
+from gpudeck_broker.core import eta, lifecycle
 
 SWEEP = [{"key": "lr", "values": [0.1, 0.01]}, {"key": "net", "values": ["{i}", "b"]}]
 
@@ -72,3 +73,14 @@ def test_finished_members_inform_the_rest(sim):
     seen = sim.eta_fields(jobs[-1])
     assert (seen["eta_basis"], seen["eta_finish_p50_s"]) == ("4 array members", 60)
     assert jobs[-1].state is State.QUEUED
+
+
+def test_the_members_in_a_list_share_a_wait_reason_only_where_it_is_the_same(sim):
+    sim.add_host("b", [24])
+    first, second, third, held, last = sim.queue(count=5, gpus=1)
+    lifecycle.set_held(sim.cluster, [held], True)
+    shared = {}
+    jobs = [first, second, third, held, last]
+    reasons = [eta.eta_fields(sim.cluster, job, None, shared)["wait_reason"] for job in jobs]
+    assert reasons == [sim.wait_reason(job) for job in jobs]
+    assert reasons[:2] + reasons[3:4] == ["about to start", "waits for its turn", "held"]

@@ -233,7 +233,8 @@ class CoreStateMachine(RuleBasedStateMachine):
 
     @invariant()
     def all_holds(self):
-        lifecycle.schedule(self.cluster)
+        while not lifecycle.schedule(self.cluster, should_stop=lambda: len(self.cluster.jobs) % 2):
+            self.no_host_is_overbooked()
         self.sim.store.commit(self.cluster)
         self.no_host_is_overbooked()
         self.a_job_has_one_live_attempt()
@@ -355,8 +356,11 @@ class CoreStateMachine(RuleBasedStateMachine):
         assert capacities.keys() == self.cluster.workers.keys()
         for host, worker in self.cluster.workers.items():
             assert capacities[host].is_equivalent_to(build_capacity(worker, self.cluster.policy))
+        shared = {}
         for job in self.cluster.jobs.values():
-            assert eta_fields(self.cluster, job, forecast).get("wait_reason") != "about to start"
+            fields = eta_fields(self.cluster, job, forecast)
+            assert fields.get("wait_reason") != "about to start"
+            assert eta_fields(self.cluster, job, forecast, shared) == fields
 
     def cached_candidates_are_true(self):
         state, now = self.cluster.scheduler._state, self.sim.now

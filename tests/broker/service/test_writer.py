@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import threading
-import time
 import weakref
 from contextlib import suppress
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from gpudeck import Refused, Unreachable
 from gpudeck_broker.core.recovery import recover
 from gpudeck_broker.core.scheduler import Policy
+from gpudeck_broker.service import pass_pacing
+from gpudeck_broker.service.pass_pacing import PassPacer
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 from gpudeck_broker.store import Database, EventFilter
 
@@ -74,19 +76,43 @@ async def test_a_load_includes_what_the_batch_in_progress_goes_on_to_store(write
     assert recover(await loading, [], 0, str).next_event_id == 2
 
 
-@pytest.mark.parametrize(("pass_cpu_s", "passes_at_once"), [(0.005, 2), (0.05, 1)])
-async def test_only_a_slow_pass_puts_off_the_next(writer, monkeypatch, pass_cpu_s, passes_at_once):
-    monkeypatch.setattr("gpudeck_broker.service.writer._LONG_QUEUE", -1)
-    monkeypatch.setattr(time, "thread_time", count(step=pass_cpu_s).__next__)
-    passes = asyncio.Queue()
-    writer.on_pass = passes.put_nowait
+async def put_off_a_pass(writer, monkeypatch):
+    """Have the writer's passes seem slow, and return the list of their durations."""
+    monkeypatch.setattr(pass_pacing, "LONG_QUEUE", -1)
+    writer._pacer = PassPacer(writer.request_scheduling, count(step=0.02).__next__)
+    passes = []
+    writer.on_pass = passes.append
     for _ in range(2):
         writer.request_scheduling()
         await writer.write(lambda cluster: None)
-    assert passes.qsize() == passes_at_once
-    async with asyncio.timeout(10):
-        for _ in range(2):
-            await passes.get()
+    return passes
+
+
+async def test_a_preflight_waits_for_a_pass_that_was_put_off_and_a_plain_read_does_not(
+    writer, monkeypatch
+):
+    passes = await put_off_a_pass(writer, monkeypatch)
+    await writer.read()
+    assert len(passes) == 1
+    await writer.read_scheduled()
+    assert len(passes) == 2
+
+
+async def test_on_a_busy_broker_changes_that_can_wait_share_a_batch(writer, monkeypatch):
+    await put_off_a_pass(writer, monkeypatch)
+    batches = []
+    listener = SimpleNamespace(
+        on_commit=lambda cluster, changes: batches.append(len(changes.events))
+    )
+    writer.listeners.append(listener)
+    writes = []
+    for _ in range(3):
+        write = writer.write(lambda cluster: cluster.emit("job_started"), can_wait=True)
+        writes.append(asyncio.create_task(write))
+        for _ in range(5):
+            await asyncio.sleep(0)
+    await asyncio.gather(*writes)
+    assert batches == [3]
 
 
 async def test_a_refused_change_is_freed_without_the_cycle_collector(writer):

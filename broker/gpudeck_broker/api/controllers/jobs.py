@@ -30,6 +30,7 @@ from gpudeck_broker.api.parameters import (
 from gpudeck_broker.api.request import ApiRequest
 from gpudeck_broker.api.responses import EVENT_STREAM, event_stream, json_response
 from gpudeck_broker.service import actions, arrays, queries, revisions, submissions
+from gpudeck_broker.service.background_queue import Background
 from gpudeck_broker.store import JobFilter
 
 OutputLines = Annotated[
@@ -264,7 +265,7 @@ class JobController(Controller):
         """Show how long each stage took, from the submission to the job's first output."""
         return json_response(await queries.get_timings(broker, job_id))
 
-    @get("/outlooks", roles=READERS)
+    @get("/outlooks", roles=READERS, queued_as=Background.LOG_OR_ETA)
     async def get_outlooks(
         self,
         broker: InjectedBroker,

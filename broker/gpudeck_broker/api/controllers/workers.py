@@ -18,6 +18,7 @@ from gpudeck_broker.api.request import ApiRequest
 from gpudeck_broker.api.responses import json_response
 from gpudeck_broker.service import agents, hosts, transfers
 from gpudeck_broker.service.auth import check_host
+from gpudeck_broker.service.background_queue import Background
 
 
 class WorkerController(Controller):
@@ -82,7 +83,7 @@ class AgentController(Controller):
 
     path = "/agent/v1"
 
-    @post("/heartbeat", roles=AGENTS, status_code=200)
+    @post("/heartbeat", roles=AGENTS, queued_as=Background.HEARTBEAT, status_code=200)
     async def heartbeat(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[Heartbeat]
     ) -> Response[Welcome]:
@@ -90,7 +91,7 @@ class AgentController(Controller):
         check_host(request.user, data.host)
         return json_response(await agents.handle_heartbeat(broker, data))
 
-    @post("/next-job", roles=AGENTS, status_code=200)
+    @post("/next-job", roles=AGENTS, queued_as=Background.REPORT, status_code=200)
     async def next_job(
         self, broker: InjectedBroker, request: ApiRequest, data: JSONBody[Report]
     ) -> Response[Orders]:
@@ -105,7 +106,12 @@ class AgentController(Controller):
             disconnect.cancel()
         return json_response(orders)
 
-    @put("/log/{key:str}", roles=AGENTS, operation_class=UploadOperation)
+    @put(
+        "/log/{key:str}",
+        roles=AGENTS,
+        queued_as=Background.LOG_OR_ETA,
+        operation_class=UploadOperation,
+    )
     async def put_log(
         self,
         broker: InjectedBroker,

@@ -1,6 +1,6 @@
 """The scheduler's interface to the rest of the broker."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from math import inf
 
 from gpudeck.models.preflight import HostVerdict
@@ -62,12 +62,16 @@ class Scheduler:
         now: float,
         start: Callable[[Job, *tuple[Placement, ...]], None],
         preempt: Callable[[Attempt, Job], None],
-    ) -> None:
-        """Run one scheduling pass, and then choose the attempts to preempt.
+        should_stop: Callable[[], bool] | None = None,
+    ) -> bool:
+        """Run one scheduling pass, choose the attempts to preempt, and return True when done.
 
         `start` gets a job and a placement for each of its ranks. It must dequeue the job, and
         report the new attempts if it makes any. `preempt` gets the victim and the job that preempts
         it, and must mark the victim as stopping, with all its ranks.
+
+        `should_stop` is asked after each start. If it says so, the pass ends there with False, and
+        the caller must soon run another, which finds the remaining starts in their order.
         """
         state = self._state
         scheduling_pass = SchedulingPass(state, now, self._index.get())
@@ -76,12 +80,17 @@ class Scheduler:
             subqueue.record_start(now)
             if job in state.queue:
                 raise RuntimeError(f"job {job.id} was started and is still queued")
+            if should_stop and should_stop():
+                # The blocked jobs that have had no turn yet keep their earlier choices.
+                state.reserved_hosts |= scheduling_pass.reserved_hosts
+                return False
         # A pass in which nothing could start reserves nothing, and the earlier choices stand.
         if scheduling_pass.reserved_hosts:
             state.reserved_hosts = scheduling_pass.reserved_hosts
         self._explainer.last_pass = scheduling_pass
         for victim, job in self._preemptor.choose_victims(now):
             preempt(victim, job)
+        return True
 
     def take_back_lent_cards(self, now: float) -> Iterator[tuple[Attempt, Job, Booking]]:
         """Yield, after a pass, each borrower to stop, with the holder's job and its booking.
@@ -264,6 +273,16 @@ class Scheduler:
     def wait_reason(self, job: Job, now: float) -> str:
         """Say in one line why a ready job has not started."""
         return self._explainer.wait_reason(job, now)
+
+    def wait_group(self, job: Job) -> Hashable | None:
+        """Return a key that ready jobs share if they have the same wait reason and estimate.
+
+        A job that is first in its subqueue, or has preempted others, is like no other: None.
+        """
+        subqueue = self._state.queue.subqueue_of(job)
+        if subqueue is None or subqueue.head is job or job in self._state.nominated_hosts:
+            return None
+        return subqueue, job.spec, id(job.adjustments)
 
     def estimate(self, job: Job, now: float) -> Estimate | None:
         """Return the estimate of a job's whole run time, or None if there is no basis."""

@@ -1,0 +1,68 @@
+"""Lets people's requests go ahead of the steady stream of requests from agents and cockpits.
+
+The event loop runs everything that is ready before it looks at its sockets again. In a large fleet
+that can be dozens of heartbeats and reports, and a person's request would wait behind them all at
+each of its steps. So such background requests queue here, and in each iteration of the loop only
+the oldest one of each kind goes on.
+
+The longer a kind has waited, the more of it go on at once. So nothing can crowd out the heartbeats,
+and an overloaded broker slows down for everybody.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+
+from gpudeck_broker.service.wakeups import resolve_future
+
+_LONG_QUEUE = 25
+
+
+class Background(Enum):
+    """A kind of background request. Each time it has waited this many seconds, one more goes on."""
+
+    REPORT = 0.05
+    """The most urgent, since starts, preflights and tunnels wait for reports."""
+    HEARTBEAT = 0.25
+    LOG_OR_ETA = 1
+
+
+class BackgroundQueue:
+    """Spreads background requests over the iterations of the event loop."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._waiting: dict[Background, deque[tuple[float, asyncio.Future[None]]]] = {
+            kind: deque() for kind in Background
+        }
+        """By kind, each task's time of arrival and the future for its turn."""
+        self._is_turn_taken = False
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the broker is falling behind. Forecasts and the live stream then slow down."""
+        return sum(map(len, self._waiting.values())) >= _LONG_QUEUE
+
+    async def wait_for_turn(self, kind: Background) -> None:
+        """Return in this task's turn, which is at once if no other task has the present one."""
+        loop = asyncio.get_running_loop()
+        if self._is_turn_taken:
+            turn = loop.create_future()
+            self._waiting[kind].append((self._clock(), turn))
+            await turn
+        else:
+            self._is_turn_taken = True
+            loop.call_soon(self._give_next_turn)
+
+    def _give_next_turn(self) -> None:
+        self._is_turn_taken = any(self._waiting.values())
+        if not self._is_turn_taken:
+            return
+        for kind, waiting in self._waiting.items():
+            waited_s = self._clock() - waiting[0][0] if waiting else 0
+            for _ in range(min(1 + int(waited_s / kind.value), len(waiting))):
+                _, turn = waiting.popleft()
+                resolve_future(turn)
+        asyncio.get_running_loop().call_soon(self._give_next_turn)

@@ -1,0 +1,70 @@
+"""Background requests take turns, and none is held back for ever."""
+
+import asyncio
+
+import pytest
+
+from gpudeck_broker.service.background_queue import Background, BackgroundQueue
+
+REPORT, HEARTBEAT, LOG = Background
+
+
+async def iterations_of(queue, kinds, cancelled=()):
+    """Let a task of each kind arrive at once, and return in which loop iteration each went on."""
+    went_on = {}
+
+    async def request(number, kind):
+        await queue.wait_for_turn(kind)
+        went_on[number] = iteration
+
+    tasks = [asyncio.create_task(request(*each)) for each in enumerate(kinds)]
+    iteration = 0
+    while not all(task.done() for task in tasks):
+        assert iteration < 1000
+        await asyncio.sleep(0)
+        iteration += 1
+        for number in cancelled:
+            tasks[number].cancel()
+    return [went_on.get(number) for number in range(len(kinds))]
+
+
+async def test_a_request_on_an_idle_broker_does_not_wait_at_all():
+    queue = BackgroundQueue()
+    for _ in range(2):
+        with pytest.raises(StopIteration):
+            queue.wait_for_turn(LOG).send(None)
+        await asyncio.sleep(0)
+
+
+async def test_requests_of_one_kind_go_on_one_at_a_time_in_order():
+    iterations = await iterations_of(BackgroundQueue(lambda: 0), [HEARTBEAT] * 6)
+    assert iterations == sorted(set(iterations))
+
+
+async def test_a_flood_of_one_kind_does_not_hold_up_the_others():
+    *reports, heartbeat, log = await iterations_of(
+        BackgroundQueue(lambda: 0), [REPORT] * 50 + [HEARTBEAT, LOG]
+    )
+    assert heartbeat == log == reports[1]
+
+
+async def test_after_a_long_wait_more_go_on_at_once_and_most_of_all_reports():
+    times = iter([0] * 99)
+    queue = BackgroundQueue(lambda: next(times, 1))
+    _, *iterations = await iterations_of(queue, [LOG] + [REPORT, HEARTBEAT, LOG] * 33)
+    at_once = [iterations[kind::3].count(iterations[0]) for kind in range(3)]
+    assert at_once == [21, 5, 2]
+
+
+async def test_a_cancelled_request_does_not_block_the_queue():
+    iterations = await iterations_of(BackgroundQueue(lambda: 0), [REPORT] * 5, cancelled=[2, 3])
+    assert [each is None for each in iterations] == [False, False, True, True, False]
+
+
+async def test_the_queue_is_long_only_while_many_wait():
+    queue = BackgroundQueue(lambda: 0)
+    tasks = [asyncio.create_task(queue.wait_for_turn(LOG)) for _ in range(40)]
+    await asyncio.sleep(0)
+    assert queue.is_long
+    await asyncio.gather(*tasks)
+    assert not queue.is_long
