@@ -112,7 +112,10 @@ def is_model(annotation: Any) -> bool:
 
 
 def _validate_body(model: type[BaseModel], data: Any) -> BaseModel:
-    """Build a model from a decoded body, or raise `Refused` with a problem for each bad field."""
+    """Build a model from a decoded body, or raise `Refused` with a problem for each bad field.
+
+    The decoded body of an agent's report is emptied.
+    """
     try:
         body = validated(model, data)
     except Refused:

@@ -48,9 +48,12 @@ def eta_fields(
 def _waiting_fields(cluster: Cluster, job: Job, shared: SharedFields) -> EtaFields:
     """Return a queued job's wait reason and run time, from `shared` if a job like it is there."""
     group = cluster.scheduler.wait_group(job)
-    if group is None or group not in shared:
-        shared[group] = {"wait_reason": wait_reason(cluster, job), **run_time_fields(cluster, job)}
-    return shared[group]
+    if group in shared:
+        return shared[group]
+    fields = {"wait_reason": wait_reason(cluster, job), **run_time_fields(cluster, job)}
+    if group is not None:
+        shared[group] = fields
+    return fields
 
 
 def wait_reason(cluster: Cluster, job: Job) -> str:

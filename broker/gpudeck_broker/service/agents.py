@@ -61,6 +61,8 @@ async def handle_report(broker: Broker, report: Report, is_listening: Callable[[
 
     Reports can overtake each other. Each states all that the agent holds, so only the one with
     the highest serial number counts, and an older one is answered with no orders.
+
+    The report's list of attempts is emptied before the wait.
     """
     session = broker.sessions.require(broker.writer.peek(), report)
     broker.probes.accept_results(report.host, report.probe_results)

@@ -13,20 +13,30 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, auto
 
 from gpudeck_broker.service.wakeups import resolve_future
 
-_LONG_QUEUE = 25
-
 
 class Background(Enum):
-    """A kind of background request. Each time it has waited this many seconds, one more goes on."""
+    """A kind of background request. Each kind queues by itself."""
 
-    REPORT = 0.05
-    """The most urgent, since starts, preflights and tunnels wait for reports."""
-    HEARTBEAT = 0.25
-    LOG_OR_ETA = 1
+    REPORT = auto()
+    HEARTBEAT = auto()
+    LOG = auto()
+    ETA = auto()
+
+
+# One more request of a kind goes on at once for each such time that its oldest has waited. Reports
+# are the most urgent, since starts, preflights and tunnels wait for them.
+_PATIENCE_S = {
+    Background.REPORT: 0.05,
+    Background.HEARTBEAT: 0.25,
+    Background.LOG: 1,
+    Background.ETA: 1,
+}
+# Longer than the wait in a burst, as when one commit wakes many hosts.
+_BEHIND_AFTER_S = 0.25
 
 
 class BackgroundQueue:
@@ -41,9 +51,9 @@ class BackgroundQueue:
         self._is_turn_taken = False
 
     @property
-    def is_long(self) -> bool:
+    def is_behind(self) -> bool:
         """Whether the broker is falling behind. Forecasts and the live stream then slow down."""
-        return sum(map(len, self._waiting.values())) >= _LONG_QUEUE
+        return any(self._longest_wait_s(kind) > _BEHIND_AFTER_S for kind in Background)
 
     async def wait_for_turn(self, kind: Background) -> None:
         """Return in this task's turn, which is at once if no other task has the present one."""
@@ -61,8 +71,12 @@ class BackgroundQueue:
         if not self._is_turn_taken:
             return
         for kind, waiting in self._waiting.items():
-            waited_s = self._clock() - waiting[0][0] if waiting else 0
-            for _ in range(min(1 + int(waited_s / kind.value), len(waiting))):
+            at_once = 1 + int(self._longest_wait_s(kind) / _PATIENCE_S[kind])
+            for _ in range(min(at_once, len(waiting))):
                 _, turn = waiting.popleft()
                 resolve_future(turn)
         asyncio.get_running_loop().call_soon(self._give_next_turn)
+
+    def _longest_wait_s(self, kind: Background) -> float:
+        waiting = self._waiting[kind]
+        return self._clock() - waiting[0][0] if waiting else 0

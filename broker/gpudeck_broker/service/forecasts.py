@@ -17,7 +17,7 @@ _MAX_INLINE_SLICES = 3
 _COOLDOWN_FACTOR = 9
 _FRESH_FOR_S = 1
 # A broker that is falling behind pauses between the slices, and leaves that time to its agents.
-_BUSY_PAUSE_S = 0.02
+_PAUSE_WHEN_BEHIND_S = 0.02
 
 
 class ForecastCache:
@@ -99,7 +99,7 @@ class ForecastCache:
     def _pause_between_slices_s(self) -> float:
         if self._writer.bulk_operations:
             return BULK_BACKOFF_S
-        return _BUSY_PAUSE_S if self._background.is_long else 0
+        return _PAUSE_WHEN_BEHIND_S if self._background.is_behind else 0
 
     def _publish(self, forecast: Forecast, slices: int, spent_s: float) -> None:
         self._latest = forecast

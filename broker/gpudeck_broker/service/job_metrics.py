@@ -24,7 +24,7 @@ _JOBS_PER_SAVE = 10
 # These rates bound the work in a large fleet; a small one never reaches them.
 _RESENDS_PER_S = 10
 _ROWS_PER_PUBLISH = 300
-_ROWS_PER_PUBLISH_WHEN_BUSY = 50
+_ROWS_PER_PUBLISH_WHEN_BEHIND = 50
 
 
 @dataclass(slots=True)
@@ -107,9 +107,9 @@ class JobMetricsRecorder:
         }
         return {"main": main if main in series else None, "series": series}
 
-    def publish(self, *, is_busy: bool) -> None:
+    def publish(self, *, is_behind: bool) -> None:
         """Send the rows whose metrics have changed to the live stream, the longest unsent first."""
-        limit = _ROWS_PER_PUBLISH_WHEN_BUSY if is_busy else _ROWS_PER_PUBLISH
+        limit = _ROWS_PER_PUBLISH_WHEN_BEHIND if is_behind else _ROWS_PER_PUBLISH
         job_ids = list(islice(self._unpublished, limit))
         self._stream.rows_changed([self._unpublished.pop(job_id) for job_id in job_ids])
 

@@ -153,7 +153,7 @@ async def _reload_config(broker: Broker) -> None:
 
 async def _update_monitoring(broker: Broker) -> None:
     broker.metrics.flush()
-    broker.job_metrics.publish(is_busy=broker.background.is_long)
+    broker.job_metrics.publish(is_behind=broker.background.is_behind)
     await broker.logs.check_free_space()
     broker.writer.check_writable()
     await broker.telemetry.save()

@@ -6,14 +6,13 @@ its jobs start in the commit that adds them. In a long queue:
 - A slow pass is followed by a cooldown, in which further passes are put off. Many changes thus
   share a pass, and passes leave most of the time to requests.
 - A pass that has used up its time stops after its next start. Requests then get as much time as the
-  pass took, and another pass goes on with the remaining starts.
+  pass took, and a new pass follows. Like any other pass, that one ranks the queue afresh.
 
 All of this goes by CPU time. By the wall clock, a quick pass seems slow whenever another process
 takes the core.
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from gpudeck_broker.core import lifecycle
@@ -37,9 +36,7 @@ _TIME_LIMIT_GROWTH = 1.05
 class PassPacer:
     """Runs scheduling passes, and calls `request_pass` when one that was put off is due."""
 
-    def __init__(
-        self, request_pass: Callable[[], None], cpu_clock: Callable[[], float] = time.thread_time
-    ) -> None:
+    def __init__(self, request_pass: Callable[[], None], cpu_clock: Callable[[], float]) -> None:
         self.is_cooling_down = False
         self.is_pass_owed = False
         """A pass was put off or stopped early, so there may be jobs that could start now."""
@@ -47,7 +44,7 @@ class PassPacer:
         self._cpu_clock = cpu_clock
         self._time_limit_s = _FIRST_TIME_LIMIT_S
 
-    def schedule(self, cluster: Cluster, max_cooldown_s: float | None = None) -> bool:
+    def try_pass(self, cluster: Cluster, max_cooldown_s: float | None = None) -> bool:
         """Run a pass and return True, or during a cooldown put the pass off and return False."""
         if self.is_cooling_down:
             self.is_pass_owed = True

@@ -71,7 +71,8 @@ async def wait_for_job(broker: Broker, job_id: int, wait_s: float) -> View:
 
 async def explain_wait(broker: Broker, privacy: Privacy, job_id: int) -> Why:
     """Explain what a job waits for, with a verdict for each host and card."""
-    await broker.writer.read_scheduled()
+    if (await broker.records.job(job_id)).state is State.QUEUED:
+        await broker.writer.read_scheduled()
     job = await broker.records.job(job_id)
     cluster = broker.writer.peek()
     estimates = eta_fields(cluster, job, _forecast_if_needed(broker, cluster, [job]))

@@ -35,7 +35,8 @@ from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 _ROWS_PER_UPDATE = 1000
 _ROWS_PER_SLICE = 125
 _WORKERS_PER_SLICE = 8
-_SPARE_SLICES = 32
+# A slice may have to wait for a slow commit, and a client gives up on a stream that stays silent.
+_MAX_SLICING_S = 0.5
 # The larger the fleet, the longer the time between updates.
 _MIN_INTERVAL_S = 0.05
 _INTERVAL_PER_HOST_S = 0.001
@@ -201,12 +202,14 @@ class UpdateStream:
         With no change at all, an empty update serves as the keep-alive. A broker that is falling
         behind sends updates only as often as keep-alives.
         """
-        if self._background.is_long:
-            await _sleep_until_tick(KEEPALIVE_S)
-            return
+        began = time.monotonic()
         interval_s = max(_MIN_INTERVAL_S, _INTERVAL_PER_HOST_S * self._host_count)
         interval_s = min(interval_s, _MAX_INTERVAL_S)
         await _sleep_until_tick(interval_s)
+        while self._background.is_behind:
+            if time.monotonic() - began >= KEEPALIVE_S - interval_s:
+                return
+            await _sleep_until_tick(interval_s)
         delay_s = min(_READINGS_DELAY_PER_HOST_S * self._host_count, _MAX_READINGS_DELAY_S)
         if not subscriber.has_committed_changes and not subscriber.dropped:
             await self._wakeups.wait(delay_s, self)
@@ -216,8 +219,9 @@ class UpdateStream:
     async def _encode_update(self, subscriber: _Subscriber, row_limit: int, header: View) -> bytes:
         # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
         async with self._encoding_lock:
-            await self._encode_rows_in_slices(subscriber, row_limit)
-            await self._encode_workers_in_slices(subscriber)
+            deadline = time.monotonic() + _MAX_SLICING_S
+            await self._encode_rows_in_slices(subscriber, row_limit, deadline)
+            await self._encode_workers_in_slices(subscriber, deadline)
             cluster = await self._writer.read()
             if subscriber.dropped:
                 return b""
@@ -225,25 +229,26 @@ class UpdateStream:
             update = header | self._take_update(cluster, subscriber, row_limit)
             return b"".join((b"data: ", encode_json(update), b"\n\n"))
 
-    async def _encode_rows_in_slices(self, subscriber: _Subscriber, row_limit: int) -> None:
+    async def _encode_rows_in_slices(
+        self, subscriber: _Subscriber, row_limit: int, deadline: float
+    ) -> None:
         """Fill the cache of rows ahead of an update, letting requests in between."""
         due = islice(chain(subscriber.jobs.values(), subscriber.backlog), row_limit)
-        outdated = [job for job in due if job.id not in self._encoded_rows]
+        hides = subscriber.privacy.hides
+        outdated = [j for j in due if j.id not in self._encoded_rows and not hides(j.spec.owner)]
         # The update itself encodes what is left, which in a small fleet is everything.
-        while len(outdated) > _ROWS_PER_SLICE:
+        while len(outdated) > _ROWS_PER_SLICE and time.monotonic() < deadline:
             await asyncio.sleep(0)
             cluster = await self._writer.read()
             if subscriber.dropped:  # its jobs may be of a cluster that has been discarded
                 return
             for job in outdated[-_ROWS_PER_SLICE:]:
-                if not subscriber.privacy.hides(job.spec.owner):
-                    self._encoded_row(cluster, job)
+                self._encoded_row(cluster, job)
             del outdated[-_ROWS_PER_SLICE:]
 
-    async def _encode_workers_in_slices(self, subscriber: _Subscriber) -> None:
+    async def _encode_workers_in_slices(self, subscriber: _Subscriber, deadline: float) -> None:
         """Fill the cache of workers' views ahead of an update, letting requests in between."""
-        # More views go out of date meanwhile, perhaps as fast as they are made, so this is bounded.
-        for _ in range(len(subscriber.hosts) // _WORKERS_PER_SLICE + _SPARE_SLICES):
+        while time.monotonic() < deadline:
             await asyncio.sleep(0)
             cluster = await self._writer.read()
             outdated = self._worker_views.outdated(subscriber.hosts & cluster.workers.keys())

@@ -119,12 +119,15 @@ def with_job_defaults(fields: View) -> View:
 
 
 def row_view(job: Job) -> View:
-    """Return a job's row for the live stream, without defaults, as that sends the whole queue."""
+    """Return a job's row for the live stream."""
     return row_without_metrics(job) | (job.metrics or {})
 
 
 def row_without_metrics(job: Job) -> View:
-    """Return the part of a job's row that changes only with a commit."""
+    """Return the part of a job's row that changes only with a commit.
+
+    Fields that have their defaults are left out, since the stream sends the whole queue.
+    """
     request = job.spec.request
     view = _status_fields(job) | {name: getattr(request, name) for name in _ROW_OPTIONS}
     if job.tasks:  # a single task would only repeat the row's own fields

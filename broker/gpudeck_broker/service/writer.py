@@ -92,7 +92,12 @@ class _PendingWrite:
 class Writer:
     """Owns the cluster and the database's writing connection; see the module's invariants."""
 
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        clock: Callable[[], float],
+        cpu_clock: Callable[[], float] = time.thread_time,
+    ) -> None:
         self.database = database
         self.clock = clock
         self.listeners: list[CommitListener] = []
@@ -114,7 +119,7 @@ class Writer:
         self._in_large_insert = False
         self._waiting_readers: list[asyncio.Future[None]] = []
         self._pass_requested = False
-        self._pacer = PassPacer(self.request_scheduling)
+        self._pacer = PassPacer(self.request_scheduling, cpu_clock)
 
     # Reading
 
@@ -150,12 +155,16 @@ class Writer:
         This is for asking where a job would start. While other jobs are about to start, the answer
         takes a simulation of their pass, which in a large fleet holds up all requests.
         """
-        if self._pacer.is_pass_owed:
+        if self._is_pass_coming():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_MAX_WAIT_FOR_PASS_S):
-                    while self._pacer.is_pass_owed:
+                    while self._is_pass_coming():
                         await self._end_of_batch()
         return await self.read()
+
+    def _is_pass_coming(self) -> bool:
+        """Whether a pass that was put off will run soon. In a bulk operation it may not."""
+        return self._pacer.is_pass_owed and not (self.fault or self.bulk_operations)
 
     async def _wait_for_batch(self) -> None:
         while self._in_batch:
@@ -172,7 +181,7 @@ class Writer:
     async def write(self, change: Callable[[Cluster], T], *, can_wait: bool = False) -> T:
         """Apply a change in the next batch, and return its result once it is committed.
 
-        On a busy broker, a change that `can_wait` leaves a moment for others to join its batch.
+        Between slow passes, a change that `can_wait` leaves a moment for others to join its batch.
         """
         return cast(T, await self._enqueue(change, is_large_insert=False, can_wait=can_wait))
 
@@ -238,12 +247,14 @@ class Writer:
     def install(self, cluster: Cluster, fault: str | None) -> None:
         """Serve a freshly loaded cluster; with a `fault`, for reading only."""
         self.cluster = cluster
-        self.fault = fault
+        self.set_fault(fault)
         self.next_saved_id = cluster.next_job_id
 
     def set_fault(self, fault: str | None) -> None:
         """Refuse writes for the given reason, or with None accept them again."""
         self.fault = fault
+        if fault is None and self._pacer.is_pass_owed:  # the fault kept that pass from running
+            self.request_scheduling()
 
     def discard(self, fault: str) -> None:
         """Throw away a cluster that can no longer be trusted. Requests fail with `fault`."""
@@ -342,7 +353,7 @@ class Writer:
 
     def _schedule(self, cluster: Cluster) -> None:
         began = time.perf_counter()
-        if self._pacer.schedule(cluster, BULK_BACKOFF_S if self.bulk_operations else None):
+        if self._pacer.try_pass(cluster, BULK_BACKOFF_S if self.bulk_operations else None):
             self.on_pass(time.perf_counter() - began)
 
     async def _commit(self, cluster: Cluster) -> None:

@@ -8,7 +8,8 @@ from gpudeck.models.request import JobRequest
 from gpudeck.models.worker import CardFault
 from gpudeck_broker.core import actions, bookings
 from gpudeck_broker.core.errors import Conflict
-from gpudeck_broker.core.scheduler import Policy, lending
+from gpudeck_broker.core.scheduler import Policy
+from gpudeck_broker.core.scheduler.simulation import Simulation
 
 HOUR = 3600
 
@@ -376,19 +377,15 @@ def test_maintenance_does_not_override_a_booking(lab):
 # The cost of forecasts
 
 
-def test_a_forecast_looks_only_once_at_an_array_that_waits_for_a_borrower_to_stop(lab, monkeypatch):
+def test_a_forecast_looks_only_once_at_an_array_that_waits_for_a_borrower_to_stop(lab):
     borrower = ben(lab, gpus=2, preemptible=True)
     lab.book("ana", 0, HOUR, gpus=2)
     lab.silent.add("a")
     ana(lab, count=200)
     assert borrower.live.stop
-    searches = []
-    search = lending.Lender._victims_by_host
-    monkeypatch.setattr(
-        lending.Lender, "_victims_by_host", lambda *args: searches.append(1) or search(*args)
-    )
-    lab.forecast()
-    assert len(searches) < 10
+    simulation = Simulation(lab.cluster.scheduler._state, lab.now)
+    list(simulation.load())
+    assert len(list(simulation._lender.take_back(lab.now))) == 1
 
 
 def test_a_forecast_is_obsolete_after_the_first_booking_but_not_after_others(lab):

@@ -6,7 +6,7 @@ import pytest
 
 from gpudeck_broker.service.background_queue import Background, BackgroundQueue
 
-REPORT, HEARTBEAT, LOG = Background
+REPORT, HEARTBEAT, LOG = Background.REPORT, Background.HEARTBEAT, Background.LOG
 
 
 async def iterations_of(queue, kinds, cancelled=()):
@@ -61,10 +61,13 @@ async def test_a_cancelled_request_does_not_block_the_queue():
     assert [each is None for each in iterations] == [False, False, True, True, False]
 
 
-async def test_the_queue_is_long_only_while_many_wait():
-    queue = BackgroundQueue(lambda: 0)
-    tasks = [asyncio.create_task(queue.wait_for_turn(LOG)) for _ in range(40)]
+async def test_the_broker_is_behind_after_a_long_wait_and_not_after_a_burst():
+    now = 0
+    queue = BackgroundQueue(lambda: now)
+    tasks = [asyncio.create_task(queue.wait_for_turn(LOG)) for _ in range(200)]
     await asyncio.sleep(0)
-    assert queue.is_long
+    assert not queue.is_behind
+    now = 1
+    assert queue.is_behind
     await asyncio.gather(*tasks)
-    assert not queue.is_long
+    assert not queue.is_behind

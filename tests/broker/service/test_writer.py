@@ -14,7 +14,6 @@ from gpudeck import Refused, Unreachable
 from gpudeck_broker.core.recovery import recover
 from gpudeck_broker.core.scheduler import Policy
 from gpudeck_broker.service import pass_pacing
-from gpudeck_broker.service.pass_pacing import PassPacer
 from gpudeck_broker.service.writer import Writer, run_in_db_thread
 from gpudeck_broker.store import Database, EventFilter
 
@@ -25,7 +24,9 @@ def load(writer):
 
 @pytest.fixture
 async def writer(tmp_path):
-    writer = Writer(Database(f"sqlite:///{tmp_path}/gpudeck.db"), lambda: 0)
+    """A running writer, by whose CPU clock every pass of a long queue is slow."""
+    database = Database(f"sqlite:///{tmp_path}/gpudeck.db")
+    writer = Writer(database, lambda: 0, cpu_clock=count(step=0.02).__next__)
     writer.database.lead()
     load(writer)
     running = asyncio.create_task(writer.run())
@@ -77,9 +78,8 @@ async def test_a_load_includes_what_the_batch_in_progress_goes_on_to_store(write
 
 
 async def put_off_a_pass(writer, monkeypatch):
-    """Have the writer's passes seem slow, and return the list of their durations."""
+    """Ask for two passes in a row, and return a list that gains an item for each that runs."""
     monkeypatch.setattr(pass_pacing, "LONG_QUEUE", -1)
-    writer._pacer = PassPacer(writer.request_scheduling, count(step=0.02).__next__)
     passes = []
     writer.on_pass = passes.append
     for _ in range(2):
@@ -98,7 +98,19 @@ async def test_a_preflight_waits_for_a_pass_that_was_put_off_and_a_plain_read_do
     assert len(passes) == 2
 
 
-async def test_on_a_busy_broker_changes_that_can_wait_share_a_batch(writer, monkeypatch):
+async def test_a_pass_that_a_fault_has_kept_from_running_follows_the_fault(writer, monkeypatch):
+    passes = await put_off_a_pass(writer, monkeypatch)
+    writer.set_fault("The disk is full.")
+    with pytest.raises(StopIteration):  # the read does not wait at all
+        writer.read_scheduled().send(None)
+    await writer._end_of_batch()
+    assert len(passes) == 1
+    writer.set_fault(None)
+    await writer.read_scheduled()
+    assert len(passes) == 2
+
+
+async def test_between_slow_passes_changes_that_can_wait_share_a_batch(writer, monkeypatch):
     await put_off_a_pass(writer, monkeypatch)
     batches = []
     listener = SimpleNamespace(

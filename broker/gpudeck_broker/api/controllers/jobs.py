@@ -265,7 +265,7 @@ class JobController(Controller):
         """Show how long each stage took, from the submission to the job's first output."""
         return json_response(await queries.get_timings(broker, job_id))
 
-    @get("/outlooks", roles=READERS, queued_as=Background.LOG_OR_ETA)
+    @get("/outlooks", roles=READERS, queued_as=Background.ETA)
     async def get_outlooks(
         self,
         broker: InjectedBroker,

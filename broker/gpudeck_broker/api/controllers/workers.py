@@ -109,7 +109,7 @@ class AgentController(Controller):
     @put(
         "/log/{key:str}",
         roles=AGENTS,
-        queued_as=Background.LOG_OR_ETA,
+        queued_as=Background.LOG,
         operation_class=UploadOperation,
     )
     async def put_log(

@@ -86,9 +86,10 @@ class Forecast:
 
     @property
     def is_obsolete(self) -> bool:
-        """Whether the first booking has come or the last has gone since this forecast began.
+        """Whether the queue has been sorted into other subqueues since this forecast began.
 
-        The queue then has other subqueues, and each job's times would be worked out one by one.
+        That happens when the first booking or maintenance is added, and when the last is removed.
+        This forecast would then have to work out each job's times one by one.
         """
         return self._live.queue.with_terms != self._simulation.state.queue.with_terms
 

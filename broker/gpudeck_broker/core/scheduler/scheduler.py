@@ -71,7 +71,7 @@ class Scheduler:
         it, and must mark the victim as stopping, with all its ranks.
 
         `should_stop` is asked after each start. If it says so, the pass ends there with False, and
-        the caller must soon run another, which finds the remaining starts in their order.
+        the caller must soon run another, since more jobs may be able to start.
         """
         state = self._state
         scheduling_pass = SchedulingPass(state, now, self._index.get())
