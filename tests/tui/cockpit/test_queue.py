@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from gpudeck import JobRequest
+from gpudeck_broker.core.cluster import RECENT_JOBS
 from gpudeck_tui.feed import polling
 from tests.support.cockpit import open_cockpit
 
@@ -170,3 +172,25 @@ async def test_a_long_queue_is_filtered_in_the_background_and_no_key_hits_the_wr
         await cockpit.press("p")
         await cockpit.wait_for_text("Released job 2001")
     assert not broker.client.job(1).held
+
+
+async def test_one_key_pages_past_a_folded_array_to_the_next_line(broker, submit):
+    submit("oldest")
+    broker.client.submit_array(JobRequest(cmd=["t"], count=RECENT_JOBS + 500))
+    broker.client.bulk("cancel", ["1"])
+    broker.client.bulk("cancel", ["A2"])
+    async with open_cockpit(broker) as cockpit:
+        await cockpit.wait_for_text("A2", "for older jobs")
+        assert "oldest" not in cockpit.text()
+        await cockpit.press("down")
+        await cockpit.wait_for_text("oldest")
+
+
+async def test_asking_why_an_array_waits_explains_a_member_that_waits(broker):
+    agent = broker.agent("atlas", [24])
+    broker.client.submit_array(JobRequest(cmd=["t"], count=2, gpus=1))
+    agent.running(1)
+    async with open_cockpit(broker) as cockpit:
+        await cockpit.wait_for_text("A1", "1 running")
+        await cockpit.press("e")
+        await cockpit.wait_for_text("Job 2", "needs 1 whole GPU")

@@ -173,3 +173,12 @@ def test_a_change_tells_new_metrics_from_other_news(model):
     rows = [row(1, state="running", **loss), row(2, state="failed", **loss), row(3)]
     change = model.feed.apply(update(1, jobs=rows))
     assert (change.jobs, change.only_metrics) == ({1, 2, 3}, {1})
+
+
+def test_a_large_array_that_ends_pushes_out_its_own_members_and_no_other_job(model):
+    send(model, row(1, state="completed"))
+    for first in range(10, 3010, 500):
+        ids = range(first, first + 500)
+        send(model, *(row(id, state="completed", array_id=10, array_size=3000) for id in ids))
+    assert sorted(lines(model)) == [-10, 1]
+    assert len(model.feed.jobs) == ENDED_KEPT and 3009 in model.feed.jobs

@@ -230,20 +230,20 @@ class QueuePane(Pane):
     async def _load_history(
         self, scope: HistoryScope, pages: int, enough: int = 1, pause_s: float = 0
     ) -> None:
-        """Load up to `pages` pages of history, until `enough` more jobs pass the filter."""
+        """Load up to `pages` pages of history, until the queue has `enough` more lines."""
         await asyncio.sleep(pause_s)
         if len(self._pagers) > _MAX_PAGERS:
             self._pagers.clear()
         pager = self._pagers.setdefault(scope, HistoryPager(self._feed, scope))
         listing = self.model.requested
         self._is_loading_history = True
-        goal = listing.job_count + enough
+        goal = len(listing) + enough
         try:
             for _ in range(pages):
                 if not pager.has_more:
                     break
                 await pager.load()
-                if listing.job_count >= goal:
+                if len(listing) >= goal:
                     break
         except GpudeckError as error:
             if self._feed.connected:

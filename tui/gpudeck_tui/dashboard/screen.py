@@ -9,6 +9,7 @@ from textual.binding import Binding
 from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
+from gpudeck.models.state import State
 from gpudeck_tui.actions import ActionSender, JobAction, JobActionScreen
 from gpudeck_tui.dashboard.header import DashboardHeader
 from gpudeck_tui.dashboard.queue_pane import QueuePane
@@ -160,7 +161,7 @@ class Dashboard(JobActionScreen):
         if action == "back":
             return self._zoomed or self._active_pane is not self.queue
         if action == "why":
-            row = self._feed.jobs.get(self._job_in_view() or 0)
+            row = self._feed.jobs.get(self._job_to_explain() or 0)
             return self._active_pane is not self._workers and bool(row and row.started_at is None)
         if action in ("log", "pin", "open_job"):
             return self._active_pane is not self._workers and self._job_in_view() is not None
@@ -188,7 +189,7 @@ class Dashboard(JobActionScreen):
             await self.run_action(f"app.open_job({job_id}, {tab!r})")
 
     async def action_why(self) -> None:
-        await self.action_open_job("why")
+        await self.run_action(f"app.open_job({self._job_to_explain()}, 'why')")
 
     async def action_timeline(self) -> None:
         await self.run_action(f"app.open_timeline({self._job_in_view()})")
@@ -255,6 +256,14 @@ class Dashboard(JobActionScreen):
         """Return the job of the log pane in use, or else the one at the queue's cursor."""
         pane = self._active_pane if isinstance(self._active_pane, LogPane) else self._logs[0]
         return pane.job_id
+
+    def _job_to_explain(self) -> int | None:
+        """Return the job in view or, for an array at the queue's cursor, a member that waits."""
+        rows = self.queue.model.sample_rows() if self._active_pane is self.queue else []
+        for row in filter(None, (self._feed.jobs.get(sample.id) for sample in rows)):
+            if row.state is State.QUEUED:
+                return row.id
+        return self._job_in_view()
 
     def _activate(self, pane: Pane) -> None:
         self._active_pane = pane

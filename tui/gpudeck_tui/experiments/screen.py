@@ -23,7 +23,7 @@ from gpudeck.units import plural
 from gpudeck_tui.actions import ActionSender, JobActionScreen, jobs_text
 from gpudeck_tui.experiments.pages import ComparedRun, ComparisonPage
 from gpudeck_tui.experiments.table import LeaderboardTable
-from gpudeck_tui.feed import CachedRow, Feed
+from gpudeck_tui.feed import CachedRow, Feed, FeedChange
 from gpudeck_tui.feed.polling import wait_at_most
 from gpudeck_tui.text import Line, join_parts, strip_interpreter
 from gpudeck_tui.theme import STATE_STYLES, Palette
@@ -84,6 +84,16 @@ class LeaderboardScreen(JobActionScreen):
     def on_mount(self) -> None:
         self._keep_loading_jobs()
         self._keep_loading_curves()
+        self._unsubscribe = self._feed.subscribe(self._note_change)
+
+    def on_unmount(self) -> None:
+        self._unsubscribe()
+
+    def _note_change(self, change: FeedChange) -> None:
+        """Load the jobs at once when the array ends, since a large one is seldom reloaded."""
+        array = self._feed.arrays.get(self._array_id or 0)
+        if array and not array.is_live and any(row.array_id == array.id for row in change.ended):
+            self._jobs_stale.set()
 
     def on_resize(self) -> None:
         self._share_height()
@@ -170,7 +180,9 @@ class LeaderboardScreen(JobActionScreen):
         if len(table.marks) > _MAX_PLOTTED:
             self._plot.set_status(f"the first {_MAX_PLOTTED} marked")
         else:
-            self._plot.set_status("marked jobs" if table.marks else "top jobs; space marks others")
+            self._plot.set_status(
+                "marked jobs" if table.marks else "best jobs; press space to choose others"
+            )
 
     @work
     async def _keep_loading_jobs(self) -> None:

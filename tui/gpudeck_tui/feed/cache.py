@@ -25,6 +25,8 @@ from gpudeck_tui.text import command_text, strip_interpreter
 
 ENDED_KEPT = 2000
 HISTORY_KEPT = 20_000
+# An array with more ended members than this loses its own oldest, before any other job is dropped.
+_LARGE_ARRAY = 500
 
 
 class CachedRow(msgspec.Struct, frozen=True, gc=False):
@@ -193,6 +195,7 @@ class ClusterCache:
         self.owners: set[str] = set()
         self.projects: set[str] = set()
         self._ended: OrderedDict[int, None] = OrderedDict()
+        self._ended_by_array: dict[int, OrderedDict[int, None]] = {}
         self._history: OrderedDict[int, None] = OrderedDict()
         self._unconfirmed: set[int] = set()
         """Jobs from before a new snapshot that the snapshot has not listed so far."""
@@ -218,6 +221,7 @@ class ClusterCache:
         # The old rows stay on screen until a new snapshot is whole.
         while self._unconfirmed and not update.loading:
             self._drop(self._unconfirmed.pop(), change)
+        self._trim_largest_array(change)
         self._trim(self._ended, ENDED_KEPT, change)
         return change
 
@@ -269,21 +273,35 @@ class ClusterCache:
             _update_summary(self.arrays[row.array_id], row)
         if row.state.is_final:
             retained[row.id] = None
+            if row.array_id is not None and retained is self._ended:
+                self._ended_by_array.setdefault(row.array_id, OrderedDict())[row.id] = None
         elif old and old.state.is_final:
-            self._stop_retaining(row.id)
+            self._stop_retaining(row)
 
     def _drop(self, job_id: int, change: FeedChange) -> None:
-        self._stop_retaining(job_id)
-        self._unconfirmed.discard(job_id)
         row = self.jobs.pop(job_id)
+        self._stop_retaining(row)
+        self._unconfirmed.discard(job_id)
         if row.array_id is not None:
             self.arrays[row.array_id].active.discard(job_id)
             self.arrays[row.array_id].losses.pop(job_id, None)
         self._count(row, -1, change)
 
-    def _stop_retaining(self, job_id: int) -> None:
-        self._ended.pop(job_id, None)
-        self._history.pop(job_id, None)
+    def _stop_retaining(self, row: CachedRow) -> None:
+        self._ended.pop(row.id, None)
+        self._history.pop(row.id, None)
+        if row.array_id in self._ended_by_array:
+            members = self._ended_by_array[row.array_id]
+            members.pop(row.id, None)
+            if not members:
+                del self._ended_by_array[row.array_id]
+
+    def _trim_largest_array(self, change: FeedChange) -> None:
+        """Make room among the ended jobs, so that one folded line does not push out all others."""
+        excess = len(self._ended) - ENDED_KEPT
+        if excess > 0 and self._ended_by_array:
+            members = max(self._ended_by_array.values(), key=len)
+            self._trim(members, max(len(members) - excess, _LARGE_ARRAY), change)
 
     def _trim(self, retained: OrderedDict[int, None], limit: int, change: FeedChange) -> None:
         while len(retained) > limit:
