@@ -250,7 +250,7 @@ _GROUPS: dict[str, list[tuple[str, str, str, Kind, str]]] = {
         ("after_end", "--after-end", "After end", JOBS,
          "Start after these jobs have ended, whether or not they succeeded."),
         ("after_failure", "--after-failure", "After failure", JOBS,
-         "Run only if these jobs end without completing, such as by failing."),
+         "Run only if these jobs end without success."),
         ("after_each", "--after-each", "After each", JOBS,
          "For an array: start each member after the member with the same index in this array, "
          "like A42, has completed."),

@@ -106,7 +106,7 @@ async def get_timings(broker: Broker, job_id: int) -> list[View]:
 def _not_waiting_summary(job: Job, privacy: Privacy) -> str:
     if job.state.is_final:
         detail = None if privacy.hides(job.spec.owner) else job.detail
-        return f"The job has ended as {job.state}. {detail or ''}".strip()
+        return f"The job has ended, and its state is {job.state}. {detail or ''}".strip()
     hosts = ", ".join(task.host for task in job.tasks) or job.worker
     return f"The job is running on {hosts}."
 

@@ -74,7 +74,7 @@ def print_problems(problems: Iterable[Problem]) -> None:
 def _print_preflight(preflight: models.preflight.Preflight) -> None:
     print_line(*_headline(preflight))
     if preflight.ok:
-        print_fields(eta_fields(preflight))
+        print_fields(eta_fields(preflight, starts_now=preflight.would_use_worker is not None))
     _print_hosts(preflight.hosts, with_cards=False)
     rows = _implied_settings(preflight.validation)
     if rows:

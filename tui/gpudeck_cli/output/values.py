@@ -26,10 +26,10 @@ def seconds_between(start: datetime, end: datetime | None = None) -> float:
 
 
 def format_time_until(seconds: float | None) -> str | None:
-    """Format a delay as `now` or like `in 3m`."""
+    """Format a delay as `soon` or like `in 3m`."""
     if seconds is None:
         return None
-    return "now" if seconds < 0.5 else f"in {format_duration(seconds)}"
+    return "soon" if seconds < 0.5 else f"in {format_duration(seconds)}"
 
 
 def format_percent(value: float | None) -> str | None:
@@ -66,10 +66,10 @@ def waiting_message(opening: str, reason: str) -> str:
     return f"{opening}: {reason}."
 
 
-def eta_fields(etas: Etas) -> list[tuple[str, str | None]]:
+def eta_fields(etas: Etas, *, starts_now: bool = False) -> list[tuple[str, str | None]]:
     """Return the forecast for a job as labelled values."""
     return [
-        ("Starts", format_time_until(etas.eta_start_p50_s)),
+        ("Starts", "now" if starts_now else format_time_until(etas.eta_start_p50_s)),
         ("Run time", _format_estimate(etas.eta_p50_s, etas.eta_p90_s)),
         ("Time left", _format_estimate(etas.eta_remaining_p50_s, etas.eta_remaining_p90_s)),
         ("Finishes", format_time_until(etas.eta_finish_p50_s)),
@@ -83,7 +83,8 @@ def _format_estimate(p50: float | None, p90: float | None) -> str | None:
         return None
     differs = p90 is not None and format_duration(p90) != format_duration(p50)
     bound = f", 90% chance under {format_duration(p90)}" if differs else ""
-    return f"about {format_duration(p50)}{bound}"
+    median = "under 1s" if p50 < 0.5 else f"about {format_duration(p50)}"
+    return median + bound
 
 
 def timing_lines(timings: Sequence[Timing]) -> list[str]:

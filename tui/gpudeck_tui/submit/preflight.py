@@ -103,7 +103,9 @@ def _forecast_lines(result: CheckResult, now: float, width: int, palette: Palett
         return []
     pairs = [
         (label, value)
-        for label, value in forecast_facts(preflight, now)
+        for label, value in forecast_facts(
+            preflight, now, starts_now=bool(preflight.would_use_worker)
+        )
         if label != "Starts" or not preflight.would_use_worker
     ]
     if preflight.array_count > 1:

@@ -42,10 +42,10 @@ def host_verdict_lines(hosts: Sequence[HostVerdict], width: int, palette: Palett
     return section(f"Hosts: {counts}", lines, width, palette)
 
 
-def forecast_facts(etas: Etas, now: float) -> list[Fact]:
+def forecast_facts(etas: Etas, now: float, *, starts_now: bool = False) -> list[Fact]:
     """Return a job's expected start, run time and end."""
     return [
-        ("Starts", time_ahead_text(etas.eta_start_p50_s, now)),
+        ("Starts", "now" if starts_now else time_ahead_text(etas.eta_start_p50_s, now)),
         ("Takes", _run_time(etas)),
         ("Ends", time_ahead_text(etas.eta_finish_p50_s, now)),
     ]
@@ -56,14 +56,14 @@ def time_ahead_text(seconds: float | None, now: float) -> str | None:
     if seconds is None:
         return None
     if seconds < 1:
-        return "now"
+        return "soon"
     return f"in {format_duration(seconds)} ({clock_time(now + seconds, now)})"
 
 
 def _run_time(etas: Etas) -> str | None:
     if etas.eta_p50_s is None:
         return None
-    text = f"about {format_duration(etas.eta_p50_s)}"
+    text = "under 1s" if etas.eta_p50_s < 0.5 else f"about {format_duration(etas.eta_p50_s)}"
     if etas.eta_p10_s is not None and etas.eta_p90_s is not None:
         text += f" ({format_duration(etas.eta_p10_s)} to {format_duration(etas.eta_p90_s)})"
     return f"{text}; based on {etas.eta_basis}" if etas.eta_basis else text
