@@ -3,10 +3,10 @@
 The event loop runs everything that is ready before it looks at its sockets again. In a large fleet
 that can be dozens of heartbeats and reports, and a person's request would wait behind them all at
 each of its steps. So such background requests queue here, and in each iteration of the loop only
-the oldest one of each kind goes on.
+one goes on: the one that has waited longest, measured against the patience of its kind.
 
-The longer a kind has waited, the more of it go on at once. So nothing can crowd out the heartbeats,
-and an overloaded broker slows down for everybody.
+Once a kind has waited beyond its patience, more of it go on at once. So nothing can crowd out the
+heartbeats, and an overloaded broker slows down for everybody.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ class Background(Enum):
 # One more request of a kind goes on at once for each such time that its oldest has waited. Reports
 # are the most urgent, since starts, preflights and tunnels wait for them.
 _PATIENCE_S = {
-    Background.REPORT: 0.05,
-    Background.HEARTBEAT: 0.25,
-    Background.LOG: 1,
+    Background.REPORT: 0.25,
+    Background.HEARTBEAT: 0.5,
+    Background.LOG: 2,
     Background.ETA: 1,
 }
 # Longer than the wait in a burst, as when one commit wakes many hosts.
@@ -70,8 +70,14 @@ class BackgroundQueue:
         self._is_turn_taken = any(self._waiting.values())
         if not self._is_turn_taken:
             return
-        for kind, waiting in self._waiting.items():
-            at_once = 1 + int(self._longest_wait_s(kind) / _PATIENCE_S[kind])
+        urgency = {
+            kind: self._longest_wait_s(kind) / _PATIENCE_S[kind]
+            for kind, waiting in self._waiting.items()
+            if waiting
+        }
+        most_urgent = max(urgency, key=urgency.__getitem__)
+        for kind in urgency:
+            waiting, at_once = self._waiting[kind], int(urgency[kind]) + (kind is most_urgent)
             for _ in range(min(at_once, len(waiting))):
                 _, turn = waiting.popleft()
                 resolve_future(turn)

@@ -44,8 +44,12 @@ class PassPacer:
         self._cpu_clock = cpu_clock
         self._time_limit_s = _FIRST_TIME_LIMIT_S
 
-    def try_pass(self, cluster: Cluster, max_cooldown_s: float | None = None) -> bool:
-        """Run a pass and return True, or during a cooldown put the pass off and return False."""
+    def try_pass(self, cluster: Cluster, backoff_s: float | None = None) -> bool:
+        """Run a pass and return True, or during a cooldown put the pass off and return False.
+
+        During a bulk operation, `backoff_s` is the longest cooldown, and even a pass that stopped
+        early is followed by a cooldown of the usual length.
+        """
         if self.is_cooling_down:
             self.is_pass_owed = True
             return False
@@ -59,14 +63,15 @@ class PassPacer:
             cluster, should_stop=lambda: self._cpu_clock() - began > self._time_limit_s
         )
         spent_s = self._cpu_clock() - began
+        cooldown_s = min(_COOLDOWN_FACTOR * spent_s, backoff_s or _MAX_COOLDOWN_S)
         if is_done:
             self._time_limit_s = _FIRST_TIME_LIMIT_S
             if spent_s > _SLOW_PASS_S:
-                self._cool_down(min(_COOLDOWN_FACTOR * spent_s, max_cooldown_s or _MAX_COOLDOWN_S))
+                self._cool_down(cooldown_s)
         else:
             self._time_limit_s *= _TIME_LIMIT_GROWTH
             self.is_pass_owed = True
-            self._cool_down(spent_s)
+            self._cool_down(cooldown_s if backoff_s else spent_s)
         return True
 
     def _cool_down(self, seconds: float) -> None:

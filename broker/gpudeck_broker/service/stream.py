@@ -36,7 +36,7 @@ _ROWS_PER_UPDATE = 1000
 _ROWS_PER_SLICE = 125
 _WORKERS_PER_SLICE = 8
 # A slice may have to wait for a slow commit, and a client gives up on a stream that stays silent.
-_MAX_SLICING_S = 0.5
+_MAX_SLICING_S = 1
 # The larger the fleet, the longer the time between updates.
 _MIN_INTERVAL_S = 0.05
 _INTERVAL_PER_HOST_S = 0.001

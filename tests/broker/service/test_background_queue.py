@@ -41,19 +41,20 @@ async def test_requests_of_one_kind_go_on_one_at_a_time_in_order():
     assert iterations == sorted(set(iterations))
 
 
-async def test_a_flood_of_one_kind_does_not_hold_up_the_others():
-    *reports, heartbeat, log = await iterations_of(
-        BackgroundQueue(lambda: 0), [REPORT] * 50 + [HEARTBEAT, LOG]
+async def test_of_requests_that_came_together_the_most_urgent_kind_goes_first():
+    times = iter([0] * 3)
+    _, log, heartbeat, report = await iterations_of(
+        BackgroundQueue(lambda: next(times, 0.1)), [LOG, LOG, HEARTBEAT, REPORT]
     )
-    assert heartbeat == log == reports[1]
+    assert report < heartbeat < log
 
 
-async def test_after_a_long_wait_more_go_on_at_once_and_most_of_all_reports():
+async def test_after_a_long_wait_every_kind_goes_on_and_most_of_all_reports():
     times = iter([0] * 99)
-    queue = BackgroundQueue(lambda: next(times, 1))
+    queue = BackgroundQueue(lambda: next(times, 2))
     _, *iterations = await iterations_of(queue, [LOG] + [REPORT, HEARTBEAT, LOG] * 33)
     at_once = [iterations[kind::3].count(iterations[0]) for kind in range(3)]
-    assert at_once == [21, 5, 2]
+    assert at_once == [9, 4, 1]
 
 
 async def test_a_cancelled_request_does_not_block_the_queue():
