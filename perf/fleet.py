@@ -41,6 +41,7 @@ _SUBMITS_PER_HOST_AND_S = 0.001
 _BOOKINGS_AT_ONCE = 50
 # Time for the empty hosts to fill.
 _SETTLE_S = 25
+_MAX_WAIT_FOR_VIEWERS_S = 60
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,14 @@ def await_workers(api: Api, size: Size) -> None:
         time.sleep(0.25)
 
 
+def await_viewers(size: Size, totals: Totals) -> Figures:
+    """Wait for the viewers to get the whole queue. An overloaded broker is measured without."""
+    deadline = time.monotonic() + _MAX_WAIT_FOR_VIEWERS_S
+    while totals.snapshots < size.viewers and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return {"viewers that have the whole queue": totals.snapshots}
+
+
 def peak_memory_mb(pid: int) -> float:
     found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) / 1024 if found else float("nan")
@@ -180,8 +189,8 @@ def measure(fleet: Fleet, size: Size, seconds: float, totals: Totals) -> Figures
     await_workers(api, size)
     make_bookings(api, size)
     time.sleep(_SETTLE_S)
-    until(lambda: totals.snapshots >= size.viewers, 600)
-    figures = steady_state(api, size, psutil.Process(fleet.broker.pid), seconds)
+    figures = await_viewers(size, totals)
+    figures |= steady_state(api, size, psutil.Process(fleet.broker.pid), seconds)
     figures |= proof_of_mix(api, totals)
     figures |= large_array(api, size)
     figures["peak memory, MB"] = peak_memory_mb(fleet.broker.pid)

@@ -5,8 +5,8 @@ that can be dozens of heartbeats and reports, and a person's request would wait 
 each of its steps. So such background requests queue here, and in each iteration of the loop only
 one goes on: the one that has waited longest, measured against the patience of its kind.
 
-Once a kind has waited beyond its patience, more of it go on at once. So nothing can crowd out the
-heartbeats, and an overloaded broker slows down for everybody.
+Once a kind has waited beyond its patience, more of it go on at once. So no kind is crowded out, and
+an overloaded broker slows down for everybody.
 """
 
 import asyncio
@@ -35,6 +35,8 @@ _PATIENCE_S = {
     Background.LOG: 2,
     Background.ETA: 1,
 }
+# A later heartbeat could make its worker seem stale, or send its agent to a standby broker.
+_MAX_HEARTBEAT_WAIT_S = 2
 # Longer than the wait in a burst, as when one commit wakes many hosts.
 _BEHIND_AFTER_S = 0.25
 
@@ -81,6 +83,9 @@ class BackgroundQueue:
             for _ in range(min(at_once, len(waiting))):
                 _, turn = waiting.popleft()
                 resolve_future(turn)
+        while self._longest_wait_s(Background.HEARTBEAT) > _MAX_HEARTBEAT_WAIT_S:
+            _, turn = self._waiting[Background.HEARTBEAT].popleft()
+            resolve_future(turn)
         asyncio.get_running_loop().call_soon(self._give_next_turn)
 
     def _longest_wait_s(self, kind: Background) -> float:

@@ -34,7 +34,7 @@ from gpudeck_broker.service.writer import BULK_BACKOFF_S, Writer
 
 _ROWS_PER_UPDATE = 1000
 _ROWS_PER_SLICE = 125
-_WORKERS_PER_SLICE = 8
+_WORKERS_PER_SLICE = 16
 # A slice may have to wait for a slow commit, and a client gives up on a stream that stays silent.
 _MAX_SLICING_S = 1
 # The larger the fleet, the longer the time between updates.
@@ -219,6 +219,7 @@ class UpdateStream:
     async def _encode_update(self, subscriber: _Subscriber, row_limit: int, header: View) -> bytes:
         # One subscriber for each turn of the event loop, so that twenty do not add up to a stall.
         async with self._encoding_lock:
+            await asyncio.sleep(0)
             deadline = time.monotonic() + _MAX_SLICING_S
             await self._encode_rows_in_slices(subscriber, row_limit, deadline)
             await self._encode_workers_in_slices(subscriber, deadline)
@@ -248,14 +249,16 @@ class UpdateStream:
 
     async def _encode_workers_in_slices(self, subscriber: _Subscriber, deadline: float) -> None:
         """Fill the cache of workers' views ahead of an update, letting requests in between."""
-        while time.monotonic() < deadline:
-            await asyncio.sleep(0)
-            cluster = await self._writer.read()
-            outdated = self._worker_views.outdated(subscriber.hosts & cluster.workers.keys())
-            if len(outdated) <= _WORKERS_PER_SLICE:
-                return
-            for host in outdated[:_WORKERS_PER_SLICE]:
-                self._worker_views.encoded(cluster, host)
+        # Twice, since a large commit may come meanwhile. On a busy broker some views always go out
+        # of date, and the update itself encodes those.
+        for _ in range(2):
+            outdated = self._worker_views.outdated(subscriber.hosts)
+            while len(outdated) > _WORKERS_PER_SLICE and time.monotonic() < deadline:
+                await asyncio.sleep(0)
+                cluster = await self._writer.read()
+                for host in cluster.workers.keys() & outdated[-_WORKERS_PER_SLICE:]:
+                    self._worker_views.encoded(cluster, host)
+                del outdated[-_WORKERS_PER_SLICE:]
 
     def _take_update(self, cluster: Cluster, subscriber: _Subscriber, row_limit: int) -> View:
         """Build a subscriber's next update, and mark its contents as sent."""

@@ -57,6 +57,13 @@ async def test_after_a_long_wait_every_kind_goes_on_and_most_of_all_reports():
     assert at_once == [9, 4, 1]
 
 
+async def test_no_heartbeat_waits_for_more_than_two_seconds():
+    times = iter([0] * 500)
+    queue = BackgroundQueue(lambda: next(times, 2.1))
+    _, *iterations = await iterations_of(queue, [HEARTBEAT] * 501)
+    assert len(set(iterations)) == 1
+
+
 async def test_a_cancelled_request_does_not_block_the_queue():
     iterations = await iterations_of(BackgroundQueue(lambda: 0), [REPORT] * 5, cancelled=[2, 3])
     assert [each is None for each in iterations] == [False, False, True, True, False]
