@@ -64,15 +64,18 @@ def test_https_to_a_plain_broker_is_named_as_the_fault(broker):
 def test_a_submit_whose_reply_is_lost_makes_one_job(broker):
     replies = []
 
+    def read_json_message(source):
+        message = b""
+        while not message.endswith(b"}") and (more := source.recv(2**16)):
+            message += more
+        return message
+
     def lose_the_first_reply(near):
         with socket.create_connection(("127.0.0.1", urlsplit(broker.url).port)) as far:
-            for source, target in ((near, far), (far, near if replies else None)):
-                message = b""
-                while not message.endswith(b"}"):
-                    message += source.recv(2**16)
-                if target:
-                    target.sendall(message)
-            replies.append(message)
+            far.sendall(read_json_message(near))
+            replies.append(read_json_message(far))
+            if len(replies) > 1:
+                near.sendall(replies[-1])
 
     with server(lose_the_first_reply) as url, Client(url, broker.token) as client:
         assert client.submit(JobRequest(cmd=["train"])).id == 1
