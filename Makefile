@@ -12,7 +12,7 @@ demo: $(VENV)
 	$(BIN)/gpudeck demo
 
 test: $(VENV)
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
 test-slow: $(VENV)
 	$(BIN)/pytest -q -n auto -m slow

@@ -8,8 +8,8 @@ from tests.support.broker import ThreadBroker
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
-    """The quick tests often wait for other processes, so three workers keep two cores busy."""
-    return None if config.option.markexpr == "slow" else min(12, os.cpu_count() * 3 // 2)
+    """The quick tests often wait for other processes, so each core takes two workers."""
+    return None if config.option.markexpr == "slow" else min(12, os.cpu_count() * 2)
 
 
 @pytest.fixture(scope="session", autouse=True)

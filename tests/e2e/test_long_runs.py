@@ -4,6 +4,8 @@ import gzip
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.agent import wait_for
 from tests.support.local import deck, shared_deck
 from tests.support.waiting import until
@@ -23,6 +25,7 @@ def test_a_signal_reaches_the_job(deck):
     assert "already ended" in deck.fails("signal", job_id, "USR1")
 
 
+@pytest.mark.slow
 def test_a_job_is_stopped_at_the_limit_that_it_was_given_while_it_ran(deck):
     job_id = deck.submit("--max-wall", "1h", "--", "sleep", 600)
     deck.until_state(job_id, "running")
@@ -32,6 +35,7 @@ def test_a_job_is_stopped_at_the_limit_that_it_was_given_while_it_ran(deck):
     assert (job["termination_reason"], job["name"]) == ("wall_timeout", "short")
 
 
+@pytest.mark.slow
 def test_an_extended_job_outlives_its_first_limit(deck):
     script = f"sleep 7; echo past; {wait_for(Path('go').absolute())}"
     job_id = deck.submit("--max-wall", 6, "--shell", "--", script)

@@ -104,6 +104,7 @@ def test_a_frozen_broker_blames_no_worker(fleet, tmp_path):
     witness.check()
 
 
+@pytest.mark.slow
 def test_a_frozen_agents_card_stays_taken_and_its_late_result_counts(broker, join, tmp_path):
     broker.configure(IMPATIENT)
     agent = join("--simulate-gpus", "24G")
@@ -176,6 +177,7 @@ def test_a_replaced_database_kills_no_job(broker, join, tmp_path):
     assert b"".join(broker.client.follow(namesake.id)) == b"new\n"
 
 
+@pytest.mark.slow
 def test_a_wrong_and_jumping_clock_is_only_a_warning(broker, join, tmp_path):
     skewed = f"""
 import os, time

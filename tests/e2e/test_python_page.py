@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from gpudeck import AsyncClient, Client
 
 PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_examples_run_in_order(fleet, tmp_path):
     fleet.start_agent("a", "--cpus", 4, "--simulate-gpus", "24G,24G")
     examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

@@ -120,6 +120,7 @@ def test_the_mcp_tools(broker):
     assert ai("booking_cancel", booking_id=1)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 async def test_the_cockpit_books_with_a_live_preflight_draws_the_booking_and_cancels_it(broker):
     broker.agent("a", [24])
     broker.client.book(gpus=1, start="1d", duration_s="2d", owner="ben")

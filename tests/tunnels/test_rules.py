@@ -29,6 +29,7 @@ def test_a_job_with_a_terminal_passes_over_older_agents_and_slurm(broker):
     assert "cluster is a Slurm partition, which cannot run a job with" in refusal("cluster")
 
 
+@pytest.mark.slow
 def test_an_unused_shell_is_warned_and_then_stopped_and_work_takes_the_warning_back(broker):
     broker.configure("[idle]\nstop_shell_after_s = '10m'\n")
     agent = broker.agent("a", features=["tty", "interactive"])

@@ -67,6 +67,7 @@ def test_an_emptied_status_file_starts_nothing_again(broker, start_agent, tmp_pa
     assert (tmp_path / "ran").read_text() == "\n" * 3
 
 
+@pytest.mark.slow
 def test_a_stopped_supervisor_is_continued(broker, start_agent):
     agent = start_agent()
     script = "kill -STOP $PPID; echo up; exec sleep 999"

@@ -5,6 +5,7 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from tests.support.agent import is_alive, wait_for
 from tests.support.waiting import until
@@ -112,6 +113,7 @@ def test_kills_in_the_midst_of_short_jobs_start_none_twice(broker, start_agent, 
     assert sorted((tmp_path / "ran").read_text().split()) == sorted(ids)
 
 
+@pytest.mark.slow
 def test_a_job_whose_status_was_removed_is_not_started_again(broker, start_agent, tmp_path):
     agent = start_agent()
     key = broker.sh(f"echo >> {tmp_path}/ran; echo $$; exec sleep 999")

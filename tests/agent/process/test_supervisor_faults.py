@@ -12,6 +12,7 @@ Plan.encode = lambda plan: encode(plan.replace(**{}))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "reason"),
     [

@@ -17,6 +17,7 @@ def test_a_limit_can_be_set_on_a_running_job(shared_broker):
     assert "0.5 s" in shared_broker.end(key).detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_limit", [999, None])
 def test_an_extended_limit_holds_through_a_restart_of_the_agent(broker, start_agent, new_limit):
     agent = start_agent()

@@ -47,6 +47,7 @@ def test_a_waiting_attempt_that_is_stopped_never_starts(broker, blocker, tmp_pat
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_an_attempt_that_a_stalled_supervisor_runs_meanwhile_is_not_handed_back(broker, blocker):
     assigned_at = time.monotonic()
     key = broker.assign("true", host_cpus=1)

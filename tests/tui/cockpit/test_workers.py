@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.support.cockpit import open_cockpit
 
 
+@pytest.mark.slow
 async def test_a_card_shows_its_memory_readings_and_who_is_on_it(broker, submit):
     outsider = {"pid": 9, "user": "dana", "name": "blender", "vram_gb": 6}
     readings = {"utilization": 55, "temperature_c": 61, "power_w": 210, "model": "NVIDIA L4"}

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from gpudeck import JobRequest
 from tests.support.cockpit import open_cockpit
 
@@ -108,6 +110,7 @@ async def test_a_viewer_is_offered_no_action(broker):
         assert "cancel" not in cockpit.text()
 
 
+@pytest.mark.slow
 async def test_an_outage_keeps_the_data_and_an_unknown_job_is_said_plainly(broker):
     submit(broker, "train")
     async with open_cockpit(broker) as cockpit:

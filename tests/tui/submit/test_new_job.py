@@ -126,6 +126,7 @@ async def test_a_host_is_completed_and_a_near_miss_is_offered(broker):
     assert broker.client.job(1).host_pin == "atlas"
 
 
+@pytest.mark.slow
 async def test_earlier_commands_are_recalled_by_what_they_hold_even_after_a_damaged_file(broker):
     (broker.home.state_dir / "cockpit").mkdir()
     (broker.home.state_dir / "cockpit" / "form.json").write_bytes(b'{"commands": [\xff')

@@ -1,3 +1,5 @@
+import pytest
+
 from gpudeck import JobRequest
 from tests.support.cockpit import open_cockpit
 
@@ -23,6 +25,7 @@ async def test_the_forecast_tells_who_is_next_and_enter_opens_that_job(broker):
         await cockpit.wait_for_text("should start in")
 
 
+@pytest.mark.slow
 async def test_zoom_and_pan_reach_an_old_job_and_zero_comes_back(broker):
     agent = broker.agent("atlas", [24, 24])
     broker.clock_offset_s = -3600
