@@ -1,5 +1,6 @@
 """The queue's lines, filter and cursor, with no screen."""
 
+import asyncio
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from gpudeck_tui.dashboard.queue_filter import QueueFilter
 from gpudeck_tui.dashboard.queue_model import SORT_ORDERS, QueueModel
 from gpudeck_tui.feed import Feed
 from gpudeck_tui.feed.cache import ENDED_KEPT
+from gpudeck_tui.feed.polling import EtaPoller
 from tests.support.frozen_cluster import FrozenClient, ago, row, update, worker
 
 
@@ -173,6 +175,23 @@ def test_a_change_tells_new_metrics_from_other_news(model):
     rows = [row(1, state="running", **loss), row(2, state="failed", **loss), row(3)]
     change = model.feed.apply(update(1, jobs=rows))
     assert (change.jobs, change.only_metrics) == ({1, 2, 3}, {1})
+
+
+@pytest.mark.parametrize(
+    ("news", "asks_at_once"),
+    [({"metrics": {"loss": 0.5}, "main_metric": "loss"}, False), ({"priority": 5}, True)],
+)
+async def test_a_new_metric_waits_for_the_regular_poll_of_etas(model, news, asks_at_once):
+    send(model, row(1, state="running"))
+    poller, answered = EtaPoller(model.feed), asyncio.Event()
+    model.feed.subscribe(lambda change: answered.set())
+    poller.watch(model.feed.jobs.values(), [])
+    polling = asyncio.create_task(poller.run())
+    await answered.wait()
+    polling.cancel()
+    send(model, row(1, state="running", **news))
+    poller.watch(model.feed.jobs.values(), [])
+    assert poller._due.is_set() == asks_at_once
 
 
 def test_a_large_array_that_ends_pushes_out_its_own_members_and_no_other_job(model):

@@ -320,12 +320,12 @@ class Dashboard(JobActionScreen):
     def _tick(self) -> None:
         """Redraw the clocks and the readings.
 
-        A large fleet is redrawn on every second tick only: drawing it is most of an idle cockpit's
-        work, and its readings come no faster.
+        A large fleet's cards, and their totals in the header, are redrawn on every second tick
+        only: that is most of an idle cockpit's drawing, and the readings come no faster.
         """
         self._ticks += 1
         if self._ticks % 2 and len(self._feed.workers) > _SMALL_FLEET_HOSTS:
-            self._redraw_jobs()
+            self.queue.redraw()
         else:
             self._redraw()
 

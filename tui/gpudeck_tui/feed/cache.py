@@ -112,6 +112,9 @@ class CachedRow(msgspec.Struct, frozen=True, gc=False):
             trend=tuple(job.trend),
         )
 
+    def equals_apart_from_metrics(self, other: Self | None) -> bool:
+        return other is not None and self == replace(other, loss=self.loss, trend=self.trend)
+
     @property
     def hosts(self) -> list[str]:
         """The host of each rank."""
@@ -213,7 +216,7 @@ class ClusterCache:
             was_live = not old.state.is_final if old else not change.is_snapshot
             if row.state.is_final and was_live:
                 change.ended.append(row)
-            if old and row != old and row == replace(old, loss=row.loss, trend=row.trend):
+            if old and row != old and row.equals_apart_from_metrics(old):
                 change.only_metrics.add(row.id)
             self._store(row, self._ended, change)
         self._update_arrays(update.arrays, change)

@@ -111,10 +111,10 @@ class EtaPoller:
             self._due.set()
 
     def watch(self, rows: Iterable[CachedRow], array_ids: Iterable[int]) -> None:
-        """Set the rows and arrays to ask about, and ask at once if any is new."""
+        """Set the rows and arrays to ask about, and ask at once if any is new or changed."""
         self._rows = [row for row in rows if not row.state.is_final]
         self._array_ids = set(array_ids)
-        is_known = all(self._asked.get(row.id) == row for row in self._rows)
+        is_known = all(row.equals_apart_from_metrics(self._asked.get(row.id)) for row in self._rows)
         if not (is_known and self._array_ids <= self._asked_arrays):
             self._due.set()
 
