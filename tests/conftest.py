@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from harness.fleet import Fleet
@@ -21,6 +22,17 @@ def _apart_from_the_user(tmp_path_factory):
         patch.setenv("GPUDECK_HOME", os.fspath(tmp_path_factory.mktemp("home")))
         patch.setenv("GPUDECK_RUNTIMES", "")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_get_default_signals():
+    """Let tests signal the processes that they start, even under `nohup make test &`.
+
+    A child inherits an ignored signal, but a handler is reset to the default.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
