@@ -167,7 +167,7 @@ class CellFormatter:
             "project": [Segment(row.project or "", palette.muted)],
             "state": [Segment(str(state), state.style(palette))],
             "priority": [Segment(f"{row.priority:+}" if row.priority else "", style)],
-            "asks": [Segment(resources, palette.muted)],
+            "size": [Segment(resources, palette.muted)],
         }
 
     def _run_cells(self, row: CachedRow) -> dict[str, Line]:

@@ -303,7 +303,7 @@ SORT_ORDERS: dict[str, Callable[[CachedRow], SortKey]] = {
     "id": lambda row: (-row.id,),
     "name": lambda row: (row.label[:60].casefold(), row.id),
     "owner": lambda row: (row.owner.casefold(), *_by_state(row)),
-    "asks": lambda row: (-row.gpu_count, -(row.vram_gb or 0), -row.cpus, row.id),
+    "size": lambda row: (-row.gpu_count, -(row.vram_gb or 0), -row.cpus, row.id),
     "where": lambda row: (not row.worker, row.worker or "", row.gpu_indices, *_by_state(row)),
     "elapsed": _by_elapsed,
     "priority": lambda row: (-row.priority, *_by_state(row)),

@@ -31,21 +31,21 @@ _ROWS_AHEAD = 8
 _COLUMN_GROWTH = (
     ("id", 16), ("loss", 10), ("start", 10), ("finish", 10), ("priority", 5), ("name", 14),
     ("where", 11),
-    ("asks", 8), ("name", 24), ("trend", 8), ("progress", 12), ("where", 14), ("owner", 10),
+    ("size", 8), ("name", 24), ("trend", 8), ("progress", 12), ("where", 14), ("owner", 10),
     ("name", 34), ("trend", 10),
     ("progress", 16), ("elapsed", 8), ("note", 36), ("name", 46), ("where", 24), ("project", 14),
     ("progress", 20), ("note", 48), ("name", 70), ("owner", 16), ("progress", 26), ("note", 999),
 )  # fmt: skip
 _RUN_COLUMNS = ("where", "elapsed", "progress", "loss", "trend")
 # In a table that shows losses, these columns appear only from this width on.
-_SHOWN_FROM_BESIDE_LOSS = {"elapsed": 90, "start": 104, "asks": 112, "owner": 124, "priority": 150}
+_SHOWN_FROM_BESIDE_LOSS = {"elapsed": 90, "start": 104, "size": 112, "owner": 124, "priority": 150}
 _MEASURED_COLUMNS = (
     "id",
     "name",
     "owner",
     "project",
     "priority",
-    "asks",
+    "size",
     "where",
     "loss",
     "start",
@@ -169,7 +169,7 @@ def _top_right(model: QueueModel, palette: Palette) -> Line:
 
 def _bottom_left(cells: RowCells, shown: set[str], palette: Palette) -> Line:
     """Return what the row under the cursor had no room for."""
-    hidden = [cells.texts[name] for name in ("owner", "asks") if name not in shown]
+    hidden = [cells.texts[name] for name in ("owner", "size") if name not in shown]
     if "start" not in shown and cells.texts["start"][0].text != "–":
         hidden.append([Segment("start ", palette.muted), *cells.texts["start"]])
     parts = [*hidden, cells.texts["note"], cells.texts["command"]]
@@ -225,7 +225,7 @@ COLUMNS = (
     QueueColumn("project", 7, shown_from=184),
     QueueColumn("state", 11),
     QueueColumn("priority", 4, shown_from=124, right=True, short="pri"),
-    QueueColumn("asks", 5, shown_from=90),
+    QueueColumn("size", 5, shown_from=90),
     QueueColumn("where", 6, shown_from=60),
     QueueColumn("elapsed", 6, right=True, short="time"),
     QueueColumn("progress", 9, shown_from=50),
